@@ -1,0 +1,152 @@
+"""Saving and loading, in any registered format."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import attrs
+
+from tapeloom._atomic import atomic_write
+from tapeloom._component import rebuild
+from tapeloom._errors import FileError, UsageError
+from tapeloom._model import Model
+from tapeloom._plan import Plan
+from tapeloom._resume import trainer_snapshot
+from tapeloom._serializer import reader_for, writer_for
+from tapeloom._snapshot import model_from_snapshot, model_snapshot, weights_for_use
+from tapeloom._strategy import Strategy
+from tapeloom._stream import Stream
+from tapeloom._trainer import Trainer
+from tapeloom._upgrade import Snapshot, upgrade, well_formed
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
+    """Return the state of `subject` as plain data. Its arrays may be the live ones."""
+    if isinstance(subject, Trainer):
+        return trainer_snapshot(subject)
+    if isinstance(subject, Stream):
+        return model_snapshot(subject.model) | {"stream": subject.state}
+    if isinstance(subject, Model):
+        return model_snapshot(subject)
+    raise UsageError(f"Expected a Model, Trainer or Stream to save, but got {subject!r:.80}.")
+
+
+def write_snapshot(
+    snapshot: Snapshot,
+    path: PathLike,
+    *,
+    format: str | None = None,
+    backup: bool = False,
+    **options: Any,
+) -> None:
+    """Write a snapshot atomically, in the format that the suffix or `format` picks."""
+    serializer = writer_for(Path(path), format, options)
+    with atomic_write(path, backup=backup) as file:
+        serializer.write(snapshot, file)
+
+
+def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
+    """Return the snapshot in a file or run folder, as it was stored."""
+    try:
+        return reader_for(path, format, **options).read(Path(path))
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def save(
+    subject: Model | Trainer | Stream, path: PathLike, *, backup: bool = False, **options: Any
+) -> None:
+    """Save atomically. The suffix picks the format, which takes any other `options`.
+
+    With `backup`, a file that is replaced stays as `path` plus `.bak`.
+    """
+    strategy = subject.strategy if isinstance(subject, Trainer) else Strategy()
+    strategy.lead(lambda: write_snapshot(take_snapshot(subject), path, backup=backup, **options))
+
+
+def load(
+    path: PathLike, *, backend: str | None = None, threads: int | None = None, **options: Any
+) -> Model:
+    """Return the model in a file or run folder (`version=`), with the weights meant for use."""
+    return model_from_snapshot(read_snapshot(path, **options), backend=backend, threads=threads)
+
+
+def load_trainer(
+    path: PathLike,
+    *,
+    backend: str | None = None,
+    threads: int | None = None,
+    strategy: Strategy | str | None = None,
+    **options: Any,
+) -> Trainer:
+    """Return the trainer in a file or run folder, with its live weights, state and progress."""
+    snapshot = read_snapshot(path, **options)
+    if "trainer" not in snapshot:
+        raise FileError(f"{path} holds no training state. Use tapeloom.load, and make a Trainer.")
+    snapshot = upgrade(snapshot)
+    model = model_from_snapshot(snapshot, live=True, backend=backend, threads=threads)
+    with well_formed():
+        settings = rebuild(snapshot["trainer"]["settings"])
+        settings["plan"] = Plan(**settings["plan"])
+        trainer = Trainer(model, **settings, strategy=strategy)
+    trainer.restore(snapshot)
+    return trainer
+
+
+def load_stream(path: PathLike, **options: Any) -> Stream:
+    """Return a saved stream, with its model and state. It takes the options of `load`."""
+    placement = {key: options.pop(key, None) for key in ("backend", "threads")}
+    snapshot = read_snapshot(path, **options)
+    if "stream" not in snapshot:
+        raise FileError(f"{path} holds no stream. Use tapeloom.load(path).stream().")
+    stream = model_from_snapshot(snapshot, **placement).stream()
+    with well_formed():
+        stream.state = snapshot["stream"]
+    return stream
+
+
+@attrs.frozen
+class WeightReport:
+    """What `load_weights` did, by parameter name.
+
+    Attributes:
+        loaded: Copied into the model.
+        missing: In the model but not the file.
+        unused: In the file but not the model.
+        mismatched: In both, with (stored, needed) shapes that differ.
+    """
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]
+    unused: tuple[str, ...]
+    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+
+
+def load_weights(
+    model: Model, path: PathLike, *, partial: bool = False, **options: Any
+) -> WeightReport:
+    """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
+    snapshot = upgrade(read_snapshot(path, **options))
+    with well_formed():
+        stored = weights_for_use(snapshot)
+    weights, own = reader_for(path, **options).weights_for(model, stored), model.parameters
+    shapes = {name: array.shape for name, array in weights.items()}
+    report = WeightReport(
+        tuple(name for name in own if shapes.get(name) == own[name].shape),
+        tuple(name for name in own if name not in shapes),
+        tuple(name for name in shapes if name not in own),
+        {k: (shapes[k], own[k].shape) for k in own if shapes.get(k, own[k].shape) != own[k].shape},
+    )
+    if not report.loaded or (
+        not partial and (report.missing or report.unused or report.mismatched)
+    ):
+        raise UsageError(
+            f"The weights in {path} do not fit the model. Missing: {list(report.missing)}. "
+            f"Unused: {list(report.unused)}. Stored and needed shapes: {report.mismatched}. "
+            "Name the layers alike, or pass partial=True to take those that match."
+        )
+    for name in report.loaded:
+        own[name] = weights[name]
+    return report

@@ -1,0 +1,46 @@
+"""How processes share a run."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from tapeloom._discovery import Extension
+
+_Result = TypeVar("_Result")
+
+
+class Strategy(Extension):
+    """Data parallelism. This base is a single process.
+
+    Every rank runs the same program on the same global batches, and calls these methods in the
+    same order.
+    """
+
+    _kind = "strategies"
+
+    rank: int = 0
+    size: int = 1
+
+    def shard(self, rows: int) -> slice:
+        """Return this rank's part of a batch, which is never empty.
+
+        With fewer rows than ranks, a spare rank repeats a row and adds zeros in `sum`.
+        """
+        return slice(0, rows)
+
+    def sum(self, array: NDArray[Any]) -> None:
+        """Add up a result of the latest shards in place, giving every rank the same bits."""
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return flag
+
+    def lead(self, action: Callable[[], _Result]) -> _Result:
+        """Run `action` on rank 0 alone, and give every rank its result or its error."""
+        return action()
+
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Guard collective work, so that a failure on one rank cannot leave the others waiting."""
+        return contextlib.nullcontext()

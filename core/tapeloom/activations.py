@@ -1,0 +1,21 @@
+"""Every plugin's activations, by name. Type checkers see the built-in ones."""
+
+from typing import TYPE_CHECKING
+
+from tapeloom._registry import registry as _registry
+
+if TYPE_CHECKING:
+    from tapeloom_plugins.activations.functions import GELU as GELU
+    from tapeloom_plugins.activations.functions import ClippedReLU as ClippedReLU
+    from tapeloom_plugins.activations.functions import Identity as Identity
+    from tapeloom_plugins.activations.functions import LeakyReLU as LeakyReLU
+    from tapeloom_plugins.activations.functions import RectifiedLog as RectifiedLog
+    from tapeloom_plugins.activations.functions import RectifiedSqrt as RectifiedSqrt
+    from tapeloom_plugins.activations.functions import RectifiedTanh as RectifiedTanh
+    from tapeloom_plugins.activations.functions import ReLU as ReLU
+    from tapeloom_plugins.activations.functions import Sigmoid as Sigmoid
+    from tapeloom_plugins.activations.functions import SiLU as SiLU
+    from tapeloom_plugins.activations.functions import Softplus as Softplus
+    from tapeloom_plugins.activations.functions import Tanh as Tanh
+else:
+    __getattr__, __dir__ = _registry.namespace("activations")

@@ -1,0 +1,15 @@
+"""Small layers that most models need."""
+
+import tapeloom as tl
+
+
+@tl.hookimpl
+def tapeloom_layers() -> dict[str, tl.Lazy]:
+    return {
+        "Activation": tl.Lazy(f"{__name__}.activation:Activation"),
+        "Embedding": tl.Lazy(f"{__name__}.embedding:Embedding"),
+        "Dropout": tl.Lazy(f"{__name__}.dropout:Dropout"),
+        "Add": tl.Lazy(f"{__name__}.joining:Add"),
+        "Concatenate": tl.Lazy(f"{__name__}.joining:Concatenate"),
+        "Flatten": tl.Lazy(f"{__name__}.flatten:Flatten"),
+    }

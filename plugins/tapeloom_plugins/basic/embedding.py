@@ -1,0 +1,44 @@
+"""Looking up a vector for each token id."""
+
+import attrs
+
+import tapeloom as tl
+
+
+@attrs.frozen
+class Embedding(tl.Layer):
+    """y = W[ids], from (...) to (..., width), with W of shape (vocabulary, width)."""
+
+    vocabulary: tl.Positive[int]
+    width: tl.Positive[int]
+    initializer: tl.Initializer | str = "normal"
+
+    backward_reads = ("inputs",)
+
+    def output(self, ids: tl.Spec) -> tl.Spec:
+        if ids.dtype.kind not in "iu":
+            raise tl.UsageError(
+                f"expects token ids, but got {ids.dtype}. Give the Input dtype='int64'."
+            )
+        return tl.Spec((*ids.shape, self.width), tl.Spec.FLOAT)
+
+    def parameters(self, ids: tl.Spec) -> dict[str, tl.Parameter]:
+        return {"weight": tl.Parameter((self.vocabulary, self.width), self.initializer)}
+
+    def check_ids(self, ids: tl.Array) -> None:
+        """Refuse an id that has no row."""
+        low, high = int(ids.min()), int(ids.max())
+        if low < 0 or high >= self.vocabulary:
+            raise tl.UsageError(
+                f"expects token ids from 0 to {self.vocabulary - 1}, but got "
+                f"{low if low < 0 else high}. Check the ids, or enlarge the vocabulary."
+            )
+
+    def forward(self, call: tl.Call) -> None:
+        self.check_ids(call.input)
+        call.xp.take(call.parameters["weight"], call.input, axis=0, out=call.output)
+
+    def backward(self, call: tl.Call) -> None:
+        gradient = call.parameter_gradients["weight"]
+        gradient.fill(0)
+        call.xp.add.at(gradient, call.input, call.output_gradient)

@@ -1,0 +1,49 @@
+"""Weight averaging."""
+
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import checked
+
+
+@attrs.define
+class WeightAveraging(tl.Callback):
+    """Keep a running average of the weights, for `Trainer.best_model` and `tapeloom.load`.
+
+    The nth sample gets the share max(1/n, 1 - decay), so the start leaves no bias.
+
+    Attributes:
+        decay: For an exponential average. At 1, all samples count equally.
+        start: The first update to sample.
+        every: Sample once in this many updates.
+    """
+
+    decay: float = 0.99
+    start: int = 1
+    every: int = 1
+    _samples: int = attrs.field(default=0, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.decay != 1:
+            checked("decay, unless it is 1,", self.decay, tl.Fraction)
+        checked("every", self.every, tl.Positive[int])
+
+    def state(self) -> dict[str, Any]:
+        return {"samples": self._samples}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._samples = state["samples"]
+
+    def on_step(self, trainer: tl.Trainer, loss: float) -> None:
+        progress, parameters = trainer.progress, trainer.model.parameters
+        if progress.pending_steps or progress.updates < self.start or progress.updates % self.every:
+            return
+        if "average" not in trainer.kept:
+            trainer.kept["average"] = {name: array.copy() for name, array in parameters.items()}
+            self._samples = 0
+        self._samples += 1
+        share = max(1 / self._samples, 1 - self.decay)
+        for name, average in trainer.kept["average"].items():
+            average += share * (parameters[name] - average)

@@ -1,0 +1,62 @@
+"""Early stopping."""
+
+import math
+from typing import Any, Literal
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import checked, suggest
+
+
+@attrs.define
+class EarlyStopping(tl.Callback):
+    """Keep the best weights, and stop after `patience` records without better ones.
+
+    The live weights are left alone: `Trainer.best_model` and `tapeloom.load` give the best.
+
+    Attributes:
+        patience: None keeps the best weights and never stops.
+        monitor: The figure in the history to watch.
+        best: Whether that should be low or high. By default high only for an accuracy.
+        min_delta: How much better a score must be to count.
+    """
+
+    patience: int | None = 5
+    monitor: str = "validation_loss"
+    best: Literal["lowest", "highest"] | None = None
+    min_delta: float = 0.0
+    _score: float = attrs.field(default=math.inf, init=False, repr=False)
+    _waited: int = attrs.field(default=0, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        checked("patience", self.patience, tl.Positive[int] | None)
+        checked("best", self.best, Literal["lowest", "highest", None])
+
+    def state(self) -> dict[str, Any]:
+        return {"score": self._score, "waited": self._waited}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._score, self._waited = state["score"], state["waited"]
+
+    def on_start(self, trainer: tl.Trainer) -> None:
+        if "best" not in trainer.kept:  # This object may have watched another run before.
+            self._score, self._waited = math.inf, 0
+
+    def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
+        if self.monitor not in record:
+            raise tl.UsageError(
+                f"EarlyStopping monitors {self.monitor!r}, which is not recorded. "
+                f"Give fit validation data, or monitor another. {suggest(self.monitor, record)}"
+            )
+        highest = self.best == "highest" if self.best else self.monitor.endswith("accuracy")
+        score = -record[self.monitor] if highest else record[self.monitor]
+        self._waited += 1
+        if score < self._score - self.min_delta:
+            self._score, self._waited = score, 0
+            trainer.kept["best"] = {
+                k: array.copy() for k, array in trainer.model.parameters.items()
+            }
+
+    def should_stop(self, trainer: tl.Trainer) -> bool:
+        return self.patience is not None and self._waited >= self.patience

@@ -1,0 +1,27 @@
+"""Output that programs can read."""
+
+import json
+import math
+from typing import Any
+
+import click
+import numpy as np
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def print_json(report: Any) -> None:
+    """Print standard JSON, in which a number that is not finite is null."""
+    click.echo(json.dumps(_plain(report), indent=2))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,91 @@
+"""The options and manners that every training command shares."""
+
+import contextlib
+import functools
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import click
+
+import tapeloom as tl
+from tapeloom.extend import Strategy, registry
+
+
+@attrs.frozen
+class TrainingOptions:
+    """The shared flags. `stop` is the callback that Ctrl-C and SIGTERM cancel."""
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    max_seconds: float | None = None
+    save_every: int | None = None
+    seed: int = 0
+    threads: int | None = None
+    backend: str | None = None
+    allow_changes: bool = False
+    strategy: Strategy = attrs.Factory(Strategy)
+    stop: "tl.callbacks.Cancellation" = attrs.Factory(lambda: tl.callbacks.Cancellation())
+
+    def say(self, message: str) -> None:
+        """Print progress on standard error, from one rank only."""
+        if self.strategy.rank == 0:
+            click.echo(message, err=True)
+
+
+_FLAGS = [
+    click.option("--max-steps", type=click.IntRange(0), help="Stop at this total of steps."),
+    click.option("--max-epochs", type=click.IntRange(0), help="Stop at this total of epochs."),
+    click.option("--max-seconds", type=click.FloatRange(0), help="Stop after training this long."),
+    click.option("--save-every", type=click.IntRange(1), help="Steps between checkpoints."),
+    click.option("--seed", type=click.IntRange(0), default=0, help="Decides all randomness."),
+    click.option("--threads", type=click.IntRange(1), help="By default, every usable core."),
+    click.option("--backend", help="numpy, numba or cupy. By default, the fastest for the CPU."),
+    click.option("--strategy", help="mpi, to share the run among the ranks of mpiexec."),
+    click.option("--allow-changes", is_flag=True, help="Resume although data or settings differ."),
+]
+
+
+def training_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the shared flags to a command, which gets them as `options`."""
+
+    @functools.wraps(command)
+    def wrapper(*, strategy: str | None, **arguments: Any) -> None:
+        names = attrs.fields_dict(TrainingOptions).keys() & arguments.keys()
+        team = registry.find("strategies", strategy)() if strategy else Strategy()
+        options = TrainingOptions(strategy=team, **{name: arguments.pop(name) for name in names})
+        with _stopping_on_signals(options) as received, team.together():
+            command(options=options, **arguments)
+        if received:
+            options.say("Stopped. Run the same command again to carry on from the last save.")
+
+    for flag in reversed(_FLAGS):
+        wrapper = flag(wrapper)
+    return wrapper
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(options: TrainingOptions) -> Iterator[list[int]]:
+    """Let the first signal finish the step and save. A second one acts as it usually does."""
+    received: list[int] = []
+    before: dict[int, Any] = {}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def handle(number: int, frame: Any) -> None:
+        received.append(number)
+        options.stop.cancel()
+        restore()
+
+    if threading.current_thread() is threading.main_thread():
+        before = {
+            number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)
+        }
+    try:
+        yield received
+    finally:
+        restore()

@@ -1,0 +1,112 @@
+"""Losses on logits."""
+
+import attrs
+
+import tapeloom as tl
+
+
+@attrs.frozen
+class CrossEntropy(tl.Loss):
+    """-Σ t·ln softmax(y) over the last axis, where t is class ids or probabilities.
+
+    Attributes:
+        class_weights: An item's weight is multiplied by that of its class, or by their mean
+            under its probabilities.
+    """
+
+    class_weights: tuple[tl.NonNegative[float], ...] | None = None
+
+    def items(self, prediction: tl.Spec, target: tl.Spec) -> tl.Shape:
+        if prediction.ndim < 1 or prediction.shape[-1] < 2:
+            raise tl.UsageError(
+                f"expects logits for two or more classes, but got shape {prediction.shape}. "
+                "For one logit, use binary_cross_entropy."
+            )
+        items, classes = prediction.shape[:-1], prediction.shape[-1]
+        ids = target.dtype.kind != "f" and target.shape in (items, (*items, 1))
+        if not ids and target.shape != prediction.shape:
+            raise tl.UsageError(
+                f"expects integer class ids of shape {items} or probabilities of shape "
+                f"{prediction.shape}, but got {target.dtype} of shape {target.shape}."
+            )
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise tl.UsageError(
+                f"has {len(self.class_weights)} class weights for {classes} classes."
+            )
+        return items
+
+    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        logits = site.inputs[0].shape
+        return super().scratch(site) | {
+            "exponentials": tl.Scratch(logits),
+            "sums": tl.Scratch((*logits[:-1], 1)),
+        }
+
+    def check_ids(self, ids: tl.Array, classes: int) -> None:
+        """Refuse an id that has no logit."""
+        low, high = int(ids.min()), int(ids.max())
+        if low < 0 or high >= classes:
+            raise tl.UsageError(
+                f"expects class ids from 0 to {classes - 1}, but got {low if low < 0 else high}. "
+                "Number the classes from 0, and leave items out with a mask."
+            )
+
+    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
+        xp, logits = call.xp, call.input
+        shifted, sums = call.scratch["exponentials"], call.scratch["sums"]
+        xp.subtract(logits, logits.max(axis=-1, keepdims=True, out=sums), out=shifted)
+        factors = (
+            None if self.class_weights is None else xp.asarray(self.class_weights, logits.dtype)
+        )
+        if target.dtype.kind == "f":
+            if bool(target.min() < 0):
+                raise tl.UsageError(f"expects probabilities, but got {float(target.min())}.")
+            mass = target.sum(axis=-1)
+            # Where the target is 0 the logit may be -inf, and 0·∞ must count as 0.
+            chosen = xp.where(target == 0, 0, target * shifted).sum(axis=-1)
+            weights *= 1 if factors is None else (target * factors).sum(axis=-1)
+        else:
+            self.check_ids(target, logits.shape[-1])
+            mass, chosen = 1, shifted.reshape(-1)[self._positions(call, target)]
+            weights *= 1 if factors is None else factors[target]
+        xp.exp(shifted, out=shifted).sum(axis=-1, keepdims=True, out=sums)
+        losses[...] = mass * xp.log(sums[..., 0]) - chosen
+
+    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
+        call.xp.divide(call.scratch["exponentials"], call.scratch["sums"], out=gradient)
+        if target.dtype.kind == "f":
+            gradient *= target.sum(axis=-1, keepdims=True)
+            gradient -= target
+        else:
+            gradient.reshape(-1)[self._positions(call, target)] -= 1
+
+    def _positions(self, call: tl.Call, ids: tl.Array) -> tl.Array:
+        """Return where each item's class is among the flattened logits."""
+        starts: tl.Array = call.xp.arange(0, call.input.size, call.input.shape[-1])
+        return starts.reshape(ids.shape) + ids
+
+
+@attrs.frozen
+class BinaryCrossEntropy(tl.Loss):
+    """-t·ln sigmoid(y) - (1 - t)·ln sigmoid(-y), for each logit y and target t from 0 to 1.
+
+    Attributes:
+        class_weights: The weights of negative and of positive items.
+    """
+
+    class_weights: tuple[tl.NonNegative[float], tl.NonNegative[float]] | None = None
+
+    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
+        xp, logits = call.xp, call.input
+        low, high = float(target.min()), float(target.max())
+        if low < 0 or high > 1:
+            raise tl.UsageError(f"expects targets from 0 to 1, but got {low if low < 0 else high}.")
+        xp.logaddexp(logits, 0, out=losses)
+        losses -= logits * target
+        if self.class_weights is not None:
+            negative, positive = self.class_weights
+            weights *= negative + (positive - negative) * target
+
+    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
+        tl.activations.Sigmoid().apply(call.xp, call.input, gradient)
+        gradient -= target

@@ -1,0 +1,271 @@
+"""Backpropagation through time for any cell.
+
+Only the recurrent product stays inside the loop over time: the input product and the weight
+gradients are each one product over the whole sequence. Buffers are (block, time, batch, units),
+so that a step's blocks are contiguous and a block's whole sequence is one matrix.
+"""
+
+from typing import Any
+
+import tapeloom as tl
+from tapeloom.extend import Driver, Passes
+
+
+class BPTT(Driver):
+    """Gives a cell lengths, both directions, carried state, noise and its gradients."""
+
+    def scratch(self, cell: tl.Cell, site: tl.Site) -> dict[str, tl.Scratch]:
+        batch, time, features = site.inputs[0].shape
+        apart = 0 if cell.additive else cell.recurrent_gates
+        kept = time if site.wanted else 1  # Without a backward pass, one step's worth will do.
+
+        def blocks(count: int, steps: int, lifetime: Any = "saved") -> tl.Scratch:
+            return tl.Scratch((count, steps, batch, cell.units), lifetime)
+
+        requests = {
+            "inputs": tl.Scratch((time, batch, features)),
+            "gates_gradient": blocks(cell.gates, time, "backward"),
+            "recurrent_gradient": blocks(apart, time, "backward"),
+            "state_gradients": blocks(2, len(cell.states), "backward"),
+            "product": blocks(cell.gates, 1),
+        }
+        if site.node.inputs[0] in site.wanted:
+            requests["input_gradient"] = tl.Scratch((2, time, batch, features), "backward")
+        if site.training and cell.noise:
+            requests["noise"] = blocks(cell.gates, time, "forward")
+        for suffix in cell.directions:
+            requests["gates" + suffix] = blocks(cell.gates, time)
+            requests["states" + suffix] = blocks(len(cell.states), time + 1)
+            requests["recurrent" + suffix] = blocks(apart, kept)
+            requests["saved" + suffix] = blocks(cell.saved_blocks, kept)
+        return requests
+
+    def prepare(self, cell: tl.Cell, call: tl.Call) -> Passes:
+        sweeps = [_Sweep(cell, call, index, suffix) for index, suffix in enumerate(cell.directions)]
+        inputs = call.scratch["inputs"]
+
+        def forward() -> None:
+            padding = find_padding(call)
+            inputs[...] = call.input.transpose(1, 0, 2)
+            if padding is not None:
+                call.xp.copyto(inputs, 0, where=padding)
+            for sweep in sweeps:
+                sweep.forward(padding)
+
+        def backward() -> None:
+            padding = find_padding(call)
+            if call.input_gradient is not None:
+                call.scratch["input_gradient"][0].fill(0)
+            for sweep in sweeps:
+                sweep.backward(padding)
+            if call.input_gradient is not None:
+                if padding is not None:
+                    call.xp.copyto(call.scratch["input_gradient"][0], 0, where=padding)
+                call.input_gradient[...] = call.scratch["input_gradient"][0].transpose(1, 0, 2)
+
+        return forward, backward
+
+
+def checked_lengths(call: tl.Call) -> tl.Array | None:
+    """Return the rows' lengths, if the call has any."""
+    lengths: tl.Array | None = call.inputs[1] if len(call.inputs) > 1 else None
+    if lengths is not None:
+        low, high, time = int(lengths.min()), int(lengths.max()), call.input.shape[1]
+        if low < 0 or high > time:
+            raise tl.UsageError(
+                f"expects lengths from 0 to {time}, but got {low if low < 0 else high}."
+            )
+    return lengths
+
+
+def find_padding(call: tl.Call) -> Any:
+    """Return which steps of which rows are padding, as (time, batch, 1), or None."""
+    lengths = checked_lengths(call)
+    return (
+        None
+        if lengths is None
+        else call.xp.arange(call.input.shape[1])[:, None, None] >= lengths[:, None]
+    )
+
+
+def _matrices(blocks: tl.Array) -> tl.Array:
+    """See (..., time, batch, width) as (..., time·batch, width)."""
+    *count, time, batch, width = blocks.shape
+    return blocks.reshape(*count, time * batch, width)
+
+
+class _Sweep:
+    """One direction of one call."""
+
+    def __init__(self, cell: tl.Cell, call: tl.Call, index: int, suffix: str) -> None:
+        self.cell, self.call, self.xp = cell, call, call.xp
+        self.columns = slice(index * cell.units, (index + 1) * cell.units)
+        roles = list(cell.step_parameters(call.input.shape[2]))
+        gradients = call.parameter_gradients
+        self.weights = {role: call.parameters[role + suffix] for role in roles}
+        self.gradients = {
+            role: gradients[role + suffix] for role in roles if role + suffix in gradients
+        }
+        self.gates, self.states, self.recurrent, self.saved = (
+            call.scratch[name + suffix] for name in ("gates", "states", "recurrent", "saved")
+        )
+        # The state before and after step t lie side by side, whichever way time runs.
+        time, backward = call.input.shape[1], cell.directions[suffix]
+        self.times = range(time)[:: -1 if backward else 1]
+        earlier, later = self.states[:, :-1], self.states[:, 1:]
+        self.before, self.after = (later, earlier) if backward else (earlier, later)
+
+    def _blocks(self, array: tl.Array) -> tl.Array:
+        """See a weight as (gate, units, in), or a bias as (gate, units, 1)."""
+        return array.reshape(self.cell.gates, self.cell.units, -1)
+
+    def _point(self, step: tl.Step, time: int) -> None:
+        kept = time if self.call.site.wanted else 0
+        step.gates, step.previous, step.next = (
+            self.gates[:, time],
+            self.before[:, time],
+            self.after[:, time],
+        )
+        step.recurrent, step.saved = self.recurrent[:, kept], self.saved[:, kept]
+        step.input = self.call.scratch["inputs"][time]
+
+    def _new_step(self) -> tl.Step:
+        step = tl.Step()
+        step.xp, step.parameters, step.parameter_gradients = self.xp, self.weights, self.gradients
+        return step
+
+    def _project(self) -> Any:
+        """Fill the gates with all that does not depend on the state. Return any bias left over."""
+        cell, call, weights = self.cell, self.call, self.weights
+        inputs = _matrices(call.scratch["inputs"])
+        self.xp.matmul(
+            inputs, self._blocks(weights["weight_ih"]).swapaxes(1, 2), out=_matrices(self.gates)
+        )
+        bias, left_over = weights.get("bias_ih"), None
+        if "bias_hh" in weights and cell.additive:
+            bias = weights["bias_hh"] if bias is None else bias + weights["bias_hh"]
+        elif "bias_hh" in weights:
+            left_over = weights["bias_hh"].reshape(cell.gates, 1, -1)[: cell.recurrent_gates]
+        if bias is not None:
+            self.gates += bias.reshape(cell.gates, 1, 1, -1)
+        if (noise := call.scratch.get("noise")) is not None:
+            call.random.standard_normal(dtype=noise.dtype, out=noise)
+            noise *= cell.noise
+            self.gates += noise
+        return left_over
+
+    def forward(self, padding: Any) -> None:
+        cell, call, xp, step = self.cell, self.call, self.xp, self._new_step()
+        count, additive, recurrent_bias = cell.recurrent_gates, cell.additive, self._project()
+        product = call.scratch["product"][:count, 0]
+        weight = self._blocks(self.weights["weight_hh"])[:count].swapaxes(1, 2) if count else None
+        initial = [given[:, self.columns] for given in call.inputs[2:]] or list(call.state.values())
+        for block in range(len(cell.states)):
+            self.before[block, self.times[0]] = initial[block] if initial else 0
+
+        for time in self.times:
+            self._point(step, time)
+            if count and additive:
+                sums = step.gates[:count]
+                sums += xp.matmul(step.previous[0], weight, out=product)
+            elif count:
+                xp.matmul(step.previous[0], weight, out=step.recurrent)
+                if recurrent_bias is not None:
+                    step.recurrent += recurrent_bias
+            cell.step(step)
+            if padding is not None:
+                xp.copyto(step.next, step.previous, where=padding[time])
+
+        final, output = self.after[:, self.times[-1]], call.output[..., self.columns]
+        output[...] = self.after[0].swapaxes(0, 1) if cell.return_sequences else final[0]
+        if padding is not None and cell.return_sequences:
+            xp.copyto(output.swapaxes(0, 1), 0, where=padding)
+        for block, target in enumerate(call.outputs[1:]):
+            target[:, self.columns] = final[block]
+        for block, target in enumerate(call.next_state.values()):
+            target[...] = final[block]
+
+    def backward(self, padding: Any) -> None:
+        cell, call, xp, step = self.cell, self.call, self.xp, self._new_step()
+        count, scratch = cell.recurrent_gates, call.scratch
+        gates_gradient = scratch["gates_gradient"]
+        product_gradient = (
+            gates_gradient[:count] if cell.additive else scratch["recurrent_gradient"]
+        )
+        product = scratch["product"][:count, 0]
+        weight = self._blocks(self.weights["weight_hh"])[:count] if count else None
+        direct = scratch["input_gradient"][0] if call.input_gradient is not None else None
+        for gradient in self.gradients.values():
+            gradient.fill(0)
+        carry, spare = scratch["state_gradients"]
+        carry.fill(0)
+        for block, gradient in enumerate(call.output_gradients[1:]):
+            carry[block] = gradient[:, self.columns]
+        errors = call.output_gradient[..., self.columns]
+        if not cell.return_sequences:
+            carry[0] += errors
+        quiet = self._quiet_steps(errors)
+
+        for done, time in enumerate(reversed(self.times)):
+            self._point(step, time)
+            if (
+                len(self.times) - done <= quiet
+                and float(xp.abs(carry).max()) < cell.vanishing_threshold
+            ):
+                rest = slice(time, None) if self.times.step < 0 else slice(time + 1)
+                gates_gradient[:, rest], product_gradient[:, rest], carry[...] = 0, 0, 0
+                break
+            passing = None if padding is None else xp.where(padding[time], carry, 0)
+            if cell.return_sequences:
+                carry[0] += errors[:, time]
+            if padding is not None:
+                xp.copyto(carry, 0, where=padding[time])
+            spare.fill(0)
+            step.next_gradient, step.previous_gradient = carry, spare
+            step.gates_gradient, step.recurrent_gradient = (
+                gates_gradient[:, time],
+                product_gradient[:, time],
+            )
+            step.input_gradient = None if direct is None else direct[time]
+            cell.step_backward(step)
+            if count:
+                xp.matmul(step.recurrent_gradient, weight, out=product)
+                spare[0] += product[0] if count == 1 else product.sum(axis=0)
+            if passing is not None:
+                spare += passing
+            carry, spare = spare, carry
+
+        for block, target in enumerate(call.input_gradients[2:]):
+            if target is not None:
+                target[:, self.columns] = carry[block]
+        self._weight_gradients(_matrices(gates_gradient), _matrices(product_gradient))
+
+    def _quiet_steps(self, errors: tl.Array) -> int:
+        """Count the first steps that have no output gradient, within which the pass may stop."""
+        if not self.cell.vanishing_threshold:
+            return 0
+        if not self.cell.return_sequences:
+            return len(self.times)
+        loud = (errors != 0).any(axis=(0, 2))[:: self.times.step]
+        return int(loud.argmax()) if bool(loud.any()) else len(self.times)
+
+    def _weight_gradients(self, gates_gradient: tl.Array, product_gradient: tl.Array) -> None:
+        xp, scratch = self.xp, self.call.scratch
+        added = gates_gradient if self.cell.additive else product_gradient
+        for role, errors, source in (
+            ("weight_ih", gates_gradient, _matrices(scratch["inputs"])),
+            ("weight_hh", product_gradient, _matrices(self.before[0])),
+        ):
+            if role in self.gradients:
+                target = self._blocks(self.gradients[role])[: len(errors)]
+                xp.matmul(errors.swapaxes(1, 2), source, out=target)
+        ones = xp.ones(gates_gradient.shape[1], gates_gradient.dtype)  # BLAS beats a plain sum.
+        for role, errors in (("bias_ih", gates_gradient), ("bias_hh", added)):
+            if role in self.gradients:
+                self.gradients[role][: len(errors) * self.cell.units] += (ones @ errors).reshape(-1)
+        if self.call.input_gradient is not None:
+            total, part = _matrices(scratch["input_gradient"])
+            for errors, weight in zip(
+                gates_gradient, self._blocks(self.weights["weight_ih"]), strict=True
+            ):
+                total += xp.matmul(errors, weight, out=part)

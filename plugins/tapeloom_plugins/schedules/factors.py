@@ -1,0 +1,111 @@
+"""The schedules. Each gives a factor on the rate for update i, counted from 0."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import suggest
+
+
+@attrs.frozen
+class Constant(tl.Schedule):
+    """Always `value`."""
+
+    value: tl.NonNegative[float] = 1.0
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        return self.value
+
+
+@attrs.frozen
+class Step(tl.Schedule):
+    """Multiply by `rate` once in `every` updates, or at each update in a list."""
+
+    every: tl.Positive[int] | tuple[tl.NonNegative[int], ...]
+    rate: tl.NonNegative[float] = 0.1
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        if isinstance(self.every, int):
+            return self.rate ** (update // self.every)
+        return self.rate ** sum(update >= boundary for boundary in self.every)
+
+
+@attrs.frozen
+class Exponential(tl.Schedule):
+    """rate^(i / steps), smoothly."""
+
+    rate: tl.Positive[float]
+    steps: tl.Positive[int] = 1
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        return math.pow(self.rate, update / self.steps)
+
+
+@attrs.frozen
+class Linear(tl.Schedule):
+    """A straight line from 1 to `final` over `steps` updates, and then `final`."""
+
+    steps: tl.Positive[int]
+    final: tl.NonNegative[float] = 0.0
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        return self.final + (1 - self.final) * max(0.0, 1 - update / self.steps)
+
+
+@attrs.frozen
+class Cosine(tl.Schedule):
+    """Half a cosine from 1 to `final` over `steps` updates, and then `final` or a `restart`."""
+
+    steps: tl.Positive[int]
+    final: tl.NonNegative[float] = 0.0
+    restart: bool = False
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        elapsed = update % self.steps if self.restart else min(update, self.steps)
+        return self.final + (1 - self.final) * (1 + math.cos(math.pi * elapsed / self.steps)) / 2
+
+
+@attrs.frozen
+class WarmUp(tl.Schedule):
+    """(i + 1) / steps for the first `steps` updates, and `then` another schedule from its start."""
+
+    steps: tl.Positive[int]
+    then: tl.Schedule | str = "constant"
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        later = tl.Schedule.resolve(self.then).factor(max(0, update - self.steps), state)
+        return later * min(1.0, (update + 1) / self.steps)
+
+    def observe(self, record: Mapping[str, float], state: dict[str, Any]) -> None:
+        tl.Schedule.resolve(self.then).observe(record, state)
+
+
+@attrs.frozen
+class ReduceOnPlateau(tl.Schedule):
+    """Multiply by `rate`, down to `floor`, after more than `patience` records with no new best."""
+
+    rate: tl.Fraction = 0.5
+    patience: tl.NonNegative[int] = 2
+    floor: tl.NonNegative[float] = 0.0
+    monitor: str = "validation_loss"
+    best: Literal["lowest", "highest"] = "lowest"
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        return float(state.get("factor", 1.0))
+
+    def observe(self, record: Mapping[str, float], state: dict[str, Any]) -> None:
+        if self.monitor not in record:
+            raise tl.UsageError(
+                f"ReduceOnPlateau monitors {self.monitor!r}, which is not recorded. "
+                f"{suggest(self.monitor, record)}"
+            )
+        score = record[self.monitor] * (1 if self.best == "lowest" else -1)
+        if score < state.get("best", math.inf):
+            state.update(best=score, waited=0)
+        elif state.get("waited", 0) < self.patience:
+            state["waited"] = state.get("waited", 0) + 1
+        else:
+            state.update(factor=max(self.floor, self.factor(0, state) * self.rate), waited=0)

@@ -1,0 +1,159 @@
+"""Where a sliding window falls on an image. Convolution and pooling share this geometry."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+import tapeloom as tl
+
+Sizes: TypeAlias = tl.Positive[int] | tuple[tl.Positive[int], ...]
+"""One size for all spatial axes, or one for each."""
+
+Padding: TypeAlias = (
+    tl.NonNegative[int]
+    | tuple[tl.NonNegative[int] | tuple[tl.NonNegative[int], tl.NonNegative[int]], ...]
+    | Literal["valid", "same", "same_lower"]
+)
+"""One amount for all, or an amount or a (before, after) pair for each spatial axis.
+
+`"same"` pads so that the output has size / stride positions, rounded up, and puts an odd
+element at the end. `"same_lower"` puts it at the start.
+"""
+
+
+@attrs.frozen
+class Axis:
+    """One spatial axis. Tap t at position p reads element p·stride + t·dilation − before."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int = 0
+    after: int = 0
+    positions: int = 0
+
+    @property
+    def span(self) -> int:
+        """The distance that one window covers."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        """The length that holds the image and every window."""
+        return max(self.before + self.size, (self.positions - 1) * self.stride + self.span)
+
+    def overlap(self, tap: int) -> tuple[slice, slice]:
+        """Return the positions at which a tap is on the image, and the elements that it reads."""
+        offset = tap * self.dilation - self.before
+        first = max(0, -(offset // self.stride))
+        end = max(first, min(self.positions, (self.size - 1 - offset) // self.stride + 1))
+        start = first * self.stride + offset
+        return slice(first, end), slice(start, start + (end - first) * self.stride, self.stride)
+
+
+Window: TypeAlias = tuple[Axis, ...]
+
+
+def spatial_shape(x: tl.Spec, rank: int | None) -> tl.Shape:
+    """Return the sizes after the channel axis, of which there must be `rank` if that is given."""
+    if x.ndim < 3 or rank not in (None, x.ndim - 2):
+        axes = {1: "length", 2: "height, width"}.get(rank or 0, "...")
+        raise tl.UsageError(f"expects shape (batch, channels, {axes}), but got {x.shape}.")
+    return tuple(map(int, x.shape[2:]))
+
+
+def per_axis(name: str, setting: Any, rank: int) -> tuple[Any, ...]:
+    """Return a setting's value for each spatial axis."""
+    values = setting if isinstance(setting, tuple) else (setting,) * rank
+    if len(values) != rank:
+        raise tl.UsageError(
+            f"needs one {name} for all spatial axes, or one for each of {rank}, but has {setting}."
+        )
+    return values
+
+
+@functools.lru_cache(maxsize=1024)
+def slide(
+    shape: tl.Shape,
+    kernel_size: Sizes,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Padding,
+    ceil_mode: bool = False,
+) -> Window:
+    """Return the window over an image of this spatial shape."""
+    window = []
+    for axis, wanted in _axes(shape, kernel_size, stride, dilation, padding):
+        covered = (axis.size - 1) // axis.stride * axis.stride + axis.span
+        before, after = _amounts(wanted, covered - axis.size)
+        room = before + axis.size + after - axis.span
+        positions = (-(-room // axis.stride) if ceil_mode else room // axis.stride) + 1
+        if ceil_mode and (positions - 1) * axis.stride >= before + axis.size:
+            positions -= 1  # Rounding up never adds a window that starts past the image.
+        if positions < 1:
+            raise tl.UsageError(
+                f"has a window that spans {axis.span}, which does not fit in a spatial shape of "
+                f"{shape}. Give it a larger input, or more padding."
+            )
+        window.append(attrs.evolve(axis, before=before, after=after, positions=positions))
+    return tuple(window)
+
+
+@functools.lru_cache(maxsize=1024)
+def slide_transposed(
+    positions: tl.Shape,
+    kernel_size: Sizes,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Padding,
+    output_padding: int | tuple[int, ...],
+) -> Window:
+    """Return the window over the image that has these positions."""
+    window = []
+    extras = per_axis("output_padding", output_padding, len(positions))
+    axes = _axes(positions, kernel_size, stride, dilation, padding)
+    for (axis, wanted), extra, count in zip(axes, extras, positions, strict=True):
+        covered = (count - 1) * axis.stride + axis.span + extra
+        before, after = _amounts(wanted, covered - count * axis.stride)
+        same = wanted in ("same", "same_lower")
+        size = count * axis.stride if same else covered - before - after
+        if size < 1:
+            raise tl.UsageError(
+                f"has padding {padding}, which leaves nothing of a spatial shape of {positions}. "
+                "Give it a larger input, or less padding."
+            )
+        window.append(attrs.evolve(axis, size=size, before=before, after=after, positions=count))
+    return tuple(window)
+
+
+@functools.lru_cache(maxsize=256)
+def overlaps(window: Window) -> Sequence[tuple[Any, Any]]:
+    """Return, for each tap in row-major order, indices of its positions and of what they read."""
+    along = [[axis.overlap(tap) for tap in range(axis.kernel)] for axis in window]
+    return [
+        ((..., *(pair[0] for pair in pairs)), (..., *(pair[1] for pair in pairs)))
+        for pairs in itertools.product(*along)
+    ]
+
+
+def _axes(
+    shape: tl.Shape, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding
+) -> list[tuple[Axis, Any]]:
+    named = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    columns = [per_axis(name, setting, len(shape)) for name, setting in named.items()]
+    return list(
+        zip(map(Axis, shape, *columns), per_axis("padding", padding, len(shape)), strict=True)
+    )
+
+
+def _amounts(wanted: Any, shortfall: int) -> tuple[int, int]:
+    half, odd = divmod(max(shortfall, 0), 2)
+    if isinstance(wanted, str):
+        return {"valid": (0, 0), "same": (half, half + odd), "same_lower": (half + odd, half)}[
+            wanted
+        ]
+    return wanted if isinstance(wanted, tuple) else (wanted, wanted)

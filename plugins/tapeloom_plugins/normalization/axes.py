@@ -1,0 +1,16 @@
+"""The check that every normalising layer makes of its input."""
+
+import tapeloom as tl
+
+
+def checked_axes(x: tl.Spec, axes: int | tuple[int, ...]) -> tuple[int, ...]:
+    """Return the axes of a floating-point input, counted from the front and in order."""
+    listed = axes if isinstance(axes, tuple) else (axes,)
+    if x.dtype.kind != "f":
+        raise tl.UsageError(f"expects floats, but got {x.dtype}.")
+    found = {axis % x.ndim for axis in listed if -x.ndim <= axis < x.ndim}
+    if not found or len(found) != len(listed):
+        raise tl.UsageError(
+            f"needs distinct axes that an input of shape {x.shape} has, but was given {axes}."
+        )
+    return tuple(sorted(found))

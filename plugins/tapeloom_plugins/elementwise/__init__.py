@@ -1,0 +1,26 @@
+"""Element-wise maths that broadcasts as in NumPy, and the batched matrix product."""
+
+import tapeloom as tl
+
+_LAYERS = {
+    "arithmetic": "Subtract Multiply Divide Power Remainder Maximum Minimum",
+    "unary": "Abs Negate Reciprocal Sqrt Exp Log Sin Cos Erf Floor Ceil",
+    "logic": "Equal Greater GreaterOrEqual Less LessOrEqual And Or Not IsNaN Where",
+    "limits": "Cast Clip PReLU",
+    "matmul": "MatMul",
+}
+
+
+@tl.hookimpl
+def tapeloom_layers() -> dict[str, tl.Lazy]:
+    return {
+        name: tl.Lazy(f"{__name__}.{module}:{name}")
+        for module, names in _LAYERS.items()
+        for name in names.split()
+    }
+
+
+@tl.hookimpl
+def tapeloom_activations() -> dict[str, tl.Lazy]:
+    names = ("ELU", "HardSigmoid", "HardSwish")
+    return {name: tl.Lazy(f"{__name__}.activations:{name}") for name in names}

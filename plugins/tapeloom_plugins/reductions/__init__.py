@@ -1,0 +1,9 @@
+"""Layers that reduce axes to one value each."""
+
+import tapeloom as tl
+
+
+@tl.hookimpl
+def tapeloom_layers() -> dict[str, tl.Lazy]:
+    names = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax")
+    return {name: tl.Lazy(f"{__name__}.layers:{name}") for name in names}

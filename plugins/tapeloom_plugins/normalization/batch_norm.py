@@ -73,15 +73,16 @@ class BatchNorm(tl.Layer):
         scratch["count"].fill(count)
         scratch["mean"][...] = totals[:-1] / count if count > 1 else mean
         xp.subtract(x, scratch["mean"][:, None], out=y)
-        tracked = {"running_mean": scratch["mean"], "running_var": variance}
+        for role, update in call.updates.items():
+            update[...] = parameters[role]
         if count > 1:
             squares = xp.einsum("ncp,ncp->c", y, y)
             call.sum_across_ranks(squares)
             variance = squares / count
-            tracked["running_var"] = variance if self.biased_variance else squares / (count - 1)
-        for role, update in call.updates.items():
-            if role in tracked:
-                update[...] = parameters[role] + self.momentum * (tracked[role] - parameters[role])
+            tracked = variance if self.biased_variance else squares / (count - 1)
+            for role, batch in (("running_mean", scratch["mean"]), ("running_var", tracked)):
+                if role in call.updates:
+                    call.updates[role] += self.momentum * (batch - parameters[role])
         scratch["reciprocal"][...] = 1 / xp.sqrt(variance + self.epsilon)
         y *= self._scale(call)[:, None]
         if self.affine:

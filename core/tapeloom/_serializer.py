@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, ClassVar
 
 import attrs
 
+from tapeloom._atomic import atomic_write
 from tapeloom._call import Array
 from tapeloom._component import Component, create
 from tapeloom._errors import FileError, PluginError, UsageError
@@ -41,6 +42,11 @@ class Serializer(Component):
     def write(self, snapshot: Snapshot, file: BinaryIO) -> None:
         """Write to a temporary file, which replaces the target only if this returns."""
         raise UsageError(f"{type(self).__name__} can be read but not written. Save as .tape.")
+
+    def save(self, snapshot: Snapshot, path: Path, *, backup: bool = False) -> None:
+        """Call `write` and put its file in place. Only a format that is a folder overrides it."""
+        with atomic_write(path, backup=backup) as file:
+            self.write(snapshot, file)
 
     def read(self, path: Path) -> Snapshot:
         """Return what was written, or raise `FileError`."""
@@ -82,9 +88,11 @@ def _suffixes() -> str:
 
 
 def writer_for(path: Path, format: str | None, options: Mapping[str, Any]) -> Serializer:
-    """Return the named serializer, or the one for the suffix of `path`."""
+    """Return the named serializer, or the one for the suffix of `path` or for that folder."""
     if format is not None:
         cls = registry.find("serializers", format)
+    elif path.is_dir():
+        return reader_for(path, **options)
     elif not (cls := _only_claimant(path, lambda cls: path.name.lower().endswith(cls.suffixes))):
         raise UsageError(f"No format goes by the suffix of {path}. Use one of {_suffixes()}.")
     return create(cls, options)  # type: ignore[no-any-return]

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from tapeloom._atomic import atomic_write
 from tapeloom._component import rebuild
 from tapeloom._errors import FileError, UsageError
 from tapeloom._model import Model
@@ -42,9 +41,7 @@ def write_snapshot(
     **options: Any,
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
-    serializer = writer_for(Path(path), format, options)
-    with atomic_write(path, backup=backup) as file:
-        serializer.write(snapshot, file)
+    writer_for(Path(path), format, options).save(snapshot, Path(path), backup=backup)
 
 
 def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
@@ -60,7 +57,8 @@ def save(
 ) -> None:
     """Save atomically. The suffix picks the format, which takes any other `options`.
 
-    With `backup`, a file that is replaced stays as `path` plus `.bak`.
+    With `backup`, a file that is replaced stays as `path` plus `.bak`. If `path` is a trainer's
+    run folder, it gains a checkpoint.
     """
     strategy = subject.strategy if isinstance(subject, Trainer) else Strategy()
     strategy.lead(lambda: write_snapshot(take_snapshot(subject), path, backup=backup, **options))

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 
 from tapeloom._discovery import Extension
-from tapeloom._errors import FileError, TapeloomError
-from tapeloom._registry import registry
+from tapeloom._errors import FileError, PluginError, TapeloomError
+from tapeloom._registry import Entry, registry
 
 
 @attrs.frozen
@@ -41,15 +41,7 @@ def migrate(subject: str | type, data: dict[str, Any], stored: int, current: int
             "latest known here. Upgrade Tapeloom or the plugin that wrote it."
         )
     for version in range(stored, current):
-        for entry in registry.entries("migrators"):
-            migrator = entry.load()
-            if migrator.subject == subject and migrator.version == version:
-                break
-        else:
-            raise FileError(
-                f"No migrator takes {name} from version {version} to {version + 1}. "
-                "Its plugin must register one in tapeloom_migrators."
-            )
+        entry, migrator = _find(subject, name, version)
         try:
             result = migrator.step(data)
         except TapeloomError:
@@ -60,6 +52,22 @@ def migrate(subject: str | type, data: dict[str, Any], stored: int, current: int
             ) from error
         data = data if result is None else result
     return data
+
+
+def _find(subject: str | type, name: str, version: int) -> tuple[Entry, Migrator]:
+    failures = ""
+    for entry in registry.entries("migrators"):
+        try:
+            migrator = entry.load()
+        except PluginError as error:  # It may well belong to another chain.
+            failures += f" {error}"
+        else:
+            if migrator.subject == subject and migrator.version == version:
+                return entry, migrator
+    raise FileError(
+        f"No migrator takes {name} from version {version} to {version + 1}. "
+        f"Its plugin must register one in tapeloom_migrators.{failures}"
+    )
 
 
 def upgrade_component(

@@ -77,7 +77,7 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
     """Name each place where two pieces of plain data differ."""
     if isinstance(saved, Mapping) and isinstance(given, Mapping):
         if "provider" in saved and saved.get("name") != given.get("name"):
-            return differences(saved["name"], given.get("name"), path)
+            return differences(saved.get("name"), given.get("name"), path)
         inner = {
             key: path if key == "settings" else f"{path}.{key}".lstrip(".")
             for key in {**saved, **given}
@@ -89,8 +89,9 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
         ]
     if isinstance(saved, list | tuple) and isinstance(given, list | tuple):
         if all(isinstance(item, Mapping) and "name" in item for item in (*saved, *given)):
-            by_name = [{item["name"]: item for item in items} for items in (saved, given)]
-            return differences(by_name[0], by_name[1], path)
+            by_name = [{str(item["name"]): item for item in items} for items in (saved, given)]
+            if (len(by_name[0]), len(by_name[1])) == (len(saved), len(given)):
+                return differences(by_name[0], by_name[1], path)
         same = len(saved) == len(given) and not any(map(differences, saved, given))
     elif isinstance(saved, np.ndarray) or isinstance(given, np.ndarray):
         same = (
@@ -98,7 +99,7 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
             and np.asarray(saved).tobytes() == np.asarray(given).tobytes()
         )
     else:
-        same = saved == given
+        same = saved == given or (saved != saved and given != given)
     was, now = (
         "absent" if v is None else "present" if isinstance(v, Mapping) else f"{v!r:.80}"
         for v in (saved, given)
@@ -133,7 +134,9 @@ def restore(trainer: "Trainer", snapshot: Snapshot, allow_changes: bool) -> None
         groups = {k: checked("A group", rebuild(g), Optimizer) for k, g in saved["groups"].items()}
         progress = _progress(saved["progress"])
         count = checked("optimizer_count", saved["optimizer_count"], NonNegative[int])
-        environment = differences(dict(saved["environment"]), _environment(trainer))
+        # A run that another program trained has recorded none.
+        recorded = dict(saved["environment"])
+        environment = differences(recorded, _environment(trainer)) if recorded else []
         metadata = copy.deepcopy(dict(snapshot["metadata"]))
     if found := differences(
         graph, {"graph": describe_graph(model.graph), "dtype": model.dtype.name}
@@ -155,12 +158,16 @@ def restore(trainer: "Trainer", snapshot: Snapshot, allow_changes: bool) -> None
             settings["optimizer"]["name"] == describe(trainer.optimizer)["name"]
             and slots == {slot: set(table) for slot, table in updater.state.items()}
         )
-        for slot, table in updater.state.items() if keep_state else ():
-            check_arrays(slot, snapshot["optimizer"][slot], {k: a.shape for k, a in table.items()})
+        state = snapshot["optimizer"] if keep_state else _fresh_state(trainer)
+        for slot, table in updater.state.items():
+            check_arrays(slot, state[slot], {name: array.shape for name, array in table.items()})
         if changed:
             progress.pending_steps, progress.pending_weight, progress.totals = 0, 0.0, []
+            if differences(settings["schedule"], describe(trainer.schedule)):
+                progress.schedule = {}
         else:
-            groups = {name: groups[name] for name in trainer.groups}
+            kind = type(trainer.optimizer)
+            groups = {name: checked("A group", groups[name], kind) for name in trainer.groups}
         if progress.pending_steps:
             check_arrays(
                 "gradients", snapshot["accumulated"], {k: shapes[k] for k in trainer._accumulated}
@@ -175,10 +182,10 @@ def restore(trainer: "Trainer", snapshot: Snapshot, allow_changes: bool) -> None
     xp = model.backend.xp
     for name, array in snapshot["parameters"].items():
         model.parameters[name] = array
-    for slot, table in updater.state.items() if keep_state else ():
+    for slot, table in updater.state.items():
         for name, view in table.items():
-            model.backend.upload(view, snapshot["optimizer"][slot][name])
-    updater.count = count if keep_state else updater.count
+            model.backend.upload(view, state[slot][name])
+    updater.count = count if keep_state else 0
     for name in trainer._accumulated if progress.pending_steps else ():
         trainer._accumulated[name] = snapshot["accumulated"][name]
     for name, group in trainer.groups.items() if not changed else ():
@@ -191,10 +198,25 @@ def restore(trainer: "Trainer", snapshot: Snapshot, allow_changes: bool) -> None
     model.metadata = metadata | model.metadata
 
 
+def _fresh_state(trainer: "Trainer") -> dict[str, dict[str, Any]]:
+    """Return the optimizer's state as it is before the first update."""
+    model = trainer.model
+    state: dict[str, dict[str, Any]] = {}
+    for group in trainer.groups.values():
+        for name in group.parameters:
+            started = group.optimizer.start(model.backend.xp, model.parameters[name])
+            for slot, array in started.items():
+                state.setdefault(slot, {})[name] = model.backend.download(array)
+    return state
+
+
 def _progress(saved: Mapping[str, Any]) -> Progress:
     progress = Progress(**copy.deepcopy(dict(saved)))
     for name in ("steps", "updates", "epochs", "position", "pending_steps"):
         checked(name, getattr(progress, name), NonNegative[int])
     checked("totals", [progress.pending_weight, *progress.totals], tuple[float, ...])
+    progress.totals = list(progress.totals)
+    if progress.data is not None:
+        progress.data = {"training": None, "validation": None} | progress.data
     progress.schedule, progress.callbacks = dict(progress.schedule), dict(progress.callbacks)
     return progress

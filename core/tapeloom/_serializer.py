@@ -1,6 +1,8 @@
 """The contract for file formats, and choosing one for a path."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
@@ -16,12 +18,14 @@ from tapeloom._registry import Entry, registry
 from tapeloom._upgrade import Snapshot
 
 _HEAD = 4096
+_PICKLE = (
+    "is a pickle, which is never loaded because it can run code. "
+    "Export its weights as safetensors or npz"
+)
 _KNOWN_STRANGERS = {
-    (b"version https://git-lfs",): "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
-    tuple(bytes([0x80, protocol]) for protocol in range(2, 6)): (
-        "is a pickle, which is never loaded because it can run code. "
-        "Export its weights as safetensors or npz"
-    ),
+    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`",
+    rb"\x80[\2-\5][(-\x98]|\([dl]p[01]\n|[]}]q[\0\1]|c[\w.]+\n\w+\n": _PICKLE,
+    rb"(?s)PK\x03\x04.{26}[^/]*/data\.pkl": _PICKLE,  # What torch.save writes.
 }
 
 
@@ -57,26 +61,32 @@ class Serializer(Component):
         return self.read(path)
 
     def weights_for(self, model: Model, weights: Mapping[str, Array]) -> Mapping[str, Array]:
-        """Rename stored weights to fit `model`, for a format with names of its own."""
+        """Rename the weights of a file that has no graph, and names of its own, to fit `model`."""
         return weights
 
 
 def _classes() -> Iterator[tuple[Entry, Any]]:
     for entry in registry.entries("serializers"):
         try:
-            yield entry, entry.load()
+            cls = entry.load()
         except PluginError:  # A broken format must not cost the others.
             continue
+        suffixes = getattr(cls, "suffixes", None)
+        if isinstance(suffixes, tuple) and all(isinstance(suffix, str) for suffix in suffixes):
+            yield entry, cls
 
 
 def _only_claimant(path: Path, claims: Any) -> Any:
     """Return the first built-in that claims `path`, or else the one third party that does."""
     claimants = []
     for entry, cls in _classes():
-        if claims(cls):
-            if entry.provider == "tapeloom":
+        if entry.provider == "tapeloom":
+            if claims(cls):
                 return cls
-            claimants.append((f"'{entry.provider}:{entry.name}'", cls))
+        else:
+            with contextlib.suppress(Exception):
+                if claims(cls):
+                    claimants.append((f"'{entry.provider}:{entry.name}'", cls))
     if len(claimants) > 1:
         names = " and ".join(name for name, _ in claimants)
         raise PluginError(f"{path} is claimed by {names}. Pass one of those as format=.")
@@ -87,6 +97,16 @@ def _suffixes() -> str:
     return ", ".join(sorted({suffix for _, cls in _classes() for suffix in cls.suffixes}))
 
 
+def _configured(cls: Any, path: Path, options: Mapping[str, Any]) -> Serializer:
+    known = [field.alias for field in attrs.fields(cls)]
+    for name in options.keys() - known:
+        raise UsageError(
+            f"The option {name!r} does not apply to {path}, whose format is {cls.__name__}. "
+            f"Its options are: {', '.join(known) or 'none'}."
+        )
+    return create(cls, options)  # type: ignore[no-any-return]
+
+
 def writer_for(path: Path, format: str | None, options: Mapping[str, Any]) -> Serializer:
     """Return the named serializer, or the one for the suffix of `path` or for that folder."""
     if format is not None:
@@ -95,7 +115,7 @@ def writer_for(path: Path, format: str | None, options: Mapping[str, Any]) -> Se
         return reader_for(path, **options)
     elif not (cls := _only_claimant(path, lambda cls: path.name.lower().endswith(cls.suffixes))):
         raise UsageError(f"No format goes by the suffix of {path}. Use one of {_suffixes()}.")
-    return create(cls, options)  # type: ignore[no-any-return]
+    return _configured(cls, path, options)
 
 
 def reader_for(
@@ -112,13 +132,13 @@ def reader_for(
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
     if format is not None:
-        return create(registry.find("serializers", format), options)  # type: ignore[no-any-return]
-    for starts, message in _KNOWN_STRANGERS.items():
+        return _configured(registry.find("serializers", format), path, options)
+    for pattern, message in _KNOWN_STRANGERS.items():
         # A length prefix can begin like a pickle, but then it goes on with zeros.
-        if head.startswith(starts) and head[3:8] != bytes(5):
+        if re.match(pattern, head) and head[3:8] != bytes(5):
             raise FileError(f"{path} {message}.")
     if not (cls := _only_claimant(path, lambda cls: cls.recognises(path, head))):
         raise FileError(
             f"{path} is in no format that is known here: {_suffixes()}, or a run folder."
         )
-    return create(cls, options)  # type: ignore[no-any-return]
+    return _configured(cls, path, options)

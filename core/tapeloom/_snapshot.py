@@ -6,7 +6,7 @@ A model's has `version`, `graph`, `dtype`, `seed`, `parameters` and `metadata`. 
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -16,7 +16,7 @@ from tapeloom._errors import FileError
 from tapeloom._graph import Graph, Node, Use
 from tapeloom._layer import Layer
 from tapeloom._model import Model
-from tapeloom._settings import checked
+from tapeloom._settings import NonNegative, checked
 from tapeloom._symbolic import Input, Parameter
 from tapeloom._upgrade import SNAPSHOT_VERSION, Snapshot, upgrade, well_formed
 
@@ -57,18 +57,31 @@ def rebuild_graph(saved: Mapping[str, Any]) -> Graph:
             checked("A node's layer", rebuild(node["layer"]), Layer),
             checked("A node's inputs", node["inputs"], tuple[str | None, ...]),
             checked("A node's outputs", node["outputs"], tuple[str, ...]),
-            {role: Use(**use) for role, use in node["parameters"].items()},
+            {role: _checked_fields(Use, use) for role, use in node["parameters"].items()},
         )
         for node in saved["nodes"]
     )
     return Graph(
         tuple(Input(**source) for source in saved["inputs"]),
-        tuple(Parameter(name=name, **source) for name, source in saved["parameters"].items()),
+        tuple(
+            Parameter(
+                source["shape"],
+                name=checked("A parameter's name", name, str),
+                trainable=checked("trainable", source["trainable"], bool),
+                statistic=checked("statistic", source["statistic"], bool),
+            )
+            for name, source in saved["parameters"].items()
+        ),
         tuple(nodes),
-        dict(saved["outputs"]),
-        dict(saved["output_batch_axes"]),
-        saved["one_at_a_time"],
+        dict(checked("outputs", list(saved["outputs"].items()), tuple[tuple[str, str], ...])),
+        {k: checked("A batch axis", axis, int) for k, axis in saved["output_batch_axes"].items()},
+        checked("one_at_a_time", saved["one_at_a_time"], bool),
     )
+
+
+def _checked_fields(cls: Any, saved: Mapping[str, Any]) -> Any:
+    fields = attrs.fields_dict(cls)
+    return cls(**{name: checked(name, value, fields[name].type) for name, value in saved.items()})
 
 
 def model_snapshot(model: Model) -> Snapshot:
@@ -95,7 +108,9 @@ def check_arrays(what: str, arrays: Mapping[str, Any], shapes: Mapping[str, Any]
         k: a.shape if isinstance(a, np.ndarray) and a.dtype.kind in "biuf" else None
         for k, a in arrays.items()
     }
-    for name in sorted({*found, *shapes}):
+    for name in {**found, **shapes}:
+        if name in found and found[name] is None:
+            raise FileError(f"In the saved {what}, {name!r} is not an array of real numbers.")
         if name not in shapes or found.get(name) != tuple(shapes[name]):
             raise FileError(
                 f"In the saved {what}, {name!r} has shape {found.get(name)}, "
@@ -118,7 +133,9 @@ def model_from_snapshot(
         graph = rebuild_graph(snapshot["graph"])
         weights = snapshot["parameters"] if live else weights_for_use(snapshot)
         check_arrays("parameters", weights, {str(p.name): p.shape for p in graph.parameters})
-        seed, dtype, metadata = snapshot["seed"], snapshot["dtype"], dict(snapshot["metadata"])
+        seed = checked("seed", snapshot["seed"], NonNegative[int])
+        dtype = checked("dtype", snapshot["dtype"], Literal["float32", "float64"])
+        metadata = dict(snapshot["metadata"])
     model = Model.from_graph(
         graph, weights, seed=seed, dtype=dtype, backend=backend, threads=threads
     )

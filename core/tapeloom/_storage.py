@@ -1,6 +1,7 @@
 """Saving and loading, in any registered format."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,9 +11,10 @@ from tapeloom._component import rebuild
 from tapeloom._errors import FileError, UsageError
 from tapeloom._model import Model
 from tapeloom._plan import Plan
+from tapeloom._registry import registry
 from tapeloom._resume import trainer_snapshot
 from tapeloom._serializer import reader_for, writer_for
-from tapeloom._snapshot import model_from_snapshot, model_snapshot, weights_for_use
+from tapeloom._snapshot import check_arrays, model_from_snapshot, model_snapshot, weights_for_use
 from tapeloom._strategy import Strategy
 from tapeloom._stream import Stream
 from tapeloom._trainer import Trainer
@@ -85,6 +87,8 @@ def load_trainer(
         raise FileError(f"{path} holds no training state. Use tapeloom.load, and make a Trainer.")
     snapshot = upgrade(snapshot)
     model = model_from_snapshot(snapshot, live=True, backend=backend, threads=threads)
+    if isinstance(strategy, str):  # A mistake in this name is not the file's.
+        strategy = registry.find("strategies", strategy)()
     with well_formed():
         settings = rebuild(snapshot["trainer"]["settings"])
         settings["plan"] = Plan(**settings["plan"])
@@ -128,8 +132,11 @@ def load_weights(
     """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
     snapshot = upgrade(read_snapshot(path, **options))
     with well_formed():
-        stored = weights_for_use(snapshot)
-    weights, own = reader_for(path, **options).weights_for(model, stored), model.parameters
+        weights: Mapping[str, Any] = weights_for_use(snapshot)
+        check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
+    if "graph" not in snapshot:
+        weights = reader_for(path, **options).weights_for(model, weights)
+    own = model.parameters
     shapes = {name: array.shape for name, array in weights.items()}
     report = WeightReport(
         tuple(name for name in own if shapes.get(name) == own[name].shape),

@@ -24,7 +24,9 @@ def well_formed() -> Iterator[None]:
     except UsageError as error:
         raise FileError(f"The saved content is not valid: {error}") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise FileError(f"The saved content is not valid: {error!r}.") from error
+        raise FileError(f"The saved content is not valid: {error!r:.300}.") from error
+    except MemoryError as error:
+        raise FileError("The saved content asks for more memory than there is.") from error
 
 
 def upgrade(snapshot: Snapshot) -> Snapshot:
@@ -40,12 +42,7 @@ def upgrade(snapshot: Snapshot) -> Snapshot:
             if node["layer"]["version"] != cls.schema_version:
                 _upgrade_node(snapshot, node, cls, stored)
         if "trainer" in snapshot:
-            saved = snapshot["trainer"]["settings"]["optimizer"]
-            cls = saved_class(saved)
-            saved["settings"], snapshot["optimizer"] = upgrade_component(
-                cls, saved, snapshot["optimizer"], "optimizer"
-            )
-            saved["version"] = cls.schema_version
+            _upgrade_optimizer(snapshot, snapshot["trainer"]["settings"])
     return snapshot
 
 
@@ -55,6 +52,24 @@ def _copy_containers(value: Any) -> Any:
     return [_copy_containers(item) for item in value] if isinstance(value, list) else value
 
 
+def _upgrade_optimizer(snapshot: Snapshot, settings: dict[str, Any]) -> None:
+    """Migrate the optimizer, its state, and the settings that a plan's groups put in its place."""
+    saved = settings["optimizer"]
+    cls = saved_class(saved)
+    if saved["version"] == cls.schema_version:
+        return
+    state = snapshot["optimizer"]
+    base, snapshot["optimizer"] = upgrade_component(cls, saved, state, "optimizer")
+    groups = settings["plan"]["groups"]
+    for name, group in groups.items():
+        own = {key: value for key, value in group.items() if key != "parameters"}
+        merged = saved | {"settings": saved["settings"] | own}
+        migrated = upgrade_component(cls, merged, state, "optimizer")[0]
+        groups[name] = {k: v for k, v in migrated.items() if k in own or v != base.get(k)}
+        groups[name]["parameters"] = group["parameters"]
+    saved["settings"], saved["version"] = base, cls.schema_version
+
+
 def _upgrade_node(
     snapshot: Snapshot, node: dict[str, Any], cls: Any, stored: dict[int, Any]
 ) -> None:
@@ -62,32 +77,58 @@ def _upgrade_node(
 
     `stored` keeps each table as it was saved, so that a shared parameter is not migrated twice.
     """
-    declared, uses, saved = snapshot["graph"]["parameters"], node["parameters"], node["layer"]
-    names = {role: use["name"] for role, use in uses.items()}
     tables = [("weights", snapshot["parameters"])]
     tables += [("weights", table) for table in snapshot.get("kept", {}).values()]
     tables += [("optimizer", table) for table in snapshot.get("optimizer", {}).values()]
     tables += [("gradients", snapshot.get("accumulated", {}))]
     originals = [stored.setdefault(index, dict(table)) for index, (_, table) in enumerate(tables)]
-    weights = {role: originals[0][name] for role, name in names.items() if name in originals[0]}
+    saved, declared = node["layer"], snapshot["graph"]["parameters"]
+    flags = stored.setdefault(-1, dict(declared))
+    before = {role: use for role, use in node["parameters"].items() if use["name"] in originals[0]}
+    weights = {role: _as_used(originals[0][use["name"]], use) for role, use in before.items()}
     settings, migrated = upgrade_component(cls, saved, weights)
-    renamed = {role: names.get(role, f"{node['name']}.{role}") for role in migrated}
+    sources = _sources(weights, migrated)
+    after = {}
+    for role in migrated:
+        use = before.get(sources.get(role, ""), attrs.asdict(Use(f"{node['name']}.{role}")))
+        stem = use["name"].removesuffix(f".{sources.get(role)}")
+        after[role] = use if stem == use["name"] else use | {"name": f"{stem}.{role}"}
+
     for (holds, table), original in zip(tables, originals, strict=True):
-        held = {role for role in weights if names[role] in original}
+        held = {role for role, use in before.items() if use["name"] in original}
         if held or table is snapshot["parameters"]:
             # Zeros stand in for frozen roles, so that a step always sees the whole layer.
-            arrays = {
-                k: original[names[k]] if k in held else np.zeros_like(a) for k, a in weights.items()
-            }
+            arrays = {role: np.zeros_like(array) for role, array in weights.items()}
             for role in held:
-                table.pop(names[role], None)
+                arrays[role] = _as_used(original[before[role]["name"]], before[role])
+                table.pop(before[role]["name"], None)
             for role, array in upgrade_component(cls, saved, arrays, holds)[1].items():
-                if role in held or role not in weights:
-                    table[renamed[role]] = array
-    for role in weights.keys() - migrated.keys():
-        declared.pop(uses.pop(role)["name"], None)
-    for role, array in migrated.items():
-        uses.setdefault(role, attrs.asdict(Use(renamed[role])))
-        entry = declared.setdefault(renamed[role], {"trainable": True, "statistic": False})
-        entry["shape"] = list(array.shape)
+                if role not in sources or sources[role] in held:
+                    table[after[role]["name"]] = _as_used(array, after[role])
+    for role, use in before.items():
+        del node["parameters"][role]
+        if use["name"] not in snapshot["parameters"]:
+            declared.pop(use["name"], None)
+    for role, use in after.items():
+        fresh = {"trainable": True, "statistic": False}
+        entry = flags[before[sources[role]]["name"]] if role in sources else fresh
+        declared[use["name"]] = entry | {"shape": list(snapshot["parameters"][use["name"]].shape)}
+    node["parameters"] |= after
     saved["settings"], saved["version"] = settings, cls.schema_version
+
+
+def _as_used(array: Any, use: dict[str, Any]) -> Any:
+    return array.T if use["transposed"] else array
+
+
+def _sources(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+    """Return the old role behind each migrated one, so that a renamed role keeps its ties."""
+    sources = {role: role for role in after if role in before}
+    gone = [role for role in before if role not in after]
+    new = [role for role in after if role not in before]
+    for role in new:
+        alike = [old for old in gone if np.array_equal(before[old], after[role])]
+        for old in (gone if len(gone) == len(new) == 1 else alike)[:1]:
+            sources[role] = old
+            gone.remove(old)
+    return sources

@@ -87,9 +87,10 @@ class Checkpoints(tl.Callback):
         self._writer = Writer(self.folder.absolute(), self.keep)
         if (saved := self._writer.resume()) is None:
             return None
-        self._saved_step = steps = progress_of(saved, self.folder)["steps"]
-        progress = trainer.progress
-        if progress.steps < steps or (not progress.steps and progress.data is None):
+        stored, progress = progress_of(saved, self.folder), trainer.progress
+        self._saved_step = stored["steps"]
+        never_fitted = progress.data is None and stored["data"] is not None
+        if progress.steps < stored["steps"] or (progress.steps == stored["steps"] and never_fitted):
             return saved
         check_descent(saved, take_snapshot(trainer), self.folder, allow_changes=allow_changes)
         return None

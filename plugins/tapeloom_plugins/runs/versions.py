@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import tapeloom as tl
+from tapeloom.extend import reader_for
 from tapeloom_plugins.tape_format.errors import DamageError
 from tapeloom_plugins.tape_format.reading import read_tape
 
@@ -38,7 +39,7 @@ def read_latest(folder: Path, *, tensors: bool = True) -> tuple[int, tl.Snapshot
             try:
                 snapshot = read_tape(path, tensors=tensors)
             except DamageError as error:
-                faults.append(error)
+                faults.append(_explained(path, error))
             except FileNotFoundError:
                 if (fresh := versions(folder)) != listed:  # A writer has moved on.
                     listed = fresh
@@ -53,3 +54,12 @@ def read_latest(folder: Path, *, tensors: bool = True) -> tuple[int, tl.Snapshot
                 raise tl.FileError(f"No checkpoint in {folder} is sound. {faults[0]}")
             break
     return None
+
+
+def _explained(path: Path, error: DamageError) -> tl.FileError:
+    """Prefer the message for an empty file, a pickle or a Git LFS pointer."""
+    try:
+        reader_for(path)
+    except tl.FileError as better:
+        return better
+    return error

@@ -34,7 +34,7 @@ class Index(NamedTuple):
 
 def read_index(file: BinaryIO, path: Path) -> Index:
     """Check the header, the trailer and the index's checksum."""
-    header, size = file.read(layout.HEADER_BYTES), os.fstat(file.fileno()).st_size
+    header, size = file.read(layout.HEADER_BYTES), file.seek(0, os.SEEK_END)
     if not header.startswith(layout.MAGIC) or header == layout.MAGIC:
         raise damage(path, "the header is not that of a .tape file")
     version, end = header[-1], max(size - layout.TRAILER_BYTES, len(header))
@@ -69,18 +69,23 @@ def read_index(file: BinaryIO, path: Path) -> Index:
 def read_tape(path: Path, *, tensors: bool = True) -> tl.Snapshot:
     """Return the snapshot in a file. Without `tensors`, arrays have only shapes and dtypes."""
     with open(path, "rb") as file:
-        index = read_index(file, path)
-        with _valid_content(path):
-            content = migrate("tape", _unpack(index.packed), index.version, layout.VERSION)
-            limits.check_sections(content["snapshot"], len(index.packed))
-            contents = _contents(file, path, index.offset) if tensors else None
-            body = _Body(content["segment_bytes"], index.offset, contents)
-            snapshot: tl.Snapshot = decode(content["snapshot"], body.fetch)
-            if body.position != index.offset or not isinstance(snapshot, dict):
-                raise ValueError("the index does not account for the bytes before it")
-            if faults := body.faults():
-                raise damage(path, *faults)
-            body.check_text()
+        return parse_tape(file, path, tensors=tensors)
+
+
+def parse_tape(file: BinaryIO, path: Path, *, tensors: bool = True) -> tl.Snapshot:
+    """Do as `read_tape` does with an open file. `path` names it in errors."""
+    index = read_index(file, path)
+    with _valid_content(path):
+        content = migrate("tape", _unpack(index.packed), index.version, layout.VERSION)
+        limits.check_sections(content["snapshot"], len(index.packed))
+        contents = _contents(file, path, index.offset) if tensors else None
+        body = _Body(content["segment_bytes"], index.offset, contents)
+        snapshot: tl.Snapshot = decode(content["snapshot"], body.fetch)
+        if body.position != index.offset or not isinstance(snapshot, dict):
+            raise ValueError("the index does not account for the bytes before it")
+        if faults := body.faults():
+            raise damage(path, *faults)
+        body.check_text()
     return snapshot
 
 

@@ -1,0 +1,8 @@
+"""Commands that look at, check and convert files."""
+
+import tapeloom as tl
+
+
+@tl.hookimpl
+def tapeloom_commands() -> dict[str, tl.Lazy]:
+    return {name: tl.Lazy(f"{__name__}.{name}:{name}") for name in ("convert", "inspect", "verify")}

@@ -1,0 +1,47 @@
+"""The text of single cells: tidying it, comparing it and quoting it in messages."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+MISSING = frozenset(
+    {"", "?", "NA", "na", "N/A", "n/a", "n.a.", "NaN", "nan", "NAN", "NaT", "<NA>", "NULL", "null"}
+    | {"\\N", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"}
+)
+# Among numbers or dates these mean "no value" too. Among words they may be real categories.
+PLACEHOLDERS = frozenset({"-", "--", "–", "—", ".", "None", "none"})
+
+_INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")
+
+
+class Row(NamedTuple):
+    """A row of tidy cells and the line, from 1, on which it starts."""
+
+    line: int
+    cells: Sequence[str]
+
+
+def tidy(cell: str) -> str:
+    """Remove surrounding space and single quotes, and give accents one spelling."""
+    if not cell.isascii() or "\0" in cell:
+        cell = unicodedata.normalize("NFC", _INVISIBLE.sub("", cell))
+    cell = cell.strip()
+    if cell.startswith("'") and cell.endswith("'") and cell.count("'") == 2:
+        return cell[1:-1].strip()
+    return cell
+
+
+def fold(name: str) -> str:
+    """Return what is left of a column's name without case, spaces or underscores."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def shown(text: str) -> str:
+    """Quote a user's text, shortened and with control characters escaped."""
+    return repr(text if len(text) <= 50 else text[:47] + "...")
+
+
+def counted(count: int, noun: str) -> str:
+    """Return, for example, "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

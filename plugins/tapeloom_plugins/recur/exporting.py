@@ -69,12 +69,13 @@ def _chain(model: tl.Model) -> tuple[Node, ...]:
     """Return the bottom layer if there is one, the hidden layer and the output layer."""
     graph = model.graph.pruned()
     nodes, dense = graph.nodes, tl.layers.Dense
-    kinds = [type(node.layer) for node in nodes]
+    kinds: list[Any] = [type(node.layer) for node in nodes]
     sources = [tuple(source.name for source in graph.inputs), *(node.outputs for node in nodes)]
     if RecurClockwork in kinds:
         raise _refuse("version 10 has no clockwork")
     if (
-        kinds not in ([*b, c, dense] for b in ([], [dense]) for c in (RecurCell, tl.layers.RNN))
+        kinds[:-2] not in ([], [dense])
+        or kinds[-2:] not in ([RecurCell, dense], [tl.layers.RNN, dense])
         or sources != [*(node.inputs for node in nodes), tuple(graph.outputs.values())]
         or any(len(names) != 1 for names in sources)
     ):

@@ -50,16 +50,18 @@ class Alphabet:
     def discover(
         cls, text: str, *, limit: int, lowercase: bool = False, collapse_space: bool = False
     ) -> "Alphabet":
-        """Return the placeholder and the commonest characters of `text`, `limit` in all."""
+        """Return the placeholder and the commonest characters of `text`, `limit` in all.
+
+        White space that is not among them counts as a space.
+        """
         counts = collections.Counter(cls(PLACEHOLDER, lowercase=lowercase).folded(text))
         del counts[PLACEHOLDER]
-        aliases = {}
+        blanks = [*filter(str.isspace, map(chr, range(0x3001)))]  # None lies above U+3000.
         if collapse_space:
-            blanks = filter(str.isspace, map(chr, range(0x3001)))  # None lies above U+3000.
-            aliases = {blank: " " for blank in blanks if blank != " "}
-            counts = collections.Counter({k: n for k, n in counts.items() if k not in aliases})
+            counts = collections.Counter({k: n for k, n in counts.items() if k not in blanks})
             counts[" "] = len(text)
         symbols = "".join(sorted(symbol for symbol, _ in counts.most_common(limit - 1)))
+        aliases = {blank: " " for blank in blanks if blank not in symbols and " " in symbols}
         return cls(
             PLACEHOLDER + symbols,
             lowercase=lowercase,

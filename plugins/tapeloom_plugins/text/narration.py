@@ -20,9 +20,11 @@ class _Announcement(tl.Callback):
 
     run: TextRun
     options: TrainingOptions
+    first_step: int = 0
 
     def on_start(self, trainer: tl.Trainer) -> None:
         run, model, steps = self.run, trainer.model, trainer.progress.steps
+        self.first_step = steps
         self.options.say(
             f"Text: {len(run.training):,} characters to train on, {len(run.validation):,} to "
             f"validate on, {len(run.alphabet)} symbols\n"
@@ -49,7 +51,7 @@ def train_aloud(
         threads=options.threads,
         strategy=options.strategy,
     )
-    started = time.monotonic()
+    started, announcement = time.monotonic(), _Announcement(run, options)
 
     def describe(record: Mapping[str, float]) -> str:
         return (
@@ -63,11 +65,13 @@ def train_aloud(
         max_epochs=options.max_epochs,
         max_seconds=options.max_seconds,
         save_every=options.save_every,
-        callbacks=[_Announcement(run, options), tl.callbacks.ProgressBar(describe), options.stop],
+        callbacks=[announcement, tl.callbacks.ProgressBar(describe), options.stop],
         allow_changes=options.allow_changes,
     )
     if options.stop.event.is_set() or options.strategy.rank:
         return None
+    if run.trainer.progress.steps == announcement.first_step:
+        options.say("The run had already reached its end. To train on, give a higher --max-steps.")
     model = run.trainer.best_model()
     return model, {
         "run": folder,

@@ -65,6 +65,10 @@ def test_rare_and_unseen_characters_become_the_placeholder():
     assert (alphabet.symbols, ids.tolist(), unseen) == ("\ufffdab", [1, 2, 0, 0], 2)
 
 
+def test_unseen_white_space_counts_as_a_space():
+    assert ALPHABET.decode(ALPHABET.encode("a\u00a0e\t\n")[0].tolist()) == "a e \n"
+
+
 def test_folding_capitals_and_white_space():
     alphabet = Alphabet.discover("Élan\nvital", limit=99, lowercase=True, collapse_space=True)
     ids, unseen = alphabet.encode("\n ÉLAN \t\u00a0\r\nVital ")

@@ -102,7 +102,8 @@ def _checked_cell(node: Node, approximate: bool) -> tl.Cell:
         if older := [name for name in names if getattr(cell, name) != getattr(latest, name)]:
             raise tl.UsageError(
                 f"recur's version 10 would compute {node} differently on large inputs, because "
-                f"of its {', '.join(older)}. Save it as .tape, or pass approximate=True."
+                f"of its {', '.join(older)}. Save it as .tape, or accept that with "
+                "tapeloom.save(..., approximate=True)."
             )
     return cell
 

@@ -1,0 +1,169 @@
+"""Formulas: element-wise Python functions, traced and compiled into loops over a row.
+
+A formula takes its settings, then one `Row` for each array, and may return a value to reduce:
+
+    def scale(factor, source, target):
+        target[0] = factor * source[0]
+
+Compiling one takes milliseconds, so it is done in each process and not cached on disk.
+"""
+
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+
+import tapeloom as tl
+from tapeloom_plugins.numba_backend.blocks import approximations, target  # noqa: F401
+from tapeloom_plugins.numba_backend.blocks.compiling import kernel
+from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, INDEX, Emitter, instructions
+from tapeloom_plugins.numba_backend.blocks.memory import address, flush_denormals, restore, stride
+from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
+from tapeloom_plugins.numba_backend.blocks.vectors import Vector
+
+_ROWS = 5
+_SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
+_REDUCTIONS = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
+_COST = 24  # Multiply-adds that take as long as a simple formula on one element.
+_lock = threading.Lock()
+_engines = []
+
+
+class Row:
+    """Memory for a formula: `row[k]` is the kth block of `count` floats, at the lanes in hand."""
+
+    def __init__(self, emitter: Emitter, base: Any, count: Any, index: Any, mask: Any) -> None:
+        self._emitter, self._count, self._mask = emitter, count, mask
+        self._base, self._index = emitter.pointer(base), index
+
+    def _pointer(self, block: int) -> Any:
+        return self._emitter.offset(
+            self._emitter.offset(self._base, block, self._count), self._index
+        )
+
+    def __getitem__(self, block: int) -> Any:
+        return Vector(self._emitter, self._emitter.load(self._pointer(block), self._mask))
+
+    def __setitem__(self, block: int, value: Any) -> None:
+        floats = Vector(self._emitter, None).like(value).floats
+        self._emitter.store(floats, self._pointer(block), self._mask)
+
+    def scalars(self, count: int) -> list[Any]:
+        """Return the row's first floats, each the same in every lane."""
+        emitter = self._emitter
+        values = (emitter.builder.load(emitter.offset(self._base, at)) for at in range(count))
+        return [Vector(emitter, emitter.spread(value)) for value in values]
+
+
+@functools.cache
+def compiled(
+    formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
+) -> int:
+    """Return the code of `formula`, for `apply`. Unrolling gives a reduction several sums."""
+    module = ir.Module()
+    function = ir.Function(module, _SIGNATURE, "formula")
+    emitter = Emitter(ir.IRBuilder(function.append_basic_block()))
+    builder, lanes, (count, *bases) = emitter.builder, emitter.lanes, function.args
+    bases = bases[: len(inspect.signature(formula).parameters) - len(settings)]
+    combine, neutral = _REDUCTIONS[reduce]
+    totals = [emitter.constant(neutral)] * unroll
+
+    def merged(first: Any, second: Any) -> Any:
+        return combine(Vector(emitter, first), Vector(emitter, second)).floats
+
+    def emit(index: Any, total: int, mask: Any = None) -> None:
+        value = formula(*settings, *(Row(emitter, base, count, index, mask) for base in bases))
+        if value is not None:
+            value = value if mask is None else np.where(Vector(emitter, mask), value, neutral)
+            totals[total] = merged(totals[total], value.floats)
+
+    with emitter.loop(INDEX(0), count, lanes * unroll, totals) as index:
+        for step in range(unroll):
+            emit(builder.add(index, INDEX(step * lanes)), step)
+    if unroll > 1:
+        with emitter.loop(emitter.reached, count, lanes, totals) as index:
+            emit(index, 0)
+    # One more round if there is a remainder.
+    with emitter.loop(
+        emitter.reached, builder.add(count, INDEX(lanes - 1)), lanes, totals
+    ) as index:
+        emit(index, 0, emitter.first_lanes(builder.sub(count, index)))
+    builder.ret(emitter.fold(functools.reduce(merged, totals), merged))
+    return _machine_code(module)
+
+
+def _machine_code(module: Any) -> int:
+    with _lock:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        module.triple = binding.get_process_triple()
+        machine = binding.Target.from_triple(module.triple).create_target_machine(
+            cpu=target.NAME, features=target.FEATURES, opt=2, jit=True
+        )
+        parsed = binding.parse_assembly(str(module), binding.create_context())
+        _engines.append(engine := binding.create_mcjit_compiler(parsed, machine))
+        engine.finalize_object()
+        return int(engine.get_function_address("formula"))
+
+
+@instructions(types.float32)
+def apply(emitter: Emitter, code: Any, count: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """Run a compiled formula over `count` elements of the rows at these addresses."""
+    function = emitter.builder.inttoptr(code, _SIGNATURE.as_pointer())
+    return emitter.builder.call(function, [count, a, b, c, d, e])
+
+
+class _Rows(NamedTuple):
+    code: int
+    rows: int
+    count: int
+    starts: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@kernel
+def _each_row(job: _Rows) -> float:
+    mode, total = flush_denormals(), 0.0
+    (a, b, c, d, e), (a_row, b_row, c_row, d_row, e_row) = job.starts, job.strides
+    for _ in range(job.rows):
+        total += apply(job.code, job.count, a, b, c, d, e)
+        a, b, c, d, e = a + a_row, b + b_row, c + c_row, d + d_row, e + e_row
+    restore(mode)
+    return total
+
+
+def each_row(code: int, *arrays: tl.Array) -> Work:
+    """Prepare a formula over the rows of the first array. A 1-D array serves every row."""
+    rows, count = np.atleast_2d(arrays[0]).shape
+    padding = (0,) * (_ROWS - len(arrays))
+    strides = [stride(array, 0) if array.ndim == 2 else 0 for array in arrays]
+    return _each_row(
+        _Rows(code, rows, count, (*map(address, arrays), *padding), (*strides, *padding))
+    )
+
+
+def each_element(
+    code: int, *arrays: tl.Array, threads: int, scalars: tl.Array | None = None
+) -> Work:
+    """Prepare a formula over contiguous arrays of one size, and then a row of `scalars`."""
+    flat, extra = [array.reshape(-1) for array in arrays], [] if scalars is None else [scalars]
+    parts = split(flat[0].size, flat[0].size * _COST, threads, 64)
+    return at_once([each_row(code, *(array[part] for array in flat), *extra) for part in parts])
+
+
+def add_to(source: Row, total: Row) -> None:
+    """The formula total += source."""
+    total[0] += source[0]
+
+
+def column_sums(total: tl.Array, matrix: tl.Array, threads: int) -> list[Work]:
+    """Prepare total = the sum of the rows of `matrix`."""
+    parts = split(len(total), matrix.size * _COST / 4, threads, 64)
+    sums = [each_row(compiled(add_to), matrix[:, part], total[part]) for part in parts]
+    return [functools.partial(total.fill, 0), at_once(sums)]

@@ -1,0 +1,154 @@
+"""Addresses, and what kernels do with them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+import tapeloom as tl
+from tapeloom_plugins.numba_backend.blocks.emitting import (
+    BYTE,
+    FLOAT,
+    INDEX,
+    WORD,
+    Emitter,
+    instructions,
+)
+from tapeloom_plugins.numba_backend.blocks.target import X86
+
+WORKSPACE = 36 * 1024
+"""Floats in `workspace`."""
+_FLUSH_TO_ZERO = 0x8040
+
+
+def address(array: tl.Array | None) -> int:
+    """Return the address of the first element of an array, or 0 for none."""
+    assert array is None or array.itemsize in (4, 8)
+    return 0 if array is None else int(array.__array_interface__["data"][0]) // 4
+
+
+def stride(array: tl.Array | None, axis: int) -> int:
+    """Return the elements between neighbours on an axis."""
+    return 0 if array is None else array.strides[axis] // 4
+
+
+def holding(table: tl.Array, work: Callable[[], Any]) -> Callable[[], Any]:
+    """Return `work`, which from now on keeps alive a table that it knows only by address."""
+    return lambda table=table: work()  # type: ignore[misc]
+
+
+@instructions(types.float32)
+def read(emitter: Emitter, source: Any) -> Any:
+    """Return the float at an address."""
+    return emitter.builder.load(emitter.pointer(source))
+
+
+@instructions(floats=[1])
+def write(emitter: Emitter, target: Any, value: Any) -> None:
+    """Put a float at an address."""
+    emitter.builder.store(value, emitter.pointer(target))
+
+
+@instructions(types.int64)
+def read_index(emitter: Emitter, source: Any) -> Any:
+    """Return the int32 at an address."""
+    builder = emitter.builder
+    return builder.sext(
+        builder.load(builder.bitcast(emitter.pointer(source), WORD.as_pointer())), INDEX
+    )
+
+
+@instructions(types.int64)
+def read_long(emitter: Emitter, source: Any, index: Any) -> Any:
+    """Return an element of the int64 array at an address."""
+    longs = emitter.builder.bitcast(emitter.pointer(source), INDEX.as_pointer())
+    return emitter.builder.load(emitter.offset(longs, index))
+
+
+@instructions()
+def write_index(emitter: Emitter, target: Any, value: Any) -> None:
+    """Put an int32 at an address."""
+    builder = emitter.builder
+    builder.store(
+        builder.trunc(value, WORD), builder.bitcast(emitter.pointer(target), WORD.as_pointer())
+    )
+
+
+@instructions()
+def clear(emitter: Emitter, target: Any, count: Any) -> None:
+    """Zero `count` floats."""
+    cgutils.memset(
+        emitter.builder, emitter.pointer(target), emitter.builder.shl(count, INDEX(2)), 0
+    )
+
+
+@instructions(types.int64)
+def workspace(emitter: Emitter) -> Any:
+    """Return the address of `WORKSPACE` floats on the stack, which is each thread's own."""
+    with emitter.builder.goto_entry_block():
+        memory = emitter.builder.alloca(FLOAT, WORKSPACE)
+        memory.align = 64
+    return emitter.builder.lshr(emitter.builder.ptrtoint(memory, INDEX), INDEX(2))
+
+
+def _control(emitter: Emitter, instruction: str, value: Any) -> Any:
+    """Move x86's floating-point control word through memory."""
+    slot = cgutils.alloca_once_value(emitter.builder, emitter.builder.trunc(value, WORD))
+    pointer = emitter.builder.bitcast(slot, BYTE.as_pointer())
+    emitter.call(f"llvm.x86.sse.{instruction}", ir.VoidType(), pointer)
+    return emitter.builder.zext(emitter.builder.load(slot), INDEX)
+
+
+@instructions(types.int64)
+def flush_denormals(emitter: Emitter) -> Any:
+    """Treat denormal numbers as zero where they are slow, and return the mode to `restore`."""
+    if not X86:
+        return INDEX(0)
+    mode = _control(emitter, "stmxcsr", INDEX(0))
+    _control(emitter, "ldmxcsr", emitter.builder.or_(mode, INDEX(_FLUSH_TO_ZERO)))
+    return mode
+
+
+@instructions()
+def restore(emitter: Emitter, mode: Any) -> None:
+    """Put the host program's floating-point mode back."""
+    if X86:
+        _control(emitter, "ldmxcsr", mode)
+
+
+def _run(adding: bool) -> Any:
+    @instructions()
+    def move(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+        builder = emitter.builder
+        source, target = emitter.pointer(source), emitter.pointer(target)
+
+        def cover(lanes: int) -> None:
+            """Use the widest vectors that fit. The last one overlaps, and so is read first."""
+            wide = Emitter(builder, lanes)
+
+            def value(index: Any) -> Any:
+                moved = wide.load(wide.offset(source, index))
+                return (
+                    builder.fadd(moved, wide.load(wide.offset(target, index))) if adding else moved
+                )
+
+            for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
+                if fits:
+                    end = builder.sub(count, INDEX(lanes))
+                    last, first = value(end), value(INDEX(0))
+                    with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
+                        wide.store(value(index), wide.offset(target, index))
+                    wide.store(first, target)
+                    wide.store(last, wide.offset(target, end))
+                elif lanes > 1:
+                    cover(lanes // 2)
+
+        cover(8)
+
+    return move
+
+
+copy_run, add_run = _run(adding=False), _run(adding=True)
+"""Copy or add a short run of floats, (source, target, count), with no call and no mask."""

@@ -1,0 +1,195 @@
+"""Matrix products, on operands of any strides.
+
+The right operand is copied, a cache-sized block at a time, into panels of `PANEL` columns that a
+tile reads straight through. One that is used many times can be packed once, beforehand.
+"""
+
+from typing import NamedTuple
+
+import tapeloom as tl
+from tapeloom_plugins.numba_backend.blocks.compiling import inlined, kernel, routine
+from tapeloom_plugins.numba_backend.blocks.memory import (
+    WORKSPACE,
+    address,
+    flush_denormals,
+    read,
+    restore,
+    stride,
+    workspace,
+    write,
+)
+from tapeloom_plugins.numba_backend.blocks.target import PANEL, TILE_ROWS
+from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
+from tapeloom_plugins.numba_backend.blocks.tiles import (
+    SQUARE,
+    copy_panel_line,
+    copy_square_line,
+    dots,
+    tile,
+    transpose_square,
+)
+
+_DEPTH = 256
+_BLOCK = WORKSPACE - _DEPTH * SQUARE
+"""Floats in a block of the right operand, which stays in the second-level cache."""
+PACKED = 0
+"""In place of both strides of a right operand, says that it is packed already."""
+
+
+@inlined
+def _block_depth(depth: int) -> int:
+    """Cut the depth evenly, so that no block is too shallow to repay its stores."""
+    blocks = max(1, -(-depth // _DEPTH))
+    return max(1, -(-depth // (blocks * SQUARE))) * SQUARE
+
+
+@routine
+def pack_block(depth: int, columns: int, b: int, b_step: int, b_column: int, panels: int) -> None:
+    """Copy (depth, columns) into panels, each (depth, PANEL)."""
+    if b_column == 1:
+        for step in range(depth):
+            for column in range(0, columns, PANEL):
+                line = panels + column * depth + step * PANEL
+                copy_panel_line(b + step * b_step + column, line, columns - column)
+        return
+    for first in range(0, columns, SQUARE):
+        source, target = (
+            b + first * b_column,
+            panels + (first - first % PANEL) * depth + first % PANEL,
+        )
+        squared = depth - depth % SQUARE if b_step == 1 and first + SQUARE <= columns else 0
+        for step in range(0, squared, SQUARE):
+            transpose_square(source + step, b_column, target + step * PANEL, PANEL)
+        for column in range(min(SQUARE, columns - first)):
+            for step in range(squared, depth):
+                write(
+                    target + step * PANEL + column, read(source + step * b_step + column * b_column)
+                )
+
+
+@routine
+def multiply(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Set c = start + a·b. `start` may be 0, c itself, or with `start_row` 0 a bias."""
+    if rows <= 2 and a_step == 1 and b_step == 1:  # Packing would cost more than it saves.
+        for column in range(0, columns, SQUARE):
+            for row in range(rows):
+                first = start + row * start_row + column if start else 0
+                count, target = min(SQUARE, columns - column), c + row * c_row + column
+                dots(count, depth, a + row * a_row, b + column * b_column, b_column, target, first)
+        return
+    lines = workspace()
+    block_depth, padded = _block_depth(depth), -(-columns // PANEL) * PANEL
+    blocks = -(-padded // (_BLOCK // block_depth // PANEL * PANEL))
+    block_width = -(-padded // (blocks * PANEL)) * PANEL
+    for left in range(0, columns, block_width):
+        width = min(block_width, columns - left)
+        for top in range(0, max(1, depth), block_depth):
+            height = min(block_depth, depth - top)
+            if b_step == PACKED and b_column == PACKED:
+                panels = b + top * padded + left * height
+            else:
+                panels = lines + _DEPTH * SQUARE
+                pack_block(
+                    height, width, b + top * b_step + left * b_column, b_step, b_column, panels
+                )
+            begin, begin_row = (c, c_row) if top else (start, start_row)
+            row = 0
+            while row < rows:
+                # Two middling tiles run faster than a full one and a sliver.
+                count = 4 if TILE_ROWS < rows - row <= 8 else min(TILE_ROWS, rows - row)
+                source, source_row, source_step = a + row * a_row + top * a_step, a_row, a_step
+                if a_row == 1 and a_step > 4 * SQUARE and width > 2 * PANEL:
+                    for step in range(height):  # Gather scattered columns once for all panels.
+                        copy_square_line(source + step * a_step, lines + step * SQUARE, count)
+                    source, source_step = lines, SQUARE
+                for column in range(left, left + width, PANEL):
+                    tile(
+                        count, min(PANEL, left + width - column), height,
+                        source, source_row, source_step, panels + (column - left) * height,
+                        c + row * c_row + column, c_row,
+                        begin + row * begin_row + column if begin else 0, begin_row,
+                    )  # fmt: skip
+                row += count
+
+
+class _Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    a: int
+    a_row: int
+    a_step: int
+    b: int
+    b_step: int
+    b_column: int
+    c: int
+    c_row: int
+    start: int
+    start_row: int
+
+
+@kernel
+def _product(job: _Product) -> None:
+    mode = flush_denormals()
+    multiply(*job)
+    restore(mode)
+
+
+def product(
+    c: tl.Array, a: tl.Array, b: tl.Array, start: tl.Array | None = None, threads: int = 1
+) -> Work:
+    """Prepare c = start + a·b, where `start` is a matrix, a row or None."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    assert c.shape == (rows, columns) and len(b) == depth and (columns == 1 or stride(c, 1) == 1)
+    whole, cost = slice(None), c.size * depth
+    if rows >= columns:
+        parts = [(part, whole) for part in split(rows, cost, threads, TILE_ROWS)]
+    else:
+        parts = [(whole, part) for part in split(columns, cost, threads, PANEL)]
+    calls = []
+    for down, across in parts:
+        target = c[down, across]
+        begin = (
+            start if start is None else start[across] if start.ndim == 1 else start[down, across]
+        )
+        start_row = 0 if start is None or start.ndim == 1 else stride(start, 0)
+        operands = (*_matrix(a[down]), *_matrix(b[:, across]), *_matrix(target)[:2])
+        calls.append(_product(_Product(*target.shape, depth, *operands, address(begin), start_row)))
+    return at_once(calls)
+
+
+def _matrix(array: tl.Array) -> tuple[int, int, int]:
+    # An axis of one element can have any stride, and 1 is the one with fast paths.
+    down, across = (stride(array, axis) if array.shape[axis] > 1 else 1 for axis in (0, 1))
+    return address(array), down, across
+
+
+class _Packing(NamedTuple):
+    depth: int
+    columns: int
+    b: int
+    b_step: int
+    b_column: int
+    packed: int
+
+
+@kernel
+def _packing(job: _Packing) -> None:
+    block_depth, padded = _block_depth(job.depth), -(-job.columns // PANEL) * PANEL
+    for top in range(0, job.depth, block_depth):
+        height, source = min(block_depth, job.depth - top), job.b + top * job.b_step
+        pack_block(height, job.columns, source, job.b_step, job.b_column, job.packed + top * padded)
+
+
+def packed_size(depth: int, columns: int) -> int:
+    """Return the floats that a packed (depth, columns) matrix takes."""
+    return depth * -(-columns // PANEL) * PANEL
+
+
+def packing(packed: tl.Array, b: tl.Array) -> Work:
+    """Prepare the packing of `b`, for `multiply` to take with `PACKED` strides."""
+    assert packed.size >= packed_size(*b.shape)
+    return _packing(_Packing(b.shape[0], b.shape[1], *_matrix(b), address(packed)))

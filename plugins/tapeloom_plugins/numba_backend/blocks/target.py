@@ -1,0 +1,29 @@
+"""The processor that code is compiled for, and the sizes that follow from it."""
+
+from llvmlite import binding
+from numba import config
+
+
+def _host_features() -> str:
+    try:
+        return str(binding.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot tell on every system.
+        return ""
+
+
+NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES: str = _host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+X86: bool = binding.get_process_triple().startswith("x86")
+
+
+def _has(feature: str) -> bool:
+    return f"+{feature}" in FEATURES.split(",")
+
+
+LANES = 16 if _has("avx512f") else 8 if _has("avx") else 4
+"""Floats in a vector register."""
+TILE_ROWS = 6
+TILE_VECTORS = 2 if X86 and LANES < 16 else 4
+"""A tile's sums fill three quarters of the registers: 12 of 16, or 24 of 32."""
+PANEL = LANES * TILE_VECTORS
+"""Columns in a tile."""

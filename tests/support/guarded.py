@@ -1,0 +1,31 @@
+"""An arena with guard regions, which catches a kernel that strays outside its buffers."""
+
+import contextlib
+
+import numpy as np
+
+from tapeloom import _arena, _binding
+
+GUARD = 256
+POISON = 0xFF  # As a float, a NaN: reading it by mistake spoils the result.
+
+
+@contextlib.contextmanager
+def guarded_arenas(monkeypatch):
+    """Give every buffer memory of its own between guards, and check the guards at the end."""
+    memories = {}
+    ordinary = _binding.Binding._array
+
+    def array(binding, slot):
+        if not isinstance(slot.home, _arena.Block):
+            return ordinary(binding, slot)
+        if slot.home not in memories:
+            memories[slot.home] = np.full(slot.home.size + 2 * GUARD, POISON, np.uint8)
+        return memories[slot.home][GUARD:-GUARD].view(slot.spec.dtype).reshape(slot.spec.shape)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_binding.Binding, "_array", array)
+        yield
+    for memory in memories.values():
+        assert (memory[:GUARD] == POISON).all(), "a kernel wrote before its buffer"
+        assert (memory[-GUARD:] == POISON).all(), "a kernel wrote past its buffer"

@@ -14,6 +14,7 @@ from tapeloom import (
     schedules,
     sources,
     tasks,
+    testing,
 )
 from tapeloom._call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._callback import Callback
@@ -107,4 +108,5 @@ __all__ = [
     "schedules",
     "sources",
     "tasks",
+    "testing",
 ]

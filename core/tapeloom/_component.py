@@ -2,6 +2,8 @@
 
 import functools
 import re
+import sys
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -48,11 +50,19 @@ class Component(Extension):
 
 @functools.cache
 def _annotations(cls: Any) -> dict[str, Any]:
-    try:
-        hints = typing.get_type_hints(cls, include_extras=True)
-    except NameError:  # A name that is imported for type checkers only.
-        hints = {}
-    return {field.name: hints.get(field.name, field.type) for field in attrs.fields(cls)}
+    return {field.name: _evaluated(cls, field) for field in attrs.fields(cls) if field.init}
+
+
+def _evaluated(cls: type, field: Any) -> Any:
+    """Return a field's annotation. One that cannot be evaluated leaves the others checked."""
+    holder = types.SimpleNamespace(__annotations__={"field": field.type or Any})
+    for owner in cls.__mro__:
+        names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        try:
+            return typing.get_type_hints(holder, names, include_extras=True)["field"]
+        except NameError:  # Inherited from another module, or imported for type checkers only.
+            continue
+    return Any
 
 
 def snake_case(name: str) -> str:

@@ -1,6 +1,7 @@
 """Loading plugins one at a time, so that a broken one costs only its own features."""
 
 import contextlib
+import inspect
 import os
 import pkgutil
 import re
@@ -31,7 +32,8 @@ class Extension:
 
     __slots__ = ()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if "_kind" in vars(cls):
             BASES[vars(cls)["_kind"]] = cls
 
@@ -51,7 +53,9 @@ class Plugin:
         """Record any failure in the block against this plugin alone."""
         try:
             yield
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # SystemExit and its like must not end the host.
             self.provides, self.error = {}, f"{type(error).__name__}: {error}"
             if os.environ.get("TAPELOOM_STRICT_PLUGINS", "0") not in ("", "0"):
                 raise PluginError(f"Plugin {self.name!r} failed: {self.error}") from error
@@ -90,12 +94,15 @@ class Loader:
         setting = os.environ.get("TAPELOOM_DISABLE_PLUGINS", "")
         disabled = {canonical(name.strip()) for name in setting.split(",")}
         points: dict[tuple[str, str], tuple[Plugin, metadata.EntryPoint]] = {}
+        seen: set[str] = set()
         for distribution in distributions:
             # Unreadable metadata of an unrelated package is not ours to report.
             with contextlib.suppress(Exception):
-                for point in distribution.entry_points.select(group="tapeloom"):
-                    plugin = Plugin(point.name, canonical(distribution.name), distribution.version)
-                    points.setdefault((plugin.provider, plugin.name), (plugin, point))
+                provider, version = canonical(distribution.name), distribution.version
+                if provider not in seen:  # Of several copies, Python imports the first.
+                    seen.add(provider)
+                    for point in distribution.entry_points.select(group="tapeloom"):
+                        points[provider, point.name] = Plugin(point.name, provider, version), point
         ordered = [points[key] for key in sorted(points)]
         imported = []
         for plugin, point in ordered:
@@ -134,7 +141,7 @@ class Loader:
             manager.register(implementation, "candidate")
             hooks = {hook.name: hook for hook in manager.get_hookcallers(implementation) or []}
             for name in dir(implementation):
-                if name in known and name not in hooks:
+                if name.startswith("tapeloom_") and _is_unmarked(getattr(implementation, name)):
                     raise PluginError(f"{name} lacks the @tapeloom.hookimpl decorator.")
             try:
                 manager.check_pending()
@@ -150,10 +157,17 @@ class Loader:
             manager.unregister(name="candidate")
 
 
+def _is_unmarked(attribute: Any) -> bool:
+    marks = ("tapeloom_impl", "tapeloom_spec")
+    return inspect.isroutine(attribute) and not any(hasattr(attribute, mark) for mark in marks)
+
+
 def _checked(hook: str, result: Any) -> dict[str, Any]:
     if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
         raise TypeError(f"{hook} must return a dict from names to things, but gave {result!r}")
     for name, thing in result.items():
+        if not name or ":" in name:
+            raise ValueError(f"{hook} gave the name {name!r}, which is empty or has a colon")
         if not isinstance(thing, Lazy):
             resolve(hook.removeprefix("tapeloom_"), name, thing)
     return dict(result)

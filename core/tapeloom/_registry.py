@@ -1,5 +1,6 @@
 """Finding registered things by name: built-ins first, third parties only on a miss."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -24,13 +25,22 @@ class Entry:
         """Return the thing, importing it if it was registered lazily."""
         try:
             return resolve(self.kind, self.name, self.reference)
-        except TapeloomError:
+        except (PluginError, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             raise PluginError(
                 f"{self.name!r} from {self.provider} failed to load "
                 f"({type(error).__name__}: {error}). Repair or reinstall {self.provider}."
             ) from error
+
+    def holds(self, thing: type) -> bool:
+        """Whether this entry is `thing`, found out without importing anything."""
+        if not isinstance(self.reference, Lazy):
+            return self.reference is thing
+        module, _, name = str(self.reference.target).partition(":")
+        if (module, name) == (thing.__module__, thing.__qualname__):
+            return True
+        return getattr(sys.modules.get(module), "__dict__", {}).get(name) is thing  # A re-export.
 
 
 def _spelling(name: str) -> str:
@@ -54,20 +64,24 @@ class Registry:
 
         Files record `name` as the provider, so register it again before loading them.
         """
-        if canonical(name) == BUILT_IN:
-            raise UsageError(f"The provider name {name!r} is reserved. Choose another.")
+        if not isinstance(name, str) or canonical(name) in ("", BUILT_IN):
+            raise UsageError(f"{name!r} cannot be a plugin's name. Choose one such as 'notebook'.")
         with self._lock:
             self.plugins(third_party=False)
             try:
                 self._loader.declare(plugin)
-                provides = self._loader.collect(plugin)
+                try:
+                    provides = self._loader.collect(plugin)
+                except PluginError:  # It may implement a hook that an installed plugin declares.
+                    self.plugins()
+                    provides = self._loader.collect(plugin)
             except Exception as error:
                 raise PluginError(f"Plugin {name!r} cannot be registered: {error}") from error
-            self._registered[name] = Plugin(name, canonical(name), provides=provides)
+            self._registered[canonical(name)] = Plugin(name, canonical(name), provides=provides)
 
     def unregister(self, name: str) -> None:
         """Remove a plugin that `register` added."""
-        self._registered.pop(name, None)
+        self._registered.pop(canonical(name), None)
 
     def plugins(self, *, third_party: bool = True) -> list[Plugin]:
         """Return the plugins, failed ones included, loading them if need be."""
@@ -105,6 +119,8 @@ class Registry:
                 for entry in tier
                 if _spelling(entry.name) == _spelling(wanted) and provider in ("", entry.provider)
             ]
+            if len({entry.provider for entry in claims}) == 1:  # One plugin's own spellings.
+                claims = [entry for entry in claims if entry.name == wanted] or claims
             if len(claims) > 1:
                 listed = " and ".join(f"'{entry.provider}:{entry.name}'" for entry in claims)
                 raise PluginError(f"{name!r} is claimed by {listed}. Use one of those full names.")
@@ -117,9 +133,8 @@ class Registry:
 
     def identify(self, kind: str, thing: type) -> Entry:
         """Return the entry under which a class is registered."""
-        reference = Lazy(f"{thing.__module__}:{thing.__qualname__}")
         for entry in self.entries(kind):
-            if entry.reference is thing or entry.reference == reference:
+            if entry.holds(thing):
                 return entry
         raise PluginError(
             f"{thing.__qualname__} is not registered, so a file could not name it. Return it from "

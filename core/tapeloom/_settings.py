@@ -38,7 +38,7 @@ def checked(where: str, value: Any, annotation: Any) -> Any:
     """Return `value` in the form that `annotation` asks for, or say why it does not fit."""
     try:
         return _convert(value, annotation)
-    except _MismatchError:
+    except (_MismatchError, OverflowError):
         raise UsageError(f"{where} must be {_wording(annotation)}, but got {value!r}.") from None
 
 
@@ -55,8 +55,9 @@ def _convert(value: Any, annotation: Any) -> Any:
                 continue
         fits = False
     elif origin is Literal:
-        fits = isinstance(value, str | int | None) and value in arguments
-    elif origin is tuple:
+        value = value.item() if isinstance(value, np.generic) else value
+        fits = any(type(value) is type(option) and value == option for option in arguments)
+    elif origin is tuple and arguments:
         fits = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
         if fits:
             items = arguments[:1] * len(value) if arguments[-1] is ... else arguments
@@ -90,7 +91,8 @@ def _wording(annotation: Any) -> str:
         return " or ".join(map(repr, arguments))
     if origin is tuple:
         count = "" if arguments[-1] is ... else f" of {len(arguments)}"
-        return f"a sequence{count}, each {_wording(arguments[0])}"
+        items = dict.fromkeys(_wording(item) for item in arguments if item is not ...)
+        return f"a sequence{count}, {'each ' * (len(items) == 1)}{' and then '.join(items)}"
     if annotation is type(None):
         return "None"
     return _WORDING.get(annotation) or f"of type {getattr(annotation, '__name__', annotation)}"

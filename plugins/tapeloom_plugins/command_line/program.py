@@ -65,5 +65,5 @@ def main() -> None:
     except (tl.TapeloomError, OSError, MemoryError) as error:
         if os.environ.get("TAPELOOM_TRACEBACK"):
             raise
-        click.echo(f"Error: {error or 'There is not enough memory.'}", err=True)
+        click.echo(f"Error: {str(error) or 'There is not enough memory.'}", err=True)
         sys.exit(1)

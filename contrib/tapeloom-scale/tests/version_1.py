@@ -1,0 +1,33 @@
+"""A learned factor for each feature."""
+
+import attrs
+
+import tapeloom as tl
+
+
+@attrs.frozen
+class Scale(tl.Layer):
+    """y = x·w, from (..., features) to the same shape."""
+
+    start: float = 1.0
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        return x
+
+    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
+        return {"weight": tl.Parameter((1, x.shape[-1]), self.start)}
+
+    def forward(self, call: tl.Call) -> None:
+        call.output[...] = call.input * call.parameters["weight"]
+
+    def backward(self, call: tl.Call) -> None:
+        if "weight" in call.parameter_gradients:
+            products = (call.output_gradient * call.input).reshape(-1, call.input.shape[-1])
+            call.parameter_gradients["weight"][...] = products.sum(axis=0)
+        if call.input_gradient is not None:
+            call.input_gradient[...] = call.output_gradient * call.parameters["weight"]
+
+
+@tl.hookimpl
+def tapeloom_layers() -> dict[str, type]:
+    return {"Scale": Scale}

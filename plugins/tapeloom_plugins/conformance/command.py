@@ -1,0 +1,60 @@
+"""`tapeloom check`."""
+
+import itertools
+import textwrap
+from typing import Any
+
+import click
+
+from tapeloom_plugins.command_line.reporting import json_option, print_json
+from tapeloom_plugins.conformance.comparing import ConformanceError
+from tapeloom_plugins.conformance.suite import Check, checks
+
+
+@click.command()
+@click.argument("distribution")
+@json_option
+@click.pass_context
+def check(context: click.Context, distribution: str, as_json: bool) -> None:
+    """Check whatever an installed plugin registers."""
+    records = []
+    for subject, group in itertools.groupby(checks(distribution), lambda one: one.subject):
+        results = [_record(one) for one in group]
+        records += results
+        if not as_json:
+            _report(subject, results)
+    failed = sum(record["error"] is not None for record in records)
+    if as_json:
+        print_json({"passed": len(records) - failed, "failed": failed, "checks": records})
+    else:
+        click.echo(f"{len(records) - failed} passed, {failed} failed.")
+    context.exit(1 if failed else 0)
+
+
+def _record(one: Check) -> dict[str, Any]:
+    record = {"subject": one.subject, "example": one.example, "check": one.name, "error": None}
+    try:
+        one()
+    except ConformanceError as error:
+        record["error"] = str(error).removeprefix(f"{one}: ")
+    return record
+
+
+def _report(subject: str, results: list[dict[str, Any]]) -> None:
+    failures = [result for result in results if result["error"]]
+    names = dict.fromkeys(result["check"] for result in failures or results)
+    _say(f"{'FAILED' if failures else 'ok':6} {subject}: {', '.join(names)}", 0)
+    # One mistake fails many checks and examples, and the first says all there is to say.
+    told: set[str] = set()
+    for failure in failures:
+        if told.isdisjoint({failure["check"], failure["error"]}):
+            example = f", for {failure['example']}" if failure["example"] else ""
+            _say(f"{failure['check']}{example}:", 7)
+            _say(failure["error"], 9)
+        told.update({failure["check"], failure["error"]})
+
+
+def _say(text: str, indent: int) -> None:
+    first, later = " " * indent, " " * max(indent, 7)
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
+    click.echo(textwrap.fill(text, 100, initial_indent=first, subsequent_indent=later, **options))

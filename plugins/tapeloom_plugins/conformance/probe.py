@@ -1,0 +1,105 @@
+"""A backend that watches how layers treat the buffers that they are handed."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Backend, Passes
+
+
+class Probe(Backend):
+    """Runs each layer on private buffers, and spoils those whose contents mean nothing.
+
+    Attributes:
+        spoil: Picks by label the buffers that get `rubbish`. The others get zeros.
+        rubbish: What a spoiled buffer of floats holds.
+        labels: Every buffer that could be spoiled.
+        written: The read-only buffers that were changed.
+    """
+
+    name = "probe"
+
+    def __init__(self, spoil: Callable[[str], bool], rubbish: float = np.nan) -> None:
+        super().__init__(1)
+        self.spoil, self.rubbish = spoil, rubbish
+        self.labels: dict[str, None] = {}
+        self.written: list[str] = []
+
+    def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
+        stand_ins: list[Any] = [_Watched(site, self) for site in sites]
+        return [
+            attrs.evolve(site, node=attrs.evolve(site.node, layer=stand_in))
+            for site, stand_in in zip(sites, stand_ins, strict=True)
+        ]
+
+    def run(self, step: Callable[[], Any], where: str, stale: Any, read_only: Any) -> None:
+        """Run a pass, given its meaningless and its read-only buffers by label."""
+        for label, array in stale.items():
+            self.labels[f"{label} {where}"] = None
+            rubbish = self.rubbish if array.dtype.kind == "f" else 1
+            array[...] = rubbish if self.spoil(f"{label} {where}") else 0
+        before = {label: array.tobytes() for label, array in read_only.items()}
+        step()
+        self.written += [f"{k} {where}" for k, a in read_only.items() if a.tobytes() != before[k]]
+
+
+class _Watched:
+    """Stands in for a site's layer."""
+
+    def __init__(self, site: tl.Site, probe: Probe) -> None:
+        self._site, self._layer, self._probe = site, site.node.layer, probe
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def prepare(self, shared: tl.Call) -> Passes:
+        layer, site, probe = self._layer, self._site, self._probe
+        lifetimes = {name: request.lifetime for name, request in layer.scratch(site).items()}
+        # In the arena these overlap other nodes' memory, which spoiling them would damage.
+        call = attrs.evolve(
+            shared,
+            site=site,
+            inputs=tuple(None if array is None else array.copy() for array in shared.inputs),
+            outputs=tuple(array.copy() for array in shared.outputs),
+            scratch={name: array.copy() for name, array in shared.scratch.items()},
+        )
+        passes = layer.prepare(call)
+        inputs, outputs = _labelled("inputs", call.inputs), _labelled("outputs", call.outputs)
+        given = inputs | _labelled("parameters", call.parameters) | _labelled("state", call.state)
+
+        def scratch(*wanted: str) -> dict[str, tl.Array]:
+            chosen = {name: a for name, a in call.scratch.items() if lifetimes[name] in wanted}
+            return _labelled("scratch", chosen)
+
+        def forward() -> None:
+            _copy(call.inputs, shared.inputs)
+            stale = outputs | scratch("saved", "forward", "backward")
+            stale |= _labelled("next_state", call.next_state)
+            probe.run(passes[0], f"in the forward pass of {site.node}", stale, given)
+            _copy(shared.outputs, call.outputs)
+
+        def backward() -> None:
+            stale = _labelled("input_gradients", call.input_gradients)
+            stale |= _labelled("parameter_gradients", call.parameter_gradients)
+            stale |= scratch("forward", "backward")
+            for side, buffers in (("inputs", inputs), ("outputs", outputs)):
+                if side not in layer.backward_reads:
+                    stale |= {f"{k}, which backward_reads omits,": a for k, a in buffers.items()}
+            read_only = given | _labelled("output_gradients", call.output_gradients)
+            probe.run(passes[1], f"in the backward pass of {site.node}", stale, read_only)
+
+        return forward, backward
+
+
+def _labelled(attribute: str, buffers: Any) -> dict[str, tl.Array]:
+    pairs = buffers.items() if isinstance(buffers, Mapping) else enumerate(buffers)
+    return {f"call.{attribute}[{key!r}]": array for key, array in pairs if array is not None}
+
+
+def _copy(targets: tuple[Any, ...], sources: tuple[Any, ...]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        if target is not None:
+            target[...] = source

@@ -4,7 +4,7 @@ import tapeloom as tl
 
 _LAYERS = {
     "sources": "Constant Shape Range",
-    "arranging": "Reshape Squeeze Unsqueeze Transpose Expand",
+    "arranging": "Identity Reshape Squeeze Unsqueeze Transpose Expand",
     "cutting": "Slice Split",
     "padding": "Pad",
     "indexing": "Gather ScatterND",

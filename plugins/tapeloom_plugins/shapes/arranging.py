@@ -11,6 +11,14 @@ from tapeloom_plugins.shapes.arguments import Integers, checked_axes, optional, 
 
 
 @attrs.frozen
+class Identity(tl.Layer):
+    """The input itself, at no cost. It gives a value a name, or a place to stop gradients."""
+
+    def is_view(self, site: tl.Site) -> bool:
+        return True
+
+
+@attrs.frozen
 class Reshape(tl.Layer):
     """The same elements in another `shape`, which may also be a second input.
 

@@ -1,0 +1,70 @@
+"""ONNX files: import as ordinary models, export, and writing trained weights back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tapeloom as tl
+from tapeloom.extend import hookspec
+
+_OPERATORS = {
+    "plain:one_layer": (
+        "Abs Add And Ceil Cos Div Equal Erf Exp Floor GlobalAveragePool Greater GreaterOrEqual "
+        "IsNaN Less LessOrEqual Log Mul Neg Not Or Reciprocal Sin Sqrt Sub Where"
+    ),
+    "plain:activation": "Elu Gelu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Softplus Tanh",
+    "plain:chained": "Max Min Sum",
+    "plain:reduction": "ReduceMax ReduceMean ReduceMin ReduceSum",
+    "plain:arg_max": "ArgMax",
+    "plain:cast": "Cast CastLike",
+    "plain:clip": "Clip",
+    "plain:dropout": "Dropout",
+    "plain:modulo": "Mod",
+    "plain:power": "Pow",
+    "shapes:rearrangement": "Concat Gather Identity Shape Transpose",
+    "shapes:with_sizes": "Expand Reshape Squeeze Unsqueeze",
+    "shapes:filled": "ConstantOfShape",
+    "shapes:flatten": "Flatten",
+    "shapes:number_range": "Range",
+    "shapes:pad": "Pad",
+    "shapes:scatter": "ScatterND",
+    "shapes:sliced": "Slice",
+    "shapes:split": "Split",
+    "products:gemm": "Gemm",
+    "products:matmul": "MatMul",
+    "products:prelu": "PRelu",
+    "windows:convolution": "Conv ConvTranspose",
+    "windows:pool": "AveragePool MaxPool",
+    "normalization:batch_norm": "BatchNormalization",
+    "normalization:layer_norm": "LayerNormalization",
+    "normalization:softmax": "LogSoftmax Softmax",
+    "recurrent:recurrent": "GRU LSTM RNN",
+}
+
+
+class Hooks:
+    """The hooks through which other plugins teach this one."""
+
+    @hookspec
+    def tapeloom_onnx_operators(self) -> Mapping[str, Any] | None:
+        """Functions that turn an `Operator` into layers, by `"Type"` or `"domain.Type"`."""
+
+    @hookspec
+    def tapeloom_onnx_exporters(self) -> Mapping[str, Any] | None:
+        """Functions that write a layer or an activation as ONNX nodes, by its name."""
+
+
+TAPELOOM_HOOKSPECS = Hooks
+
+
+@tl.hookimpl
+def tapeloom_serializers() -> dict[str, tl.Lazy]:
+    return {"onnx": tl.Lazy(f"{__name__}.serializer:Onnx")}
+
+
+@tl.hookimpl
+def tapeloom_onnx_operators() -> dict[str, tl.Lazy]:
+    return {
+        name: tl.Lazy(f"{__name__}.importing.operators.{function}")
+        for function, names in _OPERATORS.items()
+        for name in names.split()
+    }

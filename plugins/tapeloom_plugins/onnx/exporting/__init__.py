@@ -1,0 +1,6 @@
+"""Writing ONNX: a new graph for any model, or new weights into a copy of its original file."""
+
+from tapeloom_plugins.onnx.exporting.model import export_model
+from tapeloom_plugins.onnx.exporting.weights import write_back
+
+__all__ = ["export_model", "write_back"]

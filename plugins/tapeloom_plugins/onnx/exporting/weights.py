@@ -1,0 +1,80 @@
+"""Writing trained weights back into a copy of the file that a model was imported from."""
+
+import os
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+import tapeloom as tl
+
+_MOST_LISTED = 4
+_VALUE_FIELDS = ("float_data", "double_data", "int32_data")
+
+
+def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Return the original with the model's weights, matched by name, and nothing else changed.
+
+    A weight that has not changed keeps its bytes. External data comes inside the file.
+    """
+    # Importing applies the reader's checks, and says which tensors a model of this file has.
+    expected = tl.load(original_path, format="onnx", backend="numpy").graph.parameters
+    original = onnx.load(original_path, format="protobuf")
+    stored, weights = _stored(original.graph), model.parameters.on_host()
+    problems = [
+        f"{parameter.name!r} is not in the model"
+        for parameter in expected
+        if parameter.trainable and parameter.name not in weights
+    ]
+    for name, array in weights.items():
+        if name not in stored:
+            problems.append(f"{name!r} is not in the file")
+        elif (shape := _read(stored[name]).shape) != array.shape:
+            problems.append(f"{name!r} has shape {array.shape}, but {shape} in the file")
+    if problems:
+        more = f"; and {len(problems) - _MOST_LISTED} more" if len(problems) > _MOST_LISTED else ""
+        raise tl.UsageError(
+            f"The weights do not fit {original_path}: {'; '.join(problems[:_MOST_LISTED])}{more}. "
+            "Write-back keeps the original graph, so it cannot take a new head or another model. "
+            "Export a new graph instead: tapeloom.save(model, 'new.onnx'), `tapeloom convert` "
+            "without --into, or `tapeloom finetune --export`."
+        )
+    for name, array in weights.items():
+        before = _read(stored[name])
+        if before.astype(array.dtype).tobytes() != array.tobytes():
+            with np.errstate(over="ignore"):
+                after = array.astype(before.dtype)
+            if (np.isfinite(array) & ~np.isfinite(after)).any():
+                raise tl.UsageError(f"{name!r} has grown too large for the file's {before.dtype}.")
+            _write(stored[name], after)
+    return original
+
+
+def _stored(graph: onnx.GraphProto) -> dict[str, TensorProto | AttributeProto]:
+    """Return the initializers, and the values of the Constant nodes, by name."""
+    stored: dict[str, TensorProto | AttributeProto] = {t.name: t for t in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
+            for attribute in node.attribute:
+                if attribute.name == "value":
+                    stored[node.output[0]] = attribute.t
+                elif attribute.name in ("value_float", "value_floats"):
+                    stored[node.output[0]] = attribute
+    return stored
+
+
+def _read(place: TensorProto | AttributeProto) -> tl.Array:
+    if isinstance(place, TensorProto):
+        return numpy_helper.to_array(place)
+    return np.array(helper.get_attribute_value(place), np.float32)
+
+
+def _write(place: TensorProto | AttributeProto, array: tl.Array) -> None:
+    if isinstance(place, TensorProto):
+        for field in _VALUE_FIELDS:
+            place.ClearField(field)  # type: ignore[arg-type]
+        place.raw_data = numpy_helper.from_array(array).raw_data
+    elif place.name == "value_float":
+        place.f = float(array)
+    else:
+        place.floats[:] = array.tolist()

@@ -1,0 +1,1 @@
+"""The built-in operators. Each function takes an `Operator` and returns its output values."""

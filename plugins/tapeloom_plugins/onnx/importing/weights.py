@@ -1,0 +1,100 @@
+"""Deciding which stored tensors are parameters, and which of those train by default.
+
+A file does not say, so the way that each tensor is used has to tell.
+"""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node
+
+_STATISTICS = ("running_mean", "running_var")
+_LARGEST_WEIGHT = 1e30  # Anything larger is a mask that stands for infinity.
+
+
+def can_be_parameter(array: tl.Array, dtype: np.dtype[np.generic]) -> bool:
+    """Whether a tensor belongs with the model's parameters, and not in a Constant layer."""
+    if array.dtype != dtype or not array.size:
+        return False
+    return not (array.max() > _LARGEST_WEIGHT or array.min() < -_LARGEST_WEIGHT)
+
+
+def declare_parameters(
+    tensors: Mapping[str, tl.Array], graph: Graph, initializers: Collection[str]
+) -> tuple[tl.Parameter, ...]:
+    """Return a parameter for each tensor."""
+    uses = _uses(graph)
+    statistics = _statistics(graph.nodes, tensors)
+    # Exporters that keep weights as initializers use Constant nodes for buffers, such as anchors.
+    constants_learn = not any("weight" in uses[name] for name in initializers)
+
+    def trains(name: str, array: tl.Array) -> bool:
+        found = uses[name]
+        if "statistic" in found or name.endswith(_STATISTICS):
+            return False
+        if "weight" in found:
+            return array.ndim > 0
+        if not (constants_learn or name in initializers):
+            return False
+        if "state" in found:
+            return bool(array.any())
+        return ("bias" in found and array.ndim > 0) or ("operand" in found and array.size > 1)
+
+    return tuple(
+        tl.Parameter(
+            array.shape,
+            name=name,
+            trainable=name in statistics or trains(name, array),
+            statistic=name in statistics,
+        )
+        for name, array in tensors.items()
+    )
+
+
+def _uses(graph: Graph) -> dict[str, set[str]]:
+    """Say what each value is used as in the end, looking through nodes that see no data."""
+    nodes, data = graph.nodes, {source.name for source in graph.inputs}
+    for node in nodes:
+        if data.intersection(node.reads(without=node.layer.shape_inputs)):
+            data.update(node.outputs)
+    uses: dict[str, set[str]] = collections.defaultdict(set)
+    products = {name for node in nodes if _is_product(node) for name in node.outputs}
+    for node in reversed(nodes):
+        layer = node.layer
+        later = set().union(*(uses[name] for name in node.outputs))
+        for role, use in node.parameters.items():
+            uses[use.name].add("statistic" if role in _STATISTICS else "weight")
+        for position, name in enumerate(node.inputs):
+            if name is None or name not in node.differentiable_reads():
+                continue
+            if isinstance(layer, tl.layers.Power) and position == 1:
+                continue
+            if node.outputs[0] not in data:
+                uses[name] |= later or {"operand"}
+            elif isinstance(layer, tl.layers.MatMul):
+                uses[name].add("weight")
+            elif isinstance(layer, tl.Cell) and position > 1:
+                uses[name].add("state")
+            elif isinstance(layer, tl.layers.Add) and products.intersection(node.inputs):
+                uses[name].add("bias")
+            else:
+                uses[name].add("operand")
+    return uses
+
+
+def _is_product(node: Node) -> bool:
+    return "weight" in node.parameters or isinstance(node.layer, tl.layers.MatMul)
+
+
+def _statistics(nodes: Sequence[Node], tensors: Collection[str]) -> set[str]:
+    """Return the running statistics that a batch norm can update: those that only it reads."""
+    readers = collections.Counter(name for node in nodes for name in node.reads())
+    found: set[str] = set()
+    for node in nodes:
+        own = [use.name for role, use in node.parameters.items() if role in _STATISTICS]
+        if all(name in tensors and readers[name] == 1 for name in own):
+            found.update(own)
+    return found

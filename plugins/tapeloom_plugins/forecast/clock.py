@@ -1,0 +1,143 @@
+"""How far apart the steps of a series are, and the calendar cycles that follow from that."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+
+_DAY = 86400.0
+_CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
+_SECONDS = {"second": 1.0, "weekday": _DAY, "month": _CYCLES["year"] / 12}
+_HARMONICS = np.arange(1, 4)
+_LONGEST_SEASON = 366
+
+
+@attrs.frozen
+class Clock:
+    """A step of `size` units. With the unit `"row"` there are no times."""
+
+    unit: Literal["row", "number", "second", "weekday", "month"] = "row"
+    size: float = 1.0
+
+    @classmethod
+    def infer(cls, times: Sequence[tl.Array | None]) -> "Clock":
+        """Find the usual step in the times of several series."""
+        known = [np.unique(column[~np.isnan(column)]) for column in times if column is not None]
+        if not known:
+            return cls()
+        every = np.concatenate(known)
+        clock = cls("number" if every.dtype.kind == "f" else "second")._sized(known)
+        if clock.unit == "second":
+            if clock.size >= 28 * _DAY and _keeps_its_place_in_the_month(every):
+                return cls("month")._sized(known)
+            if clock.size == _DAY and len(every) > 10 and np.is_busday(_days(every)).all():
+                return cls("weekday")
+        return clock
+
+    def _sized(self, times: Sequence[tl.Array]) -> "Clock":
+        spans = np.concatenate([self.steps_between(column) for column in times])
+        sizes, counts = np.unique(spans[spans > 0], return_counts=True)
+        if not sizes.size:
+            return self
+        # Times that jitter have no step that is common, but their median is near the true one.
+        common = counts.max() >= counts.sum() / 4
+        return Clock(self.unit, float(sizes[counts.argmax()] if common else np.median(spans)))
+
+    def check(self, times: tl.Array | None) -> None:
+        """Refuse times of another kind than this clock's."""
+        kinds = {"row": "no times", "number": "numbers for times"}
+        given = "row" if times is None else "number" if times.dtype.kind == "f" else "second"
+        if (needed := kinds.get(self.unit, "dates")) != (found := kinds.get(given, "dates")):
+            raise tl.UsageError(f"The model was trained with {needed}, but the data has {found}.")
+
+    def steps_between(self, times: tl.Array) -> tl.Array:
+        """Return the distances between neighbouring times, in steps."""
+        spans: tl.Array
+        if self.unit == "month":
+            spans = np.diff(times.astype("datetime64[M]")).astype("float64")
+        elif self.unit == "weekday":
+            spans = np.busday_count(_days(times[:-1]), _days(times[1:]))
+        elif self.unit == "second":
+            spans = np.diff(times) / np.timedelta64(1, "s")
+        else:
+            spans = np.diff(times)
+        return spans / self.size
+
+    def advance(self, times: tl.Array, steps: tl.Array) -> tl.Array:
+        """Return the times that many steps later."""
+        later: tl.Array
+        if self.unit == "month":
+            months, days = times.astype("datetime64[M]"), _days(times)
+            month = months + (steps * self.size).astype("int64")
+            same_day, last = _days(month) + (days - _days(months)), _last_day(month)
+            later = np.where(days == _last_day(months), last, np.minimum(same_day, last))
+            later = later + (times - days)
+        elif self.unit == "weekday":
+            later = np.busday_offset(_days(times), steps, "backward") + (times - _days(times))
+        elif self.unit == "second":
+            later = times + np.rint(steps * self.size * 1e6).astype("timedelta64[us]")
+        else:
+            later = times + steps * self.size
+        return np.where(steps == 0, times, later)
+
+    def season(self) -> int | None:
+        """Return the steps in the natural cycle: a day for hours, a week for days, and so on."""
+        if self.unit not in _SECONDS:
+            return None
+        if self.unit == "weekday":
+            return 5
+        cycles = (3600, 60) if _DAY / self._seconds > _LONGEST_SEASON else _CYCLES.values()
+        counts = (round(cycle / self._seconds) for cycle in cycles)
+        return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
+
+    def cycles(self, steps: int) -> list[str]:
+        """Name the cycles that are longer than a step and that so many steps go round twice."""
+        if self.unit not in _SECONDS:
+            return []
+        return [name for name, span in _CYCLES.items() if 2 <= span / self._seconds <= steps / 2]
+
+    @property
+    def _seconds(self) -> float:
+        return self.size * _SECONDS[self.unit]
+
+    def __str__(self) -> str:
+        count, unit = self.size, str(self.unit)
+        if unit == "number":
+            return f"{count:g}"
+        for name, span in (("day", _DAY), ("hour", 3600), ("minute", 60)):
+            if unit == "second" and not count % span:
+                count, unit = count / span, name
+        return f"{count:g} {unit}{'' if count == 1 else 's'}"
+
+
+def calendar(times: tl.Array, cycle: str) -> tl.Array:
+    """Return sines and cosines of the first harmonics of a cycle, (times, 6)."""
+    seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    angles = 2 * np.pi * (seconds / _CYCLES[cycle] % 1)[:, None] * _HARMONICS
+    return np.hstack([np.sin(angles), np.cos(angles)], dtype="float32")
+
+
+def spell(times: tl.Array) -> list[str]:
+    """Return times as text, with no more digits than they need."""
+    if times.dtype.kind != "M":
+        return [f"{time:.15g}" for time in times]
+    units: tuple[Literal["D", "s", "us"], ...] = ("D", "s", "us")
+    unit = next(unit for unit in units if (times.astype(f"datetime64[{unit}]") == times).all())
+    return [text.replace("T", " ") for text in np.datetime_as_string(times, unit).tolist()]
+
+
+def _days(times: tl.Array) -> tl.Array:
+    return times.astype("datetime64[D]")
+
+
+def _last_day(months: tl.Array) -> tl.Array:
+    return _days(months + 1) - 1
+
+
+def _keeps_its_place_in_the_month(times: tl.Array) -> bool:
+    """Allow a few days, for dates such as a month's last working day."""
+    months, days = times.astype("datetime64[M]"), _days(times)
+    return any(np.ptp((days - end).astype(int)) <= 4 for end in (_days(months), _last_day(months)))

@@ -1,0 +1,200 @@
+"""`tapeloom forecast`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import click
+
+import tapeloom as tl
+from tapeloom_plugins.command_line.reporting import json_option, print_json
+from tapeloom_plugins.command_line.training import TrainingOptions, training_options
+from tapeloom_plugins.forecast.clock import spell
+from tapeloom_plugins.forecast.forecaster import Forecaster
+from tapeloom_plugins.forecast.recipe import Recipe
+from tapeloom_plugins.forecast.results import Forecast
+from tapeloom_plugins.tables.reading import ReadingOptions, reading_options, write_csv
+
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_max_gap_option = click.option(
+    "--max-gap", type=click.IntRange(0), help="Steps to fill in a gap. By default, as in training."
+)
+
+
+@click.group()
+def forecast() -> None:
+    """Train a forecaster on a table, and use it."""
+
+
+def _levels(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float]:
+    return [_SHARE.convert(level, parameter, context) for level in text.split(",")] if text else []
+
+
+@forecast.command()
+@click.argument("file")
+@click.option("--target", required=True, metavar="COL", help="The column to forecast.")
+@click.option("--horizon", required=True, type=click.IntRange(1), help="Steps to forecast.")
+@click.option("--run", required=True, metavar="DIR", help="The folder to save in and resume from.")
+@click.option("--time", multiple=True, metavar="COL", help="Or year,month,day. Found if not given.")
+@click.option("--no-time", is_flag=True, help="Take each row as one step, in the file's order.")
+@click.option("--series", metavar="COL", help="The column that tells several series apart.")
+@click.option("--covariates", multiple=True, metavar="COL,...", help="By default, all that fit.")
+@click.option("--no-covariates", is_flag=True, help="Use only the target and the time.")
+@click.option("--quantiles", callback=_levels, metavar="Q,...", help="Intervals, as in 0.1,0.9.")
+@click.option("--window", type=click.IntRange(1), help="Steps to look back. By default up to 168.")
+@click.option("--season", type=click.IntRange(1), help="Steps in the seasonal baseline's cycle.")
+@click.option("--units", type=click.IntRange(1), default=32, help="The LSTM's size.")
+@click.option("--validation", type=_SHARE, default=0.15, help="The share kept back, at the end.")
+@click.option("--max-gap", type=click.IntRange(0), default=3, help="Steps to fill in a gap.")
+@json_option
+@reading_options
+@training_options
+def train(
+    file: str,
+    run: str,
+    time: tuple[str, ...],
+    no_time: bool,
+    covariates: tuple[str, ...],
+    no_covariates: bool,
+    as_json: bool,
+    reading: ReadingOptions,
+    options: TrainingOptions,
+    **settings: Any,
+) -> None:
+    """Train on FILE, and report the errors on its last rows beside baselines."""
+    if (time and no_time) or (covariates and no_covariates):
+        raise tl.UsageError("--no-time and --no-covariates exclude --time and --covariates.")
+    forecaster = Forecaster(
+        time=() if no_time else time or None,
+        covariates=() if no_covariates else covariates or None,
+        seed=options.seed,
+        backend=options.backend,
+        threads=options.threads,
+        **settings,
+    )
+    evaluation = forecaster.fit(
+        file,
+        reading=reading,
+        max_steps=options.max_steps,
+        max_epochs=options.max_epochs,
+        max_seconds=options.max_seconds,
+        checkpoints=run,
+        save_every=options.save_every,
+        allow_changes=options.allow_changes,
+        callbacks=[_Introduction(options), options.stop, tl.callbacks.ProgressBar()],
+        strategy=options.strategy,
+    )
+    if options.strategy.rank == 0:
+        _say(evaluation.notes)
+        if as_json:
+            print_json(evaluation.as_dict())
+        else:
+            click.echo(evaluation)
+
+
+@forecast.command()
+@click.argument("model")
+@click.argument("file")
+@_max_gap_option
+@reading_options
+def predict(model: str, file: str, max_gap: int | None, reading: ReadingOptions) -> None:
+    """Write the forecast that follows FILE's last row, as CSV."""
+    result = Forecaster.load(model, max_gap=max_gap).predict(file, reading=reading)
+    _say(result.notes)
+    _write(result)
+
+
+@forecast.command()
+@click.argument("model")
+@click.argument("file")
+@click.option("--start", required=True, type=click.IntRange(0), metavar="ROW", help="From 0.")
+@_max_gap_option
+@json_option
+@reading_options
+def backtest(
+    model: str, file: str, start: int, max_gap: int | None, as_json: bool, reading: ReadingOptions
+) -> None:
+    """Forecast from data row ROW and each later one, as CSV, and report the errors."""
+    result = Forecaster.load(model, max_gap=max_gap).backtest(file, start, reading=reading)
+    _say(result.notes)
+    if as_json:
+        print_json(result.errors.as_dict() | {"coverage": result.coverage, "notes": result.notes})
+        return
+    _write(result)
+    click.echo(result.errors, err=True)
+    for level, share in result.coverage.items():
+        click.echo(f"{share:.1%} of actual values are at or below q{level:g}.", err=True)
+
+
+@forecast.command()
+@click.argument("model")
+@click.argument("file")
+@click.option("--out", required=True, metavar="FILE", help="Where to save the better model.")
+@_max_gap_option
+@json_option
+@reading_options
+@training_options
+def retrain(
+    model: str,
+    file: str,
+    out: str,
+    max_gap: int | None,
+    as_json: bool,
+    reading: ReadingOptions,
+    options: TrainingOptions,
+) -> None:
+    """Train MODEL further on FILE, its old and new rows, and keep the better of the two."""
+    if options.save_every or options.seed or options.strategy.size > 1:
+        raise tl.UsageError(
+            "Retraining is one short run with the model's own seed, so it takes no --save-every, "
+            "--seed or --strategy."
+        )
+    forecaster = Forecaster.load(
+        model, max_gap=max_gap, backend=options.backend, threads=options.threads
+    )
+    result = forecaster.retrain(
+        file,
+        reading=reading,
+        max_steps=options.max_steps,
+        max_epochs=options.max_epochs,
+        max_seconds=options.max_seconds,
+        cancel=options.stop.event,
+        callbacks=[tl.callbacks.ProgressBar()],
+    )
+    if result.new is not None:
+        _say(result.new.notes)
+        forecaster.save(out)
+    if as_json:
+        new = result.new and result.new.as_dict()
+        print_json({"replaced": result.replaced, "old": result.old.as_dict(), "new": new})
+    else:
+        click.echo(result)
+
+
+@attrs.frozen
+class _Introduction(tl.Callback):
+    """Says what was made of the table, before the first step."""
+
+    options: TrainingOptions
+
+    def on_start(self, trainer: tl.Trainer) -> None:
+        saved = trainer.model.metadata["forecast"]
+        settings, recipe = saved["settings"], Recipe.from_plain(saved["recipe"])
+        self.options.say(
+            f"Forecasting {settings['target']} in {len(recipe.scalers):,} series, "
+            f"{settings['horizon']} steps of {recipe.clock} from the last {recipe.window}.\n"
+            f"Time: {', '.join(settings['time']) or 'the order of the rows'}. "
+            f"Calendar: {', '.join(recipe.cycles) or 'none'}. "
+            f"Covariates: {', '.join(settings['covariates']) or 'none'}."
+        )
+
+
+def _say(notes: Sequence[str]) -> None:
+    for note in notes:
+        click.echo(f"Note: {note}", err=True)
+
+
+def _write(result: Forecast) -> None:
+    columns = result.columns()
+    cells = [spell(array) if name == "time" else array.tolist() for name, array in columns.items()]
+    write_csv(list(columns), zip(*cells, strict=True))

@@ -1,0 +1,20 @@
+"""The quantile, or pinball, loss (Koenker and Bassett, 1978)."""
+
+import attrs
+
+import tapeloom as tl
+
+
+@attrs.frozen
+class Quantile(tl.Loss):
+    """level·(t - y) where y < t, else (1 - level)·(y - t). It is least at that quantile of t."""
+
+    level: tl.Fraction = 0.5
+
+    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
+        call.xp.subtract(call.input, target, out=losses)
+        losses *= (losses > 0).astype(losses.dtype) - self.level
+
+    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
+        gradient[...] = call.input > target
+        gradient -= self.level

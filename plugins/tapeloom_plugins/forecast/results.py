@@ -1,0 +1,180 @@
+"""What a forecaster hands back."""
+
+import html
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+
+_LABELS = {
+    "model": "model",
+    "network": "  its network",
+    "ridge": "  its ridge",
+    "last_value": "last value",
+    "seasonal": "seasonal",
+}
+_BASELINES = {"last_value": "the last value", "seasonal": "the last season"}
+
+
+@attrs.frozen
+class Errors:
+    """Errors in the original units, of `model`, `network`, `ridge`, `last_value` and `seasonal`.
+
+    Attributes:
+        mae: Mean absolute errors.
+        rmse: Root mean squared errors.
+    """
+
+    mae: dict[str, float]
+    rmse: dict[str, float]
+
+    @classmethod
+    def measure(cls, forecasts: Mapping[str, tl.Array], actual: tl.Array) -> "Errors":
+        """Compare forecasts by name with the actual values that are not NaN."""
+        known = ~np.isnan(actual)
+        misses = {name: np.abs(forecasts[name] - actual)[known] for name in _LABELS}
+        return cls(
+            {name: float(miss.mean()) for name, miss in misses.items()},
+            {name: float(np.sqrt(np.square(miss).mean())) for name, miss in misses.items()},
+        )
+
+    @property
+    def loses_to(self) -> list[str]:
+        """The baselines with a lower mean absolute error than the model."""
+        return [name for name in _BASELINES if self.mae[name] < self.mae["model"]]
+
+    @property
+    def verdict(self) -> str:
+        """One sentence on the model against the baselines."""
+        if self.loses_to:
+            better = " and ".join(_BASELINES[name] for name in self.loses_to)
+            return f"The model loses to a baseline: repeating {better} has a lower error."
+        best = min(self.mae[name] for name in _BASELINES)
+        if best == self.mae["model"]:
+            return "The model is no better than a baseline."
+        return f"The model's error is {1 - self.mae['model'] / best:.0%} below the best baseline's."
+
+    def cells(self) -> list[list[str]]:
+        """Return the table, heading first."""
+        rows = [[text, f"{self.mae[k]:.4g}", f"{self.rmse[k]:.4g}"] for k, text in _LABELS.items()]
+        return [["forecast", "MAE", "RMSE"], *rows]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return plain data."""
+        return attrs.asdict(self) | {"loses_to": self.loses_to, "verdict": self.verdict}
+
+    def __str__(self) -> str:
+        lines = [f"{label:<14}{mae:>11}{rmse:>11}" for label, mae, rmse in self.cells()]
+        return "\n".join([*lines, self.verdict])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+@attrs.frozen
+class Evaluation(Errors):
+    """The errors on the validation rows, and what was trained.
+
+    Attributes:
+        window: How many steps a forecast looks back.
+        season: The steps in the seasonal baseline's cycle.
+        network_share: The network's weight in the model. The ridge has the rest.
+        training_pairs: Windows whose whole horizon lies before the split.
+        validation_pairs: Windows whose whole horizon lies after it.
+        notes: Repairs to the data, by row and column.
+    """
+
+    window: int
+    season: int
+    network_share: float
+    training_pairs: int
+    validation_pairs: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        parts = {0.0: "its ridge alone", 1.0: "its network alone"}
+        return (
+            f"Errors over {self.validation_pairs:,} validation windows, with a season of "
+            f"{self.season}. The model is {parts.get(self.network_share, 'the mean of its parts')}."
+            f"\n{super().__str__()}"
+        )
+
+
+@attrs.frozen(eq=False)
+class Forecast:
+    """Aligned columns, with an entry for each series and step.
+
+    Attributes:
+        series: The series' name.
+        step: From 1 to the horizon.
+        time: The step's time, if the data has times.
+        prediction: In the original units.
+        quantiles: A column for each level. They never cross.
+        notes: Repairs to the data, by row and column.
+    """
+
+    series: tl.Array
+    step: tl.Array
+    time: tl.Array | None
+    prediction: tl.Array
+    quantiles: dict[float, tl.Array]
+    notes: list[str]
+
+    def columns(self) -> dict[str, tl.Array]:
+        """Return the columns by name, as for a CSV file or a data frame."""
+        time = {} if self.time is None else {"time": self.time}
+        return {"step": self.step, **time, "prediction": self.prediction, **self._optional()}
+
+    def _optional(self) -> dict[str, tl.Array]:
+        columns = {f"q{level:g}": column for level, column in self.quantiles.items()}
+        return columns | ({"series": self.series} if any(self.series) else {})
+
+
+@attrs.frozen(eq=False)
+class Backtest(Forecast):
+    """A forecast from each origin, with an entry for each step whose actual value is known.
+
+    Attributes:
+        origin: The row of step 1, counted from 0.
+        actual: What was observed.
+        errors: Of the model, its parts and the baselines.
+    """
+
+    origin: tl.Array
+    actual: tl.Array
+    errors: Errors
+
+    @property
+    def coverage(self) -> dict[float, float]:
+        """The share of actual values at or below each quantile, which should be near its level."""
+        return {level: float((self.actual <= q).mean()) for level, q in self.quantiles.items()}
+
+    def columns(self) -> dict[str, tl.Array]:
+        names = ("origin", "step", "prediction", "actual")
+        return {name: getattr(self, name) for name in names} | self._optional()
+
+
+@attrs.frozen
+class Retraining:
+    """The old and the new model on the same validation rows.
+
+    Attributes:
+        replaced: Whether the forecaster now uses the new model.
+        old: The old model's errors.
+        new: The new model's, or None if retraining was cancelled.
+    """
+
+    replaced: bool
+    old: Errors
+    new: Evaluation | None
+
+    def __str__(self) -> str:
+        if self.new is None:
+            return "Kept the old model: retraining was cancelled."
+        return (
+            f"{'Took the new' if self.replaced else 'Kept the old'} model: validation MAE is "
+            f"{self.old.mae['model']:.4g} for the old and {self.new.mae['model']:.4g} for the new."
+        )

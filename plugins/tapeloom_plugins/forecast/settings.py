@@ -1,0 +1,42 @@
+"""What a user can choose about a forecaster."""
+
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import checked
+
+
+@attrs.frozen
+class Settings:
+    """The saved arguments of `Forecaster`, which describes them.
+
+    Training on a table settles the columns, and adds the last two attributes.
+
+    Attributes:
+        categorical: The covariates that hold text.
+        habits: How the training file was written, for reading short files in the same way.
+    """
+
+    horizon: tl.Positive[int]
+    window: tl.Positive[int] | None
+    season: tl.Positive[int] | None
+    quantiles: tuple[tl.Fraction, ...]
+    units: tl.Positive[int]
+    validation: tl.Fraction
+    max_gap: tl.NonNegative[int]
+    target: str | None
+    time: tuple[str, ...] | None
+    series: str | None
+    covariates: tuple[str, ...] | None
+    categorical: tuple[str, ...] = ()
+    habits: dict[str, Any] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for field in attrs.fields(Settings):
+            value = checked(field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
+        object.__setattr__(self, "quantiles", tuple(sorted(set(self.quantiles))))
+        if 0 in (self.validation, *self.quantiles):
+            raise tl.UsageError("validation and quantiles must be above 0 and below 1, but got 0.")

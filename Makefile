@@ -1,0 +1,42 @@
+# Each target does its own set-up, in .venv. It needs only Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BENCH := $(BIN)/python contrib/benchmarks
+
+.PHONY: demo test lint docs bench bench-long
+
+demo: $(VENV)/has-fast
+	$(BIN)/tapeloom demo
+
+test: $(VENV)/has-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/has-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/has-bench
+	$(BENCH)/steps.py
+	$(BENCH)/overheads.py
+	$(BENCH)/footprint.py
+	$(BENCH)/checkpoints.py
+	$(BENCH)/mpi_scaling.py
+
+# These need data: see docs/performance.md.
+bench-long: $(VENV)/has-bench
+	$(BENCH)/text_quality.py
+	$(BENCH)/fashion_mnist.py
+	$(BENCH)/real_size.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,105 @@
+"""Training steps and streaming beside PyTorch, JAX and ONNX Runtime, as ratios in one run."""
+
+import contextlib
+import json
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import workers
+from contenders.with_tapeloom import build
+from rows import MAIN, ROWS
+
+OURS = ("tapeloom-numba", "tapeloom-numpy")
+
+
+def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> dict[str, float]:
+    """Check that the contenders agree, then return each one's best round, taking turns."""
+    row = ROWS[name]
+    peers = (
+        ["onnxruntime"]
+        if row.kind == "stream"
+        else ["pytorch", "jax"]
+        if name in MAIN
+        else ["pytorch"]
+    )
+    contenders, weights = [*OURS, *peers], build(row, backend="numpy").parameters.copied()
+    results = [
+        processes[who].submit(workers.prepare, who, row, weights, cores).result()
+        for who in contenders
+    ]
+    for who, result in zip(contenders, results, strict=True):
+        np.testing.assert_allclose(
+            result, results[0], rtol=1e-3, atol=1e-5, err_msg=f"{who} on {name}"
+        )
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for who in contenders:
+            time.sleep(0.15 * (cores > 1))  # Let the last contender's threads stop spinning.
+            best[who] = min(best[who], processes[who].submit(workers.time_prepared, 0.15).result())
+    return best
+
+
+def report(name: str, cores: int, seconds: dict[str, float], rate: float) -> str:
+    """Return a row of the table."""
+    row, ours, base = ROWS[name], *(seconds[who] for who in OURS)
+    peer = min(value for who, value in seconds.items() if who not in OURS)
+    first_peer = seconds.get("pytorch", peer)
+    times = [
+        f"{value * 1e6:,.0f}" if value > 1e-4 else f"{value * 1e6:.1f}"
+        for value in (ours, base, first_peer)
+    ]
+    jax = f"{seconds['jax'] * 1e6:,.0f}" if "jax" in seconds else ""
+    limit = "" if row.kind == "stream" else f"{row.multiply_adds() / rate / ours:.0%}"
+    target = row.target if cores == 1 else 1.0
+    verdict = f"{target:g}×{'' if peer / ours >= target else ' missed'}"
+    cells = [name, *times, jax, f"{peer / ours:.2f}×", verdict, limit, f"{first_peer / base:.2f}×"]
+    return f"| {' | '.join(cells)} |"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
+@click.option("--cores", multiple=True, type=int, default=(1, 2), help="Core counts to run on.")
+@click.option("--rounds", default=5, help="Turns that each contender gets.")
+@click.option("--avx2", is_flag=True, help="Hold every contender to AVX2.")
+@click.option("--save", type=Path, help="Write the times as JSON, for chart.py.")
+def main(
+    names: tuple[str, ...], cores: tuple[int, ...], rounds: int, avx2: bool, save: Path | None
+) -> None:
+    """Time the named rows, or all of them."""
+    packages = ("tapeloom", "numpy", "numba", "torch", "jax", "onnxruntime")
+    print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
+    print(build(ROWS["mlp-tiny"], backend="numpy").backend.processor())
+    found: dict[int, dict[str, dict[str, float]]] = {}
+    for count in cores:
+        workers.confine(count, avx2=avx2)
+        with contextlib.ExitStack() as stack:
+            everyone = (*OURS, "pytorch", "jax", "onnxruntime")
+            processes = {who: stack.enter_context(workers.new_process()) for who in everyone}
+            rate, blas = processes["tapeloom-numpy"].submit(workers.matrix_rate).result()
+            print(f"\n{count} core(s). Limit: {2e-9 * rate:.0f} GFLOP/s ({blas}). Times in µs.\n")
+            print(
+                "| row | Numba | NumPy | PyTorch or ORT | JAX | Numba over the faster peer ", end=""
+            )
+            print(
+                "| target | share of the limit | NumPy over PyTorch or ORT |\n" + "|---" * 9 + "|"
+            )
+            for name in names or ROWS:
+                seconds = found.setdefault(count, {})[name] = measure(
+                    name, count, processes, rounds
+                )
+                print(report(name, count, seconds, rate), flush=True)
+    if {1, 2} <= found.keys():
+        gains = (
+            f"{name} {found[1][name][OURS[0]] / found[2][name][OURS[0]]:.2f}×" for name in found[1]
+        )
+        print(f"\nTwo cores over one: {', '.join(gains)}")
+    if save:
+        save.write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -12,7 +12,9 @@ from tapeloom._call import Array
 from tapeloom._discovery import Extension
 from tapeloom._errors import UsageError
 from tapeloom._graph import as_array
+from tapeloom._strategy import Strategy
 
+_HASHED_WHOLE = 2**20
 _SAMPLED_ELEMENTS = 16384
 
 
@@ -60,6 +62,10 @@ class Source(Extension):
         """Return plain data that changes when the data does. Checkpoints need it."""
         return None
 
+    def for_rank(self, strategy: Strategy) -> "Source":
+        """Return a source of the same batches that need only fill the rows in `strategy.shard`."""
+        return self
+
 
 def fingerprint(data: Any) -> Any:
     """Return the shapes, dtypes and a bounded sample's hash of an array or a collection of them."""
@@ -68,7 +74,7 @@ def fingerprint(data: Any) -> Any:
     if isinstance(data, Mapping):
         return {str(name): fingerprint(array) for name, array in data.items()}
     array = np.asarray(data)
-    if array.size > _SAMPLED_ELEMENTS:
+    if array.size > _HASHED_WHOLE:
         # A few runs, not many single elements, so that a memory map reads few pages.
         starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
         sample = array.flat[(starts[:, None] + np.arange(256)).ravel()]

@@ -79,6 +79,7 @@ class Fit:
             for callback in resuming:
                 callback.on_start(trainer)
             self._adopt_data(strict=bool(resuming) or trainer._restored)
+            self._align_ranks()
             for key, callback in self._keyed().items():
                 if key in trainer.progress.callbacks:
                     callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
@@ -115,6 +116,19 @@ class Fit:
             ):
                 progress.callbacks, progress.schedule, trainer.kept = {}, {}, {}
         progress.data, trainer._restored = identity, False
+
+    def _align_ranks(self) -> None:
+        """Refuse ranks that would draw different batches, and so skip some rows unnoticed."""
+        trainer, progress = self.trainer, self.trainer.progress
+        run = {"data": progress.data, "seed": trainer.model.seed, "steps": progress.steps}
+        if trainer.strategy.size > 1 and (
+            found := differences(trainer.strategy.lead(lambda: run), run)
+        ):
+            raise UsageError(
+                f"From rank 0 to rank {trainer.strategy.rank}, {'; '.join(found[:4])}. "
+                "Give every rank the same seed and the whole data: each takes its own rows."
+            )
+        trainer._training.align()
 
     def _epoch(self) -> bool:
         """Run the rest of an epoch, and return whether it finished."""

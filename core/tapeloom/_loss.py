@@ -74,17 +74,21 @@ class Loss(Layer):
             requests["target"] = Scratch(shape, dtype="int64" if ids and shape == items else None)
         return requests
 
-    def forward(self, call: Call) -> None:
-        """Weigh and add up the items."""
-        xp, scratch = call.xp, call.scratch
-        losses, weights, ignored = scratch["losses"], scratch["weights"], scratch.get("ignored")
-        target: Any = scratch.get("target")
+    def weigh(self, call: Call, weights: Array) -> None:
+        """Fill `weights` with the product of the caller's weights and mask, for each item."""
         weights.fill(1)
         for weighting in call.inputs[2:]:
             if weighting is not None:
                 if not bool(weighting.min() >= 0):
                     raise UsageError("expects weights and masks of 0 or more, but got less or NaN.")
                 weights *= _leading(weighting, weights)
+
+    def forward(self, call: Call) -> None:
+        """Weigh and add up the items."""
+        xp, scratch = call.xp, call.scratch
+        losses, weights, ignored = scratch["losses"], scratch["weights"], scratch.get("ignored")
+        target: Any = scratch.get("target")
+        self.weigh(call, weights)
         if target is not None:
             target[...] = call.inputs[1].reshape(target.shape)
         if ignored is not None:

@@ -1,6 +1,7 @@
 """Running a batch through an objective. Nothing here changes a trainer's state."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -33,11 +34,31 @@ class Runner:
         self._mode, self._gradients, self._updates = mode, gradients, updates
         self._binders = [self._binder(stateful=stateful) for stateful in (False, True)]
         self._advancer = Binder(model.graph, model.parameters, model.backend, Mode(stateful=True))
+        self._aligned = False
+        if mode.training:
+            strategy.place(model.backend)
+
+    def align(self) -> None:
+        """Give every rank the weights of rank 0, which steps then keep identical."""
+        backend, flat = self._model.backend, self._model.parameters.flat
+        if self._strategy.size > 1:
+            backend.upload(flat, self._strategy.lead(lambda: backend.download(flat)))
+        self._aligned = True
 
     def run(
         self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
     ) -> tuple[list[float], dict[str, Array] | None]:
         """Return (sum, weight) for each loss and metric over all ranks, and any new state."""
+        if self._strategy.size == 1:
+            return self._run(batch, carried, seed)
+        with self._strategy.together():
+            if not self._aligned:
+                self.align()
+            return self._run(batch, carried, seed)
+
+    def _run(
+        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
+    ) -> tuple[list[float], dict[str, Array] | None]:
         arrays, shard, count = self._objective.share(batch, self._strategy)
         binder = self._binders[batch.reset is not None]
         if binder.graph.one_at_a_time:
@@ -60,9 +81,18 @@ class Runner:
         self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
     ) -> str:
         """Repeat a failed batch on the layers' own code, to say where it first went wrong."""
+        places, strategy = list(self._inspect(batch, carried, seed)), self._strategy
+        faults = np.array([not finite for _, finite in places], float)
+        strategy.sum(faults)  # The fault may lie in another rank's rows.
+        return places[faults.nonzero()[0][0]][0] if faults.any() else "in the sum over all nodes"
+
+    def _inspect(
+        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
+    ) -> Iterable[tuple[str, bool]]:
+        """Return each result's place, in the order in which they come, and whether it is finite."""
         arrays, shard, count = self._objective.share(batch, self._strategy)
         binder = self._binder(stateful=batch.reset is not None, tuned=False)
-        binder.context.strategy, xp = Strategy(), self._model.backend.xp
+        xp, finite = self._model.backend.xp, defaultdict[str, bool](lambda: True)
         for piece in self._objective.pieces(arrays) if binder.graph.one_at_a_time else [arrays]:
             binding = binder.bind(piece)
             binder.reseed(*seed, self._strategy.rank)
@@ -71,20 +101,19 @@ class Runner:
             binding.load(piece)
             for call, step in binding.forward_steps:
                 step()
-                if not all(xp.isfinite(a).all() for a in (*call.outputs, *call.updates.values())):
-                    return f"first in the output of {call.site.node}"
+                finite[f"first in the output of {call.site.node}"] &= all(
+                    xp.isfinite(array).all() for array in (*call.outputs, *call.updates.values())
+                )
             for buffer in binding.seeds.values():
                 buffer.fill(1)
             for source, step in binding.backward_steps:
                 step()
-                found = (
-                    [*source.input_gradients, *source.parameter_gradients.values()]
-                    if source
-                    else []
-                )
-                if source and not all(a is None or xp.isfinite((a * a).sum()) for a in found):
-                    return f"first in the gradient of {source.site.node}"
-        return "on another rank" if self._strategy.size > 1 else "in the sum over all nodes"
+                if source is not None:
+                    found = [*source.input_gradients, *source.parameter_gradients.values()]
+                    finite[f"first in the gradient of {source.site.node}"] &= all(
+                        a is None or xp.isfinite((a * a).sum()) for a in found
+                    )
+        return finite.items()
 
     def _binder(self, **changes: Any) -> Binder:
         model, mode = self._model, attrs.evolve(self._mode, **changes)
@@ -96,7 +125,8 @@ class Runner:
             self._gradients,
             self._updates,
         )
-        binder.context.strategy = self._strategy
+        if not binder.graph.one_at_a_time:  # Ranks may have different numbers of pieces.
+            binder.context.strategy = self._strategy
         return binder
 
     def _forward(self, binding: Binding, arrays: Sequence[Any]) -> list[float]:

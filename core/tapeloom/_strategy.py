@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import NDArray
 
 from tapeloom._discovery import Extension
+
+if TYPE_CHECKING:
+    from tapeloom._backend import Backend
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +25,9 @@ class Strategy(Extension):
 
     rank: int = 0
     size: int = 1
+
+    def place(self, backend: "Backend") -> None:
+        """Fit a new trainer's backend to this rank's share of the machine."""
 
     def shard(self, rows: int) -> slice:
         """Return this rank's part of a batch, which is never empty.

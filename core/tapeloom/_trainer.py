@@ -279,7 +279,7 @@ class Trainer:
 
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
         if isinstance(data, Source):
-            return data
+            return data.for_rank(self.strategy)
         whole = as_arrays(as_batch(data))
         count = count_rows(self._objective.arrange(whole), self._objective.axes)
         return ArraySource(

@@ -8,7 +8,7 @@ import attrs
 from tapeloom._backend import Apply, Backend
 from tapeloom._call import Array
 from tapeloom._component import create
-from tapeloom._errors import TapeloomError, suggest
+from tapeloom._errors import TapeloomError, UsageError, suggest
 from tapeloom._flat import NamedArrays
 from tapeloom._optimizer import Optimizer, Update
 
@@ -52,6 +52,11 @@ class Group:
         if name != "optimizer":
             self.__getattr__(name)
             value = with_settings(self.optimizer, {name: value})
+        elif type(value) is not type(vars(self).get(name, value)):
+            raise UsageError(
+                f"This group's state belongs to {type(self.optimizer).__name__}, but it was given "
+                f"{value!r}. To change the kind of optimizer, make a new Trainer."
+            )
         vars(self).update(apply=self._backend.prepare_update(value, self._updates), optimizer=value)
 
     def __repr__(self) -> str:

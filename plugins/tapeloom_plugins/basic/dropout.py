@@ -14,6 +14,11 @@ class Dropout(tl.Layer):
     backward_reads = ()
     stochastic = True
 
+    def output(self, x: tl.Spec) -> tl.Spec:
+        if x.dtype.kind != "f":
+            raise tl.UsageError(f"expects floats, but got {x.dtype}.")
+        return x
+
     def is_view(self, site: tl.Site) -> bool:
         return not site.training or self.rate == 0
 

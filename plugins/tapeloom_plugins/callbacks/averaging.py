@@ -28,6 +28,7 @@ class WeightAveraging(tl.Callback):
     def __attrs_post_init__(self) -> None:
         if self.decay != 1:
             checked("decay, unless it is 1,", self.decay, tl.Fraction)
+        checked("start", self.start, tl.NonNegative[int])
         checked("every", self.every, tl.Positive[int])
 
     def state(self) -> dict[str, Any]:
@@ -45,5 +46,10 @@ class WeightAveraging(tl.Callback):
             self._samples = 0
         self._samples += 1
         share = max(1 / self._samples, 1 - self.decay)
+        moving = {name for group in trainer.groups.values() for name in group.parameters}
+        moving |= {str(p.name) for p in trainer.model.graph.parameters if p.statistic}
         for name, average in trainer.kept["average"].items():
-            average += share * (parameters[name] - average)
+            if name in moving:
+                average += share * (parameters[name] - average)
+            else:  # A constant may be infinite, as in an attention mask, and ∞ - ∞ is NaN.
+                average[...] = parameters[name]

@@ -32,14 +32,22 @@ class EarlyStopping(tl.Callback):
     def __attrs_post_init__(self) -> None:
         checked("patience", self.patience, tl.Positive[int] | None)
         checked("best", self.best, Literal["lowest", "highest", None])
+        checked("min_delta", self.min_delta, tl.NonNegative[float])
 
     def state(self) -> dict[str, Any]:
-        return {"score": self._score, "waited": self._waited}
+        return {"monitor": self.monitor, "score": self._score, "waited": self._waited}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._score, self._waited = state["score"], state["waited"]
+        same = state.get("monitor", self.monitor) == self.monitor
+        self._score, self._waited = (state["score"], state["waited"]) if same else (math.inf, 0)
 
     def on_start(self, trainer: tl.Trainer) -> None:
+        unvalidated = trainer.fitting is not None and trainer.fitting.validation is None
+        if unvalidated and self.monitor == "validation_loss":
+            raise tl.UsageError(
+                "EarlyStopping monitors 'validation_loss'. Give fit validation data, "
+                "or pass monitor='loss'."
+            )
         if "best" not in trainer.kept:  # This object may have watched another run before.
             self._score, self._waited = math.inf, 0
 

@@ -55,9 +55,10 @@ class CrossEntropy(tl.Loss):
         xp, logits = call.xp, call.input
         shifted, sums = call.scratch["exponentials"], call.scratch["sums"]
         xp.subtract(logits, logits.max(axis=-1, keepdims=True, out=sums), out=shifted)
-        factors = (
-            None if self.class_weights is None else xp.asarray(self.class_weights, logits.dtype)
-        )
+        if self.class_weights is not None and "class_weights" not in call.scratch:
+            # Kept with the call and outside the arena, so that it reaches a device only once.
+            call.scratch["class_weights"] = xp.asarray(self.class_weights, logits.dtype)
+        factors = call.scratch.get("class_weights")
         if target.dtype.kind == "f":
             if bool(target.min() < 0):
                 raise tl.UsageError(f"expects probabilities, but got {float(target.min())}.")

@@ -71,7 +71,11 @@ class Perplexity(tl.Metric):
 
     def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
         shifted = prediction - prediction.max(axis=-1, keepdims=True)
-        return xp.log(xp.exp(shifted).sum(axis=-1)) - _chosen(xp, shifted, target)[..., 0]
+        if target.shape == prediction.shape:
+            chosen = xp.where(target == 0, 0, target * shifted).sum(axis=-1)
+        else:
+            chosen = _chosen(xp, shifted, target)[..., 0]
+        return xp.log(xp.exp(shifted).sum(axis=-1)) - chosen
 
     def finish(self, mean: float) -> float:
         return math.inf if mean > 700 else math.exp(mean)

@@ -50,11 +50,11 @@ def check_descent(
     pairs = {
         "graph": (describe(rebuild(saved["graph"])), live["graph"]),
         "dtype": (saved["dtype"], live["dtype"]),
+        "seed": (saved["seed"], live["seed"]),
         "history": (history, now["history"][: len(history)]),
     }
-    changeable = {"seed": (saved["seed"], live["seed"])}
     settings = describe(rebuild(saved["trainer"]["settings"]))
-    changeable |= {k: (settings.get(k), v) for k, v in live["trainer"]["settings"].items()}
+    changeable = {k: (settings.get(k), v) for k, v in live["trainer"]["settings"].items()}
     if before["data"] is not None:
         changeable["data"] = before["data"], now["data"]
     pairs |= {} if allow_changes else changeable

@@ -77,6 +77,8 @@ def parse_tape(file: BinaryIO, path: Path, *, tensors: bool = True) -> tl.Snapsh
     index = read_index(file, path)
     with _valid_content(path):
         content = migrate("tape", _unpack(index.packed), index.version, layout.VERSION)
+        if type(content["snapshot"]) is not dict:
+            raise ValueError("the snapshot is not a map")
         limits.check_sections(content["snapshot"], len(index.packed))
         contents = _contents(file, path, index.offset) if tensors else None
         body = _Body(content["segment_bytes"], index.offset, contents)

@@ -17,7 +17,10 @@ class History(list[dict[str, float]]):
 
     def _cells(self) -> list[list[str]]:
         keys = list(dict.fromkeys(key for record in self for key in record))
-        return [keys, *([_cell(record.get(key, "")) for key in keys] for record in self)]
+        records: list[Any] = self
+        if len(self) > 50:  # A long run would fill the screen.
+            records = [*self[:10], dict.fromkeys(keys, "..."), *self[-10:]]
+        return [keys, *([_cell(record.get(key, "")) for key in keys] for record in records)]
 
     def __str__(self) -> str:
         return as_text(self._cells())

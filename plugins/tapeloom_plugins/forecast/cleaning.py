@@ -36,6 +36,11 @@ class Track:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def moments(self) -> tl.Array:
+        """The times as plain numbers."""
+        return self.times.astype("float64")
+
     def origins(self, window: int, horizon: int) -> tl.Array:
         """Return the slots with `window` values before them and `horizon` from them on."""
         gaps = np.concatenate([[0], np.cumsum(np.isnan(self.filled))])

@@ -1,6 +1,6 @@
 """`tapeloom forecast`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
 from tapeloom_plugins.forecast.clock import spell
-from tapeloom_plugins.forecast.forecaster import Forecaster
+from tapeloom_plugins.forecast.forecaster import Forecaster, check_destination
 from tapeloom_plugins.forecast.recipe import Recipe
 from tapeloom_plugins.forecast.results import Forecast
 from tapeloom_plugins.tables.reading import ReadingOptions, reading_options, write_csv
@@ -19,6 +19,13 @@ _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _max_gap_option = click.option(
     "--max-gap", type=click.IntRange(0), help="Steps to fill in a gap. By default, as in training."
 )
+
+
+def _loading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that are arguments of `Forecaster.load`."""
+    threads = click.option("--threads", type=click.IntRange(1), help="By default, every core.")
+    backend = click.option("--backend", help="By default, the fastest for the CPU.")
+    return _max_gap_option(backend(threads(command)))
 
 
 @click.group()
@@ -72,18 +79,26 @@ def train(
         threads=options.threads,
         **settings,
     )
-    evaluation = forecaster.fit(
-        file,
-        reading=reading,
-        max_steps=options.max_steps,
-        max_epochs=options.max_epochs,
-        max_seconds=options.max_seconds,
-        checkpoints=run,
-        save_every=options.save_every,
-        allow_changes=options.allow_changes,
-        callbacks=[_Introduction(options), options.stop, tl.callbacks.ProgressBar()],
-        strategy=options.strategy,
-    )
+    try:
+        evaluation = forecaster.fit(
+            file,
+            reading=reading,
+            max_steps=options.max_steps,
+            max_epochs=options.max_epochs,
+            max_seconds=options.max_seconds,
+            checkpoints=run,
+            save_every=options.save_every,
+            allow_changes=options.allow_changes,
+            callbacks=[_Introduction(options), options.stop, tl.callbacks.ProgressBar()],
+            strategy=options.strategy,
+        )
+    except tl.UsageError as error:
+        if "data.training.contents was" not in str(error):
+            raise
+        raise tl.UsageError(
+            f"{error} If rows were appended, use: tapeloom forecast retrain {run} {file} "
+            "--out model.tape"
+        ) from error
     if options.strategy.rank == 0:
         _say(evaluation.notes)
         if as_json:
@@ -95,11 +110,11 @@ def train(
 @forecast.command()
 @click.argument("model")
 @click.argument("file")
-@_max_gap_option
+@_loading_options
 @reading_options
-def predict(model: str, file: str, max_gap: int | None, reading: ReadingOptions) -> None:
+def predict(model: str, file: str, reading: ReadingOptions, **loading: Any) -> None:
     """Write the forecast that follows FILE's last row, as CSV."""
-    result = Forecaster.load(model, max_gap=max_gap).predict(file, reading=reading)
+    result = Forecaster.load(model, **loading).predict(file, reading=reading)
     _say(result.notes)
     _write(result)
 
@@ -108,14 +123,14 @@ def predict(model: str, file: str, max_gap: int | None, reading: ReadingOptions)
 @click.argument("model")
 @click.argument("file")
 @click.option("--start", required=True, type=click.IntRange(0), metavar="ROW", help="From 0.")
-@_max_gap_option
+@_loading_options
 @json_option
 @reading_options
 def backtest(
-    model: str, file: str, start: int, max_gap: int | None, as_json: bool, reading: ReadingOptions
+    model: str, file: str, start: int, as_json: bool, reading: ReadingOptions, **loading: Any
 ) -> None:
     """Forecast from data row ROW and each later one, as CSV, and report the errors."""
-    result = Forecaster.load(model, max_gap=max_gap).backtest(file, start, reading=reading)
+    result = Forecaster.load(model, **loading).backtest(file, start, reading=reading)
     _say(result.notes)
     if as_json:
         print_json(result.errors.as_dict() | {"coverage": result.coverage, "notes": result.notes})
@@ -149,6 +164,7 @@ def retrain(
             "Retraining is one short run with the model's own seed, so it takes no --save-every, "
             "--seed or --strategy."
         )
+    check_destination(out)
     forecaster = Forecaster.load(
         model, max_gap=max_gap, backend=options.backend, threads=options.threads
     )

@@ -1,8 +1,10 @@
 """The forecaster: training, forecasting, backtesting and retraining."""
 
+import html
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -30,7 +32,7 @@ class Forecaster:
     """Forecasts the next `horizon` steps with an LSTM and a ridge regression, averaged.
 
     Data is an array, a `Series`, or a list or dict of either. With `target` it can also be a
-    table: a CSV or xlsx file, a data frame, or a dict of columns.
+    table: a CSV or xlsx file, a data frame, a dict of columns or a list of dicts.
 
     Args:
         horizon: How many steps to forecast.
@@ -49,7 +51,7 @@ class Forecaster:
         threads: Likewise.
 
     Attributes:
-        history: The learning curve of the latest `fit` or accepted `retrain`.
+        history: The learning curve of the latest `fit` or accepted `retrain`. `save` keeps it.
     """
 
     def __init__(
@@ -101,10 +103,14 @@ class Forecaster:
         placement = {key: options.get(key) for key in ("backend", "threads")}
         forecaster = cls(trained.settings.horizon, seed=trained.network.seed, **placement)
         forecaster._settings, forecaster._trained = trained.settings, trained
+        forecaster.history = tl.History(
+            trained.network.metadata.get("report", {}).get("history", ())
+        )
         return forecaster
 
     def save(self, path: str | os.PathLike[str], *, backup: bool = False) -> None:
         """Save everything that a forecast needs in one `.tape` file, atomically."""
+        check_destination(path)
         tl.save(self.model, path, backup=backup)
 
     @property
@@ -148,6 +154,11 @@ class Forecaster:
             settings = assign_columns(table, settings)
             many, notes = read_series(table, settings), table.notes
             settings = attrs.evolve(settings, habits=table.habits())
+        elif settings.time or settings.series or settings.covariates:
+            raise tl.UsageError(
+                "time, series and covariates name the columns of a table, which needs a target "
+                "too. With arrays, train on Series(values, times, covariates)."
+            )
         else:
             many = as_series(data)
         clock = Clock.infer([series.times for series in many])
@@ -231,6 +242,19 @@ class Forecaster:
         state = "untrained" if self._trained is None else f"window {self._trained.recipe.window}"
         return f"<Forecaster of {self._settings.horizon} steps, {state}>"
 
+    def _repr_html_(self) -> str:
+        heading, trained = f"<p>{html.escape(repr(self))}</p>", self._trained
+        parts = [] if trained is None else [trained.evaluation, trained.network]
+        return heading + "".join(part._repr_html_() for part in parts if part is not None)
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Refuse a folder, or a format that might hold the network without its scalers and ridge."""
+    if Path(path).suffix.lower() != ".tape" or Path(path).is_dir():
+        raise tl.UsageError(
+            f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."
+        )
+
 
 def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
     if columns is None:
@@ -241,7 +265,8 @@ def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
 def _is_table(data: Any, settings: Settings) -> bool:
     if not isinstance(data, str | os.PathLike) and not hasattr(data, "columns"):
         columns = isinstance(data, Mapping) and all(map(np.ndim, data.values()))
-        return columns and settings.target is not None
+        rows = isinstance(data, list) and any(isinstance(row, Mapping) for row in data[:1])
+        return (columns or rows) and settings.target is not None
     if settings.target is None:
         raise tl.UsageError(
             "This forecaster is for arrays. For a table, train with Forecaster(target=COLUMN)."

@@ -13,6 +13,7 @@ from tapeloom_plugins.forecast.clock import Clock, calendar
 from tapeloom_plugins.forecast.settings import Settings
 
 _WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
+_SHORT_WINDOW = 16
 _CATEGORIES = 24
 _OUTLIER = 6.0  # Deviations. Further out, a covariate would swamp the other inputs.
 
@@ -31,6 +32,8 @@ class Recipe:
         categories: The commonest texts of each other covariate, with their shares.
         anchor: How many of the latest values make the level, which a forecast departs from.
         levels: The lowest and highest scaled value.
+        latest: The time, as a number, and the value at which each series ended. Nothing is
+            computed from it: it tells whether a backtest is on rows that training saw.
     """
 
     clock: Clock
@@ -42,6 +45,7 @@ class Recipe:
     categories: dict[str, dict[str, float]]
     anchor: int = 1
     levels: list[float] = attrs.Factory(lambda: [0.0, 0.0])
+    latest: dict[str, list[float]] = attrs.Factory(dict)
 
     @classmethod
     def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
@@ -54,7 +58,7 @@ class Recipe:
         for name in tracks[0].covariates:
             column = np.concatenate([_covariate(track, name)[:end] for track, end in parts])
             if column.dtype.kind == "O":
-                counts = collections.Counter(str(text) for text in column if text)
+                counts = collections.Counter(t for t in column if isinstance(t, str) and t)
                 common = counts.most_common(_CATEGORIES)
                 categories[name] = {text: count / counts.total() for text, count in common}
             else:
@@ -65,13 +69,24 @@ class Recipe:
 
     def extended(self, tracks: Sequence[Track], settings: Settings) -> "Recipe":
         """Take in new series and levels. Known scalers stay, since trained weights rely on them."""
-        scalers, levels = dict(self.scalers), list(self.levels)
+        scalers, levels, latest = dict(self.scalers), list(self.levels), dict(self.latest)
         for track in tracks:
             values = track.observed[: track.split(settings)]
             if (values := values[~np.isnan(values)]).size:
                 mean, deviation = scalers.setdefault(track.name, scaler(values))
                 levels += [float(end - mean) / deviation for end in (values.min(), values.max())]
-        return attrs.evolve(self, scalers=scalers, levels=[min(levels), max(levels)])
+                last = track.end() - 1
+                latest[track.name] = [track.moments[last].item(), track.observed[last].item()]
+        return attrs.evolve(self, scalers=scalers, levels=[min(levels), max(levels)], latest=latest)
+
+    def has_seen(self, track: Track) -> tl.Array:
+        """Return which of a track's slots were trained or validated on."""
+        moment, value = self.latest.get(track.name, (-np.inf, np.nan))
+        moments = track.moments
+        # Row numbers start again in every file, so there the value must agree too.
+        same = self.clock.unit != "row" or value in track.observed[moments == moment]
+        seen: tl.Array = (moments <= moment) & same
+        return seen
 
     def _choose_anchor(self, parts: Sequence[tuple[Track, int]], horizon: int) -> int:
         """Pick the span whose mean is the best flat forecast: 1 for a walk, long for noise."""
@@ -137,10 +152,13 @@ def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int
     def pairs(window: int) -> tl.Array:
         ahead = [track.origins(window, horizon) - end for track, end in parts]
         counts = np.array([[(a <= -horizon).sum(), (a >= 0).sum()] for a in ahead])
-        # Every series with a pair counts too, so that short ones can still be forecast.
         return np.append(counts.sum(axis=0), counts.any(axis=1).sum())
 
     window, most = max(_WINDOW, 2 * season, 2 * horizon), pairs(1)
+    if not most[:2].all():
+        return 1  # No window will do, and the error should ask for the fewest rows.
+    # Most series should keep a pair too, but a stub must not cost the others their window.
+    most[2] = pairs(_SHORT_WINDOW)[2]
     while window > 1 and (pairs(window) < most * (2 / 3, 2 / 3, 0.9)).any():
         window = window * 3 // 4
     return window

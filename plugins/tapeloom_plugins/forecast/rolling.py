@@ -14,23 +14,20 @@ from tapeloom_plugins.forecast.windows import Windows
 def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Forecast:
     """Forecast the steps after each track's last observed value."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
+    problems = {track.name: text for track in tracks if (text := _too_short(track, recipe.window))}
+    if len(problems) == len(tracks):
+        raise tl.UsageError(problems[tracks[0].name])
+    if problems:  # One new or broken series should not cost the others their forecasts.
+        first, *others = problems
+        more = f" Nor for series {others!r:.200}." if others else ""
+        notes = [*notes, f"No forecast for series {first!r}.{more} {problems[first]}"]
+        tracks = [track for track in tracks if track.name not in problems]
     ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
     times = []
     for track, end in zip(tracks, ends, strict=True):
-        name = f"series {track.name!r}" if track.name else "the series"
-        unbroken = end - 1 - np.flatnonzero(np.isnan(track.filled[:end])).max(initial=-1)
-        if unbroken < recipe.window:
-            raise tl.UsageError(
-                f"A forecast needs the latest {recipe.window} steps, but {name} has {unbroken} "
-                + (
-                    f"since the gap before row {track.rows[end - unbroken]}. "
-                    "Fill the gap, or raise max_gap (--max-gap)."
-                    if 0 < unbroken < end
-                    else "values. Give more rows, or train with a shorter window."
-                )
-            )
         if end < len(track):
-            notes = [*notes, f"The forecast of {name} follows row {track.rows[end - 1]}."]
+            row = track.rows[end - 1]
+            notes = [*notes, f"The last value of {_label(track)} is in data row {row}."]
         times.append(recipe.clock.advance(track.times[end - 1 : end], steps))
     windows = Windows(tracks, recipe, horizon, ends)
     forecasts = ensemble.forecast(windows, windows.starts + ends)
@@ -48,13 +45,14 @@ def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Fo
 def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: list[str]) -> Backtest:
     """Forecast from each row at or after the time of row `start`, using earlier rows only."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
-    chosen, skipped = [], []
+    chosen, skipped, seen = [], [], []
     for track, first in zip(tracks, _first_slots(tracks, start), strict=True):
         slots = np.arange(first, len(track) - horizon + 1)
         slots = slots[track.rows[slots] >= 0]
         usable = np.isin(slots, track.origins(recipe.window, 0))
         chosen.append(slots[usable])
         skipped.append(track.rows[slots[~usable]])
+        seen.append(track.rows[slots[usable & recipe.has_seen(track)[slots]]])
     if not any(map(len, chosen)):
         raise tl.UsageError(
             f"No row from {start} on has {recipe.window} unbroken steps before it and {horizon} "
@@ -64,6 +62,12 @@ def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: lis
     if (rows := np.concatenate(skipped)).size:
         reason = f"fewer than {recipe.window} unbroken steps come before"
         notes = [*notes, f"No forecast starts at {list_rows(rows)}: {reason}."]
+    if (rows := np.concatenate(seen)).size:
+        notes = [
+            *notes,
+            f"The model was trained or validated on the times of {list_rows(rows)}, so these "
+            "errors are too hopeful. Train on earlier rows, or start later.",
+        ]
     windows = Windows(tracks, recipe, horizon, [own[0] if own.size else 0 for own in chosen])
     origins = windows.join(chosen)
     slots = windows.ahead(origins)
@@ -85,6 +89,25 @@ def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: lis
         np.concatenate([track.rows for track in tracks])[origins][which],
         actual[known],
         Errors.measure(forecasts, actual),
+    )
+
+
+def _label(track: Track) -> str:
+    return f"series {track.name!r}" if track.name else "the series"
+
+
+def _too_short(track: Track, window: int) -> str | None:
+    """Say why no window ends at the track's last value, if none does."""
+    end = track.end()
+    unbroken = end - 1 - np.flatnonzero(np.isnan(track.filled[:end])).max(initial=-1)
+    if unbroken >= window:
+        return None
+    problem = f"A forecast needs the latest {window} steps, but {_label(track)} has {unbroken}"
+    if unbroken == end:
+        return f"{problem}. Give more rows, or train with a shorter window."
+    return (
+        f"{problem} since the gap before data row {track.rows[end - unbroken]}. "
+        "Fill the gap, or raise max_gap (--max-gap)."
     )
 
 

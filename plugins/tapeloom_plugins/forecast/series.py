@@ -9,9 +9,17 @@ import numpy as np
 import tapeloom as tl
 
 
+def _unmasked(given: Any) -> Any:
+    """Put NaN where a masked array hides a number."""
+    masked = isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "biuf"
+    return given.astype("float64").filled(np.nan) if masked else given
+
+
 def _values(given: Any) -> tl.Array:
     try:
-        values = np.asarray(given, "float64")
+        if np.asarray(given).dtype.kind in "cmM":
+            raise TypeError(f"it holds {np.asarray(given).dtype}")
+        values = np.asarray(_unmasked(given), "float64")
     except (TypeError, ValueError) as error:
         raise tl.UsageError(f"A series must hold numbers, with NaN for none: {error}.") from None
     if values.ndim == 2 and values.shape[1] == 1:
@@ -27,7 +35,8 @@ def _values(given: Any) -> tl.Array:
 def _times(given: Any) -> tl.Array | None:
     if given is None:
         return None
-    times = np.asarray(given)
+    # `values` gives the times of a pandas column in UTC, if they have a zone.
+    times = np.asarray(getattr(given, "values", given))
     try:
         return times.astype("float64" if times.dtype.kind in "iuf" else "datetime64[us]")
     except (TypeError, ValueError) as error:
@@ -38,8 +47,8 @@ def _covariates(given: Any) -> dict[str, tl.Array]:
     if given is None:
         return {}
     if not hasattr(given, "items"):
-        given = dict(enumerate(np.atleast_2d(np.asarray(given).T)))
-    return {str(name): _covariate(np.asarray(column)) for name, column in given.items()}
+        given = dict(enumerate(np.atleast_2d(np.asarray(_unmasked(given)).T)))
+    return {str(key): _covariate(np.asarray(_unmasked(column))) for key, column in given.items()}
 
 
 def _covariate(column: tl.Array) -> tl.Array:
@@ -109,5 +118,7 @@ def as_series(data: Any) -> list[Series]:
 def _one(data: Any) -> Series:
     if isinstance(data, Series):
         return data
-    index = np.asarray(getattr(data, "index", None))  # A pandas series may bring its dates.
-    return Series(data, index if index.dtype.kind == "M" else None)
+    index: Any = getattr(data, "index", None)  # A pandas series may bring its dates.
+    if hasattr(index, "to_timestamp"):
+        index = index.to_timestamp()
+    return Series(data, index if hasattr(index, "tz") else None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy
@@ -61,9 +62,10 @@ class Split:
             raise tl.UsageError(
                 f"There is nothing to {part} on: a window of {recipe.window} and a horizon of "
                 f"{horizon} need {recipe.window + horizon} steps in a row before the last "
-                f"{settings.validation:.0%}, and {horizon} within it. The longest series has "
-                f"{max(map(len, tracks))} steps of {recipe.clock}. Give more rows, shorten the "
-                "horizon or window, or fill longer gaps with max_gap (--max-gap)."
+                f"{settings.validation:.0%}, and {horizon} within it. The fullest series has "
+                f"{max(np.isfinite(track.observed).sum() for track in tracks)} values, at steps "
+                f"of {recipe.clock}. Give more rows, shorten the horizon or window, or fill "
+                "longer gaps with max_gap (--max-gap)."
             )
         if unused := [t.name for t, own in zip(tracks, training, strict=True) if not own.size]:
             notes = [*notes, f"Too short or broken to train on: series {unused!r:.200}."]
@@ -106,6 +108,9 @@ class _Conclusion(tl.Callback):
         }
         for model in (trainer.model, best.network):
             model.metadata |= {"forecast": best.describe(), "report": report}
+        # A model saved without its trainer would lose the learning curve.
+        history = [dict(record) for record in trainer.progress.history]
+        best.network.metadata["report"] = report | {"history": history}
 
 
 def train(

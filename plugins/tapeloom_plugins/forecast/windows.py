@@ -15,6 +15,7 @@ from tapeloom_plugins.forecast.recipe import Recipe, scaler
 
 _RECURRENT_STEPS = 28
 _CHUNK = 512
+_FURTHEST = 1e6  # Deviations. A wilder value could overflow the network's float32.
 
 
 class Windows:
@@ -73,8 +74,9 @@ class Windows:
         return self.past[origins - self.recipe.window] - level, context
 
     def network_inputs(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Fold a long window, so that a recurrent step reads several values and one covariate row."""
+        """Fold a long window: a recurrent step reads several values and one covariate row."""
         past, context = self._gather(origins)
+        past = past.clip(-_FURTHEST, _FURTHEST)
         fold = math.ceil(self.recipe.window / _RECURRENT_STEPS)
         folded = np.pad(past, ((0, 0), (-past.shape[1] % fold, 0))).reshape(len(past), -1, fold)
         ends = origins[:, None] - 1 - fold * np.arange(folded.shape[1])[::-1]
@@ -148,9 +150,10 @@ class Pairs(tl.Source):
         windows, order, size = self.windows, random.permutation(self.origins), self.batch_size
         for first in range(start * size, len(order), size):
             origins = order[first : first + size]
+            targets = windows.targets(origins).clip(-_FURTHEST, _FURTHEST)
             yield tl.Batch(
                 windows.network_inputs(origins),
-                dict.fromkeys(self.outputs, windows.targets(origins).astype("float32")),
+                dict.fromkeys(self.outputs, targets.astype("float32")),
                 mask=~np.isnan(windows.observed[windows.ahead(origins)]),
             )
 

@@ -27,6 +27,6 @@ def table(heading: Sequence[object], rows: Iterable[Sequence[object]], kind: str
     return tag("table", head, *body, class_=kind)
 
 
-def section(title: str, *content: object) -> Markup:
-    """Return one card of the page."""
-    return tag("section", tag("h2", title), *content)
+def section(title: str, *content: object, narrow: bool = False) -> Markup:
+    """Return one card of the page. Two narrow ones in a row stand side by side."""
+    return tag("section", tag("h2", title), *content, class_="narrow" if narrow else "wide")

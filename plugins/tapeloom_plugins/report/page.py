@@ -32,7 +32,9 @@ class Run:
         # A few samples are quicker to run than to compile.
         model = model_from_snapshot(snapshot, backend="numpy")
         progress = upgrade(snapshot).get("trainer", {}).get("progress", {})
-        return cls(Path(path), model, progress.get("steps"), progress.get("history", []))
+        shown = model.metadata.get("report")
+        kept = shown.get("history", []) if isinstance(shown, dict) else []
+        return cls(Path(path), model, progress.get("steps"), progress.get("history", kept))
 
     def write(self, out: str | os.PathLike[str] | None) -> Path:
         """Write the page, by default inside the folder or beside the file."""
@@ -48,8 +50,11 @@ class Run:
 
     def _page(self) -> str:
         try:
-            cards = list(sections.task(self.model))
-        except (KeyError, IndexError, TypeError) as error:
+            cards = [*sections.task(self.model), sections.learning(self.history)]
+            notes = list(sections.notes(self.model))
+        except tl.TapeloomError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise tl.FileError(
                 f"In {self.path}, metadata['report'] is not in the form for a report: {error!r}."
             ) from error
@@ -65,8 +70,8 @@ class Run:
             tag("title", f"{name}: Tapeloom report"),
             tag("style", Markup(f":root {{ --row: {ROW_HEIGHT}px; }}\n{style}")),
         )
-        cards += [sections.learning(self.history), graph(self.model)]
-        body = tag("body", tag("main", tag("h1", name), tag("p", " · ".join(facts)), *cards))
+        header = tag("header", tag("h1", name), tag("p", " · ".join(facts)))
+        body = tag("body", tag("main", header, *cards, graph(self.model), *notes))
         return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 

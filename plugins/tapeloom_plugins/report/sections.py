@@ -25,7 +25,8 @@ def learning(history: Sequence[Mapping[str, Any]]) -> Markup:
             chart = charts.curves(history, name)
             figures.append(tag("figure", chart, tag("figcaption", f"Last: {caption}")))
     empty = tag("p", "No history was recorded with this model.")
-    return section("Learning curves", tag("div", *figures, class_="charts") if figures else empty)
+    content = tag("div", *figures, class_="charts") if figures else empty
+    return section("Learning curves", content, narrow=len(figures) < 2)
 
 
 def task(model: tl.Model) -> Iterator[Markup]:
@@ -33,21 +34,25 @@ def task(model: tl.Model) -> Iterator[Markup]:
     shown = model.metadata.get("report", {})
     if "forecast" in shown:
         yield _forecast(shown["forecast"])
-    if "scores" in shown:
-        heading, *rows = shown["scores"]["cells"]
-        verdict = tag("p", shown["scores"]["verdict"])
-        yield section("Validation errors", table(heading, rows, "scores"), verdict)
     if "confusion" in shown:
         yield _confusion(shown["confusion"]["labels"], np.array(shown["confusion"]["counts"]))
     if "scatter" in shown:
         chart = charts.scatter(shown["scatter"]["actual"], shown["scatter"]["predicted"])
-        yield section("Predicted against actual", tag("div", chart, class_="charts"))
+        yield section("Predicted against actual", tag("div", chart, class_="charts"), narrow=True)
     if "text" in model.metadata:
         writer = tl.tasks.TextModel(model)
         samples = (writer.sample(_SAMPLE_LENGTH, seed=seed) for seed in range(_SAMPLES))
         yield section("Text samples", *(tag("pre", sample) for sample in samples))
-    if notes := shown.get("notes"):
-        yield section("Notes on the data", tag("ul", *(tag("li", note) for note in notes)))
+    if "scores" in shown:
+        heading, *rows = shown["scores"]["cells"]
+        verdict = tag("p", shown["scores"].get("verdict", ""))
+        yield section("Validation", table(heading, rows, "scores"), verdict, narrow=True)
+
+
+def notes(model: tl.Model) -> Iterator[Markup]:
+    """Yield a card of what the task noticed in the data, if it noticed anything."""
+    if lines := model.metadata.get("report", {}).get("notes"):
+        yield section("Notes on the data", tag("ul", *(tag("li", line) for line in lines)))
 
 
 def _forecast(shown: Mapping[str, Any]) -> Markup:
@@ -80,4 +85,5 @@ def _confusion(labels: Sequence[str], counts: tl.Array) -> Markup:
             style = f"background:rgba(37,99,235,{share:.2f})" + ";color:white" * int(share > 0.6)
             cells.append(tag("td", f"{count:,}", style=style))
         rows.append(tag("tr", tag("th", labels[row]), *cells))
-    return section("Confusion matrix", tag("table", *rows, class_="confusion"), tag("p", caption))
+    matrix = tag("table", *rows, class_="confusion")
+    return section("Confusion matrix", matrix, tag("p", caption), narrow=len(chosen) <= 4)

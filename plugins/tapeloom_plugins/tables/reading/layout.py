@@ -123,7 +123,7 @@ def _find_start(
     start = len(list(titles))
     if options.header is not None:
         return start, options.header
-    if len(rows) == 1 and known and not names:
+    if known and not names and (len(rows) == 1 or not profile.typed):  # As in training.
         return start, False
     return start, _guess_header(rows[start], profile, origin)
 

@@ -142,7 +142,7 @@ def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
     texts = [
         "" if gap else tidy(str(value)) for value, gap in zip(series.array, absent, strict=True)
     ]
-    return _cells(pandas, np.array(texts, object))
+    return attrs.evolve(_cells(pandas, np.array(texts, object)), source=series.array)
 
 
 def _cells(pandas: Any, texts: NDArray[np.object_]) -> Cells:

@@ -22,10 +22,14 @@ _SAMPLE = 1000
 
 @attrs.frozen(eq=False)
 class Cells:
-    """A column of text. Row `i` holds `distinct[codes[i]]`, so each spelling is parsed once."""
+    """A column of text. Row `i` holds `distinct[codes[i]]`, so each spelling is parsed once.
+
+    For a column of a data frame, `source` has the values that the texts were made from.
+    """
 
     distinct: list[str]
     codes: NDArray[np.intp]
+    source: Any = None
 
 
 @attrs.define(eq=False, repr=False)
@@ -137,6 +141,23 @@ class Table:
         absent = MISSING.union(self.options.missing)
         distinct = [None if cell in absent else cell for cell in column.distinct]
         return np.array(distinct, object)[column.codes]
+
+    def originals(self, name: str) -> dict[str, Any]:
+        """Return each of a column's texts with the value that it stands for.
+
+        That is a data frame's own value, or in a file an int if it is spelled as one.
+        """
+        column, found = self.columns[name], {}
+        source = column.source if isinstance(column, Cells) else column
+        for text, row in {text: row for row, text in enumerate(self.texts(name))}.items():
+            if text is None:
+                continue
+            if source is None:
+                value = int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
+            else:
+                value = source[row].item() if isinstance(source[row], np.generic) else source[row]
+            found[text] = value if type(value) in (bool, int, float, str) else text
+        return found
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """Return a column as finite numbers, with NaN where a value is missing."""

@@ -1,0 +1,43 @@
+"""Matching the texts of a column to the categories that training saw."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tables.reading import Table
+from tapeloom_plugins.tables.reading.cells import shown
+from tapeloom_plugins.tables.reading.number_spellings import parse_number
+
+
+def loosely(text: str | None) -> str | float | None:
+    """Return what is left without letter case, a final full stop or the spelling of a number."""
+    if text is None:
+        return None
+    for mark in ".,":
+        if (number := parse_number(text, mark)) is not None and abs(number) < 2**53:
+            return number
+    return " ".join(text.casefold().split()).removesuffix(".")
+
+
+def indices(table: Table, name: str, categories: Sequence[str | None]) -> tl.Array:
+    """Return each row's index among `categories`, as a float that is NaN for any other text.
+
+    Another spelling counts where it fits just one category, and is noted.
+    """
+    found: dict[str | None, float] = {text: index for index, text in enumerate(categories)}
+    alike = collections.defaultdict(list)
+    for index, text in enumerate(categories):
+        alike[loosely(text)].append(index)
+    texts, respelled = table.texts(name).tolist(), []
+    for text in dict.fromkeys(texts):
+        if text not in found:
+            matches = alike.get(loosely(text), [])
+            found[text] = matches[0] if len(matches) == 1 else np.nan
+            if len(matches) == 1:
+                respelled.append(f"{shown(text)} as {shown(categories[matches[0]] or '')}")
+    if respelled:
+        more = ", and more alike" * (len(respelled) > 3)
+        table.note(f"{table.origin}, column {name!r}: read {', '.join(respelled[:3])}{more}.")
+    return np.array([found[text] for text in texts], np.float64)

@@ -1,0 +1,122 @@
+"""From one value for each cell to the network's inputs, a batch at a time.
+
+Values are float64 of shape (rows, columns): a number, or the index of a category. NaN stands for a
+missing number or an unseen category. Inputs are much wider, so they are never held for all rows.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+
+_MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
+_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 50, 512
+_CHUNK = 1024
+
+
+@attrs.frozen(eq=False)
+class Features:
+    """Inputs of three sorts, in this order, each less its mean over the training rows.
+
+    1. Ramps, clip((value - offset) / scale, low, high). A number has one that standardises it,
+       and one from 0 to 1 for each interval between its quantiles (Gorishniy et al., 2022).
+    2. One input for each category, which is 1 in the rows that have it.
+    3. For each column in `gappy`, an input that is 1 where its number is missing.
+
+    A NaN value gives 0, the mean, for all its inputs of the first two sorts.
+
+    Attributes:
+        sources: The column of each ramp.
+        ramps: Their offsets, scales, lows and highs, of shape (4, ramps).
+        categories: How many each column has; 0 for numbers.
+    """
+
+    sources: tl.Array
+    ramps: tl.Array
+    categories: tl.Array
+    gappy: tl.Array
+    means: tl.Array
+
+    @classmethod
+    def fit(cls, values: tl.Array, categories: Sequence[int], bins: int) -> "Features":
+        """Take the scales from `values`. Few rows or many columns get fewer than `bins` ramps."""
+        numeric = [column for column, count in enumerate(categories) if not count]
+        budget = min(len(values) // _ROWS_FOR_EACH_RAMP, _MOST_RAMPS)
+        bins = min(bins, budget // max(len(numeric), 1))
+        ramps = [(column, *ramp) for column in numeric for ramp in _ramps(values[:, column], bins)]
+        table = np.array(ramps, np.float64).reshape(-1, 5).T
+        gappy = np.array([at for at in numeric if np.isnan(values[:, at]).any()], np.int64)
+        width = len(ramps) + sum(categories) + len(gappy)
+        features = cls(
+            table[0].astype(np.int64),
+            table[1:].copy(),
+            np.array(categories, np.int64),
+            gappy,
+            np.zeros(width),
+        )
+        sums, counts = np.zeros(width), np.zeros(width)
+        for start in range(0, len(values), _CHUNK):
+            inputs = features._uncentred(values[start : start + _CHUNK])
+            sums += np.nansum(inputs, axis=0, dtype=np.float64)
+            counts += (~np.isnan(inputs)).sum(axis=0)
+        return attrs.evolve(features, means=(sums / np.maximum(counts, 1)).astype(np.float32))
+
+    @property
+    def width(self) -> int:
+        """The number of inputs."""
+        return len(self.means)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the arrays from which `Features(**arrays)` is made again."""
+        return attrs.asdict(self, recurse=False)
+
+    def encode(self, values: tl.Array) -> tl.Array:
+        """Return float32 inputs of shape (rows, width)."""
+        inputs = self._uncentred(values)
+        inputs -= self.means
+        np.copyto(inputs, 0, where=np.isnan(inputs))
+        return inputs
+
+    def predict(self, model: tl.Model, values: tl.Array) -> tl.Array:
+        """Return the network's outputs as float64."""
+        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
+        return np.concatenate([model.predict(self.encode(chunk)) for chunk in chunks], dtype="f8")
+
+    def _uncentred(self, values: tl.Array) -> tl.Array:
+        inputs = np.zeros((len(values), self.width), np.float32)
+        (offsets, scales, lows, highs), start = self.ramps, len(self.sources)
+        with np.errstate(over="ignore"):
+            inputs[:, :start] = ((values[:, self.sources] - offsets) / scales).clip(lows, highs)
+        if len(columns := np.flatnonzero(self.categories)):
+            counts, codes = self.categories[columns], values[:, columns]
+            unseen, block = np.isnan(codes), inputs[:, start : start + counts.sum()]
+            places = np.where(unseen, 0, codes).astype(np.intp) + (counts.cumsum() - counts)
+            np.put_along_axis(block, places, 1, axis=1)
+            if unseen.any():
+                block[unseen.repeat(counts, axis=1)] = np.nan
+        inputs[:, self.width - len(self.gappy) :] = np.isnan(values[:, self.gappy])
+        return inputs
+
+
+def mean_and_scale(values: tl.Array) -> tuple[float, float]:
+    """Return the mean and standard deviation, or for a constant a scale that suits its size."""
+    size = float(np.abs(values).max(initial=0))
+    if not size:
+        return 0.0, 1.0
+    relative = values / size  # Squares of very large or small numbers are out of range.
+    deviation = float(relative.std())
+    return float(relative.mean()) * size, deviation * size if deviation > 1e-14 else max(size, 1.0)
+
+
+def _ramps(column: tl.Array, bins: int) -> list[tuple[float, float, float, float]]:
+    present = column[~np.isnan(column)]
+    ramps = [(*mean_and_scale(present), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)]
+    # Quantiles of the distinct values, since those of a column that is mostly 0 are mostly 0.
+    distinct = np.unique(present)
+    if (bins := min(bins, len(distinct) - 1)) > 1:
+        knots = distinct[np.linspace(0, len(distinct) - 1, bins + 1).round().astype(np.intp)]
+        ramps += [(low, step, 0.0, 1.0) for low, step in zip(knots, np.diff(knots), strict=False)]
+    return ramps

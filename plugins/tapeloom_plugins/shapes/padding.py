@@ -39,6 +39,10 @@ class Pad(tl.Layer):
         if len(numbers) != 2 * len(chosen):
             raise tl.UsageError(f"expects two pads for each of axes {chosen}, but got {numbers}.")
         amounts = {axis: (numbers[at], numbers[at + len(chosen)]) for at, axis in enumerate(chosen)}
+        for axis, (before, after) in amounts.items() if self.mode == "constant" else ():
+            # What is removed beyond the input comes out of the other end's padding.
+            if (excess := x.shape[axis] + min(before, after)) < 0 < max(before, after) + excess:
+                amounts[axis] = (-x.shape[axis], max(before, after) + excess)
         return [amounts.get(axis, (0, 0)) for axis in range(x.ndim)]
 
     def output(

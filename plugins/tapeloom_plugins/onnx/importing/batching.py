@@ -41,12 +41,11 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
             return _Resizing(graph, axes, single, dtype).graph
         except (_UnprovenError, tl.UsageError):
             continue
-    lead = graph.inputs[0]
-    if not runnable or runnable[0][0][lead.name] != 0:
+    if not runnable:
         return graph
-    axes, single = runnable[0]
-    if lead.shape[0] != 1:  # The exporter vouches for a free axis.
-        return attrs.evolve(graph, inputs=_renamed(graph, axes))
+    lead, (axes, single) = graph.inputs[0], runnable[0]
+    if lead.shape[axes[lead.name]] != 1:  # The exporter vouches for a free first axis.
+        return graph if axes[lead.name] else attrs.evolve(graph, inputs=_renamed(graph, axes))
     # A state that goes out has its batch where the state that comes in has it.
     like = {single[name].shape: axis for name, axis in axes.items()}
     shapes = {name: single[value].shape for name, value in graph.outputs.items()}
@@ -119,12 +118,14 @@ class _Resizing:
         self._varying: set[str] = set()  # No samples, but they change with the batch's size.
         for name, axis in axes.items():
             self._many[name] = single[name].with_shape(*_replaced(single[name].shape, axis, _BATCH))
-        inputs = _renamed(graph, axes)
+        inputs, lead = _renamed(graph, axes), graph.inputs[0]
+        # Where the file leaves the axis free, it already says what a batch gives.
+        rewriting = lead.shape[axes[lead.name]] == 1
         self._fixed = all(isinstance(n, int) or n == "batch" for s in inputs for n in s.shape)
         nodes = []
         for node in graph.nodes:
             if any(name in self._axes or name in self._varying for name in node.reads()):
-                node = self._rewritten(node)
+                node = self._rewritten(node) if rewriting else node
                 self._many.update(output_specs(node, self._many, dtype))
                 self._follow(node)
             nodes.append(node)

@@ -7,6 +7,7 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, take_snapshot
 from tapeloom_plugins.onnx.importing.batching import with_batch_axis
+from tapeloom_plugins.onnx.importing.fusing import fuse_gelu
 from tapeloom_plugins.onnx.importing.operator import constant_layer
 from tapeloom_plugins.onnx.importing.reading import read_proto
 from tapeloom_plugins.onnx.importing.translation import Translation
@@ -42,7 +43,7 @@ def _assemble(translation: Translation, initializers: set[str], stranded: set[st
     gaps = [tl.Input(name, ()) for name in sorted(translation.missing - made - {""})]
     inputs = (*translation.inputs, *gaps)
     sources = tuple(tl.Parameter(array.shape, name=name) for name, array in stored.items())
-    graph = Graph(inputs, sources, tuple(nodes), translation.outputs)
+    graph = Graph(inputs, sources, fuse_gelu(nodes, stored), translation.outputs)
     if not translation.problems:
         graph = attrs.evolve(graph.pruned(), inputs=inputs)
     read = {*stranded, *graph.outputs.values(), *(n for node in graph.nodes for n in node.reads())}

@@ -57,7 +57,9 @@ def _load_external(tensor: onnx.TensorProto, path: Path) -> None:
         with source.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)
-    except ValueError as error:
+    except OSError as error:
+        raise tl.FileError(f"{where}, which cannot be read: {error.strerror or error}.") from error
+    except (ValueError, RuntimeError) as error:  # The latter is a loop of links.
         raise tl.FileError(f"{where}, but the reference is damaged: {error}.") from error
     tensor.data_location = onnx.TensorProto.DEFAULT
     del tensor.external_data[:]

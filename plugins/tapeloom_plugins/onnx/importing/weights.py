@@ -37,11 +37,13 @@ def declare_parameters(
             return False
         if "weight" in found:
             return array.ndim > 0
+        if "bias" in found and array.size in array.shape:
+            return True
         if not (constants_learn or name in initializers):
             return False
         if "state" in found:
             return bool(array.any())
-        return ("bias" in found and array.ndim > 0) or ("operand" in found and array.size > 1)
+        return bool(found & {"bias", "operand"}) and array.size > 1
 
     return tuple(
         tl.Parameter(

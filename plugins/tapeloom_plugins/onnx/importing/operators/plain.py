@@ -75,10 +75,13 @@ def reduction(operator: Operator) -> Any:
 
 def arg_max(operator: Operator) -> Any:
     """ArgMax."""
-    if operator.attribute("select_last_index", 0):
-        operator.refuse("select_last_index=1")
-    layer = tl.layers.ArgMax(operator.attribute("axis", 0), bool(operator.attribute("keepdims", 1)))
-    return operator.add(layer, *operator.inputs)
+    x, axis = operator.input(0), operator.attribute("axis", 0)
+    layer = tl.layers.ArgMax(axis, bool(operator.attribute("keepdims", 1)))
+    if not operator.attribute("select_last_index", 0):
+        return operator.add(layer, x)
+    from_end = operator.add(layer, operator.add(tl.layers.Slice(axes=axis, steps=-1), x))
+    size = operator.add(tl.layers.Gather(), operator.add(tl.layers.Shape(), x), axis)
+    return operator.add(tl.layers.Subtract(), operator.add(tl.layers.Subtract(), size, 1), from_end)
 
 
 def cast(operator: Operator) -> Any:

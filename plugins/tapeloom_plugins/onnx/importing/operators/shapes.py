@@ -14,7 +14,7 @@ _REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Shape": ("Shape", {"start": 0, "end": None}),
     "Transpose": ("Transpose", {"perm": None}),
 }
-_REDUCTIONS = {"none": None, "mul": "multiply"}
+_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 
 
 def integers(operator: Operator, attribute: str, position: int) -> tuple[Any, str | None]:
@@ -87,10 +87,8 @@ def split(operator: Operator) -> Any:
 
 def pad(operator: Operator) -> Any:
     """Pad."""
-    (pads, given_pads), (axes, given_axes) = (
-        integers(operator, "pads", 1),
-        integers(operator, "", 3),
-    )
+    pads, given_pads = integers(operator, "pads", 1)
+    axes, given_axes = integers(operator, "axes", 3)
     value, given_value = operator.attribute("value", 0.0), operator.input(2)
     if (stored := operator.constant(2)) is not None and stored.dtype.kind == "f":
         value, given_value = stored.item(), None
@@ -100,6 +98,7 @@ def pad(operator: Operator) -> Any:
 
 def scatter(operator: Operator) -> Any:
     """ScatterND."""
-    reduction = operator.attribute("reduction", "none")
-    layer = tl.layers.ScatterND(_REDUCTIONS.get(reduction, reduction))
+    if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
+        operator.refuse(f"reduction={reduction!r}")
+    layer = tl.layers.ScatterND(_REDUCTIONS.get(reduction))
     return operator.add(layer, *operator.inputs)

@@ -64,4 +64,7 @@ def pool(operator: Operator) -> Any:
         operator.attribute("storage_order")  # It only concerns the indices, which are refused.
         return operator.add(tl.layers.MaxPool(**settings), *operator.inputs)
     settings["count_include_pad"] = bool(operator.attribute("count_include_pad", 0))
+    if settings["ceil_mode"] and settings["count_include_pad"] and max(settings["dilation"]) > 1:
+        # ONNX's own case counts a window's overhang, and ONNX Runtime does not.
+        operator.refuse("ceil_mode and count_include_pad together with dilations")
     return operator.add(tl.layers.AveragePool(**settings), *operator.inputs)

@@ -75,7 +75,7 @@ def create(cls: Any, settings: Mapping[str, Any]) -> Any:
     try:
         return cls(**settings)
     except TypeError as error:
-        names = ", ".join(field.name for field in attrs.fields(cls)) or "none"
+        names = ", ".join(field.alias for field in attrs.fields(cls) if field.init) or "none"
         raise UsageError(f"{error}. The settings of {cls.__name__} are: {names}.") from error
 
 

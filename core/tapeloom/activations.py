@@ -17,5 +17,8 @@ if TYPE_CHECKING:
     from tapeloom_plugins.activations.functions import SiLU as SiLU
     from tapeloom_plugins.activations.functions import Softplus as Softplus
     from tapeloom_plugins.activations.functions import Tanh as Tanh
+    from tapeloom_plugins.elementwise.activations import ELU as ELU
+    from tapeloom_plugins.elementwise.activations import HardSigmoid as HardSigmoid
+    from tapeloom_plugins.elementwise.activations import HardSwish as HardSwish
 else:
     __getattr__, __dir__ = _registry.namespace("activations")

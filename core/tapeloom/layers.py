@@ -11,9 +11,81 @@ if TYPE_CHECKING:
     from tapeloom_plugins.basic.flatten import Flatten as Flatten
     from tapeloom_plugins.basic.joining import Add as Add
     from tapeloom_plugins.basic.joining import Concatenate as Concatenate
+    from tapeloom_plugins.convolution.layers import Conv as Conv
+    from tapeloom_plugins.convolution.layers import Conv1d as Conv1d
+    from tapeloom_plugins.convolution.layers import Conv2d as Conv2d
+    from tapeloom_plugins.convolution.layers import ConvTranspose as ConvTranspose
+    from tapeloom_plugins.convolution.layers import ConvTranspose1d as ConvTranspose1d
+    from tapeloom_plugins.convolution.layers import ConvTranspose2d as ConvTranspose2d
     from tapeloom_plugins.dense.layer import Dense as Dense
+    from tapeloom_plugins.elementwise.arithmetic import Divide as Divide
+    from tapeloom_plugins.elementwise.arithmetic import Maximum as Maximum
+    from tapeloom_plugins.elementwise.arithmetic import Minimum as Minimum
+    from tapeloom_plugins.elementwise.arithmetic import Multiply as Multiply
+    from tapeloom_plugins.elementwise.arithmetic import Power as Power
+    from tapeloom_plugins.elementwise.arithmetic import Remainder as Remainder
+    from tapeloom_plugins.elementwise.arithmetic import Subtract as Subtract
+    from tapeloom_plugins.elementwise.limits import Cast as Cast
+    from tapeloom_plugins.elementwise.limits import Clip as Clip
+    from tapeloom_plugins.elementwise.limits import PReLU as PReLU
+    from tapeloom_plugins.elementwise.logic import And as And
+    from tapeloom_plugins.elementwise.logic import Equal as Equal
+    from tapeloom_plugins.elementwise.logic import Greater as Greater
+    from tapeloom_plugins.elementwise.logic import GreaterOrEqual as GreaterOrEqual
+    from tapeloom_plugins.elementwise.logic import IsNaN as IsNaN
+    from tapeloom_plugins.elementwise.logic import Less as Less
+    from tapeloom_plugins.elementwise.logic import LessOrEqual as LessOrEqual
+    from tapeloom_plugins.elementwise.logic import Not as Not
+    from tapeloom_plugins.elementwise.logic import Or as Or
+    from tapeloom_plugins.elementwise.logic import Where as Where
+    from tapeloom_plugins.elementwise.matmul import MatMul as MatMul
+    from tapeloom_plugins.elementwise.unary import Abs as Abs
+    from tapeloom_plugins.elementwise.unary import Ceil as Ceil
+    from tapeloom_plugins.elementwise.unary import Cos as Cos
+    from tapeloom_plugins.elementwise.unary import Erf as Erf
+    from tapeloom_plugins.elementwise.unary import Exp as Exp
+    from tapeloom_plugins.elementwise.unary import Floor as Floor
+    from tapeloom_plugins.elementwise.unary import Log as Log
+    from tapeloom_plugins.elementwise.unary import Negate as Negate
+    from tapeloom_plugins.elementwise.unary import Reciprocal as Reciprocal
+    from tapeloom_plugins.elementwise.unary import Sin as Sin
+    from tapeloom_plugins.elementwise.unary import Sqrt as Sqrt
+    from tapeloom_plugins.finetune.layers import RepeatRows as RepeatRows
+    from tapeloom_plugins.finetune.layers import SumOfSquares as SumOfSquares
+    from tapeloom_plugins.normalization.batch_norm import BatchNorm as BatchNorm
+    from tapeloom_plugins.normalization.layer_norm import LayerNorm as LayerNorm
+    from tapeloom_plugins.normalization.softmax import LogSoftmax as LogSoftmax
+    from tapeloom_plugins.normalization.softmax import Softmax as Softmax
+    from tapeloom_plugins.pooling.layers import AveragePool as AveragePool
+    from tapeloom_plugins.pooling.layers import AveragePool1d as AveragePool1d
+    from tapeloom_plugins.pooling.layers import AveragePool2d as AveragePool2d
+    from tapeloom_plugins.pooling.layers import GlobalAveragePool as GlobalAveragePool
+    from tapeloom_plugins.pooling.layers import MaxPool as MaxPool
+    from tapeloom_plugins.pooling.layers import MaxPool1d as MaxPool1d
+    from tapeloom_plugins.pooling.layers import MaxPool2d as MaxPool2d
+    from tapeloom_plugins.recur.cell import RecurCell as RecurCell
+    from tapeloom_plugins.recur.cell import RecurClockwork as RecurClockwork
     from tapeloom_plugins.recurrent.gru import GRU as GRU
     from tapeloom_plugins.recurrent.lstm import LSTM as LSTM
     from tapeloom_plugins.recurrent.rnn import RNN as RNN
+    from tapeloom_plugins.reductions.layers import ArgMax as ArgMax
+    from tapeloom_plugins.reductions.layers import ReduceMax as ReduceMax
+    from tapeloom_plugins.reductions.layers import ReduceMean as ReduceMean
+    from tapeloom_plugins.reductions.layers import ReduceMin as ReduceMin
+    from tapeloom_plugins.reductions.layers import ReduceSum as ReduceSum
+    from tapeloom_plugins.shapes.arranging import Expand as Expand
+    from tapeloom_plugins.shapes.arranging import Identity as Identity
+    from tapeloom_plugins.shapes.arranging import Reshape as Reshape
+    from tapeloom_plugins.shapes.arranging import Squeeze as Squeeze
+    from tapeloom_plugins.shapes.arranging import Transpose as Transpose
+    from tapeloom_plugins.shapes.arranging import Unsqueeze as Unsqueeze
+    from tapeloom_plugins.shapes.cutting import Slice as Slice
+    from tapeloom_plugins.shapes.cutting import Split as Split
+    from tapeloom_plugins.shapes.indexing import Gather as Gather
+    from tapeloom_plugins.shapes.indexing import ScatterND as ScatterND
+    from tapeloom_plugins.shapes.padding import Pad as Pad
+    from tapeloom_plugins.shapes.sources import Constant as Constant
+    from tapeloom_plugins.shapes.sources import Range as Range
+    from tapeloom_plugins.shapes.sources import Shape as Shape
 else:
     __getattr__, __dir__ = _registry.namespace("layers")

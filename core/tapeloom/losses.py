@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 from tapeloom._registry import registry as _registry
 
 if TYPE_CHECKING:
+    from tapeloom_plugins.forecast.loss import Quantile as Quantile
     from tapeloom_plugins.losses.classification import BinaryCrossEntropy as BinaryCrossEntropy
     from tapeloom_plugins.losses.classification import CrossEntropy as CrossEntropy
     from tapeloom_plugins.losses.regression import MAE as MAE
     from tapeloom_plugins.losses.regression import MSE as MSE
     from tapeloom_plugins.losses.regression import Huber as Huber
     from tapeloom_plugins.losses.regression import Value as Value
+    from tapeloom_plugins.recur.loss import RecurCrossEntropy as RecurCrossEntropy
 else:
     __getattr__, __dir__ = _registry.namespace("losses")

@@ -8,5 +8,6 @@ if TYPE_CHECKING:
     from tapeloom_plugins.optimizers.adam import Adam as Adam
     from tapeloom_plugins.optimizers.adam import AdamW as AdamW
     from tapeloom_plugins.optimizers.sgd import SGD as SGD
+    from tapeloom_plugins.recur.adagrad import RecurAdagrad as RecurAdagrad
 else:
     __getattr__, __dir__ = _registry.namespace("optimizers")

@@ -5,6 +5,17 @@ from typing import TYPE_CHECKING
 from tapeloom._registry import registry as _registry
 
 if TYPE_CHECKING:
-    pass
+    from tapeloom_plugins.finetune.edits import inputs_to_parameters as inputs_to_parameters
+    from tapeloom_plugins.finetune.edits import replace_head as replace_head
+    from tapeloom_plugins.finetune.edits import set_input_shapes as set_input_shapes
+    from tapeloom_plugins.finetune.preparing import prepare_finetuning as prepare_finetuning
+    from tapeloom_plugins.finetune.task import finetune as finetune
+    from tapeloom_plugins.finetune.task import write_gradients as write_gradients
+    from tapeloom_plugins.forecast.forecaster import Forecaster as Forecaster
+    from tapeloom_plugins.forecast.series import Series as Series
+    from tapeloom_plugins.recur.training import recur_streams as recur_streams
+    from tapeloom_plugins.report.page import write_report as write_report
+    from tapeloom_plugins.text.model import TextModel as TextModel
+    from tapeloom_plugins.text.recipe import TextRecipe as TextRecipe
 else:
     __getattr__, __dir__ = _registry.namespace("tasks")

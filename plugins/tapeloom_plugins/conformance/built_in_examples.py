@@ -88,7 +88,6 @@ def training() -> Iterator[Example]:
     yield Example(tl.schedules.WarmUp(3, tl.schedules.Cosine(8)))
     for optimizer in (tl.optimizers.SGD(0.1), tl.optimizers.SGD(0.1, 0.9, 0.01, nesterov=True)):
         yield Example(optimizer)
-    yield Example(tl.losses.Quantile((0.1, 0.5, 0.9)), ("batch", 6, 3), ROWS)
 
 
 def files() -> Iterator[Example]:

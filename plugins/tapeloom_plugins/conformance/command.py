@@ -42,8 +42,8 @@ def _record(one: Check) -> dict[str, Any]:
 
 def _report(subject: str, results: list[dict[str, Any]]) -> None:
     failures = [result for result in results if result["error"]]
-    names = dict.fromkeys(result["check"] for result in failures or results)
-    _say(f"{'FAILED' if failures else 'ok':6} {subject}: {', '.join(names)}", 0)
+    names = ", ".join(dict.fromkeys(failure["check"] for failure in failures))
+    _say(f"FAILED {subject}: {names}" if failures else f"ok     {subject} ({len(results)})", 0)
     # One mistake fails many checks and examples, and the first says all there is to say.
     told: set[str] = set()
     for failure in failures:

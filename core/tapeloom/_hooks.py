@@ -12,7 +12,9 @@ PLUGIN_API = 1
 """A plugin that needs a later interface says so in a `TAPELOOM_API` attribute."""
 
 hookspec = pluggy.HookspecMarker("tapeloom")
+"""Declares a new hook, in the object that a plugin's `TAPELOOM_HOOKSPECS` names."""
 hookimpl = pluggy.HookimplMarker("tapeloom")
+"""Marks a plugin's function as the hook of the same name."""
 
 Named: TypeAlias = Mapping[str, Any] | None
 

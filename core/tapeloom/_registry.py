@@ -200,4 +200,6 @@ def _is_third_party(distribution: metadata.Distribution) -> bool:
 
 
 registry = Registry()
+"""The process's registry: `find(kind, name)`, `entries(kind)`, `plugins()`, `unregister(name)`."""
 register = registry.register
+"""`register(plugin, name)` adds an object with hooks. Files record `name` as its distribution."""

@@ -21,10 +21,13 @@ class _Rule:
 
 _Number = TypeVar("_Number")
 Positive: TypeAlias = Annotated[_Number, _Rule("above 0", lambda value: 0 < value < math.inf)]
+"""A setting's annotation: `Positive[int]` or `Positive[float]`, finite and above 0."""
 NonNegative: TypeAlias = Annotated[
     _Number, _Rule("of 0 or more", lambda value: 0 <= value < math.inf)
 ]
+"""A setting's annotation: `NonNegative[int]` or `NonNegative[float]`, finite and 0 or more."""
 Fraction: TypeAlias = Annotated[float, _Rule("from 0 to below 1", lambda value: 0 <= value < 1)]
+"""A setting's annotation: a float from 0 to below 1."""
 
 _UNIONS = (typing.Union, types.UnionType)
 _WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "a string"}

@@ -43,12 +43,14 @@ def _record(one: Check) -> dict[str, Any]:
 def _report(subject: str, results: list[dict[str, Any]]) -> None:
     failures = [result for result in results if result["error"]]
     names = ", ".join(dict.fromkeys(failure["check"] for failure in failures))
-    _say(f"FAILED {subject}: {names}" if failures else f"ok     {subject} ({len(results)})", 0)
+    passed = f"ok     {subject}: {len(results)} passed"
+    _say(f"FAILED {subject}: {names}" if failures else passed, 0)
     # One mistake fails many checks and examples, and the first says all there is to say.
     told: set[str] = set()
     for failure in failures:
         if told.isdisjoint({failure["check"], failure["error"]}):
-            example = f", for {failure['example']}" if failure["example"] else ""
+            name = subject.rpartition(".")[2]
+            example = f", for {name}{failure['example']}" if failure["example"] else ""
             _say(f"{failure['check']}{example}:", 7)
             _say(failure["error"], 9)
         told.update({failure["check"], failure["error"]})

@@ -14,7 +14,9 @@ OPTIMIZERS = {"SGD": {"lr": 0.1, "momentum": 0.9}, "Adam": {"lr": 0.01}}
 def test_fifty_steps_track_pytorch(kind, optimizer, dtype, tolerance, backend, torch):
     first = tl.layers.Dense(7, "relu") if kind == "MLP" else getattr(tl.layers, kind)(7)
     model = chain(SEQUENCE, first, tl.layers.Dense(4), dtype=dtype, backend=backend)
-    body = torch.nn.Linear(3, 7) if kind == "MLP" else getattr(torch.nn, kind)(3, 7, 1, True, True)
+    body = (
+        torch.nn.Linear(3, 7) if kind == "MLP" else getattr(torch.nn, kind)(3, 7, batch_first=True)
+    )
     peer = torch.nn.ModuleDict({"l0": body, "l1": torch.nn.Linear(7, 4)}).to(getattr(torch, dtype))
     theirs = {name.removesuffix("_l0"): p.detach().numpy() for name, p in peer.named_parameters()}
     for name, array in theirs.items():

@@ -48,5 +48,5 @@ class Strategy(Extension):
         return action()
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
-        """Guard collective work, so that a failure on one rank cannot leave the others waiting."""
+        """Guard collective work: an error on one rank is raised on all, so none waits."""
         return contextlib.nullcontext()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,7 +57,7 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         names = attrs.fields_dict(TrainingOptions).keys() & arguments.keys()
         team = registry.find("strategies", strategy)() if strategy else Strategy()
         options = TrainingOptions(strategy=team, **{name: arguments.pop(name) for name in names})
-        with _stopping_on_signals(options) as received, team.together():
+        with _one_voice(team), _stopping_on_signals(options) as received, team.together():
             command(options=options, **arguments)
         if received:
             options.say("Stopped. Run the same command again to carry on from the last save.")
@@ -64,6 +65,19 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
     for flag in reversed(_FLAGS):
         wrapper = flag(wrapper)
     return wrapper
+
+
+@contextlib.contextmanager
+def _one_voice(team: Strategy) -> Iterator[None]:
+    """Leave warnings and errors to rank 0, which hears of every rank's errors."""
+    if team.rank == 0:
+        yield
+        return
+    with warnings.catch_warnings(action="ignore", category=tl.TapeloomWarning):
+        try:
+            yield
+        except (tl.TapeloomError, OSError, MemoryError, click.ClickException):
+            raise click.exceptions.Exit(1) from None
 
 
 @contextlib.contextmanager

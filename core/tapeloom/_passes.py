@@ -197,7 +197,7 @@ class Runner:
             else:
                 buffer[...] = carried[name][shard]
                 if reset.any():
-                    buffer[xp.asarray(reset[shard])] = 0
+                    buffer[xp.asarray(np.flatnonzero(reset[shard]))] = 0
 
     def _advance(self, binding: Binding, arrays: Sequence[Any], steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""

@@ -27,7 +27,7 @@ class Dropout(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         factors = call.scratch["factors"]
-        call.random.random(dtype=factors.dtype, out=factors)
+        call.random.random(factors.shape, dtype=factors.dtype, out=factors)
         call.xp.greater_equal(factors, self.rate, out=factors)
         factors *= 1 / (1 - self.rate)
         call.xp.multiply(call.input, factors, out=call.output)

@@ -41,7 +41,7 @@ def as_batch(arrays: dict[str, tl.Array], graph: Graph, path: Path) -> tl.Batch:
     targets: Any = named or left.pop("target", None)
     weights, mask = left.pop("weights", None), left.pop("mask", None)
     problems = [f"It has no array for the input {name!r}." for name in names if name not in inputs]
-    # An array for an input that has become a parameter gave that its first value.
+    # An array that is named like a parameter gives it its first value.
     unused = [name for name in left if name not in {p.name for p in graph.parameters}]
     known = [*names, "target", "weights", "mask"]
     problems += [f"Nothing reads its array {name!r}. {suggest(name, known)}" for name in unused]

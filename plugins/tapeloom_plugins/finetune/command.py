@@ -82,6 +82,9 @@ def finetune(
         gradients_only = True
     arrays = read_arrays(data) if data else {}
     trainer = _trainer(source, arrays, settings, options)
+    if not trainer.progress.steps:
+        for name in arrays.keys() & trainer.model.parameters.keys():
+            trainer.model.parameters[name] = arrays[name]
     trained = [name for group in trainer.groups.values() for name in group.parameters]
     size = sum(trainer.model.parameters[name].size for name in trained)
     options.say(f"{len(trained)} parameters with {size:,} weights can learn.")
@@ -138,6 +141,7 @@ def _trainer(
                 "Only a prepared .tape, with no setting changed but --lr, needs none."
             )
         trainer = tl.load_trainer(source, strategy=options.strategy, **placement)
+        trainer.model.seed = options.seed or trainer.model.seed
         if changes:
             trainer.groups["default"].lr = settings["lr"]
         return trainer

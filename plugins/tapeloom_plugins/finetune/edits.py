@@ -161,7 +161,9 @@ def replace_head(
     elif features not in known[features].outputs:
         features = graph.outputs.get(features, known[features].outputs[0])
     body = attrs.evolve(graph, outputs={**graph.outputs, output: features}).pruned()
-    name, spec = unused_name(body, "head"), trial_specs(body, model.dtype)[features]
+    others = {key: value for key, value in body.outputs.items() if key != output}
+    name = unused_name(attrs.evolve(body, outputs=others), "head")
+    spec = trial_specs(body, model.dtype)[features]
     if spec.ndim < 2 or (spec.ndim > 2 and spec.shape[-1] == 1):
         raise tl.UsageError(
             f"A head reads (batch, ..., features), but {features!r} has shape {spec.shape}. "
@@ -182,7 +184,7 @@ def replace_head(
 
 
 def _head_input(graph: Graph) -> str:
-    """Return what the last dense product reads, if no other weight matrix comes after it."""
+    """Return what the last dense product reads, if no other matrix or branch comes after it."""
     graph = graph.pruned()
     data = {source.name for source in graph.inputs}
     for node in graph.nodes:
@@ -190,13 +192,11 @@ def _head_input(graph: Graph) -> str:
             data.update(node.outputs)
     matrices = {parameter.name for parameter in graph.parameters if len(parameter.shape) > 1}
     for node in reversed(graph.nodes):
-        if not node.inputs or node.inputs[0] not in data:
+        if not (reads := data.intersection(node.reads(without=node.layer.shape_inputs))):
             continue
-        if isinstance(node.layer, tl.layers.Dense) or (
-            isinstance(node.layer, tl.layers.MatMul) and node.inputs[1] not in data
-        ):
+        if isinstance(node.layer, tl.layers.Dense | tl.layers.MatMul) and reads == {node.inputs[0]}:
             return str(node.inputs[0])
-        if matrices.intersection(use.name for use in node.parameters.values()):
+        if len(reads) > 1 or matrices.intersection(use.name for use in node.parameters.values()):
             break
     raise tl.UsageError(
         "The model does not end in a dense layer, so it has no head to find. "

@@ -29,12 +29,12 @@ _BATCH_NORM_SUFFIXES = {
 }
 
 
-def optimizer_for(config: Mapping[str, Any]) -> tl.Optimizer:
-    """Return the optimizer, at our default rate: MNN's file has none."""
+def optimizer_for(config: Mapping[str, Any], *, summed: bool) -> tl.Optimizer:
+    """Return the optimizer. MNN's file has no rate, and a `summed` loss needs a low one for SGD."""
     if config.get("Optimizer", {}).get("type") == "ADAM":
-        # MNN divides by √(v + 1e-8) + 5e-5, which is this epsilon where v is 0.
-        return tl.optimizers.Adam(form="keras", eps=1.5e-4)  # type: ignore[no-any-return]
-    return tl.optimizers.SGD(lr=1e-5, momentum=0.9)  # type: ignore[no-any-return]
+        # MNN divides by √(v + 1e-8) + 5e-5. The inner term matters only for tiny gradients.
+        return tl.optimizers.Adam(form="keras", eps=5e-5)
+    return tl.optimizers.SGD(lr=1e-5 if summed else 1e-3, momentum=0.9)
 
 
 def translate(model: tl.Model, config: Mapping[str, Any]) -> tuple[tl.Model, tl.Plan]:

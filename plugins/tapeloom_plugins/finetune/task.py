@@ -10,6 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import atomic_write, suggest
+from tapeloom_plugins.finetune.logits import keyed_by_logits
 from tapeloom_plugins.finetune.mnn_config import read_config
 from tapeloom_plugins.finetune.preparing import PathLike, prepare_finetuning
 
@@ -96,7 +97,9 @@ def finetune(
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
 
-    scored = data if fitting.get("validation") is None else fitting["validation"]
+    data = _routed(data, trainer)
+    fitting["validation"] = _routed(fitting.get("validation"), trainer)
+    scored = data if fitting["validation"] is None else fitting["validation"]
     batch_size = fitting.get("batch_size", 32)
     before = trainer.evaluate(scored, batch_size=batch_size)
     trainer.fit(data, **fitting)
@@ -115,9 +118,9 @@ def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
     """
     if Path(path).suffix != ".npz":
         raise tl.UsageError(f"Gradients are written to an .npz file, but got {path}.")
-    if not isinstance(data, tl.Batch | tuple | list):
+    if not isinstance(batch := _routed(data, trainer), tl.Batch):
         raise tl.UsageError(f"Expected (inputs, targets) or a Batch, but got {data!r:.60}.")
-    loss, gradients = trainer.gradients(data if isinstance(data, tl.Batch) else tl.Batch(*data))
+    loss, gradients = trainer.gradients(batch)
     arrays: dict[str, Any] = {f"{name}::grad": array for name, array in gradients.items()}
 
     def write() -> None:
@@ -131,6 +134,16 @@ def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
 def is_onnx(path: PathLike | None) -> bool:
     """Whether a path is named like an ONNX file."""
     return path is not None and Path(path).suffix.lower() == ".onnx"
+
+
+def _routed(data: Any, trainer: tl.Trainer) -> Any:
+    """Return arrays as a batch whose targets, if named by output, reach the losses."""
+    if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
+        data = tl.Batch(*data)
+    if not isinstance(data, tl.Batch):
+        return data
+    graph, fields = trainer.model.graph, ("targets", "weights", "mask")
+    return attrs.evolve(data, **{k: keyed_by_logits(graph, getattr(data, k)) for k in fields})
 
 
 def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
@@ -148,7 +161,11 @@ def _rehearse(model: tl.Model, out: Path, into: PathLike | None) -> None:
         raise tl.UsageError(f"{out} is the original, which is never changed. Name another file.")
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder:
-            _save(model, Path(folder, out.name), into)
+            trial = Path(folder, out.name)
+            try:
+                _save(model, trial, into)
+            except tl.TapeloomError as error:
+                raise type(error)(str(error).replace(str(trial), str(out))) from error
     except OSError as error:
         raise tl.FileError(f"Cannot write {out}: {error.strerror or error}.") from error
 

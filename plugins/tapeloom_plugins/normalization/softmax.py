@@ -49,7 +49,12 @@ class LogSoftmax(tl.Layer):
         largest = call.input.max(axis=self.axis, keepdims=True)
         xp.subtract(call.input, largest, out=y)
         xp.exp(y, out=y)
-        logarithm = xp.log(y.sum(axis=self.axis, keepdims=True))
+        # The largest input gives a 1, beside which a sum would lose the small terms.
+        ones = y == 1
+        y -= ones
+        rest = y.sum(axis=self.axis, keepdims=True)
+        rest += ones.sum(axis=self.axis, keepdims=True) - 1
+        logarithm = xp.log1p(rest)
         xp.subtract(call.input, largest, out=y)
         y -= logarithm
 

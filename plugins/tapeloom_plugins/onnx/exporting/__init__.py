@@ -2,5 +2,6 @@
 
 from tapeloom_plugins.onnx.exporting.model import export_model
 from tapeloom_plugins.onnx.exporting.weights import write_back
+from tapeloom_plugins.onnx.exporting.writing import Export
 
-__all__ = ["export_model", "write_back"]
+__all__ = ["Export", "export_model", "write_back"]

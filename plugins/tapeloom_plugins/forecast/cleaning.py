@@ -167,7 +167,7 @@ def _place(
     slots = np.concatenate([[0], np.cumsum(np.minimum(steps, longest))]).astype("int64")
     last = np.append(steps > 0, True)
     notes.add(f"{label} repeats in", later[steps == 0], "the last row of each time is used")
-    if (uneven & (steps == 0)).sum() > len(steps) / 2:
+    if ((spans > 0) & (steps == 0)).sum() > len(steps) / 2:
         raise tl.UsageError(f"{label} has shorter steps than the model's, which are {clock}.")
     conflicts = later[(steps == 0) & (np.abs(np.diff(series.values[order])) > 0)]
     if len(conflicts) > max(3, len(order) / 3):

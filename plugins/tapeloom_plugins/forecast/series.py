@@ -35,8 +35,8 @@ def _values(given: Any) -> tl.Array:
 def _times(given: Any) -> tl.Array | None:
     if given is None:
         return None
-    # `values` gives the times of a pandas column in UTC, if they have a zone.
-    times = np.asarray(getattr(given, "values", given))
+    zoned = hasattr(getattr(given, "dtype", None), "tz")  # pandas then gives them in UTC.
+    times = np.asarray(given, "datetime64[us]" if zoned else None)
     try:
         return times.astype("float64" if times.dtype.kind in "iuf" else "datetime64[us]")
     except (TypeError, ValueError) as error:

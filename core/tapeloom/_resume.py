@@ -79,7 +79,7 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
         if "provider" in saved and saved.get("name") != given.get("name"):
             return differences(saved.get("name"), given.get("name"), path)
         inner = {
-            key: path if key == "settings" else f"{path}.{key}".lstrip(".")
+            key: path if key in ("layer", "settings") else f"{path}.{key}".lstrip(".")
             for key in {**saved, **given}
         }
         return [
@@ -126,21 +126,19 @@ def restore(trainer: "Trainer", snapshot: Snapshot, allow_changes: bool) -> None
     with well_formed():
         saved = snapshot["trainer"]
         # Rebuilding fills in settings that were added, with defaults, since the save.
-        graph = {
-            "graph": describe_graph(rebuild_graph(snapshot["graph"])),
-            "dtype": snapshot["dtype"],
-        }
+        graph = describe_graph(rebuild_graph(snapshot["graph"])) | {"dtype": snapshot["dtype"]}
         settings = describe(rebuild(saved["settings"])) | {"seed": snapshot["seed"]}
         groups = {k: checked("A group", rebuild(g), Optimizer) for k, g in saved["groups"].items()}
         progress = _progress(saved["progress"])
         count = checked("optimizer_count", saved["optimizer_count"], NonNegative[int])
         # A run that another program trained has recorded none.
-        recorded = dict(saved["environment"])
-        environment = differences(recorded, _environment(trainer)) if recorded else []
+        present = _environment(trainer)
+        environment = differences(present | saved["environment"], present)
         metadata = copy.deepcopy(dict(snapshot["metadata"]))
-    if found := differences(
-        graph, {"graph": describe_graph(model.graph), "dtype": model.dtype.name}
-    ):
+    own = describe_graph(model.graph) | {"dtype": model.dtype.name}
+    # Parameters' shapes follow from the layers' settings, and would only bury the cause.
+    causes = differences(graph | {"parameters": {}}, own | {"parameters": {}}, "graph")
+    if found := causes or differences(graph, own, "graph"):
         raise refuse(found, "take its weights with tapeloom.load_weights(partial=True)")
     changed = differences(settings, _settings(trainer) | {"seed": model.seed})
     if trainer.fitting is not None and progress.data is not None:

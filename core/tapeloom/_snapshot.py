@@ -18,7 +18,7 @@ from tapeloom._layer import Layer
 from tapeloom._model import Model
 from tapeloom._settings import NonNegative, checked
 from tapeloom._symbolic import Input, Parameter
-from tapeloom._upgrade import SNAPSHOT_VERSION, Snapshot, upgrade, well_formed
+from tapeloom._upgrade import SNAPSHOT_VERSION, Snapshot, upgrade_model, well_formed
 
 
 def describe_graph(graph: Graph) -> dict[str, Any]:
@@ -128,7 +128,7 @@ def model_from_snapshot(
     """Build a model with the weights meant for use, or the `live` ones."""
     if "graph" not in snapshot:
         raise FileError("This holds weights but no graph. Build the model, and use load_weights.")
-    snapshot = upgrade(snapshot)
+    snapshot = upgrade_model(snapshot)
     with well_formed():
         graph = rebuild_graph(snapshot["graph"])
         weights = snapshot["parameters"] if live else weights_for_use(snapshot)

@@ -14,13 +14,20 @@ from tapeloom._plan import Plan
 from tapeloom._registry import registry
 from tapeloom._resume import trainer_snapshot
 from tapeloom._serializer import reader_for, writer_for
+from tapeloom._settings import checked
 from tapeloom._snapshot import check_arrays, model_from_snapshot, model_snapshot, weights_for_use
 from tapeloom._strategy import Strategy
 from tapeloom._stream import Stream
 from tapeloom._trainer import Trainer
-from tapeloom._upgrade import Snapshot, upgrade, well_formed
+from tapeloom._upgrade import Snapshot, upgrade, upgrade_model, well_formed
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise UsageError(f"Expected the path of a file or run folder, but got {path!r:.80}.")
+    return Path(path)
 
 
 def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
@@ -43,13 +50,13 @@ def write_snapshot(
     **options: Any,
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
-    writer_for(Path(path), format, options).save(snapshot, Path(path), backup=backup)
+    writer_for(path := _as_path(path), format, options).save(snapshot, path, backup=backup)
 
 
 def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
     """Return the snapshot in a file or run folder, as it was stored."""
     try:
-        return reader_for(path, format, **options).read(Path(path))
+        return reader_for(path := _as_path(path), format, **options).read(path)
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
 
@@ -62,8 +69,7 @@ def save(
     With `backup`, a file that is replaced stays as `path` plus `.bak`. If `path` is a trainer's
     run folder, it gains a checkpoint.
     """
-    strategy = subject.strategy if isinstance(subject, Trainer) else Strategy()
-    strategy.lead(lambda: write_snapshot(take_snapshot(subject), path, backup=backup, **options))
+    write_snapshot(take_snapshot(subject), path, backup=backup, **options)
 
 
 def load(
@@ -130,13 +136,13 @@ def load_weights(
     model: Model, path: PathLike, *, partial: bool = False, **options: Any
 ) -> WeightReport:
     """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
-    snapshot = upgrade(read_snapshot(path, **options))
+    own = checked("The model to load weights into", model, Model).parameters
+    snapshot = upgrade_model(read_snapshot(path, **options))
     with well_formed():
         weights: Mapping[str, Any] = weights_for_use(snapshot)
         check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
     if "graph" not in snapshot:
         weights = reader_for(path, **options).weights_for(model, weights)
-    own = model.parameters
     shapes = {name: array.shape for name, array in weights.items()}
     report = WeightReport(
         tuple(name for name in own if shapes.get(name) == own[name].shape),

@@ -31,6 +31,15 @@ def well_formed() -> Iterator[None]:
 
 def upgrade(snapshot: Snapshot) -> Snapshot:
     """Return a snapshot with its layout, layers and optimizer at today's versions."""
+    snapshot = upgrade_model(snapshot)
+    if "trainer" in snapshot:
+        with well_formed():
+            _upgrade_optimizer(snapshot, snapshot["trainer"]["settings"])
+    return snapshot
+
+
+def upgrade_model(snapshot: Snapshot) -> Snapshot:
+    """Upgrade all but the optimizer, whose plugin a model that only predicts can do without."""
     with well_formed():
         snapshot = migrate(
             "snapshot", _copy_containers(snapshot), snapshot["version"], SNAPSHOT_VERSION
@@ -41,8 +50,6 @@ def upgrade(snapshot: Snapshot) -> Snapshot:
             cls = saved_class(node["layer"])
             if node["layer"]["version"] != cls.schema_version:
                 _upgrade_node(snapshot, node, cls, stored)
-        if "trainer" in snapshot:
-            _upgrade_optimizer(snapshot, snapshot["trainer"]["settings"])
     return snapshot
 
 
@@ -67,7 +74,9 @@ def _upgrade_optimizer(snapshot: Snapshot, settings: dict[str, Any]) -> None:
         migrated = upgrade_component(cls, merged, state, "optimizer")[0]
         groups[name] = {k: v for k, v in migrated.items() if k in own or v != base.get(k)}
         groups[name]["parameters"] = group["parameters"]
-    saved["settings"], saved["version"] = base, cls.schema_version
+    for each in (saved, *snapshot["trainer"]["groups"].values()):
+        each["settings"] = upgrade_component(cls, each, state, "optimizer")[0]
+        each["version"] = cls.schema_version
 
 
 def _upgrade_node(
@@ -105,15 +114,16 @@ def _upgrade_node(
             for role, array in upgrade_component(cls, saved, arrays, holds)[1].items():
                 if role not in sources or sources[role] in held:
                     table[after[role]["name"]] = _as_used(array, after[role])
-    for role, use in before.items():
-        del node["parameters"][role]
-        if use["name"] not in snapshot["parameters"]:
-            declared.pop(use["name"], None)
     for role, use in after.items():
         fresh = {"trainable": True, "statistic": False}
         entry = flags[before[sources[role]]["name"]] if role in sources else fresh
         declared[use["name"]] = entry | {"shape": list(snapshot["parameters"][use["name"]].shape)}
-    node["parameters"] |= after
+    # A renamed parameter keeps its place, because the order decides how sums over all are rounded.
+    renamed = {before[old]["name"]: after[role]["name"] for role, old in sources.items()}
+    order = [name if name in snapshot["parameters"] else renamed.get(name) for name in declared]
+    snapshot["graph"]["parameters"] = {name: declared[name] for name in order if name is not None}
+    computed = {role: use for role, use in node["parameters"].items() if role not in before}
+    node["parameters"] = computed | after
     saved["settings"], saved["version"] = settings, cls.schema_version
 
 

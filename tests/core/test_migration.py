@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import normal
+from support import chain, normal
 from support.checkpoints import DATA, small_fit, small_trainer, state
 from tapeloom_plugins.file_commands.convert import convert
 from tapeloom_plugins.tape_format import layout
@@ -113,19 +113,43 @@ def test_an_optimizers_settings_state_and_groups_follow_its_chain(tmp_path, regi
                 update.parameter -= update.lr * update.state[slot]
 
         fields = {setting: attrs.field(type=float, default=1.0)}
-        cls = attrs.make_class("Drift", fields, (Base,), frozen=True)
+        cls = attrs.make_class("Drift", fields, (Base,), frozen=True, slots=True)
         return cls, lambda: small_trainer(cls(), plan=tl.Plan(groups={"l1": {setting: 0.25}}))
 
     def rename(data):
         data["settings"]["share"] = data["settings"].pop("mu")
-        if data["arrays"]:
-            data["arrays"]["total"] = data["arrays"].pop("s")
+        data["arrays"]["total"] = data["arrays"].pop("s")
 
     (old, make_old), (new, make_new) = version(1, "mu", "s"), version(2, "share", "total")
     register(optimizers={"Drift": old})
     small_fit(make_old(), tmp_path, 4)
     register(optimizers={"Drift": new}, migrators={"rename": tl.Migrator(new, 1, rename)})
     assert state(small_fit(make_new(), tmp_path, 8)) == state(small_fit(make_new(), None, 8))
+
+
+def test_convert_upgrades_components_inside_others(tmp_path, register):
+    def version(number, setting):
+        class Base(tl.Activation):
+            schema_version = number
+
+            def forward(self, xp, x):
+                return getattr(self, setting) * x
+
+            def slope(self, xp, x, y):
+                return xp.full_like(x, getattr(self, setting))
+
+        fields = {setting: attrs.field(type=float)}
+        return attrs.make_class("Gain", fields, (Base,), frozen=True)
+
+    old, new = version(1, "factor"), version(2, "gain")
+    register(activations={"Gain": old})
+    model = chain(("batch", 3), tl.layers.Dense(2, old(3.0)), backend="numpy")
+    tl.save(tl.Trainer(model, "mse"), tmp_path / "a.tape")
+    register(activations={"Gain": new}, migrators={"a": tl.Migrator(new, 1, rename_setting)})
+    convert.callback(tmp_path / "a.tape", tmp_path / "b.tape", None, False, {})
+    register(activations={"Gain": new})
+    loaded = tl.load_trainer(tmp_path / "b.tape", backend="numpy").model
+    np.testing.assert_array_equal(loaded.predict(DATA[0]), model.predict(DATA[0]))
 
 
 def test_a_later_format_would_read_this_one_through_its_chain(tmp_path, register, monkeypatch):

@@ -7,8 +7,10 @@ import click
 
 import tapeloom as tl
 from tapeloom.extend import (
+    describe,
     model_from_snapshot,
     read_snapshot,
+    rebuild,
     take_snapshot,
     upgrade,
     write_snapshot,
@@ -38,11 +40,12 @@ def convert(
     for original in [*originals, *filter(None, [into])]:
         if target.exists() and original.exists() and target.samefile(original):
             raise tl.UsageError(f"That would overwrite {original}. Give the target another name.")
-    snapshot = upgrade(read_snapshot(source, **reading))
+    snapshot = read_snapshot(source, **reading)
     snapshot.pop("run", None)
     if "graph" in snapshot:
-        model = model_from_snapshot(snapshot, backend="numpy")  # So that what is written loads.
-        snapshot = take_snapshot(model) if model_only else snapshot
+        # Building the model shows that it loads, and upgrades components inside layers too.
+        model = take_snapshot(model_from_snapshot(snapshot, backend="numpy"))
+        snapshot = model if model_only else _upgraded(snapshot) | {"graph": model["graph"]}
     elif not target.name.lower().endswith((".tape", ".npz", ".safetensors")):
         raise tl.UsageError(
             f"{source} holds weights but no graph. Build the model, use tapeloom.load_weights, "
@@ -51,3 +54,16 @@ def convert(
     options: dict[str, Any] = {} if into is None else {"into": str(into)}
     write_snapshot(snapshot, target, **options)
     click.echo(f"Wrote {target}.", err=True)
+
+
+def _upgraded(snapshot: tl.Snapshot) -> tl.Snapshot:
+    """Upgrade a snapshot, and with it a trainer's loss, schedule and metrics."""
+    try:
+        snapshot = upgrade(snapshot)
+        if trainer := snapshot.get("trainer"):
+            trainer["settings"] = describe(rebuild(trainer["settings"]))
+    except tl.PluginError as error:
+        raise tl.PluginError(f"{error} Or pass --model-only, which does not need it.") from error
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise tl.FileError(f"The saved training state is not valid: {error!r:.300}.") from error
+    return snapshot

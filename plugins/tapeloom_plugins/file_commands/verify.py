@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 import tapeloom as tl
-from tapeloom.extend import model_from_snapshot, read_snapshot
+from tapeloom.extend import model_from_snapshot, read_snapshot, reader_for
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.runs.versions import version_path, versions
+from tapeloom_plugins.tape_format.serializer import TapeFile
 
 
 @click.command()
@@ -33,9 +34,11 @@ def verify(model: Path, as_json: bool) -> None:
 
 
 def _check(path: Path) -> dict[str, Any]:
-    result = {"path": str(path), "sound": True, "message": f"{path} is OK."}
+    result: dict[str, Any] = {"path": str(path), "sound": True, "message": f"{path} is OK."}
     try:
         snapshot = read_snapshot(path)
+        if not isinstance(reader_for(path), TapeFile):
+            result["message"] += " Only a .tape file is checked byte for byte."
         try:
             _build(snapshot, path)
         except tl.PluginError as error:

@@ -56,6 +56,8 @@ class Writer:
         self._damaged: set[int] = set()
         self._records: int | None = None
         with _using(folder):
+            if folder.is_file():
+                raise tl.FileError(f"{folder} is a file, but a run needs a folder to save in.")
             new = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
             for path in new:

@@ -9,6 +9,7 @@ import tapeloom as tl
 from support import run_command
 from support.checkpoints import (
     DATA,
+    exactly,
     flip,
     put_together,
     small_fit,
@@ -16,6 +17,7 @@ from support.checkpoints import (
     state,
     take_apart,
 )
+from tapeloom.extend import read_snapshot
 from tapeloom_plugins.command_line.program import program
 
 
@@ -94,8 +96,14 @@ def test_convert_goes_through_the_formats(run, tmp_path):
     assert state(tl.load_trainer(whole, backend="numpy")) == state(
         tl.load_trainer(run, backend="numpy")
     )
-    assert state(tl.load(back, backend="numpy")) == state(tl.load(run, backend="numpy"))
-    assert lean.stat().st_size == back.stat().st_size < whole.stat().st_size
+    for path in (back, lean):
+        assert exactly(read_snapshot(path)) == state(tl.load(run, backend="numpy"))
+
+
+def test_verify_promises_less_of_other_formats(run, tmp_path):
+    invoke("convert", run, tmp_path / "a.npz")
+    assert "Only a .tape file" in invoke("verify", tmp_path / "a.npz").stdout
+    assert "Only a .tape file" not in invoke("verify", run).stdout
 
 
 def test_convert_never_changes_its_source(run, tmp_path):

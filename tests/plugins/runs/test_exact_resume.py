@@ -73,7 +73,7 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "options", "named"),
     [
-        ({"units": 5}, {}, "units was 4 and is now 5"),
+        ({"units": 5}, {}, r"saved: graph.nodes.l0.units was 4 and is now 5\. To"),
         ({"seed": 1}, {}, "seed was 0 and is now 1"),
         ({"optimizer": tl.optimizers.Adam(lr=0.5)}, {}, "optimizer.lr was 0.001 and is now 0.5"),
         ({"optimizer": "sgd"}, {}, "optimizer was 'Adam' and is now 'SGD'"),

@@ -13,11 +13,21 @@ import time
 import warnings
 
 import pytest
+from click.testing import CliRunner
 
 import tapeloom as tl
-from support import PROGRAM, run_command
-from support.checkpoints import DATA, rich_fit, rich_trainer, small_fit, small_trainer, state
+from support import PROGRAM
+from support.checkpoints import (
+    DATA,
+    exactly,
+    rich_fit,
+    rich_trainer,
+    small_fit,
+    small_trainer,
+    state,
+)
 from tapeloom.extend import read_snapshot
+from tapeloom_plugins.command_line.program import program
 from tapeloom_plugins.runs.versions import versions
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and permissions")
@@ -144,6 +154,56 @@ def test_permissions_are_the_usual_ones_and_links_are_followed(tmp_path):
         tl.save(model, tmp_path / "pipe.tape")
 
 
+def refusing(code):
+    def call(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@posix_only
+def test_a_file_system_without_modes_locks_or_folder_syncs(tmp_path, monkeypatch):
+    def sync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            refusing(errno.EINVAL)()
+
+    monkeypatch.setattr(os, "fsync", sync_files_only)
+    monkeypatch.setattr(os, "chmod", refusing(errno.EPERM))
+    monkeypatch.setattr("fcntl.flock", refusing(errno.ENOLCK))
+    for total in (2, 4):
+        with pytest.warns(tl.TapeloomWarning, match="has no locks"):
+            trainer = small_fit(small_trainer(), tmp_path, total)
+    assert state(tl.load_trainer(tmp_path, backend="numpy")) == state(trainer)
+
+
+@posix_only
+def test_macos_is_asked_to_flush_the_drive_and_may_decline(tmp_path, monkeypatch):
+    model, asked = small_trainer().model, []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, request: asked.append(request))
+    tl.save(model, tmp_path / "a.tape")
+    assert asked == [51, 51]
+    monkeypatch.setattr("fcntl.fcntl", refusing(errno.ENOTSUP))
+    tl.save(model, tmp_path / "b.tape")
+    monkeypatch.setattr("fcntl.fcntl", refusing(errno.EIO))
+    with pytest.raises(tl.FileError, match=os.strerror(errno.EIO)):
+        tl.save(model, tmp_path / "c.tape")
+    assert sorted(os.listdir(tmp_path)) == ["a.tape", "b.tape"]
+
+
+def test_ctrl_c_in_the_middle_of_a_save_leaves_the_old_file_alone(tmp_path, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    tl.save(small_trainer(), tmp_path / "a.tape")
+    before = (tmp_path / "a.tape").read_bytes()
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tl.save(small_trainer(seed=1), tmp_path / "a.tape")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
 TRAIN = """
 import sys
 import tapeloom as tl
@@ -184,9 +244,9 @@ def test_a_process_killed_at_random_moments_loses_nothing(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_makes_a_command_finish_its_step_and_save(tmp_path, number):
     (text := tmp_path / "a.txt").write_text("the quick brown fox jumps over the lazy dog. " * 200)
-    command = ["text", "train", text, "--run", tmp_path / "run", "--backend", "numpy"]
-    command += ["--save-every", "1000000"]
-    endless = [*PROGRAM, *map(str, command), "--max-steps", "1000000"]
+    command = ["text", "train", text, "--backend", "numpy", "--threads", "1", "--units", "16"]
+    command += ["--save-every", "1000000", "--run"]
+    endless = [*PROGRAM, *map(str, command), tmp_path / "run", "--max-steps", "1000000"]
     with subprocess.Popen(endless, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         try:
             while not (tmp_path / "run" / "history.jsonl").exists():
@@ -198,5 +258,10 @@ def test_a_signal_makes_a_command_finish_its_step_and_save(tmp_path, number):
         finally:
             process.kill()
     stopped = read_snapshot(tmp_path / "run")["trainer"]["progress"]["steps"]
-    run_command(*command, "--max-steps", stopped + 1)
-    assert read_snapshot(tmp_path / "run")["trainer"]["progress"]["steps"] == stopped + 1
+    ends = []
+    for folder in (tmp_path / "run", tmp_path / "unbroken"):
+        arguments = [*map(str, [*command, folder, "--max-steps", stopped + 1])]
+        assert CliRunner().invoke(program, arguments, catch_exceptions=False).exit_code == 0
+        snapshot = read_snapshot(folder)
+        ends.append(exactly([snapshot[key] for key in ("parameters", "optimizer", "carried")]))
+    assert ends[0] == ends[1]

@@ -72,6 +72,20 @@ def test_asking_for_what_is_not_there(tmp_path):
         tl.load(tmp_path, version="newest")
 
 
+def test_arguments_of_the_wrong_kind(tmp_path):
+    trainer, path = small_trainer(), tmp_path / "a.tape"
+    tl.save(trainer, path)
+    for wrong in (None, "", "a\0.tape", b"a.tape"):
+        with pytest.raises(tl.UsageError, match="Expected the path"):
+            tl.load(wrong)
+        with pytest.raises(tl.UsageError, match="Expected the path"):
+            tl.save(trainer, wrong)
+    with pytest.raises(tl.UsageError, match="The model to load weights into"):
+        tl.load_weights(trainer, path)
+    with pytest.raises(tl.FileError, match="is a file, but a run needs a folder"):
+        small_fit(trainer, path, 3)
+
+
 def test_strays_are_ignored_and_never_deleted(tmp_path):
     strays = ["notes.txt", "v1.tape", "v0000009.tape", "v000001.tape.bak", "vx.tape", ".mine.tmp"]
     for name in strays:

@@ -1,35 +1,69 @@
 """CRC-32 over large buffers, on several cores: zlib releases the interpreter's lock."""
 
+import collections
+import contextlib
 import functools
 import os
+import threading
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
-PIECE_BYTES = 2**23
+PIECE_BYTES = 2**22
 _POLYNOMIAL = 0xEDB88320
 _ONE = 1 << 31  # CRC-32 keeps the coefficient of x⁰ in the top bit.
 
 
-def checksums(buffers: Sequence[Any]) -> list[int]:
-    """Return the CRC-32 of each flat array of bytes."""
-    workers = min(4, os.cpu_count() or 1, sum(map(len, buffers)) // PIECE_BYTES)
-    if workers < 2:
-        return [zlib.crc32(buffer) for buffer in buffers]
-    pieces = [
-        (number, start, buffer[start : start + PIECE_BYTES])
-        for number, buffer in enumerate(buffers)
-        for start in range(0, len(buffer), PIECE_BYTES)
-    ]
-    results = [0] * len(buffers)
-    with ThreadPoolExecutor(workers) as pool:
-        sums = pool.map(zlib.crc32, (piece for *_, piece in pieces))
-        for (number, start, piece), checksum in zip(pieces, sums, strict=True):
-            # crc(a + b) = crc(a) · x^(bits in b) + crc(b), modulo the polynomial.
-            earlier = _multiply(results[number], _power(8 * len(piece))) if start else 0
-            results[number] = earlier ^ checksum
-    return results
+class Checksums:
+    """The CRC-32 of each flat array of bytes. Spare cores work on them inside a `with` block."""
+
+    def __init__(self, buffers: Sequence[Any]) -> None:
+        self._buffers = buffers
+        self._waiting = collections.deque(
+            (number, start)
+            for number, buffer in enumerate(buffers)
+            for start in range(0, len(buffer), PIECE_BYTES)
+        )
+        self._sums: dict[tuple[int, int], int] = {}
+        self._helpers: list[threading.Thread] = []
+
+    def __enter__(self) -> Self:
+        pieces = sum(map(len, self._buffers)) // PIECE_BYTES
+        # No thread may be had at exit, which is just when a program may want to save.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(4, os.cpu_count() or 1, pieces) - 1):
+                (helper := threading.Thread(target=self._work)).start()
+                self._helpers.append(helper)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.clear()
+        self._join()
+
+    def result(self) -> list[int]:
+        """Help with what is left, and return the checksums."""
+        self._work()
+        self._join()
+        results = []
+        for number, buffer in enumerate(self._buffers):
+            checksum = self._sums[number, 0] if len(buffer) else 0
+            for start in range(PIECE_BYTES, len(buffer), PIECE_BYTES):
+                # crc(a + b) = crc(a) · x^(bits in b) + crc(b), modulo the polynomial.
+                bits = 8 * min(PIECE_BYTES, len(buffer) - start)
+                checksum = _multiply(checksum, _power(bits)) ^ self._sums[number, start]
+            results.append(checksum)
+        return results
+
+    def _work(self) -> None:
+        with contextlib.suppress(IndexError):  # Nothing is waiting.
+            while True:
+                number, start = self._waiting.popleft()
+                piece = self._buffers[number][start : start + PIECE_BYTES]
+                self._sums[number, start] = zlib.crc32(piece)
+
+    def _join(self) -> None:
+        for helper in self._helpers:
+            helper.join()
 
 
 def _multiply(left: int, right: int) -> int:

@@ -16,11 +16,12 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import migrate
 from tapeloom_plugins.tape_format import layout, limits
-from tapeloom_plugins.tape_format.checksums import checksums
+from tapeloom_plugins.tape_format.checksums import Checksums
 from tapeloom_plugins.tape_format.errors import damage
 from tapeloom_plugins.tape_format.values import Place, decode, from_bytes, spell, stored_dtype
 
 MAPPED_BYTES = 2**24
+_VIEWED_BYTES = 2**14
 _MADV_POPULATE_READ = 22
 
 
@@ -164,13 +165,15 @@ class _Body:
                 f"the padding or bin header of the tensor {spell(place)} is wrong"
             )
         parts = [self.contents[start:stop] for _, start, stop in bins]
-        data = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        # A small array, such as a setting, may be kept for long, and a view would keep the file.
+        data = parts[0] if len(parts) == 1 and size >= _VIEWED_BYTES else np.concatenate(parts)
         self._fetched.append((place, dtype, data, description["crc32"]))
         return np.ndarray(shape, dtype, data)
 
     def faults(self) -> list[str]:
         """Name each damaged tensor."""
-        found = checksums([data for _, _, data, _ in self._fetched])
+        with Checksums([data for _, _, data, _ in self._fetched]) as checksums:
+            found = checksums.result()
         return self._bad_leads + [
             f"the tensor {spell(place)} does not match its checksum"
             for (place, *_, stored), checksum in zip(self._fetched, found, strict=True)

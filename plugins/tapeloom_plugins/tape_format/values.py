@@ -61,8 +61,9 @@ def encode(value: Any, store: Callable[[Any, np.dtype[Any]], Any], place: Place 
     if isinstance(value, bytes):
         return bytes(value)
     if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
-        name = value.dtype.newbyteorder("<").str
-        dtype = stored_dtype(name if name[1] not in "OV" else str(value.dtype), place)
+        usual = value.dtype.kind in "biufcSUMm"
+        name = value.dtype.newbyteorder("<").str if usual else str(value.dtype)
+        dtype = stored_dtype(name, place)
         if isinstance(value, np.ndarray):
             return {"$tensor": store(value, dtype)}
         return {"$scalar": [name, np.asarray(value, dtype).tobytes()]}
@@ -73,6 +74,9 @@ def encode(value: Any, store: Callable[[Any, np.dtype[Any]], Any], place: Place 
         items = [encode(item, store, (*place, at)) for at, item in enumerate(value)]
         return items if isinstance(value, list) else {"$tuple": items}
     if isinstance(value, Mapping):
+        if all(type(key) is str and key.isascii() for key in value) and not _tag(value):
+            # The usual case, and all of a long history: its keys need no call.
+            return {key: encode(item, store, (*place, key)) for key, item in value.items()}
         pairs = [
             [encode(key, store, (*place, key)), encode(item, store, (*place, key))]
             for key, item in value.items()

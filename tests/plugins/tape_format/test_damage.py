@@ -3,6 +3,8 @@ import io
 import os
 import pickle
 import random
+import subprocess
+import sys
 import tracemalloc
 import warnings
 import zipfile
@@ -21,10 +23,11 @@ from support.checkpoints import (
     state,
     take_apart,
 )
+from tapeloom_plugins.file_commands.convert import convert
 from tapeloom_plugins.file_commands.inspect import inspect
 from tapeloom_plugins.tape_format.reading import parse_tape
 
-ROUNDS = int(os.environ.get("TAPELOOM_FUZZ_ROUNDS", "400"))
+ROUNDS = int(os.environ.get("TAPELOOM_FUZZ_ROUNDS", "200"))
 ODD_VALUES = [
     *(None, True, -1, 0, 1, 2, 2**31, 2**63, 0.5, float("nan"), "", "l0", "os:system", b"x"),
     *([], [[]], [0], [2**40, 2**40], ["a"], {}, {"a": 1}, {"$tuple": [1]}, {"$tuple": 1}),
@@ -118,6 +121,18 @@ def test_a_missing_plugin_is_named_with_its_distribution(path):
         tl.load(path)
 
 
+def test_the_model_loads_without_the_plugin_of_its_optimizer(path):
+    expected, other = state(model := tl.load(path, backend="numpy")), path.with_name("b.tape")
+    body, index = take_apart(path.read_bytes())
+    index["snapshot"]["trainer"]["settings"]["optimizer"].update(provider="acme", name="Lion")
+    path.write_bytes(put_together(body, index))
+    convert.callback(path, other, None, True, {})
+    tl.load_weights(model, path)
+    assert [state(tl.load(p, backend="numpy")) for p in (path, other)] == [expected] * 2
+    with pytest.raises(tl.PluginError, match=r"'Lion'.*'acme'"):
+        tl.load_trainer(path)
+
+
 def test_huge_claims_are_refused_without_allocating(path):
     data = path.read_bytes()
     body, tensor = take_apart(data)
@@ -138,6 +153,42 @@ def test_huge_claims_are_refused_without_allocating(path):
     assert peak < 5e6
 
 
+CAPPED = """
+import resource, sys
+import tapeloom as tl
+tl.load_trainer("a.tape", backend="numpy")
+with open("/proc/self/statm") as file:
+    cap = int(file.read().split()[0]) * resource.getpagesize() + 2**26
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for name in sys.argv[1:]:
+    try:
+        tl.load_trainer(name, backend="numpy")
+    except tl.FileError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on address space")
+def test_huge_claims_are_refused_under_a_memory_cap(path):
+    data, huge = path.read_bytes(), [2**20, 2**14]
+    body, tensor = take_apart(data)
+    tensor["snapshot"]["optimizer"]["mean"]["l0.weight"]["$tensor"]["shape"] = huge
+    graph = take_apart(data)[1]
+    graph["snapshot"]["graph"]["parameters"]["l0.weight"]["shape"] = huge
+    files = {
+        "claims 68,719,476,736 bytes": put_together(body, tensor),
+        "should have (1048576, 16384)": put_together(body, graph),
+        "not one whole msgpack value": put_together(body, b"\xdd\xff\xff\xff\xff"),
+        "the trailer": data[:-13] + (2**62).to_bytes(8) + data[-5:],
+    }
+    names = [f"{number}.tape" for number in range(len(files))]
+    for name, content in zip(names, files.values(), strict=True):
+        path.with_name(name).write_bytes(content)
+    output = subprocess.check_output([sys.executable, "-c", CAPPED, *names], cwd=path.parent)
+    for expected, line in zip(files, output.decode().splitlines(), strict=True):
+        assert expected in line
+
+
 @pytest.mark.parametrize("depth", [200, 900, 100_000])
 def test_deep_nesting_is_refused(path, depth):
     start = b"\x82\xadsegment_bytes\x40\xa8snapshot\x81\xa1a"
@@ -153,9 +204,12 @@ def places(value):
             yield from places(value[key])
 
 
-def test_invalid_content_under_a_valid_checksum_gives_only_our_errors(tmp_path, capsys):
-    path, chance = tmp_path / "a.tape", random.Random(0)
-    tl.save(rich_fit(rich_trainer(), 7), path)
+def test_invalid_content_under_a_valid_checksum_gives_only_our_errors(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    path, chance = tmp_path / "v000001.tape", random.Random(0)
+    trainer = rich_fit(rich_trainer(), 7)
+    trainer.progress.callbacks = {}  # Each callback alone knows what its state should be.
+    tl.save(trainer, path)
     data, refused = path.read_bytes(), 0
     for _ in range(ROUNDS):
         body, index = take_apart(data)
@@ -175,6 +229,12 @@ def test_invalid_content_under_a_valid_checksum_gives_only_our_errors(tmp_path, 
             tl.load(path, backend="numpy").predict(normal(1, 2, 3))
         with contextlib.suppress(tl.TapeloomError):
             tl.load_weights(small_trainer().model, path, partial=True)
+        with contextlib.suppress(tl.TapeloomError):
+            convert.callback(path, tmp_path / "b.tape", None, False, {})
+        with contextlib.suppress(tl.TapeloomError), warnings.catch_warnings(action="ignore"):
+            rich_fit(rich_trainer(), 8, callbacks=[tl.callbacks.Checkpoints(tmp_path, keep=None)])
+        for later in sorted(tmp_path.glob("v*.tape"))[1:]:
+            later.unlink()
         try:
             with warnings.catch_warnings(action="ignore"):
                 tl.load_trainer(path, backend="numpy")

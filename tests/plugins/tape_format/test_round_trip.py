@@ -1,7 +1,11 @@
 import collections
 import io
+import re
+import subprocess
+import sys
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -79,7 +83,8 @@ def test_checksums_in_pieces_equal_zlib(monkeypatch):
     monkeypatch.setattr(checksums, "PIECE_BYTES", 1000)
     monkeypatch.setattr(checksums.os, "cpu_count", lambda: 4)
     buffers = [np.random.default_rng(n).bytes(n) for n in (0, 1, 999, 1000, 1001, 3000, 12345)]
-    assert checksums.checksums(buffers) == [zlib.crc32(buffer) for buffer in buffers]
+    with checksums.Checksums(buffers) as pending:
+        assert pending.result() == [zlib.crc32(buffer) for buffer in buffers]
 
 
 def test_trainer_and_stream_come_back_whole(tmp_path):
@@ -125,6 +130,7 @@ def circular():
         "\ud800",
         np.array([None]),
         np.zeros(1, "i4,f4"),
+        np.array(["a"], np.dtypes.StringDType()),
         np.ma.masked_array([1], [True]),
         {frozenset(): 1},
         nested(limits.NESTING),
@@ -176,6 +182,34 @@ def test_saving_copies_no_tensor(tmp_path):
     tracemalloc.stop()
     assert peak < (tmp_path / "a.tape").stat().st_size / 20
     assert state(tl.load(tmp_path / "a.tape", backend="numpy")) == state(model)
+
+
+SAVE_AT_EXIT = """
+import atexit
+import numpy as np
+from tapeloom.extend import read_snapshot, write_snapshot
+atexit.register(lambda: print(read_snapshot("a.tape")["a"].sum()))
+atexit.register(write_snapshot, {"a": np.ones(2**21)}, "a.tape")
+"""
+
+
+def test_a_large_file_saves_and_loads_while_the_program_exits(tmp_path):
+    command = [sys.executable, "-c", SAVE_AT_EXIT]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.stderr, float(result.stdout)) == ("", 2**21)
+
+
+def test_the_reader_on_the_formats_page_reads_everything(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "tape-format.md").read_text()
+    source, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
+    assert "import tapeloom" not in source
+    exec(source, names)
+    monkeypatch.setattr(layout, "SEGMENT_BYTES", 128)
+    trainer = rich_fit(rich_trainer(), 3)
+    odd = {7: (-(2**100), np.float32(3)), "$": np.zeros((0, 2)), (1, 2): {"$a": np.array(["é"])}}
+    trainer.model.metadata["odd"] = odd
+    tl.save(trainer, tmp_path / "a.tape")
+    assert exactly(names["read_tape"](tmp_path / "a.tape")) == state(trainer)
 
 
 def test_plain_msgpack_reads_the_whole_file(tmp_path):

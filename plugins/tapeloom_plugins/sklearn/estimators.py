@@ -76,7 +76,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self
 
     def _forget(self) -> None:
-        vars(self).pop("_learner", None)
+        if self.__sklearn_is_fitted__():
+            del self._learner
 
     def _outputs(self, X: Any) -> tl.Array:
         check_is_fitted(self)

@@ -1,6 +1,7 @@
 """Matching the texts of a column to the categories that training saw."""
 
 import collections
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,21 @@ def loosely(text: str | None) -> str | float | None:
     for mark in ".,":
         if (number := parse_number(text, mark)) is not None and abs(number) < 2**53:
             return number
-    return " ".join(text.casefold().split()).removesuffix(".")
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def distinct(texts: tl.Array) -> collections.Counter[str | None]:
+    """Count each category under its commonest spelling.
+
+    Spellings of a number or a short code, such as Aa and AA, stay apart unless one is rare.
+    """
+    counts: collections.Counter[str | None] = collections.Counter()
+    usual: dict[str | float | None, str | None] = {}
+    for text, count in collections.Counter(texts.tolist()).most_common():
+        first = usual.setdefault(key := loosely(text), text)
+        same = (isinstance(key, str) and len(key) > 2) or 10 * count <= counts[first]
+        counts[first if same else text] += count
+    return counts
 
 
 def indices(table: Table, name: str, categories: Sequence[str | None]) -> tl.Array:

@@ -1,6 +1,5 @@
 """The columns that a model reads: choosing them in training, and finding them in later tables."""
 
-import collections
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tables.categories import indices
+from tapeloom_plugins.tables.categories import distinct, indices
 from tapeloom_plugins.tables.reading import Table
 from tapeloom_plugins.tables.reading.cells import counted, shown
 
@@ -23,7 +22,7 @@ class Column:
 
     name: str
     kind: Literal["number", "date", "text"]
-    categories: tuple[str | None, ...] = attrs.field(default=(), converter=tuple)
+    categories: Sequence[str | None] = ()
 
     @property
     def sizes(self) -> list[int]:
@@ -69,7 +68,7 @@ def _choose(table: Table, name: str, rows: tl.Array) -> Column | str:
     if kind == "empty":
         return "it is empty"
     if kind == "text":
-        counts = collections.Counter(table.texts(name)[rows].tolist())
+        counts = distinct(table.texts(name)[rows])
         if len(counts) < 2:
             return "it never changes"
         least = 1 if len(counts) <= _FEW_CATEGORIES else 2
@@ -80,9 +79,15 @@ def _choose(table: Table, name: str, rows: tl.Array) -> Column | str:
     values = Column(name, kind).read(table, name)[0]
     if len(np.unique(values[rows])) < 2:
         return "it never changes"
+    if table.has_header and name == "0" and table.names[1:2] != ["1"] and _are_ids(values):
+        return "it has no name and numbers the rows"  # As pandas and R write their index.
     if kind == "number" and values[0] in (0, 1) and len(values) > 9 and all(np.diff(values) == 1):
         table.note(f"Column {name!r} counts the rows. If it is only an id, pass it to --ignore.")
     return Column(name, kind)
+
+
+def _are_ids(values: tl.Array) -> bool:
+    return not (values % 1).any() and len(np.unique(values)) == len(values)
 
 
 def _date_parts(moments: tl.Array) -> list[tl.Array]:
@@ -126,7 +131,8 @@ def locate(table: Table, wanted: Sequence[str], known: Sequence[str], target: st
     if absent := [name for name in wanted if found[name] is None]:
         raise tl.UsageError(
             f"{table.origin} lacks {_listed(absent)}, which the model needs. "
-            f"It has {_listed(table.names)}."
+            f"It has {_listed(table.names)}. If those are not its names, see --no-header and "
+            f"--skip-rows."
         )
     return [str(found[name]) for name in wanted]
 

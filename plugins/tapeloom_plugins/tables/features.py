@@ -13,7 +13,7 @@ import numpy as np
 import tapeloom as tl
 
 _MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
-_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 50, 512
+_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 200, 512
 _CHUNK = 1024
 
 

@@ -55,7 +55,7 @@ class TableModel:
         self._schema = schema = Schema.of(model)
         self.task, self.target = schema.target.task, schema.target.name
         self.columns = tuple(column.name for column in schema.columns)
-        self.classes = schema.target.labels
+        self.classes = tuple(schema.target.labels)
 
     def __repr__(self) -> str:
         return f"<TableModel: {self.task} of {self.target!r} from {len(self.columns)} columns>"

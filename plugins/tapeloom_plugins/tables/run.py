@@ -42,9 +42,10 @@ class TableRun:
         seed: int,
         **options: Any,
     ) -> None:
-        table = read_table(data, checked("reading", reading, ReadingOptions | None))
-        name, ignored = table.find(target), [table.find(key) for key in ignore]
         self.folder, stored = folder, _stored_schema(folder)
+        reading = checked("reading", reading, ReadingOptions | None)
+        table = read_table(data, reading, named=[str(target)])
+        name, ignored = table.find(target), [table.find(key) for key in ignore]
         if task is not None:
             self.reason = "as asked"
         elif stored:

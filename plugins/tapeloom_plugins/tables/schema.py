@@ -11,6 +11,7 @@ from tapeloom.extend import checked
 from tapeloom_plugins.tables.columns import Column, locate
 from tapeloom_plugins.tables.features import Features
 from tapeloom_plugins.tables.reading import ReadingOptions, Table, read_table
+from tapeloom_plugins.tables.reading.cells import counted
 from tapeloom_plugins.tables.target import Target
 
 _VERSION = 1
@@ -66,7 +67,16 @@ class Schema:
     def values(self, table: Table) -> tl.Array:
         """Return the values that `features` encodes."""
         names = self._locate(table, [column.name for column in self.columns])
-        return read_values(table, self.columns, names)
+        values, place = read_values(table, self.columns, names), 0
+        for column, name in zip(self.columns, names, strict=True):
+            gaps = np.flatnonzero(np.isnan(values[:, place]))
+            if len(gaps) and column.kind != "text" and place not in self.features.gappy:
+                table.note(
+                    f"{table.where(gaps[0], name)} is empty, which it never was in training, so "
+                    f"it counts as an average value ({counted(len(gaps), 'such row')})."
+                )
+            place += len(column.sizes)
+        return values
 
     def targets(self, table: Table) -> tuple[tl.Array, tl.Array]:
         """Return which rows have a target, and those targets."""

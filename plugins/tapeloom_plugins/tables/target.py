@@ -1,13 +1,14 @@
 """The column to predict: which task it calls for, and its labels or scale."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tables.categories import indices, loosely
+from tapeloom_plugins.tables.categories import distinct, indices, loosely
 from tapeloom_plugins.tables.reading import Table
 from tapeloom_plugins.tables.reading.cells import counted, shown
 
@@ -27,8 +28,8 @@ class Target:
     """
 
     name: str
-    classes: tuple[str, ...] = attrs.field(default=(), converter=tuple)
-    labels: tuple[Any, ...] = attrs.field(default=(), converter=tuple)
+    classes: Sequence[str] = ()
+    labels: Sequence[Any] = ()
     mean: float = 0.0
     scale: float = 1.0
 
@@ -41,7 +42,7 @@ class Target:
         """Return which rows have a target, and their class ids or their numbers as they stand."""
         if self.classes:
             values, texts = indices(table, name, self.classes), table.texts(name)
-            for row in np.flatnonzero(np.isnan(values)):
+            for row in np.flatnonzero(np.isnan(values)).tolist():
                 if texts[row] is not None:
                     raise tl.UsageError(
                         f"{table.where(row, name)}: {shown(texts[row])} is not one of the model's "
@@ -73,16 +74,16 @@ def infer_task(table: Table, name: str) -> tuple[Task, str]:
         )
     values = table.numbers(name)
     values = values[~np.isnan(values)]
-    distinct = np.unique(values)
-    if not (distinct % 1).any() and len(distinct) <= min(_MOST_NUMBERED_CLASSES, len(values) / 2):
-        return "classification", f"it holds only {counted(len(distinct), 'whole number')}"
-    return "regression", f"it holds {counted(len(distinct), 'different number')}"
+    count = len(np.unique(values))
+    if not (values % 1).any() and count <= min(_MOST_NUMBERED_CLASSES, len(values) / 2):
+        return "classification", f"it holds only {counted(count, 'whole number')}"
+    return "regression", f"it holds {counted(count, 'different number')}"
 
 
 def find_classes(table: Table, name: str) -> Target:
     """Return a target with the column's labels in order. Among numbers, 1 and 1.0 are one."""
     originals = table.originals(name)
-    classes = sorted(originals)
+    classes = sorted(text for text in distinct(table.texts(name)) if text is not None)
     if table.kind(name) == "number":
         numbers, texts = table.numbers(name), table.texts(name)
         values, firsts = np.unique(numbers, return_index=True)

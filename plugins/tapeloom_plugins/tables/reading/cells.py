@@ -32,6 +32,14 @@ def tidy(cell: str) -> str:
     return cell
 
 
+def spelled(value: object) -> str:
+    """Return a typed value as a cell's text. 1.234 gains a 0, so that it cannot pass for 1234."""
+    text = tidy(str(value))
+    return (
+        text + "0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
+    )
+
+
 def fold(name: str) -> str:
     """Return what is left of a column's name without case, spaces or underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -19,8 +19,13 @@ _OTHER_PAGES = ("cp1250", "cp1251", "cp1253", "cp932", "gbk", "cp949", "cp1252")
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x9f][\x40-\xfc]){3}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def decode(data: bytes, encoding: str | None, origin: str, notes: list[str]) -> str:
-    """Return a file's text, or say which encodings it might be in."""
+def decode(
+    data: bytes, encoding: str | None, usual: str | None, origin: str, notes: list[str]
+) -> str:
+    """Return a file's text, or say which encodings it might be in.
+
+    `usual` is the encoding of earlier files, for one that turns out not to be Unicode.
+    """
     encoding = encoding or _evident_encoding(data)
     try:
         text = data.decode(encoding or "utf-8")
@@ -35,6 +40,9 @@ def decode(data: bytes, encoding: str | None, origin: str, notes: list[str]) -> 
                 f"{origin} is not valid {encoding} at byte {error.start}. "
                 f"Name its encoding with --encoding, or save it again as UTF-8."
             ) from None
+        if usual and not codecs.lookup(usual).name.startswith("utf"):
+            notes.append(f"{origin} is not UTF-8, so it was read as {usual}, as in training.")
+            return decode(data, usual, None, origin, notes)
         return _decode_code_page(data, error.start, origin, notes)
     _refuse_binary(text[:4096], origin)
     return text.removeprefix("\ufeff").removesuffix("\x1a")

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 import tapeloom as tl
 from tapeloom_plugins.tables.reading.cells import MISSING, PLACEHOLDERS, Row, counted, fold, shown
 from tapeloom_plugins.tables.reading.date_spellings import date_parts
-from tapeloom_plugins.tables.reading.number_spellings import is_number
+from tapeloom_plugins.tables.reading.number_spellings import is_number, parse_number
 from tapeloom_plugins.tables.reading.options import ReadingOptions
 
 _MARGIN = 50  # The most rows that may stand above or below a table.
 _SAMPLE = 300
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totaal|totale|average|mean):?", re.I)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totaal|totale):?", re.I)
+_MEAN = re.compile(r"(average|mean):?", re.I)
+_UNIT = re.compile(r"\(.*\)|\[.*\]|[-–$€£¥%]|°[CF]?")
 _REMARK = re.compile(r"(notes?|sources?|quelle)\b.*:|[#*©]\s*[^\W\d]|```", re.I)
 
 
@@ -29,7 +31,7 @@ class _Profile:
         if 4 * lengths[length] < len(rows) - _MARGIN:
             length = max(len(row.cells) for row in rows[-_SAMPLE:])
         bulk = [row.cells for row in rows[:_SAMPLE] if len(row.cells) == length] or [("",)]
-        columns = list(zip(*bulk, strict=True))
+        columns, self.depth = list(zip(*bulk, strict=True)), len(bulk)
         self.width = max((at + 1 for at, cells in enumerate(columns) if any(cells)), default=1)
         self.counts = [collections.Counter(cells) for cells in columns[: self.width]]
         self.typed = []
@@ -63,11 +65,17 @@ class _Profile:
 
 
 def find_table(
-    rows: list[Row], options: ReadingOptions, known: Sequence[str], origin: str, notes: list[str]
+    rows: list[Row],
+    options: ReadingOptions,
+    known: Sequence[str],
+    named: Sequence[str],
+    origin: str,
+    notes: list[str],
 ) -> tuple[Sequence[str] | None, list[Row]]:
     """Return the header, if any, and the data rows. Every other row is mentioned in `notes`.
 
-    `known` are column names that the file is likely to have.
+    `known` are column names that the file is likely to have, and `named` those that the user
+    asked for.
     """
 
     def left_out(skipped: list[Row], what: str) -> None:
@@ -81,17 +89,25 @@ def find_table(
     if not rows:
         raise tl.UsageError(f"{origin} is empty. It should hold a table with a row per example.")
     profile = _Profile(rows, options.missing)
-    start, has_header = _find_start(rows, profile, options, known, origin)
+    start, has_header = _find_start(rows, profile, options, known, named)
+    if has_header is None:
+        has_header = _guess_header(rows[start], profile, origin)
+        if has_header:
+            notes.append(
+                f"{origin}, line {rows[start].line} was taken to name the columns. "
+                f"If it is data, pass --no-header."
+            )
     left_out(rows[:start], "text above the table (--skip-rows says where it starts)")
     header, body = (rows[start].cells, rows[start + 1 :]) if has_header else (None, rows[start:])
     if header:
         if len(body) > 1 and _holds_units(body[0], profile):
-            left_out([body.pop(0)], "a second header row")
+            left_out([body.pop(0)], "a second header row (--skip-rows says which to use)")
         if repeats := [row for row in body if row.cells == header]:
             left_out(repeats, f"{counted(len(repeats), 'repeat')} of the header")
             body = [row for row in body if row.cells != header]
-    end = _find_end(body, profile)
-    left_out(body[end:], "totals or notes below the table")
+    footer = options.skip_footer
+    end = _find_end(body, profile) if footer is None else max(len(body) - footer, 0)
+    left_out(body[end:], "totals or notes below the table (--skip-footer says how many)")
     if not (body := body[:end]):
         raise tl.UsageError(
             f"{origin} has column names but no rows. If line {rows[start].line} is data, "
@@ -101,9 +117,13 @@ def find_table(
 
 
 def _find_start(
-    rows: list[Row], profile: _Profile, options: ReadingOptions, known: Sequence[str], origin: str
-) -> tuple[int, bool]:
-    """Return the index of the table's first row, and whether that row is a header."""
+    rows: list[Row],
+    profile: _Profile,
+    options: ReadingOptions,
+    known: Sequence[str],
+    named: Sequence[str],
+) -> tuple[int, bool | None]:
+    """Return the index of the table's first row, and whether it is a header if that is plain."""
     top = rows[: 1 if options.skip_rows is not None else _MARGIN]
     names = {fold(name) for name in known if not profile.is_value(name)}
     above = list(itertools.takewhile(lambda row: not profile.is_data(row), top))
@@ -114,9 +134,14 @@ def _find_start(
         return len(names & set(map(fold, cells))), len(cells), after_gap, -index
 
     if options.header is not False:
-        best = max(range(min(len(above) + 1, len(top))), key=merit)
+        candidates = range(min(len(above) + 1, len(top)))
+        best = max(candidates, key=merit)
         if 2 * merit(best)[0] > min(len(names), merit(best)[1]):
             return best, True
+        asked = {fold(name) for name in named if not profile.is_value(name)}
+        full = [index for index in candidates if profile.is_full(rows[index])]
+        if naming := [at for at in full if asked and asked <= set(map(fold, rows[at].cells))]:
+            return max(naming, key=merit), True
         if headers := [index for index, row in enumerate(above) if _is_header(row, profile)]:
             return max(headers, key=merit), True
     titles = itertools.takewhile(lambda row: _is_remark(row, profile), above[: len(top) - 1])
@@ -125,7 +150,7 @@ def _find_start(
         return start, options.header
     if known and not names and (len(rows) == 1 or not profile.typed):  # As in training.
         return start, False
-    return start, _guess_header(rows[start], profile, origin)
+    return start, None
 
 
 def _is_header(row: Row, profile: _Profile) -> bool:
@@ -139,7 +164,7 @@ def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
     values, words = profile.values_and_words(row)
     recurring, new = profile.recurring_and_new(row)
     if not values:
-        return recurring <= new and (words > 0 or not profile.typed)
+        return recurring <= new if words else not profile.typed and 3 * recurring <= new
     # Columns are sometimes named by year, or numbered.
     numbers = [
         int(cell) for cell in row.cells if cell.isascii() and cell.isdigit() and cell[:9] == cell
@@ -147,7 +172,8 @@ def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
     if len(numbers) == values and all(b == a + 1 for a, b in itertools.pairwise(numbers)):
         if (words or new) and not recurring and (values > 2 or (values > 1 and numbers[0] > 1800)):
             return True
-        if numbers[0] == 0 and values > 3:
+        whole = [sum(map(str.isdigit, counts.elements())) for counts in profile.counts]
+        if numbers[0] == 0 and (values > 3 or (values > 1 and max(whole) == 1 < profile.depth)):
             return True
     if not words or words > values + recurring:
         return bool(words)
@@ -164,10 +190,9 @@ def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
 
 def _holds_units(row: Row, profile: _Profile) -> bool:
     values, words = profile.values_and_words(row)
-    cells = [cell for cell in row.cells if cell not in profile.absent]
-    if values or not words or profile.recurring_and_new(row)[0]:
+    if values or profile.recurring_and_new(row)[0] or not profile.typed:
         return False
-    return words > 1 or all(cell[0] + cell[-1] in ("()", "[]") for cell in cells)
+    return words > 1 or all(_UNIT.fullmatch(cell) for cell in row.cells if cell)
 
 
 def _is_remark(row: Row, profile: _Profile) -> bool:
@@ -185,16 +210,29 @@ def _is_remark(row: Row, profile: _Profile) -> bool:
     return lone or len(row.cells) < profile.width
 
 
+def _is_total(row: Row, above: list[Row], profile: _Profile) -> bool:
+    position, label = next((at, cell) for at, cell in enumerate(row.cells) if cell)
+    if not _TOTAL.fullmatch(label) and not _MEAN.fullmatch(label):
+        return False
+    if any(other.cells[position : position + 1] == (label,) for other in above):
+        return False
+    if _TOTAL.fullmatch(label) or position in profile.typed:
+        return True
+    # "Average" may be a category, as "Good" is, so a figure has to bear it out.
+    for at, mark in itertools.product(profile.typed, ".,"):
+        *values, mean = (parse_number("".join(r.cells[at : at + 1]), mark) for r in (*above, row))
+        numbers = [value for value in values if value is not None]
+        if mean and len(set(numbers)) > 2 and abs(sum(numbers) / len(numbers) / mean - 1) < 1e-3:
+            return True
+    return False
+
+
 def _find_end(body: list[Row], profile: _Profile) -> int:
     """Return the number of rows that come before any totals and notes."""
     end = len(body)
     for index in range(len(body) - 1, max(0, len(body) - _MARGIN), -1):
         row = body[index]
-        position, label = next((at, cell) for at, cell in enumerate(row.cells) if cell)
-        is_total = _TOTAL.fullmatch(label) and not any(
-            other.cells[position : position + 1] == (label,) for other in body[:index]
-        )
-        if index == end - 1 and (is_total or _is_remark(row, profile)):
+        if index == end - 1 and (_is_total(row, body[:index], profile) or _is_remark(row, profile)):
             end = index
         elif profile.is_data(row) and len(row.cells) >= profile.width:
             break

@@ -8,6 +8,7 @@ import attrs
 import click
 
 import tapeloom as tl
+from tapeloom.extend import checked
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -30,6 +31,7 @@ class ReadingOptions:
     encoding: str | None = None
     header: bool | None = None
     skip_rows: int | None = None
+    skip_footer: int | None = None
     sheet: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
@@ -43,8 +45,12 @@ class ReadingOptions:
             )
         if self.decimal not in (None, ".", ","):
             raise tl.UsageError(f"The decimal mark should be '.' or ',', but is {self.decimal!r}.")
-        if self.skip_rows is not None and self.skip_rows < 0:
-            raise tl.UsageError(f"skip_rows should be 0 or more, but is {self.skip_rows}.")
+        for name in ("skip_rows", "skip_footer"):
+            checked(name, getattr(self, name), tl.NonNegative[int] | None)
+        for name in ("header", "day_first"):
+            checked(name, getattr(self, name), bool | None)
+        for name in ("encoding", "sheet"):
+            checked(name, getattr(self, name), str | None)
 
 
 _FLAGS = [
@@ -53,6 +59,7 @@ _FLAGS = [
     click.option("--encoding", metavar="NAME", help="Such as cp1250, cp1251 or shift_jis."),
     click.option("--header/--no-header", default=None, help="Whether a row names the columns."),
     click.option("--skip-rows", type=click.IntRange(0), help="Lines above the table."),
+    click.option("--skip-footer", type=click.IntRange(0), help="Non-empty rows below it."),
     click.option("--sheet", metavar="NAME", help="The sheet of an xlsx file."),
     click.option("--day-first/--month-first", default=None, help="How to read 01/02/2024."),
     click.option("--missing", multiple=True, metavar="TEXT", help="Also means an empty cell."),

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
-from tapeloom_plugins.tables.reading.cells import Row, counted, tidy
+from tapeloom_plugins.tables.reading.cells import Row, counted, spelled, tidy
 from tapeloom_plugins.tables.reading.decoding import decode
 from tapeloom_plugins.tables.reading.layout import find_table
 from tapeloom_plugins.tables.reading.options import ReadingOptions
@@ -23,11 +23,16 @@ _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 def read_table(
-    source: Any, options: ReadingOptions | None = None, like: Mapping[str, Any] | None = None
+    source: Any,
+    options: ReadingOptions | None = None,
+    like: Mapping[str, Any] | None = None,
+    *,
+    named: Sequence[str] = (),
 ) -> Table:
     """Read a CSV or xlsx file, or whatever makes a `pandas.DataFrame`.
 
     `like` is `Table.habits()` of an earlier file. It settles what a short file cannot show.
+    `named` are columns that the user asked for, which tell the header from rows that look like it.
     """
     if isinstance(source, Table):
         return source
@@ -35,7 +40,7 @@ def read_table(
     options, like = options or ReadingOptions(), like or {}
     options = attrs.evolve(options, missing=sorted({*options.missing, *like.get("missing", ())}))
     if isinstance(source, str | os.PathLike):
-        table = _read_file(pandas, os.fspath(source), options, like)
+        table = _read_file(pandas, os.fspath(source), options, like, named)
     else:
         table = _read_frame(pandas, source, options, like)
     known = like.get("names", ())
@@ -46,7 +51,9 @@ def read_table(
     return table
 
 
-def _read_file(pandas: Any, path: str, options: ReadingOptions, like: Mapping[str, Any]) -> Table:
+def _read_file(
+    pandas: Any, path: str, options: ReadingOptions, like: Mapping[str, Any], named: Sequence[str]
+) -> Table:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -60,10 +67,10 @@ def _read_file(pandas: Any, path: str, options: ReadingOptions, like: Mapping[st
     if data.startswith(_ZIP):
         rows = [row for row in read_sheet(data, options.sheet, path, notes) if row.line > skip]
     else:
-        text = decode(data, options.encoding, path, notes)
+        text = decode(data, options.encoding, like.get("encoding"), path, notes)
         rows, separator = split(text, options.separator, skip, path)
     known = like.get("names", ())
-    header, body = find_table(rows, options, known, path, notes)
+    header, body = find_table(rows, options, known, named, path, notes)
     _note_empty_rows(rows, body, path, notes)
     texts = list(zip(*(row.cells for row in body), strict=False))
     # A separator at the end of every row makes a column with no name and no values.
@@ -83,8 +90,14 @@ def _read_file(pandas: Any, path: str, options: ReadingOptions, like: Mapping[st
         has_header=bool(header),
         options=options,
         notes=notes,
-        assumed={**like, "separator": separator},
+        assumed=_assumed(like, separator),
     )
+
+
+def _assumed(like: Mapping[str, Any], separator: str | None) -> dict[str, Any]:
+    """A file with another separator comes from another program, whose numbers may differ too."""
+    decimal = like.get("decimal") if like.get("separator") == separator else None
+    return {**like, "separator": separator, "decimal": decimal}
 
 
 def _note_empty_rows(rows: list[Row], body: list[Row], origin: str, notes: list[str]) -> None:
@@ -127,7 +140,7 @@ def _read_frame(
         has_header=list(frame.columns) != list(range(len(names))),
         options=attrs.evolve(options, categorical=[*options.categorical, *labelled]),
         notes=notes,
-        assumed=like,
+        assumed=_assumed(like, None),
     )
 
 
@@ -139,9 +152,7 @@ def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufM":
         return np.asarray(series)
     absent = series.isna().to_numpy()
-    texts = [
-        "" if gap else tidy(str(value)) for value, gap in zip(series.array, absent, strict=True)
-    ]
+    texts = ["" if gap else spelled(value) for value, gap in zip(series.array, absent, strict=True)]
     return attrs.evolve(_cells(pandas, np.array(texts, object)), source=series.array)
 
 

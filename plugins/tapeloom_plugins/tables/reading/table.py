@@ -60,7 +60,13 @@ class Table:
 
     def habits(self) -> dict[str, Any]:
         """Return plain data with which `read_table(like=)` reads later files the same way."""
-        return {"names": self.names, "missing": list(self.options.missing), **self._learned}
+        return {
+            "names": self.names,
+            "missing": list(self.options.missing),
+            "encoding": self.options.encoding,
+            "separator": self.assumed.get("separator"),
+            **self._learned,
+        }
 
     def where(self, index: int, name: str | None = None) -> str:
         """Name a row, or a cell, for a message."""
@@ -96,7 +102,10 @@ class Table:
             if self.has_header
             else f"It has no header, so give a position from 0 to {count - 1}, or pass --header."
         )
-        raise tl.UsageError(f"{self.origin} has no column {key!r}. {advice}")
+        if count == 1:
+            advice += " If the file was split wrongly, pass --separator."
+        causes = [note for note in self.notes if "--skip-rows" in note or "--sheet" in note]
+        raise tl.UsageError(" ".join([f"{self.origin} has no column {key!r}.", advice, *causes]))
 
     def kind(self, name: str) -> Kind:
         """Say what a column holds. A few stray words among numbers don't make it text."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import import_extra, suggest
-from tapeloom_plugins.tables.reading.cells import Row, fold, tidy
+from tapeloom_plugins.tables.reading.cells import Row, fold, spelled
 
 
 def read_sheet(data: bytes, wanted: str | None, origin: str, notes: list[str]) -> list[Row]:
@@ -58,4 +58,4 @@ def _rows(sheet: Any) -> list[Row]:
 def _text(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
-    return "" if value is None else tidy(str(value))
+    return "" if value is None else spelled(value)

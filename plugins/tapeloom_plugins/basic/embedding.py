@@ -39,6 +39,9 @@ class Embedding(tl.Layer):
         call.xp.take(call.parameters["weight"], call.input, axis=0, out=call.output)
 
     def backward(self, call: tl.Call) -> None:
-        gradient = call.parameter_gradients["weight"]
+        xp, gradient = call.xp, call.parameter_gradients["weight"].reshape(-1)
         gradient.fill(0)
-        call.xp.add.at(gradient, call.input, call.output_gradient)
+        # Scattering single elements is several times faster in NumPy than scattering rows.
+        starts = call.input.reshape(-1, 1).astype("int64") * self.width
+        places = starts + xp.arange(self.width)
+        xp.add.at(gradient, places.reshape(-1), call.output_gradient.reshape(-1))

@@ -95,3 +95,11 @@ def test_dropout_refuses_ids_and_a_rate_of_one():
         tl.layers.Dropout()(tl.Input("ids", ("batch",), "int64"))
     with pytest.raises(tl.UsageError, match="below 1"):
         tl.layers.Dropout(1)
+
+
+def test_narrow_ids_reach_the_right_rows_of_a_wide_embedding(backend):
+    model = chain(("batch",), tl.layers.Embedding(200, 300), input_dtype="uint8", backend=backend)
+    tape, expected = model.tape(), np.zeros((200, 300))
+    tape.forward(np.array([199, 3, 199], "uint8"))
+    expected[3], expected[199] = 1, 2
+    assert_close(tape.backward(np.ones((3, 300))).parameters["l0.weight"], expected, 0)

@@ -85,13 +85,16 @@ class WarmUp(tl.Schedule):
 
 @attrs.frozen
 class ReduceOnPlateau(tl.Schedule):
-    """Multiply by `rate`, down to `floor`, after more than `patience` records with no new best."""
+    """Multiply by `rate`, down to `floor`, after more than `patience` records with no new best.
+
+    `best` says whether `monitor` should be low or high: by default high only for an accuracy.
+    """
 
     rate: tl.Fraction = 0.5
     patience: tl.NonNegative[int] = 2
     floor: tl.NonNegative[float] = 0.0
     monitor: str = "validation_loss"
-    best: Literal["lowest", "highest"] = "lowest"
+    best: Literal["lowest", "highest"] | None = None
 
     def factor(self, update: int, state: Mapping[str, Any]) -> float:
         return float(state.get("factor", 1.0))
@@ -102,7 +105,8 @@ class ReduceOnPlateau(tl.Schedule):
                 f"ReduceOnPlateau monitors {self.monitor!r}, which is not recorded. "
                 f"{suggest(self.monitor, record)}"
             )
-        score = record[self.monitor] * (1 if self.best == "lowest" else -1)
+        highest = self.best == "highest" if self.best else self.monitor.endswith("accuracy")
+        score = -record[self.monitor] if highest else record[self.monitor]
         if score < state.get("best", math.inf):
             state.update(best=score, waited=0)
         elif state.get("waited", 0) < self.patience:

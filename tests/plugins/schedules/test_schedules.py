@@ -66,3 +66,11 @@ def test_a_plateau_lowers_the_rate_down_to_a_floor(wrap):
 def test_a_plateau_needs_its_figure():
     with pytest.raises(tl.UsageError, match="'validation_loss', which is not recorded"):
         tl.Trainer(mlp(), "mse", schedule="reduce_on_plateau").fit(regression(), max_epochs=1)
+
+
+@pytest.mark.parametrize(("monitor", "factor"), [("accuracy", 1), ("loss", 0.25)])
+def test_a_rising_accuracy_is_no_plateau(monitor, factor):
+    schedule, state = S.ReduceOnPlateau(patience=0, monitor=monitor), {}
+    for score in (0.1, 0.2, 0.3):
+        schedule.observe({monitor: score}, state)
+    assert schedule.factor(0, state) == factor

@@ -68,7 +68,7 @@ class Runner:
         if batch.reset is not None:
             self._enter(binding, batch, carried, shard, count)
         totals = self._summed(self._forward(binding, arrays))
-        if self._gradients:
+        if self._gradients is not None:
             self._backward(binding, totals)
             self._strategy.sum(self._gradients.flat)
         if batch.reset is None:

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import chain, normal
+from support import chain, normal, strict_cupy
 from support.training import SEQUENCE, as_bytes, assert_close, mlp, regression
 
 CHECKS = {}
@@ -126,6 +126,17 @@ def parallel_streams(backend, folder):
     for streams, depth in ((5, 3), (2, 5)):
         data = tl.sources.Streams(sequences, targets, streams=streams, interval=3, depth=depth)
         assert_ranks_equal_one_process(recurrent, "mse", data, backend)
+
+
+@check
+def device_arrays_pass_through_the_host(backend, folder):
+    alone = tl.Trainer(normalised(backend=backend), "mse", "sgd")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", strict_cupy.module())
+        model = normalised(backend="cupy")
+    for trainer in (alone, tl.Trainer(model, "mse", "sgd", strategy="mpi")):
+        trainer.fit(regression(17), batch_size=8, max_epochs=1)
+    assert_close(model.parameters.on_host(), alone.model.parameters, 1e-5)
 
 
 @check

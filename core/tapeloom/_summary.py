@@ -2,14 +2,15 @@
 
 import html
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from tapeloom._call import Spec
 from tapeloom._errors import UsageError, suggest
+from tapeloom._settings import Positive, checked
 from tapeloom._shapes import infer
-from tapeloom._symbolic import Axes, merge_shapes
+from tapeloom._symbolic import Axes
 from tapeloom._table import as_html, as_text
 
 if TYPE_CHECKING:
@@ -68,36 +69,47 @@ class Summary:
         return text in repr(self)
 
     def _repr_html_(self) -> str:
-        return f"{as_html(self._cells())}<p>{html.escape(self._totals())}</p>"
+        table = f'<div style="max-height:30em;overflow:auto">{as_html(self._cells())}</div>'
+        return f"{table}<p>{html.escape(self._totals())}</p>"
 
 
 def summarise(model: "Model", given: Mapping[str, int]) -> Summary:
-    """Work out a summary by trying the graph at two sizes."""
+    """Work out a summary by trying the graph at `given` sizes, then with each free axis doubled."""
     graph = model.graph
-    axes = [axis for source in graph.inputs for axis in source.shape if isinstance(axis, str)]
-    for axis in given.keys() - axes:
-        raise UsageError(f"The model has no free axis {axis!r}. {suggest(axis, axes)}")
-    sizes = dict.fromkeys(axes, 32) | ({"batch": 1} if graph.one_at_a_time else {}) | dict(given)
-    trials: list[dict[str, Spec]] = []
+    axes = [axis for source in graph.inputs for axis in source.shape if not isinstance(axis, int)]
+    names = [axis for axis in axes if axis]
+    for axis, size in given.items():
+        if axis not in names:
+            raise UsageError(f"The model has no free axis {axis!r}. {suggest(axis, names)}")
+        checked(f"The size of {axis!r}", size, Positive[int])
+    pinned = {"batch": 1} if graph.one_at_a_time else {}
+    base: dict[Any, int] = {**dict.fromkeys(axes, 32), **given, **pinned}
+    trials: list[tuple[dict[Any, int], dict[str, Spec]]] = []
     arena = live = None
-    try:
-        for size in (1, 1) if graph.one_at_a_time else (32, 64):
-            specs = {source.name: source.at(size, model.dtype) for source in graph.inputs}
-            trials.append(infer(graph, specs, model.dtype)[1])
-        for source in graph.inputs:
-            shape = [a if isinstance(a, int) else sizes.get(a or "", 32) for a in source.shape]
-            specs[source.name] = specs[source.name].with_shape(*shape)
-        layout = model.tape()._binder.plan(specs)
-        arena, live = layout.size, layout.live_peak
-    except UsageError:
-        if given:  # Otherwise the graph merely does not run at the sizes that were guessed.
-            raise
+    for sizes in [base, *(base | {axis: 2 * base[axis]} for axis in base if axis not in pinned)]:
+        specs = {
+            source.name: Spec(
+                tuple(sizes.get(axis, axis) for axis in source.shape), source.dtype or model.dtype
+            )
+            for source in graph.inputs
+        }
+        try:
+            trials.append((sizes, infer(graph, specs, model.dtype)[1]))
+            if sizes is base:
+                layout = model.tape()._binder.plan(specs)
+                arena, live = layout.size, layout.live_peak
+        except UsageError:
+            if given and not trials:  # Otherwise only a guessed size or a gradient is at fault.
+                raise
+    free = {tuple(sizes[axis] for sizes, _ in trials): axis for axis in base}
     rows = [Row(source.name, "Input", (), source.shape, 0) for source in graph.inputs]
     uncounted = {name: array.size for name, array in model.parameters.items()}
     for node in graph.nodes:
-        shapes = [trial[node.outputs[0]].shape for trial in trials]
+        columns = zip(*(specs[node.outputs[0]].shape for _, specs in trials), strict=False)
+        shape = tuple(found[0] if len(set(found)) == 1 else free.get(found) for found in columns)
         inputs = tuple(name for name in node.inputs if name and name not in model.parameters)
         count = sum(uncounted.pop(name, 0) for name in node.reads())
-        merged = merge_shapes(shapes) if shapes else None
-        rows.append(Row(node.name, type(node.layer).__name__, inputs, merged, count))
-    return Summary(tuple(rows), model.parameters.flat.size, sizes, arena, live)
+        layer = type(node.layer).__name__
+        rows.append(Row(node.name, layer, inputs, shape if trials else None, count))
+    named = {axis: base[axis] for axis in names}
+    return Summary(tuple(rows), model.parameters.flat.size, named, arena, live)

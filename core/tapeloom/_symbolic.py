@@ -143,7 +143,12 @@ class Tensor:
     @property
     def shape(self) -> Axes:
         """Sizes, names of free axes, and None for an axis that is derived from free ones."""
-        return merge_shapes([spec.shape for spec in self._trials if spec is not None])
+        return tuple(
+            sizes[0].name
+            if isinstance(sizes[0], _FreeAxis)
+            else (sizes[0] if len(set(sizes)) == 1 else None)
+            for sizes in zip(*(spec.shape for spec in self._trials if spec), strict=False)
+        )
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -156,16 +161,6 @@ class Tensor:
 
 Operand: TypeAlias = Input | Parameter | Tensor
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
-
-
-def merge_shapes(shapes: Sequence[Shape]) -> Axes:
-    """Return the symbolic shape that these trial shapes are cases of."""
-    return tuple(
-        sizes[0].name
-        if isinstance(sizes[0], _FreeAxis)
-        else (sizes[0] if len(set(sizes)) == 1 else None)
-        for sizes in zip(*shapes, strict=False)
-    )
 
 
 @contextlib.contextmanager

@@ -49,7 +49,10 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     # A state that goes out has its batch where the state that comes in has it.
     like = {single[name].shape: axis for name, axis in axes.items()}
     shapes = {name: single[value].shape for name, value in graph.outputs.items()}
-    found = {name: like.get(s, next(iter(_unit_axes(s)), 0)) for name, s in shapes.items()}
+    found = {}
+    for name, shape in shapes.items():
+        units, usual = _unit_axes(shape) or [0], axes[lead.name]
+        found[name] = like.get(shape, usual if usual in units else units[0])
     return attrs.evolve(
         graph,
         inputs=_renamed(graph, axes),

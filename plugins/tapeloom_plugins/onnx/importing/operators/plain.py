@@ -1,12 +1,13 @@
 """Element-wise operators and reductions."""
 
+import contextlib
 import functools
 from typing import Any
 
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.onnx.importing.operator import Operator
+from tapeloom_plugins.onnx.importing.operator import Operator, UnknownValueError
 from tapeloom_plugins.onnx.importing.operators.shapes import integers
 from tapeloom_plugins.onnx.importing.reading import element_type
 
@@ -49,8 +50,9 @@ def chained(operator: Operator) -> Any:
 def activation(operator: Operator) -> Any:
     """An operator that is one of the activations."""
     function: tl.Activation
-    if operator.type == "Relu" and operator.dtype(0).kind != "f":
-        return operator.add(tl.layers.Maximum(), *operator.inputs, operator.dtype(0).type(0))
+    with contextlib.suppress(UnknownValueError):
+        if operator.type == "Relu" and operator.dtype(0).kind != "f":
+            return operator.add(tl.layers.Maximum(), *operator.inputs, operator.dtype(0).type(0))
     if operator.type == "Gelu":
         if (form := operator.attribute("approximate", "none")) not in ("none", "tanh"):
             operator.refuse(f"approximate={form!r}")

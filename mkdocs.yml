@@ -67,5 +67,6 @@ plugins:
             heading_level: 3
             members_order: source
             merge_init_into_class: true
+            separate_signature: true
             show_root_heading: true
             show_source: false

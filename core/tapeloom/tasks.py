@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from tapeloom_plugins.forecast.series import Series as Series
     from tapeloom_plugins.recur.training import recur_streams as recur_streams
     from tapeloom_plugins.report.page import write_report as write_report
+    from tapeloom_plugins.sklearn.estimators import TapeloomClassifier as TapeloomClassifier
+    from tapeloom_plugins.sklearn.estimators import TapeloomRegressor as TapeloomRegressor
+    from tapeloom_plugins.tables.model import TableModel as TableModel
+    from tapeloom_plugins.tables.reading.options import ReadingOptions as ReadingOptions
+    from tapeloom_plugins.tables.recipe import TableRecipe as TableRecipe
     from tapeloom_plugins.text.model import TextModel as TextModel
     from tapeloom_plugins.text.recipe import TextRecipe as TextRecipe
 else:

@@ -8,7 +8,7 @@ import click
 
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.conformance.comparing import ConformanceError
-from tapeloom_plugins.conformance.suite import Check, checks
+from tapeloom_plugins.conformance.suite import Check, absent_extra, checks
 
 
 @click.command()
@@ -19,32 +19,39 @@ def check(context: click.Context, distribution: str, as_json: bool) -> None:
     """Check whatever an installed plugin registers."""
     records = []
     for subject, group in itertools.groupby(checks(distribution), lambda one: one.subject):
-        results = [_record(one) for one in group]
+        results = [_record(one, distribution) for one in group]
         records += results
         if not as_json:
             _report(subject, results)
     failed = sum(record["error"] is not None for record in records)
+    skipped = sum(record["needs"] is not None for record in records)
+    passed = len(records) - failed - skipped
     if as_json:
-        print_json({"passed": len(records) - failed, "failed": failed, "checks": records})
+        print_json({"passed": passed, "failed": failed, "skipped": skipped, "checks": records})
     else:
-        click.echo(f"{len(records) - failed} passed, {failed} failed.")
+        click.echo(f"{passed} passed, {failed} failed{f', {skipped} skipped' if skipped else ''}.")
     context.exit(1 if failed else 0)
 
 
-def _record(one: Check) -> dict[str, Any]:
-    record = {"subject": one.subject, "example": one.example, "check": one.name, "error": None}
+def _record(one: Check, distribution: str) -> dict[str, Any]:
+    record = {"subject": one.subject, "example": one.example, "check": one.name}
     try:
         one()
     except ConformanceError as error:
-        record["error"] = str(error).removeprefix(f"{one}: ")
-    return record
+        needs = absent_extra(distribution, error)
+        text = None if needs else str(error).removeprefix(f"{one}: ")
+        return {**record, "error": text, "needs": needs}
+    return {**record, "error": None, "needs": None}
 
 
 def _report(subject: str, results: list[dict[str, Any]]) -> None:
     failures = [result for result in results if result["error"]]
-    names = ", ".join(dict.fromkeys(failure["check"] for failure in failures))
-    passed = f"ok     {subject}: {len(results)} passed"
-    _say(f"FAILED {subject}: {names}" if failures else passed, 0)
+    if failures:
+        _say(f"FAILED {subject}: {', '.join(dict.fromkeys(one['check'] for one in failures))}", 0)
+    elif absent := {result["needs"] for result in results} - {None}:
+        _say(f"skip   {subject}: needs {', '.join(sorted(absent))}", 0)
+    else:
+        _say(f"ok     {subject}: {len(results)} passed", 0)
     # One mistake fails many checks and examples, and the first says all there is to say.
     told: set[str] = set()
     for failure in failures:

@@ -50,7 +50,7 @@ class Example:
                 f"An Example takes a component with its settings, such as Dense(3), or a function "
                 f"that returns a new callback or source, but got {component!r}."
             )
-        self.__attrs_init__(component, inputs)  # type: ignore[attr-defined]
+        self.__attrs_init__(component, inputs)
 
     def __str__(self) -> str:
         if not isinstance(self.component, Component):

@@ -35,7 +35,7 @@ def can(serializer: Any, method: str) -> bool:
 
 def _model(example: Example) -> tl.Model:
     given = example.inputs[0] if example.inputs else small_model()
-    return given.clone(backend="numpy")  # type: ignore[no-any-return]
+    return given.clone(backend="numpy")
 
 
 def _written(serializer: tl.Serializer, snapshot: tl.Snapshot, folder: Path) -> Path:

@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import io
+import itertools
 import types
 import typing
 from collections.abc import Iterator
@@ -11,11 +13,12 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Component
+from tapeloom.extend import Component, take_snapshot
 from tapeloom_plugins.conformance.comparing import ConformanceError
 from tapeloom_plugins.conformance.example import Example, Values, draw
 from tapeloom_plugins.conformance.file_checks import can
 from tapeloom_plugins.conformance.rig import Rig, by_name
+from tapeloom_plugins.conformance.training_checks import small_model
 
 ROWS, SEQUENCES = ("batch", 6), ("batch", "time", 6)
 SIGNALS, IMAGES = ("batch", 4, 7), ("batch", 4, 6, 7)
@@ -34,11 +37,12 @@ def guess(cls: Any) -> list[Example]:
     elif issubclass(cls, tl.Serializer) and not can(cls, "write"):
         reasons.append("It only reads, so it needs a file")
     else:
-        for whole in (4, 2, 3):
+        # If it runs on nothing, take what it can be wired to, and the checks will say why.
+        for must_run, whole in itertools.product((True, False), (4, 2, 3)):
             with _noting(reasons):
                 required = [f for f in attrs.fields(cls) if f.init and f.default is attrs.NOTHING]
                 component = cls(**{f.alias: _sample(_hint(cls, f), whole) for f in required})
-                suitable = _inputs(component, reasons)
+                suitable = _inputs(component, must_run, reasons)
                 if suitable:
                     examples = [Example(component, *inputs) for inputs in suitable]
                     return examples + list(_variants(component, suitable[0]))
@@ -71,13 +75,13 @@ def _sample(hint: Any, whole: int) -> Any:
         return arguments[0]
     if origin is tuple:
         return tuple(_sample(item, whole) for item in arguments if item is not ...)
-    samples = {int: whole, float: 0.3, bool: True, **_BY_NAME}
+    samples: dict[Any, Any] = {int: whole, float: 0.3, bool: True, **_BY_NAME}
     if hint not in samples:
         raise TypeError(f"A setting of type {getattr(hint, '__name__', hint)} has no default")
     return samples[hint]
 
 
-def _inputs(component: Any, reasons: list[str]) -> list[tuple[Any, ...]]:
+def _inputs(component: Any, must_run: bool, reasons: list[str]) -> list[tuple[Any, ...]]:
     """Return the usual kinds of input that a component accepts."""
     if isinstance(component, tl.Activation):
         return [(Values(SEQUENCES, -4, 4),)]
@@ -94,28 +98,30 @@ def _inputs(component: Any, reasons: list[str]) -> list[tuple[Any, ...]]:
     if isinstance(component, tl.Loss):
         targets = [shares, ids] if component.needs_target else [None]
         candidates = [(ROWS, target, Values(("batch",), 0.5, 2)) for target in targets]
-        return _accepted(component, [candidates], reasons)
-    for families in ([[ROWS, SEQUENCES], [IMAGES], [SIGNALS]], [[TOKENS]]):
-        for arity in _arities(component):
-            groups = [[(shape,) * arity for shape in family] for family in families]
-            if accepted := _accepted(component, groups, reasons):
-                return accepted
-    return []
+        return _accepted(component, candidates, must_run, reasons)
+    groups = (_accepted(component, group, must_run, reasons) for group in _candidates(component))
+    return next(filter(None, groups), [])
 
 
-def _accepted(layer: tl.Layer, groups: list[list[Any]], reasons: list[str]) -> list[Any]:
-    """Return the inputs on which the layer runs, from the first group that has any."""
-    wired = []
-    for group in groups:
-        working = []
-        for inputs in group:
-            with _noting(reasons):
-                Rig(layer, inputs).wire()
-                wired.append(inputs)
-                working.append(_within_domain(layer, inputs))
-        if working:
-            return working
-    return wired[:1]  # It takes these and then fails, which the checks will describe.
+def _candidates(layer: tl.Layer) -> Iterator[list[tuple[Any, ...]]]:
+    """Yield groups of inputs, the likeliest first."""
+    floats: list[list[Any]] = [[ROWS, SEQUENCES], [IMAGES], [SIGNALS]]
+    for families in (floats, [[TOKENS]]):
+        for arity, family in itertools.product(_arities(layer), families):
+            yield [(shape,) * arity for shape in family]
+    if 1 < (arity := _arities(layer)[0]) < 4:
+        for mixed in itertools.product((SEQUENCES, ROWS, IMAGES, TOKENS), repeat=arity):
+            yield [mixed]
+
+
+def _accepted(layer: tl.Layer, group: list[Any], must_run: bool, reasons: list[str]) -> list[Any]:
+    """Return the inputs on which the layer runs, or else those to which it can be wired."""
+    accepted = []
+    for inputs in group:
+        with _noting(reasons):
+            Rig(layer, inputs).wire()
+            accepted.append(_within_domain(layer, inputs) if must_run else inputs)
+    return accepted
 
 
 def _arities(layer: tl.Layer) -> list[int]:
@@ -134,6 +140,15 @@ def _within_domain(layer: tl.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     if all(np.isfinite(a).all() for a in by_name(model, model.predict(rig.arrays())).values()):
         return inputs
     return tuple(Values(given, 0.2, 0.9) if isinstance(given, tuple) else given for given in inputs)
+
+
+def _refuses(serializer: tl.Serializer) -> bool:
+    """Whether its options are for another kind of model. Other failures are the checks' to tell."""
+    try:
+        serializer.write(take_snapshot(small_model()), io.BytesIO())
+    except Exception as error:
+        return isinstance(error, tl.UsageError)
+    return False
 
 
 def _variants(component: Any, inputs: tuple[Any, ...]) -> Iterator[Example]:
@@ -165,4 +180,6 @@ def _variants(component: Any, inputs: tuple[Any, ...]) -> Iterator[Example]:
             variant = attrs.evolve(component, **settings)
             if isinstance(variant, tl.Layer):
                 Rig(variant, given).wire()
+            elif isinstance(variant, tl.Serializer) and _refuses(variant):
+                continue
             yield Example(variant, *given)

@@ -87,7 +87,8 @@ def stale_arena(rig: Rig) -> None:
                     _run_on(Probe(label.__eq__), rig, training),
                     expected,
                     f"It relies on the old contents of {label}: with rubbish there, {{}}. "
-                    "The arena reuses memory, so write all of a buffer before reading it.",
+                    "Fill all of it in place, with [...] = or out=, before reading it. An array "
+                    "that is returned, or put in the buffer's place, is lost.",
                 )
             raise ConformanceError("It relies on the old contents of several buffers together.")
 
@@ -95,7 +96,7 @@ def stale_arena(rig: Rig) -> None:
 def _run_on(probe: Probe, rig: Rig, training: bool) -> Arrays:
     model = rig.model()
     model.backend = probe
-    return run(model, rig.arrays(), training=training)
+    return run(model, rig.arrays(), training=training) | probe.updates
 
 
 def repeatability(rig: Rig) -> None:

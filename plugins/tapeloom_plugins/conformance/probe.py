@@ -18,6 +18,7 @@ class Probe(Backend):
         rubbish: What a spoiled buffer of floats holds.
         labels: Every buffer that could be spoiled.
         written: The read-only buffers that were changed.
+        updates: The new values of statistics, by label.
     """
 
     name = "probe"
@@ -27,6 +28,7 @@ class Probe(Backend):
         self.spoil, self.rubbish = spoil, rubbish
         self.labels: dict[str, None] = {}
         self.written: list[str] = []
+        self.updates: dict[str, tl.Array] = {}
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
         stand_ins: list[Any] = [_Watched(site, self) for site in sites]
@@ -77,9 +79,11 @@ class _Watched:
         def forward() -> None:
             _copy(call.inputs, shared.inputs)
             stale = outputs | scratch("saved", "forward", "backward")
-            stale |= _labelled("next_state", call.next_state)
+            updates = _labelled("updates", call.updates)
+            stale |= _labelled("next_state", call.next_state) | updates
             probe.run(passes[0], f"in the forward pass of {site.node}", stale, given)
             _copy(shared.outputs, call.outputs)
+            probe.updates |= {label: array.copy() for label, array in updates.items()}
 
         def backward() -> None:
             stale = _labelled("input_gradients", call.input_gradients)

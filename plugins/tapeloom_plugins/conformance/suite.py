@@ -85,8 +85,18 @@ def check(subject: Any) -> None:
         try:
             one()
         except ConformanceError as error:
-            failures.append(f"\n- {error}")
+            if not absent_extra(subject, error):
+                failures.append(f"\n- {error}")
     require(not failures, f"{len(failures)} of {len(found)} checks failed:{''.join(failures)}")
+
+
+def absent_extra(distribution: Any, error: BaseException | None) -> str | None:
+    """Name the optional module, if any, for want of which a built-in could not be checked."""
+    while distribution == "tapeloom" and error is not None:
+        if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("tapeloom"):
+            return error.name
+        error = error.__cause__
+    return None
 
 
 def _for_distribution(name: str) -> Iterator[Check]:
@@ -115,9 +125,7 @@ def _for_entry(entry: Any, stated: dict[type, list[Example]]) -> Iterator[Check]
     try:
         thing = entry.load()
     except tl.PluginError as error:
-        # A built-in may need an extra that is not installed, and then says how to get it.
-        if "tapeloom[" not in str(error):
-            yield _failed(subject, "", "loading", error)
+        yield _failed(subject, "", "loading", error)
         return
     yield Check(subject, "", "loading", functools.partial(_loading, entry, thing))
     if isinstance(thing, tl.Migrator):
@@ -197,7 +205,8 @@ def _raised_at(error: BaseException | None) -> str:
     place = ""
     while error is not None:
         for frame in traceback.extract_tb(error.__traceback__):
-            if not frame.filename.startswith((*_LIBRARIES, "<")) and frame.name != "import_module":
+            importing = frame.name in ("import_module", "resolve_name")
+            if not frame.filename.startswith((*_LIBRARIES, "<")) and not importing:
                 place = f" See {frame.filename}:{frame.lineno}, in {frame.name}."
         error = error.__cause__
     return place

@@ -6,6 +6,7 @@ import pytest
 
 from tapeloom import testing
 from tapeloom.extend import registry
+from tapeloom_plugins.conformance.suite import absent_extra
 
 CHECKS = {
     subject: list(group)
@@ -16,7 +17,12 @@ CHECKS = {
 @pytest.mark.parametrize("subject", CHECKS)
 def test_conforms(subject):
     for check in CHECKS[subject]:
-        check()
+        try:
+            check()
+        except testing.ConformanceError as error:
+            if absent_extra("tapeloom", error) in ("cupy", "mpi4py"):  # Not in the `test` extra.
+                pytest.skip(str(error))
+            raise
 
 
 @pytest.mark.parametrize("kind", ["layers", "losses", "activations"])

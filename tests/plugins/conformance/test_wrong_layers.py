@@ -84,6 +84,11 @@ class AddsToOutput(Right):
         call.output[...] += call.input**2 * call.parameters["weight"]
 
 
+class ForgetsItsStatistic(Right):
+    def parameters(self, x):
+        return super().parameters(x) | {"mean": tl.Parameter((), statistic=True)}
+
+
 class HidesWhatItReads(Right):
     backward_reads = ()
 
@@ -199,6 +204,7 @@ def test_the_right_layer_passes(register):
         (WritesToInput, "untouched inputs", r"call.inputs\[0\] in the forward pass"),
         (WritesToOutputGradient, "untouched inputs", r"call.output_gradients\[0\] in the backward"),
         (AddsToOutput, "stale arena", r"old contents of call.outputs\[0\]"),
+        (ForgetsItsStatistic, "stale arena", r"old contents of call.updates\['mean'\]"),
         (HidesWhatItReads, "stale arena", "which backward_reads omits"),
         (AddsToGradient, "input used twice", "Overwrite gradient buffers"),
         (RemembersInput, "input used twice", "never on the layer"),
@@ -218,6 +224,40 @@ def test_the_mistake_is_found_and_placed(register, cls, check, words):
         run_checks(check)
     assert str(caught.value).startswith("layers.Wrong")
     assert f"See {__file__}:" in str(caught.value)
+
+
+@attrs.frozen
+class SumsGroups(tl.Layer):
+    size: int
+
+    differentiable = False
+
+    def output(self, x):
+        if x.shape[-1] % self.size:
+            raise tl.UsageError("expects whole groups.")
+        return x.with_shape(*x.shape[:-1], x.shape[-1] // self.size)
+
+    def forward(self, call):
+        call.output[...] = call.input.reshape(*call.output.shape, -1).sum(axis=-1)
+
+
+class AddsContext(tl.Layer):
+    differentiable = False
+
+    def output(self, sequence, context):
+        if (sequence.ndim, context.ndim) != (3, 2):
+            raise tl.UsageError("expects a sequence and a row.")
+        return sequence
+
+    def forward(self, call):
+        call.output[...] = call.inputs[0] + call.inputs[1][:, None]
+
+
+@pytest.mark.parametrize("cls", [SumsGroups, AddsContext])
+def test_examples_are_found_for_a_choosy_layer(register, cls):
+    register(layers={"Choosy": cls})
+    run_checks("stale arena")
+    testing.check("local")
 
 
 def test_stated_examples_replace_guessed_ones(register):

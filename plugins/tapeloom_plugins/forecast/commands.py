@@ -34,7 +34,8 @@ def forecast() -> None:
 
 
 def _levels(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float]:
-    return [_SHARE.convert(level, parameter, context) for level in text.split(",")] if text else []
+    levels: list[Any] = text.split(",") if text else []
+    return [_SHARE.convert(level, parameter, context) for level in levels]
 
 
 @forecast.command()

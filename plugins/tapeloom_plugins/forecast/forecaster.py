@@ -100,7 +100,7 @@ class Forecaster:
             trained = attrs.evolve(
                 trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
             )
-        placement = {key: options.get(key) for key in ("backend", "threads")}
+        placement: dict[str, Any] = {key: options.get(key) for key in ("backend", "threads")}
         forecaster = cls(trained.settings.horizon, seed=trained.network.seed, **placement)
         forecaster._settings, forecaster._trained = trained.settings, trained
         forecaster.history = tl.History(
@@ -150,7 +150,7 @@ class Forecaster:
         """
         settings, notes = self._settings, []
         if _is_table(data, settings):
-            table = read_table(data, reading)
+            table = read_table(data, reading, named=[str(settings.target)])
             settings = assign_columns(table, settings)
             many, notes = read_series(table, settings), table.notes
             settings = attrs.evolve(settings, habits=table.habits())

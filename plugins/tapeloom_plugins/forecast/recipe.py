@@ -127,7 +127,8 @@ class Recipe:
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> "Recipe":
         """Undo `attrs.asdict`."""
-        return cls(**saved | {"clock": Clock(**saved["clock"])})
+        fields: dict[str, Any] = saved | {"clock": Clock(**saved["clock"])}
+        return cls(**fields)
 
 
 def scaler(values: tl.Array) -> list[float]:

@@ -53,10 +53,10 @@ def read_time(table: Table, names: Sequence[str]) -> tl.Array | None:
     if len(names) > len(_PARTS):
         raise tl.UsageError(f"The time has at most the parts {list(_PARTS)}, but got {names}.")
     year, month, *rest = (_part(table, *pair) for pair in zip(names, _PARTS, strict=False))
-    day, hour, minute, second = [*rest, *(1, 0, 0, 0)[len(rest) :]]
+    day, hour, minute, second = rest + [np.array(start) for start in (1, 0, 0, 0)[len(rest) :]]
     months = _months(year, month)
     days = _plus(months, (day - np.ones(len(table))) * 86400)
-    for index in np.flatnonzero(days.astype("datetime64[M]") > months):
+    for index in np.flatnonzero(days.astype("datetime64[M]") > months).tolist():
         raise tl.UsageError(f"{table.where(index, names[2])}: {months[index]} has no such day.")
     return _plus(days, np.asarray(hour * 3600 + minute * 60 + second))
 
@@ -75,7 +75,8 @@ def _from_numbers(table: Table, name: str) -> tl.Array:
 
 def _part(table: Table, name: str, part: str) -> tl.Array:
     values, lowest = table.numbers(name), int(part in ("month", "day"))
-    for index in np.flatnonzero((values < lowest) | (values > _PARTS[part]) | (values % 1 > 0)):
+    wrong = (values < lowest) | (values > _PARTS[part]) | (values % 1 > 0)
+    for index in np.flatnonzero(wrong).tolist():
         raise tl.UsageError(
             f"{table.where(index, name)}: expected the {part}, from {lowest} to {_PARTS[part]}, "
             f"but got {values[index]:g}. Name the time's columns from the year down with --time."

@@ -70,7 +70,8 @@ class Windows:
         """Return the windows less their levels, and the levels beside the calendar."""
         level = self._level(origins)
         # Beyond the levels it has seen, a model does better to act as at the nearest of them.
-        context = np.hstack([level.clip(*self.recipe.levels), self._calendar[origins - 1]])
+        lowest, highest = self.recipe.levels
+        context = np.hstack([level.clip(lowest, highest), self._calendar[origins - 1]])
         return self.past[origins - self.recipe.window] - level, context
 
     def network_inputs(self, origins: tl.Array) -> dict[str, tl.Array]:

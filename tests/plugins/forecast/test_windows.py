@@ -129,7 +129,8 @@ def test_an_epoch_has_each_pair_once_in_batches_of_a_fixed_size():
 def test_the_work_of_an_epoch_grows_with_the_rows(tmp_path):
     for rows, steps in ((300, 4), (3000, 40)):
         forecaster().fit(wave(rows), max_epochs=1, checkpoints=tmp_path / str(rows))
-        assert tl.load_trainer(tmp_path / str(rows), backend="numpy").progress.steps == steps
+        trainer = tl.load_trainer(tmp_path / str(rows), backend="numpy", threads=1)
+        assert trainer.progress.steps == steps
 
 
 def test_the_ridge_recovers_a_linear_process():

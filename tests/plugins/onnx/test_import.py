@@ -122,7 +122,8 @@ def test_cells_take_lengths_and_states(path, backend, operator, gates, options, 
     outputs = ", ".join(f"float[{count}, N, 2] {state}_n" for state in states)
     text = f"""(float[T, N, 3] x, int32[N] n, {inputs}) => (float[T, {count}, N, 2] y, {outputs}) {{
         y, {", ".join(f"{state}_n" for state in states)} = {operator}
-        <hidden_size = 2, direction = "{direction}"{options}> (x, w, r, b, n, {", ".join(states)}) }}"""
+        <hidden_size = 2, direction = "{direction}"{options}> (x, w, r, b, n, {", ".join(states)})
+    }}"""
     shapes = {"w": (count, 2 * gates, 3), "r": (count, 2 * gates, 2), "b": (count, 4 * gates)}
     write_model(path, text, **{name: normal(*shape) for name, shape in shapes.items()})
     feed = {state: normal(count, 3, 2, seed=seed) for seed, state in enumerate(states)}
@@ -258,7 +259,8 @@ def test_other_external_data_is_refused(tmp_path, location, message):
 def test_damage_gives_a_model_or_one_of_our_errors(path):
     text = """(float[1, 1, 4] x) => (float[1, 2] y) {
         a = Conv <strides = [2], pads = [1, 0]> (x, k)  b = Reshape(a, sizes)
-        half = Constant <value = float {0.5}> ()  c = Mul(b, half)  y = Gemm <transB = 1> (c, w) }"""
+        half = Constant <value = float {0.5}> ()  c = Mul(b, half)
+        y = Gemm <transB = 1> (c, w) }"""
     whole = write_model(path, text, k=normal(1, 1, 2), sizes=[1, 2], w=normal(2, 2)).read_bytes()
     random, refused = np.random.default_rng(0), 0
     for position in range(len(whole)):

@@ -70,6 +70,10 @@ class Backend(Extension):
         """Replace sites, or runs of them, with faster layers that give the same `outputs`."""
         return sites
 
+    def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
+        """Return one call for a pass's steps, if none can raise an error or needs `running`."""
+        return None
+
     def prepare_norm(self, flat: Array) -> Callable[[], float]:
         """Return a function that gives the sum of squares of `flat`, in its own precision."""
         return lambda: float(self.xp.dot(flat, flat))

@@ -63,6 +63,8 @@ class Binding:
                     self.backward_steps.append((None, functools.partial(self._array(slot).fill, 0)))
                 self.backward_steps.append((self.calls[index], passes[index][1]))
                 self._add_merges(placement.merges)
+        self._whole_forward = backend.join([step for _, step in self.forward_steps])
+        self._whole_backward = backend.join([step for _, step in self.backward_steps])
 
     def load(self, arrays: Sequence[Any]) -> None:
         """Copy the caller's arrays in."""
@@ -71,17 +73,28 @@ class Binding:
             upload(buffer, arrays[position])
 
     def forward(self) -> None:
-        """Compute `outputs` and `next_state`."""
+        """Compute `outputs` and `next_state`. The caller has entered `Backend.running`."""
         for call, step in self.forward_steps:
             try:
                 step()
             except UsageError as error:
                 raise UsageError(f"{call.site.node} {error}") from None
 
+    def run(self) -> None:
+        """Do the forward pass by itself."""
+        if self._whole_forward is not None:
+            self._whole_forward()
+        else:
+            with self._backend.running():
+                self.forward()
+
     def backward(self) -> None:
         """Compute the gradients from `seeds`. This uses up the forward pass."""
-        for _, step in self.backward_steps:
-            step()
+        if self._whole_backward is not None:
+            self._whole_backward()
+        else:
+            for _, step in self.backward_steps:
+                step()
 
     def _array(self, slot: Slot) -> Array:
         spec = slot.spec

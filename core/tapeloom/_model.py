@@ -133,9 +133,8 @@ class Model:
     def _run(self, binder: Binder, arrays: list[Any]) -> Any:
         binding = binder.bind(arrays)
         binder.reseed(self.seed)
-        with self.backend.running():
-            binding.load(arrays)
-            binding.forward()
+        binding.load(arrays)
+        binding.run()
         return binder.results(binding)
 
     def stream(self) -> Stream:

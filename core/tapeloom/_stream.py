@@ -87,9 +87,8 @@ class Stream:
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
             self._binding = binding
-        with self.model.backend.running():
-            binding.load(arrays)
-            binding.forward()
+        binding.load(arrays)
+        binding.run()
         binding.state.flat[...] = binding.next_state.flat
         return binding
 

@@ -175,9 +175,8 @@ class Tape:
         binding = binder.bind(arrays)
         binder.reseed(self._seed, self._passes)
         self._passes += 1
-        with binder.backend.running():
-            binding.load(arrays)
-            binding.forward()
+        binding.load(arrays)
+        binding.run()
         self._pending = binding, arrays
         return binder.results(binding)
 

@@ -74,6 +74,7 @@ class Trainer:
         if isinstance(strategy, str):
             strategy = registry.find("strategies", strategy)()
         self.strategy: Strategy = checked("strategy", strategy, Strategy | None) or Strategy()
+        self.strategy.place(model.backend)
         self.progress = Progress()
         self.kept: dict[str, dict[str, Array]] = {}
         self.carried: dict[str, Array] = {}

@@ -38,10 +38,17 @@ class NumbaBackend(NumpyBackend):
 
         return tune(sites, outputs, self.threads)
 
+    def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
+        from tapeloom_plugins.numba_backend.blocks.programs import Program, in_turn
+
+        return in_turn(steps) if all(isinstance(step, Program) for step in steps) else None
+
     def prepare_norm(self, flat: tl.Array) -> Callable[[], float]:
         from tapeloom_plugins.numba_backend.kernels.optimizers import square_norm
 
-        return square_norm(flat) if flat.dtype == np.float32 else super().prepare_norm(flat)
+        if flat.dtype != np.float32:
+            return super().prepare_norm(flat)
+        return square_norm(flat, self.threads)
 
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]

@@ -5,13 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Passes
 from tapeloom_plugins.basic import activation, embedding
 from tapeloom_plugins.normalization.batch_norm import BatchNorm
 from tapeloom_plugins.numba_backend.kernels.base import Kernel
+from tapeloom_plugins.numba_backend.kernels.embedding import CheckedIds
 
 
 def fuse(sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
@@ -36,27 +35,16 @@ def _original(site: tl.Site) -> Any:
     return site.node.layer.original if isinstance(site.node.layer, Kernel) else None
 
 
-@attrs.frozen(eq=False)
-class Embedding(Kernel[embedding.Embedding]):
-    """What is left of a fused embedding: the check on its ids."""
-
-    def prepare(self, call: tl.Call) -> Passes:
-        def check() -> None:
-            self.original.check_ids(call.input)
-
-        return check, check
-
-
 def _lookup_then_cell(
     first: tl.Site, second: tl.Site
 ) -> tuple[list[tl.Site], list[tl.Site]] | None:
-    lookup, cell = first.node.layer, _original(second)
+    lookup, cell = _original(first), _original(second)
     if type(lookup) is not embedding.Embedding or not isinstance(cell, tl.Cell):
         return None
     ids = first.inputs[0]
-    if ids.dtype != np.int64 or lookup.vocabulary >= ids.size or (second.training and cell.noise):
+    if lookup.vocabulary >= ids.size or (second.training and cell.noise):
         return None
-    checker = attrs.evolve(first.node, layer=Embedding(lookup, 1), parameters={})
+    checker = attrs.evolve(first.node, layer=CheckedIds(lookup, 1), parameters={})
     node = attrs.evolve(
         second.node,
         inputs=(first.node.inputs[0], *second.node.inputs[1:]),

@@ -12,6 +12,7 @@ from tapeloom_plugins.numba_backend.fusion import fuse
 # By exact class, since a subclass may compute something else. Each module loads on first use.
 _KERNELS = {
     "basic.activation.Activation": "dense:Activation",
+    "basic.embedding.Embedding": "embedding:Embedding",
     "convolution.layers.Conv": "convolution:Conv",
     "convolution.layers.Conv1d": "convolution:Conv",
     "convolution.layers.Conv2d": "convolution:Conv",

@@ -12,7 +12,7 @@ from support import normal
 
 pytest.importorskip("numba")
 
-from tapeloom_plugins.numba_backend.blocks import formulas, products
+from tapeloom_plugins.numba_backend.blocks import formulas, products, rows
 
 sizes = st.integers(1, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 530])
 
@@ -37,13 +37,13 @@ def framed(matrix, transposed):
     st.integers(1, 3),
 )
 def test_product_matches_numpy_and_stays_in_bounds(
-    eager_threads, rows, columns, depth, flip_a, flip_b, start, threads
+    eager_threads, height, columns, depth, flip_a, flip_b, start, threads
 ):
     (_, a), (_, b) = (
-        framed(normal(rows, depth), flip_a),
+        framed(normal(height, depth), flip_a),
         framed(normal(depth, columns, seed=1), flip_b),
     )
-    frame, c = framed(normal(rows, columns, seed=2), False)
+    frame, c = framed(normal(height, columns, seed=2), False)
     begin = {None: None, "row": normal(columns, seed=3), "self": c}[start]
     expected = a.astype(float) @ b + (0 if begin is None else begin)
     products.product(c, a, b, begin, threads)()
@@ -57,7 +57,7 @@ def _mapped(function, source, target):
 
 def compute(function, x):
     y = np.empty_like(x)
-    formulas.each_element(formulas.compiled(_mapped, function), x, y, threads=1)()
+    rows.each_element(formulas.compiled(_mapped, function), x, y, threads=1)()
     return y
 
 

@@ -1,8 +1,11 @@
-"""Compiling with Numba: cached on disk, free of the interpreter lock, and cheap to call."""
+"""Compiling with Numba, to plain C functions that are cached on disk."""
 
+import ctypes
 import functools
 import logging
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -10,6 +13,7 @@ from llvmlite import binding
 from numba.core import event
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_compiled = []  # Machine code lasts only as long as the object that owns it.
 
 
 @functools.cache
@@ -25,12 +29,23 @@ class _Announcer(event.Listener):  # type: ignore[misc]
         pass
 
 
-def _cached(compile_with: Callable[..., Any]) -> Any:
+@functools.cache
+def _blocks_checksum() -> int:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
+
+
+def compile_function(function: Callable[..., None], signature: Any) -> int:
+    """Return the address of a function's machine code."""
+    # Numba's cache watches a function's own file, but not the blocks that it is built from.
+    function.__qualname__ = f"{function.__name__}_{_blocks_checksum():08x}"
     with event.install_listener("numba:run_pass", _Announcer()):
         try:
-            return compile_with(cache=True)
-        except (RuntimeError, OSError, EOFError):  # No folder can be written, or the disk is full.
-            return compile_with(cache=False)
+            compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except Exception:  # The cache is read-only, full or damaged. Any other fault recurs.
+            compiled = numba.cfunc(signature, cache=False, **_OPTIONS)(function)
+    _compiled.append(compiled)
+    return int(compiled.address)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -38,35 +53,24 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-def kernel(function: Callable[[Any], Any]) -> Callable[[Any], Callable[[], Any]]:
-    """Turn a function of one named tuple, its job, into a maker of prepared calls.
-
-    It is compiled at first use. A prepared call skips Numba's dispatch on argument types.
-    """
-    entries: list[Any] = []
-
-    def prepare(job: Any) -> Callable[[], Any]:
-        if not entries:
-            signature = (numba.typeof(job),)
-
-            def compile_with(cache: bool) -> Any:
-                options = {"nogil": True, "no_cfunc_wrapper": True, **_OPTIONS}
-                dispatcher = numba.njit(function, cache=cache, **options)
-                return dispatcher.compile(signature), dispatcher
-
-            entries.extend(_cached(compile_with))
-        return functools.partial(entries[0], job)
-
-    return prepare
+def _of_integers(count: int) -> Any:
+    return numba.void(*[numba.int64] * count)
 
 
-_routines = []
+def external(name: str, location: int, arguments: int) -> Any:
+    """Let kernels call the C function of integers at `location`."""
+    binding.add_symbol(f"tapeloom_{name}", location)
+    return numba.types.ExternalFunction(f"tapeloom_{name}", _of_integers(arguments))
 
 
 def routine(function: Callable[..., None]) -> Any:
     """Compile a large function of integers once, for kernels to call and not to copy."""
-    signature = numba.void(*[numba.int64] * function.__code__.co_argcount)
-    compiled = _cached(lambda cache: numba.cfunc(signature, cache=cache, **_OPTIONS)(function))
-    _routines.append(compiled)
-    binding.add_symbol(f"tapeloom_{function.__name__}", compiled.address)
-    return numba.types.ExternalFunction(f"tapeloom_{function.__name__}", signature)
+    count = function.__code__.co_argcount
+    return external(function.__name__, compile_function(function, _of_integers(count)), count)
+
+
+def entry_point(function: Callable[..., None]) -> Any:
+    """Compile a function of integers for Python to call, with the interpreter lock released."""
+    count = function.__code__.co_argcount
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)
+    return prototype(compile_function(function, _of_integers(count)))

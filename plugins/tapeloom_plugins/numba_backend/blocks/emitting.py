@@ -24,6 +24,10 @@ class Emitter:
         """Turn an address into a pointer."""
         return self.builder.inttoptr(self.builder.shl(address, INDEX(2)), FLOAT.as_pointer())
 
+    def long(self, address: Any, index: Any) -> Any:
+        """Point to an element of the int64 array at an address."""
+        return self.offset(self.builder.bitcast(self.pointer(address), INDEX.as_pointer()), index)
+
     def offset(self, pointer: Any, *factors: Any) -> Any:
         """Move a pointer on by the product of `factors`."""
         product, *others = (INDEX(f) if isinstance(f, int) else f for f in factors)

@@ -13,24 +13,19 @@ import inspect
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
 
-import tapeloom as tl
 from tapeloom_plugins.numba_backend.blocks import approximations, target  # noqa: F401
-from tapeloom_plugins.numba_backend.blocks.compiling import kernel
 from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, INDEX, Emitter, instructions
-from tapeloom_plugins.numba_backend.blocks.memory import address, flush_denormals, restore, stride
-from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
 from tapeloom_plugins.numba_backend.blocks.vectors import Vector
 
 _ROWS = 5
 _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
 _REDUCTIONS = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
-_COST = 24  # Multiply-adds that take as long as a simple formula on one element.
 _lock = threading.Lock()
 _engines = []
 
@@ -117,53 +112,3 @@ def apply(emitter: Emitter, code: Any, count: Any, a: Any, b: Any, c: Any, d: An
     """Run a compiled formula over `count` elements of the rows at these addresses."""
     function = emitter.builder.inttoptr(code, _SIGNATURE.as_pointer())
     return emitter.builder.call(function, [count, a, b, c, d, e])
-
-
-class _Rows(NamedTuple):
-    code: int
-    rows: int
-    count: int
-    starts: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-@kernel
-def _each_row(job: _Rows) -> float:
-    mode, total = flush_denormals(), 0.0
-    (a, b, c, d, e), (a_row, b_row, c_row, d_row, e_row) = job.starts, job.strides
-    for _ in range(job.rows):
-        total += apply(job.code, job.count, a, b, c, d, e)
-        a, b, c, d, e = a + a_row, b + b_row, c + c_row, d + d_row, e + e_row
-    restore(mode)
-    return total
-
-
-def each_row(code: int, *arrays: tl.Array) -> Work:
-    """Prepare a formula over the rows of the first array. A 1-D array serves every row."""
-    rows, count = np.atleast_2d(arrays[0]).shape
-    padding = (0,) * (_ROWS - len(arrays))
-    strides = [stride(array, 0) if array.ndim == 2 else 0 for array in arrays]
-    return _each_row(
-        _Rows(code, rows, count, (*map(address, arrays), *padding), (*strides, *padding))
-    )
-
-
-def each_element(
-    code: int, *arrays: tl.Array, threads: int, scalars: tl.Array | None = None
-) -> Work:
-    """Prepare a formula over contiguous arrays of one size, and then a row of `scalars`."""
-    flat, extra = [array.reshape(-1) for array in arrays], [] if scalars is None else [scalars]
-    parts = split(flat[0].size, flat[0].size * _COST, threads, 64)
-    return at_once([each_row(code, *(array[part] for array in flat), *extra) for part in parts])
-
-
-def add_to(source: Row, total: Row) -> None:
-    """The formula total += source."""
-    total[0] += source[0]
-
-
-def column_sums(total: tl.Array, matrix: tl.Array, threads: int) -> list[Work]:
-    """Prepare total = the sum of the rows of `matrix`."""
-    parts = split(len(total), matrix.size * _COST / 4, threads, 64)
-    sums = [each_row(compiled(add_to), matrix[:, part], total[part]) for part in parts]
-    return [functools.partial(total.fill, 0), at_once(sums)]

@@ -1,6 +1,5 @@
-"""Addresses, and what kernels do with them."""
+"""Addresses, which count floats and not bytes, and what kernels do with them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -25,18 +24,12 @@ _FLUSH_TO_ZERO = 0x8040
 
 def address(array: tl.Array | None) -> int:
     """Return the address of the first element of an array, or 0 for none."""
-    assert array is None or array.itemsize in (4, 8)
     return 0 if array is None else int(array.__array_interface__["data"][0]) // 4
 
 
 def stride(array: tl.Array | None, axis: int) -> int:
     """Return the elements between neighbours on an axis."""
     return 0 if array is None else array.strides[axis] // 4
-
-
-def holding(table: tl.Array, work: Callable[[], Any]) -> Callable[[], Any]:
-    """Return `work`, which from now on keeps alive a table that it knows only by address."""
-    return lambda table=table: work()  # type: ignore[misc]
 
 
 @instructions(types.float32)
@@ -63,8 +56,7 @@ def read_index(emitter: Emitter, source: Any) -> Any:
 @instructions(types.int64)
 def read_long(emitter: Emitter, source: Any, index: Any) -> Any:
     """Return an element of the int64 array at an address."""
-    longs = emitter.builder.bitcast(emitter.pointer(source), INDEX.as_pointer())
-    return emitter.builder.load(emitter.offset(longs, index))
+    return emitter.builder.load(emitter.long(source, index))
 
 
 @instructions()

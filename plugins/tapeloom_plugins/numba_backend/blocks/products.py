@@ -7,19 +7,18 @@ tile reads straight through. One that is used many times can be packed once, bef
 from typing import NamedTuple
 
 import tapeloom as tl
-from tapeloom_plugins.numba_backend.blocks.compiling import inlined, kernel, routine
+from tapeloom_plugins.numba_backend.blocks.compiling import inlined, routine
 from tapeloom_plugins.numba_backend.blocks.memory import (
     WORKSPACE,
     address,
-    flush_denormals,
     read,
-    restore,
     stride,
     workspace,
     write,
 )
+from tapeloom_plugins.numba_backend.blocks.programs import Program, at_once, kernel
 from tapeloom_plugins.numba_backend.blocks.target import PANEL, TILE_ROWS
-from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
+from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.blocks.tiles import (
     SQUARE,
     copy_panel_line,
@@ -32,6 +31,7 @@ from tapeloom_plugins.numba_backend.blocks.tiles import (
 _DEPTH = 256
 _BLOCK = WORKSPACE - _DEPTH * SQUARE
 """Floats in a block of the right operand, which stays in the second-level cache."""
+_PACKING_COST = 8
 PACKED = 0
 """In place of both strides of a right operand, says that it is packed already."""
 
@@ -133,14 +133,15 @@ class _Product(NamedTuple):
 
 @kernel
 def _product(job: _Product) -> None:
-    mode = flush_denormals()
-    multiply(*job)
-    restore(mode)
+    multiply(
+        job.rows, job.columns, job.depth, job.a, job.a_row, job.a_step,
+        job.b, job.b_step, job.b_column, job.c, job.c_row, job.start, job.start_row,
+    )  # fmt: skip
 
 
 def product(
     c: tl.Array, a: tl.Array, b: tl.Array, start: tl.Array | None = None, threads: int = 1
-) -> Work:
+) -> Program:
     """Prepare c = start + a·b, where `start` is a matrix, a row or None."""
     (rows, depth), columns = a.shape, b.shape[1]
     assert c.shape == (rows, columns) and len(b) == depth and (columns == 1 or stride(c, 1) == 1)
@@ -169,7 +170,9 @@ def _matrix(array: tl.Array) -> tuple[int, int, int]:
 
 class _Packing(NamedTuple):
     depth: int
-    columns: int
+    columns: int  # Of the whole matrix, of which this job packs from `left` to `right`.
+    left: int
+    right: int
     b: int
     b_step: int
     b_column: int
@@ -180,8 +183,10 @@ class _Packing(NamedTuple):
 def _packing(job: _Packing) -> None:
     block_depth, padded = _block_depth(job.depth), -(-job.columns // PANEL) * PANEL
     for top in range(0, job.depth, block_depth):
-        height, source = min(block_depth, job.depth - top), job.b + top * job.b_step
-        pack_block(height, job.columns, source, job.b_step, job.b_column, job.packed + top * padded)
+        height = min(block_depth, job.depth - top)
+        source = job.b + top * job.b_step + job.left * job.b_column
+        panels = job.packed + top * padded + job.left * height
+        pack_block(height, job.right - job.left, source, job.b_step, job.b_column, panels)
 
 
 def packed_size(depth: int, columns: int) -> int:
@@ -189,7 +194,11 @@ def packed_size(depth: int, columns: int) -> int:
     return depth * -(-columns // PANEL) * PANEL
 
 
-def packing(packed: tl.Array, b: tl.Array) -> Work:
-    """Prepare the packing of `b`, for `multiply` to take with `PACKED` strides."""
-    assert packed.size >= packed_size(*b.shape)
-    return _packing(_Packing(b.shape[0], b.shape[1], *_matrix(b), address(packed)))
+def packing(packed: tl.Array, b: tl.Array, threads: int) -> Program:
+    """Pack `b`, for `multiply` to take with `PACKED` strides."""
+    depth, columns = b.shape
+    assert packed.size >= packed_size(depth, columns)
+    return at_once(
+        _packing(_Packing(depth, columns, part.start, part.stop, *_matrix(b), address(packed)))
+        for part in split(columns, _PACKING_COST * b.size, threads, PANEL)
+    )

@@ -9,10 +9,10 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.normalization import batch_norm
-from tapeloom_plugins.numba_backend.blocks.compiling import kernel
 from tapeloom_plugins.numba_backend.blocks.formulas import Row, apply, compiled
-from tapeloom_plugins.numba_backend.blocks.memory import address, flush_denormals, restore, write
-from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
+from tapeloom_plugins.numba_backend.blocks.memory import address, write
+from tapeloom_plugins.numba_backend.blocks.programs import Work, at_once, kernel
+from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels.base import Kernel, activate
 
 _SMALLEST_PLANE = 16
@@ -54,7 +54,7 @@ class _Job(NamedTuple):
     samples: int
     channels: int
     plane: int
-    formulas: tuple[int, ...]
+    formulas: tuple[int, int]
     x: int
     error: int
     result: int
@@ -65,17 +65,16 @@ class _Job(NamedTuple):
 @kernel
 def _each_plane(job: _Job) -> None:
     """Run one formula or two on each plane while it is in cache, and keep their means."""
-    mode = flush_denormals()
     for index in range(job.samples * job.channels):
         at, means = index * job.plane, job.means + 2 * index
         factors = job.factors + index % job.channels * _FACTORS
-        for which, code in enumerate(job.formulas):
+        for which in range(2):
+            code = job.formulas[which]
             if code:
                 total = apply(
                     code, job.plane, job.x + at, job.error + at, job.result + at, factors, means
                 )
                 write(means + which, total / job.plane)
-    restore(mode)
 
 
 @attrs.frozen(eq=False)

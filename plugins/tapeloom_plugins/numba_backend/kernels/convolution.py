@@ -14,21 +14,19 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.convolution import layers
 from tapeloom_plugins.convolution.window import Window, overlaps
-from tapeloom_plugins.numba_backend.blocks.compiling import inlined, kernel
+from tapeloom_plugins.numba_backend.blocks.compiling import inlined
 from tapeloom_plugins.numba_backend.blocks.memory import (
     add_run,
     address,
     clear,
     copy_run,
-    flush_denormals,
-    holding,
     read,
     read_index,
-    restore,
     write,
 )
 from tapeloom_plugins.numba_backend.blocks.products import multiply
-from tapeloom_plugins.numba_backend.blocks.threads import at_once, in_turn, split
+from tapeloom_plugins.numba_backend.blocks.programs import at_once, in_turn, kernel
+from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels.base import Kernel
 
 # Past these, one image is too little work for each pass over the weights, and BLAS wins.
@@ -116,7 +114,7 @@ def _fold(job: _Job, image: int) -> None:
 
 @kernel
 def _forward(job: _Job) -> None:
-    mode, depth, width = flush_denormals(), job.channels * job.taps + 1, job.positions
+    depth, width = job.channels * job.taps + 1, job.positions
     _start_unfolding(job)
     for image in range(job.images):
         _unfold(job, image)
@@ -136,13 +134,11 @@ def _forward(job: _Job) -> None:
             0,
             0,
         )
-    restore(mode)
 
 
 @kernel
 def _backward(job: _Job) -> None:
-    mode, rows, width, filters = (
-        flush_denormals(),
+    rows, width, filters = (
         job.channels * job.taps,
         job.positions,
         job.filters,
@@ -186,7 +182,6 @@ def _backward(job: _Job) -> None:
                 0,
             )
             _fold(job, image)
-    restore(mode)
 
 
 @attrs.frozen(eq=False)
@@ -242,7 +237,7 @@ class Conv(Kernel[layers.Conv]):
                 )
 
         jobs = [job(part, rows, call.output, scratch["unfolded"]) for part, rows in parts]
-        forward = holding(runs, in_turn([gather_weights, at_once(list(map(_forward, jobs)))]))
+        forward = in_turn([gather_weights, at_once(_forward(job, runs) for job in jobs)])
         if not call.site.wanted:
             return forward, forward
         jobs = [

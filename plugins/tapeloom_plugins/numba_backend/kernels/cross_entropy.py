@@ -9,18 +9,12 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.losses import classification
-from tapeloom_plugins.numba_backend.blocks.compiling import kernel
 from tapeloom_plugins.numba_backend.blocks.formulas import Row, apply, compiled
-from tapeloom_plugins.numba_backend.blocks.memory import (
-    address,
-    clear,
-    flush_denormals,
-    read,
-    read_long,
-    restore,
-    write,
-)
-from tapeloom_plugins.numba_backend.kernels.base import Kernel
+from tapeloom_plugins.numba_backend.blocks.memory import address, clear, read, read_long, write
+from tapeloom_plugins.numba_backend.blocks.programs import at_once, in_turn, kernel
+from tapeloom_plugins.numba_backend.blocks.rows import ELEMENT_COST, column_sums
+from tapeloom_plugins.numba_backend.blocks.threads import split
+from tapeloom_plugins.numba_backend.kernels.base import Kernel, rows_of
 
 
 def _logit(logits: Row) -> Any:
@@ -39,40 +33,31 @@ def _scaled(exponentials: Row, gradient: Row, factor: Row) -> None:
 class _Job(NamedTuple):
     items: int
     classes: int
-    logits: int
+    logits: int  # Or their gradient.
     ids: int
     weights: int  # 0 if every item counts once.
     exponentials: int
     sums: int
-    totals: int  # Forward, the output; backward, its gradient.
-    gradient: int
-    first_formula: int
-    second_formula: int
+    totals: int  # Forward, this part's loss and weight; backward, the gradient of the loss.
+    formulas: tuple[int, int]
 
 
 @kernel
-def _forward(job: _Job) -> bool:
-    """Return whether every id that counts was in range."""
-    mode, loss, total_weight, valid = flush_denormals(), 0.0, 0.0, True
+def _forward(job: _Job) -> None:
+    """An id that is out of range makes the loss NaN."""
+    loss, total_weight, classes = 0.0, 0.0, job.classes
     for item in range(job.items):  # Each loop's rounds are independent, so that they overlap.
-        write(
-            job.sums + item,
-            apply(job.first_formula, job.classes, job.logits + item * job.classes, 0, 0, 0, 0),
-        )
+        largest = apply(job.formulas[0], classes, job.logits + item * classes, 0, 0, 0, 0)
+        write(job.sums + item, largest)
     for item in range(job.items):
         weight, label = read(job.weights + item) if job.weights else 1.0, read_long(job.ids, item)
-        if weight != 0 and 0 <= label < job.classes:
-            logits, exponentials = (
-                job.logits + item * job.classes,
-                job.exponentials + item * job.classes,
-            )
+        if weight != 0 and 0 <= label < classes:
+            logits, exponentials = job.logits + item * classes, job.exponentials + item * classes
             loss += weight * (read(job.sums + item) - read(logits + label))
-            total = apply(
-                job.second_formula, job.classes, logits, exponentials, job.sums + item, 0, 0
-            )
+            total = apply(job.formulas[1], classes, logits, exponentials, job.sums + item, 0, 0)
             write(job.sums + item, total)
         elif weight != 0:
-            valid = False
+            loss = math.nan
     for item in range(job.items):
         weight = read(job.weights + item) if job.weights else 1.0
         if weight != 0:
@@ -80,27 +65,22 @@ def _forward(job: _Job) -> bool:
             total_weight += weight
     write(job.totals, loss)
     write(job.totals + 1, total_weight)
-    restore(mode)
-    return valid
 
 
 @kernel
 def _backward(job: _Job) -> None:
-    mode = flush_denormals()
+    classes = job.classes
     for item in range(job.items):
         weight = read(job.totals) * (read(job.weights + item) if job.weights else 1.0)
-        gradient, exponentials = (
-            job.gradient + item * job.classes,
-            job.exponentials + item * job.classes,
-        )
-        if weight == 0:
-            clear(gradient, job.classes)
+        gradient, exponentials = job.logits + item * classes, job.exponentials + item * classes
+        label = read_long(job.ids, item)
+        if weight == 0 or not 0 <= label < classes:
+            clear(gradient, classes)
             continue
-        factor, label = weight / read(job.sums + item), read_long(job.ids, item)
+        factor = weight / read(job.sums + item)
         write(job.sums + item, factor)
-        apply(job.first_formula, job.classes, exponentials, gradient, job.sums + item, 0, 0)
+        apply(job.formulas[0], classes, exponentials, gradient, job.sums + item, 0, 0)
         write(gradient + label, factor * read(exponentials + label) - weight)
-    restore(mode)
 
 
 @attrs.frozen(eq=False)
@@ -113,20 +93,42 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
         logits, target = site.inputs[:2]
         return bool(target.dtype == np.int64 and target.shape != logits.shape)
 
+    def _parts(self, logits: tl.Spec) -> list[slice]:
+        return split(logits.size // logits.shape[-1], 2 * ELEMENT_COST * logits.size, self.threads)
+
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         shape = site.inputs[0].shape
-        requests = {"exponentials": tl.Scratch(shape), "sums": tl.Scratch(shape[:-1])}
+        requests = {
+            "exponentials": tl.Scratch(shape),
+            "sums": tl.Scratch(shape[:-1]),
+            "totals": tl.Scratch((len(self._parts(site.inputs[0])), 2), "forward"),
+        }
         if self.original.class_weights or any(site.inputs[2:]):
             requests["weights"] = tl.Scratch(shape[:-1])
         return requests
 
     def prepare(self, call: tl.Call) -> Passes:
         scratch, classes, weights = call.scratch, call.input.shape[-1], call.scratch.get("weights")
-        ids = call.inputs[1].reshape(call.input.shape[:-1])
-        arrays = call.input, ids, weights, scratch["exponentials"], scratch["sums"], call.output
+        ids, output = call.inputs[1].reshape(call.input.shape[:-1]), call.output
+        parts, by_class = self._parts(call.site.inputs[0]), self.original.class_weights
+
+        def job(rows: slice, logits: tl.Array, totals: tl.Array, *formulas: int) -> _Job:
+            return _Job(
+                items=rows.stop - rows.start,
+                classes=classes,
+                logits=address(rows_of(logits)[rows]),
+                ids=address(ids.reshape(-1)[rows]),
+                weights=0 if weights is None else address(weights) + rows.start,
+                exponentials=address(scratch["exponentials"]) + rows.start * classes,
+                sums=address(scratch["sums"]) + rows.start,
+                totals=address(totals),
+                formulas=(formulas[0], formulas[-1]),
+            )
+
         formulas = compiled(_logit, reduce="max"), compiled(_exponential)
-        job = _Job(ids.size, classes, *map(address, arrays), 0, *formulas)  # type: ignore[call-arg]
-        run, by_class = _forward(job), self.original.class_weights
+        pairs = zip(parts, scratch["totals"], strict=True)
+        measure = at_once(_forward(job(rows, call.input, sums, *formulas)) for rows, sums in pairs)
+        run = in_turn([measure, *column_sums(output, scratch["totals"], 1)])
 
         def forward() -> None:
             if weights is not None:
@@ -134,12 +136,11 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
                 if by_class:
                     self.original.check_ids(np.where(weights, ids, 0), classes)
                     np.multiply(weights, np.take(by_class, ids, mode="clip"), out=weights)
-            if not run():
+            run()
+            if math.isnan(output.item(0)):
                 self.original.check_ids(ids if weights is None else ids[weights != 0], classes)
 
-        if call.input_gradient is None:
+        if (gradient := call.input_gradient) is None:
             return forward, forward
-        totals, gradient = address(call.output_gradient), address(call.input_gradient)
-        return forward, _backward(
-            job._replace(totals=totals, gradient=gradient, first_formula=compiled(_scaled))
-        )
+        jobs = (job(rows, gradient, call.output_gradient, compiled(_scaled)) for rows in parts)
+        return forward, at_once(map(_backward, jobs))

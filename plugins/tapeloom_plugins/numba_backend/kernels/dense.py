@@ -6,9 +6,10 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.basic import activation
 from tapeloom_plugins.dense import layer
-from tapeloom_plugins.numba_backend.blocks.formulas import column_sums, compiled, each_element
+from tapeloom_plugins.numba_backend.blocks.formulas import compiled
 from tapeloom_plugins.numba_backend.blocks.products import product
-from tapeloom_plugins.numba_backend.blocks.threads import in_turn
+from tapeloom_plugins.numba_backend.blocks.programs import in_turn
+from tapeloom_plugins.numba_backend.blocks.rows import column_sums, each_element
 from tapeloom_plugins.numba_backend.kernels.base import (
     Kernel,
     activation_formula,

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.numba_backend.blocks.formulas import Row, compiled, each_element, each_row
-from tapeloom_plugins.numba_backend.blocks.threads import in_turn
+from tapeloom_plugins.numba_backend.blocks.formulas import Row, compiled
+from tapeloom_plugins.numba_backend.blocks.programs import at_once, in_turn
+from tapeloom_plugins.numba_backend.blocks.rows import ELEMENT_COST, each_element, each_row, spans
 from tapeloom_plugins.optimizers.adam import Adam, AdamW
 from tapeloom_plugins.optimizers.sgd import SGD
 
@@ -16,9 +17,17 @@ def _square(values: Row) -> Any:
     return np.square(values[0])
 
 
-def square_norm(flat: tl.Array) -> Callable[[], float]:
+def square_norm(flat: tl.Array, threads: int) -> Callable[[], float]:
     """Prepare the sum of squares."""
-    return each_row(compiled(_square, unroll=8), flat)
+    parts = spans(flat.size, threads, ELEMENT_COST / 4)
+    totals, code = np.zeros(len(parts), np.float32), compiled(_square, unroll=8)
+    run = at_once(each_row(code, flat[part], total=totals[at:]) for at, part in enumerate(parts))
+
+    def norm() -> float:
+        run()
+        return float(sum(totals.tolist()))
+
+    return norm
 
 
 def _adam(weights: Row, gradients: Row, means: Row, squares: Row, settings: Row) -> None:

@@ -10,17 +10,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.convolution.window import Window, overlaps
-from tapeloom_plugins.numba_backend.blocks.compiling import kernel
 from tapeloom_plugins.numba_backend.blocks.memory import (
     address,
     clear,
-    holding,
     read,
     read_index,
     write,
     write_index,
 )
-from tapeloom_plugins.numba_backend.blocks.threads import Work, at_once, split
+from tapeloom_plugins.numba_backend.blocks.programs import Work, at_once, kernel
+from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels.base import Kernel
 from tapeloom_plugins.pooling import layers
 
@@ -104,7 +103,7 @@ class MaxPool(Kernel[layers.MaxPool]):
                 )
                 for rows in split(batch, 32 * pooled.size * places.shape[1], self.threads)
             ]  # fmt: skip
-            return holding(places, at_once(list(map(loop, jobs))))
+            return at_once(loop(job, places) for job in jobs)
 
         forward = run(_forward, call.input, call.output)
         if call.input_gradient is None:

@@ -8,16 +8,25 @@ Rows never depend on each other, so each thread runs its own rows through the wh
 
 from typing import NamedTuple
 
-from tapeloom_plugins.numba_backend.blocks.compiling import inlined, kernel
+from tapeloom_plugins.numba_backend.blocks.compiling import inlined
 from tapeloom_plugins.numba_backend.blocks.formulas import apply
 from tapeloom_plugins.numba_backend.blocks.memory import (
     clear,
-    flush_denormals,
     read,
     read_long,
-    restore,
 )
 from tapeloom_plugins.numba_backend.blocks.products import multiply
+from tapeloom_plugins.numba_backend.blocks.programs import kernel
+
+
+class Weights(NamedTuple):
+    """A right operand of `multiply`."""
+
+    depth: int
+    columns: int
+    start: int
+    step: int
+    column: int
 
 
 class Stage(NamedTuple):
@@ -25,12 +34,8 @@ class Stage(NamedTuple):
 
     formula: int
     source: int
-    depth: int
     target: int
-    columns: int
-    weights: int
-    weights_step: int
-    weights_column: int
+    weights: Weights
     start: int  # Forward, the bias. Backward, whether to add to the target.
 
 
@@ -55,7 +60,7 @@ class Sweep(NamedTuple):
     table: int
     table_size: int
     stage_count: int
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage, Stage]
     edge: (
         int  # Forward, whether the first state is non-zero. Backward, whether it needs a gradient.
     )
@@ -65,9 +70,10 @@ class Sweep(NamedTuple):
 
 @inlined
 def _multiply(job: Sweep, stage: Stage, depth: int, start: int, start_row: int) -> None:
+    weights = stage.weights
     multiply(
-        job.rows, stage.columns, depth, job.states + stage.source, job.state_size, 1,
-        stage.weights, stage.weights_step, stage.weights_column,
+        job.rows, weights.columns, depth, job.states + stage.source, job.state_size, 1,
+        weights.start, weights.step, weights.column,
         job.states + stage.target, job.state_size, start, start_row,
     )  # fmt: skip
 
@@ -75,12 +81,11 @@ def _multiply(job: Sweep, stage: Stage, depth: int, start: int, start_row: int) 
 @kernel
 def forward(job: Sweep) -> None:
     """Fill the outputs and records, and leave the final state."""
-    mode = flush_denormals()
     for done in range(job.time):
         time = job.first + done * job.direction
         for index in range(job.stage_count):
             stage = job.stages[index]
-            _multiply(job, stage, stage.depth if done or job.edge else 0, stage.start, 0)
+            _multiply(job, stage, stage.weights.depth if done or job.edge else 0, stage.start, 0)
             for row in range(job.rows):
                 record = inputs = job.records + (row * job.time + time) * job.record_size
                 output = job.outputs + row * job.output_row + time * job.output_step
@@ -101,7 +106,6 @@ def forward(job: Sweep) -> None:
                     output,
                     0,
                 )
-    restore(mode)
 
 
 @inlined
@@ -116,7 +120,7 @@ def _vanished(job: Sweep) -> bool:
 @kernel
 def backward(job: Sweep) -> None:
     """Turn the records into the gates' gradients, and leave the initial state's gradient."""
-    mode, stopped = flush_denormals(), False
+    stopped = False
     for done in range(job.time):
         time = job.first + done * job.direction
         if not stopped and job.time - done <= job.quiet and _vanished(job):
@@ -137,28 +141,4 @@ def backward(job: Sweep) -> None:
             last = done == job.time - 1 and index == job.stage_count - 1
             if not stopped and (job.edge or not last):
                 start = job.states + stage.target if stage.start else 0
-                _multiply(job, stage, stage.depth, start, job.state_size)
-    restore(mode)
-
-
-class Scatter(NamedTuple):
-    """Rows to add into a table, each to the row that its token names."""
-
-    formula: int
-    rows: int
-    count: int
-    tokens: int
-    sources: int
-    source_size: int
-    table: int
-    table_size: int
-
-
-@kernel
-def scatter(job: Scatter) -> None:
-    """Add the rows in order."""
-    mode = flush_denormals()
-    for row in range(job.rows):
-        target = job.table + read_long(job.tokens, row) * job.table_size
-        apply(job.formula, job.count, job.sources + row * job.source_size, target, 0, 0, 0)
-    restore(mode)
+                _multiply(job, stage, stage.weights.depth, start, job.state_size)

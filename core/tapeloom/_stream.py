@@ -16,6 +16,8 @@ from tapeloom._tape import Binder, Mode
 if TYPE_CHECKING:
     from tapeloom._model import Model
 
+_NO_REPEAT = (None,)
+
 
 class Stream:
     """A model and the state that it has reached. Use one stream from one thread at a time."""
@@ -31,6 +33,7 @@ class Stream:
             raise UsageError("A stream needs an input of shape (batch, time, ...) with time free.")
         self._binding: Binding | None = None
         self._given: dict[str, Array] = {}
+        self._repeat: Any = _NO_REPEAT  # Lets a step like the last skip every look-up.
         short, long = (self._output_shapes(length) for length in (1, 2))
         self._timed_outputs = [one != two for one, two in zip(short, long, strict=True)]
         if not model._streams_correctly:
@@ -39,21 +42,27 @@ class Stream:
 
     def step(self, inputs: Any) -> Any:
         """Return the outputs for one time step. Neither has a time axis."""
+        backend = self.model.backend
+        if type(inputs) is np.ndarray and self._repeat[0] == (inputs.shape, inputs.dtype):
+            _, binding, source, result = self._repeat
+            backend.upload(source, inputs)
+            binding.run()
+            binding.state.flat[...] = binding.next_state.flat
+            return backend.download(result).copy()
         arrays = self._graph.arrange(inputs)
         for position, timed in enumerate(self._timed_inputs):
             if timed and arrays[position].ndim:
                 arrays[position] = arrays[position][:, None]
-        download = self.model.backend.download
-        outputs = self._run(arrays).outputs
-        if len(outputs) == 1:
-            output = download(outputs[0])
-            return (output[:, 0] if self._timed_outputs[0] else output).copy()
-        return {
-            name: download(output[:, 0] if timed else output).copy()
-            for name, output, timed in zip(
-                self._graph.outputs, outputs, self._timed_outputs, strict=True
-            )
-        }
+        binding = self._run(arrays)
+        pairs = zip(binding.outputs, self._timed_outputs, strict=True)
+        outputs = [output[:, 0] if timed else output for output, timed in pairs]
+        results = [backend.download(output).copy() for output in outputs]
+        if len(results) > 1:
+            return dict(zip(self._graph.outputs, results, strict=True))
+        if type(inputs) is np.ndarray and binding.inputs and not self._binder.deciding:
+            key = inputs.shape, inputs.dtype
+            self._repeat = key, binding, binding.inputs[0][1][:, 0], outputs[0]
+        return results[0]
 
     def feed(self, inputs: Any) -> Any:
         """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
@@ -70,7 +79,7 @@ class Stream:
         if arrays:
             rows = max(len(np.atleast_1d(array)) for array in arrays.values())
             _check_state(arrays, self._binder.bind(self._zeros(rows, 1)))
-        self._binding, self._given = None, arrays
+        self._binding, self._given, self._repeat = None, arrays, _NO_REPEAT
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of some rows, by index or mask. With none, the batch size is free too."""
@@ -86,7 +95,7 @@ class Stream:
                 _check_state(state, binding)
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
-            self._binding = binding
+            self._binding, self._repeat = binding, _NO_REPEAT
         binding.load(arrays)
         binding.run()
         binding.state.flat[...] = binding.next_state.flat

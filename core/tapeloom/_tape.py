@@ -61,14 +61,14 @@ class Binder:
             "updates": updates or nothing,
         }
         deciding = self.graph.deciding_values()
-        self._deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
+        self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._arena = backend.zeros(0, np.uint8)
 
     def bind(self, arrays: Sequence[Any]) -> Binding:
         """Return the binding for these input arrays."""
         parts: list[Any] = [None if a is None else (a.shape, a.dtype) for a in arrays]
-        for position in self._deciding:
+        for position in self.deciding:
             parts.append(arrays[position].tobytes())
         key = tuple(parts)
         binding = self._bindings.get(key)
@@ -139,7 +139,7 @@ class Binder:
                         f"Axis {axis!r} has size {size} in input {name!r}, but "
                         f"{free[axis][0]} in {free[axis][1]!r}. They must agree."
                     )
-            value = array.astype(dtype) if position in self._deciding else None
+            value = array.astype(dtype) if position in self.deciding else None
             specs[name] = Spec(array.shape, dtype, value)
         return specs
 

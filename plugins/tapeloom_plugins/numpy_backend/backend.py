@@ -50,6 +50,21 @@ class _BlasLimit:
 _blas = _BlasLimit()
 
 
+class _Pass:
+    """Limits BLAS and silences NumPy's warnings. A generator would cost twice as much."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._silence = threads, np.errstate(all="ignore")
+
+    def __enter__(self) -> None:
+        _blas.enter(self._threads)
+        self._silence.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._silence.__exit__(None, None, None)
+        _blas.leave()
+
+
 class NumpyBackend(Backend):
     """The backend of the base install."""
 
@@ -62,14 +77,8 @@ class NumpyBackend(Backend):
     def processor(self) -> str:
         return processor_name()
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        _blas.enter(self.threads)
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        finally:
-            _blas.leave()
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        return _Pass(self.threads)
 
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]

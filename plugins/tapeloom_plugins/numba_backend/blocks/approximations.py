@@ -46,7 +46,7 @@ def expm1(x: Any) -> Any:
 
 
 def tanh(x: Any) -> Any:
-    """With t = exp(2x) - 1, tanh(x) = t / (t + 2). Beyond ±10 it is ±1 in float32."""
+    """With t = exp(2x) - 1, the result is t / (t + 2). Beyond ±10 it is ±1 in float32."""
     scale, excess = _exponential_parts(np.clip(x + x, -20.0, 20.0), 7)
     t = scale * excess + (scale - 1)
     return t / (t + 2)

@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.core import event
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_compiled = []  # Machine code lasts only as long as the object that owns it.
+_compiled: list[Any] = []  # Machine code lasts only as long as the object that owns it.
 
 
 @functools.cache

@@ -76,6 +76,16 @@ class Emitter:
         name = f"llvm.masked.load.v{self.lanes}f32.p0"
         return self.call(name, self.vector, pointer, WORD(4), mask, self.constant(0))
 
+    def gather(self, pointer: Any, indices: Any) -> Any:
+        """Read the floats at int32 `indices` from `pointer`."""
+        builder, longs = self.builder, ir.VectorType(INDEX, self.lanes)
+        places = builder.gep(pointer, [builder.sext(indices, longs)], source_etype=FLOAT)
+        places.type = ir.VectorType(pointer.type, self.lanes)  # llvmlite assumes one pointer.
+        name, mask = f"llvm.masked.gather.v{self.lanes}f32.v{self.lanes}p0", ir.IntType(1)
+        return self.call(
+            name, self.vector, places, WORD(4), self.constant(1, mask), self.constant(0)
+        )
+
     def store(self, value: Any, pointer: Any, mask: Any = None) -> None:
         """Write a vector, or only the lanes in `mask`."""
         pointer = self.builder.bitcast(pointer, self.vector.as_pointer())

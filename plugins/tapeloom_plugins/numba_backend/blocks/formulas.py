@@ -20,14 +20,14 @@ from llvmlite import binding, ir
 from numba import types
 
 from tapeloom_plugins.numba_backend.blocks import approximations, target  # noqa: F401
-from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, INDEX, Emitter, instructions
-from tapeloom_plugins.numba_backend.blocks.vectors import Vector
+from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, INDEX, WORD, Emitter, instructions
+from tapeloom_plugins.numba_backend.blocks.vectors import OPERATIONS, Vector
 
 _ROWS = 5
 _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
-_REDUCTIONS = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
+_REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
 _lock = threading.Lock()
-_engines = []
+_engines: list[Any] = []
 
 
 class Row:
@@ -48,6 +48,12 @@ class Row:
     def __setitem__(self, block: int, value: Any) -> None:
         floats = Vector(self._emitter, None).like(value).floats
         self._emitter.store(floats, self._pointer(block), self._mask)
+
+    def at(self, indices: Vector) -> Any:
+        """Return the floats at `indices`, which were read from a row of int32."""
+        emitter = self._emitter
+        words = emitter.builder.bitcast(indices.value, ir.VectorType(WORD, emitter.lanes))
+        return Vector(emitter, emitter.gather(self._base, words))
 
     def scalars(self, count: int) -> list[Any]:
         """Return the row's first floats, each the same in every lane."""
@@ -73,9 +79,10 @@ def compiled(
         return combine(Vector(emitter, first), Vector(emitter, second)).floats
 
     def emit(index: Any, total: int, mask: Any = None) -> None:
-        value = formula(*settings, *(Row(emitter, base, count, index, mask) for base in bases))
+        value: Any = formula(*settings, *(Row(emitter, base, count, index, mask) for base in bases))
         if value is not None:
-            value = value if mask is None else np.where(Vector(emitter, mask), value, neutral)
+            if mask is not None:
+                value = OPERATIONS[np.where](Vector(emitter, mask), value, value.like(neutral))
             totals[total] = merged(totals[total], value.floats)
 
     with emitter.loop(INDEX(0), count, lanes * unroll, totals) as index:

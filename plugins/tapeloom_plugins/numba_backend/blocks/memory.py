@@ -60,15 +60,6 @@ def read_long(emitter: Emitter, source: Any, index: Any) -> Any:
 
 
 @instructions()
-def write_index(emitter: Emitter, target: Any, value: Any) -> None:
-    """Put an int32 at an address."""
-    builder = emitter.builder
-    builder.store(
-        builder.trunc(value, WORD), builder.bitcast(emitter.pointer(target), WORD.as_pointer())
-    )
-
-
-@instructions()
 def clear(emitter: Emitter, target: Any, count: Any) -> None:
     """Zero `count` floats."""
     cgutils.memset(
@@ -110,37 +101,26 @@ def restore(emitter: Emitter, mode: Any) -> None:
         _control(emitter, "ldmxcsr", mode)
 
 
-def _run(adding: bool) -> Any:
-    @instructions()
-    def move(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
-        builder = emitter.builder
-        source, target = emitter.pointer(source), emitter.pointer(target)
+@instructions()
+def copy_run(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+    """Copy a short run of floats, with no call and no mask."""
+    builder = emitter.builder
+    source, target = emitter.pointer(source), emitter.pointer(target)
 
-        def cover(lanes: int) -> None:
-            """Use the widest vectors that fit. The last one overlaps, and so is read first."""
-            wide = Emitter(builder, lanes)
+    def cover(lanes: int) -> None:
+        """Use the widest vectors that fit. The last one overlaps the one before."""
+        wide = Emitter(builder, lanes)
 
-            def value(index: Any) -> Any:
-                moved = wide.load(wide.offset(source, index))
-                return (
-                    builder.fadd(moved, wide.load(wide.offset(target, index))) if adding else moved
-                )
+        def move(index: Any) -> None:
+            wide.store(wide.load(wide.offset(source, index)), wide.offset(target, index))
 
-            for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
-                if fits:
-                    end = builder.sub(count, INDEX(lanes))
-                    last, first = value(end), value(INDEX(0))
-                    with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
-                        wide.store(value(index), wide.offset(target, index))
-                    wide.store(first, target)
-                    wide.store(last, wide.offset(target, end))
-                elif lanes > 1:
-                    cover(lanes // 2)
+        for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
+            if fits:
+                move(INDEX(0))
+                with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
+                    move(index)
+                move(builder.sub(count, INDEX(lanes)))
+            elif lanes > 1:
+                cover(lanes // 2)
 
-        cover(8)
-
-    return move
-
-
-copy_run, add_run = _run(adding=False), _run(adding=True)
-"""Copy or add a short run of floats, (source, target, count), with no call and no mask."""
+    cover(8)

@@ -67,6 +67,24 @@ def pack_block(depth: int, columns: int, b: int, b_step: int, b_column: int, pan
                 )
 
 
+@inlined
+def pack(
+    depth: int, columns: int, left: int, right: int, b: int, b_step: int, b_column: int, packed: int
+) -> None:
+    """Pack the columns from `left` to `right` of b, for `multiply` to take as `PACKED`."""
+    block_depth, padded = _block_depth(depth), -(-columns // PANEL) * PANEL
+    for top in range(0, depth, block_depth):
+        height, source = min(block_depth, depth - top), b + top * b_step + left * b_column
+        panels = packed + top * padded + left * height
+        pack_block(height, right - left, source, b_step, b_column, panels)
+
+
+@inlined
+def tile_rows(remaining: int) -> int:
+    """Choose the next tile's rows. Two middling tiles run faster than a full one and a sliver."""
+    return 4 if TILE_ROWS < remaining <= 8 else min(TILE_ROWS, remaining)
+
+
 @routine
 def multiply(
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
@@ -98,8 +116,7 @@ def multiply(
             begin, begin_row = (c, c_row) if top else (start, start_row)
             row = 0
             while row < rows:
-                # Two middling tiles run faster than a full one and a sliver.
-                count = 4 if TILE_ROWS < rows - row <= 8 else min(TILE_ROWS, rows - row)
+                count = tile_rows(rows - row)
                 source, source_row, source_step = a + row * a_row + top * a_step, a_row, a_step
                 if a_row == 1 and a_step > 4 * SQUARE and width > 2 * PANEL:
                     for step in range(height):  # Gather scattered columns once for all panels.
@@ -158,7 +175,11 @@ def product(
         )
         start_row = 0 if start is None or start.ndim == 1 else stride(start, 0)
         operands = (*_matrix(a[down]), *_matrix(b[:, across]), *_matrix(target)[:2])
-        calls.append(_product(_Product(*target.shape, depth, *operands, address(begin), start_row)))
+        calls.append(
+            _product(
+                _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
+            )
+        )
     return at_once(calls)
 
 
@@ -170,7 +191,7 @@ def _matrix(array: tl.Array) -> tuple[int, int, int]:
 
 class _Packing(NamedTuple):
     depth: int
-    columns: int  # Of the whole matrix, of which this job packs from `left` to `right`.
+    columns: int
     left: int
     right: int
     b: int
@@ -181,12 +202,7 @@ class _Packing(NamedTuple):
 
 @kernel
 def _packing(job: _Packing) -> None:
-    block_depth, padded = _block_depth(job.depth), -(-job.columns // PANEL) * PANEL
-    for top in range(0, job.depth, block_depth):
-        height = min(block_depth, job.depth - top)
-        source = job.b + top * job.b_step + job.left * job.b_column
-        panels = job.packed + top * padded + job.left * height
-        pack_block(height, job.right - job.left, source, job.b_step, job.b_column, panels)
+    pack(job.depth, job.columns, job.left, job.right, job.b, job.b_step, job.b_column, job.packed)
 
 
 def packed_size(depth: int, columns: int) -> int:

@@ -1,6 +1,6 @@
 """Programs that run a formula over whole arrays."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tapeloom as tl
 from tapeloom_plugins.numba_backend.blocks.formulas import Row, apply, compiled
@@ -16,7 +16,7 @@ _ALIGNED = 64
 class _Job(NamedTuple):
     code: int
     rows: int
-    count: int
+    width: int
     starts: tuple[int, int, int, int, int]
     strides: tuple[int, int, int, int, int]
     total: int
@@ -27,7 +27,7 @@ def _each_row(job: _Job) -> None:
     (a, b, c, d, e), (a_row, b_row, c_row, d_row, e_row) = job.starts, job.strides
     total = 0.0
     for _ in range(job.rows):
-        total += apply(job.code, job.count, a, b, c, d, e)
+        total += apply(job.code, job.width, a, b, c, d, e)
         a, b, c, d, e = a + a_row, b + b_row, c + c_row, d + d_row, e + e_row
     if job.total:
         write(job.total, total)
@@ -38,11 +38,11 @@ def each_row(code: int, *arrays: tl.Array, total: tl.Array | None = None) -> Pro
 
     An array of one axis serves every row.
     """
-    rows, count = (1, *arrays[0].shape)[-2:]
+    rows, width = (1, *arrays[0].shape)[-2:]
     padding = (0,) * (5 - len(arrays))
     starts = *map(address, arrays), *padding
     strides = *(stride(array, 0) if array.ndim == 2 else 0 for array in arrays), *padding
-    return _each_row(_Job(code, rows, count, starts, strides, address(total)), *arrays)  # type: ignore[arg-type]
+    return _each_row(_Job(code, rows, width, starts, strides, address(total)), *arrays)  # type: ignore[arg-type]
 
 
 def spans(size: int, threads: int, cost: float = ELEMENT_COST) -> list[slice]:
@@ -67,6 +67,16 @@ def _zero(target: Row) -> None:
 
 def _copy(source: Row, target: Row) -> None:
     target[0] = source[0]
+
+
+def element(source: Row) -> Any:
+    """The formula whose reduction is a row's sum or maximum."""
+    return source[0]
+
+
+def spread(scalar: Row, target: Row) -> None:
+    """The formula that fills a row with one number."""
+    target[0] = scalar.scalars(1)[0]
 
 
 def add_to(source: Row, total: Row) -> None:

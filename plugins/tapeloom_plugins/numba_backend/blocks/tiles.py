@@ -1,9 +1,11 @@
 """The innermost loops of a matrix product, which keep their sums in vector registers."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
-from tapeloom_plugins.numba_backend.blocks.emitting import INDEX, Emitter, instructions
+from tapeloom_plugins.numba_backend.blocks.emitting import INDEX, WORD, Emitter, instructions
 from tapeloom_plugins.numba_backend.blocks.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
 SQUARE = 8
@@ -12,19 +14,20 @@ _UNROLL = 4
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
 
 
-@instructions()
-def tile(
-    emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, a_step: Any,
-    panel: Any, c: Any, c_row: Any, start: Any, start_row: Any,
-) -> None:  # fmt: skip
-    """Set c = start + a·panel, for up to `TILE_ROWS` rows and `PANEL` columns."""
-    builder = emitter.builder
-    spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
-    tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
-    done = builder.append_basic_block()
-    switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
-    for height in range(1, TILE_ROWS + 1):
-        for width in range(1, TILE_VECTORS + 1):
+def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
+    """Return a tile whose operands at each step of the depth are where `locate` says."""
+
+    @instructions()
+    def tile(
+        emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, steps: Any,
+        b: Any, c: Any, c_row: Any, start: Any, start_row: Any,
+    ) -> None:  # fmt: skip
+        builder = emitter.builder
+        spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
+        tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
+        done, place = builder.append_basic_block(), functools.partial(locate, emitter, steps)
+        switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
+        for height, width in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
             case = builder.append_basic_block()
             switch.add_case(INDEX(height * TILE_VECTORS + width - 1), case)
             builder.position_at_end(case)
@@ -34,14 +37,33 @@ def tile(
             )
             for target in targets:
                 emitter.prefetch(emitter.offset(target, width * LANES - 1))
-            sums = _accumulate(emitter, lefts, a_step, emitter.pointer(panel), width, depth)
+            sums = _accumulate(emitter, lefts, emitter.pointer(b), place, width, depth)
             _finish(emitter, sums, targets, starts, start, tail)
             builder.branch(done)
-    builder.position_at_end(done)
+        builder.position_at_end(done)
+
+    return tile
+
+
+def _evenly(emitter: Emitter, a_step: Any, index: Any) -> tuple[Any, Any]:
+    return emitter.builder.mul(index, a_step), emitter.builder.mul(index, INDEX(PANEL))
+
+
+def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
+    builder = emitter.builder
+    pair = emitter.offset(builder.bitcast(emitter.pointer(table), WORD.as_pointer()), index, 2)
+    first, second = (builder.sext(builder.load(emitter.offset(pair, at)), INDEX) for at in (0, 1))
+    return first, second
+
+
+tile = _tile(_evenly)
+"""Set c = start + a·b, for up to `TILE_ROWS` rows and a panel b. `steps` is a's stride."""
+listed_tile = _tile(_from_table)
+"""Likewise, where `steps` is a table of int32 offsets into a and into b."""
 
 
 def _accumulate(
-    emitter: Emitter, lefts: list[Any], a_step: Any, panel: Any, width: int, depth: Any
+    emitter: Emitter, lefts: list[Any], b: Any, place: Any, width: int, depth: Any
 ) -> list[Any]:
     """Return a tile's sums, row by row. A small tile keeps several sets, to hide latency."""
     size = len(lefts) * width
@@ -49,10 +71,11 @@ def _accumulate(
     sums = [emitter.constant(0)] * (size * sets)
 
     def add_step(index: Any, first: int) -> None:
-        line = emitter.offset(panel, index, PANEL)
+        into_a, into_b = place(index)
+        line = emitter.offset(b, into_b)
         rights = [emitter.load(emitter.offset(line, column * LANES)) for column in range(width)]
         for row, left in enumerate(lefts):
-            factor = emitter.spread(emitter.builder.load(emitter.offset(left, index, a_step)))
+            factor = emitter.spread(emitter.builder.load(emitter.offset(left, into_a)))
             for at, right in enumerate(rights, first + row * width):
                 sums[at] = emitter.math("fmuladd", factor, right, sums[at])
 

@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, WORD, Emitter
 
-OPERATIONS: dict[Any, Callable[..., "Vector"]] = {}
+OPERATIONS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does to vectors."""
 
 
@@ -46,7 +46,7 @@ class Vector(NDArrayOperatorsMixin):
     @property
     def truths(self) -> Any:
         """The instruction, with floats as whether they are non-zero."""
-        return self.value if self.value.type.element != FLOAT else np.not_equal(self, 0).value
+        return self.value if self.value.type.element != FLOAT else (self != 0).value
 
     def with_bits(self, operation: str, operand: int) -> "Vector":
         """Apply an integer instruction, such as `shl`, to the floats' bits."""

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import attrs
 import numpy as np
@@ -20,7 +20,7 @@ class Kernel(Generic[_Original], tl.Layer):
     original: _Original
     threads: int
 
-    backward_reads = ("inputs",)
+    backward_reads: ClassVar[tuple[str, ...]] = ("inputs",)
 
     def __attrs_post_init__(self) -> None:
         """Skip the checks on settings: the original has passed them."""

@@ -12,15 +12,12 @@ from tapeloom_plugins.normalization import batch_norm
 from tapeloom_plugins.numba_backend.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.numba_backend.blocks.memory import address, write
 from tapeloom_plugins.numba_backend.blocks.programs import Work, at_once, kernel
+from tapeloom_plugins.numba_backend.blocks.rows import element
 from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels.base import Kernel, activate
 
 _SMALLEST_PLANE = 16
 _FACTORS = 5  # For each channel: mean, scale, bias, and the two corrections to the gradient.
-
-
-def _total(x: Row) -> Any:
-    return x[0]
 
 
 def _squares(x: Row, other: Row, result: Row, factors: Row, plane_mean: Row) -> Any:
@@ -98,14 +95,21 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
 
     def _pass(self, call: tl.Call, error: Any, result: Any, first: int, second: int = 0) -> Work:
         x, factors, means = call.input, call.scratch["factors"], call.scratch["means"]
-        jobs = [
+        jobs = (
             _Job(
-                *x[rows].shape[:2], x[0, 0].size, (first, second),
-                *(address(array[rows]) for array in (x, error, result)), address(factors), address(means[rows]),
+                samples=rows.stop - rows.start,
+                channels=x.shape[1],
+                plane=x[0, 0].size,
+                formulas=(first, second),
+                x=address(x[rows]),
+                error=address(error[rows]),
+                result=address(result[rows]),
+                factors=address(factors),
+                means=address(means[rows]),
             )
             for rows in split(len(x), 16 * x.size, self.threads)
-        ]  # fmt: skip
-        return at_once(list(map(_each_plane, jobs)))
+        )
+        return at_once(map(_each_plane, jobs))
 
     def prepare(self, call: tl.Call) -> Passes:
         x, parameters, function, plane = (
@@ -117,7 +121,7 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         factors, reciprocal, means = (
             call.scratch[name] for name in ("factors", "reciprocal", "means")
         )
-        measure = self._pass(call, x, x, compiled(_total, unroll=4), compiled(_squares, unroll=4))
+        measure = self._pass(call, x, x, compiled(element, unroll=4), compiled(_squares, unroll=4))
         normalise = self._pass(call, x, call.output, compiled(_output, function))
 
         def over_batch(values: tl.Array) -> tuple[tl.Array, float]:

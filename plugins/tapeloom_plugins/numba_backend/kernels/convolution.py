@@ -1,11 +1,8 @@
-"""Convolution, one image at a time, so that its unfolded windows stay in cache.
-
-The unfolded matrix has a last row of ones, which makes the bias one more column of the weights.
-"""
+"""Convolution: its buffers and tables. `convolution_loops` does the work."""
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
@@ -13,175 +10,46 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.convolution import layers
-from tapeloom_plugins.convolution.window import Window, overlaps
-from tapeloom_plugins.numba_backend.blocks.compiling import inlined
-from tapeloom_plugins.numba_backend.blocks.memory import (
-    add_run,
-    address,
-    clear,
-    copy_run,
-    read,
-    read_index,
-    write,
-)
-from tapeloom_plugins.numba_backend.blocks.products import multiply
-from tapeloom_plugins.numba_backend.blocks.programs import at_once, in_turn, kernel
+from tapeloom_plugins.numba_backend.blocks.formulas import compiled
+from tapeloom_plugins.numba_backend.blocks.memory import address
+from tapeloom_plugins.numba_backend.blocks.products import packed_size
+from tapeloom_plugins.numba_backend.blocks.programs import Program, Work, at_once, in_turn
+from tapeloom_plugins.numba_backend.blocks.rows import element, spread
+from tapeloom_plugins.numba_backend.blocks.target import LANES
 from tapeloom_plugins.numba_backend.blocks.threads import split
+from tapeloom_plugins.numba_backend.kernels import convolution_loops as loops
 from tapeloom_plugins.numba_backend.kernels.base import Kernel
+from tapeloom_plugins.numba_backend.kernels.grids import Grid, lay_out
 
 # Past these, one image is too little work for each pass over the weights, and BLAS wins.
 _FEWEST_POSITIONS = 32
-_MOST_WEIGHTS = 1 << 18
+_MOST_TRAINED_WEIGHTS = 1 << 18
+_MOVING_COST = 16  # Copying to and from the grids costs as much as this many more weights.
 
 
 @functools.lru_cache(maxsize=64)
-def _runs(window: Window) -> tl.Array:
-    """List, along the last axis, (place among a channel's windows, place in the image, length)."""
-    image, positions = (
-        np.arange(math.prod(shape)).reshape(shape)
-        for shape in ([axis.size for axis in window], [axis.positions for axis in window])
-    )
-    runs = [np.empty((0, 3))]
-    for tap, (targets, sources) in enumerate(overlaps(window)):
-        if (places := positions[targets]).size:
-            columns = (
-                places[..., 0] + tap * positions.size,
-                image[sources][..., 0],
-                places.shape[-1],
-            )
-            runs.append(np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, 3))
-    return np.concatenate(runs).astype(np.int32)
+def _forward_table(grid: Grid, channels: int) -> tl.Array:
+    """For each (channel, tap), list its place in a filter and where it starts to read."""
+    starts = (np.arange(channels)[:, None] * grid.channel + grid.offsets).ravel()
+    return np.stack([np.arange(starts.size), starts], axis=1).astype(np.int32)
 
 
-class _Job(NamedTuple):
-    images: int
-    channels: int
-    filters: int
-    plane: int  # Elements in a channel of the image.
-    positions: int
-    taps: int
-    step: int
-    runs: int
-    run_count: int
-    inputs: int
-    responses: int  # The output, or its gradient.
-    weights: int
-    unfolded: int
-    spread: int = 0
-    input_gradients: int = 0
-    weight_gradients: int = 0  # Transposed, with the bias's as a last row.
-
-
-@inlined
-def _start_unfolding(job: _Job) -> None:
-    """Write what is the same for every image: zeros for padding, and the row of ones."""
-    size = job.channels * job.taps * job.positions
-    clear(job.unfolded, size)
-    for position in range(job.positions):
-        write(job.unfolded + size + position, 1.0)
-
-
-@inlined
-def _unfold(job: _Job, image: int) -> None:
-    for run in range(job.runs, job.runs + 3 * job.run_count, 3):
-        target, length = job.unfolded + read_index(run), read_index(run + 2)
-        source = job.inputs + image * job.channels * job.plane + read_index(run + 1)
-        for _ in range(job.channels):
-            if job.step == 1:
-                copy_run(source, target, length)
-            else:
-                for at in range(length):
-                    write(target + at, read(source + at * job.step))
-            source, target = source + job.plane, target + job.taps * job.positions
-
-
-@inlined
-def _fold(job: _Job, image: int) -> None:
-    gradient = job.input_gradients + image * job.channels * job.plane
-    clear(gradient, job.channels * job.plane)
-    # Channels are innermost so that no sum waits for the store before it.
-    for run in range(job.runs, job.runs + 3 * job.run_count, 3):
-        source, target = job.spread + read_index(run), gradient + read_index(run + 1)
-        length = read_index(run + 2)
-        for _ in range(job.channels):
-            if job.step == 1:
-                add_run(source, target, length)
-            else:
-                for at in range(length):
-                    write(target + at * job.step, read(target + at * job.step) + read(source + at))
-            source, target = source + job.taps * job.positions, target + job.plane
-
-
-@kernel
-def _forward(job: _Job) -> None:
-    depth, width = job.channels * job.taps + 1, job.positions
-    _start_unfolding(job)
-    for image in range(job.images):
-        _unfold(job, image)
-        response = job.responses + image * job.filters * width
-        multiply(
-            job.filters,
-            width,
-            depth,
-            job.weights,
-            depth,
-            1,
-            job.unfolded,
-            width,
-            1,
-            response,
-            width,
-            0,
-            0,
+@functools.lru_cache(maxsize=64)
+def _backward_tables(grid: Grid, channels: int, filters: int) -> tuple[tl.Array, tl.Array]:
+    """List likewise each (filter, tap) phase by phase, and describe the phases."""
+    steps, phases, numbers = [np.empty((0, 2))], [], np.arange(filters)[:, None]
+    for phase in np.unique(grid.image_runs[:, 0] // grid.size):
+        runs = grid.image_runs[grid.image_runs[:, 0] // grid.size == phase]
+        first, end, taps = (
+            runs[0, 0],
+            runs[-1, 0] + runs[-1, 2],
+            np.flatnonzero(grid.phases == phase),
         )
-
-
-@kernel
-def _backward(job: _Job) -> None:
-    rows, width, filters = (
-        job.channels * job.taps,
-        job.positions,
-        job.filters,
-    )
-    if job.weight_gradients:
-        _start_unfolding(job)
-    for image in range(job.images):
-        error, total = job.responses + image * filters * width, job.weight_gradients
-        if total:
-            _unfold(job, image)
-            start = total if image else 0
-            multiply(
-                rows + 1,
-                filters,
-                width,
-                job.unfolded,
-                width,
-                1,
-                error,
-                1,
-                width,
-                total,
-                filters,
-                start,
-                filters,
-            )
-        if job.input_gradients:
-            multiply(
-                rows,
-                width,
-                filters,
-                job.weights,
-                1,
-                rows + 1,
-                error,
-                width,
-                1,
-                job.spread,
-                width,
-                0,
-                0,
-            )
-            _fold(job, image)
+        phases.append((first, end - first, sum(map(len, steps)), filters * len(taps)))
+        weights = numbers * channels * len(grid.phases) + taps
+        starts = numbers * grid.size + first % grid.size - grid.shifts[taps]
+        steps.append(np.stack([weights.ravel(), starts.ravel()], axis=1))
+    return np.concatenate(steps).astype(np.int32), np.array(phases, np.int32)
 
 
 @attrs.frozen(eq=False)
@@ -190,63 +58,95 @@ class Conv(Kernel[layers.Conv]):
 
     def accepts(self, site: tl.Site) -> bool:
         wide = math.prod(site.outputs[0].shape[2:]) >= _FEWEST_POSITIONS
-        return (
-            self.original.groups == 1 and wide and site.parameters["weight"].size <= _MOST_WEIGHTS
-        )
+        small = site.parameters["weight"].size <= _MOST_TRAINED_WEIGHTS or not site.wanted
+        return self.original.groups == 1 and wide and small
 
     def _parts(self, site: tl.Site) -> list[slice]:
-        depth = math.prod(site.parameters["weight"].shape[1:])
-        # Unfolding and storing cost about as much as a depth of 16.
-        return split(site.inputs[0].shape[0], site.outputs[0].size * (depth + 16), self.threads)
+        depth = math.prod(site.parameters["weight"].shape[1:]) + _MOVING_COST
+        return split(site.inputs[0].shape[0], site.outputs[0].size * depth, self.threads)
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        filters, *rest = site.parameters["weight"].shape
-        parts, rows = len(self._parts(site)), math.prod(rest) + 1
-        unfolded = parts, rows, math.prod(site.outputs[0].shape[2:])
+        grid, parts = lay_out(self.original.window(site.inputs[0])), len(self._parts(site))
+        weight = site.parameters["weight"]
+        filters, channels = weight.shape[:2]
+        images = parts, channels * grid.channel + LANES
+        responses = parts, grid.size - grid.span + filters * grid.size + LANES
         return {
-            "weights": tl.Scratch((filters, rows)),
-            "unfolded": tl.Scratch(unfolded, "forward"),
-            "unfolded_again": tl.Scratch(unfolded, "backward"),
-            "spread": tl.Scratch(unfolded, "backward"),
-            "sums": tl.Scratch((parts, rows, filters), "backward"),
+            "images_forward": tl.Scratch(images, "forward"),
+            "responses_forward": tl.Scratch(responses, "forward"),
+            "images_backward": tl.Scratch(images, "backward"),
+            "responses_backward": tl.Scratch(responses, "backward"),
+            "packed": tl.Scratch((parts, packed_size(grid.span, filters)), "backward"),
+            "sums": tl.Scratch((parts, weight.size + filters), "backward"),
         }
 
     def prepare(self, call: tl.Call) -> Passes:
-        window, scratch = self.original.window(call.site.inputs[0]), call.scratch
-        weights, gradients, runs = scratch["weights"], call.parameter_gradients, _runs(window)
-        parts, x = list(enumerate(self._parts(call.site))), call.input
+        window, scratch, weight = (
+            self.original.window(call.site.inputs[0]),
+            call.scratch,
+            call.parameters["weight"],
+        )
+        grid, (filters, channels) = lay_out(window), weight.shape[:2]
+        table, parts = _forward_table(grid, channels), self._parts(call.site)
 
-        def job(
-            part: int, rows: slice, responses: tl.Array, unfolded: tl.Array, **others: Any
-        ) -> _Job:
-            return _Job(
-                len(x[rows]), x.shape[1], len(weights), x[0, 0].size, unfolded.shape[2],
-                call.parameters["weight"][0, 0].size, window[-1].stride, address(runs), len(runs),
-                address(x[rows]), address(responses[rows]), address(weights), address(unfolded[part]), **others,
-            )  # fmt: skip
+        def side(array: tl.Array, step: int, grids: tl.Array, size: int, runs: tl.Array) -> Any:
+            place = address(array), array[0, 0].size, step, address(grids), size
+            return loops.Side(array.shape[1], *place, address(runs), len(runs))
 
-        def gather_weights() -> None:
-            weights[:, :-1] = call.parameters["weight"].reshape(len(weights), -1)
-            weights[:, -1] = call.parameters.get("bias", 0)
-
-        def scatter_gradients() -> None:
-            total = scratch["sums"].sum(axis=0)
-            for role, gradient in gradients.items():
-                gradient[...] = (
-                    total[-1] if role == "bias" else total[:-1].T.reshape(gradient.shape)
-                )
-
-        jobs = [job(part, rows, call.output, scratch["unfolded"]) for part, rows in parts]
-        forward = in_turn([gather_weights, at_once(_forward(job, runs) for job in jobs)])
-        if not call.site.wanted:
-            return forward, forward
-        jobs = [
-            job(
-                part, rows, call.output_gradient, scratch["unfolded_again"],
-                spread=address(scratch["spread"][part]),
-                input_gradients=0 if call.input_gradient is None else address(call.input_gradient[rows]),
-                weight_gradients=address(scratch["sums"][part]) if gradients else 0,
+        def job(part: int, when: str, images: tl.Array, responses: tl.Array) -> loops.Job:
+            rows, margin = parts[part], grid.size - grid.span
+            inward = scratch[f"images_{when}"][part], grid.channel, grid.image_runs
+            outward = scratch[f"responses_{when}"][part, margin:], grid.size, grid.output_runs
+            return loops.Job(
+                samples=rows.stop - rows.start,
+                images=side(images[rows], window[-1].stride, *inward),
+                responses=side(responses[rows], 1, *outward),
+                span=grid.span,
+                taps=len(grid.shifts),
+                weights=address(weight),
+                bias=address(call.parameters.get("bias")),
+                formula=compiled(spread),
+                table=address(table),
             )
-            for part, rows in parts
-        ]  # fmt: skip
-        return forward, in_turn([at_once(list(map(_backward, jobs))), scatter_gradients])
+
+        def together(loop: Any, jobs: list[loops.Job], *tables: tl.Array) -> Program:
+            return at_once(loop(job, grid.image_runs, grid.output_runs, *tables) for job in jobs)
+
+        jobs = [job(part, "forward", call.input, call.output) for part in range(len(parts))]
+        forward = together(loops.forward, jobs, table)
+        backward: list[Work] = []
+        if call.parameter_gradients:
+            jobs = [
+                job(part, "backward", call.input, call.output_gradient)._replace(
+                    weights=address(sums),
+                    bias=address(sums[weight.size :]),
+                    formula=compiled(element, unroll=2),
+                    packed=address(scratch["packed"][part]),
+                )
+                for part, sums in enumerate(scratch["sums"])
+            ]
+            backward += together(loops.weight_gradients, jobs, table), lambda: _hand_over(call)
+        if call.input_gradient is not None:
+            steps, phases = _backward_tables(grid, channels, filters)
+            listed: dict[str, Any] = {
+                "table": address(steps),
+                "phases": address(phases),
+                "phase_count": len(phases),
+            }
+            jobs = [
+                job(part, "backward", call.input_gradient, call.output_gradient)._replace(**listed)
+                for part in range(len(parts))
+            ]
+            backward.append(together(loops.image_gradients, jobs, steps, phases))
+        return forward, in_turn(backward)
+
+
+def _hand_over(call: tl.Call) -> None:
+    """Add up the parts' gradients, and put them in the parameters' layout."""
+    total, (filters, channels) = (
+        call.scratch["sums"].sum(axis=0),
+        call.parameters["weight"].shape[:2],
+    )
+    found = {"weight": total[:-filters].reshape(-1, channels, filters).T, "bias": total[-filters:]}
+    for role, gradient in call.parameter_gradients.items():
+        gradient[...] = found[role].reshape(gradient.shape)

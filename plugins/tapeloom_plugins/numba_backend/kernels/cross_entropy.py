@@ -12,13 +12,9 @@ from tapeloom_plugins.losses import classification
 from tapeloom_plugins.numba_backend.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.numba_backend.blocks.memory import address, clear, read, read_long, write
 from tapeloom_plugins.numba_backend.blocks.programs import at_once, in_turn, kernel
-from tapeloom_plugins.numba_backend.blocks.rows import ELEMENT_COST, column_sums
+from tapeloom_plugins.numba_backend.blocks.rows import ELEMENT_COST, column_sums, element
 from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels.base import Kernel, rows_of
-
-
-def _logit(logits: Row) -> Any:
-    return logits[0]
 
 
 def _exponential(logits: Row, exponentials: Row, largest: Row) -> Any:
@@ -125,7 +121,7 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
                 formulas=(formulas[0], formulas[-1]),
             )
 
-        formulas = compiled(_logit, reduce="max"), compiled(_exponential)
+        formulas = compiled(element, reduce="max"), compiled(_exponential)
         pairs = zip(parts, scratch["totals"], strict=True)
         measure = at_once(_forward(job(rows, call.input, sums, *formulas)) for rows, sums in pairs)
         run = in_turn([measure, *column_sums(output, scratch["totals"], 1)])

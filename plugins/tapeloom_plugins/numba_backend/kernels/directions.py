@@ -1,6 +1,7 @@
 """The work of one direction of a cell: the products and copies around the loops in `sweeps`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.numba_backend.blocks.formulas import compiled
@@ -116,7 +117,7 @@ class Direction:
         """Count the first steps that have no output gradient."""
         if not self.cell.return_sequences:
             return int(self.records.shape[1])
-        loud = self.call.output_gradient[..., self.columns].any(axis=(0, 2))
+        loud: Any = self.call.output_gradient[..., self.columns].any(axis=(0, 2))
         loud = loud[::-1] if self.reverse else loud
         return int(loud.argmax()) if loud.any() else len(loud)
 

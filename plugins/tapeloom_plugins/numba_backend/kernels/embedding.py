@@ -18,7 +18,7 @@ from tapeloom_plugins.numba_backend.kernels.base import Kernel, rows_of
 class _Job(NamedTuple):
     formula: int
     rows: int
-    count: int
+    width: int
     ids: int
     sources: int
     source_row: int
@@ -30,7 +30,7 @@ class _Job(NamedTuple):
 def _scatter(job: _Job) -> None:
     for row in range(job.rows):
         target = job.table + read_long(job.ids, row) * job.table_row
-        apply(job.formula, job.count, job.sources + row * job.source_row, target, 0, 0, 0)
+        apply(job.formula, job.width, job.sources + row * job.source_row, target, 0, 0, 0)
 
 
 def sums_by_id(table: tl.Array, ids: tl.Array, sources: tl.Array, threads: int) -> list[Program]:
@@ -39,7 +39,7 @@ def sums_by_id(table: tl.Array, ids: tl.Array, sources: tl.Array, threads: int) 
         _Job(
             formula=compiled(rows.add_to),
             rows=len(sources),
-            count=part.stop - part.start,
+            width=part.stop - part.start,
             ids=address(ids),
             sources=address(sources[:, part]),
             source_row=stride(sources, 0),

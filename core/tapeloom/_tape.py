@@ -134,6 +134,11 @@ class Binder:
             for axis, size in pairs:
                 if size == 0 and axis != 0:
                     raise UsageError(f"Input {name!r} is empty: it has shape {array.shape}.")
+                if axis == "batch" and size != 1 and self.graph.one_at_a_time:
+                    raise UsageError(
+                        f"This model runs one sample at a time, but input {name!r} has {size}. "
+                        "Give a tape or a stream one sample: predict and Trainer split batches."
+                    )
                 if isinstance(axis, str) and free.setdefault(axis, (size, name))[0] != size:
                     raise UsageError(
                         f"Axis {axis!r} has size {size} in input {name!r}, but "

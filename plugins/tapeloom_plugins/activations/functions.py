@@ -73,20 +73,21 @@ class GELU(tl.Activation):
     approximate: bool = False
 
     def forward(self, xp: Any, x: Any) -> Any:
-        return x * (0.5 + 0.5 * _gelu_tanh(xp, x) if self.approximate else normal_cdf(xp, x))
+        return x * (_tanh_cdf(xp, x) if self.approximate else normal_cdf(xp, x))
 
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         if not self.approximate:
             return normal_cdf(xp, x) + x * xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-        tanh, inner_slope = _gelu_tanh(xp, x), math.sqrt(2 / math.pi) * (1 + 3 * _CUBIC * x * x)
-        return 0.5 * (1 + tanh + x * (1 - tanh * tanh) * inner_slope)
+        cdf, inner_slope = _tanh_cdf(xp, x), math.sqrt(8 / math.pi) * (1 + 3 * _CUBIC * x * x)
+        return cdf + x * cdf * (1 - cdf) * inner_slope
 
 
 _CUBIC = 0.044715
 
 
-def _gelu_tanh(xp: Any, x: Any) -> Any:
-    return xp.tanh(math.sqrt(2 / math.pi) * (x + _CUBIC * x * x * x))
+def _tanh_cdf(xp: Any, x: Any) -> Any:
+    """(1 + tanh u) / 2, written as sigmoid(2u) so that nothing cancels below zero."""
+    return 1 / (1 + xp.exp(-math.sqrt(8 / math.pi) * (x + _CUBIC * x * x * x)))
 
 
 @attrs.frozen

@@ -20,7 +20,7 @@ class Adam(tl.Optimizer):
     betas: tuple[tl.Fraction, tl.Fraction] = (0.9, 0.999)
     eps: tl.Positive[float] = 1e-8
     weight_decay: tl.NonNegative[float] = 0.0
-    form: Literal["pytorch", "keras"] = "pytorch"
+    form: Literal["pytorch", "keras"] = attrs.field(default="pytorch", kw_only=True)
 
     elementwise = True
     decoupled: ClassVar[bool] = False
@@ -31,9 +31,8 @@ class Adam(tl.Optimizer):
     def corrected(self, lr: float, count: int) -> tuple[float, float]:
         """Return the step size lr·√c₂/c₁, and ε′."""
         root = math.sqrt(1 - self.betas[1] ** count)
-        return lr * root / (1 - self.betas[0] ** count), self.eps * (
-            root if self.form == "pytorch" else 1
-        )
+        epsilon = self.eps * root if self.form == "pytorch" else self.eps
+        return lr * root / (1 - self.betas[0] ** count), epsilon
 
     def update(self, update: tl.Update) -> None:
         xp, gradient = update.xp, update.gradient

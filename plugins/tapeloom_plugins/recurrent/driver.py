@@ -149,7 +149,7 @@ class _Sweep:
         if bias is not None:
             self.gates += bias.reshape(cell.gates, 1, 1, -1)
         if (noise := call.scratch.get("noise")) is not None:
-            call.random.standard_normal(dtype=noise.dtype, out=noise)
+            call.random.standard_normal(noise.shape, dtype=noise.dtype, out=noise)
             noise *= cell.noise
             self.gates += noise
         return left_over

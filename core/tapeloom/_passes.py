@@ -35,8 +35,6 @@ class Runner:
         self._binders = [self._binder(stateful=stateful) for stateful in (False, True)]
         self._advancer = Binder(model.graph, model.parameters, model.backend, Mode(stateful=True))
         self._aligned = False
-        if mode.training:
-            strategy.place(model.backend)
 
     def align(self) -> None:
         """Give every rank the weights of rank 0, which steps then keep identical."""

@@ -64,7 +64,8 @@ class Group:
 
 
 def _settings(optimizer: Optimizer) -> dict[str, Any]:
-    return {field.alias: getattr(optimizer, field.name) for field in attrs.fields(type(optimizer))}
+    fields = [field for field in attrs.fields(type(optimizer)) if field.init]
+    return {field.alias: getattr(optimizer, field.name) for field in fields}
 
 
 def with_settings(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tapeloom as tl
 from support import normal
 
 
@@ -57,3 +58,40 @@ def run_onnx(path, images):
     session = runtime.InferenceSession(path, options)
     name = session.get_inputs()[0].name
     return np.concatenate([session.run(None, {name: image[None]})[0] for image in images])
+
+
+def without_weights(path):
+    """Return the bytes of each stored weight, and of everything else in the file."""
+    onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
+    proto, weights = onnx.load(path), {}
+    places = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for node in proto.graph.node:
+        if node.op_type == "Constant":
+            value = node.attribute[0]
+            places[node.output[0]] = value.t if value.name == "value" else value
+    for name, place in places.items():
+        fields = ("raw_data", "float_data") if isinstance(place, onnx.TensorProto) else ("floats",)
+        if isinstance(place, onnx.TensorProto):
+            place.ClearField("data_location")
+        weights[name] = place.SerializeToString()
+        for field in fields:
+            place.ClearField(field)
+    return weights, proto.SerializeToString()
+
+
+def assert_trains_and_writes_back(path, feed, folder):
+    """Pull the first output towards a shifted copy, and check the file that holds the result."""
+    from support.onnx_files import assert_matches_runtime, predictions
+
+    model, out = tl.load(path, backend="numpy"), folder / "written_back.onnx"
+    started = model.parameters.copied()
+    name, output = next(iter(predictions(model, feed).items()))
+    trainer = tl.Trainer(model, {name: "mse"}, tl.optimizers.Adam(1e-4))
+    losses = [trainer.step(feed, 0.5 * output + 0.25) for _ in range(4)]
+    assert losses[-1] < losses[0]
+    tl.save(model, out, into=path)
+    assert_matches_runtime(model, out, feed, 1e-4)
+    (before, structure), (after, new_structure) = without_weights(path), without_weights(out)
+    assert new_structure == structure
+    moved = {k for k, array in started.items() if not np.array_equal(array, model.parameters[k])}
+    assert {k for k in before if before[k] != after[k]} == moved

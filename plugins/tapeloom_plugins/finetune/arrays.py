@@ -38,6 +38,8 @@ def as_batch(arrays: dict[str, tl.Array], graph: Graph, path: Path) -> tl.Batch:
         for name in list(left)
         if name.startswith(_TARGET_PREFIX) or name.endswith(_MNN_TARGET_SUFFIX)
     }
+    if named and "target" in left:
+        raise tl.UsageError(f"{path} has both 'target' and targets by output. Keep one kind.")
     targets: Any = named or left.pop("target", None)
     weights, mask = left.pop("weights", None), left.pop("mask", None)
     problems = [f"It has no array for the input {name!r}." for name in names if name not in inputs]

@@ -1,8 +1,8 @@
 """`tapeloom finetune`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -16,9 +16,10 @@ from tapeloom_plugins.finetune.mnn_config import read_config
 from tapeloom_plugins.finetune.preparing import prepare_finetuning
 
 _PATH = click.Path(path_type=Path)
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
-def _many(flag: str, metavar: str, text: str) -> Any:
+def _many(flag: str, metavar: str, text: str) -> Callable[[_Command], _Command]:
     return click.option(flag, multiple=True, metavar=metavar, help=f"{text} May be repeated.")
 
 
@@ -77,6 +78,8 @@ def finetune(
     if (export and into) or (gradients_only and prepare_only):
         clash = "--export or --into" if export and into else "--gradients-only or --prepare-only"
         raise tl.UsageError(f"Give {clash}, not both.")
+    if options.save_every and run is None:
+        raise tl.UsageError("--save-every needs a folder to save in. Give --run too.")
     if settings["config"] and not prepare_only and "Train" not in read_config(settings["config"]):
         options.say("The configuration has no key Train, so it asks for gradients only.")
         gradients_only = True

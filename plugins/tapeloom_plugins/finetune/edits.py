@@ -37,7 +37,8 @@ def producers(graph: Graph) -> dict[str, Node]:
 
 def unused_name(graph: Graph, stem: str) -> str:
     """Return `stem`, numbered if the graph has that name or any under it."""
-    names = [*producers(graph), *(str(s.name) for s in (*graph.inputs, *graph.parameters))]
+    names = [*producers(graph), *(source.name for source in graph.inputs)]
+    names += [str(parameter.name) for parameter in graph.parameters]
     name, number = stem, 0
     while any(other == name or other.startswith(f"{name}.") for other in names):
         number += 1

@@ -75,7 +75,7 @@ def translate(model: tl.Model, config: Mapping[str, Any]) -> tuple[tl.Model, tl.
 def with_default_loss(model: tl.Model, plan: tl.Plan) -> tuple[tl.Model, dict[str, tl.Loss]]:
     """Return the model and losses for Σ(y − target)² + 0.0005·Σp², over the trained p."""
     graph = model.graph
-    losses = {min(graph.outputs): tl.losses.MSE(reduction="sum")}
+    losses: dict[str, tl.Loss] = {min(graph.outputs): tl.losses.MSE(reduction="sum")}
     groups = tl.Trainer(model, losses, "sgd", plan=plan).groups.values()
     trained = tuple(name for group in groups for name in group.parameters)
     penalty = Node(_PENALTY, SumOfSquares(once=not graph.one_at_a_time), trained, (_PENALTY,))
@@ -153,7 +153,7 @@ class _Names:
         return [str(parameter.name) for parameter in self.graph.parameters]
 
     def _moved(self) -> dict[str, str]:
-        own, moved = set(self._own()), {}
+        own, moved = set(self._own()), dict[str, str]()
         for node in self.graph.nodes:
             if isinstance(node.layer, tl.layers.Conv | tl.layers.ConvTranspose):
                 suffixes = _CONVOLUTION_SUFFIXES

@@ -36,11 +36,14 @@ def test_features_can_be_named():
         tl.tasks.replace_head(model, 2)
     with pytest.raises(tl.UsageError, match="Did you mean 'l1'"):
         tl.tasks.replace_head(model, 2, features="l11")
-    assert tl.tasks.replace_head(model, 2, features="l1").predict(normal(1, 6, 3)).shape == (
-        1,
-        6,
-        2,
-    )
+    edited = tl.tasks.replace_head(model, 2, features="l1")
+    assert edited.predict(normal(1, 6, 3)).shape == (1, 6, 2)
+
+
+def test_a_product_inside_a_residual_block_is_no_head():
+    x = tl.Input("x", ("batch", 3))
+    with pytest.raises(tl.UsageError, match="no head to find"):
+        tl.tasks.replace_head(tl.Model(x, L.LayerNorm()(L.Add()(x, L.Dense(3)(x)))), 2)
 
 
 def test_input_shapes_change_where_the_weights_allow():

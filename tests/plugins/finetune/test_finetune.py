@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import tapeloom as tl
-from support import run_command
+from support import normal, run_command
 from support.finetuning import labelled_images, run_onnx
 from tapeloom_plugins.finetune.command import finetune
 
@@ -100,6 +100,32 @@ def test_a_configuration_without_train_gives_gradients(original, tmp_path):
         tl.tasks.finetune(original, (images, labels), config=config)
 
 
+def test_a_node_as_the_loss_and_an_input_as_a_parameter(tmp_path):
+    from support.onnx_files import write_model
+
+    text = """(float[1, 3] x, float[1, 2] shift, float[1, 2] target) => (float error) {
+        product = MatMul(x, w)
+        y = Add(product, shift)
+        gap = Sub(y, target)
+        square = Mul(gap, gap)
+        error = ReduceMean<keepdims=0>(square)
+    }"""
+    x, w, shift, target = normal(5, 3), normal(3, 2, seed=1), normal(1, 2, seed=2), normal(5, 2)
+    source, out = write_model(tmp_path / "m.onnx", text, w=w), tmp_path / "out.npz"
+    np.savez(tmp_path / "data.npz", x=x, shift=shift, target=target)
+    (config := tmp_path / "config.json").write_text(
+        '{"Loss": {"op": "error"}, "Optimizer": {"FixAsConstOps": ["shift"]}}'
+    )
+    gap = x @ w + shift - target
+    flags = ("--loss-node", "error", "--as-parameter", "shift", "--gradients-only")
+    for settings in (flags, ("--config", config)):
+        command(source, tmp_path / "data.npz", out, *settings)
+        with np.load(out) as found:
+            assert found["loss"] == pytest.approx(np.mean(gap**2), rel=1e-5)
+            np.testing.assert_allclose(found["w::grad"], x.T @ gap / 5, rtol=1e-5)
+            np.testing.assert_allclose(found["shift::grad"][0], gap.mean(0), rtol=1e-5)
+
+
 def test_a_prepared_file_trains_on_the_base_install(original, data_file, tmp_path):
     prepared, trained = tmp_path / "prepared.tape", tmp_path / "trained.tape"
     settings = (*CROSS_ENTROPY, "--optimizer", "sgd", "--lr", 0.1, "--freeze", "gamma")
@@ -128,6 +154,8 @@ def test_a_prepared_file_trains_on_the_base_install(original, data_file, tmp_pat
         ((*CROSS_ENTROPY, "--gradients-only"), r"\.npz"),
         ((*CROSS_ENTROPY, "--features", "flat"), "Give --head"),
         ((*CROSS_ENTROPY, "--out", "missing/out.onnx"), "folder that exists"),
+        ((*CROSS_ENTROPY, "--save-every", "2"), "Give --run"),
+        ((*CROSS_ENTROPY, "--out", "out.onx"), "suffix of out.onx"),
         ((*CROSS_ENTROPY, "--out", "original.onnx"), "would overwrite"),
         ((*CROSS_ENTROPY, "--data", "original.onnx"), "numpy.savez"),
         ((*CROSS_ENTROPY, "--data", "other.npz"), "input 'image'.*Did you mean 'image'"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import normal
+from support import chain, normal
 from support.finetuning import labelled_images
 
 EVERYTHING = {"filters", "gamma", "beta", "out_matrix", "out_offset"}
@@ -35,6 +35,18 @@ def test_the_default_loss_and_sgd_follow_the_formulas(tmp_path):
         weight -= 0.01 * velocity
     np.testing.assert_allclose(trainer.model.parameters["fit.weight"], weight, rtol=1e-12)
     assert trained_names(trainer) == {"fit.weight"}
+
+
+def test_adam_follows_the_formula_where_gradients_are_not_tiny():
+    model = chain(("batch", 3), tl.layers.Dense(2, bias=False), dtype="float64")
+    trainer, weight = prepared(model, type="ADAM"), model.parameters["l0.weight"].copy()
+    inputs, targets, m, v = normal(5, 3, dtype="d"), normal(5, 2, seed=1, dtype="d"), 0, 0
+    for t in (1, 2, 3):
+        trainer.step(inputs, targets)
+        g = 2 * (inputs @ weight.T - targets).T @ inputs + 0.001 * weight
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+        weight -= 1e-3 * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * m / (np.sqrt(v + 1e-8) + 5e-5)
+    np.testing.assert_allclose(trainer.model.parameters["l0.weight"], weight, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,8 @@ def test_recorded_training_runs(shared_data, backend):
 def test_mistakes_are_explained(build, message):
     with pytest.raises(tl.UsageError, match=message):
         chain(("batch", 3), build())
+
+
+def test_log_softmax_keeps_tiny_values_and_counts_ties():
+    found = chain(("batch", 3), tl.layers.LogSoftmax()).predict([[30, 0, 0], [1, 1, 1]])
+    np.testing.assert_allclose(found[:, 0], [-2 * np.exp(-30), -np.log(3)], rtol=1e-6)

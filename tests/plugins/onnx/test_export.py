@@ -45,8 +45,13 @@ def built_in(kind):
     return [entry.name for entry in registry.entries(kind, third_party=False)]
 
 
-def test_every_built_in_has_an_exporter():
+def test_every_built_in_has_an_exporter_and_a_case():
     assert set(built_in("layers") + built_in("activations")) == set(BUILT_IN)
+    wired = [node.layer for node in tl.Model(*several_inputs()).graph.nodes]
+    cases = {
+        type(layer) for layer in (*SEQUENCE_LAYERS, *IMAGE_LAYERS, *SIGNAL_LAYERS, *CELLS, *wired)
+    }
+    assert [name for name in built_in("layers") if getattr(L, name) not in cases] == []
 
 
 def test_activations():
@@ -60,6 +65,8 @@ SEQUENCE_LAYERS = [
     L.Dense(3, "gelu"),
     L.Dense(3, bias=False),
     L.Dropout(),
+    L.Identity(),
+    L.Activation("relu"),
     *(L.Flatten(axis) for axis in (0, 1, -1, 3)),
     L.BatchNorm(axis=-1),
     L.BatchNorm(axis=2, affine=False),
@@ -104,7 +111,7 @@ def test_layers_with_free_batch_and_time(layer):
     assert_exports(x, layer(x), normal(2, 5, 4), normal(1, 70, 4))
 
 
-def test_layers_of_several_inputs():
+def several_inputs():
     a, b = tl.Input("a", ("batch", 3)), tl.Input("b", (3,), "int32")
     names = "Subtract Multiply Divide Power Remainder Maximum Minimum MatMul"
     names += " Equal Greater GreaterOrEqual Less LessOrEqual And Or"
@@ -121,11 +128,16 @@ def test_layers_of_several_inputs():
         "reshaped": L.Squeeze(0)(L.Unsqueeze(0)(L.Reshape()(a, L.Shape()(a)))),
         "scattered": L.ScatterND("multiply")(b, L.Constant([[1]])(), L.Slice(0, 1)(b)),
         "repeated": L.RepeatRows()(tl.Parameter((1, 2)), a),
+        "looked_up": L.Embedding(4, 2)(L.Abs()(b)),
         "same": a,
     }
     outputs["again"] = outputs["sum"]
+    return [a, b], outputs
+
+
+def test_layers_of_several_inputs():
     feed = {"a": 3 * normal(5, 3), "b": np.array([2, -3, 1], "int32")}
-    assert_exports([a, b], outputs, feed)
+    assert_exports(*several_inputs(), feed)
 
 
 def test_a_shape_given_at_run_time():
@@ -167,6 +179,30 @@ def test_image_layers_at_fixed_and_free_sizes(layer):
     assert_exports(x, layer(x), normal(3, 2, 8, 9))
     x = tl.Input("x", ("batch", 2, "height", None))
     assert_exports(x, layer(x), normal(2, 2, 8, 9), normal(1, 2, 7, 12))
+
+
+SIGNAL_LAYERS = [
+    getattr(L, family + rank)(*sizes, 2, 1)
+    for family, sizes in [
+        ("Conv", (4, 3)),
+        ("ConvTranspose", (4, 3)),
+        ("MaxPool", (3,)),
+        ("AveragePool", (3,)),
+    ]
+    for rank in ("", "1d")
+]
+
+
+@pytest.mark.parametrize("layer", SIGNAL_LAYERS, ids=repr)
+def test_windows_over_one_free_axis(layer):
+    x = tl.Input("x", ("batch", 2, "time"))
+    assert_exports(x, layer(x), normal(2, 2, 8), normal(1, 2, 13))
+
+
+def test_an_axis_that_grows_slowly_stays_free():
+    x = tl.Input("x", ("batch", 1, "time"))
+    y = L.Conv1d(1, 3, 2, "same")(L.Conv1d(1, 1, 100)(x))
+    assert_exports(x, y, normal(1, 1, 50), normal(2, 1, 400))
 
 
 def test_norms_over_unusual_axes():

@@ -3,9 +3,14 @@ import pytest
 
 import tapeloom as tl
 from support import chain, run_command
-from support.finetuning import labelled_images, run_onnx, write_classifier
-
-onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
+from support.finetuning import (
+    assert_trains_and_writes_back,
+    labelled_images,
+    run_onnx,
+    without_weights,
+    write_classifier,
+)
+from support.onnx_files import onnx, runtime_outputs
 
 
 @pytest.fixture
@@ -20,22 +25,6 @@ def trained(original, **plan):
     return model
 
 
-def pieces(path):
-    """Return the bytes of each stored weight, and of everything else."""
-    proto = onnx.load(path)
-    weights = {}
-    for tensor in proto.graph.initializer:
-        weights[tensor.name] = tensor.SerializeToString()
-        tensor.ClearField("raw_data")
-        tensor.ClearField("float_data")
-    for node in proto.graph.node:
-        if node.op_type == "Constant":
-            weights[node.output[0]] = node.attribute[0].SerializeToString()
-            node.attribute[0].ClearField("floats")
-            node.attribute[0].ClearField("t")
-    return weights, proto.SerializeToString()
-
-
 def test_an_untrained_model_gives_the_same_file(original, tmp_path):
     tl.save(tl.load(original), tmp_path / "copy.onnx", into=original)
     assert (tmp_path / "copy.onnx").read_bytes() == original.read_bytes()
@@ -48,7 +37,7 @@ def test_an_untrained_model_gives_the_same_file(original, tmp_path):
 def test_only_trained_weights_change(original, tmp_path, plan, kept):
     model, out = trained(original, **plan), tmp_path / "out.onnx"
     tl.save(model, out, into=original)
-    (before, structure), (after, new_structure) = pieces(original), pieces(out)
+    (before, structure), (after, new_structure) = without_weights(original), without_weights(out)
     assert new_structure == structure
     assert {name for name in before if before[name] == after[name]} == kept
     images = labelled_images(4)[0]
@@ -86,15 +75,34 @@ def test_other_weights_are_refused_with_a_pointer_to_export(original, tmp_path, 
     assert not (tmp_path / "out.onnx").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["mnist-8", "ultraface-slim-320", "gtcrn_simple", "silero_vad_openvino_16k"]
-)
-def test_published_models_export_as_new_graphs(shared_data, tmp_path, name):
-    runtime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
-    source = shared_data / "onnx" / f"{name}.onnx"
+@pytest.fixture(params=["mnist-8", "ultraface-slim-320", "gtcrn_simple", "silero_vad_openvino_16k"])
+def published(request, shared_data):
+    """A file, and random inputs at its own shapes."""
+    path, random = shared_data / "onnx" / f"{request.param}.onnx", np.random.default_rng(0)
+    graph = onnx.load(path).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    return path, {
+        given.name: random.random([d.dim_value for d in given.type.tensor_type.shape.dim], "f")
+        for given in graph.input
+        if given.name not in stored
+    }
+
+
+def test_published_models_train_and_write_back(published, tmp_path):
+    assert_trains_and_writes_back(*published, tmp_path)
+
+
+def test_published_models_export_as_new_graphs(published, tmp_path):
+    source, feed = published
     tl.save(tl.load(source, backend="numpy"), tmp_path / "out.onnx")
-    first, second = (runtime.InferenceSession(path) for path in (source, tmp_path / "out.onnx"))
-    random = np.random.default_rng(0)
-    feed = {given.name: random.random(given.shape, "f") for given in first.get_inputs()}
-    for found, expected in zip(second.run(None, feed), first.run(None, feed), strict=True):
-        np.testing.assert_allclose(found, expected, 1e-4, 1e-4, strict=True)
+    found, expected = runtime_outputs(tmp_path / "out.onnx", feed), runtime_outputs(source, feed)
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, 1e-4, 1e-4, strict=True)
+
+
+def test_a_model_exported_at_batch_one_exports_with_a_free_batch(original, tmp_path):
+    tl.save(tl.load(original), tmp_path / "out.onnx")
+    images = labelled_images(5)[0]
+    found = runtime_outputs(tmp_path / "out.onnx", {"image": images})["scores"]
+    np.testing.assert_allclose(found, run_onnx(original, images), atol=1e-6)

@@ -129,8 +129,8 @@ def _body(name: str, node: Export, suffix: str, *, masked: bool) -> Any:
     *previous, x, live = (draft.fresh(f"{node.name}/{k}") for k in (*cell.states, "input", "live"))
     state = STEPS[name](step, x, previous, weights)
     if masked:
-        pairs = [*zip(state, previous, strict=True), (state[0], 0.0)]
-        outputs = [step.add("Where", live, *pair) for pair in pairs]
+        outputs = [step.add("Where", live, *pair) for pair in zip(state, previous, strict=True)]
+        outputs.append(step.add("Where", live, state[0], 0))
     else:
         outputs = [step.add("Identity", value) for value in (*state, state[0])]
 

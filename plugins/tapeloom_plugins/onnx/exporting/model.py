@@ -66,7 +66,7 @@ def _exported_graph(graph: Graph) -> Graph:
 class _Writer:
     def __init__(self, graph: Graph, sizes: Sizes, stateful: bool) -> None:
         self._graph, self._sizes, self._stateful = graph, sizes, stateful
-        sources = [str(source.name) for source in (*graph.inputs, *graph.parameters)]
+        sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         self._names = {name: name for name in sources}
         self.draft = Draft(BUILT_IN, {*sources, *graph.outputs})
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]

@@ -15,6 +15,7 @@ Axes: TypeAlias = tuple[int | str | None, ...]
 _Specs: TypeAlias = dict[str, tl.Spec]
 
 _SIZES = (32, 64, 224, 3, 2, 1, 1024)
+_LONG = 521  # Moves even an axis that strides have shrunk.
 # For an input whose value decides a shape. Any value that the rules accept gives the ranks.
 _GUESSES: list[Callable[[int], Any]] = [
     np.ones,
@@ -73,7 +74,7 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
 
     settled = not deciding
     for varied in [*([axis] for axis in free), free]:
-        for other in (2 * size, 1):
+        for other in (2 * size, 1, _LONG)[: 3 if len(varied) == 1 else 2]:
             with contextlib.suppress(tl.UsageError):
                 sizes = base | dict.fromkeys(varied, other)
                 trials.append((sizes, attempt(sizes, guess)))

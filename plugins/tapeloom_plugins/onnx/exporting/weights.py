@@ -72,7 +72,7 @@ def _read(place: TensorProto | AttributeProto) -> tl.Array:
 def _write(place: TensorProto | AttributeProto, array: tl.Array) -> None:
     if isinstance(place, TensorProto):
         for field in _VALUE_FIELDS:
-            place.ClearField(field)  # type: ignore[arg-type]
+            place.ClearField(field)
         place.raw_data = numpy_helper.from_array(array).raw_data
     elif place.name == "value_float":
         place.f = float(array)

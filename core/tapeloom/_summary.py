@@ -89,7 +89,8 @@ def summarise(model: "Model", given: Mapping[str, int]) -> Summary:
     for sizes in [base, *(base | {axis: 2 * base[axis]} for axis in base if axis not in pinned)]:
         specs = {
             source.name: Spec(
-                tuple(sizes.get(axis, axis) for axis in source.shape), source.dtype or model.dtype
+                tuple(axis if isinstance(axis, int) else sizes[axis] for axis in source.shape),
+                source.dtype or model.dtype,
             )
             for source in graph.inputs
         }

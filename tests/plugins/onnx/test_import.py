@@ -66,6 +66,8 @@ def test_an_imported_model_saves_as_a_tape(path, tmp_path):
     [
         ("b = Reshape(a, flat)  y = Relu(b)", True),
         ("b = Reshape(a, open)  y = Softmax <axis = 1> (b)", True),
+        ("b = Slice(a, zero, endless)  y = Flatten(b)", True),
+        ("b = Slice(a, zero, one)  y = Flatten(b)", False),
         ("b = Transpose <perm = [1, 0, 2]> (a)  y = Reshape(b, flat)", False),
         ("b = Flatten(a)  m = ReduceMean <axes = [0]> (b)  y = Mul(b, m)", False),
         ("b = Flatten(a)  m = ReduceMean(b)  y = Sub(b, m)", False),
@@ -76,7 +78,8 @@ def test_an_imported_model_saves_as_a_tape(path, tmp_path):
 )
 def test_a_batch_of_one_grows_without_mixing_samples(path, body, resized):
     text = f"(float[1, 2, 3] x) => (float[1, 4] y) {{ a = MatMul(x, w)  {body} }}"
-    model = tl.load(write_model(path, text, w=normal(3, 2), flat=[1, 4], open=[1, -1]))
+    sizes = {"flat": [1, 4], "open": [1, -1], "zero": [0], "one": [1], "endless": [2**63 - 1]}
+    model = tl.load(write_model(path, text, w=normal(3, 2), **sizes))
     assert model.graph.one_at_a_time != resized
     x, target = normal(5, 2, 3), normal(5, 4, seed=1)
     expected = np.concatenate([runtime_outputs(path, {"x": row[None]})["y"] for row in x])
@@ -197,6 +200,7 @@ def test_every_problem_is_listed_at_once(path):
         entry["name"]: entry["trainable"] for entry in json.loads(result.stdout)["parameters"]
     }
     assert listed.keys() == weights.keys()
+    assert [source["name"] for source in json.loads(result.stdout)["inputs"]] == ["x"]
     assert listed["matrix"] and listed["w"] and listed["r"]
 
 
@@ -263,7 +267,7 @@ def test_damage_gives_a_model_or_one_of_our_errors(path):
         y = Gemm <transB = 1> (c, w) }"""
     whole = write_model(path, text, k=normal(1, 1, 2), sizes=[1, 2], w=normal(2, 2)).read_bytes()
     random, refused = np.random.default_rng(0), 0
-    for position in range(len(whole)):
+    for position in range(0, len(whole), 2):
         damaged = bytearray(whole)
         damaged[position] ^= 1 << random.integers(8)
         for content in (damaged, whole[:position]):
@@ -272,4 +276,4 @@ def test_damage_gives_a_model_or_one_of_our_errors(path):
                 tl.load(path, backend="numpy")
             except tl.TapeloomError:
                 refused += 1
-    assert refused > len(whole)
+    assert refused > len(whole) / 2

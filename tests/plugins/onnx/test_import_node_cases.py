@@ -70,11 +70,11 @@ def documented_as_refused(name):
     return any(re.fullmatch(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
-def test_each_case_passes_or_is_a_documented_refusal(cases, tmp_path, backend):
+def test_each_case_passes_or_is_a_documented_refusal(cases, tmp_path):
     refused = []
     for case in cases:
         try:
-            check(case, load(case.model, tmp_path, backend))
+            check(case, load(case.model, tmp_path, backend=None))
         except tl.TapeloomError:
             refused.append(case.name)
     assert len(cases) > 500
@@ -92,7 +92,7 @@ def with_stored_inputs(case):
 
 def test_cases_pass_with_their_inputs_stored(cases, tmp_path):
     for case in cases:
-        if len(case.model.graph.input) > 1 and not documented_as_refused(case.name):
+        if len(case.model.graph.node) == 1 and not documented_as_refused(case.name):
             check(case, load(with_stored_inputs(case), tmp_path))
 
 

@@ -1,5 +1,6 @@
 """Along which axes each layer mixes or moves elements, beyond what its output's shape shows."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tapeloom_plugins.elementwise.unary import Unary
 from tapeloom_plugins.reductions.layers import Reduction
 
 _layers = tl.layers
+_ENDLESS = 2**31 - 1
 VIEWS = (_layers.Reshape, _layers.Flatten, _layers.Squeeze, _layers.Unsqueeze)
 
 # A product or a reduction that runs along an axis leaves no trace of it in the output's shape.
@@ -44,11 +46,23 @@ def mixed_axes(layer: tl.Layer, specs: Sequence[Any], position: int) -> set[int]
     elif isinstance(layer, _layers.Gather):
         axes = () if position else layer.axis
     elif isinstance(layer, _layers.Slice):
-        axes = _numbers(layer.axes, specs, 3) or range(len(_numbers(layer.starts, specs, 1)))
+        axes = _sliced_axes(layer, specs)
     elif isinstance(layer, _layers.Pad) and not position:
         padded = np.reshape(_numbers(layer.pads, specs, 1), (2, -1)).any(axis=0)
         axes = np.array(_numbers(layer.axes, specs, 2) or range(ndim))[padded]
     return {int(axis) % ndim for axis in np.ravel(axes)}
+
+
+def _sliced_axes(layer: Any, specs: Sequence[Any]) -> list[int]:
+    """Return the axes that a Slice cuts. Exporters write `x[:]` with a very large stop."""
+    settings = enumerate((layer.starts, layer.stops, layer.axes, layer.steps), 1)
+    starts, stops, axes, steps = (_numbers(setting, specs, at) for at, setting in settings)
+    cuts = itertools.zip_longest(axes or range(len(starts or stops or steps)), starts, stops, steps)
+    return [
+        axis
+        for axis, start, stop, step in cuts
+        if start or step not in (None, 1) or (stop is not None and stop < _ENDLESS)
+    ]
 
 
 def _numbers(setting: Any, specs: Sequence[Any], position: int) -> list[int]:

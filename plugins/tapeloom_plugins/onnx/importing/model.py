@@ -34,7 +34,9 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     if not translation.problems:
         graph = with_batch_axis(graph, translation.dtype)
     model = tl.Model.from_graph(graph, translation.stored, dtype=translation.dtype, backend="numpy")
-    return take_snapshot(model), translation.problems
+    snapshot = take_snapshot(model)
+    del snapshot["graph"]["inputs"][len(translation.inputs) :]  # They only fill the gaps.
+    return snapshot, translation.problems
 
 
 def _assemble(translation: Translation, initializers: set[str], stranded: set[str]) -> Graph:

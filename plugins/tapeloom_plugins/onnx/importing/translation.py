@@ -46,6 +46,7 @@ class Translation:
         self._taken = self._read | {name for node in graph.node for name in node.output}
         self._taken.update(item.name for item in (*graph.node, *graph.input, *graph.initializer))
         self._node_names: set[str] = set()
+        self._converters: dict[str, tuple[Any, bool]] = {}
 
         operators = self._read_tensors(graph)
         self.inputs = self._read_inputs(graph)
@@ -122,7 +123,11 @@ class Translation:
         self.problems += [f"{subject} {problem}" for problem in operator.problems]
 
     def _convert(self, proto: onnx.NodeProto, operator: Operator, name: str) -> None:
-        converter = _converter(proto, operator.opset)
+        if (key := _key(proto)) not in self._converters:
+            self._converters[key] = _converter(key)
+        converter, built_in = self._converters[key]
+        if built_in:
+            _check_version(proto, operator.opset)
         try:
             results = converter(operator)
         except UnknownValueError:
@@ -199,14 +204,12 @@ def _constant(node: onnx.NodeProto) -> tl.Array:
     return np.array(onnx.helper.get_attribute_value(node.attribute[0]), _LITERALS[names[0]])
 
 
-def _converter(node: onnx.NodeProto, opset: int) -> Any:
-    key = _key(node)
+def _converter(key: str) -> tuple[Any, bool]:
+    """Return an operator's function, and whether it is built in."""
     entry = next((e for e in registry.entries("onnx_operators") if e.name == key), None)
     if entry is None:
         raise tl.UsageError("is an unsupported operator.")
-    if entry.provider == "tapeloom":
-        _check_version(node, opset)
-    return registry.find("onnx_operators", key)
+    return registry.find("onnx_operators", key), entry.provider == "tapeloom"
 
 
 def _check_version(node: onnx.NodeProto, opset: int) -> None:

@@ -31,7 +31,7 @@ def recurrent(operator: Operator) -> Any:
     cell, x = _cell(operator), swapped(operator.input(0))
     initial = []
     for position in range(5, 5 + len(cell.states)) if any(operator.inputs[5:7]) else ():
-        state = operator.input(position)
+        state: Any = operator.input(position)
         if state is None:
             state = np.zeros((1, len(cell.directions) * cell.units), operator.dtype(0))
         else:

@@ -14,7 +14,13 @@ _REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Shape": ("Shape", {"start": 0, "end": None}),
     "Transpose": ("Transpose", {"perm": None}),
 }
-_REDUCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+_REDUCTIONS: dict[str, Any] = {
+    "none": None,
+    "add": "add",
+    "mul": "multiply",
+    "max": "max",
+    "min": "min",
+}
 
 
 def integers(operator: Operator, attribute: str, position: int) -> tuple[Any, str | None]:

@@ -28,7 +28,8 @@ def convolution(operator: Operator) -> Any:
     shape, groups = operator.shape(1), operator.attribute("group", 1)
     if operator.attribute("kernel_shape", shape[2:]) != shape[2:]:
         raise tl.UsageError(f"has a kernel_shape that differs from its weight's, {shape[2:]}.")
-    settings = _geometry(operator, shape[2:]) | {"groups": groups, "bias": bias is not None}
+    settings = _geometry(operator, shape[2:])
+    settings.update(groups=groups, bias=bias is not None)
     layer: tl.Layer
     if operator.type == "Conv":
         layer = tl.layers.Conv(shape[0], **settings)

@@ -1,6 +1,5 @@
 """Pooling over the axes after the channels of (batch, channels, ...)."""
 
-import functools
 import math
 from typing import Any, ClassVar
 
@@ -117,10 +116,13 @@ class AveragePool(Pool):
             xp.add(gradient[elements], share[positions], out=gradient[elements])
 
     def _divisors(self, call: tl.Call, window: Window) -> Any:
-        return call.xp.asarray(_counts(window, self.count_include_pad), call.site.outputs[0].dtype)
+        # Kept with the call and outside the arena, so that they reach a device only once.
+        if "divisors" not in call.scratch:
+            counts = _counts(window, self.count_include_pad)
+            call.scratch["divisors"] = call.xp.asarray(counts, call.site.outputs[0].dtype)
+        return call.scratch["divisors"]
 
 
-@functools.lru_cache(maxsize=64)
 def _counts(window: Window, include_padding: bool) -> tl.Array:
     """Return how many elements each window averages. An overhang past the padding never counts."""
     counts = np.ones((), np.float32)

@@ -34,7 +34,10 @@ class Onnx(tl.Serializer):
 
         if self.into is not None or self.state:
             raise tl.UsageError("The options into and state apply to saving, not to loading.")
-        snapshot, problems = import_snapshot(path)
+        try:
+            snapshot, problems = import_snapshot(path)
+        except MemoryError as error:
+            raise tl.FileError(f"{path} is damaged, or too large for memory. {error}") from error
         return snapshot | {"problems": problems} if problems else snapshot
 
     def read(self, path: Path) -> tl.Snapshot:

@@ -96,7 +96,7 @@ def test_cases_pass_with_their_inputs_stored(cases, tmp_path):
             check(case, load(with_stored_inputs(case), tmp_path))
 
 
-@pytest.mark.parametrize("opset", [7, 11])
+@pytest.mark.parametrize("opset", [7, 12])
 def test_cases_pass_in_older_opsets(cases, tmp_path, opset):
     checked = 0
     for case in cases:

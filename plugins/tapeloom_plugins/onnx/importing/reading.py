@@ -22,6 +22,8 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise tl.FileError(f"{path} is not an ONNX file, or is damaged: {error}.") from error
     if not proto.graph.output or not proto.opset_import:
         raise tl.FileError(f"{path} is not a whole ONNX model: it has no outputs or no opset.")
+    if not _is_text(proto):
+        raise tl.FileError(f"{path} is damaged: it has names that are not valid text.")
     for tensor in _tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, path)
@@ -29,6 +31,21 @@ def read_proto(path: Path) -> onnx.ModelProto:
         return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
     except (onnx.checker.ValidationError, RuntimeError) as error:
         raise tl.FileError(f"{path} has functions that cannot be expanded: {error}") from error
+
+
+def _is_text(message: Any) -> bool:
+    """Whether all strings are UTF-8. Protobuf hands over any other as bytes."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            value = getattr(message, field.name)
+            if hasattr(value, "append"):
+                items = value
+            else:
+                items = [value] if message.HasField(field.name) else []
+            check = _is_text if field.message_type else lambda item: isinstance(item, str)
+            if not all(map(check, items)):
+                return False
+    return True
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -5,6 +5,8 @@ from typing import Any
 import tapeloom as tl
 from tapeloom_plugins.onnx.importing.operator import Operator, UnknownValueError
 
+_MOST_AXES = 64  # NumPy's limit.
+
 
 def batch_norm(operator: Operator) -> Any:
     """BatchNormalization. ONNX's momentum is the share of the old statistics, ours of the new."""
@@ -28,6 +30,8 @@ def layer_norm(operator: Operator) -> Any:
     shape = operator.known_shape(0)
     if first >= 0 and shape is None:
         raise UnknownValueError(f"needs the number of axes of {x!r} to be known.")
+    if abs(first) > (_MOST_AXES if shape is None else len(shape)):
+        raise tl.UsageError(f"has axis={first}, which its input lacks.")
     axes = tuple(range(first if first < 0 else first - len(shape or ()), 0))
     affine = [operator.known_shape(at) for at in (1, 2) if operator.input(at)]
     if shape is not None and all(found == shape[first:] for found in affine):

@@ -1,6 +1,7 @@
 """The model: a graph with its parameters and a backend."""
 
 import copy
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -170,6 +171,12 @@ class Model:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let a model pass to another process. To keep one, use `tapeloom.save`."""
+        backend = {"backend": self.backend.name, "threads": self.backend.threads}
+        build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
+        return build, (self.graph, self.parameters.on_host()), {"metadata": self.metadata}
 
     def summary(self, **sizes: int) -> Summary:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""

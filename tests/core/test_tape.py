@@ -1,4 +1,5 @@
 import concurrent.futures
+import pickle
 import tracemalloc
 
 import attrs
@@ -215,3 +216,13 @@ def test_a_layer_without_a_gradient_cannot_silently_stop_training():
     with pytest.raises(tl.UsageError, match=r"l1 \(Round\) has no gradient"):
         tl.Trainer(model, "mse").step(normal(2, 3), normal(2, 3))
     assert tl.Trainer(model, "mse", plan=tl.Plan(freeze="l0")).step(normal(2, 3), normal(2, 3)) > 0
+
+
+def test_a_pickled_model_keeps_its_weights_and_metadata(backend):
+    layers = tl.layers.GRU(4), tl.layers.Dense(2, "relu")
+    model = chain(("batch", "time", 3), *layers, backend=backend, seed=3)
+    model.parameters["l1.bias"] = 1
+    model.metadata["note"] = "kept"
+    twin = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(twin.predict(normal(2, 5, 3)), model.predict(normal(2, 5, 3)))
+    assert (twin.metadata, twin.seed, twin.backend.name) == ({"note": "kept"}, 3, backend)

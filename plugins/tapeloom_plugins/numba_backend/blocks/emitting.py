@@ -95,10 +95,10 @@ class Emitter:
             name = f"llvm.masked.store.v{self.lanes}f32.p0"
             self.call(name, ir.VoidType(), value, pointer, WORD(4), mask)
 
-    def prefetch(self, pointer: Any) -> None:
-        """Ask for a cache line that will soon be needed."""
+    def prefetch(self, pointer: Any, level: int = 1) -> None:
+        """Ask for a line that will soon be needed, in the cache of this level."""
         line = self.builder.bitcast(pointer, BYTE.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(3), WORD(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(4 - level), WORD(1))
 
     def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
         """Combine a vector's lanes into a scalar, pairwise and so in a fixed order."""

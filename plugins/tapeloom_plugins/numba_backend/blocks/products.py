@@ -37,9 +37,9 @@ PACKED = 0
 
 
 @inlined
-def _block_depth(depth: int) -> int:
+def _block_depth(depth: int, most: int) -> int:
     """Cut the depth evenly, so that no block is too shallow to repay its stores."""
-    blocks = max(1, -(-depth // _DEPTH))
+    blocks = max(1, -(-depth // most))
     return max(1, -(-depth // (blocks * SQUARE))) * SQUARE
 
 
@@ -72,7 +72,7 @@ def pack(
     depth: int, columns: int, left: int, right: int, b: int, b_step: int, b_column: int, packed: int
 ) -> None:
     """Pack the columns from `left` to `right` of b, for `multiply` to take as `PACKED`."""
-    block_depth, padded = _block_depth(depth), -(-columns // PANEL) * PANEL
+    block_depth, padded = _block_depth(depth, _DEPTH), -(-columns // PANEL) * PANEL
     for top in range(0, depth, block_depth):
         height, source = min(block_depth, depth - top), b + top * b_step + left * b_column
         panels = packed + top * padded + left * height
@@ -98,36 +98,40 @@ def multiply(
                 count, target = min(SQUARE, columns - column), c + row * c_row + column
                 dots(count, depth, a + row * a_row, b + column * b_column, b_column, target, first)
         return
-    lines = workspace()
-    block_depth, padded = _block_depth(depth), -(-columns // PANEL) * PANEL
+    lines, packed = workspace(), b_step == PACKED and b_column == PACKED
+    scattered = a_row == 1 and a_step > 4 * SQUARE and not packed
+    # Shallower blocks are wider, so that scattered columns are gathered less often.
+    block_depth = _block_depth(depth, _DEPTH // 2 if scattered else _DEPTH)
+    padded = -(-columns // PANEL) * PANEL
     blocks = -(-padded // (_BLOCK // block_depth // PANEL * PANEL))
     block_width = -(-padded // (blocks * PANEL)) * PANEL
     for left in range(0, columns, block_width):
         width = min(block_width, columns - left)
         for top in range(0, max(1, depth), block_depth):
-            height = min(block_depth, depth - top)
-            if b_step == PACKED and b_column == PACKED:
+            height, panels = min(block_depth, depth - top), lines + _DEPTH * SQUARE
+            if packed:
                 panels = b + top * padded + left * height
             else:
-                panels = lines + _DEPTH * SQUARE
-                pack_block(
-                    height, width, b + top * b_step + left * b_column, b_step, b_column, panels
-                )
+                block = b + top * b_step + left * b_column
+                pack_block(height, width, block, b_step, b_column, panels)
             begin, begin_row = (c, c_row) if top else (start, start_row)
             row = 0
             while row < rows:
                 count = tile_rows(rows - row)
-                source, source_row, source_step = a + row * a_row + top * a_step, a_row, a_step
-                if a_row == 1 and a_step > 4 * SQUARE and width > 2 * PANEL:
-                    for step in range(height):  # Gather scattered columns once for all panels.
+                source, source_step = a + row * a_row + top * a_step, a_step
+                ahead, ahead_step = source, 0
+                if scattered:
+                    for step in range(height):
                         copy_square_line(source + step * a_step, lines + step * SQUARE, count)
+                    ahead, ahead_step = source + 4 * TILE_ROWS, a_step
                     source, source_step = lines, SQUARE
                 for column in range(left, left + width, PANEL):
                     tile(
                         count, min(PANEL, left + width - column), height,
-                        source, source_row, source_step, panels + (column - left) * height,
+                        source, a_row, source_step, panels + (column - left) * height,
                         c + row * c_row + column, c_row,
                         begin + row * begin_row + column if begin else 0, begin_row,
+                        ahead, ahead_step,
                     )  # fmt: skip
                 row += count
 

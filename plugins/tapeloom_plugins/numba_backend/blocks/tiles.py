@@ -20,12 +20,17 @@ def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
     @instructions()
     def tile(
         emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, steps: Any,
-        b: Any, c: Any, c_row: Any, start: Any, start_row: Any,
+        b: Any, c: Any, c_row: Any, start: Any, start_row: Any, ahead: Any, ahead_step: Any,
     ) -> None:  # fmt: skip
         builder = emitter.builder
         spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
         tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
-        done, place = builder.append_basic_block(), functools.partial(locate, emitter, steps)
+
+        def place(index: Any) -> tuple[Any, Any]:
+            emitter.prefetch(emitter.offset(emitter.pointer(ahead), index, ahead_step), level=2)
+            return locate(emitter, steps, index)
+
+        done = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
         for height, width in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
             case = builder.append_basic_block()
@@ -57,7 +62,10 @@ def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
 
 
 tile = _tile(_evenly)
-"""Set c = start + a·b, for up to `TILE_ROWS` rows and a panel b. `steps` is a's stride."""
+"""Set c = start + a·b, for up to `TILE_ROWS` rows and a panel b. `steps` is a's stride.
+
+Meanwhile it fetches memory for later into the cache, from `ahead` in strides of `ahead_step`.
+"""
 listed_tile = _tile(_from_table)
 """Likewise, where `steps` is a table of int32 offsets into a and into b."""
 

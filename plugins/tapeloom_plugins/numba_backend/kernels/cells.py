@@ -52,6 +52,11 @@ class Recipe:
     record_blocks: int
     weight_gradients: tuple[tuple[range, int, int], ...]
 
+    @property
+    def summed_blocks(self) -> int:
+        """How many of a record's first blocks add up to the biases' gradients."""
+        return max(first + len(gates) for gates, first, _ in self.weight_gradients)
+
 
 def _rnn(squash: Any, inputs: Row, state: Row, record: Row, output: Row) -> None:
     hidden, record[0] = activate(squash, inputs[0] + state[1])

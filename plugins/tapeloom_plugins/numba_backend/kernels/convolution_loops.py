@@ -75,7 +75,7 @@ def multiply_listed(
             count, target = tile_rows(rows - row), c + row * c_row + column
             listed_tile(
                 count, min(PANEL, columns - column), depth, a + row * a_row, a_row, table,
-                b + column, target, c_row, target if adding else 0, c_row,
+                b + column, target, c_row, target if adding else 0, c_row, target, 0,
             )  # fmt: skip
             row += count
 

@@ -8,7 +8,7 @@ from tapeloom_plugins.numba_backend.blocks.formulas import compiled
 from tapeloom_plugins.numba_backend.blocks.memory import address, stride
 from tapeloom_plugins.numba_backend.blocks.products import PACKED, packing, product
 from tapeloom_plugins.numba_backend.blocks.programs import Program, Work, at_once
-from tapeloom_plugins.numba_backend.blocks.rows import add_to, column_sums, copy, each_row, zero
+from tapeloom_plugins.numba_backend.blocks.rows import add_to, copy, each_row, zero
 from tapeloom_plugins.numba_backend.blocks.threads import split
 from tapeloom_plugins.numba_backend.kernels import sweeps
 from tapeloom_plugins.numba_backend.kernels.base import rows_of
@@ -16,6 +16,13 @@ from tapeloom_plugins.numba_backend.kernels.cells import Recipe
 from tapeloom_plugins.numba_backend.kernels.embedding import sums_by_id
 
 _ROLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]:
+    """Share a batch's rows among threads."""
+    # Whether the error has vanished is a question about the whole batch.
+    threads = 1 if cell.vanishing_threshold else threads
+    return split(batch, batch * time * cell.gates * cell.units**2, threads)
 
 
 class Direction:
@@ -145,8 +152,6 @@ class Direction:
         (batch, time), lengths = self.records.shape[:2], self.scratch.get("lengths")
         from_end = self.reverse != (loop is sweeps.backward)
         output_row, output_step = (stride(outputs, at) * (outputs.shape[at] > 1) for at in (0, 1))
-        # Whether the error has vanished is a question about the whole batch.
-        threads = 1 if quiet else self.threads
         jobs = (
             sweeps.Sweep(
                 rows=rows.stop - rows.start,
@@ -171,20 +176,21 @@ class Direction:
                 edge=int(edge),
                 quiet=quiet,
                 threshold=self.cell.vanishing_threshold,
+                sums=address(self.scratch["sums"][part]),
+                sum_size=self.recipe.summed_blocks * self.cell.units,
+                adder=compiled(add_to),
             )
-            for rows in split(batch, batch * time * self.weights["weight_hh"].size, threads)
+            for part, rows in enumerate(row_parts(self.cell, batch, time, self.threads))
         )
         return at_once(map(loop, jobs))
 
     def _recurrent_gradients(self) -> list[Program]:
-        records, gradients, sums = rows_of(self.records), self.gradients, self.scratch["sums"]
-        runs, work = self.recipe.weight_gradients, []
-        if gradients.keys() & {"bias_ih", "bias_hh"}:
-            span = self._blocks(0, max(first + len(gates) for gates, first, _ in runs))
-            work += column_sums(sums[span], records[:, span], self.threads)
+        records, gradients = rows_of(self.records), self.gradients
+        sums, others = self.scratch["sums"][0], self.scratch["sums"][1:]
+        work = [each_row(compiled(add_to), others, sums)]
         if "bias_ih" in gradients:
             work.append(copy(sums[: self.gates.shape[1]], gradients["bias_ih"]))
-        for gates, first, source in runs:
+        for gates, first, source in self.recipe.weight_gradients:
             span, errors = self._blocks(gates.start, len(gates)), self._blocks(first, len(gates))
             if "bias_hh" in gradients:
                 work.append(copy(sums[errors], gradients["bias_hh"][span]))

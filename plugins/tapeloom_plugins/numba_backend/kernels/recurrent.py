@@ -12,7 +12,7 @@ from tapeloom_plugins.numba_backend.blocks.products import packed_size
 from tapeloom_plugins.numba_backend.blocks.programs import Work, in_turn
 from tapeloom_plugins.numba_backend.kernels import cells
 from tapeloom_plugins.numba_backend.kernels.base import Kernel, compiles
-from tapeloom_plugins.numba_backend.kernels.directions import Direction
+from tapeloom_plugins.numba_backend.kernels.directions import Direction, row_parts
 from tapeloom_plugins.recurrent.driver import checked_lengths
 
 _LINE = 16
@@ -51,6 +51,7 @@ class Recurrent(Kernel[Any]):
         state = batch, _padded((len(cell.states) + cell.gates + 1) * units)
         widest = len(self.recipe.stages[0].gates) * units
         packs = len(self.recipe.stages) if time > 1 else 0  # One step does not repay packing.
+        parts = len(row_parts(cell, batch, time, self.threads))
         requests = {
             "states": tl.Scratch(state, "forward"),
             "packed": tl.Scratch((packs, packed_size(units, widest)), "forward"),
@@ -58,7 +59,7 @@ class Recurrent(Kernel[Any]):
             "state_gradients": tl.Scratch(state, "backward"),
             "packed_back": tl.Scratch((packs, packed_size(widest, units)), "backward"),
             "no_error": tl.Scratch((1, 1, units), "backward"),
-            "sums": tl.Scratch((width + units,), "backward"),
+            "sums": tl.Scratch((parts, _padded(self.recipe.summed_blocks * units)), "backward"),
         }
         for suffix in cell.directions:
             requests["records" + suffix] = tl.Scratch((batch, time, _padded(blocks * units)))

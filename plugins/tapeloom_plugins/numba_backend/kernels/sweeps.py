@@ -66,6 +66,9 @@ class Sweep(NamedTuple):
     )
     quiet: int  # How many of the last steps of a backward sweep may be skipped.
     threshold: float
+    sums: int  # Going back, where the `adder` formula adds up the start of every record.
+    sum_size: int
+    adder: int
 
 
 @inlined
@@ -121,6 +124,7 @@ def _vanished(job: Sweep) -> bool:
 def backward(job: Sweep) -> None:
     """Turn the records into the gates' gradients, and leave the initial state's gradient."""
     stopped = False
+    clear(job.sums, job.sum_size)
     for done in range(job.time):
         time = job.first + done * job.direction
         if not stopped and job.time - done <= job.quiet and _vanished(job):
@@ -138,6 +142,8 @@ def backward(job: Sweep) -> None:
                 else:
                     error = job.outputs + row * job.output_row + time * job.output_step
                     apply(stage.formula, job.units, state, record, error, 0, 0)
+                    if index == job.stage_count - 1:
+                        apply(job.adder, job.sum_size, record, job.sums, 0, 0, 0)
             last = done == job.time - 1 and index == job.stage_count - 1
             if not stopped and (job.edge or not last):
                 start = job.states + stage.target if stage.start else 0

@@ -13,7 +13,7 @@ import tapeloom as tl
 from tapeloom.extend import Backend
 from tapeloom_plugins.numpy_backend.host import processor_name, usable_cores
 
-_BLOCK = 16384  # Elements of each array that an optimizer's many passes can keep in cache.
+_BLOCK = 32768  # Elements of each array that an optimizer's many passes can keep in cache.
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from typing import Any
 import tapeloom as tl
 from tapeloom.extend import Driver, Passes
 
+_STEPS_THAT_REPAY_A_COPY = 8  # BLAS is slower on a transposed weight than on a copy of it.
+
 
 class BPTT(Driver):
     """Gives a cell lengths, both directions, carried state, noise and its gradients."""
@@ -31,6 +33,9 @@ class BPTT(Driver):
         }
         if site.node.inputs[0] in site.wanted:
             requests["input_gradient"] = tl.Scratch((2, time, batch, features), "backward")
+        if time >= _STEPS_THAT_REPAY_A_COPY:
+            shape = cell.recurrent_gates, cell.units, cell.units
+            requests["transposed"] = tl.Scratch(shape, "forward")
         if site.training and cell.noise:
             requests["noise"] = blocks(cell.gates, time, "forward")
         for suffix in cell.directions:
@@ -159,6 +164,9 @@ class _Sweep:
         count, additive, recurrent_bias = cell.recurrent_gates, cell.additive, self._project()
         product = call.scratch["product"][:count, 0]
         weight = self._blocks(self.weights["weight_hh"])[:count].swapaxes(1, 2) if count else None
+        if count and "transposed" in call.scratch:
+            xp.copyto(call.scratch["transposed"], weight)
+            weight = call.scratch["transposed"]
         initial = [given[:, self.columns] for given in call.inputs[2:]] or list(call.state.values())
         for block in range(len(cell.states)):
             self.before[block, self.times[0]] = initial[block] if initial else 0

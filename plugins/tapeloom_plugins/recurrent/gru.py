@@ -1,5 +1,7 @@
 """The gated recurrent unit (Cho and others, 2014)."""
 
+from typing import Any
+
 import attrs
 
 import tapeloom as tl
@@ -30,8 +32,8 @@ class GRU(tl.Cell):
         return 3 if self.reset_after else 2
 
     @property
-    def _functions(self) -> tuple[tl.Activation, tl.Activation]:
-        return tl.Activation.resolve(self.activation), tl.Activation.resolve(self.gate_activation)
+    def _functions(self) -> tuple[Any, Any]:
+        return self.activation, self.gate_activation  # Names were resolved at construction.
 
     def step(self, step: tl.Step) -> None:
         xp, sums, (squash, gate) = step.xp, step.gates, self._functions

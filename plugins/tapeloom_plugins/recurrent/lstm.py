@@ -1,5 +1,7 @@
 """Long short-term memory (Hochreiter and Schmidhuber, 1997)."""
 
+from typing import Any
+
 import attrs
 
 import tapeloom as tl
@@ -20,8 +22,8 @@ class LSTM(tl.Cell):
     saved_blocks = 5
 
     @property
-    def _functions(self) -> tuple[tl.Activation, tl.Activation]:
-        return tl.Activation.resolve(self.activation), tl.Activation.resolve(self.gate_activation)
+    def _functions(self) -> tuple[Any, Any]:
+        return self.activation, self.gate_activation  # Names were resolved at construction.
 
     def step(self, step: tl.Step) -> None:
         xp, sums, (squash, gate) = step.xp, step.gates, self._functions

@@ -176,7 +176,7 @@ class Direction:
                 edge=int(edge),
                 quiet=quiet,
                 threshold=self.cell.vanishing_threshold,
-                sums=address(self.scratch["sums"][part]),
+                sums=address(self.scratch["sums"][part]) if loop is sweeps.backward else 0,
                 sum_size=self.recipe.summed_blocks * self.cell.units,
                 adder=compiled(add_to),
             )

@@ -72,7 +72,7 @@ def late_over_early(name: str, backend: str) -> str:
 
 def traced_growth(backend: str, steps: int, lengths: int) -> str:
     """Return how much more memory is held after the steps than after their first tenth."""
-    trainer = tl.Trainer(build(Row("rnn", 1, 1, (8,)), backend=backend), "cross_entropy")
+    trainer = tl.Trainer(build(Row("rnn", 1, 1, (8,)), "tanh", backend=backend), "cross_entropy")
     x, y = np.zeros((1, lengths, 64), np.float32), np.zeros((1, lengths), np.int64)
     trainer.step(x, y)
     tracemalloc.start()

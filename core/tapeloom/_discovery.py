@@ -6,14 +6,16 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import pluggy
 
 from tapeloom import _hooks
 from tapeloom._errors import PluginError, suggest
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 BUILT_IN = "tapeloom"
 BASES: dict[str, type] = {}
@@ -89,7 +91,7 @@ class Loader:
         self._manager.add_hookspecs(_hooks)
         self._declared: set[int] = set()
 
-    def load(self, distributions: Iterable[metadata.Distribution]) -> list[Plugin]:
+    def load(self, distributions: Iterable["metadata.Distribution"]) -> list[Plugin]:
         """Load the `tapeloom` entry points of `distributions`, in a fixed order."""
         setting = os.environ.get("TAPELOOM_DISABLE_PLUGINS", "")
         disabled = {canonical(name.strip()) for name in setting.split(",")}

@@ -16,6 +16,7 @@ from tapeloom._data import Source, as_batch
 from tapeloom._errors import UsageError
 from tapeloom._resume import differences, refuse
 from tapeloom._settings import NonNegative, checked
+from tapeloom._upgrade import well_formed
 
 if TYPE_CHECKING:
     from tapeloom._trainer import Trainer
@@ -82,7 +83,8 @@ class Fit:
             self._align_ranks()
             for key, callback in self._keyed().items():
                 if key in trainer.progress.callbacks:
-                    callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
+                    with well_formed():
+                        callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
             for callback in self.callbacks[len(resuming) :]:
                 callback.on_start(trainer)
             self.running = True

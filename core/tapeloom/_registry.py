@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from typing import Any
 
 import attrs
@@ -57,7 +56,7 @@ class Registry:
         self._built_in: list[Plugin] | None = None
         self._installed: list[Plugin] | None = None
         self._registered: dict[str, Plugin] = {}
-        self._settled: dict[tuple[str, str], Any] = {}
+        self._settled: dict[tuple[str, Any], Any] = {}  # No later plugin can change a built-in.
 
     def register(self, plugin: object, name: str) -> None:
         """Add an object or module with hook implementations, replacing any of that `name`.
@@ -85,6 +84,8 @@ class Registry:
 
     def plugins(self, *, third_party: bool = True) -> list[Plugin]:
         """Return the plugins, failed ones included, loading them if need be."""
+        from importlib import metadata  # It takes as long to import as half of the core.
+
         with self._lock:
             if self._built_in is None:
                 self._built_in = self._loader.load(metadata.distributions(name=BUILT_IN))
@@ -133,8 +134,12 @@ class Registry:
 
     def identify(self, kind: str, thing: type) -> Entry:
         """Return the entry under which a class is registered."""
+        if (kind, thing) in self._settled:
+            return self._settled[kind, thing]  # type: ignore[no-any-return]
         for entry in self.entries(kind):
             if entry.holds(thing):
+                if entry.provider == BUILT_IN:
+                    self._settled[kind, thing] = entry
                 return entry
         raise PluginError(
             f"{thing.__qualname__} is not registered, so a file could not name it. Return it from "
@@ -190,7 +195,7 @@ class _UnknownAttributeError(TapeloomError, AttributeError):
     """Lets `hasattr` work on a namespace."""
 
 
-def _is_third_party(distribution: metadata.Distribution) -> bool:
+def _is_third_party(distribution: Any) -> bool:
     try:
         # Reading a name parses all the metadata, so look at the entry points first.
         offers = distribution.entry_points.select(group="tapeloom")

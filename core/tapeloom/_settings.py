@@ -46,6 +46,8 @@ def checked(where: str, value: Any, annotation: Any) -> Any:
 
 
 def _convert(value: Any, annotation: Any) -> Any:
+    if type(value) is annotation and annotation is not float:  # A float may yet be NaN.
+        return value
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         value = _convert(value, arguments[0])

@@ -6,6 +6,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import checked
+from tapeloom.extend import checked
 
 
 @attrs.define
@@ -35,7 +36,7 @@ class WeightAveraging(tl.Callback):
         return {"samples": self._samples}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._samples = state["samples"]
+        self._samples = checked("samples", state["samples"], tl.NonNegative[int])
 
     def on_step(self, trainer: tl.Trainer, loss: float) -> None:
         progress, parameters = trainer.progress, trainer.model.parameters

@@ -39,7 +39,8 @@ class EarlyStopping(tl.Callback):
 
     def restore(self, state: dict[str, Any]) -> None:
         same = state.get("monitor", self.monitor) == self.monitor
-        self._score, self._waited = (state["score"], state["waited"]) if same else (math.inf, 0)
+        self._score = float(state["score"]) if same else math.inf
+        self._waited = int(state["waited"]) if same else 0
 
     def on_start(self, trainer: tl.Trainer) -> None:
         unvalidated = trainer.fitting is not None and trainer.fitting.validation is None

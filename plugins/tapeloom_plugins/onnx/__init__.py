@@ -58,7 +58,7 @@ TAPELOOM_HOOKSPECS = Hooks
 
 @tl.hookimpl
 def tapeloom_serializers() -> dict[str, tl.Lazy]:
-    return {"onnx": tl.Lazy(f"{__name__}.serializer:Onnx")}
+    return {"Onnx": tl.Lazy(f"{__name__}.serializer:Onnx")}
 
 
 @tl.hookimpl

@@ -164,6 +164,27 @@ def test_convolution(agree, window, shape, channels, bias, hazard, threads):
     agree(model, x)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (tl.layers.Conv1d(70, 5, stride=3, padding=7), (2, 9, 150)),
+        (tl.layers.Conv2d(7, 1, stride=2), (2, 13, 14, 15)),
+        (tl.layers.Conv2d(3, (1, 2), stride=(3, 4), padding=5), (1, 2, 20, 30)),
+        (tl.layers.Conv2d(9, 3, padding=1), (2, 40, 19, 21)),
+        (tl.layers.Conv(4, (2, 3, 2), stride=(1, 2, 1), padding=1), (2, 3, 4, 7, 6)),
+    ],
+)
+def test_convolution_with_other_ranks_and_elements_that_no_window_reads(agree, layer, shape):
+    agree(chain(shape, layer, backend="numba", threads=2), normal(*shape))
+
+
+@given(small, odd, odd, threads)
+def test_embedding(agree, batch, vocabulary, width, threads):
+    layer = tl.layers.Embedding(vocabulary, width)
+    model = chain((batch, 5), layer, input_dtype="int64", backend="numba", threads=threads)
+    agree(model, np.random.default_rng(0).integers(vocabulary, size=(batch, 5)))
+
+
 @settings(max_examples=40)
 @given(windows, images, st.booleans(), st.booleans(), hazards, threads)
 def test_max_pool(agree, window, shape, ceil_mode, halving, hazard, threads):

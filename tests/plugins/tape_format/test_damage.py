@@ -208,7 +208,6 @@ def test_invalid_content_under_a_valid_checksum_gives_only_our_errors(tmp_path, 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     path, chance = tmp_path / "v000001.tape", random.Random(0)
     trainer = rich_fit(rich_trainer(), 7)
-    trainer.progress.callbacks = {}  # Each callback alone knows what its state should be.
     tl.save(trainer, path)
     data, refused = path.read_bytes(), 0
     for _ in range(ROUNDS):

@@ -59,7 +59,9 @@ class Conv(Kernel[layers.Conv]):
     def accepts(self, site: tl.Site) -> bool:
         wide = math.prod(site.outputs[0].shape[2:]) >= _FEWEST_POSITIONS
         small = site.parameters["weight"].size <= _MOST_TRAINED_WEIGHTS or not site.wanted
-        return self.original.groups == 1 and wide and small
+        padded = math.prod(axis.padded for axis in self.original.window(site.inputs[0]))
+        indexable = padded * max(site.parameters["weight"].shape[:2]) < 2**28  # Tables are int32.
+        return self.original.groups == 1 and wide and small and indexable
 
     def _parts(self, site: tl.Site) -> list[slice]:
         depth = math.prod(site.parameters["weight"].shape[1:]) + _MOVING_COST

@@ -39,7 +39,7 @@ def demo(run: str, options: TrainingOptions) -> None:
     """Train a character model on Python's manual, for about a minute."""
     recipe = TextRecipe()
     if (options.max_steps, options.max_epochs, options.max_seconds) == (None, None, None):
-        options = attrs.evolve(options, max_steps=recipe.steps, max_seconds=_SECONDS)
+        options = attrs.evolve(options, max_steps=recipe.decay_steps, max_seconds=_SECONDS)
     options.say("Learning Python's manual. Press Ctrl-C at any time, and run again to carry on.")
     if result := train_aloud(python_manual(), None, recipe, run, options):
         model, report = result

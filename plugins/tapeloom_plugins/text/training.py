@@ -72,14 +72,14 @@ class TextRun:
         callbacks: Sequence[tl.Callback] = (),
         allow_changes: bool = False,
     ) -> None:
-        """Train to the limits given or, with none, to the recipe's `steps` and `patience`."""
+        """Train to the limits given or, with none, for as long as the recipe says."""
         recipe, unlimited = self.recipe, (max_steps, max_epochs, max_seconds) == (None,) * 3
         epoch = math.ceil(len(self.training) / (recipe.streams * recipe.interval))
         every = min(recipe.validate_every, max(epoch, _FEWEST_STEPS_BETWEEN_RECORDS))
         validation = TextValidation(self.validation, recipe.patience if unlimited else None)
         self.trainer.fit(
             _TextStreams(self.training, self.validation, recipe),
-            max_steps=recipe.steps if unlimited else max_steps,
+            max_steps=max(recipe.steps, recipe.epochs * epoch) if unlimited else max_steps,
             max_epochs=max_epochs,
             max_seconds=max_seconds,
             validate_every=every,

@@ -19,7 +19,7 @@ def test_train_score_and_sample(tmp_path):
     def text(*arguments, **options):
         return run_command("text", *arguments, *NUMPY, cwd=tmp_path, **options)
 
-    small = "--units", 16, "--streams", 8, "--lowercase", "--max-steps", 47
+    small = "--units", 16, "--streams", 8, "--interval", 32, "--lowercase", "--max-steps", 47
     result = text("train", "a.txt", "--valid", "b.txt", "--run", "run", *small, "--json")
     trained = json.loads(result.stdout)
     assert trained["steps"] == 47 and "validation" in result.stderr

@@ -47,6 +47,7 @@ def steps(contender: str, row: str, count: int) -> str:
 def main() -> None:
     """Print every figure."""
     workers.confine(1)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     ours = run("import tapeloom", 9)[0]
     required = run("import numpy, pluggy, attrs, msgpack, click, tqdm, threadpoolctl", 9)[0]
     print(f"Import: {ours:.3f} s, {ours / required:.2f}× that of the required libraries")

@@ -1,5 +1,8 @@
 """What should cost little: `fit`, late steps, third-party activations, size, and a neighbour."""
 
+import dataclasses
+import gc
+import itertools
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -81,39 +84,35 @@ def traced_growth(backend: str, steps: int, lengths: int) -> str:
     ):
         trainer.step(x[:, :length], y[:, :length])
         if step == steps // 10:
+            gc.collect()
             early = tracemalloc.get_traced_memory()[0]
+    gc.collect()
     late = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return f"{(late - early) / 1024:+,.0f} KiB"
 
 
+def arena(row: Row) -> Any:
+    """Return a row's summary, which has the size of its arena."""
+    return build(row).summary(batch=row.batch, **({"time": row.time} if row.recurrent else {}))
+
+
 def one_core() -> None:
     """Print the figures that need a single process."""
     print(f"fit over bare steps, mlp: {fit_over_steps()}")
-    for name in ("mlp", "rnn-b1"):
-        for backend in ("numba", "numpy"):
-            print(
-                f"Late steps with dead units over early ones, {name}, {backend}: {late_over_early(name, backend)}"
-            )
-    row = ROWS["rnn-b32"]
-    print(
-        f"A third party's activation over ReLU, rnn-b32: {ratio(timer(row, activation=Softsign()), timer(row))}"
-    )
-    small, long, wide = (
-        Row("lstm", batch, length, (64,)) for batch, length in ((16, 64), (16, 640), (160, 64))
-    )
-    for axis, large in (("length", long), ("batch", wide)):
-        arenas = [build(r).summary(batch=r.batch, time=r.time).arena_bytes for r in (large, small)]
-        print(
-            f"Ten times the {axis}: time {ratio(timer(large), timer(small))}, arena {arenas[0] / arenas[1]:.2f}×"
-        )
-    summaries = [
-        build(r).summary(batch=r.batch, **({"time": r.time} if r.recurrent else {}))
-        for r in ROWS.values()
-    ]
-    print(
-        f"Arena over live buffers, worst row: {max(s.arena_bytes / s.live_bytes for s in summaries):.3f}×"
-    )
+    for name, backend in itertools.product(("mlp", "rnn-b1"), ("numba", "numpy")):
+        print(f"Late steps over early ones, {name}, {backend}: {late_over_early(name, backend)}")
+    timers = timer(ROWS["rnn-b32"], activation=Softsign()), timer(ROWS["rnn-b32"])
+    print(f"A third party's activation over ReLU, rnn-b32: {ratio(*timers)}")
+    for name in ("lstm-small", "lstm"):
+        small = ROWS[name]
+        for axis in ("time", "batch"):
+            large = dataclasses.replace(small, **{axis: 10 * getattr(small, axis)})
+            growth = arena(large).arena_bytes / arena(small).arena_bytes
+            slowing = ratio(timer(large), timer(small))
+            print(f"Ten times the {axis} axis, {name}: time {slowing}, arena {growth:.2f}×")
+    waste = max(found.arena_bytes / found.live_bytes for found in map(arena, ROWS.values()))
+    print(f"Arena over live buffers, worst row: {waste:.3f}×")
     print(f"Memory growth over 100,000 steps: {traced_growth('numba', 100_000, 1)}")
     print(f"Memory growth over 2,000 lengths: {traced_growth('numba', 2000, 2000)}")
 
@@ -129,9 +128,8 @@ def main() -> None:
             process.submit(workers.prepare, "tapeloom-numba", ROWS["lstm"], None, 2).result()
         alone = first.submit(workers.time_prepared, 1).result()
         shared = [process.submit(workers.time_prepared, 2) for process in (first, second)]
-        print(
-            f"A step beside a second job over one alone, lstm: {max(job.result() for job in shared) / alone:.2f}×"
-        )
+        slowest = max(job.result() for job in shared)
+        print(f"A step beside a second job over one alone, lstm: {slowest / alone:.2f}×")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def matrix_rate() -> tuple[float, str]:
     import threadpoolctl
 
     matrix = np.ones((1536, 1536), np.float32)
-    best = min(median_seconds(lambda a: a @ a, [matrix], 0.2) for _ in range(3))
+    best = min(median_seconds(lambda a: a @ a, [matrix], 0.2) for _ in range(8))
     libraries = [info for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"]
     return 1536**3 / best, ", ".join(
         f"{i['internal_api']} {i.get('architecture')}" for i in libraries

@@ -103,7 +103,7 @@ class Call:
         inputs: Read-only. None stands for an omitted input.
         outputs: For `forward` to fill.
         parameters: Read-only, by role.
-        scratch: The buffers that `Layer.scratch` asked for.
+        scratch: The buffers that `Layer.scratch` asked for. A layer may add constant tables.
         state: Carried state on entry, read-only. Empty means "start from zero".
         next_state: For `forward` to fill, with the same keys as `state`.
         updates: New values of statistics, for `forward` to fill. Empty when they are frozen.

@@ -174,7 +174,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Let a model pass to another process. To keep one, use `tapeloom.save`."""
-        backend = {"backend": self.backend.name, "threads": self.backend.threads}
+        backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
         build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
         return build, (self.graph, self.parameters.on_host()), {"metadata": self.metadata}
 

@@ -6,7 +6,6 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import checked
-from tapeloom.extend import checked
 
 
 @attrs.define

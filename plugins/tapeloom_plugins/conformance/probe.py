@@ -73,7 +73,7 @@ class _Watched:
         given = inputs | _labelled("parameters", call.parameters) | _labelled("state", call.state)
 
         def scratch(*wanted: str) -> dict[str, tl.Array]:
-            chosen = {name: a for name, a in call.scratch.items() if lifetimes[name] in wanted}
+            chosen = {name: a for name, a in call.scratch.items() if lifetimes.get(name) in wanted}
             return _labelled("scratch", chosen)
 
         def forward() -> None:

@@ -95,7 +95,8 @@ def test_one_that_cannot_be_compiled_falls_back_and_says_so_once():
         warnings.simplefilter("always")
         results = [model.predict(normal(2, time, 3)) for time in (5, 6)]
     assert [str(warning.message) for warning in caught] == [
-        "The activation Interpolated runs on NumPy, which is slower, because numpy.interp cannot be compiled."
+        "The activation Interpolated runs on NumPy, which is slower, "
+        "because numpy.interp cannot be compiled."
     ]
     np.testing.assert_array_equal(results[0], model.clone(backend="numpy").predict(normal(2, 5, 3)))
 

@@ -48,8 +48,9 @@ def main() -> None:
     """Print every figure."""
     workers.confine(1)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-    ours = run("import tapeloom", 9)[0]
-    required = run("import numpy, pluggy, attrs, msgpack, click, tqdm, threadpoolctl", 9)[0]
+    imports = "import tapeloom", "import numpy, pluggy, attrs, msgpack, click, tqdm, threadpoolctl"
+    turns = [[run(code)[0] for code in imports] for _ in range(15)]
+    ours, required = map(min, zip(*turns, strict=True))
     print(f"Import: {ours:.3f} s, {ours / required:.2f}× that of the required libraries")
     with tempfile.TemporaryDirectory() as cache:
         cold = run(steps("numba", "lstm-tokens", 1), NUMBA_CACHE_DIR=cache)[0]

@@ -44,21 +44,22 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
     return best
 
 
-def report(name: str, cores: int, seconds: dict[str, float], rate: float) -> str:
-    """Return a row of the table."""
+def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) -> str:
+    """Return a row of the table. Unless `targeted`, the aim is only to be ahead."""
     row, ours, base = ROWS[name], *(seconds[who] for who in OURS)
     peer = min(value for who, value in seconds.items() if who not in OURS)
-    first_peer, share = seconds.get("pytorch", peer), row.multiply_adds() / rate / ours
-    target = row.target if cores == 1 else 1.0
+    first_peer = seconds.get("pytorch", peer)
+    share = 0.0 if row.kind == "stream" else row.multiply_adds() / rate / ours
+    target = row.target if targeted else 1.0
     verdict = "" if peer / ours >= target else " missed"
-    if verdict and cores == 1 and row.kind != "stream" and share >= ENOUGH_OF_THE_LIMIT:
+    if verdict and targeted and share >= ENOUGH_OF_THE_LIMIT:
         verdict = f", capped at {ENOUGH_OF_THE_LIMIT:.0%} of the limit"
     cells = [
         name,
         *map(_microseconds, (ours, base, first_peer, seconds.get("jax"))),
         f"{peer / ours:.2f}×",
         f"{target:g}×{verdict}",
-        "" if row.kind == "stream" else f"{share:.0%}",
+        f"{share:.0%}" if share else "",
         f"{first_peer / base:.2f}×",
     ]
     return f"| {' | '.join(cells)} |"
@@ -71,7 +72,7 @@ def _microseconds(seconds: float | None) -> str:
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
 @click.option("--cores", multiple=True, type=int, default=(1, 2), help="Core counts to run on.")
-@click.option("--rounds", default=5, help="Turns that each contender gets.")
+@click.option("--rounds", default=8, help="Turns that each contender gets.")
 @click.option("--avx2", is_flag=True, help="Hold every contender to AVX2.")
 @click.option("--save", type=Path, help="Write the times as JSON, for chart.py.")
 def main(
@@ -94,7 +95,7 @@ def main(
                 seconds = found.setdefault(count, {})[name] = measure(
                     name, count, processes, rounds
                 )
-                print(report(name, count, seconds, rate), flush=True)
+                print(report(name, seconds, rate, count == 1 and not avx2), flush=True)
     if {1, 2} <= found.keys():
         gains = (
             f"{name} {found[1][name][OURS[0]] / found[2][name][OURS[0]]:.2f}×" for name in found[1]

@@ -14,11 +14,12 @@ from contenders.with_tapeloom import build
 from rows import MAIN, ROWS
 
 OURS = ("tapeloom-numba", "tapeloom-numpy")
+ONE_THREAD = "tapeloom-numba on one thread"
 ENOUGH_OF_THE_LIMIT = 0.85
 """Where a target would take more of the machine's matrix rate than this, this is the target."""
 HEADINGS = (
     *("row", "Numba", "NumPy", "PyTorch or ORT", "JAX", "Numba over the faster peer"),
-    *("target", "share of the limit", "NumPy over PyTorch or ORT"),
+    *("target", "share of the limit", "NumPy over PyTorch or ORT", "over one thread"),
 )
 
 
@@ -27,11 +28,12 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
     row, peers = ROWS[name], ["pytorch", "jax"] if name in MAIN else ["pytorch"]
     if row.kind == "stream":
         peers = ["onnxruntime"]
-    contenders, weights = [*OURS, *peers], build(row, backend="numpy").parameters.copied()
-    results = [
-        processes[who].submit(workers.prepare, who, row, weights, cores).result()
-        for who in contenders
-    ]
+    contenders = [*OURS, *peers, *[ONE_THREAD] * (cores > 1)]
+    weights, results = build(row, backend="numpy").parameters.copied(), []
+    for who in contenders:
+        library, threads = (OURS[0], 1) if who == ONE_THREAD else (who, cores)
+        prepared = processes[who].submit(workers.prepare, library, row, weights, threads)
+        results.append(prepared.result())
     for who, result in zip(contenders, results, strict=True):
         np.testing.assert_allclose(
             result, results[0], rtol=1e-3, atol=1e-5, err_msg=f"{who} on {name}"
@@ -47,7 +49,7 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
 def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) -> str:
     """Return a row of the table. Unless `targeted`, the aim is only to be ahead."""
     row, ours, base = ROWS[name], *(seconds[who] for who in OURS)
-    peer = min(value for who, value in seconds.items() if who not in OURS)
+    peer = min(value for who, value in seconds.items() if "tapeloom" not in who)
     first_peer = seconds.get("pytorch", peer)
     share = 0.0 if row.kind == "stream" else row.multiply_adds() / rate / ours
     target = row.target if targeted else 1.0
@@ -61,6 +63,7 @@ def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) ->
         f"{target:g}×{verdict}",
         f"{share:.0%}" if share else "",
         f"{first_peer / base:.2f}×",
+        f"{seconds[ONE_THREAD] / ours:.2f}×" if ONE_THREAD in seconds else "",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -86,7 +89,7 @@ def main(
     for count in cores:
         workers.confine(count, avx2=avx2)
         with contextlib.ExitStack() as stack:
-            everyone = (*OURS, "pytorch", "jax", "onnxruntime")
+            everyone = (*OURS, ONE_THREAD, "pytorch", "jax", "onnxruntime")
             processes = {who: stack.enter_context(workers.new_process()) for who in everyone}
             rate, blas = processes["tapeloom-numpy"].submit(workers.matrix_rate).result()
             print(f"\n{count} core(s). Limit: {2e-9 * rate:.0f} GFLOP/s ({blas}). Times in µs.\n")
@@ -96,11 +99,6 @@ def main(
                     name, count, processes, rounds
                 )
                 print(report(name, seconds, rate, count == 1 and not avx2), flush=True)
-    if {1, 2} <= found.keys():
-        gains = (
-            f"{name} {found[1][name][OURS[0]] / found[2][name][OURS[0]]:.2f}×" for name in found[1]
-        )
-        print(f"\nTwo cores over one: {', '.join(gains)}")
     if save:
         save.write_text(json.dumps(found))
 

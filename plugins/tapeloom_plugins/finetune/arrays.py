@@ -46,7 +46,9 @@ def as_batch(arrays: dict[str, tl.Array], graph: Graph, path: Path) -> tl.Batch:
     # An array that is named like a parameter gives it its first value.
     unused = [name for name in left if name not in {p.name for p in graph.parameters}]
     known = [*names, "target", "weights", "mask"]
-    problems += [f"Nothing reads its array {name!r}. {suggest(name, known)}" for name in unused]
+    if unused:
+        problems.append(f"Nothing reads its array {' or '.join(map(repr, unused))}.")
+        problems += dict.fromkeys(suggest(name, known) for name in unused)
     if problems:
         raise tl.UsageError(f"{path} does not fit the model. {' '.join(problems)}")
     return tl.Batch(inputs, targets, weights, mask)

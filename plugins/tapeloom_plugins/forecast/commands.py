@@ -94,6 +94,12 @@ def train(
             strategy=options.strategy,
         )
     except tl.UsageError as error:
+        if "the run that was saved: graph." in str(error):
+            raise tl.UsageError(
+                f"{run} holds a model of another shape. A run cannot change its task, horizon, "
+                "window, covariates, quantiles or units. Use another run folder, or "
+                "`tapeloom forecast retrain` if only rows were appended."
+            ) from error
         if "data.training.contents was" not in str(error):
             raise
         raise tl.UsageError(

@@ -16,6 +16,7 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     """Return settings that name every column in use, choosing those that the user left open."""
     assert settings.target is not None
     target = table.find(settings.target)
+    _check_target(table, target)
     series = None if settings.series is None else table.find(settings.series)
     if settings.time is None:
         time = find_time(table, [target, series], repeats=series is not None)
@@ -73,6 +74,21 @@ def read_series(table: Table, settings: Settings) -> list[Series]:
         )
         for name, rows in members.items()
     ]
+
+
+def _check_target(table: Table, name: str) -> None:
+    """Refuse a column of dates or labels as a whole, where the reader would blame one cell."""
+    try:
+        table.numbers(name)
+    except tl.UsageError as error:
+        advice = {
+            "date": "dates, but a forecast needs numbers. Name another with --target.",
+            "text": "words, but a forecast needs numbers. Name another with --target, or pass "
+            "the words that mean no value to --missing.",
+        }.get(table.kind(name))
+        if advice is None:
+            raise
+        raise tl.UsageError(f"{table.origin}, column {name!r} holds {advice}") from error
 
 
 def _require(table: Table, name: str) -> str:

@@ -159,12 +159,14 @@ def test_a_prepared_file_trains_on_the_base_install(original, data_file, tmp_pat
         ((*CROSS_ENTROPY, "--out", "original.onnx"), "would overwrite"),
         ((*CROSS_ENTROPY, "--data", "original.onnx"), "numpy.savez"),
         ((*CROSS_ENTROPY, "--data", "other.npz"), "input 'image'.*Did you mean 'image'"),
+        ((*CROSS_ENTROPY, "--data", "xy.npz"), r"array 'x' or 'y'\. Choose from [^.]*\.$"),
         (("--config", "data.npz"), "not valid JSON"),
     ],
 )
 def test_mistakes_are_explained(original, data_file, tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
     np.savez("other.npz", images=np.zeros(1), target=np.zeros(1))
+    np.savez("xy.npz", x=np.zeros(1), y=np.zeros(1))
     with pytest.raises(tl.TapeloomError, match=message):
         command(original, data_file, "out.onnx", *flags)
     assert not Path("out.onnx").exists()

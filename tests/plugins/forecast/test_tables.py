@@ -64,6 +64,13 @@ def test_columns_are_matched_by_name():
     assert "'wind' has a rare or new text in data row 119" in model.predict(table).notes[0]
 
 
+@pytest.mark.parametrize(("target", "holds"), [("when", "dates"), ("wind", "words")])
+def test_a_target_must_hold_numbers(tmp_path, target, holds):
+    frame().to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(tl.UsageError, match=f"'{target}' holds {holds}, but a forecast needs"):
+        trained(tmp_path / "a.csv", target=target)
+
+
 def test_a_backtest_of_interleaved_series_names_the_tables_rows():
     parts = [frame().assign(site="a"), frame().assign(site="b", load=lambda t: -t["load"])]
     table = pandas.concat(parts).sort_values("when", kind="stable", ignore_index=True)
@@ -102,6 +109,8 @@ def test_the_commands(tmp_path):
 
     refused = forecast("train", "all.csv", *flags, check=False)
     assert refused.returncode == 1 and "tapeloom forecast retrain run all.csv" in refused.stderr
+    refused = forecast("train", "old.csv", *flags, "--horizon", 4, check=False)
+    assert refused.returncode == 1 and "run holds a model of another shape" in refused.stderr
     retrained = forecast("retrain", "run", "all.csv", "--out", "b.tape", "--max-steps", 5, "--json")
     result = json.loads(retrained.stdout)
     saved = tl.tasks.Forecaster.load(tmp_path / "b.tape", backend="numpy")

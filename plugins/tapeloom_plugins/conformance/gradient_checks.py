@@ -144,7 +144,8 @@ def _objective(model: tl.Model, arrays: Arrays, training: bool) -> Callable[[], 
     """Return the function whose gradient `run` computes."""
     tape = model.tape(training=training)
     first = by_name(model, tape.forward(arrays))
-    noisy = difference(by_name(model, tape.forward(arrays)), first)
+    declared = any(node.layer.stochastic for node in model.graph.nodes)  # Two draws may agree.
+    noisy = declared or difference(by_name(model, tape.forward(arrays)), first)
     weights = output_gradients(first)
 
     def value() -> float:

@@ -134,7 +134,7 @@ def _days(times: tl.Array) -> tl.Array:
 
 
 def _last_day(months: tl.Array) -> tl.Array:
-    return _days(months + 1) - 1
+    return _days(months + np.timedelta64(1, "M")) - np.timedelta64(1, "D")
 
 
 def _keeps_its_place_in_the_month(times: tl.Array) -> bool:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapeloom._arena import Block
 from tapeloom._backend import Backend
 from tapeloom._call import Array, Call, Context
@@ -43,6 +45,11 @@ class Binding:
             for position, name in enumerate(inputs)
             if name in layout.values and isinstance(layout.values[name].home, Block)
         ]
+        self.narrow_inputs = [
+            (position, inputs[position], np.iinfo(buffer.dtype))
+            for position, buffer in self.inputs
+            if buffer.dtype.kind in "iu" and buffer.dtype != np.int64
+        ]
         self.outputs = [self._array(layout.values[name]) for name in outputs]
         self.seeds = {position: self._array(slot) for position, slot in layout.seeds.items()}
         self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
@@ -68,6 +75,15 @@ class Binding:
 
     def load(self, arrays: Sequence[Any]) -> None:
         """Copy the caller's arrays in."""
+        for position, name, limits in self.narrow_inputs:  # Converting would wrap round.
+            array = arrays[position]
+            if array.size and not np.can_cast(array.dtype, limits.dtype):
+                low, high = int(array.min()), int(array.max())
+                if low < limits.min or high > limits.max:
+                    raise UsageError(
+                        f"Input {name!r} is {limits.dtype}, which cannot hold "
+                        f"{low if low < limits.min else high}. Check the data, or widen its dtype."
+                    )
         upload = self._backend.upload
         for position, buffer in self.inputs:
             upload(buffer, arrays[position])

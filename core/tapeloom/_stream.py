@@ -60,8 +60,9 @@ class Stream:
         if len(results) > 1:
             return dict(zip(self._graph.outputs, results, strict=True))
         if type(inputs) is np.ndarray and binding.inputs and not self._binder.deciding:
-            key = inputs.shape, inputs.dtype
-            self._repeat = key, binding, binding.inputs[0][1][:, 0], outputs[0]
+            source = binding.inputs[0][1][:, 0]
+            if not binding.narrow_inputs or np.can_cast(inputs.dtype, source.dtype):
+                self._repeat = (inputs.shape, inputs.dtype), binding, source, outputs[0]
         return results[0]
 
     def feed(self, inputs: Any) -> Any:
@@ -85,7 +86,12 @@ class Stream:
         """Zero the state of some rows, by index or mask. With none, the batch size is free too."""
         state = {} if rows is None else self.state
         for array in state.values():
-            array[rows] = 0
+            try:
+                array[rows] = 0
+            except IndexError:
+                raise UsageError(
+                    f"reset expects indices or a mask of {len(array)} rows, but got {rows!r}."
+                ) from None
         self.state = state
 
     def _run(self, arrays: list[Any]) -> Binding:

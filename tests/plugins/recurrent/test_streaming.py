@@ -76,3 +76,22 @@ def test_a_last_step_model_with_lengths_streams_without_them(backend):
 def test_a_bidirectional_model_cannot_stream():
     with pytest.raises(tl.UsageError, match="runs backward in time"):
         chain(SEQUENCE, tl.layers.GRU(4, bidirectional=True)).stream()
+
+
+@pytest.mark.parametrize("rows", [[5], [True], "first"])
+def test_resetting_rows_that_do_not_exist_is_refused(rows):
+    stream = stack().stream()
+    stream.step(normal(2, 3))
+    with pytest.raises(tl.UsageError, match="indices or a mask of 2 rows"):
+        stream.reset(rows)
+
+
+@pytest.mark.parametrize(("dtype", "wraps_to_1"), [("uint8", 257), ("int32", 1 - 2**32)])
+def test_an_id_that_the_inputs_dtype_cannot_hold_is_refused(backend, dtype, wraps_to_1):
+    layers = tl.layers.Embedding(3, 2), tl.layers.GRU(2)
+    model = chain(("batch", "time"), *layers, input_dtype=dtype, backend=backend)
+    stream = model.stream()
+    assert_close(stream.step(np.array([1])), model.predict([[1]])[:, 0], 1e-6)
+    for call, ids in ((stream.step, [wraps_to_1]), (model.predict, [[wraps_to_1]])):
+        with pytest.raises(tl.UsageError, match=f"{dtype}, which cannot hold {wraps_to_1}"):
+            call(np.array(ids))

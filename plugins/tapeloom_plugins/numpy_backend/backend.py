@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,27 +28,34 @@ class _BlasLimit:
     """BLAS's thread count is global: the first pass in sets it, and the last out restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
         self._changed: list[tuple[Any, int]] = []
+        self.forget_passes()
 
-    def enter(self, threads: int) -> None:
+    def forget_passes(self) -> None:
+        """Start afresh, as a forked child must: other threads' passes never end there."""
+        self._lock, self._passes = threading.Lock(), set[object]()
+
+    def enter(self, owner: object, threads: int) -> None:
         with self._lock:
-            self._users += 1
-            if self._users == 1:
+            self._passes.add(owner)
+            if len(self._passes) == 1:
                 for library in _blas_libraries():
                     if (before := library.get_num_threads()) != threads:
-                        library.set_num_threads(threads)
                         self._changed.append((library, before))
+                        library.set_num_threads(threads)
 
-    def leave(self) -> None:
+    def leave(self, owner: object) -> None:
         with self._lock:
-            self._users -= 1
-            while self._changed and not self._users:
-                library, before = self._changed.pop()
+            self._passes.discard(owner)
+            while self._changed and not self._passes:
+                library, before = self._changed[-1]
                 library.set_num_threads(before)
+                self._changed.pop()
 
 
 _blas = _BlasLimit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_blas.forget_passes)
 
 
 class _Pass:
@@ -57,12 +65,18 @@ class _Pass:
         self._threads, self._silence = threads, np.errstate(all="ignore")
 
     def __enter__(self) -> None:
-        _blas.enter(self._threads)
-        self._silence.__enter__()
+        try:
+            _blas.enter(self, self._threads)
+            self._silence.__enter__()
+        except BaseException:  # Ctrl-C here is followed by no `__exit__`.
+            _blas.leave(self)
+            raise
 
     def __exit__(self, *_: object) -> None:
-        self._silence.__exit__(None, None, None)
-        _blas.leave()
+        try:
+            self._silence.__exit__(None, None, None)
+        finally:
+            _blas.leave(self)
 
 
 class NumpyBackend(Backend):

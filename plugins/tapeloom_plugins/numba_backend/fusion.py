@@ -44,6 +44,8 @@ def _lookup_then_cell(
     ids = first.inputs[0]
     if lookup.vocabulary >= ids.size or (second.training and cell.noise):
         return None
+    if not first.wanted and first.node.parameters["weight"].name in second.wanted:
+        return None  # The cell shares the table, whose gradient is stopped only at the lookup.
     checker = attrs.evolve(first.node, layer=CheckedIds(lookup, 1), parameters={})
     node = attrs.evolve(
         second.node,

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import warnings
 
 import attrs
@@ -89,6 +90,31 @@ def test_a_third_party_activation_is_compiled_into_the_loop(monkeypatch):
     np.testing.assert_allclose(model.predict(normal(2, 5, 3)), expected, atol=1e-6)
 
 
+@attrs.frozen
+class Unhashable(tl.Activation):
+    factors: list[float]
+
+    def forward(self, xp, x):
+        return self.factors[0] * x
+
+    def slope(self, xp, x, y):
+        return self.factors[0]
+
+
+@attrs.frozen
+class AlwaysEqual(Unhashable):
+    factors: list[float] = attrs.field(eq=False)
+
+
+@pytest.mark.parametrize("kind", [Unhashable, AlwaysEqual])
+def test_each_third_party_activation_is_compiled_with_its_own_settings(kind):
+    for factor in (2.0, 3.0):
+        for layer in (tl.layers.Dense(4, kind([factor])), tl.layers.RNN(4, kind([factor]))):
+            model = chain(("batch", "time", 3), layer, backend="numba")
+            expected = model.clone(backend="numpy").predict(normal(2, 2, 3))
+            np.testing.assert_allclose(model.predict(normal(2, 2, 3)), expected, atol=1e-5)
+
+
 def test_one_that_cannot_be_compiled_falls_back_and_says_so_once():
     model = chain(("batch", "time", 3), tl.layers.RNN(4, Interpolated()), backend="numba")
     with warnings.catch_warnings(record=True) as caught:
@@ -109,9 +135,15 @@ PREDICT = """
 """
 
 
-def test_compiled_code_is_cached_and_only_compiling_gives_a_notice(tmp_path):
+def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_replaced(tmp_path):
     assert "Compiling" in run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr
     assert run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
+
+    for path in tmp_path.rglob("*.nbi"):
+        path.write_bytes(path.read_bytes()[:40])
+    runs = [run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
+    assert {result.stdout for result in runs} == {"[[1. 1.]]\n"}
+    assert "Compiling" in runs[0].stderr and runs[-1].stderr == ""
 
 
 def test_runs_where_no_cache_can_be_written():
@@ -134,4 +166,38 @@ def test_threads_work_in_a_forked_child():
     if not os.fork():
         os._exit(int((model.predict(np.ones((128, 512))) != expected).any()))
     assert os.wait()[1] == 0
+    """)
+
+
+def test_ctrl_c_while_a_helper_starts_leaves_its_mailbox_only_one(monkeypatch):
+    from tapeloom_plugins.numba_backend.blocks import threads
+
+    numbers = []
+
+    def start(thread):
+        numbers.append(thread._args[0])
+        if len(numbers) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "_alarms", [])
+    monkeypatch.setattr(threads, "_asleep", set())
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        threads.wake(3)
+    threads.wake(3)
+    assert numbers == [1, 2]
+
+
+def test_the_interpreter_exits_while_helpers_work():
+    run("""
+    import threading, numpy as np, tapeloom as tl
+    x = tl.Input("x", ("batch", 512))
+    model = tl.Model(x, tl.layers.Dense(512)(x), backend="numba", threads=3)
+    working = threading.Event()
+    def work():
+        while True:
+            model.predict(np.ones((128, 512)))
+            working.set()
+    threading.Thread(target=work, daemon=True).start()
+    assert working.wait(300)
     """)

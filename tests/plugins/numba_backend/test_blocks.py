@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +105,22 @@ def test_kernels_flush_denormals_and_leave_the_hosts_mode():
     if formulas.target.X86:
         assert not result.any()
     assert (tiny * np.float32(1e-10)).all()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets the mode through glibc")
+def test_a_host_that_rounds_its_own_way_still_does_afterwards():
+    library = ctypes.CDLL("libm.so.6")
+    toward_zero = 0xC00 if formulas.target.X86 else 0xC00000
+    ones, threes = np.ones(20, np.float32), np.full(20, 3, np.float32)
+    nearest = ones / threes
+    if library.fesetround(toward_zero):
+        pytest.skip("this processor numbers its rounding modes differently")
+    try:
+        compute(lambda x: x + 1, ones)
+        afterwards = ones / threes
+    finally:
+        library.fesetround(0)
+    assert (afterwards < nearest).all()
 
 
 def test_other_vector_widths():

@@ -212,6 +212,33 @@ def both_backends(build, **options):
     return [tl.Trainer(build(backend), **options) for backend in ("numba", "numpy")]
 
 
+def assert_same_gradients(trainers, inputs, targets):
+    fast, plain = (trainer.gradients(inputs, targets)[1] for trainer in trainers)
+    for name, expected in plain.items():
+        np.testing.assert_allclose(fast[name], expected, atol=1e-6, err_msg=name)
+
+
+def test_convolution_with_a_transposed_weight():
+    x, layer = tl.Input("x", (2, 3, 8, 8)), tl.layers.Conv2d(3, 3, padding=1)
+    code = layer(x)
+    y = layer(code, parameters={"weight": code.parameters["weight"].share(transposed=True)})
+    trainers = both_backends(lambda name: tl.Model(x, y, backend=name), loss="mse")
+    assert_same_gradients(trainers, normal(*x.shape), normal(*x.shape, seed=1))
+
+
+@pytest.mark.parametrize("plan", [{}, {"stop_gradient": "lookup"}, {"freeze": "lookup"}])
+def test_an_embedding_whose_table_the_cell_shares(plan):
+    x = tl.Input("x", (5, 7), "int64")
+    vectors = tl.layers.Embedding(6, 6)(x, name="lookup")
+    y = tl.layers.RNN(6)(vectors, parameters={"weight_hh": vectors.parameters["weight"]})
+    trainers = both_backends(
+        lambda name: tl.Model(x, y, backend=name), loss="mse", plan=tl.Plan(**plan)
+    )
+    for trainer in trainers:
+        trainer.model.parameters.flat[:] *= 0.3
+    assert_same_gradients(trainers, np.arange(35).reshape(5, 7) % 6, normal(5, 7, 6))
+
+
 @settings(max_examples=30)
 @given(small, small, st.integers(2, 70), st.booleans(), st.booleans(), st.sampled_from([1, 1e4]))
 def test_cross_entropy(monkeypatch, batch, time, classes, masked, by_class, scale):

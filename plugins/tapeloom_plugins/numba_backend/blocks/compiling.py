@@ -1,5 +1,6 @@
 """Compiling with Numba, to plain C functions that are cached on disk."""
 
+import contextlib
 import ctypes
 import functools
 import logging
@@ -10,7 +11,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import event
+from numba.core import caching, event
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _compiled: list[Any] = []  # Machine code lasts only as long as the object that owns it.
@@ -43,6 +44,8 @@ def compile_function(function: Callable[..., None], signature: Any) -> int:
         try:
             compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
         except Exception:  # The cache is read-only, full or damaged. Any other fault recurs.
+            with contextlib.suppress(Exception):  # The next process replaces a damaged entry.
+                caching.FunctionCache(function).flush()
             compiled = numba.cfunc(signature, cache=False, **_OPTIONS)(function)
     _compiled.append(compiled)
     return int(compiled.address)

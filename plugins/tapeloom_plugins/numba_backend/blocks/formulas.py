@@ -19,6 +19,7 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 
+import tapeloom as tl
 from tapeloom_plugins.numba_backend.blocks import approximations, target  # noqa: F401
 from tapeloom_plugins.numba_backend.blocks.emitting import FLOAT, INDEX, WORD, Emitter, instructions
 from tapeloom_plugins.numba_backend.blocks.vectors import OPERATIONS, Vector
@@ -28,6 +29,7 @@ _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
 _REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
 _lock = threading.Lock()
 _engines: list[Any] = []
+_known: dict[Any, tuple[int, Any]] = {}  # Code, and the settings whose ids are in its key.
 
 
 class Row:
@@ -62,12 +64,28 @@ class Row:
         return [Vector(emitter, emitter.spread(value)) for value in values]
 
 
-@functools.cache
 def compiled(
     formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
 ) -> int:
     """Return the code of `formula`, for `apply`. Unrolling gives a reduction several sums."""
+    key = formula, _key(settings), reduce, unroll
+    if key not in _known:
+        _known[key] = _machine_code(_trace(formula, settings, reduce, unroll)), settings
+    return _known[key][0]
+
+
+def _key(setting: Any) -> Any:
+    """Others' activations may be unhashable, or equal and yet different, so they go by id."""
+    if isinstance(setting, tuple):
+        return tuple(map(_key, setting))
+    built_in = type(setting).__module__.startswith("tapeloom_plugins.")
+    return id(setting) if isinstance(setting, tl.Activation) and not built_in else setting
+
+
+def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:
+    """Return the LLVM assembly of a loop around `formula`."""
     module = ir.Module()
+    module.triple = binding.get_process_triple()
     function = ir.Function(module, _SIGNATURE, "formula")
     emitter = Emitter(ir.IRBuilder(function.append_basic_block()))
     builder, lanes, (count, *bases) = emitter.builder, emitter.lanes, function.args
@@ -97,18 +115,18 @@ def compiled(
     ) as index:
         emit(index, 0, emitter.first_lanes(builder.sub(count, index)))
     builder.ret(emitter.fold(functools.reduce(merged, totals), merged))
-    return _machine_code(module)
+    return str(module)
 
 
-def _machine_code(module: Any) -> int:
+@functools.cache
+def _machine_code(assembly: str) -> int:
     with _lock:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        module.triple = binding.get_process_triple()
-        machine = binding.Target.from_triple(module.triple).create_target_machine(
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
             cpu=target.NAME, features=target.FEATURES, opt=2, jit=True
         )
-        parsed = binding.parse_assembly(str(module), binding.create_context())
+        parsed = binding.parse_assembly(assembly, binding.create_context())
         _engines.append(engine := binding.create_mcjit_compiler(parsed, machine))
         engine.finalize_object()
         return int(engine.get_function_address("formula"))

@@ -53,10 +53,8 @@ def pack_block(depth: int, columns: int, b: int, b_step: int, b_column: int, pan
                 copy_panel_line(b + step * b_step + column, line, columns - column)
         return
     for first in range(0, columns, SQUARE):
-        source, target = (
-            b + first * b_column,
-            panels + (first - first % PANEL) * depth + first % PANEL,
-        )
+        source = b + first * b_column
+        target = panels + (first - first % PANEL) * depth + first % PANEL
         squared = depth - depth % SQUARE if b_step == 1 and first + SQUARE <= columns else 0
         for step in range(0, squared, SQUARE):
             transpose_square(source + step, b_column, target + step * PANEL, PANEL)
@@ -171,7 +169,7 @@ def product(
         parts = [(part, whole) for part in split(rows, cost, threads, TILE_ROWS)]
     else:
         parts = [(whole, part) for part in split(columns, cost, threads, PANEL)]
-    calls = []
+    jobs = []
     for down, across in parts:
         target = c[down, across]
         begin = (
@@ -179,12 +177,10 @@ def product(
         )
         start_row = 0 if start is None or start.ndim == 1 else stride(start, 0)
         operands = (*_matrix(a[down]), *_matrix(b[:, across]), *_matrix(target)[:2])
-        calls.append(
-            _product(
-                _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
-            )
+        jobs.append(
+            _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
         )
-    return at_once(calls)
+    return at_once(map(_product, jobs))
 
 
 def _matrix(array: tl.Array) -> tuple[int, int, int]:

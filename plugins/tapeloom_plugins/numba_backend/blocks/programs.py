@@ -69,6 +69,7 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., Program]:
     def prepare(job: Any, *kept: tl.Array) -> Program:
         # NumPy takes a tuple for a record, and a list for an array.
         record = np.array([tuple(list(f) if type(f) is tuple else f for f in job)], layout)
+        record = record.view(np.uint8)  # NumPy swallows Ctrl-C while it describes named fields.
         return Program([[_Part(code(), address(record), (record, *kept))]])
 
     return prepare

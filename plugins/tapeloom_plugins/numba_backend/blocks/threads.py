@@ -136,9 +136,10 @@ def wake(threads: int) -> None:
     if len(_alarms) < threads - 1:
         with _hiring, contextlib.suppress(RuntimeError):  # With no new thread, callers do the work.
             while len(_alarms) < threads - 1:
-                given = len(_alarms) + 1, threading.Semaphore(0)
+                # Listed first, so that Ctrl-C during `start` cannot leave a mailbox two helpers.
+                _alarms.append(threading.Semaphore(0))
+                given = len(_alarms), _alarms[-1]
                 threading.Thread(target=_help, args=given, name="tapeloom", daemon=True).start()
-                _alarms.append(given[1])
     if _asleep:
         for number, alarm in enumerate(_alarms[: threads - 1], 1):
             if number in _asleep:

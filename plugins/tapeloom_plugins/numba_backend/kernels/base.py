@@ -55,7 +55,7 @@ def compiles(function: tl.Activation | str | None) -> bool:
     try:
         return function is None or bool(compiled(activation_formula, function, True))
     except Exception as error:
-        _warn_once(type(function).__name__, str(error))
+        _warn_once(type(function).__name__, str(error).rstrip("."))
         return False
 
 

@@ -112,15 +112,9 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         return at_once(map(_each_plane, jobs))
 
     def prepare(self, call: tl.Call) -> Passes:
-        x, parameters, function, plane = (
-            call.input,
-            call.parameters,
-            self.function,
-            call.input[0, 0].size,
-        )
-        factors, reciprocal, means = (
-            call.scratch[name] for name in ("factors", "reciprocal", "means")
-        )
+        x, parameters, scratch, function = call.input, call.parameters, call.scratch, self.function
+        factors, reciprocal, means = scratch["factors"], scratch["reciprocal"], scratch["means"]
+        plane, momentum = x[0, 0].size, self.original.momentum
         measure = self._pass(call, x, x, compiled(element, unroll=4), compiled(_squares, unroll=4))
         normalise = self._pass(call, x, call.output, compiled(_output, function))
 
@@ -139,9 +133,7 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
                 tracked = variance * (1 if self.original.biased_variance else count / (count - 1))
                 for role, update in call.updates.items():
                     batch = mean if role == "running_mean" else tracked
-                    update[:] = parameters[role] + self.original.momentum * (
-                        batch - parameters[role]
-                    )
+                    update[:] = parameters[role] + momentum * (batch - parameters[role])
             reciprocal[:] = 1 / np.sqrt(variance + self.original.epsilon)
             factors[:, 0], factors[:, 1] = mean, reciprocal * parameters.get("weight", 1)
             factors[:, 2], factors[:, 3:] = parameters.get("bias", 0), 0

@@ -40,11 +40,8 @@ def _backward_tables(grid: Grid, channels: int, filters: int) -> tuple[tl.Array,
     steps, phases, numbers = [np.empty((0, 2))], [], np.arange(filters)[:, None]
     for phase in np.unique(grid.image_runs[:, 0] // grid.size):
         runs = grid.image_runs[grid.image_runs[:, 0] // grid.size == phase]
-        first, end, taps = (
-            runs[0, 0],
-            runs[-1, 0] + runs[-1, 2],
-            np.flatnonzero(grid.phases == phase),
-        )
+        first, end = runs[0, 0], runs[-1, 0] + runs[-1, 2]
+        taps = np.flatnonzero(grid.phases == phase)
         phases.append((first, end - first, sum(map(len, steps)), filters * len(taps)))
         weights = numbers * channels * len(grid.phases) + taps
         starts = numbers * grid.size + first % grid.size - grid.shifts[taps]
@@ -61,7 +58,8 @@ class Conv(Kernel[layers.Conv]):
         small = site.parameters["weight"].size <= _MOST_TRAINED_WEIGHTS or not site.wanted
         padded = math.prod(axis.padded for axis in self.original.window(site.inputs[0]))
         indexable = padded * max(site.parameters["weight"].shape[:2]) < 2**28  # Tables are int32.
-        return self.original.groups == 1 and wide and small and indexable
+        plain = self.original.groups == 1 and not site.node.parameters["weight"].transposed
+        return plain and wide and small and indexable
 
     def _parts(self, site: tl.Site) -> list[slice]:
         depth = math.prod(site.parameters["weight"].shape[1:]) + _MOVING_COST
@@ -83,11 +81,8 @@ class Conv(Kernel[layers.Conv]):
         }
 
     def prepare(self, call: tl.Call) -> Passes:
-        window, scratch, weight = (
-            self.original.window(call.site.inputs[0]),
-            call.scratch,
-            call.parameters["weight"],
-        )
+        window = self.original.window(call.site.inputs[0])
+        scratch, weight = call.scratch, call.parameters["weight"]
         grid, (filters, channels) = lay_out(window), weight.shape[:2]
         table, parts = _forward_table(grid, channels), self._parts(call.site)
 
@@ -145,10 +140,8 @@ class Conv(Kernel[layers.Conv]):
 
 def _hand_over(call: tl.Call) -> None:
     """Add up the parts' gradients, and put them in the parameters' layout."""
-    total, (filters, channels) = (
-        call.scratch["sums"].sum(axis=0),
-        call.parameters["weight"].shape[:2],
-    )
+    total = call.scratch["sums"].sum(axis=0)
+    filters, channels = call.parameters["weight"].shape[:2]
     found = {"weight": total[:-filters].reshape(-1, channels, filters).T, "bias": total[-filters:]}
     for role, gradient in call.parameter_gradients.items():
         gradient[...] = found[role].reshape(gradient.shape)

@@ -31,9 +31,8 @@ def square_norm(flat: tl.Array, threads: int) -> Callable[[], float]:
 
 
 def _adam(weights: Row, gradients: Row, means: Row, squares: Row, settings: Row) -> None:
-    factor, size, epsilon, shrink, decay, first, first_rest, second, second_rest = settings.scalars(
-        9
-    )
+    factor, size, epsilon, shrink, decay, *betas = settings.scalars(9)
+    first, first_rest, second, second_rest = betas
     weight = weights[0]
     gradient = factor * gradients[0] + decay * weight
     means[0] = mean = first * means[0] + first_rest * gradient

@@ -10,11 +10,7 @@ from typing import NamedTuple
 
 from tapeloom_plugins.numba_backend.blocks.compiling import inlined
 from tapeloom_plugins.numba_backend.blocks.formulas import apply
-from tapeloom_plugins.numba_backend.blocks.memory import (
-    clear,
-    read,
-    read_long,
-)
+from tapeloom_plugins.numba_backend.blocks.memory import clear, read, read_long
 from tapeloom_plugins.numba_backend.blocks.products import multiply
 from tapeloom_plugins.numba_backend.blocks.programs import kernel
 
@@ -61,9 +57,7 @@ class Sweep(NamedTuple):
     table_size: int
     stage_count: int
     stages: tuple[Stage, Stage]
-    edge: (
-        int  # Forward, whether the first state is non-zero. Backward, whether it needs a gradient.
-    )
+    edge: int  # Whether the first state is non-zero or, going back, needs a gradient.
     quiet: int  # How many of the last steps of a backward sweep may be skipped.
     threshold: float
     sums: int  # Going back, where the `adder` formula adds up the start of every record.
@@ -97,18 +91,10 @@ def forward(job: Sweep) -> None:
                     clear(output, job.units)
                     continue
                 if job.tokens:
-                    inputs = (
-                        job.table + read_long(job.tokens, row * job.time + time) * job.table_size
-                    )
-                apply(
-                    stage.formula,
-                    job.units,
-                    inputs,
-                    job.states + row * job.state_size,
-                    record,
-                    output,
-                    0,
-                )
+                    token = read_long(job.tokens, row * job.time + time)
+                    inputs = job.table + token * job.table_size
+                state = job.states + row * job.state_size
+                apply(stage.formula, job.units, inputs, state, record, output, 0)
 
 
 @inlined

@@ -30,6 +30,17 @@ class TrainingOptions:
     strategy: Strategy = attrs.Factory(Strategy)
     stop: "tl.callbacks.Cancellation" = attrs.Factory(lambda: tl.callbacks.Cancellation())
 
+    @property
+    def for_model(self) -> dict[str, Any]:
+        """The flags that `tl.Model` takes."""
+        return {"seed": self.seed, "backend": self.backend, "threads": self.threads}
+
+    @property
+    def for_fit(self) -> dict[str, Any]:
+        """The flags that `Trainer.fit` takes."""
+        names = "max_steps", "max_epochs", "max_seconds", "save_every", "allow_changes"
+        return {name: getattr(self, name) for name in names}
+
     def say(self, message: str) -> None:
         """Print progress on standard error, from one rank only."""
         if self.strategy.rank == 0:
@@ -65,6 +76,22 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
     for flag in reversed(_FLAGS):
         wrapper = flag(wrapper)
     return wrapper
+
+
+def recipe_options(recipe: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return a decorator that adds a flag for each field of an attrs class."""
+
+    def add_flags(command: Callable[..., None]) -> Callable[..., None]:
+        for field in reversed(attrs.fields(recipe)):
+            command = click.option(
+                f"--{field.name.replace('_', '-')}",
+                default=field.default,
+                is_flag=True if field.type is bool else None,
+                help=field.metadata["help"],
+            )(command)
+        return command
+
+    return add_flags
 
 
 @contextlib.contextmanager

@@ -117,11 +117,7 @@ def finetune(
             batch_size=batch_size,
             checkpoints=run,
             callbacks=[options.stop, tl.callbacks.ProgressBar()],
-            max_epochs=options.max_epochs,
-            max_steps=options.max_steps,
-            max_seconds=options.max_seconds,
-            save_every=options.save_every,
-            allow_changes=options.allow_changes,
+            **options.for_fit,
         )
         report |= {"steps": trainer.progress.steps, "before": result.before, "after": result.after}
         text = str(result)

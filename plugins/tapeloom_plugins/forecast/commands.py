@@ -75,23 +75,17 @@ def train(
     forecaster = Forecaster(
         time=() if no_time else time or None,
         covariates=() if no_covariates else covariates or None,
-        seed=options.seed,
-        backend=options.backend,
-        threads=options.threads,
+        **options.for_model,
         **settings,
     )
     try:
         evaluation = forecaster.fit(
             file,
             reading=reading,
-            max_steps=options.max_steps,
-            max_epochs=options.max_epochs,
-            max_seconds=options.max_seconds,
             checkpoints=run,
-            save_every=options.save_every,
-            allow_changes=options.allow_changes,
             callbacks=[_Introduction(options), options.stop, tl.callbacks.ProgressBar()],
             strategy=options.strategy,
+            **options.for_fit,
         )
     except tl.UsageError as error:
         if "the run that was saved: graph." in str(error):

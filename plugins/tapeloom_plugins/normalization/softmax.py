@@ -7,9 +7,7 @@ from tapeloom_plugins.normalization.axes import checked_axes
 
 
 @attrs.frozen
-class Softmax(tl.Layer):
-    """y = exp(x) / Σ exp(x), along `axis`."""
-
+class _AlongAxis(tl.Layer):
     axis: int = -1
 
     backward_reads = ("outputs",)
@@ -17,6 +15,11 @@ class Softmax(tl.Layer):
     def output(self, x: tl.Spec) -> tl.Spec:
         checked_axes(x, self.axis)
         return x
+
+
+@attrs.frozen
+class Softmax(_AlongAxis):
+    """y = exp(x) / Σ exp(x), along `axis`."""
 
     def forward(self, call: tl.Call) -> None:
         xp, y = call.xp, call.output
@@ -33,16 +36,8 @@ class Softmax(tl.Layer):
 
 
 @attrs.frozen
-class LogSoftmax(tl.Layer):
+class LogSoftmax(_AlongAxis):
     """y = x − log Σ exp(x), along `axis`."""
-
-    axis: int = -1
-
-    backward_reads = ("outputs",)
-
-    def output(self, x: tl.Spec) -> tl.Spec:
-        checked_axes(x, self.axis)
-        return x
 
     def forward(self, call: tl.Call) -> None:
         xp, y = call.xp, call.output

@@ -8,7 +8,7 @@ import click
 
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
-from tapeloom_plugins.command_line.training import TrainingOptions, training_options
+from tapeloom_plugins.command_line.training import TrainingOptions, recipe_options, training_options
 from tapeloom_plugins.tables.model import TableModel
 from tapeloom_plugins.tables.reading import ReadingOptions, reading_options, write_csv
 from tapeloom_plugins.tables.reading.cells import counted, shown
@@ -18,13 +18,6 @@ from tapeloom_plugins.tables.scores import verdict
 from tapeloom_plugins.tables.target import Task
 
 _KINDS = {"number": "Numbers", "text": "Categories", "date": "Dates"}
-
-
-def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
-    for field in reversed(attrs.fields(TableRecipe)):
-        flag = f"--{field.name.replace('_', '-')}"
-        command = click.option(flag, default=field.default, help=field.metadata["help"])(command)
-    return command
 
 
 def _model_and_file(command: Callable[..., None]) -> Callable[..., None]:
@@ -54,7 +47,7 @@ def table() -> None:
 @json_option
 @reading_options
 @training_options
-@_recipe_options
+@recipe_options(TableRecipe)
 def train(
     file: str,
     target: str,
@@ -77,19 +70,13 @@ def train(
         reading=reading,
         recipe=TableRecipe(**settings),
         folder=run,
-        seed=options.seed,
-        backend=options.backend,
-        threads=options.threads,
         strategy=options.strategy,
+        **options.for_model,
     )
     announcement = _Announcement(training, options)
     training.fit(
-        max_steps=options.max_steps,
-        max_epochs=options.max_epochs,
-        max_seconds=options.max_seconds,
-        save_every=options.save_every,
         callbacks=[announcement, tl.callbacks.ProgressBar(_describe), options.stop],
-        allow_changes=options.allow_changes,
+        **options.for_fit,
     )
     if options.stop.event.is_set() or options.strategy.rank:
         return

@@ -8,7 +8,7 @@ import click
 
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
-from tapeloom_plugins.command_line.training import TrainingOptions, training_options
+from tapeloom_plugins.command_line.training import TrainingOptions, recipe_options, training_options
 from tapeloom_plugins.text.model import TextModel
 from tapeloom_plugins.text.narration import summarise, train_aloud
 from tapeloom_plugins.text.predictor import Predictor
@@ -17,17 +17,6 @@ from tapeloom_plugins.text.recipe import TextRecipe
 
 _encoding_option = click.option("--encoding", help="For files that are not UTF-8, -16 or -32.")
 _class_option = click.option("--class", "class_name", help="A class of a multi-class model.")
-
-
-def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
-    for field in reversed(attrs.fields(TextRecipe)):
-        command = click.option(
-            f"--{field.name.replace('_', '-')}",
-            default=field.default,
-            is_flag=True if field.type is bool else None,
-            help=field.metadata["help"],
-        )(command)
-    return command
 
 
 def _model_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,7 +40,7 @@ def text() -> None:
 @_encoding_option
 @json_option
 @training_options
-@_recipe_options
+@recipe_options(TextRecipe)
 def train(
     files: tuple[str, ...],
     run: str,

@@ -46,10 +46,8 @@ def train_aloud(
         validation,
         recipe,
         folder,
-        seed=options.seed,
-        backend=options.backend,
-        threads=options.threads,
         strategy=options.strategy,
+        **options.for_model,
     )
     started, announcement = time.monotonic(), _Announcement(run, options)
 
@@ -61,12 +59,8 @@ def train_aloud(
         )
 
     run.fit(
-        max_steps=options.max_steps,
-        max_epochs=options.max_epochs,
-        max_seconds=options.max_seconds,
-        save_every=options.save_every,
         callbacks=[announcement, tl.callbacks.ProgressBar(describe), options.stop],
-        allow_changes=options.allow_changes,
+        **options.for_fit,
     )
     if options.stop.event.is_set() or options.strategy.rank:
         return None

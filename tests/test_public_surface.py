@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 
 import tapeloom as tl
-from tapeloom import _hooks, extend
+from tapeloom import extend
+from tapeloom._plugins import hooks as _hooks
 from tapeloom.extend import registry
 from tapeloom_plugins.command_line.program import program
 

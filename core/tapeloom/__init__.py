@@ -16,12 +16,7 @@ from tapeloom import (
     tasks,
     testing,
 )
-from tapeloom._call import Array, Call, Scratch, Shape, Site, Spec
-from tapeloom._callback import Callback
-from tapeloom._cell import Cell, Step
-from tapeloom._data import Batch, Source
-from tapeloom._discovery import Lazy
-from tapeloom._errors import (
+from tapeloom._base.errors import (
     FileError,
     NonFiniteError,
     PluginError,
@@ -29,23 +24,28 @@ from tapeloom._errors import (
     TapeloomWarning,
     UsageError,
 )
-from tapeloom._functions import Activation, Initializer, Metric
-from tapeloom._hooks import hookimpl
-from tapeloom._layer import Composite, Layer
-from tapeloom._loss import Loss
-from tapeloom._migration import Migrator
-from tapeloom._model import Model
-from tapeloom._optimizer import Optimizer, Schedule, Update
-from tapeloom._plan import Plan
-from tapeloom._progress import History
-from tapeloom._registry import register
-from tapeloom._serializer import Serializer
-from tapeloom._settings import Fraction, NonNegative, Positive
-from tapeloom._storage import load, load_stream, load_trainer, load_weights, save
-from tapeloom._stream import Stream
-from tapeloom._symbolic import Input, Parameter, Tensor
-from tapeloom._trainer import Trainer
-from tapeloom._upgrade import Snapshot
+from tapeloom._base.settings import Fraction, NonNegative, Positive
+from tapeloom._contracts.cell import Cell, Step
+from tapeloom._contracts.functions import Activation, Initializer, Metric
+from tapeloom._contracts.loss import Loss
+from tapeloom._contracts.optimizer import Optimizer, Schedule, Update
+from tapeloom._execution.batches import Batch, Source
+from tapeloom._files.serializer import Serializer
+from tapeloom._files.storage import load, load_stream, load_trainer, load_weights, save
+from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.layer import Composite, Layer
+from tapeloom._graph.tensors import Input, Parameter, Tensor
+from tapeloom._model.model import Model
+from tapeloom._model.stream import Stream
+from tapeloom._plugins.discovery import Lazy
+from tapeloom._plugins.hooks import hookimpl
+from tapeloom._plugins.migration import Migrator
+from tapeloom._plugins.registry import register
+from tapeloom._snapshots.upgrade import Snapshot
+from tapeloom._training.callback import Callback
+from tapeloom._training.plan import Plan
+from tapeloom._training.progress import History
+from tapeloom._training.trainer import Trainer
 
 __version__ = "0.1.0"
 

@@ -1,23 +1,23 @@
 """For plugins that work on whole graphs, snapshots, files or hardware."""
 
-from tapeloom._atomic import atomic_write, sync_folder
-from tapeloom._backend import Backend
-from tapeloom._cell import Driver
-from tapeloom._component import Component, describe, rebuild
-from tapeloom._data import fingerprint
-from tapeloom._errors import import_extra, suggest
-from tapeloom._graph import Graph, Node, Use
-from tapeloom._hooks import hookspec
-from tapeloom._layer import Passes
-from tapeloom._migration import migrate
-from tapeloom._registry import registry
-from tapeloom._serializer import reader_for
-from tapeloom._settings import checked
-from tapeloom._shapes import infer
-from tapeloom._snapshot import model_from_snapshot
-from tapeloom._storage import read_snapshot, take_snapshot, write_snapshot
-from tapeloom._strategy import Strategy
-from tapeloom._upgrade import upgrade
+from tapeloom._base.atomic import atomic_write, sync_folder
+from tapeloom._base.errors import import_extra, suggest
+from tapeloom._base.settings import checked
+from tapeloom._contracts.backend import Backend
+from tapeloom._contracts.cell import Driver
+from tapeloom._contracts.strategy import Strategy
+from tapeloom._execution.batches import fingerprint
+from tapeloom._files.serializer import reader_for
+from tapeloom._files.storage import read_snapshot, take_snapshot, write_snapshot
+from tapeloom._graph.graph import Graph, Node, Use
+from tapeloom._graph.layer import Passes
+from tapeloom._graph.shapes import infer
+from tapeloom._plugins.component import Component, describe, rebuild
+from tapeloom._plugins.hooks import hookspec
+from tapeloom._plugins.migration import migrate
+from tapeloom._plugins.registry import registry
+from tapeloom._snapshots.snapshot import model_from_snapshot
+from tapeloom._snapshots.upgrade import upgrade
 
 __all__ = [
     "Backend",

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from tapeloom._registry import registry as _registry
+from tapeloom._plugins.registry import registry as _registry
 
 if TYPE_CHECKING:
-    from tapeloom_plugins.metrics.figures import MAE as MAE
-    from tapeloom_plugins.metrics.figures import MSE as MSE
-    from tapeloom_plugins.metrics.figures import RMSE as RMSE
-    from tapeloom_plugins.metrics.figures import Accuracy as Accuracy
-    from tapeloom_plugins.metrics.figures import BinaryAccuracy as BinaryAccuracy
-    from tapeloom_plugins.metrics.figures import Perplexity as Perplexity
-    from tapeloom_plugins.metrics.figures import TopKAccuracy as TopKAccuracy
+    from tapeloom_plugins.training.metrics.figures import MAE as MAE
+    from tapeloom_plugins.training.metrics.figures import MSE as MSE
+    from tapeloom_plugins.training.metrics.figures import RMSE as RMSE
+    from tapeloom_plugins.training.metrics.figures import Accuracy as Accuracy
+    from tapeloom_plugins.training.metrics.figures import BinaryAccuracy as BinaryAccuracy
+    from tapeloom_plugins.training.metrics.figures import Perplexity as Perplexity
+    from tapeloom_plugins.training.metrics.figures import TopKAccuracy as TopKAccuracy
 else:
     __getattr__, __dir__ = _registry.namespace("metrics")

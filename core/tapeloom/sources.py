@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from tapeloom._registry import registry as _registry
+from tapeloom._plugins.registry import registry as _registry
 
 if TYPE_CHECKING:
-    from tapeloom_plugins.recurrent.streams import Streams as Streams
+    from tapeloom_plugins.training.sources.streams import Streams as Streams
 else:
     __getattr__, __dir__ = _registry.namespace("sources")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapeloom_plugins.recur.container import write_records
+from tapeloom_plugins.formats.recur.container import write_records
 
 ACTIVATIONS = {
     1: lambda z: z,

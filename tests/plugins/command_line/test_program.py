@@ -9,7 +9,7 @@ import tapeloom as tl
 from support import run_command
 from tapeloom.extend import import_extra
 from tapeloom_plugins.command_line.program import program
-from tapeloom_plugins.conformance.suite import Check
+from tapeloom_plugins.tools.conformance.suite import Check
 
 
 class NoBackward(tl.Layer):
@@ -63,6 +63,6 @@ def test_check_tells_one_mistake_once(register):
 @pytest.mark.parametrize(("distribution", "counts"), [("tapeloom", (0, 1)), ("local", (1, 0))])
 def test_check_skips_only_a_built_in_whose_extra_is_absent(monkeypatch, distribution, counts):
     needy = Check("serializers.Needy", "", "loading", lambda: import_extra("absent", "all", "It"))
-    monkeypatch.setattr("tapeloom_plugins.conformance.command.checks", lambda name: [needy])
+    monkeypatch.setattr("tapeloom_plugins.tools.conformance.command.checks", lambda name: [needy])
     report = json.loads(invoke("check", distribution, "--json").output)
     assert (report["failed"], report["skipped"]) == counts

@@ -1,0 +1,1 @@
+"""Errors, checked settings and atomic writes, which need nothing else in Tapeloom."""

@@ -1,0 +1,106 @@
+"""The contract for backends, with NumPy as the behaviour that they fall back to."""
+
+import contextlib
+import platform
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from tapeloom._base.errors import PluginError, TapeloomWarning
+from tapeloom._base.settings import Positive, checked
+from tapeloom._contracts.optimizer import Optimizer, Update
+from tapeloom._graph.call import Array, Site
+from tapeloom._plugins.discovery import Extension
+from tapeloom._plugins.registry import registry
+
+ALIGNMENT = 64
+Apply: TypeAlias = Callable[[float, int, float], Any]
+
+
+class Backend(Extension):
+    """Memory, and faster kernels. Whatever a backend leaves alone runs the layer's own code.
+
+    Attributes:
+        threads: How many threads it may use.
+    """
+
+    _kind = "backends"
+
+    name: ClassVar[str]
+    priority: ClassVar[int | None] = None
+    """The installed built-in with the highest priority is the default. None is never chosen."""
+    xp: Any = np
+    """The array module that layers, losses and optimizers are handed."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or 1
+
+    @classmethod
+    def installed(cls) -> bool:
+        """Whether the libraries that it needs are present. This must not import them."""
+        return True
+
+    def processor(self) -> str:
+        """Name the kind of hardware, which checkpoints record because it affects rounding."""
+        return platform.machine()
+
+    def zeros(self, size: int, dtype: Any) -> Array:
+        """Return a flat array that starts on a cache line."""
+        length = size * np.dtype(dtype).itemsize
+        raw: Array = np.zeros(length + ALIGNMENT, np.uint8)
+        start = -raw.ctypes.data % ALIGNMENT
+        return raw[start : start + length].view(np.dtype(dtype))  # type: ignore[no-any-return]
+
+    def upload(self, target: Array, source: Array) -> None:
+        """Copy a NumPy array into one of this backend's, converting its dtype."""
+        target[...] = source
+
+    def download(self, array: Array) -> Array:
+        """Return one of this backend's arrays as a NumPy array, which may share its memory."""
+        return array
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a pass, which puts back any global setting that it changes."""
+        # Non-finite values are reported once, by the trainer, and not by every operation.
+        return np.errstate(all="ignore")
+
+    def tune(self, sites: list[Site], outputs: Collection[str]) -> list[Site]:
+        """Replace sites, or runs of them, with faster layers that give the same `outputs`."""
+        return sites
+
+    def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
+        """Return one call for a pass's steps, if none can raise an error or needs `running`."""
+        return None
+
+    def prepare_norm(self, flat: Array) -> Callable[[], float]:
+        """Return a function that gives the sum of squares of `flat`, in its own precision."""
+        return lambda: float(self.xp.dot(flat, flat))
+
+    def prepare_update(self, optimizer: Optimizer, updates: Sequence[Update]) -> Apply:
+        """Return a function of (rate, update count, gradient factor) that runs `optimizer`."""
+
+        def apply(lr: float, count: int, factor: float) -> None:
+            for update in updates:
+                update.lr, update.count = lr, count
+                if factor != 1:
+                    update.gradient *= factor
+                optimizer.update(update)
+
+        return apply
+
+
+def choose_backend(name: str | None, threads: int | None) -> Backend:
+    """Return the backend called `name`, or by default the fastest built-in for the CPU."""
+    threads = checked("threads", threads, Positive[int] | None)
+    if name is not None:
+        return registry.find("backends", checked("backend", name, str))(threads)  # type: ignore[no-any-return]
+    classes = [entry.load() for entry in registry.entries("backends", third_party=False)]
+    usable = [cls for cls in classes if cls.priority is not None and cls.installed()]
+    for cls in sorted(usable, key=lambda cls: -cls.priority):
+        try:
+            return cls(threads)  # type: ignore[no-any-return]
+        except PluginError as error:
+            warnings.warn(f"Using a slower backend. {error}", TapeloomWarning, stacklevel=4)
+    raise PluginError("No backend is available. Run `tapeloom plugins` to see why.")

@@ -1,0 +1,75 @@
+"""The contracts for activations, initializers and metrics."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._graph.call import Array, Shape
+from tapeloom._plugins.component import Component, snake_case
+
+_BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
+
+
+@attrs.frozen
+class Activation(Component):
+    """An element-wise function, written with operators and `xp` so that it can be compiled."""
+
+    _kind = "activations"
+
+    def forward(self, xp: Any, x: Any) -> Any:
+        """Return f(x)."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, xp, x).")
+
+    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+        """Return f'(x), given y = f(x)."""
+        raise NotImplementedError(f"{type(self).__name__} must define slope(self, xp, x, y).")
+
+    def apply(self, xp: Any, x: Array, y: Array) -> None:
+        """Write f(x) into `y`, which may be `x`."""
+        for part_x, part_y in _blocks(xp, x, y):
+            part_y[...] = self.forward(xp, part_x)
+
+    def chain(self, xp: Any, x: Array, y: Array, gradient: Array, result: Array) -> None:
+        """Write `gradient` · f'(x) into `result`, which may be any of the others."""
+        for part_x, part_y, incoming, outgoing in _blocks(xp, x, y, gradient, result):
+            xp.multiply(incoming, self.slope(xp, part_x, part_y), out=outgoing)
+
+
+def _blocks(xp: Any, *arrays: Array) -> list[tuple[Array, ...]]:
+    size = arrays[0].size
+    if size <= _BLOCK or xp is not np or not all(array.flags.c_contiguous for array in arrays):
+        return [arrays]
+    flat = [array.reshape(-1) for array in arrays]
+    return [tuple(array[at : at + _BLOCK] for array in flat) for at in range(0, size, _BLOCK)]
+
+
+@attrs.frozen
+class Initializer(Component):
+    """A way to draw a parameter's first values."""
+
+    _kind = "initializers"
+
+    def sample(self, random: "np.random.Generator", shape: Shape) -> Array:
+        """Return an array of `shape`. A weight is (out, in, ...)."""
+        raise NotImplementedError(f"{type(self).__name__} must define sample(self, random, shape).")
+
+
+@attrs.frozen
+class Metric(Component):
+    """A figure that is reported and not trained on: a function of a weighted mean."""
+
+    _kind = "metrics"
+
+    @property
+    def label(self) -> str:
+        """Its key in a history: by default the class's name in snake case."""
+        return snake_case(type(self).__name__)
+
+    def measure(self, xp: Any, prediction: Array, target: Array) -> Array:
+        """Return a value for each item, with the batch as the first axis."""
+        raise NotImplementedError(f"{type(self).__name__} must define measure.")
+
+    def finish(self, mean: float) -> float:
+        """Turn the mean of the items' values into the figure."""
+        return mean

@@ -1,0 +1,67 @@
+"""The contracts for optimizers and learning-rate schedules."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+
+from tapeloom._base.settings import NonNegative
+from tapeloom._graph.call import Array
+from tapeloom._plugins.component import Component
+
+
+@attrs.define(eq=False)
+class Update:
+    """What an optimizer is handed for one parameter.
+
+    Attributes:
+        xp: The array module.
+        name: The parameter's name, or the first of a merged range.
+        parameter: To change in place.
+        gradient: Already averaged and clipped. The optimizer may overwrite it.
+        state: The arrays from `start`, to change in place.
+        lr: This update's rate, after groups and the schedule.
+        count: This update's number, from 1.
+    """
+
+    xp: Any
+    name: str
+    parameter: Array
+    gradient: Array
+    state: dict[str, Array]
+    lr: float = 0.0
+    count: int = 0
+
+
+@attrs.frozen
+class Optimizer(Component):
+    """A rule for one parameter. Clipping, schedules and groups compose around it."""
+
+    _kind = "optimizers"
+
+    elementwise: ClassVar[bool] = False
+    """If true, it may be handed any flat range of parameters, and its state is shaped alike."""
+
+    lr: NonNegative[float] = 1e-3
+
+    def start(self, xp: Any, parameter: Array) -> dict[str, Array]:
+        """Return the state for a parameter, by slot."""
+        return {}
+
+    def update(self, update: Update) -> None:
+        """Change `update.parameter` and `update.state` in place."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(self, update).")
+
+
+@attrs.frozen
+class Schedule(Component):
+    """A factor on every group's rate. Its `state` is a dict of plain data that is saved."""
+
+    _kind = "schedules"
+
+    def factor(self, update: int, state: Mapping[str, Any]) -> float:
+        """Return the factor for an update, counted from 0."""
+        raise NotImplementedError(f"{type(self).__name__} must define factor(self, update, state).")
+
+    def observe(self, record: Mapping[str, float], state: dict[str, Any]) -> None:
+        """See a new record of the history."""

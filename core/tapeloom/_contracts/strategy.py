@@ -1,0 +1,52 @@
+"""How processes share a run."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numpy.typing import NDArray
+
+from tapeloom._plugins.discovery import Extension
+
+if TYPE_CHECKING:
+    from tapeloom._contracts.backend import Backend
+
+_Result = TypeVar("_Result")
+
+
+class Strategy(Extension):
+    """Data parallelism. This base is a single process.
+
+    Every rank runs the same program on the same global batches, and calls these methods in the
+    same order.
+    """
+
+    _kind = "strategies"
+
+    rank: int = 0
+    size: int = 1
+
+    def place(self, backend: "Backend") -> None:
+        """Fit a new trainer's backend to this rank's share of the machine."""
+
+    def shard(self, rows: int) -> slice:
+        """Return this rank's part of a batch, which is never empty.
+
+        With fewer rows than ranks, a spare rank repeats a row and adds zeros in `sum`.
+        """
+        return slice(0, rows)
+
+    def sum(self, array: NDArray[Any]) -> None:
+        """Add up a result of the latest shards in place, giving every rank the same bits."""
+
+    def any(self, flag: bool) -> bool:
+        """Return whether `flag` is true on any rank."""
+        return flag
+
+    def lead(self, action: Callable[[], _Result]) -> _Result:
+        """Run `action` on rank 0 alone, and give every rank its result or its error."""
+        return action()
+
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Guard collective work: an error on one rank is raised on all, so none waits."""
+        return contextlib.nullcontext()

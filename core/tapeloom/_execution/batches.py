@@ -1,0 +1,157 @@
+"""Batches, and the sources that `fit` draws them from."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._contracts.strategy import Strategy
+from tapeloom._graph.call import Array
+from tapeloom._graph.graph import as_array
+from tapeloom._plugins.discovery import Extension
+
+_HASHED_WHOLE = 2**20
+_SAMPLED_ELEMENTS = 16384
+
+
+@attrs.define(eq=False)
+class Batch:
+    """The data of one step. Each of the first four is an array, or a dict of them by name.
+
+    Attributes:
+        inputs: The model's inputs.
+        targets: What the loss compares the outputs with.
+        weights: Factors of 0 or more on the items' losses, over leading axes: (batch,), say.
+        mask: Likewise, false where an item is padding.
+        rows: Which rows of those arrays to use, if not all. Only these are ever read.
+        reset: If not None, state is carried from the previous batch, except in rows marked true.
+        advance: After how many time steps the carried state is taken, if not at the end.
+    """
+
+    inputs: Any
+    targets: Any = None
+    weights: Any = None
+    mask: Any = None
+    rows: Any = attrs.field(default=None, kw_only=True)
+    reset: Any = attrs.field(default=None, kw_only=True)
+    advance: int | None = attrs.field(default=None, kw_only=True)
+
+
+class Source(Extension):
+    """Your own supply of batches. For an exact resume, they may depend only on the arguments."""
+
+    _kind = "sources"
+
+    def batches(
+        self, epoch: int, random: "np.random.Generator"
+    ) -> Iterable[Batch | tuple[Any, ...]]:
+        """Yield one epoch of `Batch` objects or (inputs, targets) tuples."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define batches(self, epoch, random)."
+        )
+
+    def resume(self, epoch: int, random: "np.random.Generator", start: int) -> Iterable[Any]:
+        """Yield an epoch from batch number `start`. Override it if skipping can be cheaper."""
+        return itertools.islice(self.batches(epoch, random), start, None)
+
+    def identity(self) -> Any:
+        """Return plain data that changes when the data does. Checkpoints need it."""
+        return None
+
+    def for_rank(self, strategy: Strategy) -> "Source":
+        """Return a source of the same batches that need only fill the rows in `strategy.shard`."""
+        return self
+
+
+def fingerprint(data: Any) -> Any:
+    """Return the shapes, dtypes and a bounded sample's hash of an array or a collection of them."""
+    if data is None:
+        return None
+    if isinstance(data, Mapping):
+        return {str(name): fingerprint(array) for name, array in data.items()}
+    array = np.asarray(data)
+    if array.size > _HASHED_WHOLE:
+        # A few runs, not many single elements, so that a memory map reads few pages.
+        starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
+        sample = array.flat[(starts[:, None] + np.arange(256)).ravel()]
+    else:
+        sample = array
+    digest = hashlib.sha256(sample.tobytes()).hexdigest()[:16]
+    return {"shape": list(array.shape), "dtype": array.dtype.name, "sample": digest}
+
+
+@attrs.frozen
+class ArraySource(Source):
+    """Rows of arrays or memory maps."""
+
+    whole: Batch
+    count: int
+    batch_size: int
+    shuffle: bool
+
+    def batches(self, epoch: int, random: "np.random.Generator") -> Iterator[Batch]:
+        """Yield every row once."""
+        whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
+        for start in range(0, self.count, self.batch_size):
+            rows = slice(start, min(start + self.batch_size, self.count))
+            chosen = rows if order is None else order[rows]
+            yield Batch(whole.inputs, whole.targets, whole.weights, whole.mask, rows=chosen)
+
+    def identity(self) -> dict[str, Any]:
+        """Describe the arrays and how they are batched."""
+        parts = ("inputs", "targets", "weights", "mask")
+        arrays = {part: fingerprint(getattr(self.whole, part)) for part in parts}
+        return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}
+
+
+def as_batch(data: Any) -> Batch:
+    """Accept a `Batch` or a tuple of its first fields."""
+    if isinstance(data, Batch):
+        return data
+    if isinstance(data, tuple | list) and 1 <= len(data) <= 4:
+        return Batch(*data)
+    raise UsageError(
+        f"Expected (inputs, targets), a Batch or a Source, but got {type(data).__name__}. "
+        "To supply your own batches, subclass tapeloom.Source."
+    )
+
+
+def as_arrays(batch: Batch) -> Batch:
+    """Convert a whole data set once, so that taking a batch from it copies only that batch."""
+    if batch.rows is not None or batch.reset is not None:
+        raise UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
+
+    def converted(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: converted(array) for name, array in part.items()}
+        return None if part is None else as_array("The data", part)
+
+    return Batch(*map(converted, (batch.inputs, batch.targets, batch.weights, batch.mask)))
+
+
+def count_rows(arrays: Sequence[Array | None], axes: Sequence[int | None]) -> int:
+    """Return the number of samples, which the arrays must agree on."""
+    shapes = [
+        (a.shape, axis)
+        for a, axis in zip(arrays, axes, strict=True)
+        if a is not None and axis is not None
+    ]
+    counts = {shape[axis] if axis < len(shape) else 0 for shape, axis in shapes}
+    if len(counts) != 1 or 0 in counts:
+        raise UsageError(
+            "The arrays must have the same number of rows, at least one, "
+            f"but have shapes {[shape for shape, _ in shapes]}."
+        )
+    return int(counts.pop())
+
+
+def take_rows(arrays: Sequence[Any], axes: Sequence[int | None], rows: Any) -> list[Any]:
+    """Return those rows, a slice or indices, of each array that has a batch axis."""
+    return [
+        array if array is None or axis is None else array[(slice(None),) * axis + (rows,)]
+        for array, axis in zip(arrays, axes, strict=True)
+    ]

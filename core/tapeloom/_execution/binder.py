@@ -1,0 +1,215 @@
+"""The tape: binds a graph to whatever shapes arrive, and runs it forward and backward."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._contracts.backend import Backend
+from tapeloom._execution.binding import Binding
+from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.layout import Layout, trace_gradients
+from tapeloom._graph.call import Array, Context, Spec
+from tapeloom._graph.graph import Graph, by_name
+from tapeloom._graph.shapes import infer
+
+_MOST_BINDINGS = 64
+
+
+@attrs.frozen
+class Mode:
+    """What a tape computes.
+
+    Attributes:
+        training: Whether layers behave as in training.
+        stateful: Whether layers start from, and leave, carried state.
+        sources: The parameters and inputs whose gradients are wanted.
+        seeded: The positions of the outputs that gradients start from.
+        stopped: The nodes that pass no gradient.
+        tuned: Whether the backend may swap in its kernels.
+    """
+
+    training: bool = False
+    stateful: bool = False
+    sources: frozenset[str] = frozenset()
+    seeded: Collection[int] = ()
+    stopped: Collection[str] = ()
+    tuned: bool = True
+
+
+class Binder:
+    """A bounded cache of bindings, which share one arena because only one runs at a time."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        parameters: NamedArrays,
+        backend: Backend,
+        mode: Mode,
+        gradients: NamedArrays | None = None,
+        updates: NamedArrays | None = None,
+    ) -> None:
+        self.graph = attrs.evolve(graph.with_gradient_scales().pruned(), inputs=graph.inputs)
+        self.mode, self.backend, self.dtype = mode, backend, parameters.flat.dtype
+        self.context = Context(backend.xp)
+        nothing = NamedArrays({}, self.dtype, backend)
+        self.tables = {
+            "parameters": parameters,
+            "gradients": gradients or nothing,
+            "updates": updates or nothing,
+        }
+        deciding = self.graph.deciding_values()
+        self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+        self._arena = backend.zeros(0, np.uint8)
+
+    def bind(self, arrays: Sequence[Any]) -> Binding:
+        """Return the binding for these input arrays."""
+        parts: list[Any] = [None if a is None else (a.shape, a.dtype) for a in arrays]
+        for position in self.deciding:
+            parts.append(arrays[position].tobytes())
+        key = tuple(parts)
+        binding = self._bindings.get(key)
+        if binding is None:
+            layout = self.plan(self.specs(arrays))
+            if layout.size > self._arena.size:
+                # Headroom after the first time, so that growing lengths do not rebind each step.
+                size = max(layout.size, self._arena.size * 9 // 8)
+                self._bindings.clear()
+                self._arena = self.backend.zeros(0, np.uint8)  # Free the old one first.
+                self._arena = self.backend.zeros(size, np.uint8)
+            if len(self._bindings) >= _MOST_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
+            binding = self._bindings[key] = Binding(
+                layout, self._arena, self.tables, self.context, self.backend, inputs, outputs
+            )
+        return binding
+
+    def plan(self, inputs: Mapping[str, Spec | None]) -> Layout:
+        """Check shapes, fold, drop needless backward work, tune, and lay out the buffers."""
+        mode, outputs = self.mode, list(self.graph.outputs.values())
+        sites, specs = infer(
+            self.graph, inputs, self.dtype, training=mode.training, stateful=mode.stateful
+        )
+        ends = [outputs[position] for position in mode.seeded]
+        sites, needed = trace_gradients(sites, specs, mode.sources, ends, mode.stopped)
+        updates = self.tables["updates"]
+        sites = [
+            attrs.evolve(site, updating=any(name in updates for name in site.node.reads()))
+            for site in sites
+        ]
+        if mode.tuned:
+            sites = self.backend.tune(sites, outputs)
+        layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
+        layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
+        return layout
+
+    def specs(self, arrays: Sequence[Any]) -> dict[str, Spec | None]:
+        """Check arrays against the graph's inputs."""
+        specs: dict[str, Spec | None] = {}
+        free: dict[str, tuple[int, str]] = {}
+        for position, (source, array) in enumerate(zip(self.graph.inputs, arrays, strict=True)):
+            name, kind = source.name, "" if array is None else array.dtype.kind
+            if array is None:
+                specs[name] = None
+                continue
+            if source.shape is None:  # A target or weighting, which its loss will check.
+                specs[name] = Spec(array.shape, {"f": self.dtype, "b": bool}.get(kind, "int64"))
+                continue
+            dtype = np.dtype(source.dtype or self.dtype)
+            if kind not in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu"):
+                raise UsageError(
+                    f"Input {name!r} expects {dtype}, but got {array.dtype}. Convert it."
+                )
+            pairs = list(zip(source.shape, array.shape, strict=False))
+            if len(source.shape) != array.ndim or any(
+                isinstance(a, int) and a != n for a, n in pairs
+            ):
+                raise UsageError(
+                    f"Input {name!r} expects shape {source.shape}, but got {array.shape}."
+                )
+            for axis, size in pairs:
+                if size == 0 and axis != 0:
+                    raise UsageError(f"Input {name!r} is empty: it has shape {array.shape}.")
+                if axis == "batch" and size != 1 and self.graph.one_at_a_time:
+                    raise UsageError(
+                        f"This model runs one sample at a time, but input {name!r} has {size}. "
+                        "Give a tape or a stream one sample: predict and Trainer split batches."
+                    )
+                if isinstance(axis, str) and free.setdefault(axis, (size, name))[0] != size:
+                    raise UsageError(
+                        f"Axis {axis!r} has size {size} in input {name!r}, but "
+                        f"{free[axis][0]} in {free[axis][1]!r}. They must agree."
+                    )
+            value = array.astype(dtype) if position in self.deciding else None
+            specs[name] = Spec(array.shape, dtype, value)
+        return specs
+
+    def reseed(self, *seed: int) -> None:
+        """Set what the next pass's random numbers follow from."""
+        self.context.seed, self.context.generator = seed, None
+
+    def results(self, binding: Binding) -> Any:
+        """Return copies of the outputs: an array, or a dict if there are several."""
+        arrays = [self.backend.download(output).copy() for output in binding.outputs]
+        return arrays[0] if len(arrays) == 1 else dict(zip(self.graph.outputs, arrays, strict=True))
+
+
+@attrs.frozen
+class Gradients:
+    """Gradients by name, of the trainable `parameters` and the floating-point `inputs`."""
+
+    parameters: dict[str, Array]
+    inputs: dict[str, Array]
+
+
+class Tape:
+    """A model's forward and backward passes, for a caller with a loss of their own."""
+
+    def __init__(self, binder: Binder, seed: int) -> None:
+        self._binder, self._seed, self._passes = binder, seed, 0
+        self._pending: tuple[Binding, list[Any]] | None = None
+
+    def forward(self, inputs: Any) -> Any:
+        """Return the outputs, and keep what `backward` needs."""
+        binder, self._pending = self._binder, None
+        arrays = binder.graph.arrange(inputs)
+        binding = binder.bind(arrays)
+        binder.reseed(self._seed, self._passes)
+        self._passes += 1
+        binding.load(arrays)
+        binding.run()
+        self._pending = binding, arrays
+        return binder.results(binding)
+
+    def backward(self, output_gradients: Any) -> Gradients:
+        """Return the gradients, given one for each output. Each `forward` allows one call."""
+        if self._pending is None:
+            raise UsageError("Tape.backward uses up a forward pass. Call forward first.")
+        binder, (binding, arrays) = self._binder, self._pending
+        names = list(binder.graph.outputs)
+        floats = [at for at, output in enumerate(binding.outputs) if output.dtype.kind == "f"]
+        given = by_name("output gradient", output_gradients, [names[at] for at in floats])
+        seeds = dict(zip(floats, given, strict=True))
+        for at, seed in seeds.items():
+            if seed.shape != binding.outputs[at].shape:
+                raise UsageError(
+                    f"The gradient of {names[at]!r} must have shape {binding.outputs[at].shape}, "
+                    f"but has {seed.shape}."
+                )
+        self._pending = None
+        with binder.backend.running():
+            for at, buffer in binding.seeds.items():
+                binder.backend.upload(buffer, seeds[at])
+            binding.backward()
+        inputs = {
+            name: binder.backend.download(binding.input_gradients[name]).copy()
+            if name in binding.input_gradients
+            else np.zeros(spec.shape, spec.dtype)
+            for name, spec in binder.specs(arrays).items()
+            if spec is not None and name in binder.mode.sources
+        }
+        return Gradients(binder.tables["gradients"].copied(), inputs)

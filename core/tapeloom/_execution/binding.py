@@ -1,0 +1,171 @@
+"""A graph at one set of shapes: two lists of prepared calls over an arena."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._contracts.backend import Backend
+from tapeloom._execution.arena import Block
+from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.layout import Layout, Merge, Placement, Slot
+from tapeloom._graph.call import Array, Call, Context
+
+
+class Binding:
+    """Runs a layout. Its arrays lie in the arena and last only until the tape's next pass."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        arena: Array,
+        tables: Mapping[str, NamedArrays],
+        context: Context,
+        backend: Backend,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+    ) -> None:
+        self._layout, self._arena, self._tables = layout, arena, tables
+        self._context, self._backend = context, backend
+        self._constants: dict[str, Array] = {}
+        self.size, self.live_peak = layout.size, layout.live_peak
+
+        shapes = {
+            f"{placement.site.node.name}.{role}": spec.shape
+            for placement in layout.placements
+            for role, spec in placement.site.state.items()
+        }
+        dtype = tables["parameters"].flat.dtype
+        self.state = NamedArrays(shapes, dtype, backend)
+        self.next_state = NamedArrays(shapes, dtype, backend)
+        self.inputs = [
+            (position, self._array(layout.values[name]))
+            for position, name in enumerate(inputs)
+            if name in layout.values and isinstance(layout.values[name].home, Block)
+        ]
+        self.narrow_inputs = [
+            (position, inputs[position], np.iinfo(buffer.dtype))
+            for position, buffer in self.inputs
+            if buffer.dtype.kind in "iu" and buffer.dtype != np.int64
+        ]
+        self.outputs = [self._array(layout.values[name]) for name in outputs]
+        self.seeds = {position: self._array(slot) for position, slot in layout.seeds.items()}
+        self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
+
+        self.calls = [self._call(placement) for placement in layout.placements]
+        passes = [call.site.node.layer.prepare(call) for call in self.calls]
+        self.forward_steps = [
+            (call, both[0]) for call, both in zip(self.calls, passes, strict=True)
+        ]
+        self.backward_steps: list[tuple[Call | None, Callable[[], Any]]] = []
+        for name, gradient in tables["gradients"].items():
+            if name not in layout.totals:
+                self.backward_steps.append((None, functools.partial(gradient.fill, 0)))
+        self._add_merges(layout.seed_merges)
+        for index, placement in reversed(list(enumerate(layout.placements))):
+            if placement.site.wanted:
+                for slot in placement.unreached:
+                    self.backward_steps.append((None, functools.partial(self._array(slot).fill, 0)))
+                self.backward_steps.append((self.calls[index], passes[index][1]))
+                self._add_merges(placement.merges)
+        self._whole_forward = backend.join([step for _, step in self.forward_steps])
+        self._whole_backward = backend.join([step for _, step in self.backward_steps])
+
+    def load(self, arrays: Sequence[Any]) -> None:
+        """Copy the caller's arrays in."""
+        for position, name, limits in self.narrow_inputs:  # Converting would wrap round.
+            array = arrays[position]
+            if array.size and not np.can_cast(array.dtype, limits.dtype):
+                low, high = int(array.min()), int(array.max())
+                if low < limits.min or high > limits.max:
+                    raise UsageError(
+                        f"Input {name!r} is {limits.dtype}, which cannot hold "
+                        f"{low if low < limits.min else high}. Check the data, or widen its dtype."
+                    )
+        upload = self._backend.upload
+        for position, buffer in self.inputs:
+            upload(buffer, arrays[position])
+
+    def forward(self) -> None:
+        """Compute `outputs` and `next_state`. The caller has entered `Backend.running`."""
+        for call, step in self.forward_steps:
+            try:
+                step()
+            except UsageError as error:
+                raise UsageError(f"{call.site.node} {error}") from None
+
+    def run(self) -> None:
+        """Do the forward pass by itself."""
+        if self._whole_forward is not None:
+            self._whole_forward()
+        else:
+            with self._backend.running():
+                self.forward()
+
+    def backward(self) -> None:
+        """Compute the gradients from `seeds`. This uses up the forward pass."""
+        if self._whole_backward is not None:
+            self._whole_backward()
+        else:
+            for _, step in self.backward_steps:
+                step()
+
+    def _array(self, slot: Slot) -> Array:
+        spec = slot.spec
+        if isinstance(slot.home, Block):
+            start = slot.home.offset
+            return self._arena[start : start + slot.home.size].view(spec.dtype).reshape(spec.shape)
+        table, name = slot.home
+        if table != "constants":
+            return self._tables[table][name].reshape(spec.shape)
+        if name not in self._constants:
+            value: Any = self._layout.values[name].spec.value
+            self._constants[name] = self._backend.zeros(spec.size, spec.dtype)
+            self._backend.upload(self._constants[name], value.reshape(-1))
+        return self._constants[name].reshape(spec.shape)
+
+    def _call(self, placement: Placement) -> Call:
+        site, node, values = placement.site, placement.site.node, self._layout.values
+        parameters = {role: self._array(values[use.name]) for role, use in node.parameters.items()}
+        updates = self._tables["updates"] if site.updating else {}
+        gradients = {at: self._array(slot) for at, slot in placement.input_gradients.items()}
+        return Call(
+            self._backend.xp,
+            site,
+            inputs=tuple(self._array(values[name]) if name else None for name in node.inputs),
+            outputs=tuple(self._array(values[name]) for name in node.outputs),
+            parameters={
+                role: array.T if node.parameters[role].transposed else array
+                for role, array in parameters.items()
+            },
+            scratch={name: self._array(slot) for name, slot in placement.scratch.items()},
+            state={role: self.state[f"{node.name}.{role}"] for role in site.state},
+            next_state={role: self.next_state[f"{node.name}.{role}"] for role in site.state},
+            updates={
+                k: updates[use.name] for k, use in node.parameters.items() if use.name in updates
+            },
+            output_gradients=tuple(map(self._array, placement.output_gradients)),
+            input_gradients=tuple(gradients.get(at) for at in range(len(node.inputs))),
+            parameter_gradients={
+                k: self._array(s) for k, s in placement.parameter_gradients.items()
+            },
+            context=self._context,
+        )
+
+    def _add_merges(self, merges: Sequence[Merge]) -> None:
+        xp = self._backend.xp
+        for merge in merges:
+            part, total = self._array(merge.part), self._array(merge.total)
+            steps = []
+            if merge.use.gradient_scale != 1:
+                steps.append(
+                    functools.partial(xp.multiply, part, merge.use.gradient_scale, out=part)
+                )
+            source = part.T if merge.use.transposed else part
+            if merge.first:
+                steps.append(functools.partial(xp.copyto, total, source))
+            else:
+                steps.append(functools.partial(xp.add, total, source, out=total))
+            self.backward_steps += [(None, step) for step in steps]

@@ -1,0 +1,168 @@
+"""Saving and loading, in any registered format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import attrs
+
+from tapeloom._base.errors import FileError, UsageError
+from tapeloom._base.settings import checked
+from tapeloom._contracts.strategy import Strategy
+from tapeloom._files.serializer import reader_for, writer_for
+from tapeloom._model.model import Model
+from tapeloom._model.stream import Stream
+from tapeloom._plugins.component import rebuild
+from tapeloom._plugins.registry import registry
+from tapeloom._snapshots.snapshot import (
+    check_arrays,
+    model_from_snapshot,
+    model_snapshot,
+    weights_for_use,
+)
+from tapeloom._snapshots.upgrade import Snapshot, upgrade, upgrade_model, well_formed
+from tapeloom._training.plan import Plan
+from tapeloom._training.resume import trainer_snapshot
+from tapeloom._training.trainer import Trainer
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise UsageError(f"Expected the path of a file or run folder, but got {path!r:.80}.")
+    return Path(path)
+
+
+def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
+    """Return the state of `subject` as plain data. Its arrays may be the live ones."""
+    if isinstance(subject, Trainer):
+        return trainer_snapshot(subject)
+    if isinstance(subject, Stream):
+        return model_snapshot(subject.model) | {"stream": subject.state}
+    if isinstance(subject, Model):
+        return model_snapshot(subject)
+    raise UsageError(f"Expected a Model, Trainer or Stream to save, but got {subject!r:.80}.")
+
+
+def write_snapshot(
+    snapshot: Snapshot,
+    path: PathLike,
+    *,
+    format: str | None = None,
+    backup: bool = False,
+    **options: Any,
+) -> None:
+    """Write a snapshot atomically, in the format that the suffix or `format` picks."""
+    writer_for(path := _as_path(path), format, options).save(snapshot, path, backup=backup)
+
+
+def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
+    """Return the snapshot in a file or run folder, as it was stored."""
+    try:
+        return reader_for(path := _as_path(path), format, **options).read(path)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def save(
+    subject: Model | Trainer | Stream, path: PathLike, *, backup: bool = False, **options: Any
+) -> None:
+    """Save atomically. The suffix picks the format, which takes any other `options`.
+
+    With `backup`, a file that is replaced stays as `path` plus `.bak`. If `path` is a trainer's
+    run folder, it gains a checkpoint.
+    """
+    write_snapshot(take_snapshot(subject), path, backup=backup, **options)
+
+
+def load(
+    path: PathLike, *, backend: str | None = None, threads: int | None = None, **options: Any
+) -> Model:
+    """Return the model in a file or run folder (`version=`), with the weights meant for use."""
+    return model_from_snapshot(read_snapshot(path, **options), backend=backend, threads=threads)
+
+
+def load_trainer(
+    path: PathLike,
+    *,
+    backend: str | None = None,
+    threads: int | None = None,
+    strategy: Strategy | str | None = None,
+    **options: Any,
+) -> Trainer:
+    """Return the trainer in a file or run folder, with its live weights, state and progress."""
+    snapshot = read_snapshot(path, **options)
+    if "trainer" not in snapshot:
+        raise FileError(f"{path} holds no training state. Use tapeloom.load, and make a Trainer.")
+    snapshot = upgrade(snapshot)
+    model = model_from_snapshot(snapshot, live=True, backend=backend, threads=threads)
+    if isinstance(strategy, str):  # A mistake in this name is not the file's.
+        strategy = registry.find("strategies", strategy)()
+    with well_formed():
+        settings = rebuild(snapshot["trainer"]["settings"])
+        settings["plan"] = Plan(**settings["plan"])
+        trainer = Trainer(model, **settings, strategy=strategy)
+    trainer.restore(snapshot)
+    return trainer
+
+
+def load_stream(path: PathLike, **options: Any) -> Stream:
+    """Return a saved stream, with its model and state. It takes the options of `load`."""
+    placement = {key: options.pop(key, None) for key in ("backend", "threads")}
+    snapshot = read_snapshot(path, **options)
+    if "stream" not in snapshot:
+        raise FileError(f"{path} holds no stream. Use tapeloom.load(path).stream().")
+    stream = model_from_snapshot(snapshot, **placement).stream()
+    with well_formed():
+        stream.state = snapshot["stream"]
+    return stream
+
+
+@attrs.frozen
+class WeightReport:
+    """What `load_weights` did, by parameter name.
+
+    Attributes:
+        loaded: Copied into the model.
+        missing: In the model but not the file.
+        unused: In the file but not the model.
+        mismatched: In both, with (stored, needed) shapes that differ.
+    """
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]
+    unused: tuple[str, ...]
+    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
+
+
+def load_weights(
+    model: Model, path: PathLike, *, partial: bool = False, **options: Any
+) -> WeightReport:
+    """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
+    own = checked("The model to load weights into", model, Model).parameters
+    snapshot = upgrade_model(read_snapshot(path, **options))
+    with well_formed():
+        weights: Mapping[str, Any] = weights_for_use(snapshot)
+        check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
+    if "graph" not in snapshot:
+        weights = reader_for(path, **options).weights_for(model, weights)
+    shapes = {name: array.shape for name, array in weights.items()}
+    report = WeightReport(
+        tuple(name for name in own if shapes.get(name) == own[name].shape),
+        tuple(name for name in own if name not in shapes),
+        tuple(name for name in shapes if name not in own),
+        {k: (shapes[k], own[k].shape) for k in own if shapes.get(k, own[k].shape) != own[k].shape},
+    )
+    if not report.loaded or (
+        not partial and (report.missing or report.unused or report.mismatched)
+    ):
+        raise UsageError(
+            f"The weights in {path} do not fit the model. Missing: {list(report.missing)}. "
+            f"Unused: {list(report.unused)}. Stored and needed shapes: {report.mismatched}. "
+            "Name the layers alike, or pass partial=True to take those that match."
+        )
+    for name in report.loaded:
+        own[name] = weights[name]
+    return report

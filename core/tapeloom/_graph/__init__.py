@@ -1,0 +1,1 @@
+"""Layers, the tensors that wire them together, and the graph that results."""

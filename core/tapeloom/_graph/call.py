@@ -1,0 +1,165 @@
+"""What a layer is handed: specs when it is bound, and buffers when it runs."""
+
+import math
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from tapeloom._contracts.strategy import Strategy
+
+if TYPE_CHECKING:
+    from tapeloom._graph.graph import Node
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+def _as_dtype(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(dtype)  # type: ignore[no-any-return]
+
+
+@attrs.frozen
+class Spec:
+    """An array's shape and dtype, and its `value` where that is known before running."""
+
+    FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
+    """In an output, stands for the model's floating-point type: for layers that take only ids."""
+
+    shape: Shape
+    dtype: np.dtype[Any] = attrs.field(converter=_as_dtype)
+    value: Array | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def with_shape(self, *shape: int) -> "Spec":
+        """Return a spec of the same dtype and another shape."""
+        return Spec(shape, self.dtype)
+
+
+@attrs.frozen
+class Scratch:
+    """A request for working memory, by default of the first output's dtype.
+
+    A `"saved"` buffer keeps its contents from forward to backward; the others last one pass.
+    """
+
+    shape: Shape
+    lifetime: Literal["saved", "forward", "backward"] = "saved"
+    dtype: Any = None
+
+
+@attrs.frozen(eq=False)
+class Site:
+    """A node at concrete shapes.
+
+    Attributes:
+        node: The layer, and the names of the values it reads and writes.
+        inputs: A spec for each input, or None for an omitted one.
+        outputs: A spec for each output.
+        parameters: Specs by role.
+        state: Specs of carried state by role; empty unless state is being carried.
+        training: Whether the tape is in training mode.
+        updating: Whether the layer should update its statistics.
+        wanted: The names of the inputs and parameters whose gradients are needed.
+    """
+
+    node: "Node"
+    inputs: tuple[Any, ...]
+    outputs: tuple[Spec, ...]
+    parameters: dict[str, Spec] = attrs.Factory(dict)
+    state: dict[str, Spec] = attrs.Factory(dict)
+    training: bool = False
+    updating: bool = False
+    wanted: frozenset[str] = frozenset()
+
+
+@attrs.define
+class Context:
+    """What the calls of one tape share during a pass."""
+
+    xp: Any = np
+    strategy: Strategy = attrs.Factory(Strategy)
+    seed: tuple[int, ...] = (0,)
+    generator: Any = None
+
+
+@attrs.define(eq=False)
+class Call:
+    """The buffers of one node. Their contents are arbitrary until written: never add to them.
+
+    Attributes:
+        xp: The array module, NumPy or a look-alike.
+        site: The specs, mode and node of this call.
+        inputs: Read-only. None stands for an omitted input.
+        outputs: For `forward` to fill.
+        parameters: Read-only, by role.
+        scratch: The buffers that `Layer.scratch` asked for. A layer may add constant tables.
+        state: Carried state on entry, read-only. Empty means "start from zero".
+        next_state: For `forward` to fill, with the same keys as `state`.
+        updates: New values of statistics, for `forward` to fill. Empty when they are frozen.
+        output_gradients: Read-only.
+        input_gradients: For `backward` to fill. None marks one that nothing needs.
+        parameter_gradients: For `backward` to fill. Frozen roles are absent.
+    """
+
+    xp: Any
+    site: Site
+    inputs: tuple[Any, ...]
+    outputs: tuple[Array, ...]
+    parameters: dict[str, Array] = attrs.Factory(dict)
+    scratch: dict[str, Array] = attrs.Factory(dict)
+    state: dict[str, Array] = attrs.Factory(dict)
+    next_state: dict[str, Array] = attrs.Factory(dict)
+    updates: dict[str, Array] = attrs.Factory(dict)
+    output_gradients: tuple[Array, ...] = ()
+    input_gradients: tuple[Array | None, ...] = ()
+    parameter_gradients: dict[str, Array] = attrs.Factory(dict)
+    _context: Context = attrs.Factory(Context)
+
+    @property
+    def input(self) -> Array:
+        """The first input."""
+        return self.inputs[0]  # type: ignore[no-any-return]
+
+    @property
+    def output(self) -> Array:
+        """The first output."""
+        return self.outputs[0]
+
+    @property
+    def output_gradient(self) -> Array:
+        """The gradient of the first output."""
+        return self.output_gradients[0]
+
+    @property
+    def input_gradient(self) -> Array | None:
+        """The buffer for the first input's gradient, or None if nothing needs it."""
+        return self.input_gradients[0]
+
+    @property
+    def training(self) -> bool:
+        """Whether the tape is in training mode."""
+        return self.site.training
+
+    @property
+    def random(self) -> "np.random.Generator":
+        """The only source of randomness for a layer. It follows the run's seed and step."""
+        context = self._context
+        if context.generator is None:
+            words = np.random.SeedSequence(context.seed).generate_state(1, np.uint64)
+            context.generator = self.xp.random.default_rng(int(words[0]))
+        return context.generator  # type: ignore[no-any-return]
+
+    def sum_across_ranks(self, array: Array) -> None:
+        """Add up, in place, a statistic of the batch over the processes that share the batch."""
+        self._context.strategy.sum(array)

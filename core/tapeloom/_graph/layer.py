@@ -1,0 +1,103 @@
+"""The contracts for layers."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import attrs
+
+from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.tensors import Operand, Parameter, Shared, connect, scope
+from tapeloom._plugins.component import Component
+
+Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
+
+
+@attrs.frozen
+class Layer(Component):
+    """An operation's settings. Calling a layer on tensors adds a node with new parameters.
+
+    A subclass writes `forward` and `backward`, and overrides whichever other methods it needs.
+    Those that take specs get one for each input, always at concrete sizes.
+    """
+
+    _kind = "layers"
+
+    backward_reads: ClassVar[tuple[str, ...]] = ("inputs", "outputs")
+    """What `backward` reads. Leaving one out lets the arena reuse its memory sooner."""
+    value_inputs: ClassVar[tuple[int, ...]] = ()
+    """Positions of inputs whose values decide shapes. Their specs have a `value`."""
+    shape_inputs: ClassVar[tuple[int, ...]] = ()
+    """Positions of inputs of which only the spec is read, never the contents."""
+    constant_inputs: ClassVar[tuple[int, ...]] = ()
+    """Positions of inputs that by definition get no gradient, such as targets."""
+    padding_inputs: ClassVar[tuple[int, ...]] = ()
+    """Positions of optional inputs that describe padding, which a stream leaves out."""
+    differentiable: ClassVar[bool] = True
+    """If false, a gradient that must pass through this layer is an error."""
+    stochastic: ClassVar[bool] = False
+    """Whether `forward` may use `call.random`, so that it must never be folded to a constant."""
+
+    def __call__(
+        self,
+        *inputs: Operand | None,
+        name: str | None = None,
+        parameters: Mapping[str, Operand | Shared] | None = None,
+    ) -> Any:
+        """Add a node, and return its output tensor, or a tuple if it has several.
+
+        `parameters` gives existing parameters or computed tensors for some roles.
+        """
+        return connect(self, inputs, name, parameters or {})
+
+    def output(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
+        """Check the inputs, raising `UsageError`, and return the output. By default, the input."""
+        (only,) = inputs
+        return only.with_shape(*only.shape)  # type: ignore[no-any-return]
+
+    def parameters(self, *inputs: Any, **_: Any) -> dict[str, Parameter]:
+        """Declare parameters by role."""
+        return {}
+
+    def state(self, *inputs: Any, **_: Any) -> dict[str, Shape]:
+        """Declare state, batch first, that streams and truncated BPTT carry between calls."""
+        return {}
+
+    def scratch(self, site: Site) -> dict[str, Scratch]:
+        """Ask for working memory in the arena."""
+        return {}
+
+    def is_view(self, site: Site) -> bool:
+        """Whether the output is the first input's memory reshaped, so that nothing need run."""
+        return False
+
+    def forward(self, call: Call) -> None:
+        """Fill `call.outputs`."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, call).")
+
+    def backward(self, call: Call) -> None:
+        """Fill those of `call.input_gradients` and `call.parameter_gradients` that are there."""
+        raise NotImplementedError(f"{type(self).__name__} must define backward(self, call).")
+
+    def prepare(self, call: Call) -> Passes:
+        """Return the forward and backward passes. Override it to do set-up once per binding."""
+        return functools.partial(self.forward, call), functools.partial(self.backward, call)
+
+
+@attrs.frozen
+class Composite(Layer):
+    """A layer that only wires others. Graphs and files hold its parts, named `outer.inner`."""
+
+    def __call__(
+        self,
+        *inputs: Operand | None,
+        name: str | None = None,
+        parameters: Mapping[str, Operand | Shared] | None = None,
+    ) -> Any:
+        """Add the parts. Keys of `parameters` are `part.role`."""
+        with scope(self, name, parameters or {}):
+            return self.compose(*inputs)
+
+    def compose(self, *inputs: Any, **_: Any) -> Any:
+        """Call other layers on the input tensors, and return the output."""
+        raise NotImplementedError(f"{type(self).__name__} must define compose(self, *inputs).")

@@ -1,0 +1,1 @@
+"""A graph with its weights: prediction, streaming and summaries."""

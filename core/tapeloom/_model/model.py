@@ -1,0 +1,191 @@
+"""The model: a graph with its parameters and a backend."""
+
+import copy
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._base.settings import NonNegative, Positive, checked
+from tapeloom._contracts.backend import Backend, choose_backend
+from tapeloom._contracts.functions import Initializer
+from tapeloom._execution.batches import count_rows, take_rows
+from tapeloom._execution.binder import Binder, Mode, Tape
+from tapeloom._execution.flat import NamedArrays
+from tapeloom._graph.building import build_graph
+from tapeloom._graph.call import Array
+from tapeloom._graph.graph import Graph
+from tapeloom._graph.tensors import Input, Operand, Parameter
+from tapeloom._model.stream import Stream
+from tapeloom._model.summary import Summary, summarise
+
+
+class Model:
+    """A network from `inputs` to `outputs`: one each, lists, or a dict that names the outputs.
+
+    Args:
+        seed: Decides the first weights and a trainer's randomness.
+        dtype: `"float32"` or `"float64"`. By default float32, unless an input is float64.
+        backend: By default the fastest that is installed for the CPU.
+        threads: By default as many as the process may use.
+
+    Attributes:
+        graph: The structure, which never changes.
+        parameters: Writable arrays by name.
+        metadata: Plain data and arrays of your own, saved with the model.
+    """
+
+    graph: Graph
+    parameters: NamedArrays
+    metadata: dict[str, Any]
+    backend: Backend
+    dtype: np.dtype[Any]
+    seed: int
+
+    def __init__(
+        self,
+        inputs: Input | Sequence[Input],
+        outputs: Operand | Sequence[Operand] | Mapping[str, Operand],
+        *,
+        seed: int = 0,
+        dtype: Any = None,
+        backend: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._start(build_graph(inputs, outputs), {}, seed, dtype, choose_backend(backend, threads))
+
+    @classmethod
+    def from_graph(
+        cls,
+        graph: Graph,
+        weights: Mapping[str, Array] | None = None,
+        *,
+        seed: int = 0,
+        dtype: Any = None,
+        backend: str | None = None,
+        threads: int | None = None,
+    ) -> "Model":
+        """Return a model of `graph` with a copy of `weights`. Other parameters start afresh."""
+        model = cls.__new__(cls)
+        model._start(graph, weights or {}, seed, dtype, choose_backend(backend, threads))
+        return model
+
+    def _start(
+        self, graph: Graph, weights: Mapping[str, Array], seed: int, dtype: Any, backend: Backend
+    ) -> None:
+        if dtype is None:
+            dtype = "float64" if any(s.dtype == "float64" for s in graph.inputs) else "float32"
+        if dtype not in ("float32", "float64", np.float32, np.float64):
+            raise UsageError(f"A model's dtype must be 'float32' or 'float64', but got {dtype!r}.")
+        self.graph, self.backend, self.dtype = graph, backend, np.dtype(dtype)
+        self.seed = checked("seed", seed, NonNegative[int])
+        self.metadata = {}
+        named = {str(parameter.name): parameter for parameter in graph.parameters}
+        self.parameters = NamedArrays({k: p.shape for k, p in named.items()}, dtype, backend)
+        for name, parameter in named.items():
+            self.parameters[name] = weights[name] if name in weights else self._draw(parameter)
+        self._idle: list[Binder] = []
+        self._streams_correctly = False
+
+    def _draw(self, parameter: Parameter) -> Any:
+        if not isinstance(parameter.initial, Initializer | str | type):
+            return parameter.initial
+        # Seeded by name, so that adding a layer leaves the others' first weights alone.
+        random = np.random.default_rng([self.seed, zlib.crc32(str(parameter.name).encode())])
+        return Initializer.resolve(parameter.initial).sample(random, parameter.shape)
+
+    def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
+        """Return the outputs for an array, or a dict of arrays by name. Safe from any thread.
+
+        `batch_size` bounds memory by running that many rows at a time.
+        """
+        arrays = self.graph.arrange(inputs)
+        try:
+            binder = self._idle.pop()
+        except IndexError:
+            binder = Binder(self.graph, self.parameters, self.backend, Mode())
+        try:
+            if batch_size is None and not self.graph.one_at_a_time:
+                return self._run(binder, arrays)
+            size = (
+                1 if self.graph.one_at_a_time else checked("batch_size", batch_size, Positive[int])
+            )
+            axes = self.graph.batch_axes()
+            parts = [
+                self._run(binder, take_rows(arrays, axes, slice(start, start + size)))
+                for start in range(0, count_rows(arrays, axes), size)
+            ]
+        finally:
+            self._idle.append(binder)
+        if len(parts) == 1:
+            return parts[0]
+        joined = {
+            name: np.concatenate(
+                [np.atleast_1d(part[name] if isinstance(part, dict) else part) for part in parts],
+                self.graph.output_batch_axes.get(name, 0),
+            )
+            for name in self.graph.outputs
+        }
+        return joined if len(joined) > 1 else joined.popitem()[1]
+
+    def _run(self, binder: Binder, arrays: list[Any]) -> Any:
+        binding = binder.bind(arrays)
+        binder.reseed(self.seed)
+        binding.load(arrays)
+        binding.run()
+        return binder.results(binding)
+
+    def stream(self) -> Stream:
+        """Return a new stream, which runs the model a step at a time from zero state."""
+        return Stream(self)
+
+    def tape(self, *, training: bool = True, tuned: bool = True) -> Tape:
+        """Return forward and backward passes that change nothing in the model.
+
+        `tuned=False` runs each layer's own code in place of the backend's kernels.
+        """
+
+        def buffers(parameters: list[Parameter]) -> NamedArrays:
+            return NamedArrays({str(p.name): p.shape for p in parameters}, self.dtype, self.backend)
+
+        graph = self.graph
+        gradients = buffers([p for p in graph.parameters if p.trainable and not p.statistic])
+        updates = buffers([p for p in graph.parameters if p.statistic and training])
+        floats = [s.name for s in graph.inputs if np.dtype(s.dtype or self.dtype).kind == "f"]
+        sources = frozenset([*gradients, *floats]) - graph.deciding_values()
+        mode = Mode(training, sources=sources, seeded=range(len(graph.outputs)), tuned=tuned)
+        return Tape(
+            Binder(graph, self.parameters, self.backend, mode, gradients, updates), self.seed
+        )
+
+    def clone(self, *, dtype: Any = None, backend: str | None = None) -> "Model":
+        """Return an independent copy, with the same ties between its own parameters."""
+        twin = type(self).__new__(type(self))
+        chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
+        twin._start(self.graph, self.parameters.on_host(), self.seed, dtype or self.dtype, chosen)
+        twin.metadata = copy.deepcopy(self.metadata)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let a model pass to another process. To keep one, use `tapeloom.save`."""
+        backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
+        build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
+        return build, (self.graph, self.parameters.on_host()), {"metadata": self.metadata}
+
+    def summary(self, **sizes: int) -> Summary:
+        """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
+        return summarise(self, sizes)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{source.name}{source.shape}" for source in self.graph.inputs)
+        count = self.parameters.flat.size
+        return f"<Model {inputs} -> {', '.join(self.graph.outputs)}, {count:,} parameters>"
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

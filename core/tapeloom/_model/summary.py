@@ -1,0 +1,116 @@
+"""A model's nodes, shapes, parameter counts and memory, for people to read."""
+
+import html
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.settings import Positive, checked
+from tapeloom._base.table import as_html, as_text
+from tapeloom._graph.call import Spec
+from tapeloom._graph.shapes import infer
+from tapeloom._graph.tensors import Axes
+
+if TYPE_CHECKING:
+    from tapeloom._model.model import Model
+
+
+@attrs.frozen
+class Row:
+    """One node. A shared parameter is counted at its first use."""
+
+    name: str
+    layer: str
+    inputs: tuple[str, ...]
+    shape: Axes | None
+    parameters: int
+
+
+@attrs.frozen(repr=False)
+class Summary:
+    """What `Model.summary` finds. Print it, or show it in a notebook.
+
+    Attributes:
+        rows: The inputs, then the nodes.
+        parameters: The number of parameter elements.
+        sizes: The free axes' sizes for which the arena was planned.
+        arena_bytes: The arena for a forward and backward pass, if it can be planned.
+        live_bytes: The most of that which is in use at once.
+    """
+
+    rows: tuple[Row, ...]
+    parameters: int
+    sizes: dict[str, int]
+    arena_bytes: int | None
+    live_bytes: int | None
+
+    def _cells(self) -> list[list[str]]:
+        cells = [["node", "layer", "output", "parameters", "from"]]
+        for row in self.rows:
+            axes = ", ".join("?" if axis is None else str(axis) for axis in row.shape or ())
+            shape = "?" if row.shape is None else f"({axes})"
+            cells.append([row.name, row.layer, shape, f"{row.parameters:,}", ", ".join(row.inputs)])
+        return cells
+
+    def _totals(self) -> str:
+        text = f"{self.parameters:,} parameters."
+        if self.arena_bytes is not None:
+            sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
+            text += f" Training arena{sizes and ' at '}{sizes}: {self.arena_bytes:,} bytes"
+            text += f" ({self.live_bytes:,} live at once)."
+        return text
+
+    def __repr__(self) -> str:
+        return f"{as_text(self._cells())}\n{self._totals()}"
+
+    def __contains__(self, text: str) -> bool:
+        return text in repr(self)
+
+    def _repr_html_(self) -> str:
+        table = f'<div style="max-height:30em;overflow:auto">{as_html(self._cells())}</div>'
+        return f"{table}<p>{html.escape(self._totals())}</p>"
+
+
+def summarise(model: "Model", given: Mapping[str, int]) -> Summary:
+    """Work out a summary by trying the graph at `given` sizes, then with each free axis doubled."""
+    graph = model.graph
+    axes = [axis for source in graph.inputs for axis in source.shape if not isinstance(axis, int)]
+    names = [axis for axis in axes if axis]
+    for axis, size in given.items():
+        if axis not in names:
+            raise UsageError(f"The model has no free axis {axis!r}. {suggest(axis, names)}")
+        checked(f"The size of {axis!r}", size, Positive[int])
+    pinned = {"batch": 1} if graph.one_at_a_time else {}
+    base: dict[Any, int] = {**dict.fromkeys(axes, 32), **given, **pinned}
+    trials: list[tuple[dict[Any, int], dict[str, Spec]]] = []
+    arena = live = None
+    for sizes in [base, *(base | {axis: 2 * base[axis]} for axis in base if axis not in pinned)]:
+        specs = {
+            source.name: Spec(
+                tuple(axis if isinstance(axis, int) else sizes[axis] for axis in source.shape),
+                source.dtype or model.dtype,
+            )
+            for source in graph.inputs
+        }
+        try:
+            trials.append((sizes, infer(graph, specs, model.dtype)[1]))
+            if sizes is base:
+                layout = model.tape()._binder.plan(specs)
+                arena, live = layout.size, layout.live_peak
+        except UsageError:
+            if given and not trials:  # Otherwise only a guessed size or a gradient is at fault.
+                raise
+    free = {tuple(sizes[axis] for sizes, _ in trials): axis for axis in base}
+    rows = [Row(source.name, "Input", (), source.shape, 0) for source in graph.inputs]
+    uncounted = {name: array.size for name, array in model.parameters.items()}
+    for node in graph.nodes:
+        columns = zip(*(specs[node.outputs[0]].shape for _, specs in trials), strict=False)
+        shape = tuple(found[0] if len(set(found)) == 1 else free.get(found) for found in columns)
+        inputs = tuple(name for name in node.inputs if name and name not in model.parameters)
+        count = sum(uncounted.pop(name, 0) for name in node.reads())
+        layer = type(node.layer).__name__
+        rows.append(Row(node.name, layer, inputs, shape if trials else None, count))
+    named = {axis: base[axis] for axis in names}
+    return Summary(tuple(rows), model.parameters.flat.size, named, arena, live)

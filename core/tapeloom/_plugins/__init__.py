@@ -1,0 +1,1 @@
+"""Finding plugins, and naming, saving and migrating the things that they register."""

@@ -1,0 +1,115 @@
+"""Components: frozen attrs classes whose fields are their saved settings."""
+
+import functools
+import re
+import sys
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
+
+from tapeloom._base.errors import UsageError
+from tapeloom._base.settings import checked
+from tapeloom._plugins.discovery import Extension
+from tapeloom._plugins.migration import upgrade_component
+from tapeloom._plugins.registry import registry
+
+_SAVED_KEYS = {"kind", "provider", "name", "version", "settings"}
+
+
+@attrs.frozen
+class Component(Extension):
+    """Settings, declared once as annotated fields, that give validation, repr and saved form."""
+
+    _kind: ClassVar[str]
+    schema_version: ClassVar[int] = 1
+    """Raise it, and register a `Migrator`, when the settings or parameters change shape."""
+
+    def __attrs_post_init__(self) -> None:
+        cls: Any = type(self)
+        for name, annotation in _annotations(cls).items():
+            value = checked(f"{cls.__name__}'s {name}", getattr(self, name), annotation)
+            object.__setattr__(self, name, value)
+        self.check()
+
+    def check(self) -> None:
+        """Raise `UsageError` if the settings do not go together."""
+
+    @classmethod
+    def resolve(cls, given: "Self | type[Self] | str") -> Self:
+        """Return `given`; a registered name or a class gets its default settings."""
+        if isinstance(given, cls):
+            return given
+        found = registry.find(cls._kind, given) if isinstance(given, str) else given
+        if not (isinstance(found, type) and issubclass(found, cls)):
+            raise UsageError(f"Expected one of the {cls._kind} or its name, but got {given!r}.")
+        return create(found, {})  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _annotations(cls: Any) -> dict[str, Any]:
+    return {field.name: _evaluated(cls, field) for field in attrs.fields(cls) if field.init}
+
+
+def _evaluated(cls: type, field: Any) -> Any:
+    """Return a field's annotation. One that cannot be evaluated leaves the others checked."""
+    holder = types.SimpleNamespace(__annotations__={"field": field.type or Any})
+    for owner in cls.__mro__:
+        names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        try:
+            return typing.get_type_hints(holder, names, include_extras=True)["field"]
+        except NameError:  # Inherited from another module, or imported for type checkers only.
+            continue
+    return Any
+
+
+def snake_case(name: str) -> str:
+    """Turn `CrossEntropy` into `cross_entropy`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def create(cls: Any, settings: Mapping[str, Any]) -> Any:
+    """Call a component's class, naming its settings if those given do not fit."""
+    try:
+        return cls(**settings)
+    except TypeError as error:
+        names = ", ".join(field.alias for field in attrs.fields(cls) if field.init) or "none"
+        raise UsageError(f"{error}. The settings of {cls.__name__} are: {names}.") from error
+
+
+def describe(value: Any) -> Any:
+    """Turn a component, or a collection that holds some, into plain data."""
+    if isinstance(value, Component):
+        entry = registry.identify(value._kind, type(value))
+        fields = [field for field in attrs.fields(type(value)) if field.init]
+        return {
+            "kind": entry.kind,
+            "provider": entry.provider,
+            "name": entry.name,
+            "version": value.schema_version,
+            "settings": {field.alias: describe(getattr(value, field.name)) for field in fields},
+        }
+    if isinstance(value, Mapping):
+        return {key: describe(item) for key, item in value.items()}
+    return [describe(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def saved_class(saved: Mapping[str, Any]) -> type[Component]:
+    """Return the class that a saved component names, from the registry alone."""
+    found = registry.find(saved["kind"], f"{saved['provider']}:{saved['name']}")
+    if not (isinstance(found, type) and issubclass(found, Component)):
+        raise UsageError(f"{saved['name']!r} is not something that a file may name.")
+    return found
+
+
+def rebuild(saved: Any) -> Any:
+    """Undo `describe`, migrating older settings."""
+    if isinstance(saved, Mapping) and saved.keys() == _SAVED_KEYS:
+        cls = saved_class(saved)
+        settings, _ = upgrade_component(cls, saved, {})
+        return create(cls, rebuild(settings))
+    if isinstance(saved, Mapping):
+        return {key: rebuild(item) for key, item in saved.items()}
+    return tuple(map(rebuild, saved)) if isinstance(saved, list | tuple) else saved

@@ -1,0 +1,1 @@
+"""Models as plain data and arrays, and the upgrade of older ones."""

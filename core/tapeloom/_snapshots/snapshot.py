@@ -1,0 +1,143 @@
+"""Snapshots: plain data and arrays, which is all that a serializer sees.
+
+A model's has `version`, `graph`, `dtype`, `seed`, `parameters` and `metadata`. A trainer's adds
+`trainer`, `optimizer`, `accumulated`, `kept` and `carried`; a stream's adds `stream`.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import FileError
+from tapeloom._base.settings import NonNegative, checked
+from tapeloom._graph.graph import Graph, Node, Use
+from tapeloom._graph.layer import Layer
+from tapeloom._graph.tensors import Input, Parameter
+from tapeloom._model.model import Model
+from tapeloom._plugins.component import describe, rebuild
+from tapeloom._snapshots.upgrade import SNAPSHOT_VERSION, Snapshot, upgrade_model, well_formed
+
+
+def describe_graph(graph: Graph) -> dict[str, Any]:
+    """Return a graph as plain data."""
+    return {
+        "inputs": [describe(attrs.asdict(source)) for source in graph.inputs],
+        "parameters": {
+            source.name: {
+                "shape": list(source.shape),
+                "trainable": source.trainable,
+                "statistic": source.statistic,
+            }
+            for source in graph.parameters
+        },
+        "nodes": [
+            {
+                "name": node.name,
+                "layer": describe(node.layer),
+                "inputs": list(node.inputs),
+                "outputs": list(node.outputs),
+                "parameters": {role: attrs.asdict(use) for role, use in node.parameters.items()},
+            }
+            for node in graph.nodes
+        ],
+        "outputs": dict(graph.outputs),
+        "output_batch_axes": dict(graph.output_batch_axes),
+        "one_at_a_time": graph.one_at_a_time,
+    }
+
+
+def rebuild_graph(saved: Mapping[str, Any]) -> Graph:
+    """Undo `describe_graph`."""
+    nodes = (
+        Node(
+            checked("A node's name", node["name"], str),
+            checked("A node's layer", rebuild(node["layer"]), Layer),
+            checked("A node's inputs", node["inputs"], tuple[str | None, ...]),
+            checked("A node's outputs", node["outputs"], tuple[str, ...]),
+            {role: _checked_fields(Use, use) for role, use in node["parameters"].items()},
+        )
+        for node in saved["nodes"]
+    )
+    return Graph(
+        tuple(Input(**source) for source in saved["inputs"]),
+        tuple(
+            Parameter(
+                source["shape"],
+                name=checked("A parameter's name", name, str),
+                trainable=checked("trainable", source["trainable"], bool),
+                statistic=checked("statistic", source["statistic"], bool),
+            )
+            for name, source in saved["parameters"].items()
+        ),
+        tuple(nodes),
+        dict(checked("outputs", list(saved["outputs"].items()), tuple[tuple[str, str], ...])),
+        {k: checked("A batch axis", axis, int) for k, axis in saved["output_batch_axes"].items()},
+        checked("one_at_a_time", saved["one_at_a_time"], bool),
+    )
+
+
+def _checked_fields(cls: Any, saved: Mapping[str, Any]) -> Any:
+    fields = attrs.fields_dict(cls)
+    return cls(**{name: checked(name, value, fields[name].type) for name, value in saved.items()})
+
+
+def model_snapshot(model: Model) -> Snapshot:
+    """Return a model's snapshot. On a CPU its arrays are the live ones, not copies."""
+    return {
+        "version": SNAPSHOT_VERSION,
+        "graph": describe_graph(model.graph),
+        "dtype": model.dtype.name,
+        "seed": model.seed,
+        "parameters": model.parameters.on_host(),
+        "metadata": model.metadata,
+    }
+
+
+def weights_for_use(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the best weights if they were kept, or else the averaged or the live ones."""
+    kept = snapshot.get("kept", {})
+    return {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}
+
+
+def check_arrays(what: str, arrays: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
+    """Raise `FileError` unless `arrays` has exactly these names and shapes."""
+    found = {
+        k: a.shape if isinstance(a, np.ndarray) and a.dtype.kind in "biuf" else None
+        for k, a in arrays.items()
+    }
+    for name in {**found, **shapes}:
+        if name in found and found[name] is None:
+            raise FileError(f"In the saved {what}, {name!r} is not an array of real numbers.")
+        if name not in shapes or found.get(name) != tuple(shapes[name]):
+            raise FileError(
+                f"In the saved {what}, {name!r} has shape {found.get(name)}, "
+                f"but should have {shapes.get(name)}."
+            )
+
+
+def model_from_snapshot(
+    snapshot: Snapshot,
+    *,
+    live: bool = False,
+    backend: str | None = None,
+    threads: int | None = None,
+) -> Model:
+    """Build a model with the weights meant for use, or the `live` ones."""
+    if "graph" not in snapshot:
+        raise FileError("This holds weights but no graph. Build the model, and use load_weights.")
+    snapshot = upgrade_model(snapshot)
+    with well_formed():
+        graph = rebuild_graph(snapshot["graph"])
+        weights = snapshot["parameters"] if live else weights_for_use(snapshot)
+        check_arrays("parameters", weights, {str(p.name): p.shape for p in graph.parameters})
+        seed = checked("seed", snapshot["seed"], NonNegative[int])
+        dtype = checked("dtype", snapshot["dtype"], Literal["float32", "float64"])
+        metadata = dict(snapshot["metadata"])
+    model = Model.from_graph(
+        graph, weights, seed=seed, dtype=dtype, backend=backend, threads=threads
+    )
+    model.metadata = copy.deepcopy(metadata)
+    return model

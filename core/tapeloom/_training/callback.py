@@ -1,0 +1,46 @@
+"""The contract for callbacks."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tapeloom._plugins.discovery import Extension
+
+if TYPE_CHECKING:
+    from tapeloom._training.trainer import Trainer
+
+
+class Callback(Extension):
+    """Events of `fit`, in the order in which they come. Override the ones you need."""
+
+    _kind = "callbacks"
+
+    resumes: ClassVar[bool] = False
+    """Whether it restores the trainer in `on_start`. If so it starts first and ends last."""
+
+    def state(self) -> Any:
+        """Return what to save with the run: plain data and arrays, or None."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Take back what `state` returned, before `on_start`."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """`fit` has been called, for a new run or a resumed one."""
+
+    def should_stop(self, trainer: "Trainer") -> bool:
+        """Return true to end `fit` before the next step."""
+        return False
+
+    def on_step(self, trainer: "Trainer", loss: float) -> None:
+        """A step has been taken."""
+
+    def on_record(self, trainer: "Trainer", record: dict[str, float]) -> None:
+        """A record has been added to the history. Figures of your own can go in it."""
+
+    def on_settled(self, trainer: "Trainer") -> None:
+        """Every callback has seen the step or epoch, so a save made now resumes exactly."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """`fit` is ending without an error."""
+
+    def close(self) -> None:
+        """`fit` is over, with or without an error."""

@@ -1,0 +1,152 @@
+"""A model's graph extended by its losses, and how a batch feeds it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import UsageError, suggest
+from tapeloom._contracts.functions import Metric
+from tapeloom._contracts.loss import Loss
+from tapeloom._contracts.strategy import Strategy
+from tapeloom._execution.batches import Batch, count_rows, take_rows
+from tapeloom._graph.call import Array
+from tapeloom._graph.graph import Graph, Node, as_array, by_name
+from tapeloom._graph.tensors import Input
+
+_FEEDS = ("target", "weights", "mask")
+
+
+class Objective:
+    """The graph whose outputs are each loss's [sum, weight], then the predictions for metrics.
+
+    Its inputs are the model's, then a target, weights and a mask for each loss.
+    """
+
+    def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
+        if not isinstance(loss, Mapping):
+            loss = dict.fromkeys(graph.outputs, loss)
+        self.losses: dict[str, Loss] = {name: Loss.resolve(item) for name, item in loss.items()}
+        if len({item.reduction for item in self.losses.values()}) != 1:
+            raise UsageError("Give at least one loss, and the same reduction to all of them.")
+        self.mean = next(iter(self.losses.values())).reduction == "mean"
+        self.scales = [item.scale for item in self.losses.values()]
+        self._targeted = [name for name, item in self.losses.items() if item.needs_target]
+        self.metrics = self._resolve_metrics(metrics)
+        self._model_graph = graph
+
+        values = {node.name: node.outputs[0] for node in graph.nodes}
+        values |= {name: name for node in graph.nodes for name in node.outputs} | dict(
+            graph.outputs
+        )
+        inputs, nodes, self.axes = list(graph.inputs), list(graph.nodes), graph.batch_axes()
+        for name, item in self.losses.items():
+            if name not in values:
+                raise UsageError(f"There is no output or node {name!r}. {suggest(name, values)}")
+            feeds = [Input(f"{feed} of {name}", None) for feed in _FEEDS]
+            label = f"loss of {name}"
+            nodes.append(Node(label, item, (values[name], *(f.name for f in feeds)), (label,)))
+            inputs += feeds
+            self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
+        outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
+        self.loss_graph = attrs.evolve(
+            graph, inputs=tuple(inputs), nodes=tuple(nodes), outputs=outputs
+        )
+        predictions = {name: values[name] for name in self.metrics}
+        self.graph = attrs.evolve(self.loss_graph, outputs=outputs | predictions)
+
+    def _resolve_metrics(self, metrics: Any) -> dict[str, dict[str, Metric]]:
+        """Return metrics by output and then by the name under which they are reported."""
+        if not isinstance(metrics, Mapping):
+            metrics = dict.fromkeys(self._targeted, metrics)
+        resolved: dict[str, dict[str, Metric]] = {}
+        for output, items in metrics.items():
+            if output not in self._targeted:
+                raise UsageError(
+                    f"{output!r} has no target to measure. {suggest(output, self._targeted)}"
+                )
+            for item in [items] if isinstance(items, str | Metric) else items:
+                metric = Metric.resolve(item)
+                prefix = f"{output}_" if len(self.losses) > 1 else ""
+                resolved.setdefault(output, {})[prefix + metric.label] = metric
+        return resolved
+
+    def arrange(self, batch: Batch) -> list[Any]:
+        """Return all of a batch's arrays, in the order of the graph's inputs."""
+        arrays = self._model_graph.arrange(batch.inputs)
+        plain = type(batch.targets) is np.ndarray and batch.targets.dtype.kind in "biuf"
+        if (
+            plain
+            and batch.weights is None
+            and batch.mask is None
+            and len(self.axes) == len(arrays) + 3
+        ):
+            return [*arrays, batch.targets, None, None]
+        targets = by_name("target", {} if batch.targets is None else batch.targets, self._targeted)
+        named = dict(zip(self._targeted, targets, strict=True))
+        for name in self.losses:
+            arrays.append(named.get(name))
+            for feed, given in (("weights", batch.weights), ("mask", batch.mask)):
+                if isinstance(given, Mapping):
+                    for key in given.keys() - self.losses.keys():
+                        raise UsageError(f"No loss is named {key!r}. {suggest(key, self.losses)}")
+                    given = given.get(name)
+                arrays.append(None if given is None else as_array(f"The {feed}", given))
+        return arrays
+
+    def share(self, batch: Batch, strategy: Strategy) -> tuple[list[Any], slice | None, int]:
+        """Return this rank's arrays and, if that needed working out, its rows and their total."""
+        arrays = self.arrange(batch)
+        if batch.rows is None and batch.reset is None and strategy.size == 1:
+            return arrays, None, 0
+        rows = slice(None) if batch.rows is None else batch.rows
+        if isinstance(rows, slice):
+            rows = range(*rows.indices(count_rows(arrays, self.axes)))
+        shard = strategy.shard(len(rows))
+        mine = rows[shard]
+        chosen = slice(mine.start, mine.stop, mine.step) if isinstance(mine, range) else mine
+        return take_rows(arrays, self.axes, chosen), shard, len(rows)
+
+    def pieces(self, arrays: list[Any]) -> list[list[Any]]:
+        """Split arrays into single samples."""
+        count = count_rows(arrays, self.axes)
+        return [take_rows(arrays, self.axes, slice(row, row + 1)) for row in range(count)]
+
+    def loss(self, totals: Sequence[float]) -> float:
+        """Combine the losses' sums and weights."""
+        loss = 0.0
+        for position, scale in enumerate(self.scales):
+            total, weight = totals[2 * position], totals[2 * position + 1]
+            loss += scale * (total / weight if self.mean and weight else total)
+        return loss
+
+    def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[float]:
+        """Return each metric's weighted sum and weight."""
+        totals = []
+        for position, (name, metrics) in enumerate(self.metrics.items(), len(self.losses)):
+            start = len(self._model_graph.inputs) + len(_FEEDS) * list(self.losses).index(name)
+            target, *weightings = (
+                a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
+            )
+            for metric in metrics.values():
+                values = metric.measure(xp, outputs[position], xp.asarray(target))
+                weights = xp.ones(values.shape, "float64")
+                for weighting in weightings:
+                    if weighting is not None:
+                        padding = (1,) * (values.ndim - weighting.ndim)
+                        weights = weights * weighting.reshape(weighting.shape + padding)
+                totals += [
+                    float(xp.where(weights > 0, values * weights, 0).sum()),
+                    float(weights.sum()),
+                ]
+        return totals
+
+    def figures(self, totals: Sequence[float]) -> dict[str, float]:
+        """Return the loss and the metrics, from their totals."""
+        figures, rest = {"loss": self.loss(totals)}, iter(totals[2 * len(self.losses) :])
+        for metrics in self.metrics.values():
+            for name, metric in metrics.items():
+                total, weight = next(rest), next(rest)
+                figures[name] = metric.finish(total / weight) if weight else float("nan")
+        return figures

@@ -1,0 +1,68 @@
+"""How far a run has come, and what it has recorded."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from tapeloom._base.table import as_html, as_text
+
+
+class History(list[dict[str, float]]):
+    """Records of `step`, `epoch`, `loss`, metrics, and `validation_` versions of the figures."""
+
+    def column(self, key: str) -> list[float]:
+        """Return one figure from every record that has it."""
+        return [record[key] for record in self if key in record]
+
+    def _cells(self) -> list[list[str]]:
+        keys = list(dict.fromkeys(key for record in self for key in record))
+        records: list[Any] = self
+        if len(self) > 50:  # A long run would fill the screen.
+            records = [*self[:10], dict.fromkeys(keys, "..."), *self[-10:]]
+        return [keys, *([_cell(record.get(key, "")) for key in keys] for record in records)]
+
+    def __str__(self) -> str:
+        return as_text(self._cells())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._cells())
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def _as_history(records: Iterable[dict[str, float]]) -> History:
+    return History(dict(record) for record in records)
+
+
+@attrs.define(on_setattr=attrs.setters.NO_OP)
+class Progress:
+    """The counters and small state of a run.
+
+    Attributes:
+        steps: Batches trained on.
+        updates: Optimizer updates: fewer than `steps` when gradients accumulate.
+        epochs: Finished epochs.
+        position: Batches taken in the present epoch.
+        history: What `fit` has recorded.
+        totals: Sums and weights of the loss and metrics since the last record.
+        pending_steps: Batches in the accumulated gradient.
+        pending_weight: Their total weight.
+        schedule: The schedule's state.
+        data: The identity of the data that `fit` was last given.
+        callbacks: The state of its callbacks when it last ended.
+    """
+
+    steps: int = 0
+    updates: int = 0
+    epochs: int = 0
+    position: int = 0
+    history: History = attrs.field(factory=History, converter=_as_history)
+    totals: list[float] = attrs.Factory(list)
+    pending_steps: int = 0
+    pending_weight: float = 0.0
+    schedule: dict[str, Any] = attrs.Factory(dict)
+    data: dict[str, Any] | None = None
+    callbacks: dict[str, Any] = attrs.Factory(dict)

@@ -1,0 +1,59 @@
+"""The backend. Importing this module does not import Numba; making a backend does."""
+
+import importlib.util
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import import_extra
+from tapeloom_plugins.backends.numpy.backend import NumpyBackend
+
+
+class NumbaBackend(NumpyBackend):
+    """Compiled float32 kernels, over the NumPy backend for everything else."""
+
+    name = "numba"
+    priority = 10
+
+    def __init__(self, threads: int | None = None) -> None:
+        import_extra("numba", "fast", "The numba backend")
+        super().__init__(threads)
+
+    @classmethod
+    def installed(cls) -> bool:
+        try:
+            return importlib.util.find_spec("numba") is not None
+        except ImportError:
+            return False
+
+    def processor(self) -> str:
+        from tapeloom_plugins.backends.numba.blocks.target import LANES
+
+        return f"{super().processor()}, {LANES} lanes"
+
+    def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
+        from tapeloom_plugins.backends.numba.selection import tune
+
+        return tune(sites, outputs, self.threads)
+
+    def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
+        from tapeloom_plugins.backends.numba.blocks.programs import Program, in_turn
+
+        return in_turn(steps) if all(isinstance(step, Program) for step in steps) else None
+
+    def prepare_norm(self, flat: tl.Array) -> Callable[[], float]:
+        from tapeloom_plugins.backends.numba.kernels.optimizers import square_norm
+
+        if flat.dtype != np.float32:
+            return super().prepare_norm(flat)
+        return square_norm(flat, self.threads)
+
+    def prepare_update(
+        self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
+    ) -> Callable[[float, int, float], Any]:
+        from tapeloom_plugins.backends.numba.kernels.optimizers import fused_update
+
+        fused = fused_update(optimizer, updates, self.threads)
+        return fused or super().prepare_update(optimizer, updates)

@@ -1,0 +1,167 @@
+"""Writing LLVM instructions on vectors of floats."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tapeloom_plugins.backends.numba.blocks.target import LANES
+
+FLOAT, INDEX, WORD, BYTE = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(8)
+
+
+class Emitter:
+    """An instruction builder with loads, stores and loops. Offsets may be Python integers."""
+
+    def __init__(self, builder: Any, lanes: int = LANES) -> None:
+        self.builder, self.lanes = builder, lanes
+        self.vector = ir.VectorType(FLOAT, lanes)
+
+    def pointer(self, address: Any) -> Any:
+        """Turn an address into a pointer."""
+        return self.builder.inttoptr(self.builder.shl(address, INDEX(2)), FLOAT.as_pointer())
+
+    def long(self, address: Any, index: Any) -> Any:
+        """Point to an element of the int64 array at an address."""
+        return self.offset(self.builder.bitcast(self.pointer(address), INDEX.as_pointer()), index)
+
+    def offset(self, pointer: Any, *factors: Any) -> Any:
+        """Move a pointer on by the product of `factors`."""
+        product, *others = (INDEX(f) if isinstance(f, int) else f for f in factors)
+        for factor in others:
+            product = self.builder.mul(product, factor)
+        return self.builder.gep(pointer, [product])
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Call an LLVM intrinsic."""
+        module = self.builder.module
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(
+            module.globals.get(name) or ir.Function(module, signature, name), arguments
+        )
+
+    def math(self, name: str, *vectors: Any) -> Any:
+        """Call an element-wise LLVM intrinsic, such as `sqrt` or `fmuladd`."""
+        return self.call(f"llvm.{name}.v{self.lanes}f32", self.vector, *vectors)
+
+    def constant(self, value: Any, element: Any = FLOAT) -> Any:
+        """Return a vector of one number."""
+        return ir.Constant(ir.VectorType(element, self.lanes), [element(value)] * self.lanes)
+
+    def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+        """Pick lanes from two vectors laid end to end."""
+        picks = ir.Constant(ir.VectorType(WORD, len(lanes)), list(lanes))
+        return self.builder.shuffle_vector(first, second, picks)
+
+    def spread(self, scalar: Any) -> Any:
+        """Copy a scalar into every lane."""
+        empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
+        return self.shuffle(
+            self.builder.insert_element(empty, scalar, WORD(0)), empty, [0] * self.lanes
+        )
+
+    def first_lanes(self, count: Any) -> Any:
+        """Return the mask of the first `count` lanes."""
+        numbers = ir.Constant(ir.VectorType(WORD, self.lanes), list(range(self.lanes)))
+        return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, WORD)))
+
+    def load(self, pointer: Any, mask: Any = None) -> Any:
+        """Read a vector. Lanes outside `mask` are zero, and their memory is not touched."""
+        pointer = self.builder.bitcast(pointer, self.vector.as_pointer())
+        if mask is None:
+            return self.builder.load(pointer, align=4)
+        name = f"llvm.masked.load.v{self.lanes}f32.p0"
+        return self.call(name, self.vector, pointer, WORD(4), mask, self.constant(0))
+
+    def gather(self, pointer: Any, indices: Any) -> Any:
+        """Read the floats at int32 `indices` from `pointer`."""
+        builder, longs = self.builder, ir.VectorType(INDEX, self.lanes)
+        places = builder.gep(pointer, [builder.sext(indices, longs)], source_etype=FLOAT)
+        places.type = ir.VectorType(pointer.type, self.lanes)  # llvmlite assumes one pointer.
+        name, mask = f"llvm.masked.gather.v{self.lanes}f32.v{self.lanes}p0", ir.IntType(1)
+        return self.call(
+            name, self.vector, places, WORD(4), self.constant(1, mask), self.constant(0)
+        )
+
+    def store(self, value: Any, pointer: Any, mask: Any = None) -> None:
+        """Write a vector, or only the lanes in `mask`."""
+        pointer = self.builder.bitcast(pointer, self.vector.as_pointer())
+        if mask is None:
+            self.builder.store(value, pointer, align=4)
+        else:
+            name = f"llvm.masked.store.v{self.lanes}f32.p0"
+            self.call(name, ir.VoidType(), value, pointer, WORD(4), mask)
+
+    def prefetch(self, pointer: Any, level: int = 1) -> None:
+        """Ask for a line that will soon be needed, in the cache of this level."""
+        line = self.builder.bitcast(pointer, BYTE.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(4 - level), WORD(1))
+
+    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine a vector's lanes into a scalar, pairwise and so in a fixed order."""
+        distance = self.lanes
+        while distance := distance // 2:
+            swapped = self.shuffle(vector, vector, [lane ^ distance for lane in range(self.lanes)])
+            vector = combine(vector, swapped)
+        return self.builder.extract_element(vector, WORD(0))
+
+    def either(self, condition: Any) -> Iterator[bool]:
+        """Yield True and then False, with the builder in the branch where `condition` is so."""
+        with self.builder.if_else(condition) as branches:
+            for holds, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield holds
+
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: int, carried: list[Any]) -> Iterator[Any]:
+        """Yield the index of a loop over the whole steps from `start` that fit before `stop`.
+
+        The values in `carried`, which the body may replace, pass from one round to the next.
+        Afterwards `self.reached` is the first index that was not run.
+        """
+        builder, entry = self.builder, self.builder.block
+        head, body, after = (builder.append_basic_block() for _ in range(3))
+        last = builder.sub(stop, INDEX(step))
+        builder.branch(head)
+        builder.position_at_end(head)
+        phis = [builder.phi(value.type) for value in (start, *carried)]
+        for phi, value in zip(phis, (start, *carried), strict=True):
+            phi.add_incoming(value, entry)
+        builder.cbranch(builder.icmp_signed("<=", phis[0], last), body, after)
+        builder.position_at_end(body)
+        carried[:] = phis[1:]
+        yield phis[0]
+        for phi, value in zip(phis, (builder.add(phis[0], INDEX(step)), *carried), strict=True):
+            phi.add_incoming(value, builder.block)
+        builder.branch(head)
+        builder.position_at_end(after)
+        carried[:], self.reached = phis[1:], phis[0]
+
+
+def instructions(
+    result: Any = types.void, floats: Sequence[int] = ()
+) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(emitter, *values)` callable from kernels. Arguments are integers, bar `floats`."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        count = emit.__code__.co_argcount - 1
+        wanted = [types.float32 if at in floats else types.int64 for at in range(count)]
+
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            values = [
+                context.cast(builder, builder.extract_value(packed[0], at), given, wanted[at])
+                for at, given in enumerate(signature.args[0])
+            ]
+            value = emit(Emitter(builder), *values)
+            return context.get_dummy_value() if value is None else value
+
+        def typing(context: Any, *arguments: Any) -> Any:
+            return result(types.StarArgTuple.from_types(arguments)), generate
+
+        typing.__name__ = emit.__name__
+        return intrinsic(typing)
+
+    return wrap

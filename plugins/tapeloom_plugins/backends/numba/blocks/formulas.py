@@ -1,0 +1,145 @@
+"""Formulas: element-wise Python functions, traced and compiled into loops over a row.
+
+A formula takes its settings, then one `Row` for each array, and may return a value to reduce:
+
+    def scale(factor, source, target):
+        target[0] = factor * source[0]
+
+Compiling one takes milliseconds, so it is done in each process and not cached on disk.
+"""
+
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+
+import tapeloom as tl
+from tapeloom_plugins.backends.numba.blocks import approximations, target  # noqa: F401
+from tapeloom_plugins.backends.numba.blocks.emitting import (
+    FLOAT,
+    INDEX,
+    WORD,
+    Emitter,
+    instructions,
+)
+from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS, Vector
+
+_ROWS = 5
+_SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
+_REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
+_lock = threading.Lock()
+_engines: list[Any] = []
+_known: dict[Any, tuple[int, Any]] = {}  # Code, and the settings whose ids are in its key.
+
+
+class Row:
+    """Memory for a formula: `row[k]` is the kth block of `count` floats, at the lanes in hand."""
+
+    def __init__(self, emitter: Emitter, base: Any, count: Any, index: Any, mask: Any) -> None:
+        self._emitter, self._count, self._mask = emitter, count, mask
+        self._base, self._index = emitter.pointer(base), index
+
+    def _pointer(self, block: int) -> Any:
+        return self._emitter.offset(
+            self._emitter.offset(self._base, block, self._count), self._index
+        )
+
+    def __getitem__(self, block: int) -> Any:
+        return Vector(self._emitter, self._emitter.load(self._pointer(block), self._mask))
+
+    def __setitem__(self, block: int, value: Any) -> None:
+        floats = Vector(self._emitter, None).like(value).floats
+        self._emitter.store(floats, self._pointer(block), self._mask)
+
+    def at(self, indices: Vector) -> Any:
+        """Return the floats at `indices`, which were read from a row of int32."""
+        emitter = self._emitter
+        words = emitter.builder.bitcast(indices.value, ir.VectorType(WORD, emitter.lanes))
+        return Vector(emitter, emitter.gather(self._base, words))
+
+    def scalars(self, count: int) -> list[Any]:
+        """Return the row's first floats, each the same in every lane."""
+        emitter = self._emitter
+        values = (emitter.builder.load(emitter.offset(self._base, at)) for at in range(count))
+        return [Vector(emitter, emitter.spread(value)) for value in values]
+
+
+def compiled(
+    formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
+) -> int:
+    """Return the code of `formula`, for `apply`. Unrolling gives a reduction several sums."""
+    key = formula, _key(settings), reduce, unroll
+    if key not in _known:
+        _known[key] = _machine_code(_trace(formula, settings, reduce, unroll)), settings
+    return _known[key][0]
+
+
+def _key(setting: Any) -> Any:
+    """Others' activations may be unhashable, or equal and yet different, so they go by id."""
+    if isinstance(setting, tuple):
+        return tuple(map(_key, setting))
+    built_in = type(setting).__module__.startswith("tapeloom_plugins.")
+    return id(setting) if isinstance(setting, tl.Activation) and not built_in else setting
+
+
+def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:
+    """Return the LLVM assembly of a loop around `formula`."""
+    module = ir.Module()
+    module.triple = binding.get_process_triple()
+    function = ir.Function(module, _SIGNATURE, "formula")
+    emitter = Emitter(ir.IRBuilder(function.append_basic_block()))
+    builder, lanes, (count, *bases) = emitter.builder, emitter.lanes, function.args
+    bases = bases[: len(inspect.signature(formula).parameters) - len(settings)]
+    combine, neutral = _REDUCTIONS[reduce]
+    totals = [emitter.constant(neutral)] * unroll
+
+    def merged(first: Any, second: Any) -> Any:
+        return combine(Vector(emitter, first), Vector(emitter, second)).floats
+
+    def emit(index: Any, total: int, mask: Any = None) -> None:
+        value: Any = formula(*settings, *(Row(emitter, base, count, index, mask) for base in bases))
+        if value is not None:
+            if mask is not None:
+                value = OPERATIONS[np.where](Vector(emitter, mask), value, value.like(neutral))
+            totals[total] = merged(totals[total], value.floats)
+
+    with emitter.loop(INDEX(0), count, lanes * unroll, totals) as index:
+        for step in range(unroll):
+            emit(builder.add(index, INDEX(step * lanes)), step)
+    if unroll > 1:
+        with emitter.loop(emitter.reached, count, lanes, totals) as index:
+            emit(index, 0)
+    # One more round if there is a remainder.
+    with emitter.loop(
+        emitter.reached, builder.add(count, INDEX(lanes - 1)), lanes, totals
+    ) as index:
+        emit(index, 0, emitter.first_lanes(builder.sub(count, index)))
+    builder.ret(emitter.fold(functools.reduce(merged, totals), merged))
+    return str(module)
+
+
+@functools.cache
+def _machine_code(assembly: str) -> int:
+    with _lock:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+            cpu=target.NAME, features=target.FEATURES, opt=2, jit=True
+        )
+        parsed = binding.parse_assembly(assembly, binding.create_context())
+        _engines.append(engine := binding.create_mcjit_compiler(parsed, machine))
+        engine.finalize_object()
+        return int(engine.get_function_address("formula"))
+
+
+@instructions(types.float32)
+def apply(emitter: Emitter, code: Any, count: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """Run a compiled formula over `count` elements of the rows at these addresses."""
+    function = emitter.builder.inttoptr(code, _SIGNATURE.as_pointer())
+    return emitter.builder.call(function, [count, a, b, c, d, e])

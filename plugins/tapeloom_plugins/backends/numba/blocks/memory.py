@@ -1,0 +1,126 @@
+"""Addresses, which count floats and not bytes, and what kernels do with them."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+import tapeloom as tl
+from tapeloom_plugins.backends.numba.blocks.emitting import (
+    BYTE,
+    FLOAT,
+    INDEX,
+    WORD,
+    Emitter,
+    instructions,
+)
+from tapeloom_plugins.backends.numba.blocks.target import X86
+
+WORKSPACE = 36 * 1024
+"""Floats in `workspace`."""
+_FLUSH_TO_ZERO = 0x8040
+
+
+def address(array: tl.Array | None) -> int:
+    """Return the address of the first element of an array, or 0 for none."""
+    return 0 if array is None else int(array.__array_interface__["data"][0]) // 4
+
+
+def stride(array: tl.Array | None, axis: int) -> int:
+    """Return the elements between neighbours on an axis."""
+    return 0 if array is None else array.strides[axis] // 4
+
+
+@instructions(types.float32)
+def read(emitter: Emitter, source: Any) -> Any:
+    """Return the float at an address."""
+    return emitter.builder.load(emitter.pointer(source))
+
+
+@instructions(floats=[1])
+def write(emitter: Emitter, target: Any, value: Any) -> None:
+    """Put a float at an address."""
+    emitter.builder.store(value, emitter.pointer(target))
+
+
+@instructions(types.int64)
+def read_index(emitter: Emitter, source: Any) -> Any:
+    """Return the int32 at an address."""
+    builder = emitter.builder
+    return builder.sext(
+        builder.load(builder.bitcast(emitter.pointer(source), WORD.as_pointer())), INDEX
+    )
+
+
+@instructions(types.int64)
+def read_long(emitter: Emitter, source: Any, index: Any) -> Any:
+    """Return an element of the int64 array at an address."""
+    return emitter.builder.load(emitter.long(source, index))
+
+
+@instructions()
+def clear(emitter: Emitter, target: Any, count: Any) -> None:
+    """Zero `count` floats."""
+    cgutils.memset(
+        emitter.builder, emitter.pointer(target), emitter.builder.shl(count, INDEX(2)), 0
+    )
+
+
+@instructions(types.int64)
+def workspace(emitter: Emitter) -> Any:
+    """Return the address of `WORKSPACE` floats on the stack, which is each thread's own."""
+    with emitter.builder.goto_entry_block():
+        memory = emitter.builder.alloca(FLOAT, WORKSPACE)
+        memory.align = 64
+    return emitter.builder.lshr(emitter.builder.ptrtoint(memory, INDEX), INDEX(2))
+
+
+def _control(emitter: Emitter, instruction: str, value: Any) -> Any:
+    """Move x86's floating-point control word through memory."""
+    slot = cgutils.alloca_once_value(emitter.builder, emitter.builder.trunc(value, WORD))
+    pointer = emitter.builder.bitcast(slot, BYTE.as_pointer())
+    emitter.call(f"llvm.x86.sse.{instruction}", ir.VoidType(), pointer)
+    return emitter.builder.zext(emitter.builder.load(slot), INDEX)
+
+
+@instructions(types.int64)
+def flush_denormals(emitter: Emitter) -> Any:
+    """Treat denormal numbers as zero where they are slow, and return the mode to `restore`."""
+    if not X86:
+        return INDEX(0)
+    mode = _control(emitter, "stmxcsr", INDEX(0))
+    _control(emitter, "ldmxcsr", emitter.builder.or_(mode, INDEX(_FLUSH_TO_ZERO)))
+    return mode
+
+
+@instructions()
+def restore(emitter: Emitter, mode: Any) -> None:
+    """Put the host program's floating-point mode back."""
+    if X86:
+        _control(emitter, "ldmxcsr", mode)
+
+
+@instructions()
+def copy_run(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+    """Copy a short run of floats, with no call and no mask."""
+    builder = emitter.builder
+    source, target = emitter.pointer(source), emitter.pointer(target)
+
+    def cover(lanes: int) -> None:
+        """Use the widest vectors that fit. The last one overlaps the one before."""
+        wide = Emitter(builder, lanes)
+
+        def move(index: Any) -> None:
+            wide.store(wide.load(wide.offset(source, index)), wide.offset(target, index))
+
+        for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
+            if fits:
+                move(INDEX(0))
+                with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
+                    move(index)
+                move(builder.sub(count, INDEX(lanes)))
+            elif lanes > 1:
+                cover(lanes // 2)
+
+    cover(8)

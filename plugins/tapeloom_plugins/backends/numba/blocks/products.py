@@ -1,0 +1,220 @@
+"""Matrix products, on operands of any strides.
+
+The right operand is copied, a cache-sized block at a time, into panels of `PANEL` columns that a
+tile reads straight through. One that is used many times can be packed once, beforehand.
+"""
+
+from typing import NamedTuple
+
+import tapeloom as tl
+from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine
+from tapeloom_plugins.backends.numba.blocks.memory import (
+    WORKSPACE,
+    address,
+    read,
+    stride,
+    workspace,
+    write,
+)
+from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, kernel
+from tapeloom_plugins.backends.numba.blocks.target import PANEL, TILE_ROWS
+from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.blocks.tiles import (
+    SQUARE,
+    copy_panel_line,
+    copy_square_line,
+    dots,
+    tile,
+    transpose_square,
+)
+
+_DEPTH = 256
+_BLOCK = WORKSPACE - _DEPTH * SQUARE
+"""Floats in a block of the right operand, which stays in the second-level cache."""
+_PACKING_COST = 8
+PACKED = 0
+"""In place of both strides of a right operand, says that it is packed already."""
+
+
+@inlined
+def _block_depth(depth: int, most: int) -> int:
+    """Cut the depth evenly, so that no block is too shallow to repay its stores."""
+    blocks = max(1, -(-depth // most))
+    return max(1, -(-depth // (blocks * SQUARE))) * SQUARE
+
+
+@routine
+def pack_block(depth: int, columns: int, b: int, b_step: int, b_column: int, panels: int) -> None:
+    """Copy (depth, columns) into panels, each (depth, PANEL)."""
+    if b_column == 1:
+        for step in range(depth):
+            for column in range(0, columns, PANEL):
+                line = panels + column * depth + step * PANEL
+                copy_panel_line(b + step * b_step + column, line, columns - column)
+        return
+    for first in range(0, columns, SQUARE):
+        source = b + first * b_column
+        target = panels + (first - first % PANEL) * depth + first % PANEL
+        squared = depth - depth % SQUARE if b_step == 1 and first + SQUARE <= columns else 0
+        for step in range(0, squared, SQUARE):
+            transpose_square(source + step, b_column, target + step * PANEL, PANEL)
+        for column in range(min(SQUARE, columns - first)):
+            for step in range(squared, depth):
+                write(
+                    target + step * PANEL + column, read(source + step * b_step + column * b_column)
+                )
+
+
+@inlined
+def pack(
+    depth: int, columns: int, left: int, right: int, b: int, b_step: int, b_column: int, packed: int
+) -> None:
+    """Pack the columns from `left` to `right` of b, for `multiply` to take as `PACKED`."""
+    block_depth, padded = _block_depth(depth, _DEPTH), -(-columns // PANEL) * PANEL
+    for top in range(0, depth, block_depth):
+        height, source = min(block_depth, depth - top), b + top * b_step + left * b_column
+        panels = packed + top * padded + left * height
+        pack_block(height, right - left, source, b_step, b_column, panels)
+
+
+@inlined
+def tile_rows(remaining: int) -> int:
+    """Choose the next tile's rows. Two middling tiles run faster than a full one and a sliver."""
+    return 4 if TILE_ROWS < remaining <= 8 else min(TILE_ROWS, remaining)
+
+
+@routine
+def multiply(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Set c = start + a·b. `start` may be 0, c itself, or with `start_row` 0 a bias."""
+    if rows <= 2 and a_step == 1 and b_step == 1:  # Packing would cost more than it saves.
+        for column in range(0, columns, SQUARE):
+            for row in range(rows):
+                first = start + row * start_row + column if start else 0
+                count, target = min(SQUARE, columns - column), c + row * c_row + column
+                dots(count, depth, a + row * a_row, b + column * b_column, b_column, target, first)
+        return
+    lines, packed = workspace(), b_step == PACKED and b_column == PACKED
+    scattered = a_row == 1 and a_step > 4 * SQUARE and not packed
+    # Shallower blocks are wider, so that scattered columns are gathered less often.
+    block_depth = _block_depth(depth, _DEPTH // 2 if scattered else _DEPTH)
+    padded = -(-columns // PANEL) * PANEL
+    blocks = -(-padded // (_BLOCK // block_depth // PANEL * PANEL))
+    block_width = -(-padded // (blocks * PANEL)) * PANEL
+    for left in range(0, columns, block_width):
+        width = min(block_width, columns - left)
+        for top in range(0, max(1, depth), block_depth):
+            height, panels = min(block_depth, depth - top), lines + _DEPTH * SQUARE
+            if packed:
+                panels = b + top * padded + left * height
+            else:
+                block = b + top * b_step + left * b_column
+                pack_block(height, width, block, b_step, b_column, panels)
+            begin, begin_row = (c, c_row) if top else (start, start_row)
+            row = 0
+            while row < rows:
+                count = tile_rows(rows - row)
+                source, source_step = a + row * a_row + top * a_step, a_step
+                ahead, ahead_step = source, 0
+                if scattered:
+                    for step in range(height):
+                        copy_square_line(source + step * a_step, lines + step * SQUARE, count)
+                    ahead, ahead_step = source + 4 * TILE_ROWS, a_step
+                    source, source_step = lines, SQUARE
+                for column in range(left, left + width, PANEL):
+                    tile(
+                        count, min(PANEL, left + width - column), height,
+                        source, a_row, source_step, panels + (column - left) * height,
+                        c + row * c_row + column, c_row,
+                        begin + row * begin_row + column if begin else 0, begin_row,
+                        ahead, ahead_step,
+                    )  # fmt: skip
+                row += count
+
+
+class _Product(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    a: int
+    a_row: int
+    a_step: int
+    b: int
+    b_step: int
+    b_column: int
+    c: int
+    c_row: int
+    start: int
+    start_row: int
+
+
+@kernel
+def _product(job: _Product) -> None:
+    multiply(
+        job.rows, job.columns, job.depth, job.a, job.a_row, job.a_step,
+        job.b, job.b_step, job.b_column, job.c, job.c_row, job.start, job.start_row,
+    )  # fmt: skip
+
+
+def product(
+    c: tl.Array, a: tl.Array, b: tl.Array, start: tl.Array | None = None, threads: int = 1
+) -> Program:
+    """Prepare c = start + a·b, where `start` is a matrix, a row or None."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    assert c.shape == (rows, columns) and len(b) == depth and (columns == 1 or stride(c, 1) == 1)
+    whole, cost = slice(None), c.size * depth
+    if rows >= columns:
+        parts = [(part, whole) for part in split(rows, cost, threads, TILE_ROWS)]
+    else:
+        parts = [(whole, part) for part in split(columns, cost, threads, PANEL)]
+    jobs = []
+    for down, across in parts:
+        target = c[down, across]
+        begin = (
+            start if start is None else start[across] if start.ndim == 1 else start[down, across]
+        )
+        start_row = 0 if start is None or start.ndim == 1 else stride(start, 0)
+        operands = (*_matrix(a[down]), *_matrix(b[:, across]), *_matrix(target)[:2])
+        jobs.append(
+            _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
+        )
+    return at_once(map(_product, jobs))
+
+
+def _matrix(array: tl.Array) -> tuple[int, int, int]:
+    # An axis of one element can have any stride, and 1 is the one with fast paths.
+    down, across = (stride(array, axis) if array.shape[axis] > 1 else 1 for axis in (0, 1))
+    return address(array), down, across
+
+
+class _Packing(NamedTuple):
+    depth: int
+    columns: int
+    left: int
+    right: int
+    b: int
+    b_step: int
+    b_column: int
+    packed: int
+
+
+@kernel
+def _packing(job: _Packing) -> None:
+    pack(job.depth, job.columns, job.left, job.right, job.b, job.b_step, job.b_column, job.packed)
+
+
+def packed_size(depth: int, columns: int) -> int:
+    """Return the floats that a packed (depth, columns) matrix takes."""
+    return depth * -(-columns // PANEL) * PANEL
+
+
+def packing(packed: tl.Array, b: tl.Array, threads: int) -> Program:
+    """Pack `b`, for `multiply` to take with `PACKED` strides."""
+    depth, columns = b.shape
+    assert packed.size >= packed_size(depth, columns)
+    return at_once(
+        _packing(_Packing(depth, columns, part.start, part.stop, *_matrix(b), address(packed)))
+        for part in split(columns, _PACKING_COST * b.size, threads, PANEL)
+    )

@@ -1,0 +1,203 @@
+"""The innermost loops of a matrix product, which keep their sums in vector registers."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD, Emitter, instructions
+from tapeloom_plugins.backends.numba.blocks.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+
+SQUARE = 8
+"""The side of the blocks that are transposed, and the number of dot products done at once."""
+_UNROLL = 4
+_SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
+
+
+def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
+    """Return a tile whose operands at each step of the depth are where `locate` says."""
+
+    @instructions()
+    def tile(
+        emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, steps: Any,
+        b: Any, c: Any, c_row: Any, start: Any, start_row: Any, ahead: Any, ahead_step: Any,
+    ) -> None:  # fmt: skip
+        builder = emitter.builder
+        spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
+        tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
+
+        def place(index: Any) -> tuple[Any, Any]:
+            emitter.prefetch(emitter.offset(emitter.pointer(ahead), index, ahead_step), level=2)
+            return locate(emitter, steps, index)
+
+        done = builder.append_basic_block()
+        switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
+        for height, width in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
+            case = builder.append_basic_block()
+            switch.add_case(INDEX(height * TILE_VECTORS + width - 1), case)
+            builder.position_at_end(case)
+            lefts, targets, starts = (
+                [emitter.offset(emitter.pointer(base), row, step) for row in range(height)]
+                for base, step in ((a, a_row), (c, c_row), (start, start_row))
+            )
+            for target in targets:
+                emitter.prefetch(emitter.offset(target, width * LANES - 1))
+            sums = _accumulate(emitter, lefts, emitter.pointer(b), place, width, depth)
+            _finish(emitter, sums, targets, starts, start, tail)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return tile
+
+
+def _evenly(emitter: Emitter, a_step: Any, index: Any) -> tuple[Any, Any]:
+    return emitter.builder.mul(index, a_step), emitter.builder.mul(index, INDEX(PANEL))
+
+
+def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
+    builder = emitter.builder
+    pair = emitter.offset(builder.bitcast(emitter.pointer(table), WORD.as_pointer()), index, 2)
+    first, second = (builder.sext(builder.load(emitter.offset(pair, at)), INDEX) for at in (0, 1))
+    return first, second
+
+
+tile = _tile(_evenly)
+"""Set c = start + a·b, for up to `TILE_ROWS` rows and a panel b. `steps` is a's stride.
+
+Meanwhile it fetches memory for later into the cache, from `ahead` in strides of `ahead_step`.
+"""
+listed_tile = _tile(_from_table)
+"""Likewise, where `steps` is a table of int32 offsets into a and into b."""
+
+
+def _accumulate(
+    emitter: Emitter, lefts: list[Any], b: Any, place: Any, width: int, depth: Any
+) -> list[Any]:
+    """Return a tile's sums, row by row. A small tile keeps several sets, to hide latency."""
+    size = len(lefts) * width
+    sets = min(_UNROLL, -(-_SUMS_IN_FLIGHT // size))
+    sums = [emitter.constant(0)] * (size * sets)
+
+    def add_step(index: Any, first: int) -> None:
+        into_a, into_b = place(index)
+        line = emitter.offset(b, into_b)
+        rights = [emitter.load(emitter.offset(line, column * LANES)) for column in range(width)]
+        for row, left in enumerate(lefts):
+            factor = emitter.spread(emitter.builder.load(emitter.offset(left, into_a)))
+            for at, right in enumerate(rights, first + row * width):
+                sums[at] = emitter.math("fmuladd", factor, right, sums[at])
+
+    with emitter.loop(INDEX(0), depth, _UNROLL, sums) as index:
+        for step in range(_UNROLL):
+            add_step(emitter.builder.add(index, INDEX(step)), step % sets * size)
+    sums[:] = [functools.reduce(emitter.builder.fadd, sums[at::size]) for at in range(size)]
+    with emitter.loop(emitter.reached, depth, 1, sums) as index:
+        add_step(index, 0)
+    return sums
+
+
+def _finish(
+    emitter: Emitter, sums: list[Any], targets: list[Any], starts: list[Any], start: Any, tail: Any
+) -> None:
+    """Store the sums, plus any starting values. A row's last vector has `tail` lanes in use."""
+    builder, width = emitter.builder, len(sums) // len(targets)
+    # Masked stores are slow on some processors, so whole vectors get a path of their own.
+    for partial in emitter.either(builder.icmp_signed("<", tail, INDEX(emitter.lanes))):
+        for adding in emitter.either(builder.icmp_signed("!=", start, INDEX(0))):
+            for at, value in enumerate(sums):
+                row, column = divmod(at, width)
+                mask = emitter.first_lanes(tail) if partial and column == width - 1 else None
+                if adding:
+                    earlier = emitter.load(emitter.offset(starts[row], column * LANES), mask)
+                    value = builder.fadd(value, earlier)
+                emitter.store(value, emitter.offset(targets[row], column * LANES), mask)
+
+
+def _transposed(emitter: Emitter, rows: list[Any]) -> list[Any]:
+    """Transpose 8 × 8 by interleaving single floats, then pairs, then halves."""
+    rounds = (
+        (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
+        (2, (0, 1, 8, 9, 4, 5, 12, 13), 2),
+        (4, (0, 1, 2, 3, 8, 9, 10, 11), 4),
+    )
+    for distance, low, shift in rounds:
+        rows = [
+            emitter.shuffle(
+                rows[at & ~distance],
+                rows[at | distance],
+                [lane + shift * bool(at & distance) for lane in low],
+            )
+            for at in range(SQUARE)
+        ]
+    return [rows[at] for at in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+@instructions()
+def transpose_square(
+    emitter: Emitter, source: Any, source_row: Any, target: Any, target_row: Any
+) -> None:
+    """Transpose a `SQUARE` × `SQUARE` block."""
+    emitter = Emitter(emitter.builder, SQUARE)
+    rows = [
+        emitter.load(emitter.offset(emitter.pointer(source), at, source_row))
+        for at in range(SQUARE)
+    ]
+    for at, row in enumerate(_transposed(emitter, rows)):
+        emitter.store(row, emitter.offset(emitter.pointer(target), at, target_row))
+
+
+def _padded_copy(lanes: int) -> Any:
+    @instructions()
+    def copy(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+        emitter = Emitter(emitter.builder, lanes)
+        values = emitter.load(emitter.pointer(source), emitter.first_lanes(count))
+        emitter.store(values, emitter.pointer(target))
+
+    return copy
+
+
+copy_panel_line, copy_square_line = _padded_copy(PANEL), _padded_copy(SQUARE)
+"""Copy `count` floats, and fill the rest of a line of `PANEL` or `SQUARE` with zeros."""
+
+
+@instructions()
+def dots(
+    emitter: Emitter, count: Any, depth: Any, a: Any, b: Any, b_row: Any, c: Any, start: Any
+) -> None:
+    """Set c[i] = start[i] + a·b[i], for up to `SQUARE` rows of b."""
+    builder, narrow = emitter.builder, Emitter(emitter.builder, SQUARE)
+    wide, last = Emitter(builder, max(LANES, SQUARE)), builder.sub(count, INDEX(1))
+    rows = [
+        wide.offset(
+            wide.pointer(b),
+            builder.select(builder.icmp_signed("<", INDEX(at), count), INDEX(at), last),
+            b_row,
+        )
+        for at in range(SQUARE)
+    ]
+    sums = [wide.constant(0)] * SQUARE
+
+    def add_step(index: Any, mask: Any) -> None:
+        left = wide.load(wide.offset(wide.pointer(a), index), mask)
+        for at, row in enumerate(rows):
+            sums[at] = wide.math(
+                "fmuladd", left, wide.load(wide.offset(row, index), mask), sums[at]
+            )
+
+    with wide.loop(INDEX(0), depth, wide.lanes, sums) as index:
+        add_step(index, None)
+    # One more round if there is a remainder.
+    with wide.loop(
+        wide.reached, builder.add(depth, INDEX(wide.lanes - 1)), wide.lanes, sums
+    ) as index:
+        add_step(index, wide.first_lanes(builder.sub(depth, index)))
+    if wide.lanes > SQUARE:
+        halves = range(SQUARE), range(SQUARE, 2 * SQUARE)
+        sums = [
+            builder.fadd(*(wide.shuffle(total, total, half) for half in halves)) for total in sums
+        ]
+    sums = _transposed(narrow, sums)
+    while len(sums) > 1:
+        sums = [builder.fadd(*pair) for pair in zip(sums[::2], sums[1::2], strict=True)]
+    targets, starts = [narrow.pointer(c)], [narrow.pointer(start)]
+    _finish(narrow, sums, targets, starts, start, count)

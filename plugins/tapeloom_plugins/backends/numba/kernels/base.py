@@ -1,0 +1,70 @@
+"""What the fast layers share."""
+
+import functools
+import warnings
+from typing import Any, ClassVar, Generic, TypeVar
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
+
+_Original = TypeVar("_Original")
+
+
+@attrs.frozen(eq=False)
+class Kernel(Generic[_Original], tl.Layer):
+    """Stands in for `original`. Subclasses take its class's name, which errors show."""
+
+    original: _Original
+    threads: int
+
+    backward_reads: ClassVar[tuple[str, ...]] = ("inputs",)
+
+    def __attrs_post_init__(self) -> None:
+        """Skip the checks on settings: the original has passed them."""
+
+    def accepts(self, site: tl.Site) -> bool:
+        """Whether it can do this float32 site's work."""
+        return True
+
+
+def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
+    """Return an activation's value and slope. Whichever goes unused costs nothing."""
+    y = x.like(function.forward(np, +x))  # The function gets a copy, which it may change.
+    return y, function.slope(np, +x, +y)
+
+
+def activation_formula(
+    function: tl.Activation, keep_slopes: bool, x: Row, y: Row, slopes: Row
+) -> None:
+    """The formula y = f(x), which can also keep f'(x) so that going back is one product."""
+    y[0], slope = activate(function, x[0])
+    if keep_slopes:
+        slopes[0] = slope
+
+
+def product_formula(first: Row, second: Row, result: Row) -> None:
+    """The formula result = first · second."""
+    result[0] = first[0] * second[0]
+
+
+def compiles(function: tl.Activation | str | None) -> bool:
+    """Whether an activation can be compiled. If not, say so once for its class."""
+    try:
+        return function is None or bool(compiled(activation_formula, function, True))
+    except Exception as error:
+        _warn_once(type(function).__name__, str(error).rstrip("."))
+        return False
+
+
+@functools.cache
+def _warn_once(name: str, reason: str) -> None:
+    message = f"The activation {name} runs on NumPy, which is slower, because {reason}."
+    warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
+
+
+def rows_of(array: tl.Array) -> tl.Array:
+    """See (..., width) as (rows, width)."""
+    return array.reshape(-1, array.shape[-1])

@@ -1,0 +1,166 @@
+"""Batch normalisation, with any activation that follows it."""
+
+import math
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Passes
+from tapeloom_plugins.backends.numba.blocks.formulas import Row, apply, compiled
+from tapeloom_plugins.backends.numba.blocks.memory import address, write
+from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, kernel
+from tapeloom_plugins.backends.numba.blocks.rows import element
+from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.kernels.base import Kernel, activate
+from tapeloom_plugins.layers.normalization import batch_norm
+
+_SMALLEST_PLANE = 16
+_FACTORS = 5  # For each channel: mean, scale, bias, and the two corrections to the gradient.
+
+
+def _squares(x: Row, other: Row, result: Row, factors: Row, plane_mean: Row) -> Any:
+    return np.square(x[0] - plane_mean.scalars(1)[0])
+
+
+def _normalised(function: tl.Activation, x: Row, factors: Row) -> tuple[Any, Any, Any]:
+    mean, scale, bias = factors.scalars(3)
+    centred = x[0] - mean
+    return centred, *activate(function, centred * scale + bias)
+
+
+def _output(function: tl.Activation, x: Row, other: Row, y: Row, factors: Row) -> None:
+    y[0] = _normalised(function, x, factors)[1]
+
+
+def _error(
+    function: tl.Activation, moment: int, x: Row, error: Row, result: Row, factors: Row
+) -> Any:
+    centred, _, slope = _normalised(function, x, factors)
+    return error[0] * slope * centred**moment
+
+
+def _gradient(function: tl.Activation, x: Row, error: Row, gradient: Row, factors: Row) -> None:
+    centred, _, slope = _normalised(function, x, factors)
+    _, scale, _, mean_error, mean_moment = factors.scalars(_FACTORS)
+    gradient[0] = scale * (error[0] * slope - mean_error - centred * mean_moment)
+
+
+class _Job(NamedTuple):
+    samples: int
+    channels: int
+    plane: int
+    formulas: tuple[int, int]
+    x: int
+    error: int
+    result: int
+    factors: int
+    means: int
+
+
+@kernel
+def _each_plane(job: _Job) -> None:
+    """Run one formula or two on each plane while it is in cache, and keep their means."""
+    for index in range(job.samples * job.channels):
+        at, means = index * job.plane, job.means + 2 * index
+        factors = job.factors + index % job.channels * _FACTORS
+        for which in range(2):
+            code = job.formulas[which]
+            if code:
+                total = apply(
+                    code, job.plane, job.x + at, job.error + at, job.result + at, factors, means
+                )
+                write(means + which, total / job.plane)
+
+
+@attrs.frozen(eq=False)
+class BatchNorm(Kernel[batch_norm.BatchNorm]):
+    """Two passes over memory each way."""
+
+    function: tl.Activation = attrs.Factory(lambda: tl.activations.Identity())
+
+    def accepts(self, site: tl.Site) -> bool:
+        shape, uses = site.inputs[0].shape, site.node.parameters
+        trained = any(uses[role].name in site.wanted for role in ("running_mean", "running_var"))
+        return self.original.axis == 1 and math.prod(shape[2:]) >= _SMALLEST_PLANE and not trained
+
+    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        batch, channels = site.inputs[0].shape[:2]
+        return {
+            "factors": tl.Scratch((channels, _FACTORS)),
+            "reciprocal": tl.Scratch((channels,)),
+            "means": tl.Scratch((batch, channels, 2)),
+        }
+
+    def _pass(self, call: tl.Call, error: Any, result: Any, first: int, second: int = 0) -> Work:
+        x, factors, means = call.input, call.scratch["factors"], call.scratch["means"]
+        jobs = (
+            _Job(
+                samples=rows.stop - rows.start,
+                channels=x.shape[1],
+                plane=x[0, 0].size,
+                formulas=(first, second),
+                x=address(x[rows]),
+                error=address(error[rows]),
+                result=address(result[rows]),
+                factors=address(factors),
+                means=address(means[rows]),
+            )
+            for rows in split(len(x), 16 * x.size, self.threads)
+        )
+        return at_once(map(_each_plane, jobs))
+
+    def prepare(self, call: tl.Call) -> Passes:
+        x, parameters, scratch, function = call.input, call.parameters, call.scratch, self.function
+        factors, reciprocal, means = scratch["factors"], scratch["reciprocal"], scratch["means"]
+        plane, momentum = x[0, 0].size, self.original.momentum
+        measure = self._pass(call, x, x, compiled(element, unroll=4), compiled(_squares, unroll=4))
+        normalise = self._pass(call, x, call.output, compiled(_output, function))
+
+        def over_batch(values: tl.Array) -> tuple[tl.Array, float]:
+            """Turn sums of planes' means into means over every rank's batch, with its size."""
+            totals = np.append(values, len(x))
+            call.sum_across_ranks(totals)
+            return totals[:-1].reshape(values.shape) / totals[-1], totals[-1] * plane
+
+        def forward() -> None:
+            mean, variance = parameters["running_mean"], parameters["running_var"]
+            if call.updates:
+                measure()
+                mean, count = over_batch(means[..., 0].sum(axis=0, dtype=float))
+                variance, _ = over_batch((means[..., 1] + (means[..., 0] - mean) ** 2).sum(axis=0))
+                tracked = variance * (1 if self.original.biased_variance else count / (count - 1))
+                for role, update in call.updates.items():
+                    batch = mean if role == "running_mean" else tracked
+                    update[:] = parameters[role] + momentum * (batch - parameters[role])
+            reciprocal[:] = 1 / np.sqrt(variance + self.original.epsilon)
+            factors[:, 0], factors[:, 1] = mean, reciprocal * parameters.get("weight", 1)
+            factors[:, 2], factors[:, 3:] = parameters.get("bias", 0), 0
+            normalise()
+
+        if not call.site.wanted:
+            return forward, forward
+        error, gradient = call.output_gradient, call.input_gradient
+        moments = self._pass(
+            call, error, x, *(compiled(_error, function, n, unroll=2) for n in (0, 1))
+        )
+        spread = (
+            None
+            if gradient is None
+            else self._pass(call, error, gradient, compiled(_gradient, function))
+        )
+
+        def backward() -> None:
+            if call.updates or call.parameter_gradients:
+                moments()
+                sums = means.sum(axis=0, dtype=float)
+                for role, target in call.parameter_gradients.items():
+                    target[:] = plane * (sums[:, 0] if role == "bias" else sums[:, 1] * reciprocal)
+            if spread is not None:
+                if call.updates:
+                    factors[:, 3:] = over_batch(sums)[0]
+                    factors[:, 4] *= reciprocal**2
+                spread()
+
+        return forward, backward

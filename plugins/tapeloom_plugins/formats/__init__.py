@@ -1,0 +1,1 @@
+"""The files that models and runs are read from and written to."""

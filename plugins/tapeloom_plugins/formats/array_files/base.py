@@ -1,0 +1,45 @@
+"""What the formats share: weights by name, and a note that holds the rest of the model."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom_plugins.formats.array_files.pytorch_names import rename
+from tapeloom_plugins.formats.tape_format.reading import parse_tape
+from tapeloom_plugins.formats.tape_format.writing import write_tape
+
+_NOTED = ("version", "graph", "dtype", "seed", "metadata", "stream")
+
+
+@attrs.frozen
+class ArrayFile(tl.Serializer):
+    """A format whose arrays are the weights meant for use. Training state is left out."""
+
+    def weights_for(
+        self, model: tl.Model, weights: Mapping[str, tl.Array]
+    ) -> Mapping[str, tl.Array]:
+        return rename(weights, {name: array.shape for name, array in model.parameters.items()})
+
+
+def split(snapshot: tl.Snapshot) -> tuple[dict[str, Any], str]:
+    """Return the weights meant for use, and the note: a `.tape` file without them, in base64."""
+    kept, note = snapshot.get("kept", {}), io.BytesIO()
+    write_tape({key: snapshot[key] for key in _NOTED if key in snapshot}, note)
+    weights = {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}
+    return weights, base64.b64encode(note.getvalue()).decode()
+
+
+def join(weights: dict[str, Any], note: str | bytes | None, path: Path) -> tl.Snapshot:
+    """Undo `split`. Another program's file has no note, and so gives weights alone."""
+    if note is None:
+        return {"version": 1, "parameters": weights}
+    try:
+        tape = io.BytesIO(base64.b64decode(note, validate=True))
+    except ValueError as error:
+        raise tl.FileError(f"{path} is damaged: its note of the model is not base64.") from error
+    return parse_tape(tape, path) | {"parameters": weights}

@@ -1,0 +1,7 @@
+"""Writing ONNX: a new graph for any model, or new weights into a copy of its original file."""
+
+from tapeloom_plugins.formats.onnx.exporting.model import export_model
+from tapeloom_plugins.formats.onnx.exporting.weights import write_back
+from tapeloom_plugins.formats.onnx.exporting.writing import Export
+
+__all__ = ["Export", "export_model", "write_back"]

@@ -1,0 +1,144 @@
+"""Exporters of recurrent cells: as ONNX's own operators where those fit, and else as a Scan."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.exporting.steps import STEPS
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, tensor_type
+
+# For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
+_GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
+# Runtimes disagree on how the settings of other activations are listed.
+_ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
+
+
+def _cell(name: str, node: Export) -> list[str]:
+    cell, initial = node.layer, list(node.inputs[2:]) or list(node.state.values())
+    lengths = node.cast(1, "int32") if len(node.inputs) > 1 and node.inputs[1] else ""
+    x = node.add("Transpose", node.input, perm=[1, 0, 2])
+    if activations := _activations(name, cell):
+        sequence, final = _operator(name, node, x, lengths, initial, activations)
+    else:
+        sequence, final = _scans(name, node, x, lengths, initial)
+    node.next_state.update(zip(node.state, final, strict=False))
+    return [sequence if cell.return_sequences else final[0], *final[: len(node.outputs) - 1]]
+
+
+def _activations(name: str, cell: Any) -> list[str] | None:
+    if name not in _GATE_ORDERS:
+        return None
+    gates = [] if name == "RNN" else [cell.gate_activation]
+    functions = [*gates, *[cell.activation] * len(cell.states)]
+    known = {getattr(tl.activations, ours): theirs for ours, theirs in _ACTIVATIONS.items()}
+    if any(type(function) not in known for function in functions):
+        return None
+    return [known[type(function)] for function in functions] * len(cell.directions)
+
+
+def _operator(
+    name: str, node: Export, x: str, lengths: str, initial: Sequence[str], activations: list[str]
+) -> tuple[str, list[str]]:
+    add, integers, cell = node.add, node.integers, node.layer
+    rows = np.arange(cell.gates * cell.units).reshape(cell.gates, -1)[list(_GATE_ORDERS[name])]
+
+    def joined(names: list[str]) -> str:
+        return names[0] if len(names) == 1 else add("Concat", *names, axis=0)
+
+    def reordered(role: str) -> str:
+        given = node.parameters[role]
+        return given if cell.gates == 1 else add("Gather", given, integers(*rows.ravel()))
+
+    def stacked(*roles: str) -> str:
+        parts = [joined([reordered(role + suffix) for role in roles]) for suffix in cell.directions]
+        return joined([add("Unsqueeze", part, integers(0)) for part in parts])
+
+    def by_direction(state: str) -> str:
+        split = add("Reshape", state, integers(0, len(cell.directions), cell.units))
+        return add("Transpose", split, perm=[1, 0, 2])
+
+    sequence, *final = node.add_many(
+        name,
+        1 + len(cell.states),
+        x,
+        stacked("weight_ih"),
+        stacked("weight_hh"),
+        stacked("bias_ih", "bias_hh") if cell.bias else "",
+        lengths,
+        *map(by_direction, initial),
+        hidden_size=cell.units,
+        direction="bidirectional" if cell.bidirectional else "reverse" if cell.reverse else None,
+        activations=activations,
+        linear_before_reset=int(cell.reset_after) if name == "GRU" else None,
+    )
+    width = cell.units * len(cell.directions)
+    if cell.return_sequences:
+        sequence = add("Transpose", sequence, perm=[2, 0, 1, 3])
+        sequence = add("Reshape", sequence, integers(0, 0, width))
+    if cell.return_sequences and not (cell.return_state or node.state):
+        return sequence, final
+    final = [add("Reshape", add("Transpose", s, perm=[1, 0, 2]), integers(0, width)) for s in final]
+    if lengths and initial:  # A row of no steps keeps its state, where runtimes give zeros.
+        empty = add("Unsqueeze", add("Equal", lengths, node.constant(0, "int32")), integers(1))
+        final = [add("Where", empty, *pair) for pair in zip(initial, final, strict=True)]
+    return sequence, final
+
+
+def _scans(
+    name: str, node: Export, x: str, lengths: str, initial: Sequence[str]
+) -> tuple[str, list[str]]:
+    add, integers, cell = node.add, node.integers, node.layer
+    scanned = [x]
+    if lengths:
+        time = add("Gather", add("Shape", x), node.constant(0, "int64"))
+        steps = add("Range", node.constant(0, "int64"), time, node.constant(1, "int64"))
+        steps = add("Unsqueeze", steps, integers(1, 2))
+        scanned.append(add("Less", steps, add("Unsqueeze", node.cast(1, "int64"), integers(1))))
+    results = []
+    for index, (suffix, backward) in enumerate(cell.directions.items()):
+        edges = integers(index * cell.units), integers((index + 1) * cell.units), integers(1)
+        state = [add("Slice", block, *edges) for block in initial]
+        if not state:
+            shape = add("Concat", add("Shape", x, start=1, end=2), integers(cell.units), axis=0)
+            state = [add("Expand", 0, shape)] * len(cell.states)
+        results.append(
+            node.add_many(
+                "Scan",
+                len(state) + 1,
+                *state,
+                *scanned,
+                body=_body(name, node, suffix, masked=bool(lengths)),
+                num_scan_inputs=len(scanned),
+                scan_input_directions=[int(backward)] * len(scanned),
+                scan_output_directions=[int(backward)],
+            )
+        )
+    *final, sequence = (add("Concat", *parts, axis=-1) for parts in zip(*results, strict=True))
+    return add("Transpose", sequence, perm=[1, 0, 2]), final
+
+
+def _body(name: str, node: Export, suffix: str, *, masked: bool) -> Any:
+    """Return the graph of one step: (state, input, any mask) to (state, output)."""
+    step, draft = node.inside()
+    cell, features = node.layer, node.specs[0].shape[2]
+    weights = {role: node.parameters[role + suffix] for role in cell.step_parameters(features)}
+    *previous, x, live = (draft.fresh(f"{node.name}/{k}") for k in (*cell.states, "input", "live"))
+    state = STEPS[name](step, x, previous, weights)
+    if masked:
+        outputs = [step.add("Where", live, *pair) for pair in zip(state, previous, strict=True)]
+        outputs.append(step.add("Where", live, state[0], 0))
+    else:
+        outputs = [step.add("Identity", value) for value in (*state, state[0])]
+
+    def declared(value: str, dtype: Any = node.dtype) -> Any:
+        return helper.make_tensor_value_info(value, tensor_type(dtype), None)
+
+    inputs = [*map(declared, (*previous, x)), *[declared(live, bool)] * masked]
+    return helper.make_graph(draft.nodes, f"{node.name}/step", inputs, list(map(declared, outputs)))
+
+
+EXPORTERS: dict[str, Exporter] = {name: functools.partial(_cell, name) for name in STEPS}

@@ -1,0 +1,164 @@
+"""Exporting a model as a new ONNX graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import onnx
+from onnx import helper, numpy_helper
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node, checked
+from tapeloom_plugins.formats.onnx.exporting import (
+    activations,
+    arithmetic,
+    cells,
+    images,
+    layers,
+    shapes,
+)
+from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
+from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
+
+BUILT_IN = {
+    name: exporter
+    for family in (activations, arithmetic, cells, images, layers, shapes)
+    for name, exporter in family.EXPORTERS.items()
+}
+_IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
+
+
+def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
+    """Return the model, as it predicts, with its own names for inputs, outputs and parameters.
+
+    With `state`, each block of carried state is an input `node.block` and an output
+    `node.block.next`.
+    """
+    graph = _exported_graph(model.graph)
+    if model.parameters.flat.nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise tl.UsageError("An ONNX file holds less than 2 GB of weights. Save a .tape instead.")
+    writer = _Writer(graph, find_sizes(graph, model.dtype), checked("state", state, bool))
+    weights = model.parameters.on_host()
+    writer.draft.initializers += [
+        numpy_helper.from_array(weights[str(p.name)], p.name) for p in graph.parameters
+    ]
+    proto = helper.make_model(
+        writer.write(model.dtype),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="tapeloom",
+        producer_version=tl.__version__,
+    )
+    domains = sorted({node.domain for node in proto.graph.node} - {""})
+    proto.opset_import.extend(helper.make_opsetid(domain, 1) for domain in domains)
+    try:
+        onnx.checker.check_model(proto)
+    except onnx.checker.ValidationError as error:
+        raise tl.UsageError(f"The exported graph is not valid ONNX: {error}") from error
+    return proto
+
+
+def _exported_graph(graph: Graph) -> Graph:
+    """Drop what no output needs, and fix the batch at 1 where no other size is right."""
+    inputs = []
+    for source, axis in zip(graph.inputs, graph.batch_axes(), strict=True):
+        if graph.one_at_a_time and axis is not None:
+            source = attrs.evolve(
+                source, shape=(*source.shape[:axis], 1, *source.shape[axis + 1 :])
+            )
+        inputs.append(source)
+    return attrs.evolve(graph.pruned(), inputs=tuple(inputs))
+
+
+class _Writer:
+    def __init__(self, graph: Graph, sizes: Sizes, stateful: bool) -> None:
+        self._graph, self._sizes, self._stateful = graph, sizes, stateful
+        sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
+        self._names = {name: name for name in sources}
+        self.draft = Draft(BUILT_IN, {*sources, *graph.outputs})
+        self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
+        self._state_outputs: list[tuple[onnx.ValueInfoProto, str]] = []
+
+    def write(self, dtype: Any) -> onnx.GraphProto:
+        problems = []
+        for node in self._graph.nodes:
+            try:
+                results = self._write_node(node, dtype)
+            except tl.UsageError as error:
+                problems.append(f"{node} {error}")
+                results = list(node.outputs)
+            self._names.update(zip(node.outputs, results, strict=True))
+        if self._stateful and not self._state_outputs and not problems:
+            problems.append("state=True needs a layer that carries state, but there is none.")
+        if problems:
+            raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
+        outputs = [
+            (self._declared(name, value), self._names[value])
+            for name, value in self._graph.outputs.items()
+        ]
+        outputs += self._state_outputs
+        self._name_outputs({declared.name: value for declared, value in outputs})
+        draft = self.draft
+        return helper.make_graph(
+            draft.nodes, "tapeloom", self._inputs, [d for d, _ in outputs], draft.initializers
+        )
+
+    def _write_node(self, node: Node, dtype: Any) -> list[str]:
+        specs, shapes = self._sizes.specs, self._sizes.shapes
+        export = Export(
+            self.draft,
+            node.name,
+            node.layer,
+            inputs=tuple(self._names[name] if name else "" for name in node.inputs),
+            parameters={},
+            specs=tuple(specs[name] if name else None for name in node.inputs),
+            shapes=tuple(shapes[name] if name else None for name in node.inputs),
+            outputs=tuple(specs[name] for name in node.outputs),
+        )
+        for role, use in node.parameters.items():
+            name = self._names[use.name]
+            export.parameters[role] = export.add("Transpose", name) if use.transposed else name
+        carried = node.layer.state(*export.specs) if self._stateful else {}
+        export.state.update({role: self.draft.fresh(f"{node.name}.{role}") for role in carried})
+
+        results = self.draft.exporter("layers", node.layer)(export)
+        results = [results] if isinstance(results, str) else list(results or ())
+        if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
+            raise tl.UsageError(
+                f"needs its exporter to return {len(node.outputs)} names and to fill next_state "
+                f"for {list(carried)}, but got {results} and {export.next_state}."
+            )
+        for role, shape in carried.items():
+            name, axes = export.state[role], (export.shapes[0][0], *shape[1:])
+            self._inputs.append(_declare(name, dtype, axes))
+            following = _declare(self.draft.fresh(f"{name}.next"), dtype, axes)
+            self._state_outputs.append((following, export.next_state[role]))
+        return results
+
+    def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:
+        return _declare(name, self._sizes.specs[value].dtype, self._sizes.shapes[value])
+
+    def _name_outputs(self, outputs: Mapping[str, str]) -> None:
+        """Rename the value behind each output, or copy it where it must keep its name."""
+        nodes = self.draft.nodes
+        # A loop's body reads values from outside by name.
+        renamable = {name for node in nodes for name in node.output} - {
+            name
+            for node in nodes
+            for attribute in node.attribute
+            for inner in attribute.g.node
+            for name in inner.input
+        }
+        renamed: dict[str, str] = {}
+        for name, value in outputs.items():
+            if value in renamable and value not in renamed:
+                renamed[value] = name
+            elif value != name:
+                nodes.append(helper.make_node("Identity", [value], [name], f"{name}/output"))
+        for node in nodes:
+            for names in (node.input, node.output):
+                names[:] = [renamed.get(name, name) for name in names]
+
+
+def _declare(name: str, dtype: Any, shape: Axes) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, tensor_type(dtype), shape)

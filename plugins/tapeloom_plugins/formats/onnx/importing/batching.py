@@ -1,0 +1,204 @@
+"""Finding a graph's batch axis, and freeing one that was exported with size 1.
+
+A graph may be resized if every value that it computes from a batch is the values of the single
+samples, concatenated along one axis. That is shown node by node: the shapes at two batch sizes
+say where the axis goes, and a table says along which axes each layer mixes elements.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node, infer
+from tapeloom_plugins.formats.onnx.importing.mixing import VIEWS, mixed_axes
+from tapeloom_plugins.formats.onnx.importing.values import output_specs
+
+_BATCH = 13
+_OTHER_SIZES = (37, 96, 224, 1024)  # Tried in turn for the other free axes.
+_MOST_GUESSES = 16
+
+
+class _UnprovenError(Exception):
+    pass
+
+
+def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
+    """Return the graph with its batch axes named "batch", if it has any that can be told."""
+    if not graph.inputs or graph.deciding_values() & {source.name for source in graph.inputs}:
+        return graph
+    guesses = list(itertools.islice(_guesses(graph), _MOST_GUESSES))
+    runnable = []
+    for axes in guesses:
+        if (single := _single_specs(graph, axes, dtype)) is None:
+            continue
+        runnable.append((axes, single))
+        try:
+            return _Resizing(graph, axes, single, dtype).graph
+        except (_UnprovenError, tl.UsageError):
+            continue
+    if not runnable:
+        return graph
+    lead, (axes, single) = graph.inputs[0], runnable[0]
+    if lead.shape[axes[lead.name]] != 1:  # The exporter vouches for a free first axis.
+        return graph if axes[lead.name] else attrs.evolve(graph, inputs=_renamed(graph, axes))
+    # A state that goes out has its batch where the state that comes in has it.
+    like = {single[name].shape: axis for name, axis in axes.items()}
+    shapes = {name: single[value].shape for name, value in graph.outputs.items()}
+    found = {}
+    for name, shape in shapes.items():
+        units, usual = _unit_axes(shape) or [0], axes[lead.name]
+        found[name] = like.get(shape, usual if usual in units else units[0])
+    return attrs.evolve(
+        graph,
+        inputs=_renamed(graph, axes),
+        output_batch_axes={name: axis for name, axis in found.items() if axis},
+        one_at_a_time=True,
+    )
+
+
+def _unit_axes(shape: tuple[Any, ...]) -> list[int]:
+    """Return the axes of size 1, likeliest first: the front one, or else one near the features."""
+    axes = [axis for axis, size in enumerate(shape) if size == 1]
+    return sorted(axes, key=lambda axis: (axis != 0, axis == len(shape) - 1, -axis))
+
+
+def _guesses(graph: Graph) -> Iterator[dict[str, int]]:
+    """Yield the batch axis of each input that has one, likeliest first."""
+    lead, *others = graph.inputs
+    if any("batch" in source.shape for source in graph.inputs):
+        if "batch" in lead.shape:
+            yield {s.name: s.shape.index("batch") for s in graph.inputs if "batch" in s.shape}
+        return
+    time_may_lead = any(isinstance(node.layer, tl.Cell) for node in graph.nodes)
+    for axis, size in enumerate(lead.shape[: 1 + time_may_lead]):
+        if isinstance(size, int) and size != 1:
+            continue
+        choices = {lead.name: [axis]}
+        for source in others:
+            alike = [at for at, other in enumerate(source.shape) if other == size]
+            if found := _unit_axes(source.shape) if size == 1 else alike:
+                choices[source.name] = found
+        for axes in itertools.product(*choices.values()):
+            yield dict(zip(choices, axes, strict=True))
+
+
+def _replaced(shape: Iterable[Any], axis: int | None, size: Any) -> tuple[Any, ...]:
+    return tuple(size if at == axis else other for at, other in enumerate(shape))
+
+
+def _renamed(graph: Graph, axes: Mapping[str, int]) -> tuple[tl.Input, ...]:
+    return tuple(
+        attrs.evolve(source, shape=_replaced(source.shape, axes.get(source.name), "batch"))
+        for source in graph.inputs
+    )
+
+
+def _single_specs(graph: Graph, axes: Mapping[str, int], dtype: Any) -> dict[str, tl.Spec] | None:
+    """Return every value's spec for one sample."""
+    for size in _OTHER_SIZES:
+        specs = {source.name: source.at(size, dtype) for source in graph.inputs}
+        for name, axis in axes.items():
+            specs[name] = specs[name].with_shape(*_replaced(specs[name].shape, axis, 1))
+        try:
+            return infer(graph, specs, dtype)[1]
+        except tl.UsageError:
+            continue
+    return None
+
+
+class _Resizing:
+    """Follows a batch through a graph, rewriting the sizes that its Reshape nodes have baked in."""
+
+    def __init__(
+        self, graph: Graph, axes: Mapping[str, int], single: dict[str, tl.Spec], dtype: Any
+    ) -> None:
+        self._single, self._many, self._axes = single, dict(single), dict(axes)
+        self._varying: set[str] = set()  # No samples, but they change with the batch's size.
+        for name, axis in axes.items():
+            self._many[name] = single[name].with_shape(*_replaced(single[name].shape, axis, _BATCH))
+        inputs, lead = _renamed(graph, axes), graph.inputs[0]
+        # Where the file leaves the axis free, it already says what a batch gives.
+        rewriting = lead.shape[axes[lead.name]] == 1
+        self._fixed = all(isinstance(n, int) or n == "batch" for s in inputs for n in s.shape)
+        nodes = []
+        for node in graph.nodes:
+            if any(name in self._axes or name in self._varying for name in node.reads()):
+                node = self._rewritten(node) if rewriting else node
+                self._many.update(output_specs(node, self._many, dtype))
+                self._follow(node)
+            nodes.append(node)
+        _require(all(value in self._axes for value in graph.outputs.values()))
+        found = {name: self._axes[value] for name, value in graph.outputs.items()}
+        self.graph = attrs.evolve(
+            graph,
+            inputs=inputs,
+            nodes=tuple(nodes),
+            output_batch_axes={name: axis for name, axis in found.items() if axis},
+        )
+
+    def _rewritten(self, node: Node) -> Node:
+        layer, source = node.layer, str(node.inputs[0])
+        if not isinstance(layer, tl.layers.Reshape) or source not in self._axes:
+            return node
+        before, after = self._single[source].shape, self._single[node.outputs[0]].shape
+        if isinstance(layer.shape, tuple):
+            asked = list(layer.shape)
+        elif self._fixed and node.inputs[1] not in self._varying:
+            asked = np.asarray(self._single[str(node.inputs[1])].value).tolist()
+        else:
+            return node
+        _require(0 not in after)
+        axis = self._axes[source]
+        places = [n for n in range(len(after)) if math.prod(after[:n]) == math.prod(before[:axis])]
+        _require(bool(places))
+        # A size that is already left open is kept, unless a leading 1 is the batch.
+        open_places = [n for n in places if asked[n] == 0 and n == axis]
+        open_places += [n for n in places if asked[n] == -1 and after[n] == 1]
+        place = (open_places or places)[0]
+        if asked[place] > 0 and place == axis and after[place] == before[axis]:
+            asked[place] = 0
+        elif asked[place] > 0:
+            _require(self._fixed or -1 not in asked)
+            asked = [after[at] if size == -1 else size for at, size in enumerate(asked)]
+            asked[place] = -1
+        return attrs.evolve(node, layer=tl.layers.Reshape(tuple(asked)), inputs=(source,))
+
+    def _follow(self, node: Node) -> None:
+        layer, single, many = node.layer, self._single, self._many
+        sizing = isinstance(layer, tl.layers.Reshape | tl.layers.Expand)
+        read = node.reads(without=(*layer.shape_inputs, *([1] if sizing else [])))
+        batched, varying = self._axes.keys() & read, self._varying.intersection(read)
+        grows = any(single[name].shape != many[name].shape for name in node.outputs)
+        if not batched and not (isinstance(layer, tl.layers.Expand) and grows and not varying):
+            self._varying.update(n for n in node.outputs if not _same(single[n], many[n]))
+            return
+        _require(not varying and not any(use.name in batched for use in node.parameters.values()))
+        specs = [single[name] if name else None for name in node.inputs]
+        for position, name in enumerate(node.inputs):
+            if name in batched:
+                _require(self._axes[name] not in mixed_axes(layer, specs, position))
+        for name in node.outputs:
+            pairs = list(zip(single[name].shape, many[name].shape, strict=False))
+            changed = [axis for axis, (one, all_) in enumerate(pairs) if one != all_]
+            _require(len(changed) == 1 and single[name].ndim == many[name].ndim)
+            self._axes[name] = axis = changed[0]
+            _require(pairs[axis][1] == _BATCH * pairs[axis][0])
+            if isinstance(layer, VIEWS):
+                source = str(node.inputs[0])
+                leading = single[source].shape[: self._axes[source]]
+                _require(math.prod(leading) == math.prod(single[name].shape[:axis]))
+
+
+def _same(first: tl.Spec, second: tl.Spec) -> bool:
+    known = first.value is not None and second.value is not None
+    return known and np.array_equal(np.asarray(first.value), np.asarray(second.value))
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _UnprovenError

@@ -1,0 +1,62 @@
+"""From an ONNX file to a model."""
+
+from pathlib import Path
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node, take_snapshot
+from tapeloom_plugins.formats.onnx.importing.batching import with_batch_axis
+from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
+from tapeloom_plugins.formats.onnx.importing.operator import constant_layer
+from tapeloom_plugins.formats.onnx.importing.reading import read_proto
+from tapeloom_plugins.formats.onnx.importing.translation import Translation
+from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
+
+
+def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
+    """Return the file's snapshot and its problems. With any, the snapshot is only fit to show."""
+    proto = read_proto(path)
+    translation = Translation(proto)
+    initializers = {tensor.name for tensor in proto.graph.initializer}
+    # What an unsupported node reads is kept, so that a listing shows all of the weights.
+    stranded = {
+        name
+        for node in proto.graph.node
+        if translation.missing.intersection(node.output)
+        for name in node.input
+    }
+    del proto
+    try:
+        graph = _assemble(translation, initializers, stranded)
+    except tl.UsageError as error:
+        raise tl.FileError(f"{path} is not a valid ONNX graph: {error}") from error
+    if not translation.problems:
+        graph = with_batch_axis(graph, translation.dtype)
+    model = tl.Model.from_graph(graph, translation.stored, dtype=translation.dtype, backend="numpy")
+    snapshot = take_snapshot(model)
+    del snapshot["graph"]["inputs"][len(translation.inputs) :]  # They only fill the gaps.
+    return snapshot, translation.problems
+
+
+def _assemble(translation: Translation, initializers: set[str], stranded: set[str]) -> Graph:
+    stored, nodes = translation.stored, translation.nodes
+    made = {name for node in nodes for name in node.outputs}
+    gaps = [tl.Input(name, ()) for name in sorted(translation.missing - made - {""})]
+    inputs = (*translation.inputs, *gaps)
+    sources = tuple(tl.Parameter(array.shape, name=name) for name, array in stored.items())
+    graph = Graph(inputs, sources, fuse_gelu(nodes, stored), translation.outputs)
+    if not translation.problems:
+        graph = attrs.evolve(graph.pruned(), inputs=inputs)
+    read = {*stranded, *graph.outputs.values(), *(n for node in graph.nodes for n in node.reads())}
+    deciding = graph.deciding_values()
+    weights, constants = {}, []
+    node_names = {node.name for node in graph.nodes}
+    for name, array in stored.items():
+        if name in read and name not in deciding and can_be_parameter(array, translation.dtype):
+            weights[name] = array
+        elif name in read:
+            label = f"{name}.constant" if name in node_names else name
+            constants.append(Node(label, constant_layer(array, translation.dtype), (), (name,)))
+    parameters = declare_parameters(weights, graph, initializers)
+    return attrs.evolve(graph, parameters=parameters, nodes=(*constants, *graph.nodes))

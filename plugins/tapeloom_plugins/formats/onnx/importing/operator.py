@@ -1,0 +1,130 @@
+"""One ONNX node, as the function that converts it sees it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import onnx
+
+import tapeloom as tl
+from tapeloom.extend import Node, Use
+from tapeloom_plugins.formats.onnx.importing.reading import to_array
+from tapeloom_plugins.formats.onnx.importing.values import Values
+
+
+class UnknownValueError(tl.UsageError):
+    """A converter needs a dtype or a shape that cannot be worked out."""
+
+
+class Operator:
+    """A converter reads it, calls `add` for each layer, and returns the values of the outputs.
+
+    Any attribute that the converter does not read is reported as unsupported.
+
+    Attributes:
+        type: Such as `"Conv"`.
+        opset: The version of its domain that the file uses.
+        inputs: Names of values, with None for one that is left out.
+        used: The positions of the outputs that something reads. Only those need be returned.
+        output_count: How many outputs the node lists.
+    """
+
+    def __init__(
+        self,
+        proto: onnx.NodeProto,
+        inputs: list[str | None],
+        opset: int,
+        read: Collection[str],
+        values: Values,
+        name_part: Callable[[str], str],
+    ) -> None:
+        self.type, self.opset, self.inputs = proto.op_type, opset, inputs
+        self.used = {at for at, name in enumerate(proto.output) if name and name in read}
+        self.output_count = len(proto.output)
+        self.nodes: list[Node] = []
+        self.problems: list[str] = []
+        self.unread = {attribute.name for attribute in proto.attribute}
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self._values, self._name_part = values, name_part
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """Return an attribute as a number, a string, an array or a tuple."""
+        self.unread.discard(name)
+        if name not in self._attributes:
+            return default
+        return _plain(onnx.helper.get_attribute_value(self._attributes[name]))
+
+    def refuse(self, what: str) -> None:
+        """Report something as unsupported. Conversion goes on, to find everything at once."""
+        self.problems.append(f"uses {what}, which is unsupported.")
+
+    def input(self, position: int) -> str | None:
+        """Return the name of an optional input."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def constant(self, position: int) -> tl.Array | None:
+        """Return an input's contents, if it is an initializer or a Constant node."""
+        return self._values.stored.get(self.input(position) or "")
+
+    def is_data(self, position: int) -> bool:
+        """Whether an input depends on what the model's inputs hold."""
+        return self.input(position) in self._values.data
+
+    def dtype(self, position: int) -> np.dtype[Any]:
+        """Return an input's dtype."""
+        if (dtype := self._values.describe(self.input(position) or "")[0]) is None:
+            raise UnknownValueError(f"needs the type of {self.input(position)!r} to be known.")
+        return dtype
+
+    def known_shape(self, position: int) -> tuple[int | None, ...] | None:
+        """Return an input's shape with None for free axes, or None if even its rank is unknown."""
+        return self._values.describe(self.input(position) or "")[1]
+
+    def shape(self, position: int) -> tl.Shape:
+        """Return the shape of an input that must have a fixed one, such as a weight."""
+        shape: Any = self.known_shape(position)
+        if shape is None or None in shape:
+            raise UnknownValueError(f"needs {self.input(position)!r} to have a fixed shape.")
+        return tuple(shape)
+
+    def type_name(self, dtype: np.dtype[Any]) -> Any:
+        """Return what `Cast` calls a dtype: `"float"` for the model's own."""
+        return "float" if dtype == self._values.dtype else dtype.name
+
+    def add(self, layer: tl.Layer, *inputs: Any, outputs: int = 0, **roles: Any) -> Any:
+        """Add a layer, and return its output or, given a number of `outputs`, a tuple of them.
+
+        Inputs are values, None, or arrays, which become constants. `roles` gives a value, or a
+        `Use` of one, for each of the layer's parameters.
+        """
+        read = [self._value(given) for given in inputs]
+        while read and read[-1] is None:
+            read.pop()
+        uses = {
+            role: given if isinstance(given, Use) else Use(given)
+            for role, given in roles.items()
+            if given is not None
+        }
+        name = self._name_part(type(layer).__name__.lower())
+        names = (name, *(f"{name}:{index}" for index in range(1, outputs)))
+        self.nodes.append(Node(name, layer, tuple(read), names, uses))
+        return names if outputs else name
+
+    def _value(self, given: Any) -> Any:
+        if given is None or isinstance(given, str):
+            return given
+        return self.add(constant_layer(np.asarray(given), self._values.dtype))
+
+
+def constant_layer(array: tl.Array, model_dtype: np.dtype[Any]) -> tl.Layer:
+    """Return a Constant that follows the model's type only if the file gave it that type."""
+    other: Any = array.dtype.name if array.dtype.kind == "f" else None
+    return tl.layers.Constant(array, None if array.dtype == model_dtype else other)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return to_array(value) if isinstance(value, onnx.TensorProto) else value

@@ -1,0 +1,110 @@
+"""Operators that make, rearrange, cut and index tensors."""
+
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.operator import Operator
+
+_REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Concat": ("Concatenate", {"axis": None}),
+    "Gather": ("Gather", {"axis": 0}),
+    "Identity": ("Identity", {}),
+    "Shape": ("Shape", {"start": 0, "end": None}),
+    "Transpose": ("Transpose", {"perm": None}),
+}
+_REDUCTIONS: dict[str, Any] = {
+    "none": None,
+    "add": "add",
+    "mul": "multiply",
+    "max": "max",
+    "min": "min",
+}
+
+
+def integers(operator: Operator, attribute: str, position: int) -> tuple[Any, str | None]:
+    """Return (setting, input) for sizes or axes. Old opsets have them as an attribute."""
+    if (stored := operator.constant(position)) is not None:
+        return tuple(stored.reshape(-1).tolist()), None
+    return operator.attribute(attribute), operator.input(position)
+
+
+def rearrangement(operator: Operator) -> Any:
+    """An operator whose attributes are a layer's settings."""
+    name, defaults = _REARRANGEMENTS[operator.type]
+    settings = [operator.attribute(*pair) for pair in defaults.items()]
+    return operator.add(getattr(tl.layers, name)(*settings), *operator.inputs)
+
+
+def with_sizes(operator: Operator) -> Any:
+    """An operator that takes a tensor and one list of sizes or axes."""
+    setting, given = integers(operator, "axes", 1)
+    if operator.type == "Reshape":
+        layer = tl.layers.Reshape(setting, bool(operator.attribute("allowzero", 0)))
+    else:
+        # To ONNX Runtime, squeezing an empty list of axes is squeezing all of size 1.
+        unlisted = operator.type == "Squeeze" and setting == ()
+        layer = getattr(tl.layers, operator.type)(None if unlisted else setting)
+    return operator.add(layer, operator.input(0), given)
+
+
+def filled(operator: Operator) -> Any:
+    """ConstantOfShape."""
+    value = operator.attribute("value", np.zeros(1, "float32")).reshape(())
+    setting, given = integers(operator, "shape", 0)
+    return operator.add(tl.layers.Expand(setting), value, given)
+
+
+def number_range(operator: Operator) -> Any:
+    """Range."""
+    operator.attribute("stash_type")  # It only concerns 16-bit floats, which are refused.
+    return operator.add(tl.layers.Range(), *operator.inputs)
+
+
+def flatten(operator: Operator) -> Any:
+    """Flatten, which also merges the axes before `axis`."""
+    x, axis = operator.input(0), operator.attribute("axis", 1)
+    if axis == 0:
+        return operator.add(tl.layers.Reshape((1, -1)), x)
+    flat = operator.add(tl.layers.Flatten(axis), x)
+    if axis == 1:
+        return flat
+    sizes = operator.add(tl.layers.Concatenate(), [-1], operator.add(tl.layers.Shape(-1), flat))
+    return operator.add(tl.layers.Reshape(), flat, sizes)
+
+
+def sliced(operator: Operator) -> Any:
+    """Slice."""
+    names = ("starts", "ends", "axes", "steps")
+    settings, inputs = zip(
+        *(integers(operator, n, at) for at, n in enumerate(names, 1)), strict=True
+    )
+    return operator.add(tl.layers.Slice(*settings), operator.input(0), *inputs)
+
+
+def split(operator: Operator) -> Any:
+    """Split."""
+    (sizes, given), count = integers(operator, "split", 1), operator.output_count
+    parts = None if given else sizes or operator.attribute("num_outputs", count)
+    layer = tl.layers.Split(parts, operator.attribute("axis", 0))
+    return operator.add(layer, operator.input(0), given, outputs=count)
+
+
+def pad(operator: Operator) -> Any:
+    """Pad."""
+    pads, given_pads = integers(operator, "pads", 1)
+    axes, given_axes = integers(operator, "axes", 3)
+    value, given_value = operator.attribute("value", 0.0), operator.input(2)
+    if (stored := operator.constant(2)) is not None and stored.dtype.kind == "f":
+        value, given_value = stored.item(), None
+    layer = tl.layers.Pad(pads, axes, operator.attribute("mode", "constant"), value)
+    return operator.add(layer, operator.input(0), given_pads, given_axes, given_value)
+
+
+def scatter(operator: Operator) -> Any:
+    """ScatterND."""
+    if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
+        operator.refuse(f"reduction={reduction!r}")
+    layer = tl.layers.ScatterND(_REDUCTIONS.get(reduction))
+    return operator.add(layer, *operator.inputs)

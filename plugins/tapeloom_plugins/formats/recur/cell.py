@@ -1,0 +1,137 @@
+"""recur's hidden layer, with the arithmetic of every version and exact gradients."""
+
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom_plugins.formats.recur.fields import MOST_CLOCKWORK_CYCLES, padded
+
+
+@attrs.frozen
+class RecurCell(tl.Cell):
+    """a = activation(clip(Σu)·(x·W_ihᵀ + b_ih + h·W_hhᵀ) - penalty), and h = clip(Σa)·a.
+
+    Here u is x, h and the bias unit together. Past a limit L, clip(s) is
+    2r / (1 + 0.99r² + 0.01r⁴) with r = s/L; below it, 1. The defaults are those of version 10.
+
+    Attributes:
+        activation: recur's are `relu`, `clipped_relu` and the `rectified_` ones.
+        penalty: Taken off each unit's sum.
+        input_limit: L for Σu, for each element of u as recur pads it.
+        hidden_limit: Likewise for Σa, or None for no such clip.
+        spare_units: How many of the last units count in Σa and are then set to 0. They stand for
+            recur's padding and bias slot, in a file that has weights into those.
+    """
+
+    activation: tl.Activation | str = "relu"
+    penalty: tl.NonNegative[float] = 0.0
+    input_limit: tl.Positive[float] = 16.0
+    hidden_limit: tl.Positive[float] | None = None
+    spare_units: tl.NonNegative[int] = 0
+
+    saved_blocks = 2
+
+    def check(self) -> None:
+        super().check()
+        if self.spare_units >= self.units:
+            raise tl.UsageError(f"spare_units must be under units, but is {self.spare_units}.")
+
+    def step_parameters(self, features: int) -> dict[str, tl.Parameter]:
+        """Declare one bias, so that it learns at the same rate as in recur."""
+        parameters = super().step_parameters(features)
+        parameters.pop("bias_hh", None)
+        return parameters
+
+    def step(self, step: tl.Step) -> None:
+        xp, (sums, active), hidden = step.xp, step.saved, step.next[0]
+        xp.multiply(step.gates[0], self._input_clip(step)[0], out=sums)
+        if (resting := self._resting(step)) is not None:
+            xp.copyto(sums, step.previous[0], where=resting)
+        sums -= self.penalty
+        hidden[...] = active[...] = tl.Activation.resolve(self.activation).forward(xp, sums)
+        if self.hidden_limit:
+            hidden *= self._hidden_clip(step, self.hidden_limit)[0]
+        hidden[:, self._live_units :] = 0
+
+    def step_backward(self, step: tl.Step) -> None:
+        xp, (sums, active), error = step.xp, step.saved, step.next_gradient[0]
+        error[:, self._live_units :] = 0
+        if self.hidden_limit:
+            factor, slope = self._hidden_clip(step, self.hidden_limit)
+            error[...] = error * factor + slope * (error * active).sum(axis=1, keepdims=True)
+        error *= tl.Activation.resolve(self.activation).slope(xp, sums, active)
+        if (resting := self._resting(step)) is not None:
+            step.previous_gradient[0] += error * resting
+            error *= ~resting
+        factor, slope = self._input_clip(step)
+        xp.multiply(error, factor, out=step.gates_gradient[0])
+        through_clip = slope * (error * step.gates[0]).sum(axis=1, keepdims=True)
+        step.previous_gradient[0] += through_clip
+        if step.input_gradient is not None:
+            step.input_gradient += through_clip
+
+    @property
+    def _live_units(self) -> int:
+        return self.units - self.spare_units
+
+    @property
+    def _hidden_size(self) -> int:
+        return padded(self.bias + self._live_units)
+
+    def _resting(self, step: tl.Step) -> Any:
+        """Return which units of which rows keep their value in this step, or None."""
+        return None
+
+    def _input_clip(self, step: tl.Step) -> tuple[Any, Any]:
+        total = step.input.sum(axis=1, keepdims=True) + step.previous[0].sum(axis=1, keepdims=True)
+        size = padded(self.bias + self._live_units + step.input.shape[1])
+        return _soft_clip(step.xp, total + self.bias, self.input_limit * size)
+
+    def _hidden_clip(self, step: tl.Step, limit: float) -> tuple[Any, Any]:
+        total = step.saved[1].sum(axis=1, keepdims=True)
+        return _soft_clip(step.xp, total, limit * self._hidden_size)
+
+
+@attrs.frozen
+class RecurClockwork(RecurCell):
+    """Version 7's cell, in which each of `cycles` bands of units steps half as often as the last.
+
+    A second block of state counts the steps. No unit is computed in the very first.
+    """
+
+    cycles: int = 2
+
+    states = ("hidden", "clock")
+
+    def check(self) -> None:
+        super().check()
+        if not 2 <= self.cycles <= MOST_CLOCKWORK_CYCLES:
+            raise tl.UsageError(
+                f"cycles must be from 2 to {MOST_CLOCKWORK_CYCLES}, but is {self.cycles}."
+            )
+
+    def step(self, step: tl.Step) -> None:
+        super().step(step)
+        # The pattern repeats, so the clock can wrap and stay exact in floating point.
+        step.next[1] = self._clock(step) % 2 ** (self.cycles - 1) + 1
+
+    def _clock(self, step: tl.Step) -> Any:
+        return step.xp.rint(step.previous[1][:, :1]).astype("int64")
+
+    def _resting(self, step: tl.Step) -> Any:
+        xp, clock, size = step.xp, self._clock(step), self._hidden_size
+        bands = (clock % 2 ** xp.arange(self.cycles) == 0).sum(axis=1, keepdims=True) * (clock != 0)
+        computed = padded(bands * size // self.cycles)
+        return (xp.arange(self.units) + self.bias) % size >= computed
+
+
+def _soft_clip(xp: Any, total: Any, limit: float) -> tuple[Any, Any]:
+    """Return the factor for a vector whose sum is `total`, and its derivative by that sum."""
+    # In terms of 1/r nothing overflows, however loud the input.
+    inverse = limit / xp.maximum(total, limit)
+    square = inverse * inverse
+    divisor = 0.01 + square * (0.99 + square)
+    factor = 2 * inverse * square / divisor
+    slope = 2 * square * square * (square * (square - 0.99) - 0.03) / (limit * divisor * divisor)
+    return xp.where(total <= limit, 1, factor), xp.where(total <= limit, 0, slope)

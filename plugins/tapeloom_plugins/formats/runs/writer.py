@@ -1,0 +1,161 @@
+"""Adding to a run folder, under its lock."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import atomic_write, sync_folder
+from tapeloom_plugins.formats.runs.lineage import progress_of, same
+from tapeloom_plugins.formats.runs.lock import lock_folder
+from tapeloom_plugins.formats.runs.versions import read_latest, version_path, versions
+from tapeloom_plugins.formats.tape_format.reading import read_index, read_tape
+from tapeloom_plugins.formats.tape_format.serializer import TapeFile
+
+_UNFINISHED = re.compile(r"\.(v[0-9]{6,}\.tape|history\.jsonl)\.[0-9a-f]{12}\.tmp")
+
+
+@contextlib.contextmanager
+def _using(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise tl.FileError(f"Cannot use the run folder {folder}: {reason}.") from error
+
+
+def best_of(snapshot: tl.Snapshot) -> dict[str, Any] | None:
+    """Return a checkpoint's note of which one was the best when it was written."""
+    match snapshot.get("run"):
+        case {"best": {"version": int(), "monitor": str(), "score": float()} as best}:
+            return dict(best)
+    return None
+
+
+class Writer:
+    """The only writer of a folder, until `close`.
+
+    Args:
+        folder: Made if it does not exist.
+        keep: How many of the newest checkpoints to keep beside the best. None keeps all.
+    """
+
+    def __init__(self, folder: Path, keep: int | None) -> None:
+        self._folder, self._keep = folder, keep
+        self._latest: int | None = None
+        self._best: dict[str, Any] | None = None
+        self._validation: Any = None
+        self._damaged: set[int] = set()
+        self._records: int | None = None
+        with _using(folder):
+            if folder.is_file():
+                raise tl.FileError(f"{folder} is a file, but a run needs a folder to save in.")
+            new = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            for path in new:
+                sync_folder(path.parent)
+            self._lock = lock_folder(folder)
+
+    def close(self) -> None:
+        """Let another writer in."""
+        self._lock.close()
+
+    def resume(self) -> tl.Snapshot | None:
+        """Return the checkpoint to carry on from, if there is one."""
+        with _using(self._folder):
+            for name in filter(_UNFINISHED.fullmatch, os.listdir(self._folder)):
+                with contextlib.suppress(OSError):  # Left by a writer that was killed.
+                    os.unlink(self._folder / name)
+            if (found := read_latest(self._folder)) is None:
+                return None
+            (latest, snapshot), present = found, versions(self._folder)
+        self._latest, self._damaged = latest, {version for version in present if version > latest}
+        self._validation = (progress_of(snapshot, self._folder)["data"] or {}).get("validation")
+        if (best := best_of(snapshot)) and best["version"] in present:
+            self._best = best
+        return snapshot
+
+    def beats_best(self, data: Any, monitor: str, score: float, sign: int) -> bool:
+        """Whether a score, which is better when `sign * score` is lower, is the best so far."""
+        best = self._comparable_best(data)
+        if best is None or best["monitor"] != monitor:
+            return math.isfinite(score)
+        return bool(sign * score < sign * best["score"])
+
+    def _comparable_best(self, data: Any) -> dict[str, Any] | None:
+        """Scores on other validation data say nothing about this."""
+        return self._best if same((data or {}).get("validation"), self._validation) else None
+
+    def holds(self, snapshot: tl.Snapshot) -> bool:
+        """Whether the newest checkpoint is this very state."""
+        if self._latest is None:
+            return False
+        try:
+            stored = read_tape(version_path(self._folder, self._latest))
+        except (OSError, tl.FileError):
+            return False
+        return same({**stored, "run": None}, {**snapshot, "run": None})
+
+    def add(self, snapshot: tl.Snapshot, best: tuple[str, float] | None = None) -> None:
+        """Write the next checkpoint, and only then prune. `best` is its figure, if it is best."""
+        data = progress_of(snapshot, self._folder)["data"]
+        with _using(self._folder):
+            version = max(versions(self._folder), default=0) + 1
+            while os.path.lexists(version_path(self._folder, version)):
+                version += 1
+        note = self._comparable_best(data)
+        if best is not None:
+            note = {"version": version, "monitor": best[0], "score": best[1]}
+        snapshot = snapshot | {"run": {"version": version, "best": note}}
+        TapeFile().save(snapshot, version_path(self._folder, version))
+        self._latest, self._best, self._validation = version, note, (data or {}).get("validation")
+        try:
+            self._prune()
+        except OSError as error:
+            message = f"Old checkpoints in {self._folder} could not be removed: {error}."
+            warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
+
+    def _prune(self) -> None:
+        if self._keep is None or len(present := versions(self._folder)) <= self._keep:
+            return
+        for version in list(filter(self._is_checkpoint, present))[: -self._keep]:
+            if self._best is None or version != self._best["version"]:
+                os.unlink(version_path(self._folder, version))
+
+    def _is_checkpoint(self, version: int) -> bool:
+        """A file that only has the name of one is neither counted nor removed."""
+        path = version_path(self._folder, version)
+        try:
+            with open(path, "rb") as file:
+                read_index(file, path)
+        except (tl.FileError, FileNotFoundError):
+            return False
+        return version not in self._damaged
+
+    def record(self, history: Sequence[dict[str, Any]]) -> None:
+        """Bring `history.jsonl` up to date. It is only a copy of what checkpoints hold."""
+        path = self._folder / "history.jsonl"
+        lines = "".join(map(_line, history[self._records or 0 :])).encode()
+        if self._records is None:  # It may have run ahead of the checkpoint, or end in half a line.
+            with atomic_write(path) as file:
+                file.write(lines)
+        elif lines:
+            with _using(self._folder), open(path, "ab") as file:
+                file.write(lines)
+        self._records = len(history)
+
+
+def _line(record: dict[str, Any]) -> str:
+    def standard(value: Any) -> Any:
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps({str(k): standard(value) for k, value in record.items()}, default=str) + "\n"

@@ -1,0 +1,195 @@
+"""Convolution layers, with PyTorch's weight layouts."""
+
+import math
+from typing import ClassVar
+
+import attrs
+
+import tapeloom as tl
+from tapeloom_plugins.layers.convolution.products import Products, buffers
+from tapeloom_plugins.layers.convolution.window import (
+    Padding,
+    Sizes,
+    Window,
+    per_axis,
+    slide,
+    slide_transposed,
+    spatial_shape,
+)
+
+
+@attrs.frozen
+class Convolution(tl.Layer):
+    """What plain and transposed convolutions share.
+
+    Attributes:
+        channels: How many the output has.
+        kernel_size: Like `stride` and `dilation`, one number or one for each spatial axis.
+        padding: One amount; an amount or a (before, after) pair for each spatial axis; or
+            `"valid"`, `"same"` or `"same_lower"`.
+        groups: Split the channels into this many groups that do not mix.
+    """
+
+    channels: tl.Positive[int]
+    kernel_size: Sizes
+    stride: Sizes = 1
+    padding: Padding = 0
+    dilation: Sizes = attrs.field(default=1, kw_only=True)
+    groups: tl.Positive[int] = attrs.field(default=1, kw_only=True)
+    bias: bool = attrs.field(default=True, kw_only=True)
+    initializer: tl.Initializer | str = attrs.field(default="fan_in_uniform", kw_only=True)
+
+    backward_reads = ("inputs",)
+    _rank: ClassVar[int | None] = None
+
+    def check(self) -> None:
+        if self.channels % self.groups:
+            raise tl.UsageError(
+                f"{type(self).__name__} cannot split {self.channels} channels into "
+                f"{self.groups} equal groups."
+            )
+
+    def _spatial_shape(self, x: tl.Spec) -> tl.Shape:
+        shape = spatial_shape(x, self._rank)
+        if x.dtype.kind != "f":
+            raise tl.UsageError(f"expects floats, but got {x.dtype}.")
+        if x.shape[1] % self.groups:
+            raise tl.UsageError(
+                f"cannot split the channels of shape {x.shape} into {self.groups} equal groups."
+            )
+        return shape
+
+    def _parameters(self, x: tl.Spec, rows: int, columns: int) -> dict[str, tl.Parameter]:
+        kernel = per_axis("kernel_size", self.kernel_size, x.ndim - 2)
+        weight = tl.Parameter((rows, columns // self.groups, *kernel), self.initializer)
+        if not self.bias:
+            return {"weight": weight}
+        start = tl.initializers.FanInUniform(math.prod(weight.shape[1:]))
+        return {"weight": weight, "bias": tl.Parameter((self.channels,), start)}
+
+    def _products(self, site: tl.Site) -> Products:
+        raise NotImplementedError
+
+    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        products, weight = self._products(site), site.node.parameters.get("weight")
+        learning = weight is None or weight.name in site.wanted
+        return products.scratch("forward") | products.scratch("backward", weight_gradient=learning)
+
+    def _add_bias(self, call: tl.Call) -> None:
+        if self.bias:
+            rows = call.output.reshape(len(call.output), self.channels, -1)
+            rows += call.parameters["bias"][:, None]
+
+    def _differentiate_bias(self, call: tl.Call) -> None:
+        if "bias" in call.parameter_gradients:
+            error = call.output_gradient
+            error.sum(axis=(0, *range(2, error.ndim)), out=call.parameter_gradients["bias"])
+
+
+@attrs.frozen
+class Conv(Convolution):
+    """Cross-correlation over every axis after the channels of (batch, in, ...).
+
+    The weight has shape (channels, in / groups, *kernel).
+    """
+
+    def window(self, x: tl.Spec) -> Window:
+        """Return where the kernel falls on the input."""
+        shape = self._spatial_shape(x)
+        return slide(shape, self.kernel_size, self.stride, self.dilation, self.padding)
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        positions = [axis.positions for axis in self.window(x)]
+        return x.with_shape(x.shape[0], self.channels, *positions)
+
+    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
+        return self._parameters(x, self.channels, x.shape[1])
+
+    def _products(self, site: tl.Site) -> Products:
+        x = site.inputs[0]
+        return Products(self.window(x), x.shape[0], x.shape[1], self.channels, self.groups)
+
+    def forward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "forward")
+        products.respond(call.xp, scratch, call.input, call.parameters["weight"], call.output)
+        self._add_bias(call)
+
+    def backward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "backward")
+        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
+        self._differentiate_bias(call)
+        if "weight" in gradients:
+            products.correlate(xp, scratch, call.input, error, gradients["weight"])
+        if call.input_gradient is not None:
+            products.spread(xp, scratch, error, call.parameters["weight"], call.input_gradient)
+
+
+@attrs.frozen
+class ConvTranspose(Convolution):
+    """The adjoint of `Conv`, which enlarges (batch, in, ...) by the stride.
+
+    The weight has shape (in, channels / groups, *kernel). `padding` is cut off the output, and
+    `output_padding` is added at its end. With `"same"`, the output is `stride` times the input.
+    """
+
+    output_padding: tl.NonNegative[int] | tuple[tl.NonNegative[int], ...] = attrs.field(
+        default=0, kw_only=True
+    )
+
+    def window(self, x: tl.Spec) -> Window:
+        """Return where the kernel falls on the output."""
+        settings = self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding
+        return slide_transposed(self._spatial_shape(x), *settings)
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        sizes = [axis.size for axis in self.window(x)]
+        return x.with_shape(x.shape[0], self.channels, *sizes)
+
+    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
+        return self._parameters(x, x.shape[1], self.channels)
+
+    def _products(self, site: tl.Site) -> Products:
+        x = site.inputs[0]
+        return Products(self.window(x), x.shape[0], self.channels, x.shape[1], self.groups)
+
+    def forward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "forward")
+        products.spread(call.xp, scratch, call.input, call.parameters["weight"], call.output)
+        self._add_bias(call)
+
+    def backward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "backward")
+        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
+        self._differentiate_bias(call)
+        if "weight" in gradients:
+            products.correlate(xp, scratch, error, call.input, gradients["weight"])
+        if call.input_gradient is not None:
+            products.respond(xp, scratch, error, call.parameters["weight"], call.input_gradient)
+
+
+@attrs.frozen
+class Conv1d(Conv):
+    """`Conv` on (batch, in, length)."""
+
+    _rank = 1
+
+
+@attrs.frozen
+class Conv2d(Conv):
+    """`Conv` on (batch, in, height, width)."""
+
+    _rank = 2
+
+
+@attrs.frozen
+class ConvTranspose1d(ConvTranspose):
+    """`ConvTranspose` on (batch, in, length)."""
+
+    _rank = 1
+
+
+@attrs.frozen
+class ConvTranspose2d(ConvTranspose):
+    """`ConvTranspose` on (batch, in, height, width)."""
+
+    _rank = 2

@@ -1,0 +1,133 @@
+"""The reductions."""
+
+import math
+from typing import Any, ClassVar
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Passes
+from tapeloom_plugins.layers.shapes.arguments import Integers, checked_axes, optional
+
+
+def _reduced(shape: tl.Shape, axes: tuple[int, ...], *, keepdims: bool) -> tl.Shape:
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+@attrs.frozen
+class Reduction(tl.Layer):
+    """Reduce `axes`, by default all. They may also be a second input.
+
+    With `keepdims`, they stay in the output with size 1.
+    """
+
+    axes: Integers = None
+    keepdims: bool = False
+
+    value_inputs = (1,)
+    backward_reads: ClassVar[tuple[str, ...]] = ()
+
+    def _axes(self, x: tl.Spec, axes: tl.Spec | None = None) -> tuple[int, ...]:
+        asked = optional("axes", self.axes, axes)
+        return checked_axes(range(x.ndim) if asked is None else asked, x.ndim)
+
+    def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
+        return x.with_shape(*_reduced(x.shape, self._axes(x, axes), keepdims=self.keepdims))
+
+    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
+        """Fill `y`, the output with its axes kept."""
+        raise NotImplementedError
+
+    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
+        """Fill the input's gradient from `error`, the gradient of `y`."""
+        raise NotImplementedError
+
+    def prepare(self, call: tl.Call) -> Passes:
+        axes = self._axes(*call.site.inputs)
+        y = call.output.reshape(_reduced(call.input.shape, axes, keepdims=True))
+        return (
+            lambda: self.reduce(call, axes, y),
+            lambda: self.spread(call, axes, y, call.output_gradient.reshape(y.shape)),
+        )
+
+
+@attrs.frozen
+class ReduceSum(Reduction):
+    """The sum over `axes`."""
+
+    def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
+        if x.dtype.kind == "b":
+            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
+        return super().output(x, axes)
+
+    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
+        call.input.sum(axis=axes, dtype=y.dtype, keepdims=True, out=y)
+
+    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
+        call.xp.copyto(call.input_gradient, error)
+
+
+@attrs.frozen
+class ReduceMean(ReduceSum):
+    """The mean over `axes`. That of integers is rounded toward zero."""
+
+    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
+        super().reduce(call, axes, y)
+        call.xp.divide(y, _count(call, axes), out=y, casting="unsafe")
+
+    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
+        call.xp.divide(error, _count(call, axes), out=call.input_gradient)
+
+
+def _count(call: tl.Call, axes: tuple[int, ...]) -> int:
+    return math.prod(call.input.shape[axis] for axis in axes)
+
+
+@attrs.frozen
+class ReduceMax(Reduction):
+    """The largest value over `axes`. Elements that tie share the gradient."""
+
+    function: ClassVar[str] = "max"
+    backward_reads = ("inputs", "outputs")
+
+    def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
+        _refuse_empty(x, self._axes(x, axes))
+        return super().output(x, axes)
+
+    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
+        getattr(call.xp, self.function)(call.input, axis=axes, keepdims=True, out=y)
+
+    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
+        gradient: Any = call.input_gradient
+        call.xp.equal(call.input, y, out=gradient)
+        gradient *= error / gradient.sum(axis=axes, keepdims=True)
+
+
+@attrs.frozen
+class ReduceMin(ReduceMax):
+    """The smallest value over `axes`. Elements that tie share the gradient."""
+
+    function = "min"
+
+
+@attrs.frozen
+class ArgMax(tl.Layer):
+    """The first position of the largest value along `axis`, as int64."""
+
+    axis: int = -1
+    keepdims: bool = False
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        axes = checked_axes([self.axis], x.ndim)
+        _refuse_empty(x, axes)
+        return tl.Spec(_reduced(x.shape, axes, keepdims=self.keepdims), "int64")
+
+    def forward(self, call: tl.Call) -> None:
+        call.output[...] = call.xp.argmax(call.input, axis=self.axis, keepdims=self.keepdims)
+
+
+def _refuse_empty(x: tl.Spec, axes: tuple[int, ...]) -> None:
+    if not all(x.shape[axis] for axis in axes):
+        raise tl.UsageError(f"has nothing to choose from on axes {axes} of shape {x.shape}.")

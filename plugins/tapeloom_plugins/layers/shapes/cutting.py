@@ -1,0 +1,101 @@
+"""Layers that take regular parts of a tensor."""
+
+import itertools
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Passes
+from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
+
+
+@attrs.frozen
+class Slice(tl.Layer):
+    """`x[start:stop:step]` on each of `axes`, by default the first ones.
+
+    As in Python, positions are clamped, and those left out are the ends.
+    The four settings may also be inputs, in this order.
+    """
+
+    starts: Integers = None
+    stops: Integers = None
+    axes: Integers = None
+    steps: Integers = None
+
+    value_inputs = (1, 2, 3, 4)
+    backward_reads = ()
+
+    def _cuts(self, x: tl.Spec, *inputs: tl.Spec | None) -> tuple[Any, ...]:
+        names = ("starts", "stops", "axes", "steps")
+        given = {
+            name: numbers
+            for name, spec in itertools.zip_longest(names, inputs)
+            if (numbers := optional(name, getattr(self, name), spec)) is not None
+        }
+        counts = {len(numbers) for numbers in given.values()}
+        if len(counts) != 1 or 0 in given.get("steps", ()):
+            raise tl.UsageError(
+                f"expects as many starts, stops, axes and non-zero steps, but got {given}."
+            )
+        cuts = [slice(None)] * x.ndim
+        for at, axis in enumerate(checked_axes(given.get("axes", range(*counts)), x.ndim)):
+            start, stop, _, step = (given[name][at] if name in given else None for name in names)
+            cuts[axis] = slice(start, stop, step)
+        return (*cuts, ...)
+
+    def output(self, x: tl.Spec, *inputs: tl.Spec | None) -> tl.Spec:
+        cuts = zip(x.shape, self._cuts(x, *inputs), strict=False)
+        return x.with_shape(*(n if cut == slice(None) else len(range(n)[cut]) for n, cut in cuts))
+
+    def prepare(self, call: tl.Call) -> Passes:
+        cuts = self._cuts(*call.site.inputs)
+        part = call.input[cuts]
+
+        def backward() -> None:
+            assert call.input_gradient is not None
+            call.input_gradient.fill(0)
+            call.input_gradient[cuts] = call.output_gradient
+
+        return lambda: call.xp.copyto(call.output, part), backward
+
+
+@attrs.frozen
+class Split(tl.Layer):
+    """Cut `axis` into `parts`, and return them all.
+
+    `parts` gives their sizes, which may also be a second input, or their number: then they are
+    equal, except that the last may be shorter.
+    """
+
+    parts: tuple[tl.NonNegative[int], ...] | tl.Positive[int] | None = None
+    axis: int = -1
+
+    value_inputs = (1,)
+    backward_reads = ()
+
+    def output(self, x: tl.Spec, parts: tl.Spec | None = None) -> tuple[tl.Spec, ...]:
+        (axis,) = checked_axes([self.axis], x.ndim)
+        sizes, length = optional("parts", self.parts, parts), x.shape[axis]
+        if isinstance(self.parts, int):
+            sizes = (-(-length // self.parts),) * (self.parts - 1)
+            sizes += (length - sum(sizes),)
+        if not sizes or min(sizes) < 0 or sum(sizes) != length:
+            raise tl.UsageError(
+                f"cannot cut axis {self.axis} of shape {x.shape} into parts {self.parts or sizes}."
+            )
+        return tuple(x.with_shape(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in sizes)
+
+    def forward(self, call: tl.Call) -> None:
+        for output, place in zip(call.outputs, self._places(call), strict=True):
+            output[...] = call.input[place]
+
+    def backward(self, call: tl.Call) -> None:
+        assert call.input_gradient is not None
+        for error, place in zip(call.output_gradients, self._places(call), strict=True):
+            call.input_gradient[place] = error
+
+    def _places(self, call: tl.Call) -> list[tuple[Any, ...]]:
+        axis = self.axis % call.input.ndim
+        edges = itertools.accumulate((part.shape[axis] for part in call.outputs), initial=0)
+        return [along(axis, slice(*pair)) for pair in itertools.pairwise(edges)]

@@ -1,7 +1,0 @@
-"""Writing ONNX: a new graph for any model, or new weights into a copy of its original file."""
-
-from tapeloom_plugins.onnx.exporting.model import export_model
-from tapeloom_plugins.onnx.exporting.weights import write_back
-from tapeloom_plugins.onnx.exporting.writing import Export
-
-__all__ = ["Export", "export_model", "write_back"]

@@ -1,0 +1,183 @@
+"""The whole job: measure, train, measure again and write."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import atomic_write, suggest
+from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits
+from tapeloom_plugins.tasks.finetune.mnn_config import read_config
+from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
+
+DEFAULT_EPOCHS = 10
+_LIMITS = ("max_epochs", "max_steps", "max_seconds")
+_FIT_OPTIONS = {
+    *_LIMITS,
+    *("batch_size", "shuffle", "validation", "validate_every"),
+    *("callbacks", "checkpoints", "save_every", "allow_changes"),
+}
+_PREPARING_OPTIONS = {
+    *("optimizer", "plan", "config", "lr", "rates"),
+    *("schedule", "metrics", "clip_norm", "accumulate", "strategy"),
+}
+
+
+@attrs.frozen
+class Finetuned:
+    """What `finetune` did.
+
+    Attributes:
+        model: The weights meant for use.
+        trainer: The run, with its history.
+        before: The loss and metrics at the start, on the validation data if there was any.
+        after: The same figures for `model`.
+    """
+
+    model: tl.Model
+    trainer: tl.Trainer = attrs.field(repr=False)
+    before: dict[str, float]
+    after: dict[str, float]
+
+    def __str__(self) -> str:
+        width = max(map(len, self.before))
+        rows = [
+            f"{name:{width}}  {value:10.5g}  {self.after[name]:10.5g}"
+            for name, value in self.before.items()
+        ]
+        return "\n".join([f"{'':{width}}  {'before':>10}  {'after':>10}", *rows])
+
+
+def finetune(
+    model: tl.Model | tl.Trainer | PathLike,
+    data: Any,
+    loss: tl.Loss | str | Mapping[str, tl.Loss | str] | None = None,
+    *,
+    out: PathLike | None = None,
+    into: PathLike | None = None,
+    **options: Any,
+) -> Finetuned:
+    """Train a copy of a model on `data`, and report its figures before and after.
+
+    Args:
+        model: A model or its path, or a prepared trainer, which is trained in place.
+        data: Whatever `Trainer.fit` takes.
+        loss: As for `prepare_finetuning`.
+        out: Where to write the result. A `.tape` holds the trainer too.
+        into: The ONNX file of which `out` is a copy with the new weights. By default `model`,
+            where both are ONNX paths.
+        **options: Those of `prepare_finetuning`, `Trainer` and `Trainer.fit`. Without a limit,
+            the run has 10 epochs.
+    """
+    known = _FIT_OPTIONS | _PREPARING_OPTIONS
+    for name in options.keys() - known:
+        raise tl.UsageError(f"finetune has no option {name!r}. {suggest(name, known)}")
+    fitting = {name: options.pop(name) for name in _FIT_OPTIONS & options.keys()}
+    if all(fitting.get(name) is None for name in _LIMITS):
+        fitting["max_epochs"] = DEFAULT_EPOCHS
+    if isinstance(model, tl.Trainer):
+        if loss is not None or options:
+            raise tl.UsageError("A trainer has its loss and settings already. Give its model.")
+        trainer = model
+    else:
+        if options.get("config") is not None and "Train" not in read_config(options["config"]):
+            raise tl.UsageError(
+                "A configuration without the key Train asks for gradients only. Add the key, "
+                "or use write_gradients(prepare_finetuning(model, config=...), data, path)."
+            )
+        trainer = prepare_finetuning(model, loss, **options)
+        if into is None and not isinstance(model, tl.Model) and is_onnx(model) and is_onnx(out):
+            into = model
+    if out is not None:
+        trainer.strategy.lead(lambda: _rehearse(trainer.model, Path(out), into))
+    elif into is not None:
+        raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
+
+    data = _routed(data, trainer)
+    fitting["validation"] = _routed(fitting.get("validation"), trainer)
+    scored = data if fitting["validation"] is None else fitting["validation"]
+    batch_size = fitting.get("batch_size", 32)
+    before = trainer.evaluate(scored, batch_size=batch_size)
+    trainer.fit(data, **fitting)
+    best = trainer.best_model()
+    if out is not None and Path(out).suffix.lower() == ".tape":
+        tl.save(trainer, out)
+    elif out is not None:
+        trainer.strategy.lead(lambda: _save(best, out, into))
+    return Finetuned(best, trainer, before, _figures_of(best, trainer, scored, batch_size))
+
+
+def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
+    """Write `loss` and each `<parameter>::grad` to an `.npz`, and return the loss.
+
+    `data` is one batch: `(inputs, targets)` or a `Batch`. Nothing is updated.
+    """
+    if Path(path).suffix != ".npz":
+        raise tl.UsageError(f"Gradients are written to an .npz file, but got {path}.")
+    if not isinstance(batch := _routed(data, trainer), tl.Batch):
+        raise tl.UsageError(f"Expected (inputs, targets) or a Batch, but got {data!r:.60}.")
+    loss, gradients = trainer.gradients(batch)
+    arrays: dict[str, Any] = {f"{name}::grad": array for name, array in gradients.items()}
+
+    def write() -> None:
+        with atomic_write(path) as file:
+            np.savez(file, loss=loss, **arrays)
+
+    trainer.strategy.lead(write)
+    return loss
+
+
+def is_onnx(path: PathLike | None) -> bool:
+    """Whether a path is named like an ONNX file."""
+    return path is not None and Path(path).suffix.lower() == ".onnx"
+
+
+def _routed(data: Any, trainer: tl.Trainer) -> Any:
+    """Return arrays as a batch whose targets, if named by output, reach the losses."""
+    if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
+        data = tl.Batch(*data)
+    if not isinstance(data, tl.Batch):
+        return data
+    graph, fields = trainer.model.graph, ("targets", "weights", "mask")
+    return attrs.evolve(data, **{k: keyed_by_logits(graph, getattr(data, k)) for k in fields})
+
+
+def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
+    if into is None:
+        tl.save(model, out)
+    else:
+        tl.save(model, out, into=into)
+
+
+def _rehearse(model: tl.Model, out: Path, into: PathLike | None) -> None:
+    """Save once now, so that a result that could not be written costs no training."""
+    if out.is_dir() or not out.parent.is_dir():
+        raise tl.FileError(f"Cannot write {out}. Name a file in a folder that exists.")
+    if into is not None and out.exists() and Path(into).exists() and out.samefile(into):
+        raise tl.UsageError(f"{out} is the original, which is never changed. Name another file.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder:
+            trial = Path(folder, out.name)
+            try:
+                _save(model, trial, into)
+            except tl.TapeloomError as error:
+                raise type(error)(str(error).replace(str(trial), str(out))) from error
+    except OSError as error:
+        raise tl.FileError(f"Cannot write {out}: {error.strerror or error}.") from error
+
+
+def _figures_of(
+    model: tl.Model, trainer: tl.Trainer, data: Any, batch_size: int
+) -> dict[str, float]:
+    """Evaluate the trainer's loss and metrics with another model's weights."""
+    live = trainer.model.parameters.flat
+    saved = live.copy()
+    try:
+        live[...] = model.parameters.flat
+        return trainer.evaluate(data, batch_size=batch_size)
+    finally:
+        live[...] = saved

@@ -1,0 +1,178 @@
+"""From rows as they were recorded to one slot for each step, with a note of every repair."""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.series import Series
+from tapeloom_plugins.tasks.forecast.settings import Settings
+
+_LISTED = 8
+
+
+@attrs.frozen(eq=False)
+class Track:
+    """A series in time order, with a slot for each step. Every array is (slots,).
+
+    Attributes:
+        name: The series' name.
+        rows: The row that each slot came from, or -1 where a time was missing.
+        times: The slots' times. Without any, the rows.
+        observed: The values, with NaN where there is none.
+        filled: Likewise, with short gaps filled.
+        covariates: With short gaps filled, and NaN or "" in the others.
+    """
+
+    name: str
+    rows: tl.Array
+    times: tl.Array
+    observed: tl.Array
+    filled: tl.Array
+    covariates: dict[str, tl.Array]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def moments(self) -> tl.Array:
+        """The times as plain numbers."""
+        return self.times.astype("float64")
+
+    def origins(self, window: int, horizon: int) -> tl.Array:
+        """Return the slots with `window` values before them and `horizon` from them on."""
+        gaps = np.concatenate([[0], np.cumsum(np.isnan(self.filled))])
+        return np.flatnonzero(gaps[window + horizon :] == gaps[: -window - horizon]) + window
+
+    def split(self, settings: Settings) -> int:
+        """Return the first slot that is kept for validation."""
+        end = self.end()
+        return max(0, end - max(settings.horizon, round(settings.validation * end)))
+
+    def end(self) -> int:
+        """Return the slot after the last observed value."""
+        return int(np.flatnonzero(~np.isnan(self.observed)).max(initial=-1)) + 1
+
+
+@attrs.define
+class Notes:
+    """Repairs to the data: the rows of each kind, gathered over all series."""
+
+    _rows: dict[tuple[str, str], list[tl.Array]] = attrs.Factory(dict)
+
+    def add(self, problem: str, rows: tl.Array, remedy: str) -> None:
+        if len(rows):
+            self._rows.setdefault((problem, remedy), []).append(rows)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{problem} {list_rows(np.concatenate(rows))}: {remedy}."
+            for (problem, remedy), rows in self._rows.items()
+        ]
+
+
+def list_rows(rows: tl.Array) -> str:
+    """Word row numbers, such as `data rows 3, 7-9`."""
+    rows = np.unique(rows)
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[:_LISTED] + 1)
+    listed = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in runs[:_LISTED])
+    more = f" and {len(runs[-1]):,} more" if len(runs) > _LISTED else ""
+    return f"data row{'s' if len(rows) > 1 else ''} {listed}{more}"
+
+
+def clean(
+    many: Sequence[Series], clock: Clock, settings: Settings
+) -> tuple[list[Track], list[str]]:
+    """Return the series as tracks, and notes. No slot depends on a later time."""
+    notes = Notes()
+    # Rows count from 0 in each of several arrays, but run through the whole of a table.
+    named = len(many) > 1 and settings.series is None
+    tracks = [
+        _track(series, clock, settings, notes, f" of series {series.name!r}" if named else "")
+        for series in many
+    ]
+    return tracks, notes.sentences()
+
+
+def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: str) -> Track:
+    clock.check(series.times)
+    if series.times is None:
+        order = slots = np.arange(len(series.values))
+        times = series.rows.astype("float64")
+    else:
+        label = (f"Column {'/'.join(settings.time)!r}" if settings.time else "The time") + of
+        order, slots = _place(series, clock, settings, notes, label)
+        every = np.arange(slots[-1] + 1)
+        latest = np.searchsorted(slots, every, "right") - 1
+        times = clock.advance(series.times[order][latest], every - slots[latest])
+
+    def spread(column: tl.Array, none: float | str) -> tl.Array:
+        slotted = np.full(len(times), none, column.dtype)
+        slotted[slots] = column[order]
+        return slotted
+
+    rows = spread(series.rows.astype("int64"), -1)
+
+    def fill(label: str, column: tl.Array, otherwise: str) -> tuple[tl.Array, tl.Array]:
+        text = column.dtype.kind == "O"
+        if not text and (huge := np.abs(column) > 1e100).any():
+            raise tl.UsageError(
+                f"{label} is infinite or huge in {list_rows(series.rows[huge])}. "
+                "Correct it, or leave it empty."
+            )
+        observed = spread(column, "" if text else np.nan)
+        empty = observed == "" if text else np.isnan(observed)
+        every = np.arange(len(empty))
+        latest = np.maximum.accumulate(np.where(empty, -settings.max_gap - 1, every))
+        near = every - latest <= settings.max_gap
+        problem, recorded = f"{label} is empty in", empty & (rows >= 0)
+        notes.add(problem, rows[recorded & near], "the last value is carried forward")
+        notes.add(problem, rows[recorded & ~near], otherwise)
+        return observed, observed[np.where(near, latest, every)]
+
+    label = f"Column {settings.target!r}" if settings.target else "The value"
+    observed, filled = fill(label + of, series.values, "no window crosses them")
+    covariates = {
+        name: fill(f"Column {name!r}{of}", column, "the training mean stands in")[1]
+        for name, column in series.covariates.items()
+    }
+    return Track(series.name, rows, times, observed, filled, covariates)
+
+
+def _place(
+    series: Series, clock: Clock, settings: Settings, notes: Notes, label: str
+) -> tuple[tl.Array, tl.Array]:
+    """Return which rows to use, in time order, and their slots."""
+    times, rows = series.times, series.rows
+    assert times is not None
+    order = np.flatnonzero(known := np.isfinite(times))
+    if not order.size:
+        raise tl.UsageError(f"{label} is empty in every row.")
+    notes.add(f"{label} is empty in", rows[~known], "left out")
+    back = np.flatnonzero(times[order][1:] < times[order][:-1]) + 1
+    notes.add(f"{label} goes back in", rows[order[back]], "the rows are sorted by time")
+    order = order[np.argsort(times[order], kind="stable")]
+
+    spans = clock.steps_between(times[order])
+    steps, later = np.rint(spans), rows[order[1:]]
+    uneven = np.abs(spans - steps) > 0.05
+    notes.add(f"{label} is off the step of {clock} in", later[uneven], "moved to the nearest step")
+    skip, short = f"{label} skips steps before", steps <= settings.max_gap + 1
+    notes.add(skip, later[(steps > 1) & short], "the last value is carried forward")
+    notes.add(skip, later[~short], f"no window crosses a gap of over {settings.max_gap} steps")
+    # Nothing reaches across a long gap, so one mistyped year need not cost a year of slots.
+    longest = settings.max_gap + settings.horizon + 1
+    slots = np.concatenate([[0], np.cumsum(np.minimum(steps, longest))]).astype("int64")
+    last = np.append(steps > 0, True)
+    notes.add(f"{label} repeats in", later[steps == 0], "the last row of each time is used")
+    if ((spans > 0) & (steps == 0)).sum() > len(steps) / 2:
+        raise tl.UsageError(f"{label} has shorter steps than the model's, which are {clock}.")
+    conflicts = later[(steps == 0) & (np.abs(np.diff(series.values[order])) > 0)]
+    if len(conflicts) > max(3, len(order) / 3):
+        raise tl.UsageError(
+            f"{label} repeats with other values in {list_rows(conflicts)}. If there are several "
+            "series, name their column with --series. If the time has more columns, use --time."
+        )
+    return order[last], slots[last]

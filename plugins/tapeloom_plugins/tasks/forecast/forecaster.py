@@ -1,0 +1,287 @@
+"""The forecaster: training, forecasting, backtesting and retraining."""
+
+import html
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Strategy, checked
+from tapeloom_plugins.tasks.forecast import rolling, training
+from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
+from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.ensemble import Ensemble, build_network
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
+from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
+from tapeloom_plugins.tasks.forecast.series import as_series
+from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
+from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table
+
+Column = str | int
+_SAVE_EVERY = 250
+
+
+class Forecaster:
+    """Forecasts the next `horizon` steps with an LSTM and a ridge regression, averaged.
+
+    Data is an array, a `Series`, or a list or dict of either. With `target` it can also be a
+    table: a CSV or xlsx file, a data frame, a dict of columns or a list of dicts.
+
+    Args:
+        horizon: How many steps to forecast.
+        window: How many steps to look back. By default 168, or less for short series.
+        season: The steps in the seasonal baseline's cycle. By default found from the data.
+        quantiles: Levels such as (0.1, 0.9), for prediction intervals.
+        units: The LSTM's size.
+        validation: The share at the end of each series that is not trained on.
+        max_gap: For how many steps a value is carried forward into a gap.
+        target: The table's column to forecast.
+        time: Its time column or columns. By default found; `()` takes each row as a step.
+        series: Its column that tells several series apart.
+        covariates: Its other columns to use. By default all that could help.
+        seed: Decides the first weights and the order of batches.
+        backend: As for `tapeloom.Model`.
+        threads: Likewise.
+
+    Attributes:
+        history: The learning curve of the latest `fit` or accepted `retrain`. `save` keeps it.
+    """
+
+    def __init__(
+        self,
+        horizon: int,
+        *,
+        window: int | None = None,
+        season: int | None = None,
+        quantiles: Sequence[float] = (),
+        units: int = 32,
+        validation: float = 0.15,
+        max_gap: int = 3,
+        target: Column | None = None,
+        time: Column | Sequence[Column] | None = None,
+        series: Column | None = None,
+        covariates: Column | Sequence[Column] | None = None,
+        seed: int = 0,
+        backend: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._settings = Settings(
+            horizon,
+            window,
+            season,
+            checked("quantiles", quantiles, tuple[float, ...]),
+            units,
+            validation,
+            max_gap,
+            None if target is None else str(target),
+            _names(time),
+            None if series is None else str(series),
+            _names(covariates),
+        )
+        self._placement = {"seed": seed, "backend": backend, "threads": threads}
+        self._trained: Ensemble | None = None
+        self._training = threading.Lock()
+        self.history = tl.History()
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], *, max_gap: int | None = None, **options: Any
+    ) -> "Forecaster":
+        """Return the forecaster in a file or run folder. `options` are those of `tl.load`."""
+        trained = Ensemble.from_model(tl.load(path, **options), path)
+        if max_gap is not None:
+            trained = attrs.evolve(
+                trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
+            )
+        placement: dict[str, Any] = {key: options.get(key) for key in ("backend", "threads")}
+        forecaster = cls(trained.settings.horizon, seed=trained.network.seed, **placement)
+        forecaster._settings, forecaster._trained = trained.settings, trained
+        forecaster.history = tl.History(
+            trained.network.metadata.get("report", {}).get("history", ())
+        )
+        return forecaster
+
+    def save(self, path: str | os.PathLike[str], *, backup: bool = False) -> None:
+        """Save everything that a forecast needs in one `.tape` file, atomically."""
+        check_destination(path)
+        tl.save(self.model, path, backup=backup)
+
+    @property
+    def model(self) -> tl.Model:
+        """The network. Its metadata holds the ridge, the scalers and the column names."""
+        return self._ensemble.network
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        """The validation errors. A checkpoint from the middle of a run has none."""
+        return self._ensemble.evaluation
+
+    @property
+    def _ensemble(self) -> Ensemble:
+        if self._trained is None:
+            raise tl.UsageError("This forecaster is not trained. Call fit, or Forecaster.load.")
+        return self._trained
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        reading: ReadingOptions | None = None,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        max_seconds: float | None = None,
+        checkpoints: str | os.PathLike[str] | None = None,
+        save_every: int | None = None,
+        allow_changes: bool = False,
+        callbacks: Sequence[tl.Callback] = (),
+        strategy: Strategy | str | None = None,
+    ) -> Evaluation:
+        """Train from the start, or resume `checkpoints`, and return the validation errors.
+
+        Training ends when validation stops improving, or by default after 2,000 steps. `reading`
+        says how to read a file. The other arguments are those of `Trainer` and `Trainer.fit`.
+        """
+        settings, notes = self._settings, []
+        if _is_table(data, settings):
+            table = read_table(data, reading, named=[str(settings.target)])
+            settings = assign_columns(table, settings)
+            many, notes = read_series(table, settings), table.notes
+            settings = attrs.evolve(settings, habits=table.habits())
+        elif settings.time or settings.series or settings.covariates:
+            raise tl.UsageError(
+                "time, series and covariates name the columns of a table, which needs a target "
+                "too. With arrays, train on Series(values, times, covariates)."
+            )
+        else:
+            many = as_series(data)
+        clock = Clock.infer([series.times for series in many])
+        tracks, repairs = clean(many, clock, settings)
+        recipe = Recipe.learn(tracks, clock, settings)
+        split = training.Split.of(tracks, recipe, settings, notes + repairs)
+        example = split.windows.network_inputs(split.training[:1])
+        with self._training:
+            trained, self.history = training.train(
+                build_network(example, settings, **self._placement),
+                settings,
+                split,
+                training.FRESH,
+                callbacks=callbacks,
+                strategy=strategy,
+                max_steps=max_steps,
+                max_epochs=max_epochs,
+                max_seconds=max_seconds,
+                checkpoints=checkpoints,
+                save_every=_SAVE_EVERY if checkpoints and save_every is None else save_every,
+                allow_changes=allow_changes,
+            )
+            self._trained = trained
+        assert trained.evaluation is not None
+        return trained.evaluation
+
+    def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> Forecast:
+        """Forecast the steps after each series' last value. Safe from any thread."""
+        ensemble = self._ensemble
+        return rolling.predict(ensemble, *_tracks(data, ensemble, reading))
+
+    def backtest(self, data: Any, start: int, *, reading: ReadingOptions | None = None) -> Backtest:
+        """Forecast from row `start` and each later one, seeing only the rows before it."""
+        ensemble, start = self._ensemble, checked("start", start, tl.NonNegative[int])
+        tracks, notes = _tracks(data, ensemble, reading)
+        return rolling.backtest(ensemble, tracks, start, notes)
+
+    def retrain(
+        self,
+        data: Any,
+        *,
+        reading: ReadingOptions | None = None,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        max_seconds: float | None = None,
+        cancel: threading.Event | None = None,
+        callbacks: Sequence[tl.Callback] = (),
+    ) -> Retraining:
+        """Train a copy further on old and appended rows, and take it unless validation is worse.
+
+        Other threads forecast with the old model until then. After `max_seconds` the copy is
+        judged as it stands; once `cancel` is set, it is dropped.
+        """
+        started, cancel = monotonic(), cancel or threading.Event()
+        checked("max_seconds", max_seconds, tl.NonNegative[float] | None)
+        with self._training:
+            old = self._ensemble
+            tracks, notes = _tracks(data, old, reading)
+            before = training.Split.of(tracks, old.recipe, old.settings, notes)
+            errors = old.errors(before.windows, before.measured)
+            recipe = old.recipe.extended(tracks, old.settings)
+            new, history = training.train(
+                old.network.clone(),
+                old.settings,
+                training.Split.of(tracks, recipe, old.settings, notes),
+                training.CONTINUED,
+                callbacks=[tl.callbacks.Cancellation(cancel), *callbacks],
+                max_steps=max_steps,
+                max_epochs=max_epochs,
+                max_seconds=max_seconds and max(0, started + max_seconds - monotonic()),
+            )
+            if cancel.is_set():
+                return Retraining(False, errors, None)
+            assert new.evaluation is not None
+            if replaced := new.evaluation.mae["model"] <= errors.mae["model"]:
+                # One assignment, so that no forecast mixes parts of two models.
+                self._trained, self.history = new, history
+            return Retraining(replaced, errors, new.evaluation)
+
+    def __repr__(self) -> str:
+        state = "untrained" if self._trained is None else f"window {self._trained.recipe.window}"
+        return f"<Forecaster of {self._settings.horizon} steps, {state}>"
+
+    def _repr_html_(self) -> str:
+        heading, trained = f"<p>{html.escape(repr(self))}</p>", self._trained
+        parts = [] if trained is None else [trained.evaluation, trained.network]
+        return heading + "".join(part._repr_html_() for part in parts if part is not None)
+
+
+def check_destination(path: str | os.PathLike[str]) -> None:
+    """Refuse a folder, or a format that might hold the network without its scalers and ridge."""
+    if Path(path).suffix.lower() != ".tape" or Path(path).is_dir():
+        raise tl.UsageError(
+            f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."
+        )
+
+
+def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
+    if columns is None:
+        return None
+    return (str(columns),) if isinstance(columns, Column) else tuple(map(str, columns))
+
+
+def _is_table(data: Any, settings: Settings) -> bool:
+    if not isinstance(data, str | os.PathLike) and not hasattr(data, "columns"):
+        columns = isinstance(data, Mapping) and all(map(np.ndim, data.values()))
+        rows = isinstance(data, list) and any(isinstance(row, Mapping) for row in data[:1])
+        return (columns or rows) and settings.target is not None
+    if settings.target is None:
+        raise tl.UsageError(
+            "This forecaster is for arrays. For a table, train with Forecaster(target=COLUMN)."
+        )
+    return True
+
+
+def _tracks(
+    data: Any, ensemble: Ensemble, reading: ReadingOptions | None
+) -> tuple[list[Track], list[str]]:
+    settings, notes = ensemble.settings, []
+    if _is_table(data, settings):
+        table = read_table(data, reading, settings.habits)
+        many, notes = read_series(table, settings), table.notes
+    else:
+        many = as_series(data)
+    tracks, repairs = clean(many, ensemble.recipe.clock, settings)
+    return tracks, notes + repairs

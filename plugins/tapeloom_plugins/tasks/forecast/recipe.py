@@ -1,0 +1,183 @@
+"""What is learned from the training rows before any model: the window, scalers and categories."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.cleaning import Track
+from tapeloom_plugins.tasks.forecast.clock import Clock, calendar
+from tapeloom_plugins.tasks.forecast.settings import Settings
+
+_WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
+_SHORT_WINDOW = 16
+_CATEGORIES = 24
+_OUTLIER = 6.0  # Deviations. Further out, a covariate would swamp the other inputs.
+
+
+@attrs.frozen(eq=False)
+class Recipe:
+    """How tracks become numbers of about unit size.
+
+    Attributes:
+        clock: The step.
+        window: How many steps a forecast looks back.
+        season: The steps in a cycle, or 1 if there is none.
+        cycles: The calendar cycles that are features.
+        scalers: The mean and deviation of each series.
+        numbers: The mean and deviation of each numeric covariate.
+        categories: The commonest texts of each other covariate, with their shares.
+        anchor: How many of the latest values make the level, which a forecast departs from.
+        levels: The lowest and highest scaled value.
+        latest: The time, as a number, and the value at which each series ended. Nothing is
+            computed from it: it tells whether a backtest is on rows that training saw.
+    """
+
+    clock: Clock
+    window: int
+    season: int
+    cycles: list[str]
+    scalers: dict[str, list[float]]
+    numbers: dict[str, list[float]]
+    categories: dict[str, dict[str, float]]
+    anchor: int = 1
+    levels: list[float] = attrs.Factory(lambda: [0.0, 0.0])
+    latest: dict[str, list[float]] = attrs.Factory(dict)
+
+    @classmethod
+    def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
+        """Look only at the slots before each track's split."""
+        parts = [(track, track.split(settings)) for track in tracks]
+        longest, length = max(parts, key=lambda part: part[1])
+        season = settings.season or clock.season() or _find_season(longest.filled[:length])
+        window = settings.window or _choose_window(parts, settings.horizon, season)
+        numbers, categories = {}, {}
+        for name in tracks[0].covariates:
+            column = np.concatenate([_covariate(track, name)[:end] for track, end in parts])
+            if column.dtype.kind == "O":
+                counts = collections.Counter(t for t in column if isinstance(t, str) and t)
+                common = counts.most_common(_CATEGORIES)
+                categories[name] = {text: count / counts.total() for text, count in common}
+            else:
+                numbers[name] = scaler(column)
+        recipe = cls(clock, window, season, clock.cycles(length), {}, numbers, categories)
+        recipe = recipe.extended(tracks, settings)
+        return attrs.evolve(recipe, anchor=recipe._choose_anchor(parts, settings.horizon))
+
+    def extended(self, tracks: Sequence[Track], settings: Settings) -> "Recipe":
+        """Take in new series and levels. Known scalers stay, since trained weights rely on them."""
+        scalers, levels, latest = dict(self.scalers), list(self.levels), dict(self.latest)
+        for track in tracks:
+            values = track.observed[: track.split(settings)]
+            if (values := values[~np.isnan(values)]).size:
+                mean, deviation = scalers.setdefault(track.name, scaler(values))
+                levels += [float(end - mean) / deviation for end in (values.min(), values.max())]
+                last = track.end() - 1
+                latest[track.name] = [track.moments[last].item(), track.observed[last].item()]
+        return attrs.evolve(self, scalers=scalers, levels=[min(levels), max(levels)], latest=latest)
+
+    def has_seen(self, track: Track) -> tl.Array:
+        """Return which of a track's slots were trained or validated on."""
+        moment, value = self.latest.get(track.name, (-np.inf, np.nan))
+        moments = track.moments
+        # Row numbers start again in every file, so there the value must agree too.
+        same = self.clock.unit != "row" or value in track.observed[moments == moment]
+        seen: tl.Array = (moments <= moment) & same
+        return seen
+
+    def _choose_anchor(self, parts: Sequence[tuple[Track, int]], horizon: int) -> int:
+        """Pick the span whose mean is the best flat forecast: 1 for a walk, long for noise."""
+        spans = sorted({min(span, self.window) for span in (1, 4, 16, 64, self.season)})
+        errors = np.zeros(len(spans))
+        for track, end in parts:
+            origins = track.origins(self.window, horizon)
+            if (origins := origins[origins + horizon <= end]).size:
+                values = track.filled[:end] / self.scalers[track.name][1]
+                sums = np.concatenate([[0], np.nancumsum(values)])
+                ahead = values[origins + origins % horizon]
+                for place, span in enumerate(spans):
+                    level = (sums[origins] - sums[origins - span]) / span
+                    errors[place] += np.abs(ahead - level).sum()
+        return spans[errors.argmin()]
+
+    def encode(self, track: Track) -> tl.Array:
+        """Return the covariates, (slots, features), with 0 for the mean and for unknown texts."""
+        columns = []
+        for name, (mean, deviation) in self.numbers.items():
+            if (column := _covariate(track, name)).dtype.kind == "O":
+                raise tl.UsageError(f"Covariate {name!r} had numbers in training, but has text.")
+            columns.append(np.nan_to_num((column - mean) / deviation).clip(-_OUTLIER, _OUTLIER))
+        for name, shares in self.categories.items():
+            column = _covariate(track, name)
+            if column.dtype.kind != "O" and not np.isnan(column).all():
+                raise tl.UsageError(f"Covariate {name!r} had text in training, but has numbers.")
+            matches = {text: column.astype(object) == text for text in shares}
+            known = np.any(list(matches.values()), axis=0)
+            columns += [(matches[text] - share) * known for text, share in shares.items()]
+        return np.array(columns, "float32").reshape(len(columns), len(track)).T
+
+    def calendar(self, track: Track) -> tl.Array:
+        """Return the calendar features, (slots, features)."""
+        nothing = np.empty((len(track), 0), "float32")
+        return np.hstack([nothing, *(calendar(track.times, cycle) for cycle in self.cycles)])
+
+    @classmethod
+    def from_plain(cls, saved: dict[str, Any]) -> "Recipe":
+        """Undo `attrs.asdict`."""
+        fields: dict[str, Any] = saved | {"clock": Clock(**saved["clock"])}
+        return cls(**fields)
+
+
+def scaler(values: tl.Array) -> list[float]:
+    """Return the mean and deviation of the values that are there. A constant gets deviation 1."""
+    values = values[~np.isnan(values)]
+    if not values.size:
+        return [0.0, 1.0]
+    return [float(values.mean()), float(values.std()) if np.ptp(values) else 1.0]
+
+
+def _covariate(track: Track, name: str) -> tl.Array:
+    if name not in track.covariates:
+        raise tl.UsageError(
+            f"The model needs the covariate {name!r}, but the data has {list(track.covariates)}."
+        )
+    return track.covariates[name]
+
+
+def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int) -> int:
+    """Take a long window, and shorten it while it would cost over a third of the pairs."""
+
+    def pairs(window: int) -> tl.Array:
+        ahead = [track.origins(window, horizon) - end for track, end in parts]
+        counts = np.array([[(a <= -horizon).sum(), (a >= 0).sum()] for a in ahead])
+        return np.append(counts.sum(axis=0), counts.any(axis=1).sum())
+
+    window, most = max(_WINDOW, 2 * season, 2 * horizon), pairs(1)
+    if not most[:2].all():
+        return 1  # No window will do, and the error should ask for the fewest rows.
+    # Most series should keep a pair too, but a stub must not cost the others their window.
+    most[2] = pairs(_SHORT_WINDOW)[2]
+    while window > 1 and (pairs(window) < most * (2 / 3, 2 / 3, 0.9)).any():
+        window = window * 3 // 4
+    return window
+
+
+def _find_season(values: tl.Array) -> int:
+    """Return the lag of the autocorrelation's highest clear peak, or 1."""
+    values = values[~np.isnan(values)]
+    if len(values) < 12 or not np.ptp(values):
+        return 1
+    steps = np.arange(len(values))
+    values = values - np.polyval(np.polyfit(steps, values, 1), steps)
+    power = np.abs(np.fft.rfft(values, 2 * len(values))) ** 2
+    products = np.fft.irfft(power)[: min(len(values) // 3, 400)]
+    peaks = np.flatnonzero((products[1:-1] > products[:-2]) & (products[1:-1] >= products[2:])) + 1
+    rises = products - np.minimum.accumulate(products)
+    peaks = peaks[np.minimum(products, rises)[peaks] > 0.3 * products[0]]
+    if not peaks.size:
+        return 1
+    # Multiples of the season peak as high as it does, give or take noise.
+    return int(peaks[products[peaks] >= 0.9 * products[peaks].max()][0])

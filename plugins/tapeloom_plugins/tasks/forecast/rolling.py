@@ -1,0 +1,149 @@
+"""Forecasting from the end of the data, and from each origin within it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.cleaning import Track, list_rows
+from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
+from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
+from tapeloom_plugins.tasks.forecast.windows import Windows
+
+
+def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Forecast:
+    """Forecast the steps after each track's last observed value."""
+    recipe, horizon = ensemble.recipe, ensemble.settings.horizon
+    problems = {track.name: text for track in tracks if (text := _too_short(track, recipe.window))}
+    if len(problems) == len(tracks):
+        raise tl.UsageError(problems[tracks[0].name])
+    if problems:  # One new or broken series should not cost the others their forecasts.
+        first, *others = problems
+        more = f" Nor for series {others!r:.200}." if others else ""
+        notes = [*notes, f"No forecast for series {first!r}.{more} {problems[first]}"]
+        tracks = [track for track in tracks if track.name not in problems]
+    ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
+    times = []
+    for track, end in zip(tracks, ends, strict=True):
+        if end < len(track):
+            row = track.rows[end - 1]
+            notes = [*notes, f"The last value of {_label(track)} is in data row {row}."]
+        times.append(recipe.clock.advance(track.times[end - 1 : end], steps))
+    windows = Windows(tracks, recipe, horizon, ends)
+    forecasts = ensemble.forecast(windows, windows.starts + ends)
+    bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
+    return Forecast(
+        np.repeat(_names(tracks), horizon),
+        np.tile(steps, len(tracks)),
+        None if recipe.clock.unit == "row" else np.concatenate(times),
+        forecasts["model"].ravel(),
+        {level: bound.ravel() for level, bound in bounds},
+        notes + _unfamiliar(ensemble, tracks),
+    )
+
+
+def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: list[str]) -> Backtest:
+    """Forecast from each row at or after the time of row `start`, using earlier rows only."""
+    recipe, horizon = ensemble.recipe, ensemble.settings.horizon
+    chosen, skipped, seen = [], [], []
+    for track, first in zip(tracks, _first_slots(tracks, start), strict=True):
+        slots = np.arange(first, len(track) - horizon + 1)
+        slots = slots[track.rows[slots] >= 0]
+        usable = np.isin(slots, track.origins(recipe.window, 0))
+        chosen.append(slots[usable])
+        skipped.append(track.rows[slots[~usable]])
+        seen.append(track.rows[slots[usable & recipe.has_seen(track)[slots]]])
+    if not any(map(len, chosen)):
+        raise tl.UsageError(
+            f"No row from {start} on has {recipe.window} unbroken steps before it and {horizon} "
+            f"from it on. The last row is {max(track.rows.max() for track in tracks)}. "
+            "Choose another start, or give more rows."
+        )
+    if (rows := np.concatenate(skipped)).size:
+        reason = f"fewer than {recipe.window} unbroken steps come before"
+        notes = [*notes, f"No forecast starts at {list_rows(rows)}: {reason}."]
+    if (rows := np.concatenate(seen)).size:
+        notes = [
+            *notes,
+            f"The model was trained or validated on the times of {list_rows(rows)}, so these "
+            "errors are too hopeful. Train on earlier rows, or start later.",
+        ]
+    windows = Windows(tracks, recipe, horizon, [own[0] if own.size else 0 for own in chosen])
+    origins = windows.join(chosen)
+    slots = windows.ahead(origins)
+    actual = windows.observed[slots]
+    if not (known := ~np.isnan(actual)).any():
+        raise tl.UsageError(f"There are no values from row {start} on to compare forecasts with.")
+    if not known.all():
+        notes = [*notes, f"{(~known).sum():,} forecast steps have no actual value: left out."]
+    forecasts, (which, step) = ensemble.forecast(windows, origins), np.nonzero(known)
+    bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
+    times = np.concatenate([track.times for track in tracks])
+    return Backtest(
+        _names(tracks)[windows.owners(origins)][which],
+        step + 1,
+        None if recipe.clock.unit == "row" else times[slots[known]],
+        forecasts["model"][known],
+        {level: bound[known] for level, bound in bounds},
+        notes + _unfamiliar(ensemble, tracks),
+        np.concatenate([track.rows for track in tracks])[origins][which],
+        actual[known],
+        Errors.measure(forecasts, actual),
+    )
+
+
+def _label(track: Track) -> str:
+    return f"series {track.name!r}" if track.name else "the series"
+
+
+def _too_short(track: Track, window: int) -> str | None:
+    """Say why no window ends at the track's last value, if none does."""
+    end = track.end()
+    unbroken = end - 1 - np.flatnonzero(np.isnan(track.filled[:end])).max(initial=-1)
+    if unbroken >= window:
+        return None
+    problem = f"A forecast needs the latest {window} steps, but {_label(track)} has {unbroken}"
+    if unbroken == end:
+        return f"{problem}. Give more rows, or train with a shorter window."
+    return (
+        f"{problem} since the gap before data row {track.rows[end - unbroken]}. "
+        "Fill the gap, or raise max_gap (--max-gap)."
+    )
+
+
+def _first_slots(tracks: Sequence[Track], start: int) -> list[int]:
+    """Start each track at its own row `start`, or else at that row's time in another."""
+    # The row itself may have been left out, as a repeat. Then the next one stands for it.
+    rows = np.concatenate([track.rows for track in tracks])
+    row = rows[rows >= start].min(initial=max(start, rows.max()))
+    own = [track.times[track.rows == row] for track in tracks]
+    if not (shared := np.concatenate(own)).size:
+        return [len(track) for track in tracks]
+    return [
+        int(np.searchsorted(track.times, (time if time.size else shared)[0]))
+        for track, time in zip(tracks, own, strict=True)
+    ]
+
+
+def _names(tracks: Sequence[Track]) -> tl.Array:
+    return np.array([track.name for track in tracks], object)
+
+
+def _unfamiliar(ensemble: Ensemble, tracks: Sequence[Track]) -> list[str]:
+    """Note the series and texts that training did not see."""
+    recipe, notes = ensemble.recipe, []
+    if new := [track.name for track in tracks if track.name not in recipe.scalers]:
+        notes.append(f"Not seen in training, so scaled by their own past: series {new!r:.200}.")
+    for name, shares in recipe.categories.items():
+        rows = [
+            row
+            for track in tracks
+            for row, text in zip(track.rows.tolist(), track.covariates[name], strict=True)
+            if row >= 0 and isinstance(text, str) and text and text not in shares
+        ]
+        if rows:
+            notes.append(
+                f"Column {name!r} has a rare or new text in {list_rows(np.array(rows))}: "
+                "the training mean stands in."
+            )
+    return notes

@@ -1,0 +1,128 @@
+"""From a table to series: which column is what."""
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.series import Series
+from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.time_columns import find_time, read_time
+from tapeloom_plugins.tasks.table_files import Table
+
+_MOST_TEXTS = 100
+
+
+def assign_columns(table: Table, settings: Settings) -> Settings:
+    """Return settings that name every column in use, choosing those that the user left open."""
+    assert settings.target is not None
+    target = table.find(settings.target)
+    _check_target(table, target)
+    series = None if settings.series is None else table.find(settings.series)
+    if settings.time is None:
+        time = find_time(table, [target, series], repeats=series is not None)
+    else:
+        time = _find_all(table, settings.time)
+    taken = [target, *time, *filter(None, [series])]
+    if settings.covariates is None:
+        covariates = tuple(n for n in table.names if n not in taken and _is_covariate(table, n))
+    else:
+        covariates = _find_all(table, settings.covariates)
+    for name in (used := [*taken, *covariates]):
+        if used.count(name) > 1:
+            raise tl.UsageError(
+                f"Column {name!r} is named twice among the target, time, series and covariates."
+            )
+    return attrs.evolve(
+        settings,
+        target=target,
+        time=time,
+        series=series,
+        covariates=covariates,
+        categorical=tuple(name for name in covariates if table.kind(name) == "text"),
+    )
+
+
+def read_series(table: Table, settings: Settings) -> list[Series]:
+    """Return the table's series, in the order of their first rows."""
+    if settings.target is None or settings.time is None or settings.covariates is None:
+        raise tl.UsageError("This model was trained on arrays, so it knows no columns to read.")
+    whole = Series(
+        table.numbers(_require(table, settings.target)),
+        read_time(table, [_require(table, name) for name in settings.time]),
+        {
+            name: (table.texts if name in settings.categorical else table.numbers)(
+                _require(table, name)
+            )
+            for name in settings.covariates
+        },
+    )
+    if settings.series is None:
+        return [whole]
+    column = _require(table, settings.series)
+    members: dict[str, list[int]] = {}
+    for index, name in enumerate(table.texts(column)):
+        if name is None:
+            raise tl.UsageError(f"{table.where(index, column)} is empty, but must name a series.")
+        members.setdefault(name, []).append(index)
+    return [
+        Series(
+            whole.values[rows],
+            None if whole.times is None else whole.times[rows],
+            {key: values[rows] for key, values in whole.covariates.items()},
+            name=name,
+            rows=rows,
+        )
+        for name, rows in members.items()
+    ]
+
+
+def _check_target(table: Table, name: str) -> None:
+    """Refuse a column of dates or labels as a whole, where the reader would blame one cell."""
+    try:
+        table.numbers(name)
+    except tl.UsageError as error:
+        advice = {
+            "date": "dates, but a forecast needs numbers. Name another with --target.",
+            "text": "words, but a forecast needs numbers. Name another with --target, or pass "
+            "the words that mean no value to --missing.",
+        }.get(table.kind(name))
+        if advice is None:
+            raise
+        raise tl.UsageError(f"{table.origin}, column {name!r} holds {advice}") from error
+
+
+def _require(table: Table, name: str) -> str:
+    """Find a column of the training table. A position counts only where there is no header."""
+    if (found := table.get(name)) is None:
+        raise tl.UsageError(
+            f"The model needs the column {name!r}, but {table.origin} has {table.names!r:.300}."
+        )
+    return found
+
+
+def _find_all(table: Table, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Accept lists such as `year,month,day`, unless a column has that very name."""
+    keys = [key for name in names for key in ([name] if table.get(name) else name.split(","))]
+    return tuple(map(table.find, keys))
+
+
+def _is_covariate(table: Table, name: str) -> bool:
+    reason = {"empty": "it is empty", "date": "it holds dates"}.get(kind := table.kind(name))
+    if kind == "text":
+        if len(set(table.texts(name))) > min(_MOST_TEXTS, len(table) / 2):
+            reason = "too few of its texts repeat"
+    elif kind == "number":
+        try:
+            values = table.numbers(name)
+        except tl.UsageError as error:
+            reason = str(error).rstrip(".")
+        else:
+            # Sorted, so that a row number is known for one in a shuffled file too.
+            steps = np.diff(np.sort(values))
+            if not steps.any():
+                reason = "it never changes"
+            elif (steps == 1).mean() > 0.9:
+                reason = "it numbers the rows"
+    if reason:
+        table.note(f"Column {name!r} is not used: {reason}.")
+    return not reason

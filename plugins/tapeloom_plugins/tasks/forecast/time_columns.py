@@ -1,0 +1,109 @@
+"""Finding and reading the time of a table, which may be spread over several columns."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.table_files import Table
+
+_PARTS = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
+_COUNTERS = ("time", "timestamp", "date", "datetime", "year", "month")
+_TIME_OF_DAY = re.compile(r"([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d(?:\.\d+)?))?")
+
+
+def find_time(table: Table, taken: Sequence[str | None], *, repeats: bool) -> tuple[str, ...]:
+    """Return the columns that hold the time, or none. With `repeats`, series share times."""
+
+    def named(name: str) -> str | None:
+        return column if (column := table.get(name)) not in taken else None
+
+    for name in table.names:
+        if name not in taken and table.kind(name) == "date":
+            dates, hour = table.dates(name), named("time") or named("hour")
+            whole_days = not (dates > dates.astype("datetime64[D]")).any()
+            return (name, hour) if whole_days and hour and hour != name else (name,)
+    parts = []
+    for part in _PARTS:
+        if (column := named(part)) is None or table.kind(column) != "number":
+            break
+        parts.append(column)
+    if len(parts) > 1:
+        return tuple(parts)
+    for column in filter(None, map(named, _COUNTERS)):
+        if table.kind(column) == "number":
+            # A year beside a quarter, or a month with no year, repeats without being the time.
+            _, counts = np.unique(table.numbers(column), return_counts=True)
+            if repeats or (counts > 1).mean() < 0.1:
+                return (column,)
+    return ()
+
+
+def read_time(table: Table, names: Sequence[str]) -> tl.Array | None:
+    """Read one column, a date and a time of day, or year, month, day, hour, minute, second."""
+    if not names:
+        return None
+    first = names[0]
+    if len(names) == 1:
+        return _from_numbers(table, first) if table.kind(first) == "number" else table.dates(first)
+    if len(names) == 2 and table.kind(first) != "number":
+        return _plus(table.dates(first), _seconds_into_day(table, names[1]))
+    if len(names) > len(_PARTS):
+        raise tl.UsageError(f"The time has at most the parts {list(_PARTS)}, but got {names}.")
+    year, month, *rest = (_part(table, *pair) for pair in zip(names, _PARTS, strict=False))
+    day, hour, minute, second = rest + [np.array(start) for start in (1, 0, 0, 0)[len(rest) :]]
+    months = _months(year, month)
+    days = _plus(months, (day - np.ones(len(table))) * 86400)
+    for index in np.flatnonzero(days.astype("datetime64[M]") > months).tolist():
+        raise tl.UsageError(f"{table.where(index, names[2])}: {months[index]} has no such day.")
+    return _plus(days, np.asarray(hour * 3600 + minute * 60 + second))
+
+
+def _from_numbers(table: Table, name: str) -> tl.Array:
+    """Keep counters as numbers, but read 202401, 20240131 and Unix time as dates."""
+    values = table.numbers(name)
+    known = values[~np.isnan(values)]
+    if ((known > 100_000) & (known < 300_000) & np.isin(known % 100, range(1, 13))).all():
+        return _months(values // 100, values % 100).astype("datetime64[us]")
+    if (known >= 10_000_000).all() or "date" in name.lower():
+        with contextlib.suppress(tl.UsageError):
+            return table.dates(name)
+    return values
+
+
+def _part(table: Table, name: str, part: str) -> tl.Array:
+    values, lowest = table.numbers(name), int(part in ("month", "day"))
+    wrong = (values < lowest) | (values > _PARTS[part]) | (values % 1 > 0)
+    for index in np.flatnonzero(wrong).tolist():
+        raise tl.UsageError(
+            f"{table.where(index, name)}: expected the {part}, from {lowest} to {_PARTS[part]}, "
+            f"but got {values[index]:g}. Name the time's columns from the year down with --time."
+        )
+    return values
+
+
+def _seconds_into_day(table: Table, name: str) -> tl.Array:
+    if table.kind(name) == "number":
+        return _part(table, name, "hour") * 3600
+    seconds = np.full(len(table), np.nan)
+    for index, text in enumerate(table.texts(name)):
+        if text is not None:
+            if (found := _TIME_OF_DAY.fullmatch(text)) is None:
+                raise tl.UsageError(
+                    f"{table.where(index, name)}: expected a time of day such as 17:30, but got "
+                    f"{text!r:.40}. Correct it, or name the date's column alone with --time."
+                )
+            seconds[index] = int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3] or 0)
+    return seconds
+
+
+def _months(year: tl.Array, month: tl.Array) -> tl.Array:
+    months: tl.Array = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    return months
+
+
+def _plus(times: tl.Array, seconds: tl.Array) -> tl.Array:
+    later: tl.Array = times + np.rint(seconds * 1e6).astype("timedelta64[us]")
+    return later

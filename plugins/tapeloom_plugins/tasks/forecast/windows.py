@@ -1,0 +1,168 @@
+"""Windows as views of the series. Only a batch of them is ever gathered."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.cleaning import Track
+from tapeloom_plugins.tasks.forecast.recipe import Recipe, scaler
+
+_RECURRENT_STEPS = 28
+_CHUNK = 512
+_FURTHEST = 1e6  # Deviations. A wilder value could overflow the network's float32.
+
+
+class Windows:
+    """Scaled tracks, end to end. An origin is the slot of a forecast's first step.
+
+    Attributes:
+        starts: Each track's first slot.
+        values: The filled and scaled values, (slots,).
+        observed: The values as they were given, (slots,).
+        past: A view whose row `origin - window` is the window before that origin.
+    """
+
+    def __init__(
+        self, tracks: Sequence[Track], recipe: Recipe, horizon: int, known: Sequence[int]
+    ) -> None:
+        """A series that the recipe lacks is scaled by its first `known` slots."""
+        self.tracks, self.recipe, self.horizon = tracks, recipe, horizon
+        self.starts = np.cumsum([0, *map(len, tracks)])[:-1]
+        self._scalers = np.array(
+            [
+                recipe.scalers.get(track.name) or scaler(track.observed[:end])
+                for track, end in zip(tracks, known, strict=True)
+            ]
+        )
+        self.observed = np.concatenate([track.observed for track in tracks])
+        self.values = np.concatenate(
+            [
+                (t.filled - mean) / size
+                for t, (mean, size) in zip(tracks, self._scalers, strict=True)
+            ]
+        )
+        self.past = sliding_window_view(self.values, recipe.window)
+        self._covariates = np.concatenate([recipe.encode(track) for track in tracks])
+        self._calendar = np.concatenate([recipe.calendar(track) for track in tracks])
+
+    def join(self, origins: Sequence[tl.Array]) -> tl.Array:
+        """Turn each track's own slots into slots of the whole."""
+        return np.concatenate(
+            [own + start for own, start in zip(origins, self.starts, strict=True)]
+        )
+
+    def owners(self, origins: tl.Array) -> tl.Array:
+        """Return the track of each origin, which may lie just past its end."""
+        return np.searchsorted(self.starts, origins - 1, "right") - 1
+
+    def _level(self, origins: tl.Array) -> tl.Array:
+        window, anchor = self.recipe.window, self.recipe.anchor
+        level: tl.Array = self.past[origins - window, -anchor:].mean(axis=1, keepdims=True)
+        return level
+
+    def _gather(self, origins: tl.Array) -> tuple[tl.Array, tl.Array]:
+        """Return the windows less their levels, and the levels beside the calendar."""
+        level = self._level(origins)
+        # Beyond the levels it has seen, a model does better to act as at the nearest of them.
+        lowest, highest = self.recipe.levels
+        context = np.hstack([level.clip(lowest, highest), self._calendar[origins - 1]])
+        return self.past[origins - self.recipe.window] - level, context
+
+    def network_inputs(self, origins: tl.Array) -> dict[str, tl.Array]:
+        """Fold a long window: a recurrent step reads several values and one covariate row."""
+        past, context = self._gather(origins)
+        past = past.clip(-_FURTHEST, _FURTHEST)
+        fold = math.ceil(self.recipe.window / _RECURRENT_STEPS)
+        folded = np.pad(past, ((0, 0), (-past.shape[1] % fold, 0))).reshape(len(past), -1, fold)
+        ends = origins[:, None] - 1 - fold * np.arange(folded.shape[1])[::-1]
+        history = np.concatenate([folded, self._covariates[ends]], axis=2, dtype="float32")
+        return {"history": history, "context": context.astype("float32")}
+
+    def ridge_inputs(self, origins: tl.Array) -> tl.Array:
+        """Return the window, the context, the latest covariates and a 1, side by side."""
+        ones = np.ones((len(origins), 1))
+        return np.hstack([*self._gather(origins), self._covariates[origins - 1], ones])
+
+    def ahead(self, origins: tl.Array) -> tl.Array:
+        """Return the slots that are forecast, (origins, horizon)."""
+        return origins[:, None] + np.arange(self.horizon)
+
+    def targets(self, origins: tl.Array) -> tl.Array:
+        """Return the scaled departures from the level, (origins, horizon)."""
+        departures: tl.Array = self.values[self.ahead(origins)] - self._level(origins)
+        return departures
+
+    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
+        """Return the departures if the last value or the last season were to repeat."""
+        level, last = self._level(origins), self.values[origins - 1, None]
+        season, first = self.recipe.season, self.starts[self.owners(origins), None]
+        slots = origins[:, None] - season + np.arange(self.horizon) % season
+        seasonal = np.where(slots >= first, self.values[np.maximum(slots, 0)], np.nan)
+        return {
+            "last_value": np.repeat(last - level, self.horizon, axis=1),
+            "seasonal": np.where(np.isnan(seasonal), last, seasonal) - level,
+        }
+
+    def restore(self, origins: tl.Array, departures: tl.Array) -> tl.Array:
+        """Return departures, (..., origins, horizon), in the original units."""
+        mean, deviation = self._scalers[self.owners(origins)].T[:, :, None]
+        restored: tl.Array = (departures + self._level(origins)) * deviation + mean
+        return restored
+
+    def digest(self) -> str:
+        """Return a hash of everything that a batch is made from."""
+        digest = hashlib.sha256(self._scalers.tobytes())
+        for array in (self.observed, self._covariates, self._calendar):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:16]
+
+
+def chunks(origins: tl.Array) -> Iterator[tl.Array]:
+    """Yield origins in groups whose windows are small enough to gather."""
+    return (origins[start : start + _CHUNK] for start in range(0, len(origins), _CHUNK))
+
+
+def sample(origins: tl.Array, count: int) -> tl.Array:
+    """Return at most `count` origins, always the same. Even spacing could lock onto a season."""
+    if len(origins) <= count:
+        return origins
+    return np.sort(np.random.default_rng(0).choice(origins, count, replace=False))
+
+
+@attrs.frozen(eq=False)
+class Pairs(tl.Source):
+    """Batches of windows and what followed them. Filled values are inputs but never targets."""
+
+    windows: Windows
+    origins: tl.Array
+    outputs: Sequence[str]
+    batch_size: int
+
+    def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
+        return self.resume(epoch, random, 0)
+
+    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
+        windows, order, size = self.windows, random.permutation(self.origins), self.batch_size
+        for first in range(start * size, len(order), size):
+            origins = order[first : first + size]
+            targets = windows.targets(origins).clip(-_FURTHEST, _FURTHEST)
+            yield tl.Batch(
+                windows.network_inputs(origins),
+                dict.fromkeys(self.outputs, targets.astype("float32")),
+                mask=~np.isnan(windows.observed[windows.ahead(origins)]),
+            )
+
+    def identity(self) -> dict[str, Any]:
+        recipe = self.windows.recipe
+        return {
+            "contents": self.windows.digest(),
+            "pairs": len(self.origins),
+            "window": recipe.window,
+            "anchor": recipe.anchor,
+        }

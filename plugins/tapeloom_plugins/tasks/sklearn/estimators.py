@@ -1,0 +1,171 @@
+"""The table task's network behind scikit-learn's interface."""
+
+# ruff: noqa: N803 (scikit-learn's argument is X)
+
+from typing import TYPE_CHECKING, Any, Self
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import import_extra
+from tapeloom_plugins.tasks.sklearn.learner import Learner, merged
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe
+from tapeloom_plugins.tasks.tables.training import log_softmax
+
+if not TYPE_CHECKING:
+    import_extra("sklearn", "sklearn", "A scikit-learn estimator")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+_DEFAULT = TableRecipe()
+_VALUES = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        *,
+        units: int = _DEFAULT.units,
+        layers: int = _DEFAULT.layers,
+        activation: str = _DEFAULT.activation,
+        dropout: float = _DEFAULT.dropout,
+        bins: int = _DEFAULT.bins,
+        batch_size: int = _DEFAULT.batch_size,
+        rate: float = _DEFAULT.rate,
+        weight_decay: float = _DEFAULT.weight_decay,
+        averaging: float = _DEFAULT.averaging,
+        hold_out: int = _DEFAULT.hold_out,
+        rounds: int = _DEFAULT.rounds,
+        patience: int = _DEFAULT.patience,
+        random_state: Any = 0,
+        backend: str | None = None,
+        threads: int | None = 1,
+    ) -> None:
+        self.units, self.layers, self.activation, self.dropout = units, layers, activation, dropout
+        self.bins, self.batch_size, self.rate = bins, batch_size, rate
+        self.weight_decay, self.averaging = weight_decay, averaging
+        self.hold_out, self.rounds, self.patience = hold_out, rounds, patience
+        self.random_state, self.backend, self.threads = random_state, backend, threads
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_learner")
+
+    def _learn(
+        self, values: tl.Array, targets: tl.Array, weights: Any, classes: int, *, partial: bool
+    ) -> Self:
+        rows = merged(values, targets, _checked_weights(weights, len(targets)))
+        if not self.__sklearn_is_fitted__():
+            settings = {name: getattr(self, name) for name in attrs.fields_dict(TableRecipe)}
+            seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+            placement = {"backend": self.backend, "threads": self.threads}
+            learner = Learner(TableRecipe(**settings), rows, classes, seed=seed, **placement)
+        else:
+            learner = self._learner
+        learner.partial_fit(rows) if partial else learner.fit(rows)
+        self._learner: Learner = learner
+        self.n_steps_ = learner.trainer.progress.steps
+        return self
+
+    def _forget(self) -> None:
+        if self.__sklearn_is_fitted__():
+            del self._learner
+
+    def _outputs(self, X: Any) -> tl.Array:
+        check_is_fitted(self)
+        return self._learner.predict(validate_data(self, X, reset=False, **_VALUES))
+
+
+class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A small dense network that scales its own inputs and accepts NaN among them.
+
+    It takes the fields of `TableRecipe`, a `random_state`, and the `backend` and `threads` of
+    `tl.Model`. Once fitted it has `classes_`, `n_features_in_` and `n_steps_`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network."""
+        self._forget()
+        return self._classify(X, y, None, sample_weight, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Train on each row once. The first call needs all the `classes`, and fixes the scalers."""
+        if classes is None and not self.__sklearn_is_fitted__():
+            raise tl.UsageError("classes must be passed on the first call to partial_fit.")
+        return self._classify(X, y, classes, sample_weight, partial=True)
+
+    def predict(self, X: Any) -> tl.Array:
+        """Return the likeliest label of each row."""
+        likeliest = self._outputs(X).argmax(axis=1)
+        labels: tl.Array = self.classes_[likeliest]
+        return labels
+
+    def predict_proba(self, X: Any) -> tl.Array:
+        """Return probabilities of shape (rows, classes), in the order of `classes_`."""
+        probabilities: tl.Array = np.exp(self.predict_log_proba(X))
+        return probabilities
+
+    def predict_log_proba(self, X: Any) -> tl.Array:
+        """Return the logarithms of those probabilities."""
+        return log_softmax(self._outputs(X))
+
+    def _classify(self, X: Any, y: Any, classes: Any, weights: Any, *, partial: bool) -> Self:
+        first = not self.__sklearn_is_fitted__()
+        values, y = validate_data(self, X, y, reset=first, **_VALUES)
+        check_classification_targets(y)
+        if first:
+            self.classes_ = unique_labels(y if classes is None else classes)
+        known = self.classes_
+        if classes is not None and not np.array_equal(unique_labels(classes), known):
+            raise tl.UsageError(f"classes must stay {known.tolist()}, but got {classes!r}.")
+        if len(known) < 2:
+            raise tl.UsageError(f"Training needs two classes or more, but got one class: {known}.")
+        if len(unknown := np.setdiff1d(y, known)):
+            raise tl.UsageError(f"y has {unknown.tolist()}, but the classes are {known.tolist()}.")
+        return self._learn(values, np.searchsorted(known, y), weights, len(known), partial=partial)
+
+
+class TapeloomRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A small dense network that scales its own inputs and target, and accepts NaN inputs.
+
+    It takes the settings of `TapeloomClassifier`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network."""
+        self._forget()
+        return self._regress(X, y, sample_weight, partial=False)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on each row once. The first call fixes the scalers."""
+        return self._regress(X, y, sample_weight, partial=True)
+
+    def predict(self, X: Any) -> tl.Array:
+        """Return a number for each row."""
+        return self._outputs(X)[:, 0]
+
+    def _regress(self, X: Any, y: Any, weights: Any, *, partial: bool) -> Self:
+        first = not self.__sklearn_is_fitted__()
+        values, y = validate_data(self, X, y, reset=first, y_numeric=True, **_VALUES)
+        return self._learn(values, y.astype(np.float64), weights, 0, partial=partial)
+
+
+def _checked_weights(given: Any, rows: int) -> tl.Array:
+    if given is None or np.isscalar(given):
+        given = np.full(rows, 1.0 if given is None else given)
+    weights: tl.Array = check_array(
+        given, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (rows,):
+        raise tl.UsageError(f"sample_weight should have shape {(rows,)}, but has {weights.shape}.")
+    if weights.min() < 0 or not weights.any():
+        raise tl.UsageError("sample_weight should be 0 or more, and the weights not all zero.")
+    return weights

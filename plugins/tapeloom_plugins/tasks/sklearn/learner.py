@@ -1,0 +1,88 @@
+"""What an estimator holds once fitted: a trainer with its scalers, which can be pickled."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import take_snapshot
+from tapeloom_plugins.tasks.tables import training
+from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe
+
+
+def merged(values: tl.Array, targets: tl.Array, weights: tl.Array) -> training.Examples:
+    """Return each distinct row once, in a fixed order, with its total weight.
+
+    So a weight of 2 is exactly a repeated row, and a weight of 0 exactly an absent one.
+    """
+    kept = np.flatnonzero(weights)
+    rows = np.column_stack([values[kept], targets[kept]]) + 0.0  # -0.0 has bytes of its own.
+    keys = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")[:, 0]
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    totals = np.bincount(groups, weights[kept])
+    return training.Examples(values[kept[firsts]], targets[kept[firsts]], totals / totals.mean())
+
+
+class Learner:
+    """A network whose scalers are those of `rows`. `options` are those of `tl.Model`."""
+
+    def __init__(
+        self, recipe: TableRecipe, rows: training.Examples, classes: int, **options: Any
+    ) -> None:
+        self._recipe, self._classes, self._options = recipe, classes, options
+        self._features = Features.fit(rows.values, [0] * rows.values.shape[1], recipe.bins)
+        self._mean, self._scale = (0.0, 1.0) if classes else mean_and_scale(rows.targets)
+        self.trainer = self._new_trainer()
+        self._publish()
+
+    def fit(self, rows: training.Examples) -> None:
+        """Find how long to train with some rows held out, and then train that long on all."""
+        recipe, rows = self._recipe, self._scaled(rows)
+        held = training.held_out(rows.targets, recipe.hold_out, self.trainer.model.seed)
+        steps = None
+        if held.any():
+            trial = training.Batches(self._features, recipe, rows[~held], rows[held])
+            steps = training.fit(self._new_trainer(), trial)
+        training.fit(self.trainer, training.Batches(self._features, recipe, rows), max_steps=steps)
+        self._publish()
+
+    def partial_fit(self, rows: training.Examples) -> None:
+        """Train on each row once."""
+        trainer = self.trainer
+        random = np.random.default_rng([trainer.model.seed, trainer.progress.steps])
+        data = training.Batches(self._features, self._recipe, self._scaled(rows))
+        for batch in data.batches(0, random):
+            trainer.step(batch)
+            training.average_weights(trainer, self._recipe.averaging)
+        self._publish()
+
+    def predict(self, values: tl.Array) -> tl.Array:
+        """Return logits, or numbers in the target's units, of shape (rows, outputs)."""
+        return self._features.predict(self._model, values) * self._scale + self._mean
+
+    def __getstate__(self) -> dict[str, Any]:
+        snapshot = copy.deepcopy(take_snapshot(self.trainer))
+        # A search's workers have other thread counts, which is no cause for a warning.
+        snapshot["trainer"]["environment"] = {}
+        return vars(self) | {"trainer": snapshot, "_model": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.trainer = self._new_trainer()
+        self.trainer.restore(state["trainer"])
+        self._publish()
+
+    def _new_trainer(self) -> tl.Trainer:
+        return self._recipe.trainer(self._features.width, self._classes, **self._options)
+
+    def _scaled(self, rows: training.Examples) -> training.Examples:
+        if self._classes:
+            return rows
+        targets = ((rows.targets - self._mean) / self._scale).astype(np.float32)
+        return training.Examples(rows.values, targets, rows.weights)
+
+    def _publish(self) -> None:
+        # In float32, a row's prediction would vary in the last digits with the rows around it.
+        self._model = self.trainer.best_model().clone(dtype="float64", backend="numpy")

@@ -1,0 +1,174 @@
+"""Making a `Table` of a file or a data frame."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+import tapeloom as tl
+from tapeloom.extend import import_extra
+from tapeloom_plugins.tasks.table_files.cells import Row, counted, spelled, tidy
+from tapeloom_plugins.tasks.table_files.decoding import decode
+from tapeloom_plugins.tasks.table_files.layout import find_table
+from tapeloom_plugins.tasks.table_files.options import ReadingOptions
+from tapeloom_plugins.tasks.table_files.splitting import split
+from tapeloom_plugins.tasks.table_files.table import Cells, Table
+from tapeloom_plugins.tasks.table_files.workbook import read_sheet
+
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+
+
+def read_table(
+    source: Any,
+    options: ReadingOptions | None = None,
+    like: Mapping[str, Any] | None = None,
+    *,
+    named: Sequence[str] = (),
+) -> Table:
+    """Read a CSV or xlsx file, or whatever makes a `pandas.DataFrame`.
+
+    `like` is `Table.habits()` of an earlier file. It settles what a short file cannot show.
+    `named` are columns that the user asked for, which tell the header from rows that look like it.
+    """
+    if isinstance(source, Table):
+        return source
+    pandas = import_extra("pandas", "tables", "Reading a table")
+    options, like = options or ReadingOptions(), like or {}
+    options = attrs.evolve(options, missing=sorted({*options.missing, *like.get("missing", ())}))
+    if isinstance(source, str | os.PathLike):
+        table = _read_file(pandas, os.fspath(source), options, like, named)
+    else:
+        table = _read_frame(pandas, source, options, like)
+    known = like.get("names", ())
+    if not table.has_header and len(known) == len(table.names):
+        table.columns = dict(zip(known, table.columns.values(), strict=True))
+    for name in options.categorical:
+        table.find(name)
+    return table
+
+
+def _read_file(
+    pandas: Any, path: str, options: ReadingOptions, like: Mapping[str, Any], named: Sequence[str]
+) -> Table:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise tl.FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    notes: list[str] = []
+    skip, separator = options.skip_rows or 0, None
+    if data.startswith(_OLD_OFFICE):
+        raise tl.FileError(
+            f"{path} is an xls file or has a password. Save it as CSV or as plain xlsx."
+        )
+    if data.startswith(_ZIP):
+        rows = [row for row in read_sheet(data, options.sheet, path, notes) if row.line > skip]
+    else:
+        text = decode(data, options.encoding, like.get("encoding"), path, notes)
+        rows, separator = split(text, options.separator, skip, path)
+    known = like.get("names", ())
+    header, body = find_table(rows, options, known, named, path, notes)
+    _note_empty_rows(rows, body, path, notes)
+    texts = list(zip(*(row.cells for row in body), strict=False))
+    # A separator at the end of every row makes a column with no name and no values.
+    while len(texts) > max(1, 0 if header else len(known)) and not any(texts[-1]):
+        if header and any(header[len(texts) - 1 :]):
+            break
+        texts.pop()
+    if not header and not known:
+        notes.append(f"{path} has no header, so its columns go by position, 0 to {len(texts) - 1}.")
+    names = _unique_names([*(header or ()), *[""] * len(texts)][: len(texts)], path, notes)
+    columns = [_cells(pandas, np.array(cells, object)) for cells in texts]
+    return Table(
+        origin=path,
+        columns=dict(zip(names, columns, strict=True)),
+        rows=np.array([row.line for row in body]),
+        row_word="line" if separator else "row",
+        has_header=bool(header),
+        options=options,
+        notes=notes,
+        assumed=_assumed(like, separator),
+    )
+
+
+def _assumed(like: Mapping[str, Any], separator: str | None) -> dict[str, Any]:
+    """A file with another separator comes from another program, whose numbers may differ too."""
+    decimal = like.get("decimal") if like.get("separator") == separator else None
+    return {**like, "separator": separator, "decimal": decimal}
+
+
+def _note_empty_rows(rows: list[Row], body: list[Row], origin: str, notes: list[str]) -> None:
+    first, last = body[0].line, body[-1].line
+    if empty := [line for line, cells in rows if first < line < last and not any(cells)]:
+        notes.append(
+            f"{origin}: left out {counted(len(empty), 'empty row')}, the first on line {empty[0]}."
+        )
+
+
+def _read_frame(
+    pandas: Any, source: Any, options: ReadingOptions, like: Mapping[str, Any]
+) -> Table:
+    one_row = isinstance(source, Mapping) and all(map(pandas.api.types.is_scalar, source.values()))
+    try:
+        frame = pandas.DataFrame([source] if one_row and source else source)
+    except (TypeError, ValueError) as error:
+        raise tl.UsageError(
+            f"A table should be a path, a DataFrame, a dict of columns or a list of rows, "
+            f"but this {type(source).__name__} is none of them ({error})."
+        ) from error
+    if isinstance(frame.index, pandas.DatetimeIndex | pandas.PeriodIndex):
+        frame = frame.reset_index(allow_duplicates=True)
+    if frame.empty:
+        raise tl.UsageError(f"The table has no data: its shape is {frame.shape}.")
+    origin = "The table"
+    notes: list[str] = []
+    names = _unique_names([tidy(str(name)) for name in frame.columns], origin, notes)
+    columns = [_from_series(pandas, series) for _, series in frame.items()]
+    labelled = [
+        name
+        for name, dtype in zip(names, frame.dtypes, strict=True)
+        if isinstance(dtype, pandas.CategoricalDtype)
+    ]
+    return Table(
+        origin=origin,
+        columns=dict(zip(names, columns, strict=True)),
+        rows=np.arange(len(frame)),
+        row_word="row",
+        has_header=list(frame.columns) != list(range(len(names))),
+        options=attrs.evolve(options, categorical=[*options.categorical, *labelled]),
+        notes=notes,
+        assumed=_assumed(like, None),
+    )
+
+
+def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
+    if isinstance(series.dtype, pandas.PeriodDtype):
+        series = series.dt.to_timestamp()
+    if isinstance(series.dtype, pandas.DatetimeTZDtype):
+        series = series.dt.tz_convert(None)
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biufM":
+        return np.asarray(series)
+    absent = series.isna().to_numpy()
+    texts = ["" if gap else spelled(value) for value, gap in zip(series.array, absent, strict=True)]
+    return attrs.evolve(_cells(pandas, np.array(texts, object)), source=series.array)
+
+
+def _cells(pandas: Any, texts: NDArray[np.object_]) -> Cells:
+    codes, distinct = pandas.factorize(texts)
+    return Cells(distinct.tolist(), codes)
+
+
+def _unique_names(header: Sequence[str], origin: str, notes: list[str]) -> list[str]:
+    names: dict[str, None] = {}
+    for position, written in enumerate(header):
+        name = base = " ".join(written.split()) or str(position)
+        copy = 1
+        while name in names:
+            name = f"{base} ({(copy := copy + 1)})"
+        if copy > 1:
+            notes.append(f"{origin} repeats the name {base!r}, so column {position} is {name!r}.")
+        names[name] = None
+    return list(names)

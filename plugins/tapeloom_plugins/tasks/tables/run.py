@@ -1,0 +1,149 @@
+"""A table run: from a table to a trainer that is ready to start or to resume."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import checked
+from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
+from tapeloom_plugins.tasks.tables import training
+from tapeloom_plugins.tasks.tables.columns import choose_columns
+from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe
+from tapeloom_plugins.tasks.tables.schema import Schema, read_values
+from tapeloom_plugins.tasks.tables.scores import cards, score
+from tapeloom_plugins.tasks.tables.target import Target, Task, find_classes, infer_task
+
+
+class TableRun:
+    """A schema, a trainer and its data. `options` are those of `TableRecipe.trainer`.
+
+    Attributes:
+        reason: Why the task is what it is.
+        notes: What the user should know about how the tables were read.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        target: str | int,
+        *,
+        task: Task | None,
+        ignore: Sequence[str | int],
+        validation: Any,
+        reading: ReadingOptions | None,
+        recipe: TableRecipe,
+        folder: str | os.PathLike[str] | None,
+        seed: int,
+        **options: Any,
+    ) -> None:
+        self.folder, stored = folder, _stored_schema(folder)
+        reading = checked("reading", reading, ReadingOptions | None)
+        table = read_table(data, reading, named=[str(target)])
+        name, ignored = table.find(target), [table.find(key) for key in ignore]
+        if task is not None:
+            self.reason = "as asked"
+        elif stored:
+            task, self.reason = stored.target.task, "as in the saved run"
+        else:
+            task, self.reason = infer_task(table, name)
+        if stored:
+            _check_unchanged(stored, table, name, task, ignored, folder)
+            goal = stored.target
+        else:
+            goal = find_classes(table, name) if task == "classification" else Target(name)
+        rows, actual = goal.read(table, name)
+        seed = checked("seed", seed, tl.NonNegative[int])
+        held = training.held_out(actual, recipe.hold_out if validation is None else 0, seed)
+        if stored:
+            self.schema, values = stored, stored.values(table)
+        else:
+            self.schema, values = _fit_schema(
+                table, goal, ignored, rows[~held], actual[~held], recipe.bins
+            )
+        self.notes, self._actual, held_values = table.notes, actual[held], values[rows[held]]
+        if validation is not None:
+            other = self.schema.open(validation, reading)
+            present, self._actual = self.schema.targets(other)
+            held_values = self.schema.values(other)[present]
+            self.notes = [*table.notes, *other.notes]
+        self.data = training.Batches(
+            self.schema.features,
+            recipe,
+            self._examples(values[rows[~held]], actual[~held]),
+            self._examples(held_values, self._actual) if len(self._actual) else None,
+        )
+        width, classes = self.schema.features.width, len(goal.classes)
+        self.trainer = recipe.trainer(width, classes, seed=seed, **options)
+        self.trainer.model.metadata["table"] = self.schema.describe()
+
+    def fit(self, **options: Any) -> None:
+        """Train. `options` are those of `Trainer.fit`."""
+        model = self.trainer.model
+
+        def report(outputs: tl.Array) -> None:
+            shown = cards(self.schema.target, outputs, self._actual)
+            model.metadata["report"] = shown | {"notes": list(self.notes)}
+
+        if self.data.validation is None:
+            model.metadata["report"] = {"notes": list(self.notes)}
+        training.fit(self.trainer, self.data, on_best=report, checkpoints=self.folder, **options)
+
+    def scores(self) -> dict[str, float] | None:
+        """Return the validation scores of the weights for use, if any rows were held out."""
+        if (rows := self.data.validation) is None:
+            return None
+        outputs = self.schema.features.predict(self.trainer.best_model(), rows.values)
+        return score(self.schema.target, outputs, self._actual)
+
+    def _examples(self, values: tl.Array, actual: tl.Array) -> training.Examples:
+        goal = self.schema.target
+        targets = actual if goal.classes else ((actual - goal.mean) / goal.scale).astype(np.float32)
+        return training.Examples(values, targets)
+
+
+def _fit_schema(
+    table: Table, goal: Target, ignored: list[str], rows: tl.Array, actual: tl.Array, bins: int
+) -> tuple[Schema, tl.Array]:
+    """Return a schema that is fitted on the training `rows` alone, and every row's values."""
+    columns = choose_columns(table, [goal.name, *ignored], rows)
+    values = read_values(table, columns, [column.name for column in columns])
+    sizes = [size for column in columns for size in column.sizes]
+    if not goal.classes:
+        mean, scale = mean_and_scale(actual)
+        goal = attrs.evolve(goal, mean=mean, scale=scale)
+    habits = table.habits() | {"ignored": sorted(set(ignored))}
+    return Schema(columns, Features.fit(values[rows], sizes, bins), goal, habits), values
+
+
+def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:
+    """A run keeps its first schema, so that new rows cannot change what an input means."""
+    if folder is None or not any(Path(folder).glob("*.tape")):
+        return None
+    return Schema.of(tl.load(folder, backend="numpy"))
+
+
+def _check_unchanged(
+    stored: Schema, table: Table, target: str, task: Task, ignored: list[str], folder: Any
+) -> None:
+    def spelled(names: Sequence[str]) -> list[str]:
+        return sorted({table.get(name) or name for name in names})
+
+    labelled = spelled([table.find(key) for key in table.options.categorical])
+    amounts = spelled([column.name for column in stored.columns if column.kind != "text"])
+    for what, was, now in (
+        ("the target", spelled([stored.target.name])[0], target),
+        ("the task", stored.target.task, task),
+        ("the ignored columns", spelled(stored.habits["ignored"]), spelled(ignored)),
+        ("numbers or dates in", amounts, [name for name in amounts if name not in labelled]),
+    ):
+        if was != now:
+            raise tl.UsageError(
+                f"The run in {folder} has {what} {was!r}, which cannot change to {now!r}. "
+                f"To start afresh, use another run folder."
+            )

@@ -1,0 +1,90 @@
+"""Every default of text training. Each field is also a flag of `tapeloom text train`."""
+
+# ruff: noqa: RUF009 (`_setting` returns an attrs field, not a shared default)
+
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Strategy, checked, registry
+from tapeloom_plugins.tasks.text.alphabet import Alphabet
+from tapeloom_plugins.tasks.text.predictor import describe_text
+
+
+def _setting(default: Any, description: str) -> Any:
+    return attrs.field(default=default, metadata={"help": description})
+
+
+@attrs.frozen(kw_only=True)
+class TextRecipe:
+    """Embedding → recurrent layers → Dense, trained by AdamW over parallel streams.
+
+    The recipe can be stopped at any step. The rate never falls to zero, and the weights meant
+    for use are an average over a window that grows with the run.
+    """
+
+    cell: str = _setting("LSTM", "LSTM, GRU, RNN or a plugin's cell.")
+    units: tl.Positive[int] = _setting(256, "Units in each recurrent layer.")
+    layers: tl.Positive[int] = _setting(1, "Recurrent layers.")
+    width: tl.Positive[int] = _setting(32, "Width of the embedding.")
+    dropout: tl.Fraction = _setting(0.0, "Dropout after each recurrent layer.")
+    streams: tl.Positive[int] = _setting(32, "Parts of the text that train side by side.")
+    interval: tl.Positive[int] = _setting(16, "Characters of each stream in a step.")
+    rate: tl.Positive[float] = _setting(0.013, "Peak learning rate.")
+    warm_up: tl.Positive[int] = _setting(50, "Steps in which the rate rises to its peak.")
+    decay_steps: tl.Positive[int] = _setting(6000, "Steps in which it then falls to its floor.")
+    rate_floor: tl.NonNegative[float] = _setting(0.3, "That floor, as a share of the peak.")
+    beta1: tl.Fraction = _setting(0.6, "Decay of AdamW's mean gradient.")
+    beta2: tl.Fraction = _setting(0.99, "Decay of AdamW's mean squared gradient.")
+    weight_decay: tl.NonNegative[float] = _setting(0.05, "AdamW's weight decay.")
+    clip_norm: tl.NonNegative[float] = _setting(1.0, "Longest gradient; 0 for no clipping.")
+    averaging: tl.Fraction = _setting(0.08, "Share of the run that weights are averaged over.")
+    lowercase: bool = _setting(False, "Fold capitals.")
+    collapse_space: bool = _setting(False, "Make each run of white space one space.")
+    max_symbols: tl.Positive[int] = _setting(1024, "Largest alphabet; rarer characters are unseen.")
+    validate_every: tl.Positive[int] = _setting(600, "Most steps between validations.")
+    steps: tl.Positive[int] = _setting(2400, "Least length of a run that is given no limit.")
+    epochs: tl.NonNegative[int] = _setting(3, "Its least number of passes over the text.")
+    patience: tl.Positive[int] = _setting(4, "Validations with no gain that end such a run.")
+
+    def __attrs_post_init__(self) -> None:
+        for field in attrs.fields(TextRecipe):
+            value = checked(field.name, getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
+        if self.max_symbols < 2:
+            raise tl.UsageError(f"max_symbols must be 2 or more, but got {self.max_symbols}.")
+        self._cell()
+
+    def _cell(self) -> tl.Cell:
+        found = registry.find("layers", self.cell)
+        if not issubclass(found, tl.Cell):
+            raise tl.UsageError(f"{self.cell!r} is not a recurrent cell. Try LSTM or GRU.")
+        return found(self.units)  # type: ignore[no-any-return]
+
+    def model(self, alphabet: Alphabet, **options: Any) -> tl.Model:
+        """Return a new model. `options` are those of `tl.Model`."""
+        ids = tl.Input("ids", ("batch", "time"), "int64")
+        value = tl.layers.Embedding(len(alphabet), self.width)(ids, name="embedding")
+        for index in range(self.layers):
+            value = self._cell()(value, name=f"rnn{index}")
+            if self.dropout:
+                value = tl.layers.Dropout(self.dropout)(value, name=f"dropout{index}")
+        model = tl.Model(ids, tl.layers.Dense(len(alphabet))(value, name="head"), **options)
+        model.metadata["text"] = describe_text(alphabet)
+        return model
+
+    def trainer(self, model: tl.Model, strategy: Strategy | str | None = None) -> tl.Trainer:
+        """Return a trainer with the recipe's optimizer and schedule."""
+        optimizer = tl.optimizers.AdamW(
+            lr=self.rate, betas=(self.beta1, self.beta2), weight_decay=self.weight_decay
+        )
+        decay = tl.schedules.Linear(self.decay_steps, self.rate_floor)
+        return tl.Trainer(
+            model,
+            "cross_entropy",
+            optimizer,
+            schedule=tl.schedules.WarmUp(self.warm_up, decay),
+            clip_norm=self.clip_norm or None,
+            strategy=strategy,
+        )

@@ -1,0 +1,186 @@
+"""A text run: its data, its averaged weights and their validation."""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Strategy
+from tapeloom_plugins.tasks.text.alphabet import Alphabet
+from tapeloom_plugins.tasks.text.predictor import Predictor
+from tapeloom_plugins.tasks.text.recipe import TextRecipe
+from tapeloom_plugins.training.callbacks.averaging import WeightAveraging
+from tapeloom_plugins.training.sources.streams import Streams
+
+_SHORTEST_TEXT = 20
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 50_000
+_AVERAGE_EVERY = 4
+_FEWEST_STEPS_BETWEEN_RECORDS = 25
+
+
+class TextRun:
+    """A model, its trainer and its data, ready to start or to resume from `folder`.
+
+    Attributes:
+        training: The ids to train on.
+        validation: The ids to validate on: by default the end of the text.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        validation: str | None,
+        recipe: TextRecipe,
+        folder: str | os.PathLike[str] | None,
+        *,
+        strategy: Strategy | str | None = None,
+        **model_options: Any,
+    ) -> None:
+        self.recipe, self.folder = recipe, folder
+        self.alphabet = _stored_alphabet(folder, recipe) or Alphabet.discover(
+            text,
+            limit=recipe.max_symbols,
+            lowercase=recipe.lowercase,
+            collapse_space=recipe.collapse_space,
+        )
+        ids, _ = self.alphabet.encode(text)
+        if len(ids) < _SHORTEST_TEXT:
+            raise tl.UsageError(
+                f"Training needs at least {_SHORTEST_TEXT} characters, but got {len(ids)}."
+            )
+        if validation is None:
+            held_out = max(2, min(int(len(ids) * _HELD_OUT_SHARE), _MOST_HELD_OUT))
+            self.training, self.validation = ids[:-held_out], ids[-held_out:]
+        else:
+            self.training, self.validation = ids, self.alphabet.encode(validation)[0]
+        if len(self.validation) < 2:
+            raise tl.UsageError("Validation needs at least 2 characters.")
+        self.trainer = recipe.trainer(recipe.model(self.alphabet, **model_options), strategy)
+
+    def fit(
+        self,
+        *,
+        max_steps: int | None = None,
+        max_epochs: int | None = None,
+        max_seconds: float | None = None,
+        save_every: int | None = None,
+        callbacks: Sequence[tl.Callback] = (),
+        allow_changes: bool = False,
+    ) -> None:
+        """Train to the limits given or, with none, for as long as the recipe says."""
+        recipe, unlimited = self.recipe, (max_steps, max_epochs, max_seconds) == (None,) * 3
+        epoch = math.ceil(len(self.training) / (recipe.streams * recipe.interval))
+        every = min(recipe.validate_every, max(epoch, _FEWEST_STEPS_BETWEEN_RECORDS))
+        validation = TextValidation(self.validation, recipe.patience if unlimited else None)
+        self.trainer.fit(
+            _TextStreams(self.training, self.validation, recipe),
+            max_steps=max(recipe.steps, recipe.epochs * epoch) if unlimited else max_steps,
+            max_epochs=max_epochs,
+            max_seconds=max_seconds,
+            validate_every=every,
+            callbacks=[GrowingAverage(recipe.averaging), validation, *callbacks],
+            checkpoints=self.folder,
+            save_every=save_every or (None if self.folder is None else every),
+            allow_changes=allow_changes,
+        )
+
+
+def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) -> Alphabet | None:
+    """A run keeps its first alphabet, so that new text cannot change what an id means."""
+    if folder is None or not any(Path(folder).glob("*.tape")):
+        return None
+    model = tl.load(folder, backend="numpy")
+    if "text" not in model.metadata:
+        raise tl.UsageError(f"{folder} holds a run that is not of text. Use another run folder.")
+    alphabet = Predictor(model).alphabet
+    for rule in ("lowercase", "collapse_space"):
+        if getattr(alphabet, rule) != getattr(recipe, rule):
+            raise tl.UsageError(
+                f"The run in {folder} has {rule}={getattr(alphabet, rule)}, which is part of its "
+                "alphabet and cannot change. To start afresh, use another run folder."
+            )
+    return alphabet
+
+
+class _TextStreams(Streams):
+    """Streams whose identity also covers what the callbacks depend on."""
+
+    def __init__(self, training: tl.Array, validation: tl.Array, recipe: TextRecipe) -> None:
+        shape = {"streams": recipe.streams, "interval": recipe.interval}
+        super().__init__(training[:-1], training[1:], **shape, shuffle=True)
+        self._identity = {
+            "text": _digest(training),
+            "validation_text": _digest(validation),
+            "averaging": recipe.averaging,
+            **shape,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        return self._identity
+
+
+def _digest(ids: tl.Array) -> str:
+    return f"{len(ids):,} characters ({hashlib.sha256(ids.astype('<i4').data).hexdigest()[:12]})"
+
+
+class GrowingAverage(WeightAveraging):
+    """An average over the last `share` of the run so far, which suits a stop at any step."""
+
+    def __init__(self, share: float) -> None:
+        super().__init__(every=_AVERAGE_EVERY)
+        self._share = share
+
+    def on_step(self, trainer: tl.Trainer, loss: float) -> None:
+        if self._share:
+            self.decay = 1 - 1 / max(1.0, self._share * trainer.progress.updates / self.every)
+            super().on_step(trainer, loss)
+
+
+@attrs.define
+class TextValidation(tl.Callback):
+    """Score the averaged weights at each record, and fall back on the best once they worsen.
+
+    While scores improve, the best so far wait as `kept["peak"]`, so that a run which stops
+    between records gives its newer average. After a worse score they become `kept["best"]`.
+    """
+
+    ids: tl.Array
+    patience: int | None
+    _lowest: float = attrs.field(default=math.inf, init=False)
+    _waited: int = attrs.field(default=0, init=False)
+    _predictor: Predictor = attrs.field(init=False)
+
+    def state(self) -> dict[str, Any]:
+        return {"lowest": self._lowest, "waited": self._waited}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._lowest, self._waited = state["lowest"], state["waited"]
+
+    def on_start(self, trainer: tl.Trainer) -> None:
+        self._predictor = Predictor(trainer.model.clone())
+
+    def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
+        kept, scored = trainer.kept, self._predictor.model.parameters
+        weights = kept.get("average") or trainer.model.parameters
+        for name, array in weights.items():
+            scored[name] = array
+        rows = min(32, 1 + len(self.ids) // 1024)
+        bits = float(self._predictor.bits(self.ids, rows=rows)[0])
+        record["bits_per_char"] = record["loss"] / math.log(2)
+        record.update(validation_loss=bits * math.log(2), validation_bits_per_char=bits)
+        if bits < self._lowest:
+            self._lowest, self._waited = bits, 0
+            kept.pop("best", None)
+            kept["peak"] = {name: array.copy() for name, array in weights.items()}
+        else:
+            self._waited += 1
+            if "peak" in kept:
+                kept["best"] = kept.pop("peak")
+
+    def should_stop(self, trainer: tl.Trainer) -> bool:
+        return self.patience is not None and self._waited >= self.patience

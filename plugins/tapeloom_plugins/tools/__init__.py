@@ -1,0 +1,1 @@
+"""Commands that inspect files, write reports, and start and check plugins."""

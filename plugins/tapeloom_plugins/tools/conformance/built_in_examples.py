@@ -1,0 +1,103 @@
+"""Examples for the built-ins that need more than can be made up from their annotations."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import registry
+from tapeloom_plugins.tools.conformance.example import Example, Values
+from tapeloom_plugins.tools.conformance.guessing import IMAGES, ROWS, SEQUENCES, SIGNALS
+from tapeloom_plugins.tools.conformance.training_checks import fit, small_trainer
+
+_FLAGS = Values(ROWS, 0, 2, "bool")
+
+
+def layers() -> Iterator[Example]:
+    """Yield layers whose inputs or settings must fit each other."""
+    yield from _dense_and_windowed()
+    yield from _arithmetic()
+    yield from _shapes()
+
+
+def _dense_and_windowed() -> Iterator[Example]:
+    known = tl.layers
+    yield Example(known.Dense(4), ROWS)
+    yield Example(known.Dense(4, "gelu", bias=False), SEQUENCES)
+    yield Example(known.Embedding(7, 4), Values(("batch", "time"), 0, 7, "int64"))
+    yield Example(known.Conv(6, 2, stride=2, padding="same", groups=2), ("batch", 2, 3, 4, 5))
+    yield Example(known.Conv1d(3, 2, padding=1, dilation=2), ("batch", 4, "time"))
+    yield Example(known.Conv2d(2, (3, 2), padding=1, bias=False), IMAGES)
+    yield Example(known.ConvTranspose(6, 2, groups=2), SIGNALS)
+    yield Example(known.ConvTranspose1d(3, 3, stride=2, output_padding=1), ("batch", 4, "time"))
+    yield Example(known.ConvTranspose2d(2, (3, 2), stride=2, padding=1), IMAGES)
+    yield Example(known.MaxPool(3, stride=2, padding=1, ceil_mode=True), IMAGES)
+    yield Example(known.AveragePool(3, stride=2, padding=1, count_include_pad=False), IMAGES)
+
+
+def _arithmetic() -> Iterator[Example]:
+    known = tl.layers
+    yield Example(known.Add(), SEQUENCES, ("batch", 1, 6), (6,))
+    yield Example(known.Multiply(), SEQUENCES, ("batch", 1, 6))
+    yield Example(known.Multiply(), ROWS, ROWS)
+    yield Example(known.Divide(), ROWS, Values((6,), 0.5, 2))
+    yield Example(known.MatMul(), SEQUENCES, ("batch", 6, 2))
+    yield Example(known.MatMul(), ROWS, (6,))
+    yield Example(known.MatMul(), ("batch", 4, 4), ("batch", 4, 4))
+    yield Example(known.Where(), _FLAGS, ROWS, (6,))
+    yield Example(known.Clip(-0.5, 1.0), ROWS)
+    yield Example(known.Cast("float"), ROWS)
+    yield Example(known.Cast("float"), _FLAGS)
+    yield Example(known.Cast("int32"), Values(ROWS, -5, 5))
+    yield Example(known.Not(), _FLAGS)
+    for reduction in (known.ReduceSum, known.ReduceMean, known.ReduceMax, known.ReduceMin):
+        yield Example(reduction(), ROWS)
+        yield Example(reduction(keepdims=True), SEQUENCES, np.array([1]))
+
+
+def _shapes() -> Iterator[Example]:
+    known = tl.layers
+    yield Example(known.Constant(np.array([0.5, 2.0])))
+    yield Example(known.Range(), np.array(1), np.array(9), np.array(3))
+    yield Example(known.Reshape((0, -1, 2)), SEQUENCES)
+    yield Example(known.Reshape(), ROWS, np.array([0, 2, 3]))
+    yield Example(known.Squeeze((1,)), ("batch", 1, 6))
+    yield Example(known.Unsqueeze((1, -1)), ROWS)
+    yield Example(known.Transpose((1, 2, 0)), SEQUENCES)
+    yield Example(known.Expand((1, 4, 6)), ("batch", 1, 6))
+    yield Example(known.Slice((1, 5), (4, 0), (1, 2), (1, -2)), SEQUENCES)
+    yield Example(known.Split((1, 5)), SEQUENCES)
+    yield Example(known.Pad((2, -1, 1, 3), (1, 2), value=0.5), SEQUENCES)
+    yield Example(known.Pad((2, 3), (1,), "reflect"), ROWS)
+    yield Example(known.Gather(axis=1), ROWS, Values((2, 4), -6, 6, "int64"))
+    yield Example(known.ScatterND(), (5, 6), np.array([[3], [0]]), (2, 6))
+    yield Example(known.ScatterND("add"), (5, 6), Values((7, 1), 0, 5, "int64"), (7, 6))
+    yield Example(known.RepeatRows(), (1, 6), ROWS)
+
+
+def training() -> Iterator[Example]:
+    """Yield what takes part in a run and has arguments of its own."""
+    sequence = np.arange(120.0).reshape(60, 2)
+    yield Example(
+        lambda folder: tl.sources.Streams(sequence, sequence, streams=3, interval=4, shuffle=True)
+    )
+    yield Example(lambda folder: tl.callbacks.Checkpoints(folder, every=2))
+    yield Example(lambda folder: tl.callbacks.EarlyStopping(patience=2))
+    yield Example(tl.schedules.ReduceOnPlateau(patience=0))
+    yield Example(tl.schedules.WarmUp(3, tl.schedules.Cosine(8)))
+    for optimizer in (tl.optimizers.SGD(0.1), tl.optimizers.SGD(0.1, 0.9, 0.01, nesterov=True)):
+        yield Example(optimizer)
+
+
+def files() -> Iterator[Example]:
+    """Yield formats that cannot hold just any model."""
+
+    def run_folder(folder: Path) -> Path:
+        fit(small_trainer(), 3, tl.callbacks.Checkpoints(folder))
+        return folder
+
+    x = tl.Input("x", SEQUENCES)
+    recurrent = tl.Model(x, tl.layers.Dense(2)(tl.layers.RNN(4, "relu")(x)), backend="numpy")
+    yield Example(registry.find("serializers", "RecurNet")(), recurrent)
+    yield Example(registry.find("serializers", "RunFolder")(), run_folder)

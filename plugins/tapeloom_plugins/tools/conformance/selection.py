@@ -1,0 +1,102 @@
+"""Which checks apply. That follows from what a thing is and declares, never from its name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tapeloom as tl
+from tapeloom.extend import Component
+from tapeloom_plugins.tools.conformance import (
+    data_checks,
+    file_checks,
+    gradient_checks,
+    layer_checks,
+    training_checks,
+)
+from tapeloom_plugins.tools.conformance.example import Example
+from tapeloom_plugins.tools.conformance.file_checks import can
+from tapeloom_plugins.tools.conformance.rig import Rig, is_differentiable, run
+
+Selection = dict[str, Callable[[], None]]
+
+
+def select(example: Example, cls: type) -> Selection:
+    """Return the checks, by name, for an example of `cls`."""
+    component, chosen = example.component, {}
+    if issubclass(cls, Component):
+        chosen["settings"] = file_checks.settings
+    if issubclass(cls, tl.Optimizer):
+        chosen["shapes and dtypes"] = training_checks.shapes_and_dtypes
+        chosen["descent"] = training_checks.descent
+        chosen["backends"] = training_checks.backends
+        if cls.elementwise:
+            chosen["merged ranges"] = training_checks.merged_ranges
+    if issubclass(cls, tl.Optimizer | tl.Schedule | tl.Callback):
+        chosen["repeatability"] = training_checks.repeatability
+        chosen["exact resume"] = training_checks.exact_resume
+    for base, name, function in (
+        (tl.Schedule, "factors", training_checks.factors),
+        (tl.Initializer, "sampling", data_checks.sampling),
+        (tl.Metric, "measuring", data_checks.measuring),
+        (tl.Source, "exact resume", data_checks.batching),
+    ):
+        if issubclass(cls, base):
+            chosen[name] = function
+    if issubclass(cls, tl.Serializer):
+        if can(cls, "write"):
+            chosen["untouched inputs"] = file_checks.untouched_snapshot
+        if can(cls, "read"):
+            chosen["damaged files"] = file_checks.damaged_files
+        if can(cls, "read") and can(cls, "write"):
+            chosen["save and load"] = file_checks.round_trip
+            chosen["exact resume"] = file_checks.exact_resume
+    selection = _bound(chosen, example)
+    if isinstance(component, tl.Layer):
+        selection |= _for_layer(Rig(component, example.inputs))
+    if isinstance(component, tl.Activation):
+        inputs = example.inputs or (("batch", "time", 6),)
+        selection |= _for_layer(Rig(tl.layers.Activation(component), inputs))
+        # A backend may compile an activation into its recurrent loop, apart from the layer.
+        in_cell = Rig(tl.layers.RNN(4, component), (("batch", "time", 6),))
+        selection |= _bound({"backends, in a cell": layer_checks.backends}, in_cell)
+    return selection
+
+
+def _bound(functions: dict[str, Any], argument: Any) -> Selection:
+    return {name: functools.partial(function, argument) for name, function in functions.items()}
+
+
+def _for_layer(rig: Rig) -> Selection:
+    graph = rig.graph(shifted=True)
+    chosen = {
+        "shapes and dtypes": layer_checks.shapes_and_dtypes,
+        "untouched inputs": layer_checks.untouched_inputs,
+        "stale arena": layer_checks.stale_arena,
+        "changing batch size": layer_checks.changing_batch_size,
+        "repeatability": layer_checks.repeatability,
+        "backends": layer_checks.backends,
+        "save and load": layer_checks.save_and_load,
+    }
+    if is_differentiable(graph):
+        chosen["gradients"] = gradient_checks.gradients
+        chosen["frozen gradients"] = gradient_checks.frozen_gradients
+        chosen["input used twice"] = gradient_checks.used_twice
+        if _can_train(rig):
+            chosen["exact resume"] = layer_checks.exact_resume
+    one_way = not any(getattr(rig.layer, "directions", {}).values())
+    if type(rig.layer).state is not tl.Layer.state and one_way and len(rig.inputs) == 1:
+        chosen["streaming"] = layer_checks.streaming
+    return _bound(chosen, rig)
+
+
+def _can_train(rig: Rig) -> bool:
+    """Whether any gradient reaches a parameter, in the layer or before it."""
+    try:
+        results = run(rig.model(rig.graph(shifted=True)), rig.arrays())
+    except Exception:  # The check will meet this too, and describe it.
+        return True
+    return any(
+        array.any()
+        for label, array in results.items()
+        if "gradient" in label and "input_" not in label
+    )

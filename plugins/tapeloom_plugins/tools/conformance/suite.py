@@ -1,0 +1,219 @@
+"""Gathering the checks for a distribution, a class or an example, and running them."""
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Backend, Component, registry, suggest
+from tapeloom_plugins.tools.conformance import file_checks, training_checks
+from tapeloom_plugins.tools.conformance.comparing import ConformanceError, require
+from tapeloom_plugins.tools.conformance.example import Example, fresh
+from tapeloom_plugins.tools.conformance.guessing import guess
+from tapeloom_plugins.tools.conformance.selection import select
+from tapeloom_plugins.tools.conformance.surroundings import temporary_folder
+
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (tl.__file__, np.__file__, __file__))
+
+
+@attrs.frozen(eq=False)
+class Check:
+    """One property of one thing. Calling it raises `ConformanceError` if that does not hold.
+
+    Attributes:
+        subject: What is checked, such as `layers.Dense`.
+        example: Its settings and inputs, in words.
+        name: The property, such as `gradients`.
+    """
+
+    subject: str
+    example: str
+    name: str
+    _run: Callable[[], object]
+    _thing: Any = None
+
+    def __str__(self) -> str:
+        return f"{self.subject}{self.example}: {self.name}"
+
+    def __call__(self) -> None:
+        try:
+            self._run()
+        except (Exception, SystemExit) as error:
+            known = isinstance(error, tl.TapeloomError)
+            text = str(error) if known else f"It raises {error!r}."
+            place = _raised_at(error) or _defined_at(self._thing)
+            raise ConformanceError(f"{self}: {text}{place}") from error
+
+
+def checks(subject: Any) -> list[Check]:
+    """Return the checks that `check` runs, each a function whose `str` names it.
+
+    Use it with `pytest.mark.parametrize("check", checks(...), ids=str)` for one test each.
+    """
+    if isinstance(subject, str):
+        return list(_for_distribution(subject))
+    if isinstance(subject, type):
+        return list(_for_class(subject.__name__, subject, _stated_for(subject)))
+    if not isinstance(subject, Example):
+        raise tl.UsageError(
+            f"Expected a distribution's name, a class or an Example to check, but got {subject!r}."
+        )
+    cls = _class_of(subject)
+    return list(_for_class(cls.__name__, cls, [subject]))
+
+
+def check(subject: Any) -> None:
+    """Check all that a plugin registers, and raise `ConformanceError` with every failure.
+
+    Args:
+        subject: The name of a distribution or one given to `tapeloom.register`, a registered
+            class, or an `Example` of one.
+    """
+    __tracebackhide__ = True
+    found, failures = checks(subject), []
+    for one in found:
+        try:
+            one()
+        except ConformanceError as error:
+            if not absent_extra(subject, error):
+                failures.append(f"\n- {error}")
+    require(not failures, f"{len(failures)} of {len(found)} checks failed:{''.join(failures)}")
+
+
+def absent_extra(distribution: Any, error: BaseException | None) -> str | None:
+    """Name the optional module, if any, for want of which a built-in could not be checked."""
+    while distribution == "tapeloom" and error is not None:
+        if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("tapeloom"):
+            return error.name
+        error = error.__cause__
+    return None
+
+
+def _for_distribution(name: str) -> Iterator[Check]:
+    provider = re.sub(r"[-_.]+", "-", name).lower()
+    plugins = registry.plugins(third_party=provider != "tapeloom")
+    own = [plugin for plugin in plugins if plugin.provider == provider]
+    if not own:
+        raise tl.UsageError(
+            f"No distribution called {name!r} is installed with an entry point in the group "
+            f"'tapeloom'. {suggest(name, (plugin.provider for plugin in registry.plugins()))}"
+        )
+    for plugin in own:
+        problem = plugin.error or "It implements no hooks."
+        loads = functools.partial(require, plugin.provides, problem)
+        yield Check(f"plugin {plugin.name}", "", "loading", loads)
+    stated, failures = _stated(provider)
+    yield from failures
+    for kind in dict.fromkeys(kind for plugin in own for kind in plugin.provides):
+        for entry in registry.entries(kind, third_party=provider != "tapeloom"):
+            if entry.provider == provider and kind not in ("examples", "testing"):
+                yield from _for_entry(entry, stated)
+
+
+def _for_entry(entry: Any, stated: dict[type, list[Example]]) -> Iterator[Check]:
+    subject = f"{entry.kind}.{entry.name}"
+    try:
+        thing = entry.load()
+    except tl.PluginError as error:
+        yield _failed(subject, "", "loading", error)
+        return
+    yield Check(subject, "", "loading", functools.partial(_loading, entry, thing))
+    if isinstance(thing, tl.Migrator):
+        chain = functools.partial(file_checks.migrator_chain, thing.subject)
+        yield Check(subject, "", "migrator chain", chain)
+    elif entry.kind == "backends" and issubclass(thing, Backend) and thing.installed():
+        name = f"{entry.provider}:{entry.name}"
+        agreement = functools.partial(training_checks.backend_agreement, name)
+        yield Check(subject, "", "backends", agreement, thing)
+    elif isinstance(thing, type) and entry.kind != "tasks":
+        yield from _for_class(subject, thing, stated.get(thing, []))
+
+
+def _loading(entry: Any, thing: Any) -> None:
+    registry.find(entry.kind, f"{entry.provider}:{entry.name}")
+    if entry.kind == "commands":
+        require(isinstance(thing, click.Command), f"{thing!r} is not a click command.")
+
+
+def _for_class(subject: str, cls: type, examples: list[Example]) -> Iterator[Check]:
+    if not issubclass(cls, Component | tl.Callback | tl.Source):
+        return
+    if issubclass(cls, Component):
+        chain = functools.partial(file_checks.migrator_chain, cls)
+        yield Check(subject, "", "migrator chain", chain, cls)
+    try:
+        examples = examples or guess(cls)
+    except ConformanceError as error:
+        yield _failed(subject, "", "examples", error, cls)
+    for example in examples:
+        try:
+            selection = select(example, cls)
+        except Exception as error:
+            yield _failed(subject, str(example), "shapes and dtypes", error, cls)
+        else:
+            yield from (Check(subject, str(example), k, run, cls) for k, run in selection.items())
+
+
+def _failed(subject: str, example: str, name: str, error: Exception, thing: Any = None) -> Check:
+    def fail() -> None:
+        raise error
+
+    return Check(subject, example, name, fail, thing)
+
+
+def _stated(provider: str) -> tuple[dict[type, list[Example]], list[Check]]:
+    """Return a provider's own examples by class, and a failure for each faulty function."""
+    stated: dict[type, list[Example]] = {}
+    failures = []
+    for entry in registry.entries("examples", third_party=provider != "tapeloom"):
+        if entry.provider == provider:
+            try:
+                for example in entry.load()():
+                    stated.setdefault(_class_of(example), []).append(example)
+            except Exception as error:
+                failures.append(_failed(f"examples.{entry.name}", "", "loading", error))
+    return stated, failures
+
+
+def _stated_for(cls: type) -> list[Example]:
+    kinds = {kind for plugin in registry.plugins() for kind in plugin.provides}
+    for kind in kinds:
+        with contextlib.suppress(tl.PluginError):
+            return _stated(registry.identify(kind, cls).provider)[0].get(cls, [])
+    return []
+
+
+def _class_of(example: Example) -> type:
+    if isinstance(example.component, Component):
+        return type(example.component)
+    with temporary_folder() as folder:
+        return type(fresh(example, folder))
+
+
+def _raised_at(error: BaseException | None) -> str:
+    """Name the innermost line outside Tapeloom's core and NumPy that led to an error."""
+    place = ""
+    while error is not None:
+        for frame in traceback.extract_tb(error.__traceback__):
+            importing = frame.name in ("import_module", "resolve_name")
+            if not frame.filename.startswith((*_LIBRARIES, "<")) and not importing:
+                place = f" See {frame.filename}:{frame.lineno}, in {frame.name}."
+        error = error.__cause__
+    return place
+
+
+def _defined_at(thing: Any) -> str:
+    try:
+        return f" See {inspect.getsourcefile(thing)}:{inspect.getsourcelines(thing)[1]}."
+    except (TypeError, OSError):  # Defined in a notebook, or no class at all.
+        return ""

@@ -1,0 +1,178 @@
+"""Checks on what takes part in a run: optimizers, schedules, callbacks and backends."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import take_snapshot
+from tapeloom_plugins.tools.conformance.comparing import (
+    ROUNDING,
+    SINGLE_PRECISION,
+    require,
+    require_alike,
+)
+from tapeloom_plugins.tools.conformance.example import Example, fresh
+from tapeloom_plugins.tools.conformance.rig import Rig, run
+from tapeloom_plugins.tools.conformance.surroundings import other_backends, temporary_folder
+
+_STEPS, _BREAK = 14, 5  # Three steps make an epoch, so the break falls inside one.
+
+
+def small_model(dtype: str = "float32", backend: str = "numpy") -> tl.Model:
+    """Return a network of two dense layers, from 6 features to 2."""
+    x = tl.Input("x", ("batch", 6))
+    y = tl.layers.Dense(2)(tl.layers.Dense(5, "tanh")(x, name="hidden"), name="head")
+    return tl.Model(x, y, dtype=dtype, backend=backend, threads=1)
+
+
+def small_trainer(part: Any = None, **placement: str) -> tl.Trainer:
+    """Return a trainer of `small_model` that uses `part` if it is an optimizer or schedule."""
+    optimizer = part if isinstance(part, tl.Optimizer) else tl.optimizers.Adam(lr=0.3)
+    schedule = part if isinstance(part, tl.Schedule) else None
+    return tl.Trainer(small_model(**placement), "mse", optimizer, schedule=schedule)
+
+
+def fit(trainer: tl.Trainer, steps: int = _STEPS, part: Any = None) -> dict[str, Any]:
+    """Train up to a total of `steps`, and return all that a resumed run must reproduce."""
+    random = np.random.default_rng(0)
+    data, validation = ((random.normal(size=(n, 6)), random.normal(size=(n, 2))) for n in (11, 4))
+    callbacks = [part] if isinstance(part, tl.Callback) else []
+    trainer.fit(data, batch_size=4, max_steps=steps, validation=validation, callbacks=callbacks)
+    snapshot = take_snapshot(trainer)
+    kept = {section: snapshot[section] for section in ("parameters", "optimizer", "kept")}
+    return {"steps": trainer.progress.steps, **kept}
+
+
+def _whole_run(example: Example, **placement: str) -> dict[str, Any]:
+    with temporary_folder() as folder:
+        part = fresh(example, folder)
+        return fit(small_trainer(part, **placement), part=part)
+
+
+def repeatability(example: Example) -> None:
+    """Two runs with the same seed give the same bits."""
+    message = "In a second run with the same seed, {}. Keep no state on the class or module."
+    require_alike(_whole_run(example), _whole_run(example), message)
+
+
+def exact_resume(example: Example) -> None:
+    """A run that is saved and loaded in the middle of an epoch ends as an unbroken one does."""
+    with temporary_folder() as folder, temporary_folder() as own:
+        part = fresh(example, own)
+        trainer = small_trainer(part)
+        fit(trainer, _BREAK, part)
+        got = fit(reloaded(trainer, folder / "run.tape"), part=fresh(example, own))
+    home = "update.state" if isinstance(part, tl.Optimizer) else "the state that is saved for it"
+    message = f"After a resume, {{}} as in an unbroken run. Keep all that changes in {home}."
+    require_alike(got, _whole_run(example), message)
+
+
+def reloaded(trainer: tl.Trainer, path: Path, **options: Any) -> tl.Trainer:
+    """Save a trainer, and load it again."""
+    tl.save(trainer, path, **options)
+    return tl.load_trainer(path, backend="numpy", threads=1, **options)
+
+
+def backends(example: Example) -> None:
+    """An optimizer moves the weights alike on every installed backend."""
+    expected = fit(small_trainer(attrs.evolve(example.component)), 3)["parameters"]
+    with other_backends() as names:
+        for name in names:
+            got = fit(small_trainer(attrs.evolve(example.component), backend=name), 3)["parameters"]
+            require_alike(got, expected, f"On {name}, {{}} as on numpy.", SINGLE_PRECISION)
+
+
+def shapes_and_dtypes(example: Example) -> None:
+    """An optimizer's state is arrays, in the parameter's precision, that it changes in place."""
+    for dtype in ("float32", "float64"):
+        update = _update(example.component, np.linspace(-1, 1, 12, dtype=dtype))
+        slots = dict(update.state)
+        for slot, array in slots.items():
+            require(isinstance(array, np.ndarray), f"start gives {array!r} for {slot!r}, no array.")
+            require(
+                array.dtype.kind != "f" or array.dtype == dtype,
+                f"start gives {array.dtype} for {slot!r} of a {dtype} parameter. Use zeros_like.",
+            )
+            require(
+                not example.component.elementwise or array.shape == update.parameter.shape,
+                f"start gives shape {array.shape} for {slot!r}, but an elementwise optimizer's "
+                f"state must have the parameter's shape, {update.parameter.shape}.",
+            )
+        parameter = update.parameter
+        _apply(example.component, update, 1, np.ones(12))
+        replaced = [k for k in slots | update.state if update.state.get(k) is not slots.get(k)]
+        require(
+            not replaced and update.parameter is parameter,
+            f"update replaces {replaced or 'the parameter'}, which is then lost. Change arrays in "
+            "place, with += or [...] =, and create them all in start.",
+        )
+
+
+def descent(example: Example) -> None:
+    """An optimizer goes downhill, at the rate that it is handed, and survives zero gradients."""
+    optimizer, start = example.component, np.linspace(-1, 1, 12)
+    update = _update(optimizer, start)
+    for count in range(1, 6):
+        _apply(optimizer, update, count, update.parameter.reshape(-1))
+    require(
+        np.square(update.parameter).sum() < np.square(start).sum(),
+        "Five updates do not lower a sum of squares. Subtract the step from update.parameter.",
+    )
+    update = _update(optimizer, start, rate=0.0)
+    _apply(optimizer, update, 1, start)
+    message = "At a rate of 0, {} as before. Use update.lr, which follows the schedule."
+    require_alike(update.parameter.reshape(-1), start, message, ROUNDING)
+    update = _update(optimizer, start)
+    _apply(optimizer, update, 1, np.zeros(12))
+    require(np.isfinite(update.parameter).all(), "A gradient of 0 gives a NaN or infinite weight.")
+
+
+def merged_ranges(example: Example) -> None:
+    """An `elementwise` optimizer gives the same result however the parameters are cut up."""
+    optimizer, random = example.component, np.random.default_rng(0)
+    start, gradients = random.normal(size=12), random.normal(size=(4, 12))
+    results = []
+    for parts in ([slice(12)], [slice(5), slice(5, 12)]):
+        updates = [_update(optimizer, start[part]) for part in parts]
+        for count, gradient in enumerate(gradients, 1):
+            for update, part in zip(updates, parts, strict=True):
+                _apply(optimizer, update, count, gradient[part])
+        results.append(np.concatenate([update.parameter for update in updates]))
+    message = "With the range cut in two, {}. It looks across elements: set elementwise = False."
+    require_alike(results[1], results[0], message, ROUNDING)
+
+
+def _update(optimizer: tl.Optimizer, values: tl.Array, rate: float | None = None) -> tl.Update:
+    parameter = values.copy() if optimizer.elementwise else values.reshape(3, -1).copy()
+    state, rate = optimizer.start(np, parameter), optimizer.lr if rate is None else rate
+    return tl.Update(np, "weight", parameter, np.empty_like(parameter), state, rate)
+
+
+def _apply(optimizer: tl.Optimizer, update: tl.Update, count: int, gradient: tl.Array) -> None:
+    update.count, update.gradient[...] = count, gradient.reshape(update.gradient.shape)
+    with np.errstate(all="ignore"):
+        optimizer.update(update)
+
+
+def factors(example: Example) -> None:
+    """A schedule's factors are finite and not negative, however long the run."""
+    for update in (*range(20), 1000, 10**6):
+        factor = example.component.factor(update, {})
+        require(0 <= factor < np.inf, f"The factor for update {update} is {factor!r}.")
+
+
+def backend_agreement(name: str) -> None:
+    """A backend that is installed runs layers and optimizers as NumPy does."""
+    message = f"On {name}, {{}} as on numpy."
+    for layer in (tl.layers.Dense(4, "relu"), tl.layers.LSTM(4), tl.layers.GRU(4)):
+        rig = Rig(layer, (("batch", "time", 6),))
+        got, expected = (
+            run(rig.model(dtype="float32", backend=backend), rig.arrays())
+            for backend in (name, "numpy")
+        )
+        require_alike(got, expected, f"For {type(layer).__name__}: {message}", SINGLE_PRECISION)
+    got, expected = (fit(small_trainer(backend=b), 3)["parameters"] for b in (name, "numpy"))
+    require_alike(got, expected, message, SINGLE_PRECISION)

@@ -1,0 +1,81 @@
+"""Charts as embedded SVG images.
+
+They use no pyplot and no rcParams, so the host program's plots are left alone. Users' names go
+in the captions around them, where the browser has fonts for every script.
+"""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapeloom.extend import import_extra
+from tapeloom_plugins.tools.report.markup import Markup, tag
+
+_BLUE, _ORANGE, _INK, _RULE = "#2563eb", "#ea580c", "#334155", "#e2e8f0"
+_MOST_POINTS = 2000
+
+
+def curves(history: Sequence[Mapping[str, Any]], name: str) -> Markup:
+    """Draw one figure of the history against the step, with its validation version."""
+    axes, drawn = _axes(4.6, 2.7), []
+    lines = (name, "training", _BLUE), (f"validation_{name}", "validation", _ORANGE)
+    for key, label, colour in lines:
+        if points := [(record["step"], record[key]) for record in history if key in record]:
+            steps, values = np.array(points, float).T
+            axes.plot(steps, values, color=colour, label=label, marker="." * (len(steps) < 50))
+            drawn += list(values[np.isfinite(values)])
+    if drawn and 0 < 30 * min(drawn) < max(drawn):
+        axes.set_yscale("log")
+    axes.set_xlabel("step", color=_INK)
+    axes.locator_params(axis="x", integer=True, nbins=6)
+    axes.legend(frameon=False)
+    return _image(axes, f"{name} by step")
+
+
+def forecast(shown: Mapping[str, Any]) -> Markup:
+    """Draw forecasts against actual values, with a band between the outermost quantiles."""
+    axes, times = _axes(9.6, 2.8), shown["times"]
+    steps, marker = np.arange(len(times)), "." * (len(times) < 50)
+    axes.plot(steps, shown["actual"], color=_INK, linewidth=1, marker=marker, label="actual")
+    axes.plot(steps, shown["predicted"], color=_BLUE, marker=marker, label="forecast")
+    if bounds := list(shown["quantiles"].values()):
+        style = {"color": _BLUE, "alpha": 0.18, "linewidth": 0}
+        other = bounds[-1] if len(bounds) > 1 else shown["predicted"]
+        axes.fill_between(steps, bounds[0], other, label="interval", **style)
+    ticks = steps[:: -(-len(steps) // 5)]
+    axes.set_xticks(ticks, [times[tick] for tick in ticks], parse_math=False, usetex=False)
+    axes.legend(frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), borderpad=0)
+    return _image(axes, "Forecast against actual")
+
+
+def scatter(actual: Sequence[float], predicted: Sequence[float]) -> Markup:
+    """Draw predicted against actual values, with the line on which they are equal."""
+    axes, points = _axes(4.6, 4.2), np.array([actual, predicted], float)
+    points = points[:, np.isfinite(points).all(axis=0)]
+    axes.scatter(*points[:, :: points.shape[1] // _MOST_POINTS + 1], 12, _BLUE, alpha=0.4, lw=0)
+    if points.size:
+        ends = [points.min(), points.max()]
+        axes.plot(ends, ends, color=_INK, linewidth=1)
+    axes.set_xlabel("actual", color=_INK)
+    axes.set_ylabel("predicted", color=_INK)
+    return _image(axes, "Predicted against actual")
+
+
+def _axes(width: float, height: float) -> Any:
+    figures = import_extra("matplotlib.figure", "plot", "A report")
+    axes = figures.Figure((width, height), layout="constrained").subplots()
+    axes.spines[:].set_visible(False)
+    axes.grid(color=_RULE)
+    axes.set_axisbelow(True)
+    axes.tick_params(which="both", length=0, colors=_INK, labelsize=9)
+    return axes
+
+
+def _image(axes: Any, description: str) -> Markup:
+    drawing = io.BytesIO()
+    axes.figure.savefig(drawing, format="svg", transparent=True, metadata={"Date": None})
+    data = base64.b64encode(drawing.getvalue()).decode()
+    return tag("img", alt=description, src=f"data:image/svg+xml;base64,{data}")

@@ -1,0 +1,20 @@
+"""`tapeloom report`."""
+
+import click
+
+from tapeloom_plugins.command_line.reporting import json_option, print_json
+from tapeloom_plugins.tools.report.page import Run
+
+
+@click.command()
+@click.argument("path", metavar="DIR")
+@click.option("--out", metavar="FILE", help="By default, report.html in DIR.")
+@json_option
+def report(path: str, out: str | None, as_json: bool) -> None:
+    """Write one HTML page about a run folder or a model file."""
+    run = Run.read(path)
+    page = run.write(out)
+    if as_json:
+        print_json({"page": str(page), "steps": run.steps, "history": run.history})
+    else:
+        click.echo(page)

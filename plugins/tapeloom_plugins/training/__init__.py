@@ -1,0 +1,1 @@
+"""What a trainer is given: losses, metrics, optimizers, schedules, callbacks, sources."""

@@ -1,0 +1,55 @@
+"""Stochastic gradient descent."""
+
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
+
+
+@attrs.frozen
+class SGD(tl.Optimizer):
+    """With g the gradient plus `weight_decay`·w, and v ← momentum·v + g, w ← w - lr·d.
+
+    The direction d is v by default, and g + momentum·v with `nesterov`. With a
+    `momentum_weight` ω it is g + ω·(v - g), which is recur's weighted momentum.
+    """
+
+    momentum: tl.Fraction = 0.0
+    weight_decay: tl.NonNegative[float] = 0.0
+    nesterov: bool = False
+    momentum_weight: tl.NonNegative[float] = 1.0
+
+    elementwise = True
+
+    def check(self) -> None:
+        if self.nesterov and self.momentum_weight != 1:
+            raise tl.UsageError("SGD takes nesterov or a momentum_weight, not both.")
+
+    @property
+    def mix(self) -> tuple[float, float]:
+        """The shares of g and of v in the direction."""
+        return (
+            (1.0, self.momentum)
+            if self.nesterov
+            else (1 - self.momentum_weight, self.momentum_weight)
+        )
+
+    def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
+        # Kept even at momentum 0, because a group's momentum can be raised during a run.
+        return {"velocity": xp.zeros_like(parameter)}
+
+    def update(self, update: tl.Update) -> None:
+        gradient, velocity = update.gradient, update.state["velocity"]
+        if self.weight_decay:
+            gradient += self.weight_decay * update.parameter
+        if self.momentum:
+            velocity *= self.momentum
+            velocity += gradient
+            of_gradient, of_velocity = self.mix
+            gradient *= of_gradient
+            gradient += of_velocity * velocity
+            flush_now_and_then(update)
+        gradient *= update.lr
+        update.parameter -= gradient

@@ -1,0 +1,278 @@
+"""Tests that take `cupy` run on the strict stand-in, and again on a GPU if there is one."""
+
+import inspect
+import sys
+
+import numpy as np
+import pytest
+
+import tapeloom as tl
+from support import chain, normal, strict_cupy
+from support.training import CELLS, SEQUENCE, assert_close, mlp, regression
+from tapeloom.extend import registry
+from tapeloom_plugins.tools.conformance.guessing import guess
+from tapeloom_plugins.tools.conformance.rig import Rig, run
+
+TOLERANCES = {"float32": 1e-4, "float64": 1e-9}
+
+
+def built_in(kind):
+    return [entry.load() for entry in registry.entries(kind, third_party=False)]
+
+
+def examples(cls):
+    stated = [example for supply in built_in("examples") for example in supply()]
+    return [example for example in stated if type(example.component) is cls] or guess(cls)
+
+
+def each(cases, test):
+    """Run all the cases, so that one failure does not hide the rest."""
+    failures = []
+    for case in cases:
+        try:
+            test(case)
+        except Exception as error:
+            error.add_note(f"The case: {case}")
+            failures.append(error)
+    assert cases
+    if failures:
+        raise ExceptionGroup("Some cases failed", failures)
+
+
+def assert_rig_agrees(rig):
+    # A GPU has a generator of its own, so only the stand-in can repeat NumPy's noise.
+    repeats = not rig.layer.stochastic or sys.modules["cupy"].ndarray is strict_cupy.ndarray
+    for dtype, tolerance in TOLERANCES.items():
+        for batch, training in ((3, True), (1, False)):
+            expected, found = (
+                run(rig.model(dtype=dtype, backend=name), rig.arrays(batch), training=training)
+                for name in ("numpy", "cupy")
+            )
+            assert all(type(array) is np.ndarray for array in found.values())
+            if repeats or not training:
+                assert_close(found, expected, tolerance)
+
+
+@pytest.mark.parametrize("kind", ["layers", "losses"])
+def test_everything_registered_agrees_with_numpy(kind, cupy):
+    found = [example for cls in built_in(kind) for example in examples(cls)]
+    each([Rig(example.component, example.inputs) for example in found], assert_rig_agrees)
+
+
+def test_every_activation_agrees_with_numpy(cupy):
+    functions = [example.component for cls in built_in("activations") for example in examples(cls)]
+    layers = [tl.layers.Activation(f) for f in functions] + [tl.layers.RNN(4, f) for f in functions]
+    each([Rig(layer, (SEQUENCE,)) for layer in layers], assert_rig_agrees)
+
+
+def assert_training_agrees(make_model, data, loss="mse", *, callbacks=list, steps=8, **settings):
+    trainers = [
+        tl.Trainer(make_model(backend=name, dtype="float64"), loss, **settings)
+        for name in ("numpy", "cupy")
+    ]
+    for trainer in trainers:
+        trainer.fit(data, batch_size=8, max_steps=steps, validation=data, callbacks=callbacks())
+    expected, found = trainers
+    assert_close(found.model.parameters.on_host(), expected.model.parameters, 1e-9)
+    assert_close(found.best_model().parameters.on_host(), expected.best_model().parameters, 1e-9)
+    assert expected.progress.history
+    for records in zip(found.progress.history, expected.progress.history, strict=True):
+        assert_close(*records, 1e-9)
+
+
+def test_every_optimizer_agrees_with_numpy(cupy):
+    def test(optimizer):
+        assert_training_agrees(mlp, regression(), optimizer=optimizer, clip_norm=0.5, steps=65)
+
+    found = [example.component for cls in built_in("optimizers") for example in examples(cls)]
+    each([*found, tl.optimizers.SGD(0.01, 0.9, 0.1), tl.optimizers.Adam(weight_decay=0.1)], test)
+
+
+def classifier(**options):
+    layers = tl.layers.Embedding(7, 3), tl.layers.LSTM(4), tl.layers.BatchNorm(axis=-1)
+    return chain(("batch", "time"), *layers, tl.layers.Dense(7), input_dtype="int64", **options)
+
+
+def tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(7, size=shape)
+
+
+def test_masks_weights_metrics_and_kept_weights_agree_with_numpy(cupy):
+    data = tl.Batch(tokens(20, 5), tokens(20, 5, seed=1), normal(20) ** 2, normal(20, 5) < 1)
+    assert_training_agrees(
+        classifier,
+        data,
+        tl.losses.CrossEntropy(class_weights=(1, 2, 3, 4, 3, 2, 1)),
+        optimizer="sgd",
+        metrics=["accuracy", "top_k_accuracy", "perplexity"],
+        accumulate=2,
+        plan=tl.Plan(freeze="l0", groups={"l3": {"lr": 0.1}}),
+        callbacks=lambda: [tl.callbacks.EarlyStopping(), tl.callbacks.WeightAveraging()],
+    )
+    assert_training_agrees(mlp, regression(), metrics=["mae", "mse", "rmse", "binary_accuracy"])
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_truncated_bptt_and_streaming_agree_with_numpy(cell, cupy):
+    def model(**options):
+        body = CELLS[cell](4, vanishing_threshold=1e-12)
+        return chain(SEQUENCE, body, tl.layers.Dense(2), **options)
+
+    inputs = [normal(length, 3, seed=length) for length in (9, 4, 12, 6)]
+    data = tl.sources.Streams(inputs, [x[:, :2] for x in inputs], streams=2, interval=3, depth=5)
+    assert_training_agrees(model, data)
+
+    streams = [model(backend=name).stream() for name in ("numpy", "cupy")]
+    for stream in streams:
+        stream.feed(normal(2, 4, 3))
+        stream.reset([1])
+    assert_close(*(stream.step(normal(2, 3)) for stream in streams), 1e-5)
+    assert_close(*(stream.state for stream in streams), 1e-5)
+
+
+def test_ragged_two_way_layers_and_tied_weights_agree_with_numpy(cupy):
+    def model(**options):
+        x, lengths = tl.Input("x", SEQUENCE), tl.Input("lengths", ("batch",), "int64")
+        hidden = tl.layers.GRU(2, bidirectional=True)(x, lengths=lengths)
+        shared = tl.Parameter((3, 4), "normal", name="shared")
+        code = tl.layers.Dense(3, "tanh")(hidden, parameters={"weight": shared})
+        output = tl.layers.Dense(4)(code, parameters={"weight": shared.share(transposed=True)})
+        return tl.Model([x, lengths], output, **options)
+
+    inputs = {"x": normal(10, 5, 3), "lengths": np.arange(10) % 6}
+    assert_training_agrees(model, (inputs, normal(10, 5, 4)))
+
+
+def test_a_checkpoint_moves_between_cpu_and_gpu(cupy, tmp_path):
+    data = tl.sources.Streams(tokens(90), tokens(90, seed=1), streams=3, interval=4)
+
+    def train(backend, steps, folder):
+        model = classifier(backend=backend, dtype="float64")
+        trainer = tl.Trainer(model, "cross_entropy", tl.optimizers.Adam(eps=1e-4), accumulate=2)
+        averaging = [tl.callbacks.WeightAveraging()]
+        trainer.fit(data, max_steps=steps, checkpoints=tmp_path / folder, callbacks=averaging)
+        return trainer.model.parameters.on_host()
+
+    train("numpy", 3, "moved")
+    with pytest.warns(tl.TapeloomWarning, match="backend was 'numpy' and is now 'cupy'"):
+        train("cupy", 7, "moved")
+    with pytest.warns(tl.TapeloomWarning, match="backend was 'cupy' and is now 'numpy'"):
+        moved = train("numpy", 12, "moved")
+    assert_close(moved, train("numpy", 12, "still"), 1e-9)
+    found, expected = tl.load(tmp_path / "moved", backend="cupy"), tl.load(tmp_path / "still")
+    assert isinstance(found.parameters.flat, cupy.ndarray)
+    assert_close(found.predict(tokens(2, 3)), expected.predict(tokens(2, 3)), 1e-9)
+    assert_close(found.clone(backend="numpy").parameters, expected.parameters, 1e-9)
+
+
+def test_bad_ids_and_non_finite_steps_are_errors(cupy):
+    trainer = tl.Trainer(classifier(backend="cupy"), "cross_entropy")
+    for inputs, labels in ((tokens(2, 3) + 7, tokens(2, 3)), (tokens(2, 3), tokens(2, 3) - 7)):
+        with pytest.raises(tl.UsageError, match="ids from 0 to 6"):
+            trainer.step(inputs, labels)
+    trainer.model.parameters["l1.bias_hh"] = np.nan
+    before = trainer.model.parameters["l3.weight"].get()
+    with pytest.raises(tl.NonFiniteError, match="l1"):
+        trainer.step(tokens(2, 3), tokens(2, 3))
+    assert_close(trainer.model.parameters["l3.weight"].get(), before, 0)
+
+
+def test_dropout_and_noise_follow_the_seed_and_have_the_right_spread(cupy):
+    ones = np.ones((100, 1, 200), "float32")
+    model = chain(("batch", "time", 200), tl.layers.Dropout(0.25), backend="cupy")
+    dropped = model.tape().forward(ones)
+    assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.02)
+    assert_close(model.tape().forward(ones), dropped, 0)
+    model = chain(("batch", "time", 200), tl.layers.RNN(200, "identity", noise=2), backend="cupy")
+    assert (model.tape().forward(ones) - model.predict(ones)).std() == pytest.approx(2, abs=0.1)
+
+
+def test_a_text_model_trains_scores_and_samples(cupy, tmp_path):
+    text, recipe = "the loom weaves a tape. " * 40, tl.tasks.TextRecipe(units=8, streams=4)
+    found, expected = (
+        tl.tasks.TextModel.train(text, recipe=recipe, max_steps=4, backend=name)
+        for name in ("cupy", "numpy")
+    )
+    assert found.score(text).bits_per_char == pytest.approx(
+        expected.score(text).bits_per_char, 1e-3
+    )
+    assert len(found.sample(10)) == 10
+
+
+def test_only_batches_go_in_and_scalars_come_out(strict):
+    loss = tl.losses.CrossEntropy(class_weights=(1,) * 7)
+    trainer = tl.Trainer(classifier(backend="cupy"), loss, clip_norm=1.0)
+    data = tokens(40, 5), tokens(40, 5, seed=1)
+    trainer.fit(data, batch_size=10, max_epochs=1)
+    strict_cupy.transfers.clear()
+    trainer.fit(data, batch_size=10, max_epochs=2, callbacks=[tl.callbacks.WeightAveraging()])
+    assert [size for way, size in strict_cupy.transfers if way == "in"] == [50] * 8
+    assert max(size for way, size in strict_cupy.transfers if way == "out") == 2  # Sum and weight.
+
+
+def test_no_layer_or_loss_moves_more_than_its_inputs_in_a_pass(strict):
+    def test(rig):
+        model, arrays = rig.model(rig.graph(shifted=True), backend="cupy"), rig.arrays()
+        try:
+            trainer = tl.Trainer(model, {"output_0": "value"})
+            trainer.step(arrays)
+        except tl.UsageError:  # There is nothing to train.
+            return
+        strict_cupy.transfers.clear()
+        trainer.step(arrays)
+        assert sum(way == "in" for way, _ in strict_cupy.transfers) <= len(arrays)
+        assert max(size for way, size in strict_cupy.transfers if way == "out") <= 2
+
+    found = [
+        example for cls in built_in("layers") + built_in("losses") for example in examples(cls)
+    ]
+    each([Rig(example.component, example.inputs) for example in found], test)
+
+
+def test_the_stand_in_is_strict(strict):
+    device, host = strict.ones(3), np.ones(3)
+    for mistake in (
+        lambda: device + host,
+        lambda: host * device,
+        lambda: np.exp(device),
+        lambda: np.asarray(device),
+        lambda: np.sum(device),
+        lambda: device[np.array([0])],
+        lambda: device.__setitem__(..., host),
+        lambda: strict.add(device, [1, 2, 3]),
+        lambda: strict.add(device, 1, where=device > 0),
+        lambda: strict.take(device, strict.arange(2), mode="clip"),
+        lambda: strict.einsum("i->", device, out=device[0]),
+    ):
+        with pytest.raises(TypeError):
+            mistake()
+
+
+@pytest.mark.parametrize("cupy", ["gpu"], indirect=True)
+def test_cupy_has_all_that_the_stand_in_has(cupy):
+    assert all(isinstance(getattr(cupy, name), cupy.ufunc) for name in strict_cupy.UFUNCS)
+    for name, keywords in strict_cupy.METHODS.items():
+        signature = getattr(cupy.ndarray, name).__doc__.splitlines()[0]
+        assert all(keyword in signature for keyword in keywords.split()), name
+    for name, keywords in strict_cupy.FUNCTIONS.items():
+        accepted = inspect.signature(getattr(cupy, name)).parameters
+        assert "kwargs" in accepted or set(keywords.split()) <= accepted.keys(), name
+
+
+def test_without_a_gpu_the_message_says_so(strict):
+    def absent(_):
+        raise RuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+
+    strict.cuda.runtime.getDeviceProperties = absent
+    with pytest.raises(tl.PluginError, match=r"found no GPU .*cudaErrorNoDevice"):
+        mlp(backend="cupy")
+
+
+def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(tl.PluginError, match=r"pip install 'tapeloom\[cuda\]'"):
+        mlp(backend="cupy")
+
+
+def test_it_is_never_the_default(strict):
+    assert mlp().backend.name != "cupy"

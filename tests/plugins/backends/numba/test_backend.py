@@ -1,0 +1,203 @@
+import concurrent.futures
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import warnings
+
+import attrs
+import numpy as np
+import pytest
+import threadpoolctl
+
+import tapeloom as tl
+from support import chain, normal
+
+pytest.importorskip("numba")
+
+
+def run(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def trained(threads):
+    layers = tl.layers.LSTM(20, bidirectional=True), tl.layers.Dense(5)
+    model = chain(("batch", "time", 6), *layers, backend="numba", threads=threads)
+    trainer = tl.Trainer(model, "cross_entropy")
+    for step in range(5):
+        trainer.step(normal(13, 9, 6, seed=step), np.arange(13 * 9).reshape(13, 9) % 5)
+    return model.parameters.flat.tobytes()
+
+
+def test_is_the_default():
+    assert chain(("batch", 2), tl.layers.Dense(1)).backend.name == "numba"
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_results_repeat_bit_for_bit_even_when_runs_share_the_workers(eager_threads, threads):
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(trained, [threads] * 3)) == {trained(threads)}
+
+
+def test_blas_threads_are_put_back(backend):
+    with threadpoolctl.threadpool_limits(2):
+        before = threadpoolctl.threadpool_info()
+        model = chain(("batch", 2), tl.layers.Dense(1), backend=backend, threads=1)
+        tl.Trainer(model, "mse").step(normal(3, 2), normal(3, 1))
+        assert threadpoolctl.threadpool_info()[: len(before)] == before
+
+
+def test_a_write_to_the_weights_shows_in_the_next_call():
+    model = chain(("batch", "time", 3), tl.layers.RNN(4), backend="numba")
+    model.predict(normal(5, 6, 3))
+    model.parameters["l0.weight_hh"] *= -2
+    expected = model.clone(backend="numpy").predict(normal(5, 6, 3))
+    np.testing.assert_allclose(model.predict(normal(5, 6, 3)), expected, atol=1e-5)
+
+
+@attrs.frozen
+class Softsign(tl.Activation):
+    scale: float = 2.0
+
+    def forward(self, xp, x):
+        return x / (self.scale + xp.abs(x))
+
+    def slope(self, xp, x, y):
+        return self.scale / (self.scale + xp.abs(x)) ** 2
+
+
+@attrs.frozen
+class Interpolated(tl.Activation):
+    def forward(self, xp, x):
+        return xp.interp(x, [-1, 1], [-1, 1])
+
+    def slope(self, xp, x, y):
+        return xp.abs(x) < 1
+
+
+def test_a_third_party_activation_is_compiled_into_the_loop(monkeypatch):
+    model = chain(("batch", "time", 3), tl.layers.LSTM(4, Softsign()), backend="numba")
+    expected = model.clone(backend="numpy").predict(normal(2, 5, 3))
+    monkeypatch.delattr(tl.layers.LSTM, "step")
+    np.testing.assert_allclose(model.predict(normal(2, 5, 3)), expected, atol=1e-6)
+
+
+@attrs.frozen
+class Unhashable(tl.Activation):
+    factors: list[float]
+
+    def forward(self, xp, x):
+        return self.factors[0] * x
+
+    def slope(self, xp, x, y):
+        return self.factors[0]
+
+
+@attrs.frozen
+class AlwaysEqual(Unhashable):
+    factors: list[float] = attrs.field(eq=False)
+
+
+@pytest.mark.parametrize("kind", [Unhashable, AlwaysEqual])
+def test_each_third_party_activation_is_compiled_with_its_own_settings(kind):
+    for factor in (2.0, 3.0):
+        for layer in (tl.layers.Dense(4, kind([factor])), tl.layers.RNN(4, kind([factor]))):
+            model = chain(("batch", "time", 3), layer, backend="numba")
+            expected = model.clone(backend="numpy").predict(normal(2, 2, 3))
+            np.testing.assert_allclose(model.predict(normal(2, 2, 3)), expected, atol=1e-5)
+
+
+def test_one_that_cannot_be_compiled_falls_back_and_says_so_once():
+    model = chain(("batch", "time", 3), tl.layers.RNN(4, Interpolated()), backend="numba")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [model.predict(normal(2, time, 3)) for time in (5, 6)]
+    assert [str(warning.message) for warning in caught] == [
+        "The activation Interpolated runs on NumPy, which is slower, "
+        "because numpy.interp cannot be compiled."
+    ]
+    np.testing.assert_array_equal(results[0], model.clone(backend="numpy").predict(normal(2, 5, 3)))
+
+
+PREDICT = """
+    import logging, numpy as np, tapeloom as tl
+    logging.basicConfig(level="INFO")
+    x = tl.Input("x", ("batch", 2))
+    print(tl.Model(x, tl.layers.Activation("relu")(x), backend="numba").predict(np.ones((1, 2))))
+"""
+
+
+def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_replaced(tmp_path):
+    assert "Compiling" in run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr
+    assert run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
+
+    for path in tmp_path.rglob("*.nbi"):
+        path.write_bytes(path.read_bytes()[:40])
+    runs = [run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
+    assert {result.stdout for result in runs} == {"[[1. 1.]]\n"}
+    assert "Compiling" in runs[0].stderr and runs[-1].stderr == ""
+
+
+def test_runs_where_no_cache_can_be_written():
+    read_only = """
+    import tempfile
+    def refuse(*arguments, **options):
+        raise PermissionError("read-only")
+    tempfile.TemporaryFile = refuse  # How Numba tries each folder.
+    """
+    assert run(read_only + PREDICT).stdout == "[[1. 1.]]\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_threads_work_in_a_forked_child():
+    run("""
+    import os, numpy as np, tapeloom as tl
+    x = tl.Input("x", ("batch", 512))
+    model = tl.Model(x, tl.layers.Dense(512)(x), backend="numba", threads=2)
+    expected = model.predict(np.ones((128, 512)))
+    if not os.fork():
+        os._exit(int((model.predict(np.ones((128, 512))) != expected).any()))
+    assert os.wait()[1] == 0
+    """)
+
+
+def test_ctrl_c_while_a_helper_starts_leaves_its_mailbox_only_one(monkeypatch):
+    from tapeloom_plugins.backends.numba.blocks import threads
+
+    numbers = []
+
+    def start(thread):
+        numbers.append(thread._args[0])
+        if len(numbers) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threads, "_alarms", [])
+    monkeypatch.setattr(threads, "_asleep", set())
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        threads.wake(3)
+    threads.wake(3)
+    assert numbers == [1, 2]
+
+
+def test_the_interpreter_exits_while_helpers_work():
+    run("""
+    import threading, numpy as np, tapeloom as tl
+    x = tl.Input("x", ("batch", 512))
+    model = tl.Model(x, tl.layers.Dense(512)(x), backend="numba", threads=3)
+    working = threading.Event()
+    def work():
+        while True:
+            model.predict(np.ones((128, 512)))
+            working.set()
+    threading.Thread(target=work, daemon=True).start()
+    assert working.wait(300)
+    """)

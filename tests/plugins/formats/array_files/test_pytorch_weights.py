@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+import tapeloom as tl
+from support import chain, normal
+from tapeloom_plugins.formats.array_files.pytorch_names import rename
+
+
+@pytest.fixture(params=["npz", "safetensors"])
+def export(request, tmp_path, torch):
+    def write(module):
+        path = tmp_path / f"a.{request.param}"
+        if request.param == "npz":
+            np.savez(path, **{name: value.numpy() for name, value in module.state_dict().items()})
+        else:
+            pytest.importorskip("safetensors.torch").save_file(module.state_dict(), path)
+        return path
+
+    torch.manual_seed(0)
+    return write
+
+
+def assert_same_outputs(model, inputs, expected):
+    np.testing.assert_allclose(model.predict(inputs), expected.detach().numpy(), atol=1e-5)
+
+
+def test_a_sequential_mlp_with_layers_of_one_shape(torch, export):
+    layers = [part for _ in range(7) for part in (torch.nn.Linear(4, 4), torch.nn.Tanh())]
+    module = torch.nn.Sequential(*layers, torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2))
+    module(torch.randn(8, 4))
+    hidden = [tl.layers.Dense(4, "tanh")] * 7
+    model = chain(("batch", 4), *hidden, tl.layers.BatchNorm(), tl.layers.Dense(2), backend="numpy")
+    tl.load_weights(model, export(module))
+    assert_same_outputs(model, normal(5, 4), module.eval()(torch.tensor(normal(5, 4))))
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize(("levels", "bidirectional"), [(1, False), (3, False), (2, True)])
+def test_recurrent_modules(torch, export, cell, levels, bidirectional):
+    rnn = getattr(torch.nn, cell)(4, 4, levels, batch_first=True, bidirectional=bidirectional)
+    module = torch.nn.ModuleDict({"rnn": rnn, "head": torch.nn.Linear(4 + 4 * bidirectional, 2)})
+    layers = [getattr(tl.layers, cell)(4, bidirectional=bidirectional)] * levels
+    inputs = normal(2, 5, 4)
+    states = rnn(torch.tensor(inputs))[0]
+    model = chain(("batch", "time", 4), *layers, tl.layers.Dense(2), backend="numpy")
+    tl.load_weights(model, export(module))
+    assert_same_outputs(model, inputs, module["head"](states))
+    bare = chain(("batch", "time", 4), *layers, backend="numpy")
+    tl.load_weights(bare, export(rnn))
+    assert_same_outputs(bare, inputs, states)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_widened_exactly(torch, tmp_path, dtype):
+    module = torch.nn.Linear(3, 2).to(getattr(torch, dtype))
+    path = tmp_path / "a.safetensors"
+    pytest.importorskip("safetensors.torch").save_file(module.state_dict(), path)
+    model = chain(("batch", 3), tl.layers.Dense(2), backend="numpy")
+    tl.load_weights(model, path)
+    np.testing.assert_array_equal(model.parameters["l0.weight"], module.weight.detach().float())
+
+
+@pytest.mark.parametrize(
+    ("stored", "needed", "expected"),
+    [
+        ("b a", "a b", "b a"),
+        ("fc10 fc2", "x y", "y x"),
+        ("0 2 4", "0 1 2", "0 1 2"),
+        ("0 2 4", "0 2", "0 2 4"),
+        ("head fc", "out head", "head out"),
+        ("query key", "x y", "query key"),
+        ("fc1 fc2", "x y z", "fc1 fc2"),
+    ],
+)
+def test_layers_of_one_shape_are_placed_by_name_or_number_or_not_at_all(stored, needed, expected):
+    weights = {f"{name}.weight": np.full(2, at) for at, name in enumerate(stored.split())}
+    renamed = rename(weights, {f"{name}.weight": (2,) for name in needed.split()})
+    found = {name.removesuffix(".weight"): array[0] for name, array in renamed.items()}
+    assert found == {name: at for at, name in enumerate(expected.split())}

@@ -1,13 +1,12 @@
 """Public names, signatures, hooks and flags are pinned, so that a break is always deliberate.
 
 After a deliberate change, `python tests/test_public_surface.py` records the surface again and
-rewrites the imports that show the built-ins to type checkers.
+rewrites the stubs that show the built-ins to type checkers.
 """
 
 import ast
 import difflib
 import inspect
-import re
 import subprocess
 import sys
 from importlib import metadata
@@ -17,12 +16,13 @@ import pytest
 
 import tapeloom as tl
 from tapeloom import extend
-from tapeloom._plugins import hooks as _hooks
+from tapeloom._plugins import hooks as core_hooks
 from tapeloom.extend import registry
 from tapeloom_plugins.command_line.program import program
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 NAMESPACES = [name for name in tl.__all__ if inspect.ismodule(getattr(tl, name))]
+STUB_HEADING = "# Shows the built-ins to type checkers. Written by tests/test_public_surface.py.\n"
 ADVICE = "If this is deliberate, run `python tests/test_public_surface.py`."
 
 
@@ -97,7 +97,7 @@ def flags(label, command):
 
 def hooks():
     points = metadata.distribution("tapeloom").entry_points.select(group="tapeloom")
-    holders = [_hooks, *(getattr(point.load(), "TAPELOOM_HOOKSPECS", None) for point in points)]
+    holders = [core_hooks, *(getattr(point.load(), "TAPELOOM_HOOKSPECS", None) for point in points)]
     return sorted(name for one in holders for name in dir(one) if name.startswith("tapeloom_"))
 
 
@@ -106,7 +106,7 @@ def surface():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from members("tapeloom.extend.registry", type(registry))
-    yield f"plugin API {_hooks.PLUGIN_API}"
+    yield f"plugin API {core_hooks.PLUGIN_API}"
     for hook in hooks():
         yield f"hook {hook}"
         kind = hook.removeprefix("tapeloom_")
@@ -126,6 +126,10 @@ def imports(kind):
     return {(entry.load().__module__, entry.name) for entry in built_ins(kind)}
 
 
+def stub(kind):
+    return Path(getattr(tl, kind).__file__).with_suffix(".pyi")
+
+
 def test_the_surface_is_as_recorded():
     recorded = RECORD.read_text(encoding="utf-8").splitlines()
     changes = list(difflib.unified_diff(recorded, list(surface()), lineterm="", n=0))
@@ -134,9 +138,8 @@ def test_the_surface_is_as_recorded():
 
 @pytest.mark.parametrize("kind", NAMESPACES)
 def test_type_checkers_see_every_built_in(kind):
-    tree = ast.parse(inspect.getsource(getattr(tl, kind)))
-    (guarded,) = [node for node in tree.body if isinstance(node, ast.If)]
-    found = {(node.module, name.asname) for node in guarded.body for name in node.names}
+    tree = ast.parse(stub(kind).read_text())
+    found = {(node.module, name.asname) for node in tree.body for name in node.names}
     assert found == imports(kind), ADVICE
     for module, name in found:
         assert getattr(sys.modules[module], name) is getattr(getattr(tl, kind), name)
@@ -149,11 +152,10 @@ def test_the_hook_reference_has_every_hook():
 
 def record():
     RECORD.write_text("".join(f"{line}\n" for line in surface()), encoding="utf-8")
-    paths = [Path(getattr(tl, kind).__file__) for kind in NAMESPACES]
+    paths = [stub(kind) for kind in NAMESPACES]
     for kind, path in zip(NAMESPACES, paths, strict=True):
-        lines = [f"    from {module} import {name} as {name}\n" for module, name in imports(kind)]
-        block = r"(?s)(?<=if TYPE_CHECKING:\n).*(?=else:)"
-        path.write_text(re.sub(block, "".join(lines), path.read_text()))
+        lines = [f"from {module} import {name} as {name}\n" for module, name in imports(kind)]
+        path.write_text(STUB_HEADING + "".join(lines))
     for command in (["check", "--select", "I", "--fix"], ["format"]):
         subprocess.run([sys.executable, "-m", "ruff", *command, "--quiet", *paths], check=True)
 

@@ -24,10 +24,13 @@ from tapeloom._base.errors import (
     TapeloomWarning,
     UsageError,
 )
+from tapeloom._base.pickling import OldPathFinder as _OldPathFinder
 from tapeloom._base.settings import Fraction, NonNegative, Positive
+from tapeloom._contracts.activation import Activation
 from tapeloom._contracts.cell import Cell, Step
-from tapeloom._contracts.functions import Activation, Initializer, Metric
+from tapeloom._contracts.initializer import Initializer
 from tapeloom._contracts.loss import Loss
+from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule, Update
 from tapeloom._execution.batches import Batch, Source
 from tapeloom._files.serializer import Serializer
@@ -48,6 +51,8 @@ from tapeloom._training.progress import History
 from tapeloom._training.trainer import Trainer
 
 __version__ = "0.1.0"
+
+_OldPathFinder().install()
 
 __all__ = [
     "Activation",

@@ -1,24 +1,5 @@
-"""Every plugin's activations, by name. Type checkers see the built-in ones."""
-
-from typing import TYPE_CHECKING
+"""Every plugin's activations, by name."""
 
 from tapeloom._plugins.registry import registry as _registry
 
-if TYPE_CHECKING:
-    from tapeloom_plugins.layers.activations.functions import GELU as GELU
-    from tapeloom_plugins.layers.activations.functions import ClippedReLU as ClippedReLU
-    from tapeloom_plugins.layers.activations.functions import Identity as Identity
-    from tapeloom_plugins.layers.activations.functions import LeakyReLU as LeakyReLU
-    from tapeloom_plugins.layers.activations.functions import RectifiedLog as RectifiedLog
-    from tapeloom_plugins.layers.activations.functions import RectifiedSqrt as RectifiedSqrt
-    from tapeloom_plugins.layers.activations.functions import RectifiedTanh as RectifiedTanh
-    from tapeloom_plugins.layers.activations.functions import ReLU as ReLU
-    from tapeloom_plugins.layers.activations.functions import Sigmoid as Sigmoid
-    from tapeloom_plugins.layers.activations.functions import SiLU as SiLU
-    from tapeloom_plugins.layers.activations.functions import Softplus as Softplus
-    from tapeloom_plugins.layers.activations.functions import Tanh as Tanh
-    from tapeloom_plugins.layers.elementwise.activations import ELU as ELU
-    from tapeloom_plugins.layers.elementwise.activations import HardSigmoid as HardSigmoid
-    from tapeloom_plugins.layers.elementwise.activations import HardSwish as HardSwish
-else:
-    __getattr__, __dir__ = _registry.namespace("activations")
+__getattr__, __dir__ = _registry.namespace("activations")

@@ -2,6 +2,8 @@
 
 from tapeloom._base.atomic import atomic_write, sync_folder
 from tapeloom._base.errors import import_extra, suggest
+from tapeloom._base.names import Names
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
 from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.cell import Driver
@@ -24,8 +26,10 @@ __all__ = [
     "Component",
     "Driver",
     "Graph",
+    "Names",
     "Node",
     "Passes",
+    "Picklable",
     "Strategy",
     "Use",
     "atomic_write",

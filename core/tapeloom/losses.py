@@ -1,19 +1,5 @@
-"""Every plugin's losses, by name. Type checkers see the built-in ones."""
-
-from typing import TYPE_CHECKING
+"""Every plugin's losses, by name."""
 
 from tapeloom._plugins.registry import registry as _registry
 
-if TYPE_CHECKING:
-    from tapeloom_plugins.formats.recur.loss import RecurCrossEntropy as RecurCrossEntropy
-    from tapeloom_plugins.tasks.forecast.loss import Quantile as Quantile
-    from tapeloom_plugins.training.losses.classification import (
-        BinaryCrossEntropy as BinaryCrossEntropy,
-    )
-    from tapeloom_plugins.training.losses.classification import CrossEntropy as CrossEntropy
-    from tapeloom_plugins.training.losses.regression import MAE as MAE
-    from tapeloom_plugins.training.losses.regression import MSE as MSE
-    from tapeloom_plugins.training.losses.regression import Huber as Huber
-    from tapeloom_plugins.training.losses.regression import Value as Value
-else:
-    __getattr__, __dir__ = _registry.namespace("losses")
+__getattr__, __dir__ = _registry.namespace("losses")

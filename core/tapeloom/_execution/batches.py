@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.pickling import Picklable
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import as_array
@@ -19,7 +20,7 @@ _SAMPLED_ELEMENTS = 16384
 
 
 @attrs.define(eq=False)
-class Batch:
+class Batch(Picklable):
     """The data of one step. Each of the first four is an array, or a dict of them by name.
 
     Attributes:

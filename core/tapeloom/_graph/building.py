@@ -1,12 +1,12 @@
 """Turning wired tensors into a graph, which is when things get their names."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.names import Names
 from tapeloom._graph.graph import Graph, Node
 from tapeloom._graph.tensors import Input, Operand, Parameter, Scope, Tensor
 from tapeloom._plugins.component import snake_case
@@ -71,17 +71,15 @@ def _reachable(results: list[Operand]) -> list[Scope]:
 
 def _name_calls(calls: list[Scope], taken: set[str]) -> dict[Scope, str]:
     """Name unnamed calls `dense`, `dense_1` and so on, each under its composite's name."""
-    taken = taken | {call.name for call in calls if call.name and call.parent is None}
+    supply = Names(taken | {call.name for call in calls if call.name and call.parent is None})
     names: dict[Scope, str] = {}
 
     def name_of(call: Scope) -> str:
         if call not in names:
             prefix = f"{name_of(call.parent)}." if call.parent else ""
-            stem = snake_case(type(call.layer).__name__)
-            numbered = (f"{prefix}{stem}_{n}" if n else prefix + stem for n in itertools.count())
-            free = (name for name in numbered if name not in taken)
-            names[call] = prefix + call.name if call.name else next(free)
-            taken.add(names[call])
+            stem = prefix + snake_case(type(call.layer).__name__)
+            names[call] = prefix + call.name if call.name else supply.fresh(stem)
+            supply.taken.add(names[call])
         return names[call]
 
     for call in calls:

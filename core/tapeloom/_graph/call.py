@@ -1,13 +1,14 @@
 """What a layer is handed: specs when it is bound, and buffers when it runs."""
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from tapeloom._contracts.strategy import Strategy
+from tapeloom._base.pickling import Picklable
 
 if TYPE_CHECKING:
     from tapeloom._graph.graph import Node
@@ -21,7 +22,7 @@ def _as_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 @attrs.frozen
-class Spec:
+class Spec(Picklable):
     """An array's shape and dtype, and its `value` where that is known before running."""
 
     FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
@@ -85,10 +86,9 @@ class Site:
 
 @attrs.define
 class Context:
-    """What the calls of one tape share during a pass."""
+    """What all the calls of a pass share: their random numbers, and the link to other ranks."""
 
-    xp: Any = np
-    strategy: Strategy = attrs.Factory(Strategy)
+    sum_across_ranks: Callable[[Array], None] = lambda array: None
     seed: tuple[int, ...] = (0,)
     generator: Any = None
 
@@ -162,4 +162,4 @@ class Call:
 
     def sum_across_ranks(self, array: Array) -> None:
         """Add up, in place, a statistic of the batch over the processes that share the batch."""
-        self._context.strategy.sum(array)
+        self._context.sum_across_ranks(array)

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.pickling import Picklable
 from tapeloom._graph.call import Array
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @attrs.frozen
-class Use:
+class Use(Picklable):
     """A node's use of a parameter, or of a computed value in a parameter's role."""
 
     name: str
@@ -26,7 +27,7 @@ class Use:
 
 
 @attrs.frozen
-class Node:
+class Node(Picklable):
     """A layer with the names of the values that it reads and writes."""
 
     name: str
@@ -51,7 +52,7 @@ class Node:
 
 
 @attrs.frozen(eq=False)
-class Graph:
+class Graph(Picklable):
     """A directed acyclic graph. Inputs, parameters and node outputs share one set of names.
 
     Attributes:

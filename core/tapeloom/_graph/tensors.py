@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
 from tapeloom._graph.call import Shape, Site, Spec
 from tapeloom._graph.graph import Node, Use
@@ -54,7 +55,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 @attrs.frozen(eq=False)
-class Input:
+class Input(Picklable):
     """A value that the caller supplies.
 
     Attributes:
@@ -86,7 +87,7 @@ def _sizes(value: Sequence[int]) -> Shape:
 
 
 @attrs.frozen(eq=False)
-class Parameter:
+class Parameter(Picklable):
     """An array that a model owns. Any number of nodes can use one.
 
     Attributes:

@@ -11,10 +11,11 @@ import numpy as np
 from tapeloom._base.errors import UsageError
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
-from tapeloom._contracts.functions import Initializer
+from tapeloom._contracts.initializer import Initializer
 from tapeloom._execution.batches import count_rows, take_rows
-from tapeloom._execution.binder import Binder, Mode, Tape
+from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.tape import Tape
 from tapeloom._graph.building import build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph

@@ -12,6 +12,7 @@ import attrs
 import pluggy
 
 from tapeloom._base.errors import PluginError, suggest
+from tapeloom._base.pickling import Picklable
 from tapeloom._plugins import hooks as _hooks
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Lazy:
     target: str
 
 
-class Extension:
+class Extension(Picklable):
     """The base of what plugins register. Each family names its hook in `_kind`."""
 
     __slots__ = ()

@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError, suggest
-from tapeloom._contracts.functions import Metric
 from tapeloom._contracts.loss import Loss
+from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, count_rows, take_rows
 from tapeloom._graph.call import Array

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
 from tapeloom._graph.graph import Graph
 
@@ -32,7 +33,7 @@ def _groups(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]
 
 
 @attrs.frozen(kw_only=True)
-class Plan:
+class Plan(Picklable):
     """Each pattern is a name or a glob, of parameters or of the nodes that use them.
 
     Attributes:

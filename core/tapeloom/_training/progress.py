@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.table import as_html, as_text
 
 
@@ -38,7 +39,7 @@ def _as_history(records: Iterable[dict[str, float]]) -> History:
 
 
 @attrs.define(on_setattr=attrs.setters.NO_OP)
-class Progress:
+class Progress(Picklable):
     """The counters and small state of a run.
 
     Attributes:

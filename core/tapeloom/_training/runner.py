@@ -124,7 +124,7 @@ class Runner:
             self._updates,
         )
         if not binder.graph.one_at_a_time:  # Ranks may have different numbers of pieces.
-            binder.context.strategy = self._strategy
+            binder.context.sum_across_ranks = self._strategy.sum
         return binder
 
     def _forward(self, binding: Binding, arrays: Sequence[Any]) -> list[float]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tapeloom._base.errors import NonFiniteError, UsageError
 from tapeloom._base.settings import Positive, checked
-from tapeloom._contracts.functions import Metric
 from tapeloom._contracts.loss import Loss
+from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import ArraySource, Batch, Source, as_arrays, as_batch, count_rows

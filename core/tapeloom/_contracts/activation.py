@@ -1,12 +1,12 @@
-"""The contracts for activations, initializers and metrics."""
+"""The contract for activations."""
 
 from typing import Any
 
 import attrs
 import numpy as np
 
-from tapeloom._graph.call import Array, Shape
-from tapeloom._plugins.component import Component, snake_case
+from tapeloom._graph.call import Array
+from tapeloom._plugins.component import Component
 
 _BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
 
@@ -42,34 +42,3 @@ def _blocks(xp: Any, *arrays: Array) -> list[tuple[Array, ...]]:
         return [arrays]
     flat = [array.reshape(-1) for array in arrays]
     return [tuple(array[at : at + _BLOCK] for array in flat) for at in range(0, size, _BLOCK)]
-
-
-@attrs.frozen
-class Initializer(Component):
-    """A way to draw a parameter's first values."""
-
-    _kind = "initializers"
-
-    def sample(self, random: "np.random.Generator", shape: Shape) -> Array:
-        """Return an array of `shape`. A weight is (out, in, ...)."""
-        raise NotImplementedError(f"{type(self).__name__} must define sample(self, random, shape).")
-
-
-@attrs.frozen
-class Metric(Component):
-    """A figure that is reported and not trained on: a function of a weighted mean."""
-
-    _kind = "metrics"
-
-    @property
-    def label(self) -> str:
-        """Its key in a history: by default the class's name in snake case."""
-        return snake_case(type(self).__name__)
-
-    def measure(self, xp: Any, prediction: Array, target: Array) -> Array:
-        """Return a value for each item, with the batch as the first axis."""
-        raise NotImplementedError(f"{type(self).__name__} must define measure.")
-
-    def finish(self, mean: float) -> float:
-        """Turn the mean of the items' values into the figure."""
-        return mean

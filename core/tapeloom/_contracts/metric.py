@@ -1,0 +1,28 @@
+"""The contract for metrics."""
+
+from typing import Any
+
+import attrs
+
+from tapeloom._graph.call import Array
+from tapeloom._plugins.component import Component, snake_case
+
+
+@attrs.frozen
+class Metric(Component):
+    """A figure that is reported and not trained on: a function of a weighted mean."""
+
+    _kind = "metrics"
+
+    @property
+    def label(self) -> str:
+        """Its key in a history: by default the class's name in snake case."""
+        return snake_case(type(self).__name__)
+
+    def measure(self, xp: Any, prediction: Array, target: Array) -> Array:
+        """Return a value for each item, with the batch as the first axis."""
+        raise NotImplementedError(f"{type(self).__name__} must define measure.")
+
+    def finish(self, mean: float) -> float:
+        """Turn the mean of the items' values into the figure."""
+        return mean

@@ -1,0 +1,69 @@
+"""The tape: a model's forward and backward passes, for a caller who writes the loop."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._execution.binder import Binder
+from tapeloom._execution.binding import Binding
+from tapeloom._graph.call import Array
+from tapeloom._graph.graph import by_name
+
+
+@attrs.frozen
+class Gradients:
+    """Gradients by name, of the trainable `parameters` and the floating-point `inputs`."""
+
+    parameters: dict[str, Array]
+    inputs: dict[str, Array]
+
+
+class Tape:
+    """A model's forward and backward passes, for a caller with a loss of their own."""
+
+    def __init__(self, binder: Binder, seed: int) -> None:
+        self._binder, self._seed, self._passes = binder, seed, 0
+        self._pending: tuple[Binding, list[Any]] | None = None
+
+    def forward(self, inputs: Any) -> Any:
+        """Return the outputs, and keep what `backward` needs."""
+        binder, self._pending = self._binder, None
+        arrays = binder.graph.arrange(inputs)
+        binding = binder.bind(arrays)
+        binder.reseed(self._seed, self._passes)
+        self._passes += 1
+        binding.load(arrays)
+        binding.run()
+        self._pending = binding, arrays
+        return binder.results(binding)
+
+    def backward(self, output_gradients: Any) -> Gradients:
+        """Return the gradients, given one for each output. Each `forward` allows one call."""
+        if self._pending is None:
+            raise UsageError("Tape.backward uses up a forward pass. Call forward first.")
+        binder, (binding, arrays) = self._binder, self._pending
+        names = list(binder.graph.outputs)
+        floats = [at for at, output in enumerate(binding.outputs) if output.dtype.kind == "f"]
+        given = by_name("output gradient", output_gradients, [names[at] for at in floats])
+        seeds = dict(zip(floats, given, strict=True))
+        for at, seed in seeds.items():
+            if seed.shape != binding.outputs[at].shape:
+                raise UsageError(
+                    f"The gradient of {names[at]!r} must have shape {binding.outputs[at].shape}, "
+                    f"but has {seed.shape}."
+                )
+        self._pending = None
+        with binder.backend.running():
+            for at, buffer in binding.seeds.items():
+                binder.backend.upload(buffer, seeds[at])
+            binding.backward()
+        inputs = {
+            name: binder.backend.download(binding.input_gradients[name]).copy()
+            if name in binding.input_gradients
+            else np.zeros(spec.shape, spec.dtype)
+            for name, spec in binder.specs(arrays).items()
+            if spec is not None and name in binder.mode.sources
+        }
+        return Gradients(binder.tables["gradients"].copied(), inputs)

@@ -1,0 +1,8 @@
+# Shows the built-ins to type checkers. Written by tests/test_public_surface.py.
+from tapeloom_plugins.training.metrics.figures import MAE as MAE
+from tapeloom_plugins.training.metrics.figures import MSE as MSE
+from tapeloom_plugins.training.metrics.figures import RMSE as RMSE
+from tapeloom_plugins.training.metrics.figures import Accuracy as Accuracy
+from tapeloom_plugins.training.metrics.figures import BinaryAccuracy as BinaryAccuracy
+from tapeloom_plugins.training.metrics.figures import Perplexity as Perplexity
+from tapeloom_plugins.training.metrics.figures import TopKAccuracy as TopKAccuracy

@@ -10,10 +10,11 @@ from tapeloom._contracts.cell import Driver
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import fingerprint
 from tapeloom._files.serializer import reader_for
-from tapeloom._files.storage import read_snapshot, take_snapshot, write_snapshot
+from tapeloom._files.storage import WeightReport, read_snapshot, take_snapshot, write_snapshot
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
+from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
 from tapeloom._plugins.migration import migrate
@@ -31,7 +32,9 @@ __all__ = [
     "Passes",
     "Picklable",
     "Strategy",
+    "Summary",
     "Use",
+    "WeightReport",
     "atomic_write",
     "checked",
     "describe",

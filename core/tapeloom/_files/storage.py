@@ -1,13 +1,14 @@
 """Saving and loading, in any registered format."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
 from tapeloom._base.errors import FileError, UsageError
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._files.serializer import reader_for, writer_for
@@ -121,7 +122,7 @@ def load_stream(path: PathLike, **options: Any) -> Stream:
 
 
 @attrs.frozen
-class WeightReport:
+class WeightReport(Picklable):
     """What `load_weights` did, by parameter name.
 
     Attributes:
@@ -141,28 +142,12 @@ def load_weights(
     model: Model, path: PathLike, *, partial: bool = False, **options: Any
 ) -> WeightReport:
     """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
-    own = checked("The model to load weights into", model, Model).parameters
+    checked("The model to load weights into", model, Model)
     snapshot = upgrade_model(read_snapshot(path, **options))
     with well_formed():
         weights: Mapping[str, Any] = weights_for_use(snapshot)
         check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
     if "graph" not in snapshot:
         weights = reader_for(path, **options).weights_for(model, weights)
-    shapes = {name: array.shape for name, array in weights.items()}
-    report = WeightReport(
-        tuple(name for name in own if shapes.get(name) == own[name].shape),
-        tuple(name for name in own if name not in shapes),
-        tuple(name for name in shapes if name not in own),
-        {k: (shapes[k], own[k].shape) for k in own if shapes.get(k, own[k].shape) != own[k].shape},
-    )
-    if not report.loaded or (
-        not partial and (report.missing or report.unused or report.mismatched)
-    ):
-        raise UsageError(
-            f"The weights in {path} do not fit the model. Missing: {list(report.missing)}. "
-            f"Unused: {list(report.unused)}. Stored and needed shapes: {report.mismatched}. "
-            "Name the layers alike, or pass partial=True to take those that match."
-        )
-    for name in report.loaded:
-        own[name] = weights[name]
-    return report
+    copy_weights: Callable[..., WeightReport] = registry.find("services", "copy_weights")
+    return copy_weights(model, weights, str(path), partial=partial)

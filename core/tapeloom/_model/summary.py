@@ -1,24 +1,24 @@
 """A model's nodes, shapes, parameter counts and memory, for people to read."""
 
-import html
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import Positive, checked
-from tapeloom._base.table import as_html, as_text
 from tapeloom._graph.call import Spec
 from tapeloom._graph.shapes import infer
 from tapeloom._graph.tensors import Axes
+from tapeloom._plugins.registry import registry
 
 if TYPE_CHECKING:
     from tapeloom._model.model import Model
 
 
 @attrs.frozen
-class Row:
+class Row(Picklable):
     """One node. A shared parameter is counted at its first use."""
 
     name: str
@@ -29,7 +29,7 @@ class Row:
 
 
 @attrs.frozen(repr=False)
-class Summary:
+class Summary(Picklable):
     """What `Model.summary` finds. Print it, or show it in a notebook.
 
     Attributes:
@@ -46,31 +46,14 @@ class Summary:
     arena_bytes: int | None
     live_bytes: int | None
 
-    def _cells(self) -> list[list[str]]:
-        cells = [["node", "layer", "output", "parameters", "from"]]
-        for row in self.rows:
-            axes = ", ".join("?" if axis is None else str(axis) for axis in row.shape or ())
-            shape = "?" if row.shape is None else f"({axes})"
-            cells.append([row.name, row.layer, shape, f"{row.parameters:,}", ", ".join(row.inputs)])
-        return cells
-
-    def _totals(self) -> str:
-        text = f"{self.parameters:,} parameters."
-        if self.arena_bytes is not None:
-            sizes = ", ".join(f"{axis}={size}" for axis, size in self.sizes.items())
-            text += f" Training arena{sizes and ' at '}{sizes}: {self.arena_bytes:,} bytes"
-            text += f" ({self.live_bytes:,} live at once)."
-        return text
-
     def __repr__(self) -> str:
-        return f"{as_text(self._cells())}\n{self._totals()}"
+        return str(registry.find("services", "show_summary")(self, html=False))
 
     def __contains__(self, text: str) -> bool:
         return text in repr(self)
 
     def _repr_html_(self) -> str:
-        table = f'<div style="max-height:30em;overflow:auto">{as_html(self._cells())}</div>'
-        return f"{table}<p>{html.escape(self._totals())}</p>"
+        return str(registry.find("services", "show_summary")(self, html=True))
 
 
 def summarise(model: "Model", given: Mapping[str, int]) -> Summary:

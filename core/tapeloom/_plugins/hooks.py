@@ -97,3 +97,8 @@ def tapeloom_tasks() -> Named:
 @hookspec
 def tapeloom_commands() -> Named:
     """Click commands for the `tapeloom` program."""
+
+
+@hookspec
+def tapeloom_services() -> Named:
+    """Functions that the core calls by name, for work that needs none of its internals."""

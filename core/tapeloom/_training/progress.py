@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from tapeloom._base.pickling import Picklable
-from tapeloom._base.table import as_html, as_text
+from tapeloom._plugins.registry import registry
 
 
 class History(list[dict[str, float]]):
@@ -16,22 +16,11 @@ class History(list[dict[str, float]]):
         """Return one figure from every record that has it."""
         return [record[key] for record in self if key in record]
 
-    def _cells(self) -> list[list[str]]:
-        keys = list(dict.fromkeys(key for record in self for key in record))
-        records: list[Any] = self
-        if len(self) > 50:  # A long run would fill the screen.
-            records = [*self[:10], dict.fromkeys(keys, "..."), *self[-10:]]
-        return [keys, *([_cell(record.get(key, "")) for key in keys] for record in records)]
-
     def __str__(self) -> str:
-        return as_text(self._cells())
+        return str(registry.find("services", "show_history")(self, html=False))
 
     def _repr_html_(self) -> str:
-        return as_html(self._cells())
-
-
-def _cell(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
+        return str(registry.find("services", "show_history")(self, html=True))
 
 
 def _as_history(records: Iterable[dict[str, float]]) -> History:

@@ -1,12 +1,13 @@
-"""Small tables, as text and as HTML."""
+"""Rows of cells as aligned text, or as an HTML table."""
 
 import html
+import sys
 from collections.abc import Sequence
 
 
-def as_text(rows: Sequence[Sequence[str]]) -> str:
-    """Return aligned columns. The first row is the heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def as_text(rows: Sequence[Sequence[str]], *, widest: int = sys.maxsize) -> str:
+    """Return aligned columns. A cell longer than `widest` overflows, and pads no other row."""
+    widths = [min(max(map(len, column)), widest) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 

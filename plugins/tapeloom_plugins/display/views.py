@@ -1,0 +1,44 @@
+"""How a training history and a model's summary look, in a terminal and in a notebook."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+
+import tapeloom as tl
+from tapeloom.extend import Summary
+from tapeloom_plugins.display.tables import as_html, as_text
+
+_MOST_RECORDS = 50  # A longer history would fill the screen, so it shows only its two ends.
+_RECORDS_AT_EACH_END = 10
+
+
+def show_history(history: tl.History, *, html: bool) -> str:
+    """Return a table with a row for each record."""
+    keys = list(dict.fromkeys(key for record in history for key in record))
+    records: Sequence[Mapping[str, float | str]] = history
+    if len(history) > _MOST_RECORDS:
+        gap = dict.fromkeys(keys, "...")
+        records = [*history[:_RECORDS_AT_EACH_END], gap, *history[-_RECORDS_AT_EACH_END:]]
+    cells = [keys, *([_cell(record.get(key, "")) for key in keys] for record in records)]
+    return as_html(cells) if html else as_text(cells)
+
+
+def _cell(value: float | str) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def show_summary(summary: Summary, *, html: bool) -> str:
+    """Return a table with a row for each node, followed by the totals."""
+    cells = [["node", "layer", "output", "parameters", "from"]]
+    for row in summary.rows:
+        axes = ", ".join("?" if axis is None else str(axis) for axis in row.shape or ())
+        shape = "?" if row.shape is None else f"({axes})"
+        cells.append([row.name, row.layer, shape, f"{row.parameters:,}", ", ".join(row.inputs)])
+    totals = f"{summary.parameters:,} parameters."
+    if summary.arena_bytes is not None:
+        sizes = ", ".join(f"{axis}={size}" for axis, size in summary.sizes.items())
+        totals += f" Training arena{sizes and ' at '}{sizes}: {summary.arena_bytes:,} bytes"
+        totals += f" ({summary.live_bytes:,} live at once)."
+    if not html:
+        return f"{as_text(cells)}\n{totals}"
+    table = f'<div style="max-height:30em;overflow:auto">{as_html(cells)}</div>'
+    return f"{table}<p>{escape(totals)}</p>"

@@ -1,0 +1,8 @@
+"""Matching stored weights to a model's parameters by name, for `tapeloom.load_weights`."""
+
+import tapeloom as tl
+
+
+@tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"copy_weights": tl.Lazy(f"{__name__}.matching:copy_weights")}

@@ -1,8 +1,50 @@
-"""Compiled vector kernels for the CPU, from the `fast` extra."""
+"""The Numba backend, from the `fast` extra: compiled vector kernels for the CPU."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import tapeloom as tl
+from tapeloom.extend import hookspec
+
+# Each kernel class, and the layers that it stands in for. A module loads on first use.
+_KERNELS = {
+    "batch_norm:BatchNorm": "BatchNorm",
+    "convolution:Conv": "Conv Conv1d Conv2d",
+    "cross_entropy:CrossEntropy": "CrossEntropy",
+    "dense:Activation": "Activation",
+    "dense:Dense": "Dense",
+    "embedding:Embedding": "Embedding",
+    "pooling:MaxPool": "MaxPool MaxPool1d MaxPool2d",
+    "recurrent:GRU": "GRU",
+    "recurrent:LSTM": "LSTM",
+    "recurrent:RNN": "RNN",
+}
+
+
+class Hooks:
+    """The hook through which plugins give this backend kernels."""
+
+    @hookspec
+    def tapeloom_kernels(self) -> Mapping[str, Any] | None:
+        """Functions of `(site, threads)`, by the registered name of a layer or a loss.
+
+        Each returns a kernel, which is a `tl.Layer` that does the work of `site.node.layer`
+        faster, or None to leave that site to the layer's own code.
+        """
+
+
+TAPELOOM_HOOKSPECS = Hooks
 
 
 @tl.hookimpl
 def tapeloom_backends() -> dict[str, tl.Lazy]:
     return {"numba": tl.Lazy(f"{__name__}.backend:NumbaBackend")}
+
+
+@tl.hookimpl
+def tapeloom_kernels() -> dict[str, tl.Lazy]:
+    return {
+        name: tl.Lazy(f"{__name__}.kernels.{kernel}.for_site")
+        for kernel, names in _KERNELS.items()
+        for name in names.split()
+    }

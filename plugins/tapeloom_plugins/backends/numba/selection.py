@@ -1,48 +1,41 @@
-"""Choosing which sites get a kernel."""
+"""Giving each site, which is a node at concrete shapes, its kernel from `tapeloom_kernels`."""
 
-import pkgutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeAlias
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import registry
 from tapeloom_plugins.backends.numba.fusion import fuse
+from tapeloom_plugins.companions import find_companion
 
-# By exact class, since a subclass may compute something else. Each module loads on first use.
-_KERNELS = {
-    "layers.basic.activation.Activation": "dense:Activation",
-    "layers.basic.embedding.Embedding": "embedding:Embedding",
-    "layers.convolution.layers.Conv": "convolution:Conv",
-    "layers.convolution.layers.Conv1d": "convolution:Conv",
-    "layers.convolution.layers.Conv2d": "convolution:Conv",
-    "layers.dense.layer.Dense": "dense:Dense",
-    "training.losses.classification.CrossEntropy": "cross_entropy:CrossEntropy",
-    "layers.normalization.batch_norm.BatchNorm": "batch_norm:BatchNorm",
-    "layers.pooling.layers.MaxPool": "pooling:MaxPool",
-    "layers.pooling.layers.MaxPool1d": "pooling:MaxPool",
-    "layers.pooling.layers.MaxPool2d": "pooling:MaxPool",
-    "layers.recurrent.gru.GRU": "recurrent:GRU",
-    "layers.recurrent.lstm.LSTM": "recurrent:LSTM",
-    "layers.recurrent.rnn.RNN": "recurrent:RNN",
-}
+_Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
 
 def tune(sites: list[tl.Site], outputs: Collection[str], threads: int) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the pairs that run faster as one."""
-    return fuse([_with_kernel(site, threads) for site in sites], outputs)
+    classes = dict.fromkeys(type(site.node.layer) for site in sites)
+    makers = {cls: _find_maker(cls) for cls in classes}
+    return fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
 
 
-def _with_kernel(site: tl.Site, threads: int) -> tl.Site:
-    layer = site.node.layer
-    name = f"{type(layer).__module__}.{type(layer).__name__}".removeprefix("tapeloom_plugins.")
-    specs = [spec for spec in (*site.inputs, *site.outputs, *site.parameters.values()) if spec]
-    single = all(spec.dtype == np.float32 for spec in specs if spec.dtype.kind == "f")
-    if name not in _KERNELS or not single or not all(spec.size for spec in specs):
+def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
+    try:
+        entry = registry.identify("losses" if issubclass(cls, tl.Loss) else "layers", cls)
+    except tl.PluginError:  # A layer need not be registered to run.
+        return None
+    maker: _Maker | None = find_companion("kernels", entry.provider, entry.name)
+    return maker
+
+
+def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
+    kernel = None if maker is None else maker(site, threads)
+    if kernel is None:
         return site
-    kernel = pkgutil.resolve_name(f"{__package__}.kernels.{_KERNELS[name]}")(layer, threads)
-    return (
-        attrs.evolve(site, node=attrs.evolve(site.node, layer=kernel))
-        if kernel.accepts(site)
-        else site
-    )
+    if not isinstance(kernel, tl.Layer):
+        raise tl.PluginError(
+            f"{site.node} needs its function in tapeloom_kernels to return a tl.Layer or None, "
+            f"but got {kernel!r}. Repair that plugin, or use backend='numpy'."
+        )
+    return attrs.evolve(site, node=attrs.evolve(site.node, layer=kernel))

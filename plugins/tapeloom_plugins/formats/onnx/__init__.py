@@ -6,6 +6,7 @@ from typing import Any
 import tapeloom as tl
 from tapeloom.extend import hookspec
 
+# Each importing function, and the operators that it converts.
 _OPERATORS = {
     "plain:one_layer": (
         "Abs Add And Ceil Cos Div Equal Erf Exp Floor GlobalAveragePool Greater GreaterOrEqual "
@@ -39,6 +40,29 @@ _OPERATORS = {
     "normalization:softmax": "LogSoftmax Softmax",
     "recurrent:recurrent": "GRU LSTM RNN",
 }
+# The names in each exporting module's `EXPORTERS`. Listing them here spares importing onnx.
+_EXPORTERS = {
+    "activations": (
+        "ClippedReLU ELU GELU HardSigmoid HardSwish Identity LeakyReLU ReLU RectifiedLog "
+        "RectifiedSqrt RectifiedTanh SiLU Sigmoid Softplus Tanh"
+    ),
+    "arithmetic": (
+        "Abs Add And ArgMax Cast Ceil Clip Cos Divide Equal Erf Exp Floor Greater GreaterOrEqual "
+        "IsNaN Less LessOrEqual Log MatMul Maximum Minimum Multiply Negate Not Or PReLU Power "
+        "Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Remainder Sin Sqrt Subtract "
+        "SumOfSquares Where"
+    ),
+    "cells": ("GRU LSTM RNN RecurCell RecurClockwork"),
+    "images": (
+        "AveragePool AveragePool1d AveragePool2d Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
+        "ConvTranspose2d GlobalAveragePool MaxPool MaxPool1d MaxPool2d"
+    ),
+    "layers": ("Activation BatchNorm Dense Dropout Embedding LayerNorm LogSoftmax Softmax"),
+    "shapes": (
+        "Concatenate Constant Expand Flatten Gather Pad Range RepeatRows Reshape ScatterND Shape "
+        "Slice Split Squeeze Transpose Unsqueeze"
+    ),
+}
 
 
 class Hooks:
@@ -50,7 +74,7 @@ class Hooks:
 
     @hookspec
     def tapeloom_onnx_exporters(self) -> Mapping[str, Any] | None:
-        """Functions that write a layer or an activation as ONNX nodes, by its name."""
+        """Functions that write a layer or an activation as ONNX nodes, by its registered name."""
 
 
 TAPELOOM_HOOKSPECS = Hooks
@@ -66,5 +90,14 @@ def tapeloom_onnx_operators() -> dict[str, tl.Lazy]:
     return {
         name: tl.Lazy(f"{__name__}.importing.operators.{function}")
         for function, names in _OPERATORS.items()
+        for name in names.split()
+    }
+
+
+@tl.hookimpl
+def tapeloom_onnx_exporters() -> dict[str, tl.Lazy]:
+    return {
+        name: tl.Lazy(f"{__name__}.exporting.{module}:EXPORTERS.{name}")
+        for module, names in _EXPORTERS.items()
         for name in names.split()
     }

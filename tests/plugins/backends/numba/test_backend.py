@@ -1,10 +1,12 @@
 import concurrent.futures
+import gc
 import os
 import subprocess
 import sys
 import textwrap
 import threading
 import warnings
+import weakref
 
 import attrs
 import numpy as np
@@ -201,3 +203,84 @@ def test_the_interpreter_exits_while_helpers_work():
     threading.Thread(target=work, daemon=True).start()
     assert working.wait(300)
     """)
+
+
+@attrs.frozen
+class Scale(tl.Layer):
+    factor: float = 2.0
+
+    def forward(self, call):
+        call.xp.multiply(call.input, self.factor, out=call.output)
+
+    def backward(self, call):
+        call.xp.multiply(call.output_gradient, self.factor, out=call.input_gradient)
+
+
+def test_a_plugins_kernel_runs_both_ways_unless_it_declines(register):
+    def kernel(site, threads):  # It is wrong on purpose, to show where it ran.
+        return Scale(5.0 * threads) if site.inputs[0].shape[0] > 1 else None
+
+    register(layers={"Dense": Scale}, kernels={"Dense": kernel})
+    model = chain(("batch", 2), Scale(), backend="numba", threads=1)
+    assert model.predict(np.ones((1, 2))).tolist() == [[2, 2]]
+    tape = model.tape(tuned=True)
+    assert (tape.forward(np.ones((3, 2))) == 5).all()
+    assert (tape.backward(np.ones((3, 2))).inputs["x"] == 5).all()
+    ours = chain(("batch", 2), tl.layers.Dense(2), backend="numba")
+    expected = ours.clone(backend="numpy").predict(normal(3, 2))
+    np.testing.assert_allclose(ours.predict(normal(3, 2)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_a_subclass_runs_its_own_code(register, registered):
+    class Dense(tl.layers.Dense):
+        def prepare(self, call):
+            return lambda: call.output.fill(7), lambda: None
+
+    if registered:
+        register(layers={"Dense": Dense})
+    assert (chain(("batch", 2), Dense(3), backend="numba").predict(normal(4, 2)) == 7).all()
+
+
+def test_a_kernel_that_is_no_layer_is_an_error(register):
+    register(layers={"Scale": Scale}, kernels={"Scale": lambda site, threads: print})
+    with pytest.raises(tl.PluginError, match=r"tapeloom_kernels to return a tl\.Layer or None"):
+        chain(("batch", 2), Scale(), backend="numba").predict(normal(1, 2))
+
+
+def test_training_built_ins_loads_no_third_party():
+    run("""
+    import numpy as np, tapeloom as tl
+    from tapeloom.extend import registry
+    x = tl.Input("x", ("batch", 2))
+    y = tl.layers.Dense(2)(tl.layers.Dropout(0.1)(x))
+    trainer = tl.Trainer(tl.Model(x, y, backend="numba"), "mse", metrics=["mae"])
+    trainer.fit((np.ones((4, 2)), np.ones((4, 2))), max_steps=1)
+    assert registry._installed is None
+    """)
+
+
+def test_equal_activations_are_traced_once_and_not_kept(monkeypatch):
+    from tapeloom_plugins.backends.numba.blocks import formulas
+    from tapeloom_plugins.backends.numba.kernels.base import activation_formula
+
+    def code(activation):
+        return formulas.compiled(activation_formula, activation, True)
+
+    class Opaque(Softsign):
+        def __init__(self, factor):
+            vars(self)["factor"] = np.array(factor, np.float32)[()]
+
+        def forward(self, xp, x):
+            return x * float(self.factor)
+
+        slope = Interpolated.slope
+
+    assert code(Opaque(2)) == code(Opaque(2)) != code(Opaque(3))
+    first = Softsign(3.0)
+    addresses, reference = (code(first), code(Unhashable([4.0]))), weakref.ref(first)
+    monkeypatch.delattr(formulas, "_trace")
+    assert (code(Softsign(3.0)), code(Unhashable([4.0]))) == addresses
+    del first
+    gc.collect()
+    assert reference() is None

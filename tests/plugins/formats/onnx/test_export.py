@@ -12,7 +12,6 @@ onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
 runtime = pytest.importorskip("onnxruntime", reason="ONNX Runtime, the reference, is not installed")
 
 from tapeloom_plugins.formats.onnx.exporting import export_model  # noqa: E402
-from tapeloom_plugins.formats.onnx.exporting.model import BUILT_IN  # noqa: E402
 
 L = tl.layers
 
@@ -46,7 +45,7 @@ def built_in(kind):
 
 
 def test_every_built_in_has_an_exporter_and_a_case():
-    assert set(built_in("layers") + built_in("activations")) == set(BUILT_IN)
+    assert set(built_in("layers") + built_in("activations")) == set(built_in("onnx_exporters"))
     wired = [node.layer for node in tl.Model(*several_inputs()).graph.nodes]
     cases = {
         type(layer) for layer in (*SEQUENCE_LAYERS, *IMAGE_LAYERS, *SIGNAL_LAYERS, *CELLS, *wired)
@@ -306,3 +305,31 @@ def test_plugins_give_exporters_and_every_gap_is_listed(register):
     }
     register("exporters", onnx_exporters=exporters)
     assert_exports(x, y, 0.3 * normal(2, 3, 2))
+
+
+def scaling(factor):
+    """Return a new class called Dense, and its exporter."""
+
+    @attrs.frozen
+    class Dense(tl.Layer):
+        def forward(self, call):
+            call.xp.multiply(call.input, factor, out=call.output)
+
+    return Dense, lambda node: node.add("Mul", node.input, factor)
+
+
+def test_layers_of_one_name_each_get_their_own_exporter(register):
+    x = tl.Input("x", ("batch", 2))
+    y = L.Dense(3)(x)
+    for provider, factor in (("first", 2), ("second", 3)):
+        layer, exporter = scaling(factor)
+        register(provider, layers={"Dense": layer}, onnx_exporters={"Dense": exporter})
+        y = layer()(y)
+    assert_exports(x, y, normal(4, 2))
+
+
+def test_a_subclass_with_its_parents_name_and_module_gets_no_exporter(register):
+    lookalike = type("Dense", (L.Dense,), {"__module__": "tapeloom_plugins.extras"})
+    register(layers={"Dense": lookalike})
+    with pytest.raises(tl.UsageError, match=r"no ONNX form for Dense.*'local/Dense'"):
+        export_model(chain(("batch", 2), lookalike(3)))

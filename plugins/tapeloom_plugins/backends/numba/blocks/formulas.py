@@ -12,7 +12,8 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from types import FunctionType, NoneType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
 _REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
 _lock = threading.Lock()
 _engines: list[Any] = []
-_known: dict[Any, tuple[int, Any]] = {}  # Code, and the settings whose ids are in its key.
+_addresses: dict[Hashable, int] = {}  # Of machine code, by what `compiled` was given.
 
 
 class Row:
@@ -73,19 +74,37 @@ class Row:
 def compiled(
     formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
 ) -> int:
-    """Return the code of `formula`, for `apply`. Unrolling gives a reduction several sums."""
-    key = formula, _key(settings), reduce, unroll
-    if key not in _known:
-        _known[key] = _machine_code(_trace(formula, settings, reduce, unroll)), settings
-    return _known[key][0]
+    """Return the address of the machine code of `formula` with these settings, for `apply`.
+
+    `reduce` says how the values that it returns are combined. With `unroll`, the loop keeps that
+    many running results, so that each addition need not wait for the last.
+    """
+    try:
+        key = formula, _value_key(settings), reduce, unroll
+    except (TypeError, RecursionError):  # Traced each time, but equal traces still share code.
+        return _machine_code(_trace(formula, settings, reduce, unroll))
+    if key not in _addresses:
+        _addresses[key] = _machine_code(_trace(formula, settings, reduce, unroll))
+    return _addresses[key]
 
 
-def _key(setting: Any) -> Any:
-    """Others' activations may be unhashable, or equal and yet different, so they go by id."""
-    if isinstance(setting, tuple):
-        return tuple(map(_key, setting))
-    built_in = type(setting).__module__.startswith("tapeloom_plugins.")
-    return id(setting) if isinstance(setting, tl.Activation) and not built_in else setting
+def _value_key(setting: Any) -> Hashable:
+    """Return a key made of all that a setting holds. Raise `TypeError` if that is not plain data.
+
+    An activation's own `==` and `hash` will not do: they may be missing, or leave out a field.
+    """
+    kind = type(setting)
+    if kind in (NoneType, bool, int, float, str):
+        return repr(setting)  # Unlike ==, this tells 0.0 from -0.0.
+    if kind in (tuple, list):
+        return kind, *map(_value_key, setting)
+    if kind is dict:
+        return kind, *map(_value_key, setting.items())
+    if kind is FunctionType and not setting.__closure__:
+        return kind, setting
+    if isinstance(setting, tl.Activation):
+        return kind, _value_key(object.__getstate__(setting))  # Every attribute and slot.
+    raise TypeError(f"a {kind.__name__} is not plain data")
 
 
 def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -24,6 +24,17 @@ class Kernel(Generic[_Original], tl.Layer):
 
     def __attrs_post_init__(self) -> None:
         """Skip the checks on settings: the original has passed them."""
+
+    @classmethod
+    def for_site(cls, site: tl.Site, threads: int) -> Self | None:
+        """Return a kernel for the site, or None if it is not float32, is empty or is refused."""
+        specs = [spec for spec in (*site.inputs, *site.outputs, *site.parameters.values()) if spec]
+        single = all(spec.dtype == np.float32 for spec in specs if spec.dtype.kind == "f")
+        if not single or not all(spec.size for spec in specs):
+            return None
+        original: Any = site.node.layer
+        kernel = cls(original, threads)
+        return kernel if kernel.accepts(site) else None
 
     def accepts(self, site: tl.Site) -> bool:
         """Whether it can do this float32 site's work."""

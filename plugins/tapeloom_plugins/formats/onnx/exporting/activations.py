@@ -2,7 +2,7 @@
 
 import math
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 
 
 def _gelu(node: Export) -> str:
@@ -24,22 +24,28 @@ def _rectified_tanh(node: Export) -> str:
     return node.add("Where", node.add("LessOrEqual", node.input, 0), 0, squashed)
 
 
-EXPORTERS: dict[str, Exporter] = {
-    "Identity": lambda node: node.input,
-    "ReLU": lambda node: node.add("Relu", node.input),
-    "LeakyReLU": lambda node: node.add("LeakyRelu", node.input, alpha=node.layer.negative_slope),
-    "Tanh": lambda node: node.add("Tanh", node.input),
-    "Sigmoid": lambda node: node.add("Sigmoid", node.input),
-    "GELU": _gelu,
-    "SiLU": lambda node: node.add("Mul", node.input, node.add("Sigmoid", node.input)),
-    "Softplus": lambda node: node.add("Softplus", node.input),
-    "RectifiedSqrt": lambda node: node.add("Sub", node.add("Sqrt", _rectified_plus_one(node)), 1),
-    "RectifiedLog": lambda node: node.add("Log", _rectified_plus_one(node)),
-    "RectifiedTanh": _rectified_tanh,
-    "ClippedReLU": lambda node: node.add("Clip", node.input, 0, node.layer.ceiling),
-    "ELU": lambda node: node.add("Elu", node.input, alpha=node.layer.alpha),
-    "HardSigmoid": lambda node: node.add(
-        "HardSigmoid", node.input, alpha=node.layer.alpha, beta=node.layer.beta
-    ),
-    "HardSwish": lambda node: node.add("HardSwish", node.input),
-}
+EXPORTERS = exporters(
+    {
+        "Identity": lambda node: node.input,
+        "ReLU": lambda node: node.add("Relu", node.input),
+        "LeakyReLU": lambda node: node.add(
+            "LeakyRelu", node.input, alpha=node.layer.negative_slope
+        ),
+        "Tanh": lambda node: node.add("Tanh", node.input),
+        "Sigmoid": lambda node: node.add("Sigmoid", node.input),
+        "GELU": _gelu,
+        "SiLU": lambda node: node.add("Mul", node.input, node.add("Sigmoid", node.input)),
+        "Softplus": lambda node: node.add("Softplus", node.input),
+        "RectifiedSqrt": lambda node: node.add(
+            "Sub", node.add("Sqrt", _rectified_plus_one(node)), 1
+        ),
+        "RectifiedLog": lambda node: node.add("Log", _rectified_plus_one(node)),
+        "RectifiedTanh": _rectified_tanh,
+        "ClippedReLU": lambda node: node.add("Clip", node.input, 0, node.layer.ceiling),
+        "ELU": lambda node: node.add("Elu", node.input, alpha=node.layer.alpha),
+        "HardSigmoid": lambda node: node.add(
+            "HardSigmoid", node.input, alpha=node.layer.alpha, beta=node.layer.beta
+        ),
+        "HardSwish": lambda node: node.add("HardSwish", node.input),
+    }
+)

@@ -3,7 +3,7 @@
 import functools
 
 from tapeloom_plugins.formats.onnx.exporting.shapes import argument
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 from tapeloom_plugins.layers.elementwise.broadcasting import promoted
 
 _SAME_NAME = ("Abs", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos", "Erf", "Floor", "Ceil")
@@ -63,19 +63,21 @@ def _sum_of_squares(node: Export) -> str:
     return node.add("Reshape", node.add("Sum", *sums), node.integers(1))
 
 
-EXPORTERS: dict[str, Exporter] = {
-    **{name: functools.partial(_operator, operator) for name, operator in _OPERATORS.items()},
-    **{name: functools.partial(_comparison, name) for name in _COMPARISONS},
-    **{name: functools.partial(_reduction, name) for name in _REDUCTIONS},
-    "Add": lambda node: functools.reduce(functools.partial(node.add, "Add"), node.inputs),
-    "Remainder": _remainder,
-    "IsNaN": lambda node: node.add("IsNaN", node.cast(0, "float32")),
-    "Where": lambda node: node.add("Where", node.input, *_operands(node, 1)),
-    "Cast": lambda node: node.cast(0, node.dtype),
-    "Clip": _clip,
-    "PReLU": lambda node: node.add("PRelu", node.input, node.parameters["weight"]),
-    "ArgMax": lambda node: node.add(
-        "ArgMax", node.input, axis=node.layer.axis, keepdims=int(node.layer.keepdims)
-    ),
-    "SumOfSquares": _sum_of_squares,
-}
+EXPORTERS = exporters(
+    {
+        **{name: functools.partial(_operator, operator) for name, operator in _OPERATORS.items()},
+        **{name: functools.partial(_comparison, name) for name in _COMPARISONS},
+        **{name: functools.partial(_reduction, name) for name in _REDUCTIONS},
+        "Add": lambda node: functools.reduce(functools.partial(node.add, "Add"), node.inputs),
+        "Remainder": _remainder,
+        "IsNaN": lambda node: node.add("IsNaN", node.cast(0, "float32")),
+        "Where": lambda node: node.add("Where", node.input, *_operands(node, 1)),
+        "Cast": lambda node: node.cast(0, node.dtype),
+        "Clip": _clip,
+        "PReLU": lambda node: node.add("PRelu", node.input, node.parameters["weight"]),
+        "ArgMax": lambda node: node.add(
+            "ArgMax", node.input, axis=node.layer.axis, keepdims=int(node.layer.keepdims)
+        ),
+        "SumOfSquares": _sum_of_squares,
+    }
+)

@@ -9,7 +9,7 @@ from onnx import helper
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.steps import STEPS
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, tensor_type
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
 
 # For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
@@ -141,4 +141,4 @@ def _body(name: str, node: Export, suffix: str, *, masked: bool) -> Any:
     return helper.make_graph(draft.nodes, f"{node.name}/step", inputs, list(map(declared, outputs)))
 
 
-EXPORTERS: dict[str, Exporter] = {name: functools.partial(_cell, name) for name in STEPS}
+EXPORTERS = exporters({name: functools.partial(_cell, name) for name in STEPS})

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, exporters
 from tapeloom_plugins.layers.convolution.window import Window
 
 _AUTO_PAD = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
@@ -123,7 +123,13 @@ _FAMILIES: dict[str, Exporter] = {
     "MaxPool": lambda node: _pool("MaxPool", node),
     "AveragePool": lambda node: _pool("AveragePool", node),
 }
-EXPORTERS: dict[str, Exporter] = {
-    **{name + rank: exporter for name, exporter in _FAMILIES.items() for rank in ("", "1d", "2d")},
-    "GlobalAveragePool": lambda node: node.add("GlobalAveragePool", node.input),
-}
+EXPORTERS = exporters(
+    {
+        **{
+            name + rank: exporter
+            for name, exporter in _FAMILIES.items()
+            for rank in ("", "1d", "2d")
+        },
+        "GlobalAveragePool": lambda node: node.add("GlobalAveragePool", node.input),
+    }
+)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 
 
 def _dense(node: Export) -> str:
@@ -53,13 +53,17 @@ def _layer_norm(node: Export) -> str:
     return result
 
 
-EXPORTERS: dict[str, Exporter] = {
-    "Dense": _dense,
-    "Activation": lambda node: node.activate(node.layer.function, node.input),
-    "Embedding": lambda node: node.add("Gather", node.parameters["weight"], node.cast(0, "int64")),
-    "Dropout": lambda node: node.input,
-    "BatchNorm": _batch_norm,
-    "LayerNorm": _layer_norm,
-    "Softmax": lambda node: node.add("Softmax", node.input, axis=node.layer.axis),
-    "LogSoftmax": lambda node: node.add("LogSoftmax", node.input, axis=node.layer.axis),
-}
+EXPORTERS = exporters(
+    {
+        "Dense": _dense,
+        "Activation": lambda node: node.activate(node.layer.function, node.input),
+        "Embedding": lambda node: node.add(
+            "Gather", node.parameters["weight"], node.cast(0, "int64")
+        ),
+        "Dropout": lambda node: node.input,
+        "BatchNorm": _batch_norm,
+        "LayerNorm": _layer_norm,
+        "Softmax": lambda node: node.add("Softmax", node.input, axis=node.layer.axis),
+        "LogSoftmax": lambda node: node.add("LogSoftmax", node.input, axis=node.layer.axis),
+    }
+)

@@ -8,23 +8,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, checked
-from tapeloom_plugins.formats.onnx.exporting import (
-    activations,
-    arithmetic,
-    cells,
-    images,
-    layers,
-    shapes,
-)
+from tapeloom.extend import Graph, Names, Node, checked
 from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
 
-BUILT_IN = {
-    name: exporter
-    for family in (activations, arithmetic, cells, images, layers, shapes)
-    for name, exporter in family.EXPORTERS.items()
-}
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
 
 
@@ -75,7 +62,7 @@ class _Writer:
         self._graph, self._sizes, self._stateful = graph, sizes, stateful
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         self._names = {name: name for name in sources}
-        self.draft = Draft(BUILT_IN, {*sources, *graph.outputs})
+        self.draft = Draft(Names([*sources, *graph.outputs]))
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._state_outputs: list[tuple[onnx.ValueInfoProto, str]] = []
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 
 _END = int(np.iinfo(np.int64).max)
 
@@ -90,25 +90,27 @@ def _repeat_rows(node: Export) -> str:
     return node.add("Expand", node.input, rows)
 
 
-EXPORTERS: dict[str, Exporter] = {
-    "Constant": lambda node: node.constant(node.layer.value),
-    "Shape": lambda node: node.add(
-        "Shape", node.input, start=node.layer.start or None, end=node.layer.stop
-    ),
-    "Range": lambda node: node.add("Range", *(_scalar(node, at) for at in range(3))),
-    "Flatten": _flatten,
-    "Reshape": _reshape,
-    "Squeeze": lambda node: _with_axes("Squeeze", node),
-    "Unsqueeze": lambda node: _with_axes("Unsqueeze", node),
-    "Transpose": _transpose,
-    "Expand": lambda node: node.add("Expand", node.input, argument(node, 1, node.layer.shape)),
-    "RepeatRows": _repeat_rows,
-    "Concatenate": lambda node: node.add("Concat", *node.inputs, axis=node.layer.axis),
-    "Slice": _slice,
-    "Split": _split,
-    "Pad": _pad,
-    "Gather": lambda node: node.add(
-        "Gather", node.input, node.cast(1, "int64"), axis=node.layer.axis
-    ),
-    "ScatterND": _scatter,
-}
+EXPORTERS = exporters(
+    {
+        "Constant": lambda node: node.constant(node.layer.value),
+        "Shape": lambda node: node.add(
+            "Shape", node.input, start=node.layer.start or None, end=node.layer.stop
+        ),
+        "Range": lambda node: node.add("Range", *(_scalar(node, at) for at in range(3))),
+        "Flatten": _flatten,
+        "Reshape": _reshape,
+        "Squeeze": lambda node: _with_axes("Squeeze", node),
+        "Unsqueeze": lambda node: _with_axes("Unsqueeze", node),
+        "Transpose": _transpose,
+        "Expand": lambda node: node.add("Expand", node.input, argument(node, 1, node.layer.shape)),
+        "RepeatRows": _repeat_rows,
+        "Concatenate": lambda node: node.add("Concat", *node.inputs, axis=node.layer.axis),
+        "Slice": _slice,
+        "Split": _split,
+        "Pad": _pad,
+        "Gather": lambda node: node.add(
+            "Gather", node.input, node.cast(1, "int64"), axis=node.layer.axis
+        ),
+        "ScatterND": _scatter,
+    }
+)

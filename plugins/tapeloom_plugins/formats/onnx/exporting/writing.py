@@ -1,7 +1,7 @@
 """What an exporter is handed, and how the exporter for a layer or activation is found."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import attrs
@@ -9,40 +9,49 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import registry
+from tapeloom.extend import Names, registry
+from tapeloom_plugins.companions import find_companion
 
 OPSET = 19
 Exporter: TypeAlias = Callable[["Export"], str | Sequence[str]]
 
 
+def exporters(by_name: dict[str, Exporter]) -> SimpleNamespace:
+    """Return exporters as attributes, where a `tl.Lazy` reference can reach each of them."""
+    return SimpleNamespace(**by_name)
+
+
 @attrs.define
 class Draft:
-    """A graph in the making. `taken` holds every name that is in use or reserved."""
+    """An ONNX graph that is being written. A loop's body shares the names of the graph outside."""
 
-    built_in: dict[str, Exporter]
-    taken: set[str]
+    names: Names
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
+    _found: dict[type, Exporter] = attrs.field(factory=dict, init=False)
+
+    @property
+    def taken(self) -> set[str]:
+        """Every name that is in use or reserved."""
+        return self.names.taken
 
     def fresh(self, stem: str) -> str:
-        """Reserve and return a name like `stem`."""
-        names = (f"{stem}_{number}" if number else stem for number in itertools.count())
-        name = next(name for name in names if name not in self.taken)
-        self.taken.add(name)
-        return name
+        """Reserve and return an unused name that starts with `stem`."""
+        return self.names.fresh(stem)
 
     def exporter(self, kind: str, component: object) -> Exporter:
         """Return the exporter of a layer or activation. A subclass never gets its parent's."""
         cls = type(component)
-        if cls.__module__.startswith("tapeloom_plugins.") and cls.__name__ in self.built_in:
-            return self.built_in[cls.__name__]
-        name = registry.identify(kind, cls).name
-        if not any(entry.name == name for entry in registry.entries("onnx_exporters")):
-            raise tl.UsageError(
-                f"has no ONNX form for {name}. A plugin can give one through the hook "
-                "tapeloom_onnx_exporters."
-            )
-        return registry.find("onnx_exporters", name)  # type: ignore[no-any-return]
+        if cls not in self._found:
+            entry = registry.identify(kind, cls)
+            exporter = find_companion("onnx_exporters", entry.provider, entry.name)
+            if exporter is None:
+                raise tl.UsageError(
+                    f"has no ONNX form for {entry.name}. A plugin can give one through the hook "
+                    f"tapeloom_onnx_exporters, with the key '{entry.provider}/{entry.name}'."
+                )
+            self._found[cls] = exporter
+        return self._found[cls]
 
 
 @attrs.frozen
@@ -124,7 +133,7 @@ class Export:
 
     def inside(self) -> tuple["Export", Draft]:
         """Return an export that adds to the body of a loop, and that body."""
-        body = Draft(self._draft.built_in, self._draft.taken)
+        body = Draft(self._draft.names)
         return attrs.evolve(self, draft=body), body
 
 

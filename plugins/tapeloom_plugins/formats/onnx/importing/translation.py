@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import onnx
 
 import tapeloom as tl
-from tapeloom.extend import Node, registry
+from tapeloom.extend import Names, Node, registry
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.reading import declared_type, to_array
 from tapeloom_plugins.formats.onnx.importing.values import Values
@@ -43,8 +42,8 @@ class Translation:
         self._opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
         self._read = {name for node in graph.node for name in node.input}
         self._read.update(output.name for output in graph.output)
-        self._taken = self._read | {name for node in graph.node for name in node.output}
-        self._taken.update(item.name for item in (*graph.node, *graph.input, *graph.initializer))
+        self._names = Names(self._read | {name for node in graph.node for name in node.output})
+        self._names.taken.update(x.name for x in (*graph.node, *graph.input, *graph.initializer))
         self._node_names: set[str] = set()
         self._converters: dict[str, tuple[Any, bool]] = {}
 
@@ -162,11 +161,7 @@ class Translation:
             self.nodes.append(node)
 
     def _fresh(self, *parts: str) -> str:
-        stem = ".".join(parts)
-        names = (f"{stem}_{number}" if number else stem for number in itertools.count())
-        name = next(name for name in names if name not in self._taken)
-        self._taken.add(name)
-        return name
+        return self._names.fresh(".".join(parts))
 
 
 def _named(nodes: list[Node], name: str, renamed: dict[str, str]) -> Iterator[Node]:

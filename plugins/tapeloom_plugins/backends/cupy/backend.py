@@ -1,4 +1,4 @@
-"""Every layer's own code on CuPy. Importing this module does not import CuPy."""
+"""A backend that runs each layer's own code on CuPy, which it imports only when it is made."""
 
 import importlib.util
 from typing import Any

@@ -1,4 +1,4 @@
-"""The strategy: each rank takes a run of a batch's rows, and sums are all-reduced."""
+"""The data-parallel strategy: each rank takes some rows of a batch, and sums are all-reduced."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ class DataParallel(Strategy):
         host = platform.node()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         sharers = sum(at == host and bool(cores & its) for at, its in join().gather((host, cores)))
-        # That variable already counts for one process.
+        # OMP_NUM_THREADS is already a count for one process.
         share = backend.threads if "OMP_NUM_THREADS" in os.environ else usable_cores() // sharers
         threads = backend.threads if self.size == 1 else min(backend.threads, max(1, share))
         # Each rank works out the update for itself, so all must round alike.

@@ -30,7 +30,7 @@ _give_way = getattr(os, "sched_yield", lambda: None)
 
 
 class _Errand(enum.IntEnum):
-    """What a rank has come to a roll call for."""
+    """What a rank is about to do. A roll call checks that every rank is about to do the same."""
 
     SUM = 1
     VOTE = 2
@@ -72,7 +72,7 @@ def _wait(request: Any, patience: float) -> bool:
 
 
 class World:
-    """Collectives over every rank, which raise an error where MPI's own would hang."""
+    """All the ranks of a job. Its collectives raise an error where MPI's own would hang."""
 
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._process = mpi, os.getpid()
@@ -100,7 +100,7 @@ class World:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """End a block on every rank, or raise on every rank."""
+        """Guard a block, so that an error in it on any rank is raised on every rank."""
         try:
             yield
             with self._meeting(_Errand.FINISH):
@@ -114,7 +114,10 @@ class World:
 
     @contextlib.contextmanager
     def _meeting(self, errand: _Errand, size: int = 0, *, flag: bool = False) -> Iterator[bool]:
-        """Run a block only if every rank is about to, and tell it whether any raised a flag."""
+        """Hold a roll call, and run the block only if every rank has the same errand and size.
+
+        The block is given whether any rank set its flag.
+        """
         agreed, flag, interruption = self._call_roll(errand, size, flag=flag)
         if not agreed:
             reported = self._exchange_reports(errand, interruption)
@@ -184,7 +187,7 @@ class World:
         self._mpi.COMM_WORLD.Abort(1)
 
     def _exit(self) -> None:
-        """Answer roll calls until every rank is exiting."""
+        """Keep answering roll calls at exit, so that no rank waits for this one, until all exit."""
         if os.getpid() != self._process or self._mpi.Is_finalized():
             return
         uncaught = getattr(sys, "last_value", None)

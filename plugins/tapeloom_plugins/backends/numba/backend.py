@@ -1,4 +1,4 @@
-"""The backend. Importing this module does not import Numba; making a backend does."""
+"""The Numba backend's class. Numba itself is imported only when a backend is made."""
 
 import importlib.util
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +12,7 @@ from tapeloom_plugins.backends.numpy.backend import NumpyBackend
 
 
 class NumbaBackend(NumpyBackend):
-    """Compiled float32 kernels, over the NumPy backend for everything else."""
+    """The NumPy backend, with compiled float32 kernels in place of the layers that have one."""
 
     name = "numba"
     priority = 10

@@ -1,4 +1,8 @@
-"""Merging a site into the one that alone reads its output."""
+"""Fusion: running two neighbouring sites as one kernel, so that less passes through memory.
+
+A pair qualifies only if the second site is the only reader of the first one's output. Each rule
+returns the sites that take the first one's place and those that take the second's, or None.
+"""
 
 import collections
 from collections.abc import Collection
@@ -14,7 +18,7 @@ from tapeloom_plugins.layers.normalization.batch_norm import BatchNorm
 
 
 def fuse(sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
-    """Return the sites with each pair that a rule knows replaced."""
+    """Return the sites, with embedding-then-cell and batch-norm-then-activation pairs fused."""
     readers = collections.Counter(
         [*outputs, *(name for site in sites for name in site.node.reads())]
     )

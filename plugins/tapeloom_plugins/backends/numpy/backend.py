@@ -1,4 +1,4 @@
-"""Every layer's own code on NumPy, with BLAS held to the backend's thread count."""
+"""A backend that runs each layer's own code on NumPy, and limits the threads that BLAS uses."""
 
 import contextlib
 import functools
@@ -25,14 +25,18 @@ def _blas_libraries() -> list[Any]:
 
 
 class _BlasLimit:
-    """BLAS's thread count is global: the first pass in sets it, and the last out restores it."""
+    """The limit on BLAS's threads, which is one setting for the whole process.
+
+    Passes may overlap in several threads, so the first to start sets the limit and the last to
+    end restores it.
+    """
 
     def __init__(self) -> None:
         self._changed: list[tuple[Any, int]] = []
         self.forget_passes()
 
     def forget_passes(self) -> None:
-        """Start afresh, as a forked child must: other threads' passes never end there."""
+        """Forget the passes under way. A forked child must, since it lacks their threads."""
         self._lock, self._passes = threading.Lock(), set[object]()
 
     def enter(self, owner: object, threads: int) -> None:
@@ -59,7 +63,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Pass:
-    """Limits BLAS and silences NumPy's warnings. A generator would cost twice as much."""
+    """The context of a forward or backward pass, with BLAS limited and NumPy's warnings off.
+
+    It is a class because `contextlib.contextmanager` would cost twice as much.
+    """
 
     def __init__(self, threads: int) -> None:
         self._threads, self._silence = threads, np.errstate(all="ignore")

@@ -34,26 +34,29 @@ def _exponential_parts(x: Any, degree: int) -> tuple[Any, Any]:
 
 
 def exp(x: Any) -> Any:
-    """At the ends of the clipped range, 2ⁿ has the bits of 0 and of infinity."""
+    """Return eˣ. Beyond float32's range, 2ⁿ comes out as the bits of 0 or of infinity."""
     scale, excess = _exponential_parts(np.clip(x, -88.0, 89.0), 6)
     return scale * (excess + 1)
 
 
 def expm1(x: Any) -> Any:
-    """Accurate near 0, where n is 0."""
+    """Return exp(x) - 1. Near 0 this is the Taylor series alone, so no digits cancel."""
     scale, excess = _exponential_parts(np.clip(x, -88.0, 88.0), 7)
     return np.where(x > 88, math.inf, scale * excess + (scale - 1))
 
 
 def tanh(x: Any) -> Any:
-    """With t = exp(2x) - 1, the result is t / (t + 2). Beyond ±10 it is ±1 in float32."""
+    """Return t / (t + 2), where t = exp(2x) - 1. Beyond ±10 it is ±1 in float32."""
     scale, excess = _exponential_parts(np.clip(x + x, -20.0, 20.0), 7)
     t = scale * excess + (scale - 1)
     return t / (t + 2)
 
 
 def log(x: Any) -> Any:
-    """With x = 2ⁿ·m and m from √½ to √2, ln m = 2·artanh(s) where s = (m - 1)/(m + 1)."""
+    """Return ln(x).
+
+    With x = 2ⁿ·m and m from √½ to √2, ln m = 2·artanh(s), where s = (m - 1)/(m + 1).
+    """
     shifted = x.with_bits("add", _ONE - _ROOT_HALF)
     m = shifted.with_bits("and_", 2**_MANTISSA_BITS - 1).with_bits("add", _ROOT_HALF)
     rounder = int(np.float32(_ROUNDER).view(np.int32))
@@ -65,7 +68,7 @@ def log(x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    """Add back, to first order, what was rounded away in 1 + x."""
+    """Return ln(1 + x), corrected to first order for what is rounded away in 1 + x."""
     total = x + 1
     return log(total) + np.where((total > 0) & (x < 1), (x - (total - 1)) / total, 0.0)
 

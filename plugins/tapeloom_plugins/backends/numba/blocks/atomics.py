@@ -1,4 +1,4 @@
-"""Words of 64 bits that threads share, each named by an address and an index."""
+"""Atomic operations on 64-bit words that threads share. A word is `base[index]`."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from tapeloom_plugins.backends.numba.blocks.emitting import BYTE, Emitter, instr
 
 @instructions(types.int64)
 def observe(emitter: Emitter, base: Any, index: Any) -> Any:
-    """Read a word, and see all that was written before it was published."""
+    """Read a word. What its writer stored before calling `publish` is then visible too."""
     return emitter.builder.load_atomic(emitter.long(base, index), "acquire", 8)
 
 
 @instructions()
 def publish(emitter: Emitter, base: Any, index: Any, value: Any) -> None:
-    """Write a word."""
+    """Write a word, for another thread to `observe`."""
     emitter.builder.store_atomic(value, emitter.long(base, index), "release", 8)
 
 

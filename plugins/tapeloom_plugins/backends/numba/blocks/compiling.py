@@ -52,7 +52,7 @@ def compile_function(function: Callable[..., None], signature: Any) -> int:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """Mark a helper for kernels."""
+    """Decorate a small function that compiled code calls. Each caller gets its own copy."""
     return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
@@ -61,13 +61,13 @@ def _of_integers(count: int) -> Any:
 
 
 def external(name: str, location: int, arguments: int) -> Any:
-    """Let kernels call the C function of integers at `location`."""
+    """Make a C function callable from compiled code. It is at `location`, and takes integers."""
     binding.add_symbol(f"tapeloom_{name}", location)
     return numba.types.ExternalFunction(f"tapeloom_{name}", _of_integers(arguments))
 
 
 def routine(function: Callable[..., None]) -> Any:
-    """Compile a large function of integers once, for kernels to call and not to copy."""
+    """Decorate a large function of integers, so that it is compiled once and not per caller."""
     count = function.__code__.co_argcount
     return external(function.__name__, compile_function(function, _of_integers(count)), count)
 

@@ -144,7 +144,10 @@ class Emitter:
 def instructions(
     result: Any = types.void, floats: Sequence[int] = ()
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(emitter, *values)` callable from kernels. Arguments are integers, bar `floats`."""
+    """Decorate `emit(emitter, *values)`, which writes LLVM code, so that kernels can call it.
+
+    `result` is the Numba type that it returns. Arguments are integers, except for `floats`.
+    """
 
     def wrap(emit: Callable[..., Any]) -> Any:
         count = emit.__code__.co_argcount - 1

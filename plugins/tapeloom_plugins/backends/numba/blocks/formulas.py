@@ -12,7 +12,7 @@ import functools
 import inspect
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import FunctionType, NoneType
 from typing import Any
 
@@ -36,11 +36,15 @@ _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
 _REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
 _lock = threading.Lock()
 _engines: list[Any] = []
-_addresses: dict[Hashable, int] = {}  # Of machine code, by what `compiled` was given.
+_addresses: dict[object, int] = {}  # Of machine code, by what `compiled` was given.
 
 
 class Row:
-    """Memory for a formula: `row[k]` is the kth block of `count` floats, at the lanes in hand."""
+    """An array as a formula sees it: a series of blocks, each of `count` floats.
+
+    The loop around a formula moves along the blocks one vector at a time. `row[k]` reads or
+    writes the current vector of block k.
+    """
 
     def __init__(self, emitter: Emitter, base: Any, count: Any, index: Any, mask: Any) -> None:
         self._emitter, self._count, self._mask = emitter, count, mask
@@ -88,7 +92,7 @@ def compiled(
     return _addresses[key]
 
 
-def _value_key(setting: Any) -> Hashable:
+def _value_key(setting: Any) -> object:
     """Return a key made of all that a setting holds. Raise `TypeError` if that is not plain data.
 
     An activation's own `==` and `hash` will not do: they may be missing, or leave out a field.

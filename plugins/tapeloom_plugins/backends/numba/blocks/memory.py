@@ -1,4 +1,4 @@
-"""Addresses, which count floats and not bytes, and what kernels do with them."""
+"""Reading and writing memory by address. An address counts floats, not bytes."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def address(array: tl.Array | None) -> int:
 
 
 def stride(array: tl.Array | None, axis: int) -> int:
-    """Return the elements between neighbours on an axis."""
+    """Return the distance, in elements, between neighbours along an axis."""
     return 0 if array is None else array.strides[axis] // 4
 
 

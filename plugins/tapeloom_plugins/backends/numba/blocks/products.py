@@ -38,7 +38,7 @@ PACKED = 0
 
 @inlined
 def _block_depth(depth: int, most: int) -> int:
-    """Cut the depth evenly, so that no block is too shallow to repay its stores."""
+    """Return the depth of equal blocks, so that no last one is too thin to repay its stores."""
     blocks = max(1, -(-depth // most))
     return max(1, -(-depth // (blocks * SQUARE))) * SQUARE
 
@@ -79,7 +79,10 @@ def pack(
 
 @inlined
 def tile_rows(remaining: int) -> int:
-    """Choose the next tile's rows. Two middling tiles run faster than a full one and a sliver."""
+    """Return how many of the remaining rows the next tile takes.
+
+    Two tiles of middling height run faster than a full one and a very short one.
+    """
     return 4 if TILE_ROWS < remaining <= 8 else min(TILE_ROWS, remaining)
 
 
@@ -88,7 +91,11 @@ def multiply(
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
     b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
 ) -> None:  # fmt: skip
-    """Set c = start + a·b. `start` may be 0, c itself, or with `start_row` 0 a bias."""
+    """Set c = start + a·b, for a of shape (rows, depth) and b of shape (depth, columns).
+
+    Each matrix is an address followed by its strides. `start` may be 0 for none, c itself to
+    accumulate, or a bias row if `start_row` is 0.
+    """
     if rows <= 2 and a_step == 1 and b_step == 1:  # Packing would cost more than it saves.
         for column in range(0, columns, SQUARE):
             for row in range(rows):
@@ -176,17 +183,24 @@ def product(
             start if start is None else start[across] if start.ndim == 1 else start[down, across]
         )
         start_row = 0 if start is None or start.ndim == 1 else stride(start, 0)
-        operands = (*_matrix(a[down]), *_matrix(b[:, across]), *_matrix(target)[:2])
+        result = _matrix(target)
+        operands = (*_matrix(a[down]), *_matrix(b[:, across]), result.address, result.row_stride)
         jobs.append(
             _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
         )
     return at_once(map(_product, jobs))
 
 
-def _matrix(array: tl.Array) -> tuple[int, int, int]:
+class _Matrix(NamedTuple):
+    address: int
+    row_stride: int
+    column_stride: int
+
+
+def _matrix(array: tl.Array) -> _Matrix:
     # An axis of one element can have any stride, and 1 is the one with fast paths.
     down, across = (stride(array, axis) if array.shape[axis] > 1 else 1 for axis in (0, 1))
-    return address(array), down, across
+    return _Matrix(address(array), down, across)
 
 
 class _Packing(NamedTuple):

@@ -1,4 +1,4 @@
-"""Kernels, and programs that run many of them for the price of one call from Python."""
+"""Programs: lists of compiled functions that run for the price of one call from Python."""
 
 import functools
 import itertools
@@ -24,7 +24,10 @@ class _Part(NamedTuple):
 
 
 class Program:
-    """Stages that run in turn, each of parts that run side by side. Denormals count as zero."""
+    """A list of stages that run in turn. A stage's parts run side by side, on several threads.
+
+    While it runs, denormal numbers count as zero.
+    """
 
     def __init__(self, stages: Iterable[Sequence[_Part]]) -> None:
         self.stages = list(stages)
@@ -55,10 +58,11 @@ def _layout(annotation: Any) -> np.dtype[Any]:
 
 
 def kernel(function: Callable[[Any], None]) -> Callable[..., Program]:
-    """Turn a function of one named tuple, its job, into a maker of programs.
+    """Decorate a function of one named tuple, its *job*, so that calling it makes a `Program`.
 
-    It is compiled at first use. The maker takes a job, then any arrays outside the arena and
-    the flat buffers that the job has addresses of, and keeps those alive.
+    The function is compiled at first use. The decorated one takes a job, then any arrays whose
+    addresses are in the job, and keeps those alive. Arrays in the arena or the flat buffers live
+    long enough already, and need not be passed.
     """
     layout = _layout(function.__annotations__["job"])
 

@@ -70,7 +70,7 @@ def _copy(source: Row, target: Row) -> None:
 
 
 def element(source: Row) -> Any:
-    """The formula whose reduction is a row's sum or maximum."""
+    """The formula that returns its input, so that reducing it gives a row's sum or maximum."""
     return source[0]
 
 

@@ -1,9 +1,10 @@
-"""Running a table of jobs, some of them side by side.
+"""The thread pool, which runs a table of compiled jobs, some of them side by side.
 
 Work is cut into parts by its size and the thread count alone, so results never depend on timing.
-The calling thread posts parts to its helpers' mailboxes, and takes back any that is still there
-when its own is done. So it never waits for a helper that is asleep, busy or short of a core.
-A helper yields its core while it waits, and sleeps soon after the last job.
+Each helper thread has a *mailbox*: a few words of shared memory that it polls. The calling thread
+posts a part to each mailbox and runs one itself. It then takes back any part that has not been
+started, so it never waits for a helper that is asleep, busy or short of a core. A helper yields
+its core while it waits, and sleeps soon after the last job.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ _LEAST_COST = 500_000
 """Multiply-adds in the smallest part that repays moving its data to another core."""
 _MOST_THREADS = 256
 _IDLE_ROUNDS = 1000
-_LOOKS = 200  # At a word, in each round of waiting.
+_LOOKS = 200  # How often a word is read in each round of waiting.
 
 _FUNCTION, _RECORD, _PARTS, _STATE = range(4)
 """The words of an entry in a table. `_PARTS` is a stage's size in its first entry, or else 0."""

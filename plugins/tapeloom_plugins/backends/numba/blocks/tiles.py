@@ -1,4 +1,7 @@
-"""The innermost loops of a matrix product, which keep their sums in vector registers."""
+"""The innermost loops of a matrix product, which keep their sums in vector registers.
+
+A *tile* is a small rectangle of the result. The *depth* is the axis that the product sums over.
+"""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""What the fast layers share."""
+"""The base class of the built-in kernels, and the formulas that they share."""
 
 import functools
 import warnings
@@ -15,7 +15,10 @@ _Original = TypeVar("_Original")
 
 @attrs.frozen(eq=False)
 class Kernel(Generic[_Original], tl.Layer):
-    """Stands in for `original`. Subclasses take its class's name, which errors show."""
+    """A compiled layer that runs in place of `original`, on up to `threads` threads.
+
+    Each subclass is named after the layer that it replaces, because errors show that name.
+    """
 
     original: _Original
     threads: int
@@ -42,7 +45,7 @@ class Kernel(Generic[_Original], tl.Layer):
 
 
 def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
-    """Return an activation's value and slope. Whichever goes unused costs nothing."""
+    """Return an activation's value and slope at `x`. The compiler drops one that is unused."""
     y = x.like(function.forward(np, +x))  # The function gets a copy, which it may change.
     return y, function.slope(np, +x, +y)
 
@@ -50,7 +53,7 @@ def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
 def activation_formula(
     function: tl.Activation, keep_slopes: bool, x: Row, y: Row, slopes: Row
 ) -> None:
-    """The formula y = f(x), which can also keep f'(x) so that going back is one product."""
+    """The formula y = f(x). It can also keep f'(x), so the backward pass only multiplies."""
     y[0], slope = activate(function, x[0])
     if keep_slopes:
         slopes[0] = slope
@@ -77,5 +80,5 @@ def _warn_once(name: str, reason: str) -> None:
 
 
 def rows_of(array: tl.Array) -> tl.Array:
-    """See (..., width) as (rows, width)."""
+    """Return a view of an array of shape (..., width) as a matrix of shape (rows, width)."""
     return array.reshape(-1, array.shape[-1])

@@ -61,7 +61,10 @@ class _Job(NamedTuple):
 
 @kernel
 def _each_plane(job: _Job) -> None:
-    """Run one formula or two on each plane while it is in cache, and keep their means."""
+    """Run one or two formulas on each plane, and keep the mean of what each returns.
+
+    A plane is one channel of one sample. It stays in cache between the two formulas.
+    """
     for index in range(job.samples * job.channels):
         at, means = index * job.plane, job.means + 2 * index
         factors = job.factors + index % job.channels * _FACTORS
@@ -76,7 +79,7 @@ def _each_plane(job: _Job) -> None:
 
 @attrs.frozen(eq=False)
 class BatchNorm(Kernel[batch_norm.BatchNorm]):
-    """Two passes over memory each way."""
+    """The batch norm kernel. Each way takes one pass for the statistics and one for the result."""
 
     function: tl.Activation = attrs.Factory(lambda: tl.activations.Identity())
 

@@ -15,12 +15,15 @@ from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.backends.numba.kernels.base import activate
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Stage:
-    """The recurrent product of some `gates`, from a `source` block of the state."""
+    """Part of a step: one recurrent product, and the element-wise formula that follows it.
+
+    The product multiplies the state's `source_block` by the weights of `gates`.
+    """
 
     gates: range
-    source: int
+    source_block: int
     forward: Callable[..., None]
     backward: Callable[..., None]
 
@@ -37,25 +40,39 @@ def _recorded(
     )
 
 
-@attrs.frozen
-class Recipe:
-    """A cell's step.
+@attrs.frozen(kw_only=True)
+class WeightGradient:
+    """Where a record holds the two factors of the recurrent weights' gradient, for some gates.
+
+    Attributes:
+        gates: The gates, which are neighbours.
+        error_block: The first of the blocks, one a gate, with the gradient of their product.
+        source_block: The block with the state that the weights multiplied.
+    """
+
+    gates: range
+    error_block: int
+    source_block: int
+
+
+@attrs.frozen(kw_only=True)
+class CellStep:
+    """One time step of a cell, described for the compiled loops. A block is `units` floats.
 
     Attributes:
         stages: In forward order.
-        record_blocks: The size of a record.
-        weight_gradients: For runs of gates, the record's blocks that hold the gradient of their
-            recurrent product (the first of them) and what was multiplied.
+        record_blocks: How many blocks each step records for the backward pass.
+        weight_gradients: Where those records give the gradient of the recurrent weights.
     """
 
     stages: tuple[Stage, ...]
     record_blocks: int
-    weight_gradients: tuple[tuple[range, int, int], ...]
+    weight_gradients: tuple[WeightGradient, ...]
 
     @property
     def summed_blocks(self) -> int:
         """How many of a record's first blocks add up to the biases' gradients."""
-        return max(first + len(gates) for gates, first, _ in self.weight_gradients)
+        return max(part.error_block + len(part.gates) for part in self.weight_gradients)
 
 
 def _rnn(squash: Any, inputs: Row, state: Row, record: Row, output: Row) -> None:
@@ -153,14 +170,37 @@ def _gru_gates_backward(state: Row, record: Row, error: Row) -> None:
     state[0] += through * record[3]
 
 
-RNN = Recipe((Stage(range(1), 0, _rnn, _rnn_backward),), 2, ((range(1), 0, 1),))
-LSTM = Recipe((Stage(range(4), 0, _lstm, _lstm_backward),), 7, ((range(4), 0, 6),))
-GRU = Recipe((Stage(range(3), 0, _gru, _gru_backward),), 6, ((range(2), 0, 5), (range(2, 3), 3, 5)))
-GRU_RESET_FIRST = Recipe(
-    (
-        Stage(range(2), 0, _gru_gates, _gru_gates_backward),
-        Stage(range(2, 3), 4, _gru_candidate, _gru_candidate_backward),
+RNN = CellStep(
+    stages=(Stage(gates=range(1), source_block=0, forward=_rnn, backward=_rnn_backward),),
+    record_blocks=2,
+    weight_gradients=(WeightGradient(gates=range(1), error_block=0, source_block=1),),
+)
+LSTM = CellStep(
+    stages=(Stage(gates=range(4), source_block=0, forward=_lstm, backward=_lstm_backward),),
+    record_blocks=7,
+    weight_gradients=(WeightGradient(gates=range(4), error_block=0, source_block=6),),
+)
+GRU = CellStep(
+    stages=(Stage(gates=range(3), source_block=0, forward=_gru, backward=_gru_backward),),
+    record_blocks=6,
+    weight_gradients=(
+        WeightGradient(gates=range(2), error_block=0, source_block=5),
+        WeightGradient(gates=range(2, 3), error_block=3, source_block=5),
     ),
-    7,
-    ((range(2), 0, 5), (range(2, 3), 2, 6)),
+)
+GRU_RESET_FIRST = CellStep(
+    stages=(
+        Stage(gates=range(2), source_block=0, forward=_gru_gates, backward=_gru_gates_backward),
+        Stage(
+            gates=range(2, 3),
+            source_block=4,
+            forward=_gru_candidate,
+            backward=_gru_candidate_backward,
+        ),
+    ),
+    record_blocks=7,
+    weight_gradients=(
+        WeightGradient(gates=range(2), error_block=0, source_block=5),
+        WeightGradient(gates=range(2, 3), error_block=2, source_block=6),
+    ),
 )

@@ -1,4 +1,7 @@
-"""Convolution: its buffers and tables. `convolution_loops` does the work."""
+"""The convolution kernel, which sets up the buffers and tables for `convolution_loops`.
+
+A *tap* is one position within a filter's window. `grids` explains grids and phases.
+"""
 
 import functools
 import math
@@ -29,14 +32,19 @@ _MOVING_COST = 16  # Copying to and from the grids costs as much as this many mo
 
 @functools.lru_cache(maxsize=64)
 def _forward_table(grid: Grid, channels: int) -> tl.Array:
-    """For each (channel, tap), list its place in a filter and where it starts to read."""
+    """Return a row for each (channel, tap): its index in a filter, and its offset in the grids."""
     starts = (np.arange(channels)[:, None] * grid.channel + grid.offsets).ravel()
     return np.stack([np.arange(starts.size), starts], axis=1).astype(np.int32)
 
 
 @functools.lru_cache(maxsize=64)
 def _backward_tables(grid: Grid, channels: int, filters: int) -> tuple[tl.Array, tl.Array]:
-    """List likewise each (filter, tap) phase by phase, and describe the phases."""
+    """Return the two tables for the gradient of the images.
+
+    The first has a row for each (filter, tap), grouped by phase: its index in the weights, and
+    its offset in the grids. The second has a row for each phase: its first place, its number of
+    places, and the start and length of its group in the first table.
+    """
     steps, phases, numbers = [np.empty((0, 2))], [], np.arange(filters)[:, None]
     for phase in np.unique(grid.image_runs[:, 0] // grid.size):
         runs = grid.image_runs[grid.image_runs[:, 0] // grid.size == phase]
@@ -139,7 +147,7 @@ class Conv(Kernel[layers.Conv]):
 
 
 def _hand_over(call: tl.Call) -> None:
-    """Add up the parts' gradients, and put them in the parameters' layout."""
+    """Add up each thread's gradients, and put them in the parameters' layout."""
     total = call.scratch["sums"].sum(axis=0)
     filters, channels = call.parameters["weight"].shape[:2]
     found = {"weight": total[:-filters].reshape(-1, channels, filters).T, "bias": total[-filters:]}

@@ -1,6 +1,7 @@
 """Convolution as matrix products on a grid, one image at a time so that it stays in cache.
 
-Nothing is unfolded: a table tells each step of a product where its two operands start.
+The windows are never copied out into a matrix, as im2col does.
+Instead, a table tells each step of a product where its two operands start.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,10 @@ from tapeloom_plugins.backends.numba.blocks.tiles import listed_tile
 
 
 class Side(NamedTuple):
-    """The images or the responses to them: their array, and their runs on a buffer of grids."""
+    """One side of a convolution: the images that go in, or the responses that come out.
+
+    It gives their array, and the runs of elements to copy between that and a buffer of grids.
+    """
 
     channels: int
     array: int
@@ -28,11 +32,11 @@ class Side(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Some of a batch. A pass uses only the fields that it needs."""
+    """One thread's share of a batch. Each of the three loops reads only the fields it needs."""
 
     samples: int
-    images: Side  # Or their gradients.
-    responses: Side  # Likewise.
+    images: Side  # Or the images' gradients.
+    responses: Side  # Or the responses' gradients.
     span: int
     taps: int
     weights: int

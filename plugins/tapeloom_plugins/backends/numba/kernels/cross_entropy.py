@@ -1,4 +1,4 @@
-"""Cross-entropy on class ids."""
+"""The kernel for cross-entropy whose targets are class ids."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class _Job(NamedTuple):
 
 @kernel
 def _forward(job: _Job) -> None:
-    """An id that is out of range makes the loss NaN."""
+    """Add up the weighted losses of some items. An id that is out of range makes the sum NaN."""
     loss, total_weight, classes = 0.0, 0.0, job.classes
     for item in range(job.items):  # Each loop's rounds are independent, so that they overlap.
         largest = apply(job.formulas[0], classes, job.logits + item * classes, 0, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""Dense and Activation."""
+"""Kernels for the Dense and Activation layers."""
 
 import attrs
 
@@ -21,7 +21,7 @@ from tapeloom_plugins.layers.dense import layer
 
 @attrs.frozen(eq=False)
 class Dense(Kernel[layer.Dense]):
-    """A product that starts from the bias, and one pass for the activation."""
+    """Dense as a matrix product whose sums start at the bias, then a pass for the activation."""
 
     def accepts(self, site: tl.Site) -> bool:
         return compiles(self.original.activation)
@@ -58,7 +58,7 @@ class Dense(Kernel[layer.Dense]):
 
 @attrs.frozen(eq=False)
 class Activation(Kernel[activation.Activation]):
-    """One pass each way."""
+    """An activation as one pass over memory forward, which keeps the slopes, and one backward."""
 
     backward_reads = ()
 

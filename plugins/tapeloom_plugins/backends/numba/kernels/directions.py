@@ -12,7 +12,7 @@ from tapeloom_plugins.backends.numba.blocks.rows import add_to, copy, each_row, 
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.kernels import sweeps
 from tapeloom_plugins.backends.numba.kernels.base import rows_of
-from tapeloom_plugins.backends.numba.kernels.cells import Recipe
+from tapeloom_plugins.backends.numba.kernels.cells import CellStep
 from tapeloom_plugins.backends.numba.kernels.embedding import sums_by_id
 
 _ROLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -26,12 +26,15 @@ def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]
 
 
 class Direction:
-    """Lists the work on the parameters whose roles end in `suffix`."""
+    """One direction in time of one cell, which lists the steps of its forward and backward pass.
+
+    Its parameters are those whose roles end in `suffix`.
+    """
 
     def __init__(
-        self, cell: tl.Cell, recipe: Recipe, call: tl.Call, suffix: str, threads: int
+        self, cell: tl.Cell, step: CellStep, call: tl.Call, suffix: str, threads: int
     ) -> None:
-        self.cell, self.recipe, self.call, self.threads = cell, recipe, call, threads
+        self.cell, self.step, self.call, self.threads = cell, step, call, threads
         self.index, self.reverse = list(cell.directions).index(suffix), cell.directions[suffix]
         self.columns, self.scratch = self._blocks(self.index), call.scratch
         self.records = call.scratch["records" + suffix]
@@ -58,11 +61,11 @@ class Direction:
         work += map(copy, initial, blocks) if initial else [zero(states)]
 
         stages = []
-        for number, stage in enumerate(self.recipe.stages):
+        for number, stage in enumerate(self.step.stages):
             span, bias = self._blocks(stage.gates.start, len(stage.gates)), weights.get("bias_hh")
             described = sweeps.Stage(
                 formula=stage.forward_code(functions, bool(call.site.wanted)),
-                source=stage.source * cell.units,
+                source=stage.source_block * cell.units,
                 target=(len(cell.states) + stage.gates.start) * cell.units,
                 start=0 if bias is None else address(bias[span]),
                 weights=self._operand(weights["weight_hh"][span].T, "packed", number, work),
@@ -88,13 +91,13 @@ class Direction:
             work.append(zero(errors[0]))
 
         stages = []
-        for number, stage in enumerate(reversed(self.recipe.stages)):
+        for number, stage in enumerate(reversed(self.step.stages)):
             weights = self.weights["weight_hh"][self._blocks(stage.gates.start, len(stage.gates))]
             described = sweeps.Stage(
                 formula=compiled(stage.backward),
                 source=(len(cell.states) + stage.gates.start) * cell.units,
-                target=stage.source * cell.units,
-                start=int(stage.source == 0),
+                target=stage.source_block * cell.units,
+                start=int(stage.source_block == 0),
                 weights=self._operand(weights, "packed_back", number, work),
             )
             stages.append(described)
@@ -121,7 +124,7 @@ class Direction:
             self.records[..., self._blocks(gate)] += block.swapaxes(0, 1)
 
     def _quiet_steps(self) -> int:
-        """Count the first steps that have no output gradient."""
+        """Count the time steps, from the first on, that get no gradient from the output."""
         if not self.cell.return_sequences:
             return int(self.records.shape[1])
         loud: Any = self.call.output_gradient[..., self.columns].any(axis=(0, 2))
@@ -131,7 +134,11 @@ class Direction:
     def _operand(
         self, weights: tl.Array, buffer: str, number: int, work: list[Work]
     ) -> sweeps.Weights:
-        """Describe weights, and add their packing to `work` if there is a buffer for it."""
+        """Return `weights` as an operand of a sweep's product.
+
+        If the scratch `buffer` has room, the operand is a packed copy in its row `number`, and
+        the step that packs it is appended to `work`.
+        """
         depth, columns = weights.shape
         if not self.scratch[buffer].size:
             steps = stride(weights, 0), stride(weights, 1)
@@ -177,7 +184,7 @@ class Direction:
                 quiet=quiet,
                 threshold=self.cell.vanishing_threshold,
                 sums=address(self.scratch["sums"][part]) if loop is sweeps.backward else 0,
-                sum_size=self.recipe.summed_blocks * self.cell.units,
+                sum_size=self.step.summed_blocks * self.cell.units,
                 adder=compiled(add_to),
             )
             for part, rows in enumerate(row_parts(self.cell, batch, time, self.threads))
@@ -190,12 +197,13 @@ class Direction:
         work = [each_row(compiled(add_to), others, sums)]
         if "bias_ih" in gradients:
             work.append(copy(sums[: self.gates.shape[1]], gradients["bias_ih"]))
-        for gates, first, source in self.recipe.weight_gradients:
-            span, errors = self._blocks(gates.start, len(gates)), self._blocks(first, len(gates))
+        for part in self.step.weight_gradients:
+            span = self._blocks(part.gates.start, len(part.gates))
+            errors = self._blocks(part.error_block, len(part.gates))
             if "bias_hh" in gradients:
                 work.append(copy(sums[errors], gradients["bias_hh"][span]))
             if "weight_hh" in gradients:
-                operands = records[:, errors].T, records[:, self._blocks(source)]
+                operands = records[:, errors].T, records[:, self._blocks(part.source_block)]
                 work.append(product(gradients["weight_hh"][span], *operands, None, self.threads))
         return work
 

@@ -53,7 +53,7 @@ def sums_by_id(table: tl.Array, ids: tl.Array, sources: tl.Array, threads: int) 
 
 @attrs.frozen(eq=False)
 class Embedding(Kernel[embedding.Embedding]):
-    """NumPy looks rows up fast, but adds them up slowly."""
+    """The embedding kernel. Only its backward pass is compiled: NumPy looks rows up fast."""
 
     def accepts(self, site: tl.Site) -> bool:
         return bool(site.inputs[0].dtype == np.int64)
@@ -68,7 +68,7 @@ class Embedding(Kernel[embedding.Embedding]):
 
 @attrs.frozen(eq=False)
 class CheckedIds(Kernel[embedding.Embedding]):
-    """What is left of an embedding that is fused into a cell."""
+    """A range check on token ids, which stands in for an embedding that is fused into a cell."""
 
     def prepare(self, call: tl.Call) -> Passes:
         def check() -> None:

@@ -1,7 +1,10 @@
 """Laying an image out so that each tap of a window is one shift along flat memory.
 
-The padded image is dealt into *phases* by its indices modulo the strides, and every phase lies on
-a *grid* of one shape. Position q of the output, counted on that grid, then reads element
+A *tap* is one position within a window. The padded image is split into *phases*, each of the
+elements whose indices are equal modulo the strides. Every phase is stored as a *grid*, and all the
+grids have one shape.
+
+Position q of the output, counted on that grid, then reads element
 q + shift of one phase for each tap. The grid's rows are a little longer than the output's.
 """
 
@@ -18,7 +21,9 @@ from tapeloom_plugins.layers.convolution.window import Window
 
 @attrs.frozen(eq=False)
 class Grid:
-    """A window's layout. Runs are rows of (place on the grid, place in the array, length).
+    """Where a window's input and output lie on grids.
+
+    A run is a stretch of elements to copy: (place on the grid, place in the array, length).
 
     Attributes:
         size: Elements in a phase.

@@ -18,7 +18,7 @@ def _square(values: Row) -> Any:
 
 
 def square_norm(flat: tl.Array, threads: int) -> Callable[[], float]:
-    """Prepare the sum of squares."""
+    """Return a function that gives the sum of the squares of what `flat` then holds."""
     parts = spans(flat.size, threads, ELEMENT_COST / 4)
     totals, code = np.zeros(len(parts), np.float32), compiled(_square, unroll=8)
     run = at_once(each_row(code, flat[part], total=totals[at:]) for at, part in enumerate(parts))
@@ -60,7 +60,11 @@ def _sgd(moving: bool, weights: Row, gradients: Row, velocities: Row, settings: 
 def fused_update(
     optimizer: Any, updates: Sequence[tl.Update], threads: int
 ) -> Callable[[float, int, float], None] | None:
-    """Prepare an update, if the optimizer is one of ours. A subclass may have another rule."""
+    """Return a function of (lr, count, gradient factor) that updates the weights in one pass.
+
+    The result is None for anything but float32 with exactly SGD, Adam or AdamW, since a subclass
+    may have another rule.
+    """
     if not updates or updates[0].parameter.dtype != np.float32:
         return None
     if type(optimizer) in (Adam, AdamW):

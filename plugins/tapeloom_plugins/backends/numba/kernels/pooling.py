@@ -1,4 +1,4 @@
-"""Max pooling."""
+"""The max pooling kernel."""
 
 import functools
 import math
@@ -23,7 +23,11 @@ _MOST_TAPS = 64  # The formula is unrolled over them.
 
 @functools.lru_cache(maxsize=16)
 def _places(window: Window) -> tl.Array:
-    """List where in a plane each (tap, position) reads. One in the padding repeats a real one."""
+    """Return the index within one channel that each tap of each window reads.
+
+    A tap is one position within a window. One that falls in the padding gets the index of a real
+    element of its window, which cannot change the maximum.
+    """
     shape, taps = [axis.size for axis in window], overlaps(window)
     image = np.arange(math.prod(shape)).reshape(shape)
     places = np.full((len(taps), *(axis.positions for axis in window)), image.size, np.int32)
@@ -73,7 +77,7 @@ def _backward(job: _Job) -> None:
 
 @attrs.frozen(eq=False)
 class MaxPool(Kernel[layers.MaxPool]):
-    """Notes each window's winner, so that the input need not be kept."""
+    """Max pooling that records where each maximum was, so the backward pass needs no input."""
 
     backward_reads = ()
 

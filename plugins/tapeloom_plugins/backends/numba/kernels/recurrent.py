@@ -1,4 +1,4 @@
-"""RNN, LSTM and GRU: their buffers. `directions` lists their work."""
+"""Kernels for RNN, LSTM and GRU. They request the buffers, and `directions` fills them."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ from tapeloom_plugins.backends.numba.kernels.base import Kernel, compiles
 from tapeloom_plugins.backends.numba.kernels.directions import Direction, row_parts
 from tapeloom_plugins.layers.recurrent.driver import checked_lengths
 
-_LINE = 16
+_LINE = 16  # Floats in a cache line.
 
 
 def _padded(size: int) -> int:
@@ -25,15 +25,15 @@ def _padded(size: int) -> int:
 
 @attrs.frozen(eq=False)
 class Recurrent(Kernel[Any]):
-    """A cell. With a parameter `embedding`, its input is token ids.
+    """The kernel of a cell. If fusion gave it a parameter `embedding`, its input is token ids.
 
     Multiplying the embedding by the input weights first gives a table of input products, which
     costs a row for each token in the vocabulary and not for each one in the batch.
     """
 
     @property
-    def recipe(self) -> cells.Recipe:
-        """The cell's formulas."""
+    def step(self) -> cells.CellStep:
+        """The formulas of one time step."""
         raise NotImplementedError
 
     @property
@@ -47,10 +47,10 @@ class Recurrent(Kernel[Any]):
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         cell, (batch, time) = self.original, site.inputs[0].shape[:2]
         units, width, table = cell.units, cell.gates * cell.units, site.parameters.get("embedding")
-        blocks = self.recipe.record_blocks if site.wanted else 0 if table else cell.gates
+        blocks = self.step.record_blocks if site.wanted else 0 if table else cell.gates
         state = batch, _padded((len(cell.states) + cell.gates + 1) * units)
-        widest = len(self.recipe.stages[0].gates) * units
-        packs = len(self.recipe.stages) if time > 1 else 0  # One step does not repay packing.
+        widest = len(self.step.stages[0].gates) * units
+        packs = len(self.step.stages) if time > 1 else 0  # One step does not repay packing.
         parts = len(row_parts(cell, batch, time, self.threads))
         requests = {
             "states": tl.Scratch(state, "forward"),
@@ -59,7 +59,7 @@ class Recurrent(Kernel[Any]):
             "state_gradients": tl.Scratch(state, "backward"),
             "packed_back": tl.Scratch((packs, packed_size(widest, units)), "backward"),
             "no_error": tl.Scratch((1, 1, units), "backward"),
-            "sums": tl.Scratch((parts, _padded(self.recipe.summed_blocks * units)), "backward"),
+            "sums": tl.Scratch((parts, _padded(self.step.summed_blocks * units)), "backward"),
         }
         for suffix in cell.directions:
             requests["records" + suffix] = tl.Scratch((batch, time, _padded(blocks * units)))
@@ -82,7 +82,7 @@ class Recurrent(Kernel[Any]):
         if "unpadded" in call.scratch:
             backward.append(functools.partial(_zero_padding, call))
         for suffix in self.original.directions:
-            direction = Direction(self.original, self.recipe, call, suffix, self.threads)
+            direction = Direction(self.original, self.step, call, suffix, self.threads)
             forward += direction.forward(self.functions)
             if call.site.wanted:
                 backward += direction.backward()
@@ -94,7 +94,10 @@ def _take_lengths(call: tl.Call) -> None:
 
 
 def _zero_padding(call: tl.Call) -> None:
-    """Padding may be NaN, which even a gradient of zero would pass on to the input weights."""
+    """Copy the input, with zeros past the end of each sequence.
+
+    Padding may be NaN, which even a gradient of zero would pass on to the input weights.
+    """
     unpadded = call.scratch["unpadded"]
     unpadded[...] = call.input
     unpadded[np.arange(unpadded.shape[1]) >= call.scratch["lengths"][:, None]] = 0
@@ -103,7 +106,7 @@ def _zero_padding(call: tl.Call) -> None:
 class RNN(Recurrent):
     """The simple cell."""
 
-    recipe = cells.RNN
+    step = cells.RNN
 
     @property
     def functions(self) -> tuple[tl.Activation, ...]:
@@ -113,12 +116,12 @@ class RNN(Recurrent):
 class LSTM(Recurrent):
     """The LSTM cell."""
 
-    recipe = cells.LSTM
+    step = cells.LSTM
 
 
 class GRU(Recurrent):
     """The GRU cell, in either form."""
 
     @property
-    def recipe(self) -> cells.Recipe:
+    def step(self) -> cells.CellStep:
         return cells.GRU if self.original.reset_after else cells.GRU_RESET_FIRST

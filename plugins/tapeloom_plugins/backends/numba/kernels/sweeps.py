@@ -1,4 +1,4 @@
-"""The loops over time, for any cell whose step is one or two products with a formula each.
+"""Sweeps: the loops over time, for a cell whose step is one or two products and formulas.
 
 Every row of the batch has a *state*, which stays in cache: the cell's state, then a block for
 each gate's recurrent product. Every step of every row has a *record*: first the gates' input
@@ -16,7 +16,7 @@ from tapeloom_plugins.backends.numba.blocks.programs import kernel
 
 
 class Weights(NamedTuple):
-    """A right operand of `multiply`."""
+    """A (depth, columns) weight matrix: its address, and its strides along those two axes."""
 
     depth: int
     columns: int
@@ -36,7 +36,10 @@ class Stage(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    """Some rows of one direction. Sizes are strides."""
+    """The job of one thread: some rows of a batch, run through time in one direction.
+
+    A field that ends in `_size` is the distance in floats from one such item to the next.
+    """
 
     rows: int
     time: int
@@ -49,10 +52,10 @@ class Sweep(NamedTuple):
     products: int  # Where the products begin in a state.
     records: int
     record_size: int
-    outputs: int  # Or their gradients.
+    outputs: int  # Going back, the outputs' gradients.
     output_row: int
     output_step: int
-    tokens: int  # With these, input products are rows of a table.
+    tokens: int  # Token ids, or 0. With ids, each input product is a row of `table`.
     table: int
     table_size: int
     stage_count: int

@@ -126,7 +126,11 @@ class _Writer:
         return _declare(name, self._sizes.specs[value].dtype, self._sizes.shapes[value])
 
     def _name_outputs(self, outputs: Mapping[str, str]) -> None:
-        """Rename the value behind each output, or copy it where it must keep its name."""
+        """Give each output its public name. `outputs` maps that name to the value behind it.
+
+        The value is renamed if it can be. An Identity node copies one that must keep its name,
+        such as an input or a value that is two outputs.
+        """
         nodes = self.draft.nodes
         # A loop's body reads values from outside by name.
         renamable = {name for node in nodes for name in node.output} - {

@@ -27,14 +27,17 @@ _GUESSES: list[Callable[[int], Any]] = [
 
 @attrs.frozen
 class Sizes:
-    """By value name: `specs` at one trial size, and `shapes` with their free axes."""
+    """What is known of each value, by name.
+
+    `specs` has its dtype and shape at one trial size. `shapes` marks the axes that can vary.
+    """
 
     specs: _Specs
     shapes: dict[str, Axes]
 
 
 def find_sizes(graph: Graph, dtype: Any) -> Sizes:
-    """Return what holds at every size of the free axes."""
+    """Return the dtype and rank of every value, and which of its axes vary with the inputs."""
     axes = {
         source.name: [
             axis if axis is not None else (source.name, position)

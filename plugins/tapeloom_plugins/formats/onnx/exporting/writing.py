@@ -56,16 +56,18 @@ class Draft:
 
 @attrs.frozen
 class Export:
-    """One node to write at opset 19. An exporter adds operators, and returns its outputs' names.
+    """One node of a model, as its exporter sees it.
+
+    The exporter adds ONNX operators at opset 19, and returns the names of the node's outputs.
 
     Attributes:
         name: The node's name.
         layer: The layer or activation.
         inputs: ONNX names. An omitted input is `""`.
-        parameters: ONNX names by role, already transposed where the use is.
+        parameters: ONNX names by role, already transposed if the node uses them so.
         specs: The inputs' specs at some size of the free axes.
         shapes: The inputs' shapes, with a name or None for each size that can vary.
-        outputs: The outputs' specs, likewise at some size.
+        outputs: The outputs' specs, at the same size as `specs`.
         state: With `state=True`, the ONNX names of the layer's carried state, by role.
         next_state: For the exporter to fill, with the same keys.
     """

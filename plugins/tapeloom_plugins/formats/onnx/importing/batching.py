@@ -44,7 +44,7 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     if not runnable:
         return graph
     lead, (axes, single) = graph.inputs[0], runnable[0]
-    if lead.shape[axes[lead.name]] != 1:  # The exporter vouches for a free first axis.
+    if lead.shape[axes[lead.name]] != 1:  # A first axis not fixed at 1 is trusted as the batch.
         return graph if axes[lead.name] else attrs.evolve(graph, inputs=_renamed(graph, axes))
     # A state that goes out has its batch where the state that comes in has it.
     like = {single[name].shape: axis for name, axis in axes.items()}
@@ -62,7 +62,10 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
 
 
 def _unit_axes(shape: tuple[Any, ...]) -> list[int]:
-    """Return the axes of size 1, likeliest first: the front one, or else one near the features."""
+    """Return the axes of size 1, ordered by how likely each is to be the batch axis.
+
+    The front axis comes first, and then those nearest the features.
+    """
     axes = [axis for axis, size in enumerate(shape) if size == 1]
     return sorted(axes, key=lambda axis: (axis != 0, axis == len(shape) - 1, -axis))
 
@@ -112,13 +115,16 @@ def _single_specs(graph: Graph, axes: Mapping[str, int], dtype: Any) -> dict[str
 
 
 class _Resizing:
-    """Follows a batch through a graph, rewriting the sizes that its Reshape nodes have baked in."""
+    """An attempt to make a graph that was exported for one sample take a batch.
+
+    It follows the batch axis from node to node, and rewrites the fixed sizes in Reshape nodes.
+    """
 
     def __init__(
         self, graph: Graph, axes: Mapping[str, int], single: dict[str, tl.Spec], dtype: Any
     ) -> None:
         self._single, self._many, self._axes = single, dict(single), dict(axes)
-        self._varying: set[str] = set()  # No samples, but they change with the batch's size.
+        self._varying: set[str] = set()  # Values, such as shapes, that vary with batch size.
         for name, axis in axes.items():
             self._many[name] = single[name].with_shape(*_replaced(single[name].shape, axis, _BATCH))
         inputs, lead = _renamed(graph, axes), graph.inputs[0]

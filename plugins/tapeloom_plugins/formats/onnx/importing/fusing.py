@@ -1,4 +1,4 @@
-"""Putting back together what exporters spell out, where one layer is many times faster."""
+"""Replacing a run of ONNX operators by the one layer that computes the same, much faster."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,10 @@ from tapeloom.extend import Node
 
 
 def fuse_gelu(nodes: Sequence[Node], stored: Mapping[str, tl.Array]) -> tuple[Node, ...]:
-    """Make the last product of each x · 0.5 · (1 + erf(x/√2)) a GELU. Pruning drops the rest."""
+    """Find each x · 0.5 · (1 + erf(x/√2)), and turn its last multiplication into a GELU of x.
+
+    Its other nodes are then unused, and go when the graph is pruned.
+    """
     makers = {node.outputs[0]: node for node in nodes}
 
     def operands(value: str | None, kind: type[tl.Layer]) -> list[str]:

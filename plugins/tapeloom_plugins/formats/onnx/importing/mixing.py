@@ -1,4 +1,7 @@
-"""Along which axes each layer mixes or moves elements, beyond what its output's shape shows."""
+"""The axes along which each layer mixes or moves elements, and which so cannot be a batch.
+
+Only mixing that the output's shape does not reveal is listed. `batching` sees the rest.
+"""
 
 import itertools
 from collections.abc import Sequence

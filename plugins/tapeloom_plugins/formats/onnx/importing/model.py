@@ -15,7 +15,10 @@ from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, de
 
 
 def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
-    """Return the file's snapshot and its problems. With any, the snapshot is only fit to show."""
+    """Return the file as a snapshot, and a list of what is unsupported in it.
+
+    If the list is not empty, the snapshot is incomplete: it can be shown, but not run.
+    """
     proto = read_proto(path)
     translation = Translation(proto)
     initializers = {tensor.name for tensor in proto.graph.initializer}

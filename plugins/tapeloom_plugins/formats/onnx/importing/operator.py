@@ -17,8 +17,9 @@ class UnknownValueError(tl.UsageError):
 
 
 class Operator:
-    """A converter reads it, calls `add` for each layer, and returns the values of the outputs.
+    """One ONNX node, as it is handed to the converter that turns it into layers.
 
+    The converter calls `add` for each layer, and returns the names of the outputs' values.
     Any attribute that the converter does not read is reported as unsupported.
 
     Attributes:
@@ -117,7 +118,11 @@ class Operator:
 
 
 def constant_layer(array: tl.Array, model_dtype: np.dtype[Any]) -> tl.Layer:
-    """Return a Constant that follows the model's type only if the file gave it that type."""
+    """Return a Constant layer that holds `array`.
+
+    If the array has the model's dtype, the layer follows the model into another dtype. Any other
+    array keeps its own.
+    """
     other: Any = array.dtype.name if array.dtype.kind == "f" else None
     return tl.layers.Constant(array, None if array.dtype == model_dtype else other)
 

@@ -21,12 +21,12 @@ _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "valu
 
 
 class Translation:
-    """The layers of one file. They make a whole graph only if there are no `problems`.
+    """One ONNX file turned into layers. They make a whole graph only if there are no `problems`.
 
     Attributes:
         inputs: The graph's inputs that have no initializer.
         stored: Initializers and Constant nodes, by name.
-        nodes: Each is named as the ONNX node that it stands for, or as `that.part`.
+        nodes: Each has the name of its ONNX node, or `name.part` if that became several.
         outputs: The value behind each output.
         missing: The values that could not be translated.
         problems: One sentence each.

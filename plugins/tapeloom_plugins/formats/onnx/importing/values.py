@@ -17,7 +17,7 @@ _LARGEST_FOLDED_WEIGHT = 64  # Small floats may go on to decide shapes, as in a 
 
 
 def output_specs(node: Node, specs: Mapping[str, tl.Spec], dtype: Any) -> dict[str, tl.Spec]:
-    """Apply one node's shape rule, and fold it if its inputs are known."""
+    """Return the specs of a node's outputs, with their contents too if its inputs' are known."""
     read = {name: specs[name] for name in node.reads()}
     unshaped: Any = None
     graph = Graph(tuple(tl.Input(name, unshaped) for name in read), (), (node,), {})
@@ -26,7 +26,7 @@ def output_specs(node: Node, specs: Mapping[str, tl.Spec], dtype: Any) -> dict[s
 
 
 class Values:
-    """Follows dtypes and shapes by trying the nodes at a few sizes of the free axes.
+    """The dtype and shape of each value, found by trying nodes at a few sizes of the free axes.
 
     Attributes:
         dtype: The model's floating-point type.

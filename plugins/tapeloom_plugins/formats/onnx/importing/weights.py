@@ -57,7 +57,11 @@ def declare_parameters(
 
 
 def _uses(graph: Graph) -> dict[str, set[str]]:
-    """Say what each value is used as in the end, looking through nodes that see no data."""
+    """Return what each value is finally used as.
+
+    A weight may be transposed or sliced on its way, so a use counts through any nodes that do not
+    depend on the model's inputs.
+    """
     nodes, data = graph.nodes, {source.name for source in graph.inputs}
     for node in nodes:
         if data.intersection(node.reads(without=node.layer.shape_inputs)):

@@ -4,7 +4,8 @@ import contextlib
 
 import numpy as np
 
-from tapeloom import _arena, _binding
+from tapeloom._execution import arena as _arena
+from tapeloom._execution import binding as _binding
 
 GUARD = 256
 POISON = 0xFF  # As a float, a NaN: reading it by mistake spoils the result.

@@ -9,6 +9,7 @@ import difflib
 import inspect
 import subprocess
 import sys
+import typing
 from importlib import metadata
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def members(label, cls):
 
 
 def described(label, thing, with_members=True):
-    if not (inspect.isclass(thing) or inspect.isroutine(thing)) or not ours(thing):
+    callable_ = inspect.isclass(thing) or inspect.isroutine(thing)
+    if not callable_ or not ours(thing) or typing.is_typeddict(thing):
         yield label
     elif inspect.isclass(thing) and issubclass(thing, Exception):
         yield f"{label}: {', '.join(base.__name__ for base in thing.__bases__)}"

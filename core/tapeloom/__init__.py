@@ -44,7 +44,7 @@ from tapeloom._plugins.discovery import Lazy
 from tapeloom._plugins.hooks import hookimpl
 from tapeloom._plugins.migration import Migrator
 from tapeloom._plugins.registry import register
-from tapeloom._snapshots.upgrade import Snapshot
+from tapeloom._snapshots.sections import Snapshot
 from tapeloom._training.callback import Callback
 from tapeloom._training.plan import Plan
 from tapeloom._training.progress import History

@@ -19,6 +19,7 @@ from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
 from tapeloom._plugins.migration import migrate
 from tapeloom._plugins.registry import registry
+from tapeloom._snapshots.comparing import compare_runs, differences
 from tapeloom._snapshots.snapshot import model_from_snapshot
 from tapeloom._snapshots.upgrade import upgrade
 
@@ -37,7 +38,9 @@ __all__ = [
     "WeightReport",
     "atomic_write",
     "checked",
+    "compare_runs",
     "describe",
+    "differences",
     "fingerprint",
     "hookspec",
     "import_extra",

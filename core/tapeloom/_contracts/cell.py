@@ -9,7 +9,7 @@ from tapeloom._base.errors import UsageError
 from tapeloom._base.settings import NonNegative, Positive
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Layer, Passes
-from tapeloom._graph.tensors import Operand, Parameter, Shared
+from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
 
@@ -147,7 +147,7 @@ class Cell(Layer):
         initial_state: Operand | Sequence[Operand] = (),
         name: str | None = None,
         parameters: Mapping[str, Operand | Shared] | None = None,
-    ) -> Any:
+    ) -> Tensor:
         """Add a node. Past a row's entry in `lengths`, its input is ignored and its output is 0."""
         state = list(initial_state) if isinstance(initial_state, Sequence) else [initial_state]
         optional = [lengths, *state] if lengths is not None or state else []

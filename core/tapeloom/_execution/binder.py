@@ -8,8 +8,7 @@ import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._contracts.backend import Backend
-from tapeloom._execution.binding import Binding
-from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._execution.layout import Layout, trace_gradients
 from tapeloom._graph.call import Context, Spec
 from tapeloom._graph.graph import Graph
@@ -20,7 +19,7 @@ _MOST_BINDINGS = 64
 
 @attrs.frozen
 class Mode:
-    """What a tape computes.
+    """What a binder's passes compute.
 
     Attributes:
         training: Whether layers behave as in training.
@@ -40,26 +39,16 @@ class Mode:
 
 
 class Binder:
-    """A bounded cache of bindings, which share one arena because only one runs at a time."""
+    """The maker of a graph's bindings. It keeps the latest ones, by their inputs' shapes.
 
-    def __init__(
-        self,
-        graph: Graph,
-        parameters: NamedArrays,
-        backend: Backend,
-        mode: Mode,
-        gradients: NamedArrays | None = None,
-        updates: NamedArrays | None = None,
-    ) -> None:
+    Only one binding runs at a time, so they all share one arena.
+    """
+
+    def __init__(self, graph: Graph, buffers: Buffers, backend: Backend, mode: Mode) -> None:
         self.graph = attrs.evolve(graph.with_gradient_scales().pruned(), inputs=graph.inputs)
-        self.mode, self.backend, self.dtype = mode, backend, parameters.flat.dtype
+        self.buffers, self.backend, self.mode = buffers, backend, mode
+        self.dtype = buffers.parameters.flat.dtype
         self.context = Context()
-        nothing = NamedArrays({}, self.dtype, backend)
-        self.tables = {
-            "parameters": parameters,
-            "gradients": gradients or nothing,
-            "updates": updates or nothing,
-        }
         deciding = self.graph.deciding_values()
         self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
         self._bindings: dict[tuple[Any, ...], Binding] = {}
@@ -84,7 +73,7 @@ class Binder:
                 del self._bindings[next(iter(self._bindings))]
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
             binding = self._bindings[key] = Binding(
-                layout, self._arena, self.tables, self.context, self.backend, inputs, outputs
+                layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
             )
         return binding
 
@@ -96,9 +85,9 @@ class Binder:
         )
         ends = [outputs[position] for position in mode.seeded]
         sites, needed = trace_gradients(sites, specs, mode.sources, ends, mode.stopped)
-        updates = self.tables["updates"]
+        statistics = self.buffers.statistics
         sites = [
-            attrs.evolve(site, updating=any(name in updates for name in site.node.reads()))
+            attrs.evolve(site, updating=any(name in statistics for name in site.node.reads()))
             for site in sites
         ]
         if mode.tuned:

@@ -1,9 +1,10 @@
 """A graph at one set of shapes: two lists of prepared calls over an arena."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
@@ -14,20 +15,45 @@ from tapeloom._execution.layout import Layout, Merge, Placement, Slot
 from tapeloom._graph.call import Array, Call, Context
 
 
+@attrs.frozen
+class Buffers:
+    """The arrays of a pass that lie outside the arena, each by the name of a parameter.
+
+    Attributes:
+        parameters: The model's own, which a pass only reads.
+        gradients: Those that a backward pass fills.
+        statistics: New values of statistics such as running means, which a forward pass fills.
+    """
+
+    parameters: NamedArrays
+    gradients: NamedArrays
+    statistics: NamedArrays
+
+    @classmethod
+    def of(
+        cls, parameters: NamedArrays, trained: Iterable[str] = (), statistics: Iterable[str] = ()
+    ) -> "Buffers":
+        """Return buffers for the gradients of `trained` and the new values of `statistics`."""
+        return cls(parameters, parameters.zeros_for(trained), parameters.zeros_for(statistics))
+
+
 class Binding:
-    """Runs a layout. Its arrays lie in the arena and last only until the tape's next pass."""
+    """A graph that is ready to run at one set of input shapes.
+
+    Its arrays lie in an arena that other bindings share, so they last only until the next pass.
+    """
 
     def __init__(
         self,
         layout: Layout,
         arena: Array,
-        tables: Mapping[str, NamedArrays],
+        buffers: Buffers,
         context: Context,
         backend: Backend,
         inputs: Sequence[str],
         outputs: Sequence[str],
     ) -> None:
-        self._layout, self._arena, self._tables = layout, arena, tables
+        self._layout, self._arena, self._buffers = layout, arena, buffers
         self._context, self._backend = context, backend
         self._constants: dict[str, Array] = {}
         self.size, self.live_peak = layout.size, layout.live_peak
@@ -37,7 +63,7 @@ class Binding:
             for placement in layout.placements
             for role, spec in placement.site.state.items()
         }
-        dtype = tables["parameters"].flat.dtype
+        dtype = buffers.parameters.flat.dtype
         self.state = NamedArrays(shapes, dtype, backend)
         self.next_state = NamedArrays(shapes, dtype, backend)
         self.inputs = [
@@ -60,7 +86,7 @@ class Binding:
             (call, both[0]) for call, both in zip(self.calls, passes, strict=True)
         ]
         self.backward_steps: list[tuple[Call | None, Callable[[], Any]]] = []
-        for name, gradient in tables["gradients"].items():
+        for name, gradient in buffers.gradients.items():
             if name not in layout.totals:
                 self.backward_steps.append((None, functools.partial(gradient.fill, 0)))
         self._add_merges(layout.seed_merges)
@@ -119,7 +145,8 @@ class Binding:
             return self._arena[start : start + slot.home.size].view(spec.dtype).reshape(spec.shape)
         table, name = slot.home
         if table != "constants":
-            return self._tables[table][name].reshape(spec.shape)
+            arrays: NamedArrays = getattr(self._buffers, table)
+            return arrays[name].reshape(spec.shape)
         if name not in self._constants:
             value: Any = self._layout.values[name].spec.value
             self._constants[name] = self._backend.zeros(spec.size, spec.dtype)
@@ -129,7 +156,7 @@ class Binding:
     def _call(self, placement: Placement) -> Call:
         site, node, values = placement.site, placement.site.node, self._layout.values
         parameters = {role: self._array(values[use.name]) for role, use in node.parameters.items()}
-        updates = self._tables["updates"] if site.updating else {}
+        statistics = self._buffers.statistics if site.updating else {}
         gradients = {at: self._array(slot) for at, slot in placement.input_gradients.items()}
         return Call(
             self._backend.xp,
@@ -144,7 +171,9 @@ class Binding:
             state={role: self.state[f"{node.name}.{role}"] for role in site.state},
             next_state={role: self.next_state[f"{node.name}.{role}"] for role in site.state},
             updates={
-                k: updates[use.name] for k, use in node.parameters.items() if use.name in updates
+                role: statistics[use.name]
+                for role, use in node.parameters.items()
+                if use.name in statistics
             },
             output_gradients=tuple(map(self._array, placement.output_gradients)),
             input_gradients=tuple(gradients.get(at) for at in range(len(node.inputs))),

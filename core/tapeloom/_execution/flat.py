@@ -1,7 +1,7 @@
-"""One flat buffer with named views."""
+"""Many named arrays in one flat buffer, so that one call can update or send them all."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tapeloom._base.errors import TapeloomError, UsageError, suggest
@@ -52,6 +52,12 @@ class NamedArrays(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"NamedArrays({ {name: view.shape for name, view in self.items()} })"
+
+    def zeros_for(self, names: Iterable[str]) -> "NamedArrays":
+        """Return a new buffer with an array of the same shape for each of `names`."""
+        return NamedArrays(
+            {name: self[name].shape for name in names}, self.flat.dtype, self._backend
+        )
 
     def on_host(self) -> dict[str, Array]:
         """Return NumPy arrays by name. On a CPU backend they are the live views."""

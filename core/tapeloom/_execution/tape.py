@@ -66,4 +66,4 @@ class Tape:
             for name, spec in binder.specs(arrays).items()
             if spec is not None and name in binder.mode.sources
         }
-        return Gradients(binder.tables["gradients"].copied(), inputs)
+        return Gradients(binder.buffers.gradients.copied(), inputs)

@@ -15,7 +15,7 @@ from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import Component, create
 from tapeloom._plugins.registry import Entry, registry
-from tapeloom._snapshots.upgrade import Snapshot
+from tapeloom._snapshots.sections import Snapshot
 
 _HEAD = 4096
 _PICKLE = (

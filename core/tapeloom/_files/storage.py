@@ -16,15 +16,15 @@ from tapeloom._model.model import Model
 from tapeloom._model.stream import Stream
 from tapeloom._plugins.component import rebuild
 from tapeloom._plugins.registry import registry
+from tapeloom._snapshots.sections import Snapshot
 from tapeloom._snapshots.snapshot import (
     check_arrays,
     model_from_snapshot,
     model_snapshot,
     weights_for_use,
 )
-from tapeloom._snapshots.upgrade import Snapshot, upgrade, upgrade_model, well_formed
+from tapeloom._snapshots.upgrade import upgrade, upgrade_model, well_formed
 from tapeloom._training.plan import Plan
-from tapeloom._training.resume import trainer_snapshot
 from tapeloom._training.trainer import Trainer
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -39,7 +39,7 @@ def _as_path(path: Any) -> Path:
 def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
     """Return the state of `subject` as plain data. Its arrays may be the live ones."""
     if isinstance(subject, Trainer):
-        return trainer_snapshot(subject)
+        return subject._snapshot()
     if isinstance(subject, Stream):
         return model_snapshot(subject.model) | {"stream": subject.state}
     if isinstance(subject, Model):

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 import attrs
 
 from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
-from tapeloom._graph.tensors import Operand, Parameter, Shared, connect, scope
+from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
 from tapeloom._plugins.component import Component
 
 Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
@@ -43,12 +43,12 @@ class Layer(Component):
         *inputs: Operand | None,
         name: str | None = None,
         parameters: Mapping[str, Operand | Shared] | None = None,
-    ) -> Any:
+    ) -> Tensor:
         """Add a node, and return its output tensor, or a tuple if it has several.
 
         `parameters` gives existing parameters or computed tensors for some roles.
         """
-        return connect(self, inputs, name, parameters or {})
+        return cast(Tensor, connect(self, inputs, name, parameters or {}))
 
     def output(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
         """Check the inputs, raising `UsageError`, and return the output. By default, the input."""
@@ -93,10 +93,10 @@ class Composite(Layer):
         *inputs: Operand | None,
         name: str | None = None,
         parameters: Mapping[str, Operand | Shared] | None = None,
-    ) -> Any:
+    ) -> Tensor:
         """Add the parts. Keys of `parameters` are `part.role`."""
         with scope(self, name, parameters or {}):
-            return self.compose(*inputs)
+            return cast(Tensor, self.compose(*inputs))
 
     def compose(self, *inputs: Any, **_: Any) -> Any:
         """Call other layers on the input tensors, and return the output."""

@@ -159,6 +159,11 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.shape}, from {self._origin.layer!r})"
 
+    if TYPE_CHECKING:  # A layer with several outputs gives a tuple, which callers take apart.
+
+        def __iter__(self) -> Iterator["Tensor"]: ...
+        def __getitem__(self, index: Any) -> "Tensor": ...
+
 
 Operand: TypeAlias = Input | Parameter | Tensor
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)

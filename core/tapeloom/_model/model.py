@@ -14,6 +14,7 @@ from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
 from tapeloom._execution.batches import count_rows, take_rows
 from tapeloom._execution.binder import Binder, Mode
+from tapeloom._execution.binding import Buffers
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._execution.tape import Tape
 from tapeloom._graph.building import build_graph
@@ -107,7 +108,7 @@ class Model:
         try:
             binder = self._idle.pop()
         except IndexError:
-            binder = Binder(self.graph, self.parameters, self.backend, Mode())
+            binder = Binder(self.graph, Buffers.of(self.parameters), self.backend, Mode())
         try:
             if batch_size is None and not self.graph.one_at_a_time:
                 return self._run(binder, arrays)
@@ -148,19 +149,17 @@ class Model:
 
         `tuned=False` runs each layer's own code in place of the backend's kernels.
         """
+        return Tape(self._differentiating(training=training, tuned=tuned), self.seed)
 
-        def buffers(parameters: list[Parameter]) -> NamedArrays:
-            return NamedArrays({str(p.name): p.shape for p in parameters}, self.dtype, self.backend)
-
+    def _differentiating(self, *, training: bool = True, tuned: bool = True) -> Binder:
+        """Return a binder for the gradients of every trainable parameter and float input."""
         graph = self.graph
-        gradients = buffers([p for p in graph.parameters if p.trainable and not p.statistic])
-        updates = buffers([p for p in graph.parameters if p.statistic and training])
+        trained = [str(p.name) for p in graph.parameters if p.trainable and not p.statistic]
+        statistics = [str(p.name) for p in graph.parameters if p.statistic and training]
         floats = [s.name for s in graph.inputs if np.dtype(s.dtype or self.dtype).kind == "f"]
-        sources = frozenset([*gradients, *floats]) - graph.deciding_values()
+        sources = frozenset([*trained, *floats]) - graph.deciding_values()
         mode = Mode(training, sources=sources, seeded=range(len(graph.outputs)), tuned=tuned)
-        return Tape(
-            Binder(graph, self.parameters, self.backend, mode, gradients, updates), self.seed
-        )
+        return Binder(graph, Buffers.of(self.parameters, trained, statistics), self.backend, mode)
 
     def clone(self, *, dtype: Any = None, backend: str | None = None) -> "Model":
         """Return an independent copy, with the same ties between its own parameters."""
@@ -181,7 +180,7 @@ class Model:
 
     def summary(self, **sizes: int) -> Summary:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
-        return summarise(self, sizes)
+        return summarise(self.graph, self._differentiating(), sizes)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{source.name}{source.shape}" for source in self.graph.inputs)

@@ -8,15 +8,30 @@ import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._execution.binder import Binder, Mode
-from tapeloom._execution.binding import Binding
-from tapeloom._graph.call import Array
+from tapeloom._execution.binding import Binding, Buffers
+from tapeloom._graph.call import Array, Shape
 from tapeloom._graph.graph import Graph, as_array
 from tapeloom._graph.shapes import infer
 
 if TYPE_CHECKING:
     from tapeloom._model.model import Model
 
-_NO_REPEAT = (None,)
+
+@attrs.frozen
+class _Shortcut:
+    """What the last step looked up, so that a step with the same kind of input need not.
+
+    Attributes:
+        signature: The input's shape and dtype.
+        binding: The binding for it.
+        input: The buffer for the step's input.
+        output: The buffer with the step's output.
+    """
+
+    signature: tuple[Shape, Any]
+    binding: Binding
+    input: Array
+    output: Array
 
 
 class Stream:
@@ -25,7 +40,9 @@ class Stream:
     def __init__(self, model: "Model") -> None:
         self.model = model
         self._graph = graph = _without_padding(model.graph)
-        self._binder = Binder(graph, model.parameters, model.backend, Mode(stateful=True))
+        self._binder = Binder(
+            graph, Buffers.of(model.parameters), model.backend, Mode(stateful=True)
+        )
         self._timed_inputs = [
             len(s.shape) > 1 and not isinstance(s.shape[1], int) for s in graph.inputs
         ]
@@ -33,7 +50,7 @@ class Stream:
             raise UsageError("A stream needs an input of shape (batch, time, ...) with time free.")
         self._binding: Binding | None = None
         self._given: dict[str, Array] = {}
-        self._repeat: Any = _NO_REPEAT  # Lets a step like the last skip every look-up.
+        self._shortcut: _Shortcut | None = None
         short, long = (self._output_shapes(length) for length in (1, 2))
         self._timed_outputs = [one != two for one, two in zip(short, long, strict=True)]
         if not model._streams_correctly:
@@ -42,13 +59,13 @@ class Stream:
 
     def step(self, inputs: Any) -> Any:
         """Return the outputs for one time step. Neither has a time axis."""
-        backend = self.model.backend
-        if type(inputs) is np.ndarray and self._repeat[0] == (inputs.shape, inputs.dtype):
-            _, binding, source, result = self._repeat
-            backend.upload(source, inputs)
+        backend, last = self.model.backend, self._shortcut
+        if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
+            binding = last.binding
+            backend.upload(last.input, inputs)
             binding.run()
             binding.state.flat[...] = binding.next_state.flat
-            return backend.download(result).copy()
+            return backend.download(last.output).copy()
         arrays = self._graph.arrange(inputs)
         for position, timed in enumerate(self._timed_inputs):
             if timed and arrays[position].ndim:
@@ -62,7 +79,9 @@ class Stream:
         if type(inputs) is np.ndarray and binding.inputs and not self._binder.deciding:
             source = binding.inputs[0][1][:, 0]
             if not binding.narrow_inputs or np.can_cast(inputs.dtype, source.dtype):
-                self._repeat = (inputs.shape, inputs.dtype), binding, source, outputs[0]
+                self._shortcut = _Shortcut(
+                    (inputs.shape, inputs.dtype), binding, source, outputs[0]
+                )
         return results[0]
 
     def feed(self, inputs: Any) -> Any:
@@ -80,7 +99,7 @@ class Stream:
         if arrays:
             rows = max(len(np.atleast_1d(array)) for array in arrays.values())
             _check_state(arrays, self._binder.bind(self._zeros(rows, 1)))
-        self._binding, self._given, self._repeat = None, arrays, _NO_REPEAT
+        self._binding, self._given, self._shortcut = None, arrays, None
 
     def reset(self, rows: Any = None) -> None:
         """Zero the state of some rows, by index or mask. With none, the batch size is free too."""
@@ -101,7 +120,7 @@ class Stream:
                 _check_state(state, binding)
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
-            self._binding, self._repeat = binding, _NO_REPEAT
+            self._binding, self._shortcut = binding, None
         binding.load(arrays)
         binding.run()
         binding.state.flat[...] = binding.next_state.flat

@@ -1,20 +1,19 @@
 """A model's nodes, shapes, parameter counts and memory, for people to read."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
 from tapeloom._base.errors import UsageError, suggest
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import Positive, checked
+from tapeloom._execution.binder import Binder
 from tapeloom._graph.call import Spec
+from tapeloom._graph.graph import Graph
 from tapeloom._graph.shapes import infer
 from tapeloom._graph.tensors import Axes
 from tapeloom._plugins.registry import registry
-
-if TYPE_CHECKING:
-    from tapeloom._model.model import Model
 
 
 @attrs.frozen
@@ -56,9 +55,9 @@ class Summary(Picklable):
         return str(registry.find("services", "show_summary")(self, html=True))
 
 
-def summarise(model: "Model", given: Mapping[str, int]) -> Summary:
+def summarise(graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary:
     """Work out a summary by trying the graph at `given` sizes, then with each free axis doubled."""
-    graph = model.graph
+    parameters = binder.buffers.parameters
     axes = [axis for source in graph.inputs for axis in source.shape if not isinstance(axis, int)]
     names = [axis for axis in axes if axis]
     for axis, size in given.items():
@@ -73,27 +72,27 @@ def summarise(model: "Model", given: Mapping[str, int]) -> Summary:
         specs = {
             source.name: Spec(
                 tuple(axis if isinstance(axis, int) else sizes[axis] for axis in source.shape),
-                source.dtype or model.dtype,
+                source.dtype or binder.dtype,
             )
             for source in graph.inputs
         }
         try:
-            trials.append((sizes, infer(graph, specs, model.dtype)[1]))
+            trials.append((sizes, infer(graph, specs, binder.dtype)[1]))
             if sizes is base:
-                layout = model.tape()._binder.plan(specs)
+                layout = binder.plan(specs)
                 arena, live = layout.size, layout.live_peak
         except UsageError:
             if given and not trials:  # Otherwise only a guessed size or a gradient is at fault.
                 raise
     free = {tuple(sizes[axis] for sizes, _ in trials): axis for axis in base}
     rows = [Row(source.name, "Input", (), source.shape, 0) for source in graph.inputs]
-    uncounted = {name: array.size for name, array in model.parameters.items()}
+    uncounted = {name: array.size for name, array in parameters.items()}
     for node in graph.nodes:
         columns = zip(*(specs[node.outputs[0]].shape for _, specs in trials), strict=False)
         shape = tuple(found[0] if len(set(found)) == 1 else free.get(found) for found in columns)
-        inputs = tuple(name for name in node.inputs if name and name not in model.parameters)
+        inputs = tuple(name for name in node.inputs if name and name not in parameters)
         count = sum(uncounted.pop(name, 0) for name in node.reads())
         layer = type(node.layer).__name__
         rows.append(Row(node.name, layer, inputs, shape if trials else None, count))
     named = {axis: base[axis] for axis in names}
-    return Summary(tuple(rows), model.parameters.flat.size, named, arena, live)
+    return Summary(tuple(rows), parameters.flat.size, named, arena, live)

@@ -1,8 +1,4 @@
-"""Snapshots: plain data and arrays, which is all that a serializer sees.
-
-A model's has `version`, `graph`, `dtype`, `seed`, `parameters` and `metadata`. A trainer's adds
-`trainer`, `optimizer`, `accumulated`, `kept` and `carried`; a stream's adds `stream`.
-"""
+"""Turning a model into a snapshot, and back."""
 
 import copy
 from collections.abc import Mapping
@@ -18,7 +14,8 @@ from tapeloom._graph.layer import Layer
 from tapeloom._graph.tensors import Input, Parameter
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe, rebuild
-from tapeloom._snapshots.upgrade import SNAPSHOT_VERSION, Snapshot, upgrade_model, well_formed
+from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Snapshot
+from tapeloom._snapshots.upgrade import upgrade_model, well_formed
 
 
 def describe_graph(graph: Graph) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -11,9 +11,7 @@ from tapeloom._base.errors import FileError, UsageError
 from tapeloom._graph.graph import Use
 from tapeloom._plugins.component import saved_class
 from tapeloom._plugins.migration import migrate, upgrade_component
-
-Snapshot: TypeAlias = dict[str, Any]
-SNAPSHOT_VERSION = 1
+from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Snapshot
 
 
 @contextlib.contextmanager
@@ -41,9 +39,8 @@ def upgrade(snapshot: Snapshot) -> Snapshot:
 def upgrade_model(snapshot: Snapshot) -> Snapshot:
     """Upgrade all but the optimizer, whose plugin a model that only predicts can do without."""
     with well_formed():
-        snapshot = migrate(
-            "snapshot", _copy_containers(snapshot), snapshot["version"], SNAPSHOT_VERSION
-        )
+        copied = _copy_containers(snapshot)
+        snapshot = cast(Snapshot, migrate("snapshot", copied, copied["version"], SNAPSHOT_VERSION))
         snapshot["version"] = SNAPSHOT_VERSION
         stored: dict[int, dict[str, Any]] = {}
         for node in snapshot.get("graph", {}).get("nodes", []):

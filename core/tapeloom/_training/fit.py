@@ -1,10 +1,8 @@
 """The training loop. Its conveniences are callbacks."""
 
-import collections
 import contextlib
 import copy
 import math
-import operator
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +10,14 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.names import Names
 from tapeloom._base.settings import NonNegative, checked
 from tapeloom._execution.batches import Source, as_batch
+from tapeloom._snapshots.comparing import differences
 from tapeloom._snapshots.upgrade import well_formed
 from tapeloom._training.callback import Callback
-from tapeloom._training.resume import differences, refuse
+from tapeloom._training.runner import Runner
+from tapeloom._training.state import RunState
 
 if TYPE_CHECKING:
     from tapeloom._training.trainer import Trainer
@@ -40,7 +41,12 @@ class Limits:
 
 @attrs.define(eq=False)
 class Fit:
-    """One call of `Trainer.fit`. Callbacks find it as `trainer.fitting`."""
+    """One call of `Trainer.fit`. Callbacks find it as `trainer.fitting`.
+
+    Attributes:
+        running: Whether the callbacks have been restored and started.
+        stepping: Whether the loop's own step is in hand. Only such steps count in the history.
+    """
 
     trainer: "Trainer"
     source: Source
@@ -49,8 +55,11 @@ class Fit:
     limits: Limits
     callbacks: list[Callback]
     allow_changes: bool
+    _state: RunState
+    _runner: Runner
     started: float = attrs.Factory(time.monotonic)
     running: bool = False
+    stepping: bool = False
 
     def identity(self) -> dict[str, Any]:
         """Describe the data, for telling whether a saved run had the same."""
@@ -79,7 +88,9 @@ class Fit:
                 stack.callback(callback.close)
             for callback in resuming:
                 callback.on_start(trainer)
-            self._adopt_data(strict=bool(resuming) or trainer._restored)
+            self._state.adopt_data(
+                self.identity(), resuming=bool(resuming), allow_changes=self.allow_changes
+            )
             self._align_ranks()
             for key, callback in self._keyed().items():
                 if key in trainer.progress.callbacks:
@@ -96,28 +107,9 @@ class Fit:
                 callback.on_end(trainer)
 
     def _keyed(self) -> dict[str, Callback]:
-        seen: collections.Counter[str] = collections.Counter()
-        keyed = {}
-        for callback in self.callbacks:
-            name = type(callback).__name__
-            keyed[f"{name}_{seen[name]}" if seen[name] else name] = callback
-            seen[name] += 1
-        return keyed
-
-    def _adopt_data(self, *, strict: bool) -> None:
-        """On new data, start an epoch afresh; on new validation data, forget the old scores."""
-        trainer, identity = self.trainer, self.identity()
-        progress = trainer.progress
-        if progress.data is not None and (found := differences(progress.data, identity, "data")):
-            if strict and not self.allow_changes:
-                raise refuse(found)
-            if differences(progress.data["training"], identity["training"]):
-                progress.position, progress.totals, trainer.carried = 0, [], {}
-            if identity["validation"] is None or differences(
-                progress.data["validation"], identity["validation"]
-            ):
-                progress.callbacks, progress.schedule, trainer.kept = {}, {}, {}
-        progress.data, trainer._restored = identity, False
+        """Return the callbacks by the keys of their saved state, which are their class names."""
+        names = Names()
+        return {names.fresh(type(callback).__name__): callback for callback in self.callbacks}
 
     def _align_ranks(self) -> None:
         """Refuse ranks that would draw different batches, and so skip some rows unnoticed."""
@@ -130,7 +122,7 @@ class Fit:
                 f"From rank 0 to rank {trainer.strategy.rank}, {'; '.join(found[:4])}. "
                 "Give every rank the same seed and the whole data: each takes its own rows."
             )
-        trainer._training.align()
+        self._runner.align()
 
     def _epoch(self) -> bool:
         """Run the rest of an epoch, and return whether it finished."""
@@ -141,10 +133,10 @@ class Fit:
         for batch in self.source.resume(progress.epochs, random, progress.position):
             if self._should_stop():
                 return False
+            self.stepping = True
             loss = trainer.step(as_batch(batch))
+            self.stepping = False
             progress.position += 1
-            totals = progress.totals or [0.0] * len(trainer._totals)
-            progress.totals = list(map(operator.add, totals, trainer._totals))
             for callback in self.callbacks:
                 callback.on_step(trainer, loss)
             self._settle(record=every is not None and progress.steps % every == 0)
@@ -158,7 +150,7 @@ class Fit:
 
     def _should_stop(self) -> bool:
         trainer, limits = self.trainer, self.limits
-        stop = trainer._stop_requested
+        stop = self._state.stop_requested
         stop |= limits.steps is not None and trainer.progress.steps >= limits.steps
         stop |= limits.seconds is not None and time.monotonic() - self.started >= limits.seconds
         for callback in self.callbacks:
@@ -166,10 +158,11 @@ class Fit:
         return trainer.strategy.any(stop)
 
     def _settle(self, *, record: bool) -> None:
+        """End a step or an epoch: add a record to the history if one is due, and allow a save."""
         trainer, progress = self.trainer, self.trainer.progress
         if record and progress.totals:
             figures = {"step": progress.steps, "epoch": progress.epochs}
-            entry = {**figures, **trainer._objective.figures(progress.totals)}
+            entry = {**figures, **self._runner.objective.figures(progress.totals)}
             if self.validation is not None:
                 scores = trainer.evaluate(self.validation)
                 entry.update({f"validation_{name}": score for name, score in scores.items()})

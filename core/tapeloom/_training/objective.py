@@ -1,5 +1,6 @@
 """A model's graph extended by its losses, and how a batch feeds it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,14 +15,32 @@ from tapeloom._execution.batches import Batch, count_rows, take_rows
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph, Node, as_array, by_name
 from tapeloom._graph.tensors import Input
+from tapeloom._training.totals import Total, Totals
 
 _FEEDS = ("target", "weights", "mask")
 
 
-class Objective:
-    """The graph whose outputs are each loss's [sum, weight], then the predictions for metrics.
+@attrs.define
+class Shard:
+    """The part of a batch that one rank works on. With a single rank, it is the whole batch.
 
-    Its inputs are the model's, then a target, weights and a mask for each loss.
+    Attributes:
+        arrays: This rank's rows of each input of the objective.
+        rows: Where those rows lie in the batch.
+        batch_size: The number of rows on all ranks. It is counted only if it is needed: when
+            the batch selects rows, carries state or is split between ranks.
+    """
+
+    arrays: list[Any]
+    rows: slice = attrs.Factory(lambda: slice(None))
+    batch_size: int = 0
+
+
+class Objective:
+    """What training minimises: a model's graph with its losses added as nodes.
+
+    The inputs of `graph` are the model's, then a target, weights and a mask for each loss. Its
+    outputs are each loss's [sum, weight], then the predictions that the metrics need.
     """
 
     def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
@@ -95,34 +114,33 @@ class Objective:
                 arrays.append(None if given is None else as_array(f"The {feed}", given))
         return arrays
 
-    def share(self, batch: Batch, strategy: Strategy) -> tuple[list[Any], slice | None, int]:
-        """Return this rank's arrays and, if that needed working out, its rows and their total."""
+    def shard(self, batch: Batch, strategy: Strategy) -> Shard:
+        """Return this rank's part of a batch."""
         arrays = self.arrange(batch)
         if batch.rows is None and batch.reset is None and strategy.size == 1:
-            return arrays, None, 0
+            return Shard(arrays)
         rows = slice(None) if batch.rows is None else batch.rows
         if isinstance(rows, slice):
             rows = range(*rows.indices(count_rows(arrays, self.axes)))
         shard = strategy.shard(len(rows))
         mine = rows[shard]
         chosen = slice(mine.start, mine.stop, mine.step) if isinstance(mine, range) else mine
-        return take_rows(arrays, self.axes, chosen), shard, len(rows)
+        return Shard(take_rows(arrays, self.axes, chosen), shard, len(rows))
 
-    def pieces(self, arrays: list[Any]) -> list[list[Any]]:
-        """Split arrays into single samples."""
+    def samples(self, arrays: list[Any]) -> list[list[Any]]:
+        """Split a batch's arrays into batches of one."""
         count = count_rows(arrays, self.axes)
         return [take_rows(arrays, self.axes, slice(row, row + 1)) for row in range(count)]
 
-    def loss(self, totals: Sequence[float]) -> float:
-        """Combine the losses' sums and weights."""
+    def loss(self, totals: Totals) -> float:
+        """Return the figure that is minimised: the sum of the losses, each times its scale."""
         loss = 0.0
-        for position, scale in enumerate(self.scales):
-            total, weight = totals[2 * position], totals[2 * position + 1]
-            loss += scale * (total / weight if self.mean and weight else total)
+        for scale, total in zip(self.scales, totals.losses, strict=True):
+            loss += scale * (total.sum / total.weight if self.mean and total.weight else total.sum)
         return loss
 
-    def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[float]:
-        """Return each metric's weighted sum and weight."""
+    def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
+        """Return each metric's total over a batch, from the graph's outputs and inputs."""
         totals = []
         for position, (name, metrics) in enumerate(self.metrics.items(), len(self.losses)):
             start = len(self._model_graph.inputs) + len(_FEEDS) * list(self.losses).index(name)
@@ -136,17 +154,15 @@ class Objective:
                     if weighting is not None:
                         padding = (1,) * (values.ndim - weighting.ndim)
                         weights = weights * weighting.reshape(weighting.shape + padding)
-                totals += [
-                    float(xp.where(weights > 0, values * weights, 0).sum()),
-                    float(weights.sum()),
-                ]
+                weighted = xp.where(weights > 0, values * weights, 0)
+                totals.append(Total(float(weighted.sum()), float(weights.sum())))
         return totals
 
-    def figures(self, totals: Sequence[float]) -> dict[str, float]:
-        """Return the loss and the metrics, from their totals."""
-        figures, rest = {"loss": self.loss(totals)}, iter(totals[2 * len(self.losses) :])
-        for metrics in self.metrics.values():
-            for name, metric in metrics.items():
-                total, weight = next(rest), next(rest)
-                figures[name] = metric.finish(total / weight) if weight else float("nan")
+    def figures(self, numbers: Sequence[float]) -> dict[str, float]:
+        """Return the loss and the metrics by name, from `Totals.numbers`."""
+        totals = Totals.from_numbers(numbers, len(self.losses))
+        named = [pair for metrics in self.metrics.values() for pair in metrics.items()]
+        figures = {"loss": self.loss(totals)}
+        for (name, metric), total in zip(named, totals.metrics, strict=True):
+            figures[name] = metric.finish(total.sum / total.weight) if total.weight else math.nan
         return figures

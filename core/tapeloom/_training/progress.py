@@ -1,11 +1,13 @@
 """How far a run has come, and what it has recorded."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
 from tapeloom._base.pickling import Picklable
+from tapeloom._base.settings import NonNegative, checked
 from tapeloom._plugins.registry import registry
 
 
@@ -37,7 +39,7 @@ class Progress(Picklable):
         epochs: Finished epochs.
         position: Batches taken in the present epoch.
         history: What `fit` has recorded.
-        totals: Sums and weights of the loss and metrics since the last record.
+        totals: The sum and then the weight of each loss and metric, since the last record.
         pending_steps: Batches in the accumulated gradient.
         pending_weight: Their total weight.
         schedule: The schedule's state.
@@ -56,3 +58,16 @@ class Progress(Picklable):
     schedule: dict[str, Any] = attrs.Factory(dict)
     data: dict[str, Any] | None = None
     callbacks: dict[str, Any] = attrs.Factory(dict)
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "Progress":
+        """Return a checked copy of the progress in a snapshot."""
+        progress = cls(**copy.deepcopy(dict(saved)))
+        for name in ("steps", "updates", "epochs", "position", "pending_steps"):
+            checked(name, getattr(progress, name), NonNegative[int])
+        checked("totals", [progress.pending_weight, *progress.totals], tuple[float, ...])
+        progress.totals = list(progress.totals)
+        if progress.data is not None:
+            progress.data = {"training": None, "validation": None} | progress.data
+        progress.schedule, progress.callbacks = dict(progress.schedule), dict(progress.callbacks)
+        return progress

@@ -1,8 +1,8 @@
-"""Running a batch through an objective. Nothing here changes a trainer's state."""
+"""Running a batch through an objective. Nothing here changes the state of a run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -11,29 +11,40 @@ from tapeloom._base.errors import UsageError
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch
 from tapeloom._execution.binder import Binder, Mode
-from tapeloom._execution.binding import Binding
-from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
-from tapeloom._training.objective import Objective
+from tapeloom._training.objective import Objective, Shard
+from tapeloom._training.totals import Total, Totals
+
+Seed: TypeAlias = tuple[int, ...]
+
+
+@attrs.define
+class Outcome:
+    """What a batch gave. Its gradients and new statistics are in the runner's buffers.
+
+    Attributes:
+        totals: The losses and metrics, over all ranks.
+        carried: The recurrent state for the next batch, or None if this batch carries none.
+    """
+
+    totals: Totals
+    carried: dict[str, Array] | None = None
 
 
 class Runner:
-    """Computes a batch's totals, its gradients if the mode has any, and the state it leaves."""
+    """The forward pass of an objective, and the backward pass if `mode` asks for gradients."""
 
     def __init__(
-        self,
-        model: Model,
-        objective: Objective,
-        strategy: Strategy,
-        mode: Mode,
-        gradients: NamedArrays | None = None,
-        updates: NamedArrays | None = None,
+        self, model: Model, objective: Objective, strategy: Strategy, mode: Mode, buffers: Buffers
     ) -> None:
-        self._model, self._objective, self._strategy = model, objective, strategy
-        self._mode, self._gradients, self._updates = mode, gradients, updates
-        self._binders = [self._binder(stateful=stateful) for stateful in (False, True)]
-        self._advancer = Binder(model.graph, model.parameters, model.backend, Mode(stateful=True))
+        self.objective, self.buffers = objective, buffers
+        self._model, self._strategy, self._mode = model, strategy, mode
+        self._stateless, self._stateful = self._binder(), self._binder(stateful=True)
+        self._advancer = Binder(
+            model.graph, Buffers.of(model.parameters), model.backend, Mode(stateful=True)
+        )
         self._aligned = False
 
     def align(self) -> None:
@@ -43,10 +54,8 @@ class Runner:
             backend.upload(flat, self._strategy.lead(lambda: backend.download(flat)))
         self._aligned = True
 
-    def run(
-        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
-    ) -> tuple[list[float], dict[str, Array] | None]:
-        """Return (sum, weight) for each loss and metric over all ranks, and any new state."""
+    def run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> Outcome:
+        """Run a batch from the `carried` state. The layers' noise follows from `seed`."""
         if self._strategy.size == 1:
             return self._run(batch, carried, seed)
         with self._strategy.together():
@@ -54,49 +63,46 @@ class Runner:
                 self.align()
             return self._run(batch, carried, seed)
 
-    def _run(
-        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
-    ) -> tuple[list[float], dict[str, Array] | None]:
-        arrays, shard, count = self._objective.share(batch, self._strategy)
-        binder = self._binders[batch.reset is not None]
+    def _run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> Outcome:
+        shard = self.objective.shard(batch, self._strategy)
+        binder = self._stateless if batch.reset is None else self._stateful
         if binder.graph.one_at_a_time:
-            return self._run_pieces(binder, batch, arrays, seed), None
-        binding = binder.bind(arrays)
+            return Outcome(self._run_samples(binder, batch, shard.arrays, seed))
+        binding = binder.bind(shard.arrays)
         binder.reseed(*seed, self._strategy.rank)
         if batch.reset is not None:
-            self._enter(binding, batch, carried, shard, count)
-        totals = self._summed(self._forward(binding, arrays))
-        if self._gradients is not None:
+            self._load_state(binding, batch, carried, shard)
+        totals = self._forward(binding, shard.arrays)
+        if self._strategy.size > 1:
+            totals = self._over_ranks(totals.numbers())
+        if self._mode.sources:
             self._backward(binding, totals)
-            self._strategy.sum(self._gradients.flat)
+            self._strategy.sum(self.buffers.gradients.flat)
         if batch.reset is None:
-            return totals, None
+            return Outcome(totals)
         if batch.advance is not None:
-            binding = self._advance(binding, arrays, batch.advance)
-        return totals, self._leave(binding, shard, count)
+            binding = self._advance(binding, shard.arrays, batch.advance)
+        return Outcome(totals, self._gather_state(binding, shard))
 
-    def first_non_finite(
-        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
-    ) -> str:
+    def first_non_finite(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> str:
         """Repeat a failed batch on the layers' own code, to say where it first went wrong."""
-        places, strategy = list(self._inspect(batch, carried, seed)), self._strategy
-        faults = np.array([not finite for _, finite in places], float)
-        strategy.sum(faults)  # The fault may lie in another rank's rows.
-        return places[faults.nonzero()[0][0]][0] if faults.any() else "in the sum over all nodes"
+        finite = self._inspect(batch, carried, seed)
+        faults = np.array([not sound for sound in finite.values()], float)
+        self._strategy.sum(faults)  # The fault may lie in another rank's rows.
+        return list(finite)[faults.nonzero()[0][0]] if faults.any() else "in the sum over all nodes"
 
-    def _inspect(
-        self, batch: Batch, carried: Mapping[str, Array], seed: tuple[int, ...]
-    ) -> Iterable[tuple[str, bool]]:
-        """Return each result's place, in the order in which they come, and whether it is finite."""
-        arrays, shard, count = self._objective.share(batch, self._strategy)
+    def _inspect(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> dict[str, bool]:
+        """Return whether each output and gradient is finite, in the order they are computed."""
+        shard = self.objective.shard(batch, self._strategy)
         binder = self._binder(stateful=batch.reset is not None, tuned=False)
         xp, finite = self._model.backend.xp, defaultdict[str, bool](lambda: True)
-        for piece in self._objective.pieces(arrays) if binder.graph.one_at_a_time else [arrays]:
-            binding = binder.bind(piece)
+        singly = binder.graph.one_at_a_time
+        for arrays in self.objective.samples(shard.arrays) if singly else [shard.arrays]:
+            binding = binder.bind(arrays)
             binder.reseed(*seed, self._strategy.rank)
             if batch.reset is not None:
-                self._enter(binding, batch, carried, shard, count)
-            binding.load(piece)
+                self._load_state(binding, batch, carried, shard)
+            binding.load(arrays)
             for call, step in binding.forward_steps:
                 step()
                 finite[f"first in the output of {call.site.node}"] &= all(
@@ -109,78 +115,65 @@ class Runner:
                 if source is not None:
                     found = [*source.input_gradients, *source.parameter_gradients.values()]
                     finite[f"first in the gradient of {source.site.node}"] &= all(
-                        a is None or xp.isfinite((a * a).sum()) for a in found
+                        array is None or xp.isfinite((array * array).sum()) for array in found
                     )
-        return finite.items()
+        return finite
 
-    def _binder(self, **changes: Any) -> Binder:
-        model, mode = self._model, attrs.evolve(self._mode, **changes)
-        binder = Binder(
-            self._objective.graph,
-            model.parameters,
-            model.backend,
-            mode,
-            self._gradients,
-            self._updates,
-        )
-        if not binder.graph.one_at_a_time:  # Ranks may have different numbers of pieces.
+    def _binder(self, **changes: bool) -> Binder:
+        mode = attrs.evolve(self._mode, **changes)  # type: ignore[arg-type]
+        binder = Binder(self.objective.graph, self.buffers, self._model.backend, mode)
+        if not binder.graph.one_at_a_time:  # Ranks may have different numbers of samples.
             binder.context.sum_across_ranks = self._strategy.sum
         return binder
 
-    def _forward(self, binding: Binding, arrays: Sequence[Any]) -> list[float]:
-        objective, backend = self._objective, self._model.backend
+    def _forward(self, binding: Binding, arrays: Sequence[Any]) -> Totals:
+        objective, outputs = self.objective, binding.outputs
         binding.load(arrays)
         binding.forward()
-        totals: list[float] = []
-        for position in range(len(objective.scales)):
-            totals += binding.outputs[position].tolist()
-        if objective.metrics:
-            totals += objective.measure(backend.xp, binding.outputs, arrays)
-        return totals
+        return Totals(
+            [Total(*output.tolist()) for output in outputs[: len(objective.losses)]],
+            objective.measure(self._model.backend.xp, outputs, arrays) if objective.metrics else [],
+        )
 
-    def _backward(self, binding: Binding, totals: Sequence[float], factor: float = 1.0) -> None:
-        objective = self._objective
+    def _backward(self, binding: Binding, totals: Totals, factor: float = 1.0) -> None:
+        objective = self.objective
         for position, seed in binding.seeds.items():
-            weight = totals[2 * position + 1] if objective.mean else 1.0
+            weight = totals.losses[position].weight if objective.mean else 1.0
             seed.fill(factor * objective.scales[position] / weight if weight else 0.0)
         binding.backward()
 
-    def _summed(self, totals: list[float]) -> list[float]:
-        if self._strategy.size == 1:
-            return totals
-        array = np.array(totals)
+    def _over_ranks(self, numbers: Sequence[float]) -> Totals:
+        array = np.array(numbers)
         self._strategy.sum(array)
-        return array.tolist()  # type: ignore[no-any-return]
+        return Totals.from_numbers(array.tolist(), len(self.objective.losses))
 
-    def _run_pieces(
-        self, binder: Binder, batch: Batch, arrays: list[Any], seed: tuple[int, ...]
-    ) -> list[float]:
-        """Add up single samples' gradients, each in proportion to its weight."""
+    def _run_samples(self, binder: Binder, batch: Batch, arrays: list[Any], seed: Seed) -> Totals:
+        """Run a batch one sample at a time, adding the gradients in proportion to their weights."""
         if batch.reset is not None:
             raise UsageError("This model runs one sample at a time, so it cannot carry state.")
-        gradients, mean = self._gradients, self._objective.mean
-        pieces = self._objective.pieces(arrays)
-        total = self._model.backend.xp.zeros_like(gradients.flat) if gradients else None
-        results = []
-        for row, piece in enumerate(pieces):
-            binding = binder.bind(piece)
+        gradients, mean = self.buffers.gradients, self.objective.mean
+        summed = self._model.backend.xp.zeros_like(gradients.flat)
+        numbers: list[float] = []
+        for row, sample in enumerate(self.objective.samples(arrays)):
+            binding = binder.bind(sample)
             binder.reseed(*seed, self._strategy.rank, row)
-            results.append(self._forward(binding, piece))
+            totals = self._forward(binding, sample)
+            numbers = totals.added_to(numbers)
             if gradients:
-                self._backward(binding, results[-1], results[-1][1] if mean else 1.0)
-                total += gradients.flat
-        totals = self._summed(np.sum(results, axis=0).tolist())
+                self._backward(binding, totals, totals.losses[0].weight if mean else 1.0)
+                summed += gradients.flat
+        totals = self._over_ranks(numbers)
         if gradients:
-            gradients.flat[...] = total
+            gradients.flat[...] = summed
             self._strategy.sum(gradients.flat)
-            gradients.flat /= (totals[1] or 1.0) if mean else 1.0
+            gradients.flat /= (totals.losses[0].weight or 1.0) if mean else 1.0
         return totals
 
-    def _enter(
-        self, binding: Binding, batch: Batch, carried: Mapping[str, Array], shard: Any, count: int
+    def _load_state(
+        self, binding: Binding, batch: Batch, carried: Mapping[str, Array], shard: Shard
     ) -> None:
-        """Load this rank's rows of the carried state."""
-        reset = np.asarray(batch.reset, bool)
+        """Copy in this rank's rows of the carried state, with zeros in the rows that are reset."""
+        reset, count = np.asarray(batch.reset, bool), shard.batch_size
         if reset.shape not in ((), (count,)):
             raise UsageError(f"reset must be one flag or {count}, but has shape {reset.shape}.")
         xp = self._model.backend.xp
@@ -193,9 +186,9 @@ class Runner:
                     "Reset every row to change the number of streams."
                 )
             else:
-                buffer[...] = carried[name][shard]
+                buffer[...] = carried[name][shard.rows]
                 if reset.any():
-                    buffer[xp.asarray(np.flatnonzero(reset[shard]))] = 0
+                    buffer[xp.asarray(np.flatnonzero(reset[shard.rows]))] = 0
 
     def _advance(self, binding: Binding, arrays: Sequence[Any], steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""
@@ -210,11 +203,11 @@ class Runner:
         shorter.forward()
         return shorter
 
-    def _leave(self, binding: Binding, shard: Any, count: int) -> dict[str, Array]:
+    def _gather_state(self, binding: Binding, shard: Shard) -> dict[str, Array]:
         """Return the state of every row, so that a run can resume on any number of ranks."""
-        state = {}
+        state, xp = {}, self._model.backend.xp
         for name, mine in binding.next_state.items():
-            state[name] = self._model.backend.xp.zeros((count, *mine.shape[1:]), mine.dtype)
-            state[name][shard] = mine
+            state[name] = xp.zeros((shard.batch_size, *mine.shape[1:]), mine.dtype)
+            state[name][shard.rows] = mine
             self._strategy.sum(state[name])
         return state

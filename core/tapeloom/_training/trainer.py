@@ -1,14 +1,15 @@
-"""The trainer: one step as a transaction, and the state that steps change."""
+"""The trainer: a run's settings, and one step as a transaction."""
 
 import math
-import operator
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
+import attrs
 import numpy as np
 
-from tapeloom._base.errors import NonFiniteError, UsageError
+from tapeloom._base.errors import FileError, NonFiniteError, TapeloomWarning, UsageError
 from tapeloom._base.settings import Positive, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
@@ -16,19 +17,37 @@ from tapeloom._contracts.optimizer import Optimizer, Schedule
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import ArraySource, Batch, Source, as_arrays, as_batch, count_rows
 from tapeloom._execution.binder import Mode
-from tapeloom._execution.flat import NamedArrays
+from tapeloom._execution.binding import Buffers
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
+from tapeloom._plugins.component import describe
 from tapeloom._plugins.registry import registry
-from tapeloom._snapshots.upgrade import Snapshot
-from tapeloom._training import resume as _resume
+from tapeloom._snapshots.comparing import compare_runs, differences
+from tapeloom._snapshots.sections import Snapshot
+from tapeloom._snapshots.upgrade import upgrade, well_formed
 from tapeloom._training.callback import Callback
 from tapeloom._training.fit import Fit, Limits
 from tapeloom._training.objective import Objective
 from tapeloom._training.plan import Plan, select
 from tapeloom._training.progress import History, Progress
 from tapeloom._training.runner import Runner
+from tapeloom._training.state import RunState
 from tapeloom._training.updater import Group, Updater, with_settings
+
+_Value = TypeVar("_Value")
+
+
+class _Delegated(Generic[_Value]):
+    """An attribute of a trainer that lives, under the same name, in its `RunState`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: "Trainer", owner: type | None = None) -> _Value:
+        return cast(_Value, self if trainer is None else getattr(trainer._state, self._name))
+
+    def __set__(self, trainer: "Trainer", value: _Value) -> None:
+        setattr(trainer._state, self._name, value)
 
 
 class Trainer:
@@ -46,9 +65,6 @@ class Trainer:
 
     Attributes:
         groups: The plan's groups and `"default"`. Their settings can be changed at any time.
-        progress: Counters and the history.
-        kept: Weights kept beside the live ones, by label: `"best"` and `"average"`.
-        carried: Recurrent state between batches.
         fitting: While `fit` runs, its limits and callbacks.
     """
 
@@ -75,12 +91,7 @@ class Trainer:
             strategy = registry.find("strategies", strategy)()
         self.strategy: Strategy = checked("strategy", strategy, Strategy | None) or Strategy()
         self.strategy.place(model.backend)
-        self.progress = Progress()
-        self.kept: dict[str, dict[str, Array]] = {}
-        self.carried: dict[str, Array] = {}
         self.fitting: Fit | None = None
-        self._restored = self._stop_requested = False
-        self._totals: list[float] = []
 
         self._objective = objective = Objective(model.graph, loss, metrics)
         selection = select(self.plan, objective.loss_graph)
@@ -88,29 +99,34 @@ class Trainer:
             raise UsageError(
                 "There is nothing to train: no parameter that the plan allows reaches the loss."
             )
-        self._gradients = self._buffers(selection.trained)
-        self._accumulated = self._buffers(selection.trained if self.accumulate > 1 else [])
-        self._statistics = self._buffers(selection.statistics)
-        self._square_norm = model.backend.prepare_norm(self._gradients.flat)
+        self._buffers = buffers = Buffers.of(
+            model.parameters, selection.trained, selection.statistics
+        )
+        self._square_norm = model.backend.prepare_norm(buffers.gradients.flat)
         groups = {}
         for name, members in selection.groups.items():
             settings = dict(self.plan.groups.get(name, {}))
             settings.pop("parameters", None)
             groups[name] = with_settings(self.optimizer, settings), members
-        self._updater = Updater(groups, model.parameters, self._gradients, model.backend)
-        self.groups: Mapping[str, Group] = self._updater.groups
+        updater = Updater(groups, model.parameters, buffers.gradients, model.backend)
+        self.groups: Mapping[str, Group] = updater.groups
+        accumulated = model.parameters.zeros_for(selection.trained if self.accumulate > 1 else ())
+        self._state = RunState(model, updater, accumulated)
         ends = range(len(objective.losses))
         mode = Mode(
             True, sources=frozenset(selection.trained), seeded=ends, stopped=selection.stopped
         )
-        self._training = Runner(
-            model, objective, self.strategy, mode, self._gradients, self._statistics
+        self._training = Runner(model, objective, self.strategy, mode, buffers)
+        self._evaluation = Runner(
+            model, objective, self.strategy, Mode(), Buffers.of(model.parameters)
         )
-        self._evaluation = Runner(model, objective, self.strategy, Mode())
 
-    def _buffers(self, names: Sequence[str]) -> NamedArrays:
-        shapes = {name: self.model.parameters[name].shape for name in names}
-        return NamedArrays(shapes, self.model.dtype, self.model.backend)
+    progress = _Delegated[Progress]()
+    """Counters and the history."""
+    kept = _Delegated[dict[str, dict[str, Array]]]()
+    """Sets of weights beside the live ones, by label: `"best"` and `"average"`."""
+    carried = _Delegated[dict[str, Array]]()
+    """Recurrent state between batches."""
 
     def step(
         self, inputs: Any, targets: Any = None, *, weights: Any = None, mask: Any = None
@@ -121,28 +137,34 @@ class Trainer:
             NonFiniteError: If the loss or gradient is NaN or infinite. Nothing has changed.
         """
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
-        progress = self.progress
+        state, statistics = self._state, self._buffers.statistics
+        progress = state.progress
         with self.model.backend.running():
-            loss, square_norm, carried = self._differentiate(batch)
+            outcome = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
+            loss = self._objective.loss(outcome.totals)
+            square_norm = self._check_finite(batch, loss)
             if self.accumulate > 1:
-                square_norm = self._accumulate(batch)
-            if carried is not None:
-                self.carried = carried
-            for name in self._statistics.ranges:
-                self.model.parameters[name][...] = self._statistics[name]
+                square_norm = self._accumulate(batch, outcome.totals.losses[0].weight)
+            # Nothing has changed so far, and from here on nothing fails.
+            if outcome.carried is not None:
+                state.carried = outcome.carried
+            for name in statistics.ranges:
+                self.model.parameters[name][...] = statistics[name]
             if not progress.pending_steps:
-                rate = (
-                    self.schedule.factor(progress.updates, progress.schedule)
-                    if self.schedule
-                    else 1.0
-                )
-                clip = self.clip_norm
-                self._updater.apply(
-                    rate, min(1.0, clip / (math.sqrt(square_norm) + 1e-6)) if clip else 1.0
-                )
-                progress.updates += 1
+                self._update(square_norm)
+        if self.fitting is not None and self.fitting.stepping:
+            progress.totals = outcome.totals.added_to(progress.totals)
         progress.steps += 1
         return loss
+
+    def _update(self, square_norm: float) -> None:
+        """Run the optimizer, with the schedule's factor on the rates and the gradient clipped."""
+        progress, schedule, clip = self._state.progress, self.schedule, self.clip_norm
+        self._state.updater.apply(
+            schedule.factor(progress.updates, progress.schedule) if schedule else 1.0,
+            min(1.0, clip / (math.sqrt(square_norm) + 1e-6)) if clip else 1.0,
+        )
+        progress.updates += 1
 
     def gradients(
         self, inputs: Any, targets: Any = None, *, weights: Any = None, mask: Any = None
@@ -150,43 +172,41 @@ class Trainer:
         """Return the loss and each trained parameter's gradient, and change nothing."""
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
         with self.model.backend.running():
-            return self._differentiate(batch)[0], self._gradients.copied()
+            outcome = self._training.run(
+                batch, self.carried, (self.model.seed, self.progress.steps)
+            )
+            loss = self._objective.loss(outcome.totals)
+            self._check_finite(batch, loss)
+            return loss, self._buffers.gradients.copied()
 
-    def _differentiate(self, batch: Batch) -> tuple[float, float, dict[str, Array] | None]:
-        """The read-only half of a step."""
-        self._totals, carried = self._training.run(
-            batch, self.carried, (self.model.seed, self.progress.steps)
-        )
-        loss, square_norm = self._objective.loss(self._totals), self._square_norm()
-        probe = loss + square_norm
-        if self._statistics.ranges:
-            probe += float(self._statistics.flat.sum())
-        if not math.isfinite(probe):
-            raise self._non_finite("loss" if not math.isfinite(loss) else "gradient", batch)
-        return loss, square_norm, carried
-
-    def _non_finite(self, what: str, batch: Batch) -> NonFiniteError:
+    def _check_finite(self, batch: Batch, loss: float) -> float:
+        """Return the gradient's squared norm, if it, the loss and new statistics are finite."""
+        square_norm, statistics = self._square_norm(), self._buffers.statistics
+        if math.isfinite(
+            loss + square_norm + (float(statistics.flat.sum()) if statistics.ranges else 0)
+        ):
+            return square_norm
         seed = self.model.seed, self.progress.steps
-        return NonFiniteError(
-            f"Step {self.progress.steps + 1} gave a {what} that is not finite, "
-            f"{self._training.first_non_finite(batch, self.carried, seed)}. Nothing was changed. "
-            "Check the data for NaN, infinite or huge values, or lower the learning rate."
+        raise NonFiniteError(
+            f"Step {self.progress.steps + 1} gave a {'gradient' if math.isfinite(loss) else 'loss'}"
+            f" that is not finite, {self._training.first_non_finite(batch, self.carried, seed)}. "
+            "Nothing was changed. Check the data for NaN, infinite or huge values, or lower the "
+            "learning rate."
         )
 
-    def _accumulate(self, batch: Batch) -> float:
-        """Fold the gradient into the running one, which is left in the gradient buffer."""
-        progress, gradients, earlier = self.progress, self._gradients.flat, self._accumulated.flat
-        weight = progress.pending_weight + self._totals[1]
+    def _accumulate(self, batch: Batch, weight: float) -> float:
+        """Combine the gradient with the earlier steps', and return the result's squared norm."""
+        progress, earlier = self._state.progress, self._state.accumulated.flat
+        gradients, total_weight = self._buffers.gradients.flat, progress.pending_weight + weight
         if progress.pending_steps:
             if self._objective.mean:  # A running mean, so that uneven batches count by weight.
                 gradients -= earlier
-                gradients *= self._totals[1] / weight if weight else 0.0
+                gradients *= weight / total_weight if total_weight else 0.0
             gradients += earlier
-        if not math.isfinite(square_norm := self._square_norm()):
-            raise self._non_finite("gradient", batch)
+        square_norm = self._check_finite(batch, 0.0)
         earlier[...] = gradients
         progress.pending_steps = (progress.pending_steps + 1) % self.accumulate
-        progress.pending_weight = weight if progress.pending_steps else 0.0
+        progress.pending_weight = total_weight if progress.pending_steps else 0.0
         return square_norm
 
     def evaluate(self, data: Any, *, batch_size: int = 256) -> dict[str, float]:
@@ -196,9 +216,9 @@ class Trainer:
         carried: dict[str, Array] = {}
         for batch in source.batches(0, np.random.default_rng(self.model.seed)):
             with self.model.backend.running():
-                found, state = self._evaluation.run(as_batch(batch), carried, (self.model.seed,))
-            carried = carried if state is None else state
-            totals = list(map(operator.add, totals, found)) if totals else found
+                outcome = self._evaluation.run(as_batch(batch), carried, (self.model.seed,))
+            carried = carried if outcome.carried is None else outcome.carried
+            totals = outcome.totals.added_to(totals)
         if not totals:
             raise UsageError("The data to evaluate gave no batches.")
         return self._objective.figures(totals)
@@ -255,17 +275,19 @@ class Trainer:
             limits,
             sorted(callbacks, key=lambda callback: not callback.resumes),
             allow_changes,
+            self._state,
+            self._training,
         )
         try:
             with self.strategy.together():
                 self.fitting.run()
         finally:
-            self.fitting, self._stop_requested = None, False
+            self.fitting, self._state.stop_requested = None, False
         return History(self.progress.history)
 
     def stop(self) -> None:
         """Ask `fit` to end after the step in hand. Safe from another thread or a signal handler."""
-        self._stop_requested = True
+        self._state.stop_requested = True
 
     def best_model(self) -> Model:
         """Return a copy of the model with the weights for use: best, or averaged, or live."""
@@ -276,7 +298,43 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot, *, allow_changes: bool = False) -> None:
         """Take up a saved run's state, or raise an error that names what differs from it."""
-        _resume.restore(self, snapshot, allow_changes)
+        if "trainer" not in snapshot:
+            raise FileError("This holds a model but no training state. Use load or load_weights.")
+        saved, live = upgrade(snapshot), self._snapshot()
+        with well_formed():  # A run that another program trained has recorded no environment.
+            present = live["trainer"]["environment"]
+            moved = differences(present | saved["trainer"]["environment"], present)
+            data = Progress.from_saved(saved["trainer"]["progress"]).data
+        live["trainer"]["progress"]["data"] = self.fitting.identity() if self.fitting else data
+        changes = compare_runs(saved, live)
+        changes.check(allow_changes=allow_changes)
+        if moved:
+            message = f"This run will not repeat an unbroken one bit for bit: {'; '.join(moved)}."
+            warnings.warn(message, TapeloomWarning, stacklevel=2)
+        self._state.restore(saved, live["trainer"]["settings"], bool(changes.settings))
+
+    def _snapshot(self) -> Snapshot:
+        """Return the state of the run, with the settings and the machine that it depends on."""
+        snapshot, objective, backend = self._state.snapshot(), self._objective, self.model.backend
+        settings = {
+            "loss": objective.losses,
+            "optimizer": self.optimizer,
+            "plan": attrs.asdict(self.plan, recurse=False),
+            "schedule": self.schedule,
+            "metrics": {name: list(each.values()) for name, each in objective.metrics.items()},
+            "clip_norm": self.clip_norm,
+            "accumulate": self.accumulate,
+        }
+        environment = {  # What decides how sums are rounded, besides the run itself.
+            "processor": backend.processor(),
+            "backend": backend.name,
+            "threads": backend.threads,
+            "ranks": self.strategy.size,
+        }
+        run = {"settings": describe(settings), **snapshot["trainer"], "environment": environment}
+        if self.fitting is not None and self.fitting.running:
+            run["progress"]["callbacks"] = self.progress.callbacks | self.fitting.callback_states()
+        return snapshot | {"trainer": run}
 
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
         if isinstance(data, Source):

@@ -92,10 +92,12 @@ class Updater:
         self.count = 0
         self.state: dict[str, dict[str, Array]] = {}
         self.groups = {}
-        for group, (optimizer, names) in groups.items():
-            runs = self._runs(names) if optimizer.elementwise else [[name] for name in names]
-            updates = [self._start(optimizer, run) for run in runs]
-            self.groups[group] = Group(optimizer, names, updates, backend)
+        for group, (optimizer, members) in groups.items():
+            spans = (
+                self._neighbours(members) if optimizer.elementwise else [[name] for name in members]
+            )
+            updates = [self._start(optimizer, names) for names in spans]
+            self.groups[group] = Group(optimizer, members, updates, backend)
         self._active = [group for group in self.groups.values() if group.parameters]
 
     def apply(self, rate_factor: float, gradient_factor: float) -> None:
@@ -104,31 +106,55 @@ class Updater:
         for group in self._active:
             group.apply(group.optimizer.lr * rate_factor, self.count, gradient_factor)
 
-    def _runs(self, names: Sequence[str]) -> list[list[str]]:
-        """Gather neighbours in the flat buffer."""
-        runs: list[list[str]] = []
+    def fresh_state(self) -> dict[str, dict[str, Array]]:
+        """Return, on the host, the state as it is before the first update."""
+        state: dict[str, dict[str, Array]] = {}
+        for group in self._active:
+            for name in group.parameters:
+                started = group.optimizer.start(self._backend.xp, self._parameters[name])
+                for slot, array in started.items():
+                    state.setdefault(slot, {})[name] = self._backend.download(array)
+        return state
+
+    def restore(
+        self,
+        state: Mapping[str, Mapping[str, Array]],
+        count: int,
+        optimizers: Mapping[str, Optimizer],
+    ) -> None:
+        """Copy in saved state, and give the groups that `optimizers` names their saved settings."""
+        for slot, arrays in self.state.items():
+            for name, view in arrays.items():
+                self._backend.upload(view, state[slot][name])
+        self.count = count
+        for name, optimizer in optimizers.items():
+            self.groups[name].optimizer = optimizer
+
+    def _neighbours(self, names: Sequence[str]) -> list[list[str]]:
+        """Group the parameters that lie side by side in the flat buffer, to update them as one."""
+        spans: list[list[str]] = []
         ranges = self._parameters.ranges
         for name in names:
-            if runs and ranges[runs[-1][-1]].stop == ranges[name].start:
-                runs[-1].append(name)
+            if spans and ranges[spans[-1][-1]].stop == ranges[name].start:
+                spans[-1].append(name)
             else:
-                runs.append([name])
-        return runs
+                spans.append([name])
+        return spans
 
-    def _start(self, optimizer: Optimizer, run: list[str]) -> Update:
+    def _start(self, optimizer: Optimizer, names: list[str]) -> Update:
         def span(arrays: NamedArrays) -> Array:
             if not optimizer.elementwise:
-                return arrays[run[0]]
-            return arrays.flat[arrays.ranges[run[0]].start : arrays.ranges[run[-1]].stop]
+                return arrays[names[0]]
+            return arrays.flat[arrays.ranges[names[0]].start : arrays.ranges[names[-1]].stop]
 
         xp, ranges = self._backend.xp, self._parameters.ranges
         state = optimizer.start(xp, span(self._parameters))
         for slot, array in state.items():
-            for name in run:
-                start, view = ranges[name].start - ranges[run[0]].start, self._parameters[name]
+            for name in names:
+                start, view = ranges[name].start - ranges[names[0]].start, self._parameters[name]
                 self.state.setdefault(slot, {})[name] = (
                     array[start : start + view.size].reshape(view.shape)
                     if optimizer.elementwise
                     else array
                 )
-        return Update(xp, run[0], span(self._parameters), span(self._gradients), state)
+        return Update(xp, names[0], span(self._parameters), span(self._gradients), state)

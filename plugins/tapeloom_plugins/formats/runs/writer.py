@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import atomic_write, sync_folder
-from tapeloom_plugins.formats.runs.lineage import progress_of, same
+from tapeloom.extend import atomic_write, differences, sync_folder
+from tapeloom_plugins.formats.runs.lineage import progress_of
 from tapeloom_plugins.formats.runs.lock import lock_folder
 from tapeloom_plugins.formats.runs.versions import read_latest, version_path, versions
 from tapeloom_plugins.formats.tape_format.reading import read_index, read_tape
@@ -92,7 +92,7 @@ class Writer:
 
     def _comparable_best(self, data: Any) -> dict[str, Any] | None:
         """Scores on other validation data say nothing about this."""
-        return self._best if same((data or {}).get("validation"), self._validation) else None
+        return None if differences((data or {}).get("validation"), self._validation) else self._best
 
     def holds(self, snapshot: tl.Snapshot) -> bool:
         """Whether the newest checkpoint is this very state."""
@@ -102,7 +102,7 @@ class Writer:
             stored = read_tape(version_path(self._folder, self._latest))
         except (OSError, tl.FileError):
             return False
-        return same({**stored, "run": None}, {**snapshot, "run": None})
+        return not differences({**stored, "run": None}, {**snapshot, "run": None})
 
     def add(self, snapshot: tl.Snapshot, best: tuple[str, float] | None = None) -> None:
         """Write the next checkpoint, and only then prune. `best` is its figure, if it is best."""

@@ -1,0 +1,100 @@
+"""Telling whether two snapshots belong to the same run, and if not, how they differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.errors import UsageError
+from tapeloom._plugins.component import describe, rebuild
+from tapeloom._snapshots.sections import Snapshot
+from tapeloom._snapshots.snapshot import describe_graph, rebuild_graph
+from tapeloom._snapshots.upgrade import well_formed
+
+_MOST_LISTED = 8
+_ELEMENTS_AT_ONCE = 2**16
+
+
+@attrs.frozen
+class RunChanges:
+    """How one run differs from another, in sentences such as `optimizer.lr was 0.1 and is now 1`.
+
+    Attributes:
+        graph: In the layers, their wiring or the dtype. A run cannot carry on across these.
+        settings: In the seed or the trainer's settings.
+        data: In the training or validation data.
+    """
+
+    graph: list[str]
+    settings: list[str]
+    data: list[str]
+
+    def check(self, *, allow_changes: bool = False) -> None:
+        """Raise `UsageError` unless the one run may carry on from the other."""
+        if self.graph:
+            raise _refusal(self.graph, "take its weights with tapeloom.load_weights(partial=True)")
+        if (self.settings or self.data) and not allow_changes:
+            raise _refusal(self.settings + self.data, "pass allow_changes=True (--allow-changes)")
+
+
+def _refusal(changes: list[str], remedy: str) -> UsageError:
+    more = f"; and {len(changes) - _MOST_LISTED} more" if len(changes) > _MOST_LISTED else ""
+    return UsageError(
+        f"This is not the run that was saved: {'; '.join(changes[:_MOST_LISTED])}{more}. "
+        f"To carry on from it all the same, {remedy}. To start afresh, use another run folder."
+    )
+
+
+def compare_runs(saved: Snapshot, live: Snapshot) -> RunChanges:
+    """Compare an upgraded snapshot of a trainer with a fresh one. Progress is not compared."""
+    with well_formed():
+        # Rebuilding fills in settings that were added, with defaults, since the save.
+        graph = describe_graph(rebuild_graph(saved["graph"])) | {"dtype": saved["dtype"]}
+        settings = describe(rebuild(saved["trainer"]["settings"])) | {"seed": saved["seed"]}
+        data = saved["trainer"]["progress"].get("data")
+    live_graph = live["graph"] | {"dtype": live["dtype"]}
+    # Parameters' shapes follow from the layers' settings, and would only bury the cause.
+    causes = differences(graph | {"parameters": {}}, live_graph | {"parameters": {}}, "graph")
+    return RunChanges(
+        causes or differences(graph, live_graph, "graph"),
+        differences(settings, live["trainer"]["settings"] | {"seed": live["seed"]}),
+        [] if data is None else differences(data, live["trainer"]["progress"]["data"], "data"),
+    )
+
+
+def differences(saved: Any, given: Any, path: str = "") -> list[str]:
+    """Name each place where two pieces of plain data or arrays differ. A NaN equals itself."""
+    if isinstance(saved, Mapping) and isinstance(given, Mapping):
+        if "provider" in saved and saved.get("name") != given.get("name"):
+            return differences(saved.get("name"), given.get("name"), path)  # Another component.
+        found = []
+        for key in {**saved, **given}:
+            inner = path if key in ("layer", "settings") else f"{path}.{key}".lstrip(".")
+            found += differences(saved.get(key), given.get(key), inner)
+        return found
+    if isinstance(saved, list | tuple) and isinstance(given, list | tuple):
+        if all(isinstance(item, Mapping) and "name" in item for item in (*saved, *given)):
+            by_name = [{str(item["name"]): item for item in items} for items in (saved, given)]
+            if (len(by_name[0]), len(by_name[1])) == (len(saved), len(given)):
+                return differences(by_name[0], by_name[1], path)
+        same = len(saved) == len(given) and not any(map(differences, saved, given))
+    elif isinstance(saved, np.ndarray) or isinstance(given, np.ndarray):
+        same = _same_bits(np.asarray(saved), np.asarray(given))
+    else:
+        same = saved == given or (saved != saved and given != given)
+    return [] if same else [f"{path} was {_brief(saved)} and is now {_brief(given)}"]
+
+
+def _same_bits(left: Any, right: Any) -> bool:
+    """Compare two arrays a slice at a time, so that it takes little memory."""
+    parts = (slice(at, at + _ELEMENTS_AT_ONCE) for at in range(0, left.size, _ELEMENTS_AT_ONCE))
+    alike = (left.shape, left.dtype) == (right.shape, right.dtype)
+    left, right = left.reshape(-1), right.reshape(-1)
+    return alike and all(left[part].tobytes() == right[part].tobytes() for part in parts)
+
+
+def _brief(value: Any) -> str:
+    return (
+        "absent" if value is None else "present" if isinstance(value, Mapping) else f"{value!r:.80}"
+    )

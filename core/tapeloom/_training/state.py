@@ -1,0 +1,135 @@
+"""The state of a run: everything besides the model's weights that one step leaves to the next."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from tapeloom._base.settings import NonNegative, checked
+from tapeloom._execution.flat import NamedArrays
+from tapeloom._graph.call import Array
+from tapeloom._model.model import Model
+from tapeloom._plugins.component import describe, rebuild
+from tapeloom._snapshots.comparing import RunChanges, differences
+from tapeloom._snapshots.sections import Arrays, Snapshot
+from tapeloom._snapshots.snapshot import check_arrays, model_snapshot
+from tapeloom._snapshots.upgrade import well_formed
+from tapeloom._training.progress import Progress
+from tapeloom._training.updater import Updater
+
+
+@attrs.define(eq=False)
+class RunState:
+    """A run's state, with the ways to save it, take it up again and move it to other data.
+
+    Attributes:
+        model: The model that the run trains.
+        updater: The optimizer's groups and state.
+        accumulated: The combined gradient of the steps since the last update.
+        progress: Counters and the history.
+        kept: Sets of weights beside the live ones, by label.
+        carried: Recurrent state between batches.
+        restored: Whether it came from a snapshot and has not been given data since.
+        stop_requested: Whether `fit` should end before its next step. This is not saved.
+    """
+
+    model: Model
+    updater: Updater
+    accumulated: NamedArrays
+    progress: Progress = attrs.Factory(Progress)
+    kept: dict[str, Arrays] = attrs.Factory(dict)
+    carried: Arrays = attrs.Factory(dict)
+    restored: bool = False
+    stop_requested: bool = False
+
+    def snapshot(self) -> Snapshot:
+        """Return the model and this state. On a CPU the arrays are the live ones, not copies."""
+        progress, groups = self.progress, self.updater.groups
+
+        def on_host(arrays: Mapping[str, Array]) -> Arrays:
+            return {name: self.model.backend.download(array) for name, array in arrays.items()}
+
+        return model_snapshot(self.model) | {
+            "trainer": {
+                "groups": {name: describe(group.optimizer) for name, group in groups.items()},
+                "optimizer_count": self.updater.count,
+                "progress": attrs.asdict(progress, recurse=False)
+                | {"history": list(progress.history)},
+            },
+            "optimizer": {slot: on_host(arrays) for slot, arrays in self.updater.state.items()},
+            "accumulated": on_host(self.accumulated) if progress.pending_steps else {},
+            "kept": {label: on_host(weights) for label, weights in self.kept.items()},
+            "carried": on_host(self.carried),
+        }
+
+    def restore(self, snapshot: Snapshot, settings: Mapping[str, Any], changed: bool) -> None:
+        """Take up a snapshot of the same graph. Nothing changes unless all of it is valid.
+
+        Args:
+            snapshot: At today's version.
+            settings: The trainer's present settings, as plain data.
+            changed: Whether those differ from the snapshot's. What depends on them starts afresh.
+        """
+        model, updater = self.model, self.updater
+        with well_formed():
+            saved = snapshot["trainer"]
+            progress = Progress.from_saved(saved["progress"])
+            count = checked("optimizer_count", saved["optimizer_count"], NonNegative[int])
+            shapes = {name: array.shape for name, array in model.parameters.items()}
+            for weights in (snapshot["parameters"], *snapshot["kept"].values()):
+                check_arrays("weights", weights, shapes)
+            slots, optimizers = snapshot["optimizer"], {}
+            if changed:
+                before = describe(rebuild(saved["settings"]))
+                progress.pending_steps, progress.pending_weight, progress.totals = 0, 0.0, []
+                if differences(before["schedule"], settings["schedule"]):
+                    progress.schedule = {}
+                same_kind = before["optimizer"]["name"] == settings["optimizer"]["name"]
+                if not same_kind or _names(slots) != _names(updater.state):
+                    slots, count = updater.fresh_state(), 0
+            else:
+                for name, group in updater.groups.items():
+                    stored = rebuild(saved["groups"][name])
+                    optimizers[name] = checked("A group", stored, type(group.optimizer))
+            for slot, arrays in updater.state.items():
+                check_arrays(slot, slots[slot], {name: a.shape for name, a in arrays.items()})
+            accumulated = snapshot["accumulated"] if progress.pending_steps else {}
+            if progress.pending_steps:
+                check_arrays("gradients", accumulated, {k: shapes[k] for k in self.accumulated})
+            carried = {k: np.array(array, model.dtype) for k, array in snapshot["carried"].items()}
+            metadata = copy.deepcopy(dict(snapshot["metadata"]))
+
+        def on_device(arrays: Arrays) -> Arrays:
+            return {name: model.backend.xp.array(array) for name, array in arrays.items()}
+
+        for name, array in snapshot["parameters"].items():
+            model.parameters[name] = array
+        for name, array in accumulated.items():
+            self.accumulated[name] = array
+        updater.restore(slots, count, optimizers)
+        self.kept = {label: on_device(weights) for label, weights in snapshot["kept"].items()}
+        self.carried, self.progress, self.restored = on_device(carried), progress, True
+        model.metadata = metadata | model.metadata
+
+    def adopt_data(self, identity: dict[str, Any], *, resuming: bool, allow_changes: bool) -> None:
+        """Note the data that `fit` was given. A saved run takes other data only if allowed to.
+
+        New training data starts the epoch afresh. New validation data makes the old scores
+        meaningless, so the callbacks, the schedule and the kept weights start afresh.
+        """
+        progress, before = self.progress, self.progress.data
+        if before is not None and (changes := differences(before, identity, "data")):
+            if resuming or self.restored:
+                RunChanges([], [], changes).check(allow_changes=allow_changes)
+            if differences(before["training"], identity["training"]):
+                progress.position, progress.totals, self.carried = 0, [], {}
+            validation = identity["validation"]
+            if validation is None or differences(before["validation"], validation):
+                progress.callbacks, progress.schedule, self.kept = {}, {}, {}
+        progress.data, self.restored = identity, False
+
+
+def _names(slots: Mapping[str, Arrays]) -> dict[str, set[str]]:
+    return {slot: set(arrays) for slot, arrays in slots.items()}

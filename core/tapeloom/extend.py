@@ -17,7 +17,7 @@ from tapeloom._graph.shapes import infer
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
-from tapeloom._plugins.migration import migrate
+from tapeloom._plugins.migration import migrate, upgrade_component
 from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.comparing import compare_runs, differences
 from tapeloom._snapshots.snapshot import model_from_snapshot
@@ -55,5 +55,6 @@ __all__ = [
     "sync_folder",
     "take_snapshot",
     "upgrade",
+    "upgrade_component",
     "write_snapshot",
 ]

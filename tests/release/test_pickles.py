@@ -1,5 +1,6 @@
 """Pickles that release 0.1.0 wrote load, and behave as they did then."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -30,3 +31,8 @@ def test_a_pickle_loads_in_a_fresh_process(name):
     assert result.returncode == 0, result.stderr
     assert "TapeloomWarning" not in result.stderr
     assert_as_recorded(json.loads(result.stdout), recorded("pickles")[name])
+
+
+def test_an_old_path_that_never_existed_is_still_an_error():
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("tapeloom_plugins.dense.nothing")

@@ -20,7 +20,9 @@ Apply: TypeAlias = Callable[[float, int, float], Any]
 
 
 class Backend(Extension):
-    """Memory, and faster kernels. Whatever a backend leaves alone runs the layer's own code.
+    """The place where a model's arrays live, and the supplier of faster code for its layers.
+
+    A backend overrides only what it does differently. The rest runs the layers' own code on NumPy.
 
     Attributes:
         threads: How many threads it may use.
@@ -71,7 +73,10 @@ class Backend(Extension):
         return sites
 
     def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
-        """Return one call for a pass's steps, if none can raise an error or needs `running`."""
+        """Return one call that runs all of `steps`, or None to have them called one by one.
+
+        It may join them only if none can raise an error or needs the context from `running`.
+        """
         return None
 
     def prepare_norm(self, flat: Array) -> Callable[[], float]:

@@ -12,7 +12,10 @@ from tapeloom._graph.layer import Layer
 
 @attrs.frozen
 class Loss(Layer):
-    """A loss for each item. This base applies weights and masks, and adds the items up.
+    """The figure that training minimises. A subclass gives the loss of each item.
+
+    An item is whatever gets one loss: an element, a row or a time step. This base applies weights
+    and masks, and adds the items up.
 
     As a layer it takes (prediction, target, weights, mask) and gives [Σ weight·loss, Σ weight].
     An item of weight 0 counts for nothing, whatever its prediction and target hold.

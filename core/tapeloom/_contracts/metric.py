@@ -10,7 +10,10 @@ from tapeloom._plugins.component import Component, snake_case
 
 @attrs.frozen
 class Metric(Component):
-    """A figure that is reported and not trained on: a function of a weighted mean."""
+    """A figure that is reported but not trained on, such as accuracy.
+
+    `measure` scores each item, the trainer takes the weighted mean, and `finish` may transform it.
+    """
 
     _kind = "metrics"
 

@@ -35,12 +35,15 @@ class Update:
 
 @attrs.frozen
 class Optimizer(Component):
-    """A rule for one parameter. Clipping, schedules and groups compose around it."""
+    """A rule for updating one parameter. The trainer adds clipping, schedules and groups."""
 
     _kind = "optimizers"
 
     elementwise: ClassVar[bool] = False
-    """If true, it may be handed any flat range of parameters, and its state is shaped alike."""
+    """Whether each element's update depends on that element alone.
+
+    If so, neighbouring parameters are handed over as one flat array, which is faster.
+    """
 
     lr: NonNegative[float] = 1e-3
 
@@ -55,7 +58,7 @@ class Optimizer(Component):
 
 @attrs.frozen
 class Schedule(Component):
-    """A factor on every group's rate. Its `state` is a dict of plain data that is saved."""
+    """A factor on the learning rates that changes during a run. Its `state` is a saved dict."""
 
     _kind = "schedules"
 

@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 
 
 class Strategy(Extension):
-    """Data parallelism. This base is a single process.
+    """A way for several processes, called ranks, to share each batch. This base is one process.
 
     Every rank runs the same program on the same global batches, and calls these methods in the
     same order.
@@ -37,7 +37,7 @@ class Strategy(Extension):
         return slice(0, rows)
 
     def sum(self, array: NDArray[Any]) -> None:
-        """Add up a result of the latest shards in place, giving every rank the same bits."""
+        """Replace `array` by its sum over the ranks. Every rank gets the same bits."""
 
     def any(self, flag: bool) -> bool:
         """Return whether `flag` is true on any rank."""

@@ -1,4 +1,7 @@
-"""Laying buffers out in one block of memory by their lifetimes."""
+"""The arena: one stretch of memory that all the buffers of a pass share.
+
+Two buffers may overlap in it if they are never needed at the same time.
+"""
 
 import itertools
 import math
@@ -11,7 +14,10 @@ from tapeloom._contracts.backend import ALIGNMENT
 
 @attrs.define(eq=False)
 class Block:
-    """`size` bytes that are needed from tick `first` to tick `last`, inclusive."""
+    """A buffer in the arena: `size` bytes, needed from tick `first` to tick `last` inclusive.
+
+    A tick is a moment in a pass, as `layout` counts them.
+    """
 
     size: int
     first: float = math.inf
@@ -59,13 +65,16 @@ def lay_out(blocks: Sequence[Block]) -> int:
 
 
 def _first_fit(blocks: Sequence[Block]) -> int:
-    placed: list[tuple[int, int, float, float]] = []
-    for block in blocks:
-        offset, span, first, last = 0, block.span, block.first, block.last
-        for start, end, _, _ in sorted(p for p in placed if p[2] <= last and first <= p[3]):
-            if start - offset >= span:
+    """Put each block in turn in the lowest gap that is free for its whole lifetime."""
+    for index, block in enumerate(blocks):
+        rivals = [
+            other
+            for other in blocks[:index]
+            if other.first <= block.last and block.first <= other.last
+        ]
+        block.offset, span = 0, block.span
+        for rival in sorted(rivals, key=lambda rival: rival.offset):
+            if rival.offset - block.offset >= span:
                 break
-            offset = max(offset, end)
-        block.offset = offset
-        placed.append((offset, offset + span, first, last))
-    return max((end for _, end, _, _ in placed), default=0)
+            block.offset = max(block.offset, rival.offset + rival.span)
+    return max((block.offset + block.span for block in blocks), default=0)

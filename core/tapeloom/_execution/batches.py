@@ -26,8 +26,9 @@ class Batch(Picklable):
     Attributes:
         inputs: The model's inputs.
         targets: What the loss compares the outputs with.
-        weights: Factors of 0 or more on the items' losses, over leading axes: (batch,), say.
-        mask: Likewise, false where an item is padding.
+        weights: How much each item's loss counts, 0 or more. Its shape is that of the losses or
+            of their leading axes, such as (batch,) or (batch, time).
+        mask: False where an item is padding. It is shaped as `weights` is.
         rows: Which rows of those arrays to use, if not all. Only these are ever read.
         reset: If not None, state is carried from the previous batch, except in rows marked true.
         advance: After how many time steps the carried state is taken, if not at the end.
@@ -64,12 +65,15 @@ class Source(Extension):
         return None
 
     def for_rank(self, strategy: Strategy) -> "Source":
-        """Return a source of the same batches that need only fill the rows in `strategy.shard`."""
+        """Return this source as one MPI rank uses it. It may leave other ranks' rows unfilled."""
         return self
 
 
 def fingerprint(data: Any) -> Any:
-    """Return the shapes, dtypes and a bounded sample's hash of an array or a collection of them."""
+    """Return plain data that identifies an array, or a dict of them: shape, dtype and a hash.
+
+    The hash of an array of over 2²⁰ elements covers only a sample of them.
+    """
     if data is None:
         return None
     if isinstance(data, Mapping):
@@ -87,7 +91,7 @@ def fingerprint(data: Any) -> Any:
 
 @attrs.frozen
 class ArraySource(Source):
-    """Rows of arrays or memory maps."""
+    """The source behind `fit((inputs, targets))`: batches of rows from arrays or memory maps."""
 
     whole: Batch
     count: int

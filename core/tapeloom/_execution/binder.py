@@ -97,7 +97,7 @@ class Binder:
         return layout
 
     def specs(self, arrays: Sequence[Any]) -> dict[str, Spec | None]:
-        """Check arrays against the graph's inputs."""
+        """Check arrays against the graph's inputs, and return their specs by name."""
         specs: dict[str, Spec | None] = {}
         free: dict[str, tuple[int, str]] = {}
         for position, (source, array) in enumerate(zip(self.graph.inputs, arrays, strict=True)):
@@ -138,7 +138,7 @@ class Binder:
         return specs
 
     def reseed(self, *seed: int) -> None:
-        """Set what the next pass's random numbers follow from."""
+        """Set the seed of the next pass's random numbers."""
         self.context.seed, self.context.generator = seed, None
 
     def results(self, binding: Binding) -> Any:

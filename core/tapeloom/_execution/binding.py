@@ -1,4 +1,4 @@
-"""A graph at one set of shapes: two lists of prepared calls over an arena."""
+"""The binding: a graph at one set of shapes, as lists of forward and backward calls."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -123,7 +123,7 @@ class Binding:
                 raise UsageError(f"{call.site.node} {error}") from None
 
     def run(self) -> None:
-        """Do the forward pass by itself."""
+        """Do the forward pass, entering `Backend.running` if it needs that."""
         if self._whole_forward is not None:
             self._whole_forward()
         else:

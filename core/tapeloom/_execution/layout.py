@@ -20,7 +20,7 @@ Home: TypeAlias = Block | tuple[str, str]
 
 @attrs.frozen
 class Slot:
-    """Memory, seen with a shape and dtype."""
+    """A piece of memory, with the shape and dtype under which one layer sees it."""
 
     home: Home
     spec: Spec
@@ -34,7 +34,11 @@ class Slot:
 
 @attrs.frozen
 class Merge:
-    """Moves a partial gradient into its total. Layers overwrite, so that they need not add."""
+    """A step that adds one use's gradient, `part`, to the value's whole gradient, `total`.
+
+    Layers overwrite their gradients, so a value with several uses needs one of these for each.
+    The `first` one copies instead of adding.
+    """
 
     part: Slot
     total: Slot
@@ -44,7 +48,7 @@ class Merge:
 
 @attrs.define
 class Placement:
-    """Where one site's buffers are."""
+    """The buffers of one site. `unreached` are gradients of outputs that nothing uses: zeros."""
 
     site: Site
     scratch: dict[str, Slot] = attrs.Factory(dict)
@@ -115,7 +119,7 @@ class Layout:
         seeded: Collection[int],
         inputs: Collection[str],
     ) -> None:
-        """Place a pass that starts back from the `seeded` outputs and ends at `inputs`."""
+        """Place every buffer. Gradients flow from the outputs at the `seeded` positions."""
         for site in sites:
             self._place_forward(site)
         middle = len(self.placements) + 1

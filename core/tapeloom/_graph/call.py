@@ -26,7 +26,7 @@ class Spec(Picklable):
     """An array's shape and dtype, and its `value` where that is known before running."""
 
     FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
-    """In an output, stands for the model's floating-point type: for layers that take only ids."""
+    """A stand-in for the model's floating-point type, for a layer with no float input to copy."""
 
     shape: Shape
     dtype: np.dtype[Any] = attrs.field(converter=_as_dtype)
@@ -61,7 +61,7 @@ class Scratch:
 
 @attrs.frozen(eq=False)
 class Site:
-    """A node at concrete shapes.
+    """A node together with the concrete shapes and the mode in which it is about to run.
 
     Attributes:
         node: The layer, and the names of the values it reads and writes.

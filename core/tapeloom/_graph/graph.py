@@ -19,7 +19,13 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Use(Picklable):
-    """A node's use of a parameter, or of a computed value in a parameter's role."""
+    """A node's reference to a parameter, or to a computed value that stands in for one.
+
+    Attributes:
+        name: The parameter or value.
+        transposed: Whether the node sees it transposed.
+        gradient_scale: A factor on the gradient that this node gives it.
+    """
 
     name: str
     transposed: bool = False
@@ -105,7 +111,7 @@ class Graph(Picklable):
         )
 
     def deciding_values(self) -> set[str]:
-        """Return the names of the values that decide shapes."""
+        """Return the names of the values whose contents, not just shapes, decide other shapes."""
         deciding: set[str] = set()
         for node in reversed(self.nodes):
             if deciding.intersection(node.outputs):

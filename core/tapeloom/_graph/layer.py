@@ -15,7 +15,7 @@ Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
 
 @attrs.frozen
 class Layer(Component):
-    """An operation's settings. Calling a layer on tensors adds a node with new parameters.
+    """An operation and its settings. Calling it on tensors adds a node with new parameters.
 
     A subclass writes `forward` and `backward`, and overrides whichever other methods it needs.
     Those that take specs get one for each input, always at concrete sizes.
@@ -26,7 +26,7 @@ class Layer(Component):
     backward_reads: ClassVar[tuple[str, ...]] = ("inputs", "outputs")
     """What `backward` reads. Leaving one out lets the arena reuse its memory sooner."""
     value_inputs: ClassVar[tuple[int, ...]] = ()
-    """Positions of inputs whose values decide shapes. Their specs have a `value`."""
+    """Positions of inputs whose contents decide the output's shape. Their specs have a `value`."""
     shape_inputs: ClassVar[tuple[int, ...]] = ()
     """Positions of inputs of which only the spec is read, never the contents."""
     constant_inputs: ClassVar[tuple[int, ...]] = ()

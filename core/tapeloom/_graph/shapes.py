@@ -1,4 +1,7 @@
-"""Applying shape rules, and folding what depends on shapes alone."""
+"""Working out every value's shape, and computing in advance what depends on shapes alone.
+
+A layer's `output` method is its shape rule. Computing a node in advance is called folding.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

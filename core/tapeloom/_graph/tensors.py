@@ -107,14 +107,14 @@ class Parameter(Picklable):
     def share(
         self, *, transposed: bool = False, gradient_scale: float | Literal["1/sqrt(uses)"] = 1.0
     ) -> "Shared":
-        """Describe one use, for a layer call's `parameters`, with its own gradient factor."""
+        """Return this parameter for a call's `parameters`, transposed or its gradient scaled."""
         scale = checked("gradient_scale", gradient_scale, float | Literal["1/sqrt(uses)"])
         return Shared(self, Use("", bool(transposed), scale))
 
 
 @attrs.frozen
 class Shared:
-    """A parameter with the manner of its use."""
+    """A parameter together with how one node uses it, as `Parameter.share` returns it."""
 
     source: "Operand"
     use: Use = attrs.Factory(lambda: Use(""))
@@ -135,7 +135,7 @@ class Scope:
 
 @attrs.frozen(eq=False, repr=False)
 class Tensor:
-    """An output of a layer call."""
+    """An output of a layer call. It has a shape but no values: those come when a model runs."""
 
     _origin: Scope
     _index: int

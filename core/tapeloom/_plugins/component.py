@@ -21,7 +21,10 @@ _SAVED_KEYS = {"kind", "provider", "name", "version", "settings"}
 
 @attrs.frozen
 class Component(Extension):
-    """Settings, declared once as annotated fields, that give validation, repr and saved form."""
+    """The base of layers, optimizers and all else that a file stores as a name and settings.
+
+    Each setting is an annotated field, from which its check, repr and saved form follow.
+    """
 
     _kind: ClassVar[str]
     schema_version: ClassVar[int] = 1

@@ -29,6 +29,7 @@ class Snapshot(TypedDict, total=False):
         carried: A trainer's recurrent state between batches.
         stream: A stream's recurrent state.
         run: In a run folder, this checkpoint's number and which checkpoint is the best.
+        problems: In an outline, the reasons why the file cannot be loaded as it is.
     """
 
     version: int
@@ -44,3 +45,4 @@ class Snapshot(TypedDict, total=False):
     carried: Arrays
     stream: Arrays
     run: dict[str, Any]
+    problems: list[str]

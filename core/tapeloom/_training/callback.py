@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 
 class Callback(Extension):
-    """Events of `fit`, in the order in which they come. Override the ones you need."""
+    """An object that `fit` tells of each event. Override the methods that you need.
+
+    Its state is saved under its class's name, so a renamed class starts afresh in an old run.
+    """
 
     _kind = "callbacks"
 

@@ -34,7 +34,9 @@ def _groups(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]
 
 @attrs.frozen(kw_only=True)
 class Plan(Picklable):
-    """Each pattern is a name or a glob, of parameters or of the nodes that use them.
+    """A choice of which parameters train, and with which optimizer settings.
+
+    Each pattern is a name or a glob, of parameters or of the nodes that use them.
 
     Attributes:
         freeze: Leave these as they are, statistics included.
@@ -52,7 +54,7 @@ class Plan(Picklable):
 
 @attrs.frozen
 class Selection:
-    """A plan applied to a graph."""
+    """What a plan comes to for one graph: parameters by group and by kind, and stopped nodes."""
 
     groups: dict[str, list[str]]
     trained: list[str]

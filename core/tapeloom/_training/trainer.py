@@ -51,7 +51,7 @@ class _Delegated(Generic[_Value]):
 
 
 class Trainer:
-    """Trains `model` in place.
+    """A model with a loss and an optimizer. It trains `model` in place.
 
     Args:
         loss: For every output, or a dict by output or node name.
@@ -246,8 +246,8 @@ class Trainer:
             batch_size: Rows in a step, unless `data` is a source.
             shuffle: Whether each epoch has an order of its own, unless `data` is a source.
             max_epochs: The run's total, earlier calls included.
-            max_steps: Likewise.
-            max_seconds: For this call.
+            max_steps: The run's total of steps, earlier calls included.
+            max_seconds: A limit on this call alone.
             validation: Data to evaluate for each record of the history.
             validate_every: Record once in this many steps, and not after each epoch.
             callbacks: Told of each event in this order.
@@ -334,7 +334,8 @@ class Trainer:
         run = {"settings": describe(settings), **snapshot["trainer"], "environment": environment}
         if self.fitting is not None and self.fitting.running:
             run["progress"]["callbacks"] = self.progress.callbacks | self.fitting.callback_states()
-        return snapshot | {"trainer": run}
+        snapshot["trainer"] = run
+        return snapshot
 
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
         if isinstance(data, Source):

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -29,7 +29,7 @@ class ArrayFile(tl.Serializer):
 def split(snapshot: tl.Snapshot) -> tuple[dict[str, Any], str]:
     """Return the weights meant for use, and the note: a `.tape` file without them, in base64."""
     kept, note = snapshot.get("kept", {}), io.BytesIO()
-    write_tape({key: snapshot[key] for key in _NOTED if key in snapshot}, note)
+    write_tape(cast(tl.Snapshot, {k: v for k, v in snapshot.items() if k in _NOTED}), note)
     weights = {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}
     return weights, base64.b64encode(note.getvalue()).decode()
 
@@ -42,4 +42,6 @@ def join(weights: dict[str, Any], note: str | bytes | None, path: Path) -> tl.Sn
         tape = io.BytesIO(base64.b64decode(note, validate=True))
     except ValueError as error:
         raise tl.FileError(f"{path} is damaged: its note of the model is not base64.") from error
-    return parse_tape(tape, path) | {"parameters": weights}
+    snapshot = parse_tape(tape, path)
+    snapshot["parameters"] = weights
+    return snapshot

@@ -38,7 +38,9 @@ class Onnx(tl.Serializer):
             snapshot, problems = import_snapshot(path)
         except MemoryError as error:
             raise tl.FileError(f"{path} is damaged, or too large for memory. {error}") from error
-        return snapshot | {"problems": problems} if problems else snapshot
+        if problems:
+            snapshot["problems"] = problems
+        return snapshot
 
     def read(self, path: Path) -> tl.Snapshot:
         snapshot = self.outline(path)

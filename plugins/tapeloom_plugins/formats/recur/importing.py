@@ -52,7 +52,8 @@ def _model(fields: Fields, cell: RecurCell) -> tl.Model:
     bottom, outputs = has_group(fields, "bottom_layer"), fields["net.output_size"]
     inputs = fields["bottom_layer.input_size" if bottom else "net.input_size"]
     weights = split(fields, fields["net.ih_weights"], fields["net.ho_weights"], cell.units)
-    value = x = tl.Input("x", ("batch", "time", inputs))
+    x = tl.Input("x", ("batch", "time", inputs))
+    value: tl.Input | tl.Tensor = x
     if bottom:
         activation = None if "legacy.linear_bottom" in fields else "relu"
         value = tl.layers.Dense(fields["net.input_size"], activation, cell.bias)(x, name="bottom")

@@ -11,6 +11,12 @@ def as_text(rows: Sequence[Sequence[str]], *, widest: int = sys.maxsize) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def as_figures(rows: Sequence[Sequence[str]]) -> str:
+    """Return a column of labels, and then columns of numbers that are aligned on the right."""
+    _, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return as_text([[label, *map(str.rjust, figures, widths)] for label, *figures in rows])
+
+
 def as_html(rows: Sequence[Sequence[str]]) -> str:
     """Return a table in which every cell stays text. The first row is the heading."""
     tags = ["th", *["td"] * (len(rows) - 1)]

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tapeloom as tl
-from tapeloom.extend import checked, suggest, take_snapshot
+from tapeloom.extend import checked, take_snapshot
 from tapeloom_plugins.formats.runs.lineage import check_descent, progress_of
 from tapeloom_plugins.formats.runs.writer import Writer
+from tapeloom_plugins.training.monitoring import monitored, sign_of
 
 
 class Checkpoints(tl.Callback):
@@ -113,15 +114,9 @@ class Checkpoints(tl.Callback):
             if isinstance(callback, tl.callbacks.EarlyStopping)
         ]
         monitor = watchers[0].monitor if watchers else "validation_loss"
-        if monitor not in record:
-            if self.monitor is None:
-                return None
-            raise tl.UsageError(
-                f"Checkpoints monitors {monitor!r}, which is not recorded. "
-                f"{suggest(monitor, record)}"
-            )
-        best = self.best or (watchers[0].best if watchers else None)
-        sign = -1 if (best == "highest" if best else monitor.endswith("accuracy")) else 1
-        score = float(record[monitor])
+        if monitor not in record and self.monitor is None:
+            return None
+        score = float(monitored(record, monitor, "Checkpoints"))
+        sign = sign_of(monitor, self.best or (watchers[0].best if watchers else None))
         better = self._opened().beats_best(trainer.progress.data, monitor, score, sign)
         return (monitor, score) if better else None

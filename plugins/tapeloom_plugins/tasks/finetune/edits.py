@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, Use, checked, infer, suggest
+from tapeloom.extend import Graph, Names, Node, Use, checked, infer, suggest
 from tapeloom_plugins.tasks.finetune.layers import RepeatRows
 
 _TRIAL_SIZES = (64, 224, 3)
@@ -39,11 +39,9 @@ def unused_name(graph: Graph, stem: str) -> str:
     """Return `stem`, numbered if the graph has that name or any under it."""
     names = [*producers(graph), *(source.name for source in graph.inputs)]
     names += [str(parameter.name) for parameter in graph.parameters]
-    name, number = stem, 0
-    while any(other == name or other.startswith(f"{name}.") for other in names):
-        number += 1
-        name = f"{stem}_{number}"
-    return name
+    # A parameter such as `head.weight` takes the name `head` too.
+    owners = [name[:end] for name in names for end, letter in enumerate(name) if letter == "."]
+    return Names([*names, *owners]).fresh(stem)
 
 
 def set_input_shapes(model: tl.Model, shapes: Mapping[str, Sequence[int | str | None]]) -> tl.Model:

@@ -10,6 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import atomic_write, suggest
+from tapeloom_plugins.display.tables import as_figures
 from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
 from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
@@ -44,12 +45,10 @@ class Finetuned:
     after: dict[str, float]
 
     def __str__(self) -> str:
-        width = max(map(len, self.before))
         rows = [
-            f"{name:{width}}  {value:10.5g}  {self.after[name]:10.5g}"
-            for name, value in self.before.items()
+            [name, f"{value:.5g}", f"{self.after[name]:.5g}"] for name, value in self.before.items()
         ]
-        return "\n".join([f"{'':{width}}  {'before':>10}  {'after':>10}", *rows])
+        return as_figures([["", "before", "after"], *rows])
 
 
 def finetune(

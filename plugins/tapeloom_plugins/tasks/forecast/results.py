@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.display.tables import as_figures
 
 _LABELS = {
     "model": "model",
@@ -67,8 +68,7 @@ class Errors:
         return attrs.asdict(self) | {"loses_to": self.loses_to, "verdict": self.verdict}
 
     def __str__(self) -> str:
-        lines = [f"{label:<14}{mae:>11}{rmse:>11}" for label, mae, rmse in self.cells()]
-        return "\n".join([*lines, self.verdict])
+        return f"{as_figures(self.cells())}\n{self.verdict}"
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"

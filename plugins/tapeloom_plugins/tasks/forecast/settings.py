@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom_plugins.tasks.shared.settings import check_fields
 
 
 @attrs.frozen
@@ -34,9 +34,7 @@ class Settings:
     habits: dict[str, Any] | None = None
 
     def __attrs_post_init__(self) -> None:
-        for field in attrs.fields(Settings):
-            value = checked(field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
+        check_fields(self, Settings)
         object.__setattr__(self, "quantiles", tuple(sorted(set(self.quantiles))))
         if 0 in (self.validation, *self.quantiles):
             raise tl.UsageError("validation and quantiles must be above 0 and below 1, but got 0.")

@@ -1,40 +1,35 @@
 """Every default of table training. Each field is also a flag of `tapeloom table train`."""
 
-# ruff: noqa: RUF009 (`_setting` returns an attrs field, not a shared default)
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
 
 from typing import Any
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, checked
-
-
-def _setting(default: Any, description: str) -> Any:
-    return attrs.field(default=default, metadata={"help": description})
+from tapeloom.extend import Strategy
+from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 
 
 @attrs.frozen(kw_only=True)
 class TableRecipe:
     """Dense layers trained by AdamW at a constant rate, with averaged weights for use."""
 
-    units: tl.Positive[int] = _setting(64, "Units in each hidden layer.")
-    layers: tl.NonNegative[int] = _setting(2, "Hidden layers; 0 for a linear model.")
-    activation: str = _setting("relu", "The hidden layers' activation.")
-    dropout: tl.Fraction = _setting(0.0, "Dropout after each hidden layer.")
-    bins: tl.NonNegative[int] = _setting(16, "Most quantile intervals that a number is cut into.")
-    batch_size: tl.Positive[int] = _setting(128, "Rows in a step.")
-    rate: tl.Positive[float] = _setting(0.003, "Learning rate.")
-    weight_decay: tl.NonNegative[float] = _setting(0.1, "AdamW's weight decay.")
-    averaging: tl.Fraction = _setting(0.2, "Share of the run that weights are averaged over.")
-    hold_out: tl.NonNegative[int] = _setting(10, "Validate on one row in this many; 0 for none.")
-    rounds: tl.Positive[int] = _setting(200, "Most rounds; each is an epoch, or 25 steps if more.")
-    patience: tl.Positive[int] = _setting(16, "Rounds with no gain that end the run.")
+    units: tl.Positive[int] = setting(64, "Units in each hidden layer.")
+    layers: tl.NonNegative[int] = setting(2, "Hidden layers; 0 for a linear model.")
+    activation: str = setting("relu", "The hidden layers' activation.")
+    dropout: tl.Fraction = setting(0.0, "Dropout after each hidden layer.")
+    bins: tl.NonNegative[int] = setting(16, "Most quantile intervals that a number is cut into.")
+    batch_size: tl.Positive[int] = setting(128, "Rows in a step.")
+    rate: tl.Positive[float] = setting(0.003, "Learning rate.")
+    weight_decay: tl.NonNegative[float] = setting(0.1, "AdamW's weight decay.")
+    averaging: tl.Fraction = setting(0.2, "Share of the run that weights are averaged over.")
+    hold_out: tl.NonNegative[int] = setting(10, "Validate on one row in this many; 0 for none.")
+    rounds: tl.Positive[int] = setting(200, "Most rounds; each is an epoch, or 25 steps if more.")
+    patience: tl.Positive[int] = setting(16, "Rounds with no gain that end the run.")
 
     def __attrs_post_init__(self) -> None:
-        for field in attrs.fields(TableRecipe):
-            value = checked(field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
+        check_fields(self, TableRecipe)
         if self.hold_out == 1:
             raise tl.UsageError("hold_out=1 would leave no rows to train on. Give 0, 2 or more.")
         tl.Activation.resolve(self.activation)

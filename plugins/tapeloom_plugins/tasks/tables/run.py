@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -10,6 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import checked
+from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.tables import training
 from tapeloom_plugins.tasks.tables.columns import choose_columns
@@ -123,9 +123,8 @@ def _fit_schema(
 
 def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:
     """A run keeps its first schema, so that new rows cannot change what an input means."""
-    if folder is None or not any(Path(folder).glob("*.tape")):
-        return None
-    return Schema.of(tl.load(folder, backend="numpy"))
+    model = saved_model(folder)
+    return None if model is None else Schema.of(model)
 
 
 def _check_unchanged(

@@ -9,12 +9,13 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import fingerprint
+from tapeloom_plugins.tasks.shared.averaging import average_weights, averaged_weights
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
+from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 
 _FEWEST_HELD_OUT = 5
 _SHORTEST_ROUND = 25
-_AVERAGE_EVERY = 4
 _SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never end a run.
 
 
@@ -96,20 +97,8 @@ class Batches(tl.Source):
         }
 
 
-def average_weights(trainer: tl.Trainer, share: float) -> None:
-    """After a step, update an average over the last `share` of the run, which suits any stop."""
-    updates = trainer.progress.updates
-    if (span := share * updates / _AVERAGE_EVERY) <= 1 or updates % _AVERAGE_EVERY:
-        return
-    live = trainer.model.parameters
-    if "average" not in trainer.kept:
-        trainer.kept["average"] = {name: array.copy() for name, array in live.items()}
-    for name, average in trainer.kept["average"].items():
-        average += (live[name] - average) / span
-
-
 @attrs.define
-class Validation(tl.Callback):
+class Validation(ScoreKeeper):
     """Average the weights, score them after each round, and keep the best.
 
     Attributes:
@@ -121,16 +110,14 @@ class Validation(tl.Callback):
     stops: bool
     on_best: Callable[[tl.Array], None] | None = None
     best_step: int = attrs.field(default=0, init=False)
-    _lowest: float = attrs.field(default=math.inf, init=False)
     _rounds: int = attrs.field(default=0, init=False)
-    _waited: int = attrs.field(default=0, init=False)
     _scored: tl.Model = attrs.field(init=False)
 
     def state(self) -> dict[str, Any]:
-        return {"lowest": self._lowest, "rounds": self._rounds, "waited": self._waited}
+        return {"lowest": self._score, "rounds": self._rounds, "waited": self._waited}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._lowest, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
+        self._score, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
 
     def on_start(self, trainer: tl.Trainer) -> None:
         self._scored = trainer.model.clone()
@@ -139,10 +126,11 @@ class Validation(tl.Callback):
         average_weights(trainer, self.data.recipe.averaging)
 
     def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
-        self._rounds, self._waited = self._rounds + 1, self._waited + 1
+        self._rounds += 1
         if (rows := self.data.validation) is None:
+            self._waited += 1  # No round can show a gain, so the run lasts `patience` rounds.
             return
-        weights = trainer.kept.get("average") or trainer.model.parameters
+        weights = averaged_weights(trainer)
         outputs = self._outputs(weights, rows)
         if rows.targets.dtype.kind == "i":
             losses = -log_softmax(outputs)[np.arange(len(rows)), rows.targets]
@@ -151,9 +139,9 @@ class Validation(tl.Callback):
         else:
             losses = (outputs[:, 0] - rows.targets) ** 2
         record["validation_loss"] = loss = float(np.average(losses, weights=rows.weights))
-        if loss < self._lowest - _SMALLEST_GAIN:
-            self._lowest, self._waited, self.best_step = loss, 0, trainer.progress.steps
-            trainer.kept["best"] = {name: array.copy() for name, array in weights.items()}
+        if self._observe(loss, _SMALLEST_GAIN):
+            self.best_step = trainer.progress.steps
+            trainer.kept["best"] = copied(weights)
             if self.on_best:
                 self.on_best(outputs)
 
@@ -163,7 +151,9 @@ class Validation(tl.Callback):
 
     def should_stop(self, trainer: tl.Trainer) -> bool:
         recipe = self.data.recipe
-        return self.stops and (self._waited >= recipe.patience or self._rounds >= recipe.rounds)
+        return self.stops and (
+            self._out_of_patience(recipe.patience) or self._rounds >= recipe.rounds
+        )
 
     def _outputs(self, weights: Any, rows: Examples) -> tl.Array:
         for name, array in weights.items():

@@ -1,19 +1,16 @@
 """Every default of text training. Each field is also a flag of `tapeloom text train`."""
 
-# ruff: noqa: RUF009 (`_setting` returns an attrs field, not a shared default)
+# ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
 
 from typing import Any
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, checked, registry
+from tapeloom.extend import Strategy, registry
+from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import describe_text
-
-
-def _setting(default: Any, description: str) -> Any:
-    return attrs.field(default=default, metadata={"help": description})
 
 
 @attrs.frozen(kw_only=True)
@@ -24,34 +21,32 @@ class TextRecipe:
     for use are an average over a window that grows with the run.
     """
 
-    cell: str = _setting("LSTM", "LSTM, GRU, RNN or a plugin's cell.")
-    units: tl.Positive[int] = _setting(256, "Units in each recurrent layer.")
-    layers: tl.Positive[int] = _setting(1, "Recurrent layers.")
-    width: tl.Positive[int] = _setting(32, "Width of the embedding.")
-    dropout: tl.Fraction = _setting(0.0, "Dropout after each recurrent layer.")
-    streams: tl.Positive[int] = _setting(32, "Parts of the text that train side by side.")
-    interval: tl.Positive[int] = _setting(16, "Characters of each stream in a step.")
-    rate: tl.Positive[float] = _setting(0.013, "Peak learning rate.")
-    warm_up: tl.Positive[int] = _setting(50, "Steps in which the rate rises to its peak.")
-    decay_steps: tl.Positive[int] = _setting(6000, "Steps in which it then falls to its floor.")
-    rate_floor: tl.NonNegative[float] = _setting(0.3, "That floor, as a share of the peak.")
-    beta1: tl.Fraction = _setting(0.6, "Decay of AdamW's mean gradient.")
-    beta2: tl.Fraction = _setting(0.99, "Decay of AdamW's mean squared gradient.")
-    weight_decay: tl.NonNegative[float] = _setting(0.05, "AdamW's weight decay.")
-    clip_norm: tl.NonNegative[float] = _setting(1.0, "Longest gradient; 0 for no clipping.")
-    averaging: tl.Fraction = _setting(0.08, "Share of the run that weights are averaged over.")
-    lowercase: bool = _setting(False, "Fold capitals.")
-    collapse_space: bool = _setting(False, "Make each run of white space one space.")
-    max_symbols: tl.Positive[int] = _setting(1024, "Largest alphabet; rarer characters are unseen.")
-    validate_every: tl.Positive[int] = _setting(600, "Most steps between validations.")
-    steps: tl.Positive[int] = _setting(2400, "Least length of a run that is given no limit.")
-    epochs: tl.NonNegative[int] = _setting(3, "Its least number of passes over the text.")
-    patience: tl.Positive[int] = _setting(4, "Validations with no gain that end such a run.")
+    cell: str = setting("LSTM", "LSTM, GRU, RNN or a plugin's cell.")
+    units: tl.Positive[int] = setting(256, "Units in each recurrent layer.")
+    layers: tl.Positive[int] = setting(1, "Recurrent layers.")
+    width: tl.Positive[int] = setting(32, "Width of the embedding.")
+    dropout: tl.Fraction = setting(0.0, "Dropout after each recurrent layer.")
+    streams: tl.Positive[int] = setting(32, "Parts of the text that train side by side.")
+    interval: tl.Positive[int] = setting(16, "Characters of each stream in a step.")
+    rate: tl.Positive[float] = setting(0.013, "Peak learning rate.")
+    warm_up: tl.Positive[int] = setting(50, "Steps in which the rate rises to its peak.")
+    decay_steps: tl.Positive[int] = setting(6000, "Steps in which it then falls to its floor.")
+    rate_floor: tl.NonNegative[float] = setting(0.3, "That floor, as a share of the peak.")
+    beta1: tl.Fraction = setting(0.6, "Decay of AdamW's mean gradient.")
+    beta2: tl.Fraction = setting(0.99, "Decay of AdamW's mean squared gradient.")
+    weight_decay: tl.NonNegative[float] = setting(0.05, "AdamW's weight decay.")
+    clip_norm: tl.NonNegative[float] = setting(1.0, "Longest gradient; 0 for no clipping.")
+    averaging: tl.Fraction = setting(0.08, "Share of the run that weights are averaged over.")
+    lowercase: bool = setting(False, "Fold capitals.")
+    collapse_space: bool = setting(False, "Make each run of white space one space.")
+    max_symbols: tl.Positive[int] = setting(1024, "Largest alphabet; rarer characters are unseen.")
+    validate_every: tl.Positive[int] = setting(600, "Most steps between validations.")
+    steps: tl.Positive[int] = setting(2400, "Least length of a run that is given no limit.")
+    epochs: tl.NonNegative[int] = setting(3, "Its least number of passes over the text.")
+    patience: tl.Positive[int] = setting(4, "Validations with no gain that end such a run.")
 
     def __attrs_post_init__(self) -> None:
-        for field in attrs.fields(TextRecipe):
-            value = checked(field.name, getattr(self, field.name), field.type)
-            object.__setattr__(self, field.name, value)
+        check_fields(self, TextRecipe)
         if self.max_symbols < 2:
             raise tl.UsageError(f"max_symbols must be 2 or more, but got {self.max_symbols}.")
         self._cell()

@@ -4,22 +4,22 @@ import hashlib
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Strategy
+from tapeloom_plugins.tasks.shared.averaging import GrowingAverage, averaged_weights
+from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import Predictor
 from tapeloom_plugins.tasks.text.recipe import TextRecipe
-from tapeloom_plugins.training.callbacks.averaging import WeightAveraging
+from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 from tapeloom_plugins.training.sources.streams import Streams
 
 _SHORTEST_TEXT = 20
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 50_000
-_AVERAGE_EVERY = 4
 _FEWEST_STEPS_BETWEEN_RECORDS = 25
 
 
@@ -92,9 +92,8 @@ class TextRun:
 
 def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) -> Alphabet | None:
     """A run keeps its first alphabet, so that new text cannot change what an id means."""
-    if folder is None or not any(Path(folder).glob("*.tape")):
+    if (model := saved_model(folder)) is None:
         return None
-    model = tl.load(folder, backend="numpy")
     if "text" not in model.metadata:
         raise tl.UsageError(f"{folder} holds a run that is not of text. Use another run folder.")
     alphabet = Predictor(model).alphabet
@@ -128,21 +127,8 @@ def _digest(ids: tl.Array) -> str:
     return f"{len(ids):,} characters ({hashlib.sha256(ids.astype('<i4').data).hexdigest()[:12]})"
 
 
-class GrowingAverage(WeightAveraging):
-    """An average over the last `share` of the run so far, which suits a stop at any step."""
-
-    def __init__(self, share: float) -> None:
-        super().__init__(every=_AVERAGE_EVERY)
-        self._share = share
-
-    def on_step(self, trainer: tl.Trainer, loss: float) -> None:
-        if self._share:
-            self.decay = 1 - 1 / max(1.0, self._share * trainer.progress.updates / self.every)
-            super().on_step(trainer, loss)
-
-
 @attrs.define
-class TextValidation(tl.Callback):
+class TextValidation(ScoreKeeper):
     """Score the averaged weights at each record, and fall back on the best once they worsen.
 
     While scores improve, the best so far wait as `kept["peak"]`, so that a run which stops
@@ -151,36 +137,31 @@ class TextValidation(tl.Callback):
 
     ids: tl.Array
     patience: int | None
-    _lowest: float = attrs.field(default=math.inf, init=False)
-    _waited: int = attrs.field(default=0, init=False)
     _predictor: Predictor = attrs.field(init=False)
 
     def state(self) -> dict[str, Any]:
-        return {"lowest": self._lowest, "waited": self._waited}
+        return {"lowest": self._score, "waited": self._waited}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._lowest, self._waited = state["lowest"], state["waited"]
+        self._score, self._waited = state["lowest"], state["waited"]
 
     def on_start(self, trainer: tl.Trainer) -> None:
         self._predictor = Predictor(trainer.model.clone())
 
     def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
         kept, scored = trainer.kept, self._predictor.model.parameters
-        weights = kept.get("average") or trainer.model.parameters
+        weights = averaged_weights(trainer)
         for name, array in weights.items():
             scored[name] = array
         rows = min(32, 1 + len(self.ids) // 1024)
         bits = float(self._predictor.bits(self.ids, rows=rows)[0])
         record["bits_per_char"] = record["loss"] / math.log(2)
         record.update(validation_loss=bits * math.log(2), validation_bits_per_char=bits)
-        if bits < self._lowest:
-            self._lowest, self._waited = bits, 0
+        if self._observe(bits):
             kept.pop("best", None)
-            kept["peak"] = {name: array.copy() for name, array in weights.items()}
-        else:
-            self._waited += 1
-            if "peak" in kept:
-                kept["best"] = kept.pop("peak")
+            kept["peak"] = copied(weights)
+        elif "peak" in kept:
+            kept["best"] = kept.pop("peak")
 
     def should_stop(self, trainer: tl.Trainer) -> bool:
-        return self.patience is not None and self._waited >= self.patience
+        return self._out_of_patience(self.patience)

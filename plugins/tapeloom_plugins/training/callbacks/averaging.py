@@ -6,6 +6,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import checked
+from tapeloom_plugins.training.monitoring import copied
 
 
 @attrs.define
@@ -42,7 +43,7 @@ class WeightAveraging(tl.Callback):
         if progress.pending_steps or progress.updates < self.start or progress.updates % self.every:
             return
         if "average" not in trainer.kept:
-            trainer.kept["average"] = {name: array.copy() for name, array in parameters.items()}
+            trainer.kept["average"] = copied(parameters)
             self._samples = 0
         self._samples += 1
         share = max(1 / self._samples, 1 - self.decay)

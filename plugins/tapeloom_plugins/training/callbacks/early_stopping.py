@@ -6,11 +6,12 @@ from typing import Any, Literal
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import checked, suggest
+from tapeloom.extend import checked
+from tapeloom_plugins.training.monitoring import ScoreKeeper, copied, monitored, sign_of
 
 
 @attrs.define
-class EarlyStopping(tl.Callback):
+class EarlyStopping(ScoreKeeper):
     """Keep the best weights, and stop after `patience` records without better ones.
 
     The live weights are left alone: `Trainer.best_model` and `tapeloom.load` give the best.
@@ -26,8 +27,6 @@ class EarlyStopping(tl.Callback):
     monitor: str = "validation_loss"
     best: Literal["lowest", "highest"] | None = None
     min_delta: float = 0.0
-    _score: float = attrs.field(default=math.inf, init=False, repr=False)
-    _waited: int = attrs.field(default=0, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         checked("patience", self.patience, tl.Positive[int] | None)
@@ -53,19 +52,10 @@ class EarlyStopping(tl.Callback):
             self._score, self._waited = math.inf, 0
 
     def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
-        if self.monitor not in record:
-            raise tl.UsageError(
-                f"EarlyStopping monitors {self.monitor!r}, which is not recorded. "
-                f"Give fit validation data, or monitor another. {suggest(self.monitor, record)}"
-            )
-        highest = self.best == "highest" if self.best else self.monitor.endswith("accuracy")
-        score = -record[self.monitor] if highest else record[self.monitor]
-        self._waited += 1
-        if score < self._score - self.min_delta:
-            self._score, self._waited = score, 0
-            trainer.kept["best"] = {
-                k: array.copy() for k, array in trainer.model.parameters.items()
-            }
+        advice = "Give fit validation data, or monitor another."
+        figure = monitored(record, self.monitor, "EarlyStopping", advice)
+        if self._observe(sign_of(self.monitor, self.best) * figure, self.min_delta):
+            trainer.kept["best"] = copied(trainer.model.parameters)
 
     def should_stop(self, trainer: tl.Trainer) -> bool:
-        return self.patience is not None and self._waited >= self.patience
+        return self._out_of_patience(self.patience)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import suggest
+from tapeloom_plugins.training.monitoring import monitored, sign_of
 
 
 @attrs.frozen
@@ -100,13 +100,8 @@ class ReduceOnPlateau(tl.Schedule):
         return float(state.get("factor", 1.0))
 
     def observe(self, record: Mapping[str, float], state: dict[str, Any]) -> None:
-        if self.monitor not in record:
-            raise tl.UsageError(
-                f"ReduceOnPlateau monitors {self.monitor!r}, which is not recorded. "
-                f"{suggest(self.monitor, record)}"
-            )
-        highest = self.best == "highest" if self.best else self.monitor.endswith("accuracy")
-        score = -record[self.monitor] if highest else record[self.monitor]
+        figure = monitored(record, self.monitor, "ReduceOnPlateau")
+        score = sign_of(self.monitor, self.best) * figure
         if score < state.get("best", math.inf):
             state.update(best=score, waited=0)
         elif state.get("waited", 0) < self.patience:

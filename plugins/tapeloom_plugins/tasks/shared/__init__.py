@@ -1,0 +1,1 @@
+"""What several tasks share: settings, run folders, averaged weights and decoding files."""

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, suggest
+from tapeloom.extend import Graph, Node, Picklable, suggest
 from tapeloom_plugins.tasks.finetune.edits import (
     inputs_to_parameters,
     producers,
@@ -118,7 +118,7 @@ def _warn(message: str) -> None:
 
 
 @attrs.define
-class _Names:
+class _Names(Picklable):
     """Matches names by MNN's rules, and collects those that match nothing."""
 
     graph: Graph

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import atomic_write, suggest
+from tapeloom.extend import Picklable, atomic_write, suggest
 from tapeloom_plugins.display.tables import as_figures
 from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
@@ -29,7 +29,7 @@ _PREPARING_OPTIONS = {
 
 
 @attrs.frozen
-class Finetuned:
+class Finetuned(Picklable):
     """What `finetune` did.
 
     Attributes:

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.clock import Clock
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.settings import Settings
@@ -14,7 +15,7 @@ _LISTED = 8
 
 
 @attrs.frozen(eq=False)
-class Track:
+class Track(Picklable):
     """A series in time order, with a slot for each step. Every array is (slots,).
 
     Attributes:
@@ -57,7 +58,7 @@ class Track:
 
 
 @attrs.define
-class Notes:
+class Notes(Picklable):
     """Repairs to the data: the rows of each kind, gathered over all series."""
 
     _rows: dict[tuple[str, str], list[tl.Array]] = attrs.Factory(dict)

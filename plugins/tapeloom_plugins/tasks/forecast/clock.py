@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 
 _DAY = 86400.0
 _CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
@@ -16,7 +17,7 @@ _LONGEST_SEASON = 366
 
 
 @attrs.frozen
-class Clock:
+class Clock(Picklable):
     """A step of `size` units. With the unit `"row"` there are no times."""
 
     unit: Literal["row", "number", "second", "weekday", "month"] = "row"

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation
 from tapeloom_plugins.tasks.forecast.settings import Settings
@@ -30,7 +31,7 @@ def build_network(example: dict[str, tl.Array], settings: Settings, **options: A
 
 
 @attrs.frozen(eq=False)
-class Ensemble:
+class Ensemble(Picklable):
     """Everything that a forecast needs.
 
     Attributes:

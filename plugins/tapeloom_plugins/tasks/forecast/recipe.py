@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.clock import Clock, calendar
 from tapeloom_plugins.tasks.forecast.settings import Settings
@@ -19,7 +20,7 @@ _OUTLIER = 6.0  # Deviations. Further out, a covariate would swamp the other inp
 
 
 @attrs.frozen(eq=False)
-class Recipe:
+class Recipe(Picklable):
     """How tracks become numbers of about unit size.
 
     Attributes:
@@ -147,20 +148,34 @@ def _covariate(track: Track, name: str) -> tl.Array:
     return track.covariates[name]
 
 
-def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int) -> int:
-    """Take a long window, and shorten it while it would cost over a third of the pairs."""
+class _Supply(NamedTuple):
+    """How many pairs of a window and its horizon there are, and how many series have any."""
 
-    def pairs(window: int) -> tl.Array:
+    training: int
+    validation: int
+    series: int
+
+
+def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int) -> int:
+    """Return a long window, shortened until two thirds of the possible pairs are left.
+
+    `parts` has each track with the slot at which its validation starts.
+    """
+
+    def supply(window: int) -> _Supply:
         ahead = [track.origins(window, horizon) - end for track, end in parts]
         counts = np.array([[(a <= -horizon).sum(), (a >= 0).sum()] for a in ahead])
-        return np.append(counts.sum(axis=0), counts.any(axis=1).sum())
+        training, validation = counts.sum(axis=0)
+        return _Supply(training, validation, counts.any(axis=1).sum())
 
-    window, most = max(_WINDOW, 2 * season, 2 * horizon), pairs(1)
-    if not most[:2].all():
+    window, most = max(_WINDOW, 2 * season, 2 * horizon), supply(1)
+    if not most.training or not most.validation:
         return 1  # No window will do, and the error should ask for the fewest rows.
-    # Most series should keep a pair too, but a stub must not cost the others their window.
-    most[2] = pairs(_SHORT_WINDOW)[2]
-    while window > 1 and (pairs(window) < most * (2 / 3, 2 / 3, 0.9)).any():
+    # Nine series in ten should keep a pair too. Those too short for even a short window are not
+    # counted, or they would shrink the window of all the others.
+    most = most._replace(series=supply(_SHORT_WINDOW).series)
+    needed = np.multiply(most, (2 / 3, 2 / 3, 0.9))
+    while window > 1 and np.less(supply(window), needed).any():
         window = window * 3 // 4
     return window
 

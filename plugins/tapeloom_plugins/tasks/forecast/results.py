@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.display.tables import as_figures
 
 _LABELS = {
@@ -21,7 +22,7 @@ _BASELINES = {"last_value": "the last value", "seasonal": "the last season"}
 
 
 @attrs.frozen
-class Errors:
+class Errors(Picklable):
     """Errors in the original units, of `model`, `network`, `ridge`, `last_value` and `seasonal`.
 
     Attributes:
@@ -104,7 +105,7 @@ class Evaluation(Errors):
 
 
 @attrs.frozen(eq=False)
-class Forecast:
+class Forecast(Picklable):
     """Aligned columns, with an entry for each series and step.
 
     Attributes:
@@ -158,7 +159,7 @@ class Backtest(Forecast):
 
 
 @attrs.frozen
-class Retraining:
+class Retraining(Picklable):
     """The old and the new model on the same validation rows.
 
     Attributes:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 
 
 def _unmasked(given: Any) -> Any:
@@ -65,7 +66,7 @@ def _covariate(column: tl.Array) -> tl.Array:
 
 
 @attrs.frozen(eq=False)
-class Series:
+class Series(Picklable):
     """One quantity over time. Only `values` is needed.
 
     Attributes:

@@ -5,11 +5,12 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.shared.settings import check_fields
 
 
 @attrs.frozen
-class Settings:
+class Settings(Picklable):
     """The saved arguments of `Forecaster`, which describes them.
 
     Training on a table settles the columns, and adds the last two attributes.

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Strategy
+from tapeloom.extend import Picklable, Strategy
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.clock import spell
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
@@ -27,7 +27,7 @@ _PLOTTED_STEPS = 360
 
 
 @attrs.frozen
-class Pace:
+class Pace(Picklable):
     """The first learning rate, and the steps over which it falls."""
 
     rate: float
@@ -38,7 +38,7 @@ FRESH, CONTINUED = Pace(3e-3, 2000), Pace(1e-3, 1000)
 
 
 @attrs.frozen(eq=False)
-class Split:
+class Split(Picklable):
     """Origins whose horizons lie wholly before each track's split, and wholly after it."""
 
     windows: Windows

@@ -7,6 +7,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import take_snapshot
+from tapeloom_plugins.tasks.shared.averaging import average_weights
 from tapeloom_plugins.tasks.tables import training
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
@@ -55,7 +56,7 @@ class Learner:
         data = training.Batches(self._features, self._recipe, self._scaled(rows))
         for batch in data.batches(0, random):
             trainer.step(batch)
-            training.average_weights(trainer, self._recipe.averaging)
+            average_weights(trainer, self._recipe.averaging)
         self._publish()
 
     def predict(self, values: tl.Array) -> tl.Array:

@@ -1,7 +1,8 @@
 """One reader for tables as people save them. Importing it needs no extra; reading needs pandas.
 
-A file passes through `decoding` and `splitting` (or `workbook`), which give rows of text, and
-then `layout`, which finds the table among them. `Table` types a column when it is asked for.
+A CSV file is decoded and then cut into rows of text by `splitting`; `workbook` gives such rows for
+an xlsx file. `layout` finds the table among the rows. `columns` looks a column up by name, and
+`table` decides whether it holds numbers, dates or text, when it is first asked for.
 """
 
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions, reading_options

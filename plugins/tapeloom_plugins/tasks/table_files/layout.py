@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files.cells import (
@@ -27,6 +28,32 @@ _UNIT = re.compile(r"\(.*\)|\[.*\]|[-–$€£¥%]|°[CF]?")
 _REMARK = re.compile(r"(notes?|sources?|quelle)\b.*:|[#*©]\s*[^\W\d]|```", re.I)
 
 
+class _TypedCells(NamedTuple):
+    """A row's cells in the columns of numbers or dates: how many fit, and how many are words."""
+
+    values: int
+    words: int
+
+
+class _TextCells(NamedTuple):
+    """A row's cells in the text columns: how many recur in their column, and how many are new.
+
+    A new word counts only in a column whose words mostly repeat.
+    """
+
+    recurring: int
+    new: int
+
+
+class _Merit(NamedTuple):
+    """How much a row looks like the header. The fields are compared in this order."""
+
+    known_names: int
+    distinct_cells: int
+    after_gap: bool
+    earliness: int
+
+
 class _Profile:
     """What the bulk of the rows look like, so that other rows stand out."""
 
@@ -47,11 +74,11 @@ class _Profile:
             if present and 5 * sum(map(self.is_value, present)) >= 2 * len(present):
                 self.typed.append(position)
 
-    def values_and_words(self, row: Row) -> tuple[int, int]:
+    def values_and_words(self, row: Row) -> _TypedCells:
         """Count the numbers or dates, and the words, in the columns of numbers or dates."""
         cells = [row.cells[at] for at in self.typed if at < len(row.cells)]
         fits = [self.is_value(cell) for cell in cells if cell not in self.absent]
-        return sum(fits), len(fits) - sum(fits)
+        return _TypedCells(sum(fits), len(fits) - sum(fits))
 
     def is_full(self, row: Row) -> bool:
         filled = sum(map(bool, row.cells))
@@ -61,14 +88,14 @@ class _Profile:
         values, words = self.values_and_words(row)
         return self.is_full(row) and (values > words or not self.typed)
 
-    def recurring_and_new(self, row: Row) -> tuple[int, int]:
+    def recurring_and_new(self, row: Row) -> _TextCells:
         """Count the row's words that recur in their columns, and those that stand out."""
         recurring = new = 0
         for position, (cell, counts) in enumerate(zip(row.cells, self.counts, strict=False)):
             if position not in self.typed and cell:
                 recurring += counts[cell] > 1
                 new += counts[cell] <= 1 and 2 * len(counts) <= counts.total()
-        return recurring, new
+        return _TextCells(recurring, new)
 
 
 def find_table(
@@ -135,15 +162,15 @@ def _find_start(
     names = {fold(name) for name in known if not profile.is_value(name)}
     above = list(itertools.takewhile(lambda row: not profile.is_data(row), top))
 
-    def merit(index: int) -> tuple[int, int, bool, int]:
+    def merit(index: int) -> _Merit:
         cells = set(filter(None, rows[index].cells))
         after_gap = index > 0 and rows[index].line > rows[index - 1].line + 1
-        return len(names & set(map(fold, cells))), len(cells), after_gap, -index
+        return _Merit(len(names & set(map(fold, cells))), len(cells), after_gap, -index)
 
     if options.header is not False:
         candidates = range(min(len(above) + 1, len(top)))
         best = max(candidates, key=merit)
-        if 2 * merit(best)[0] > min(len(names), merit(best)[1]):
+        if 2 * merit(best).known_names > min(len(names), merit(best).distinct_cells):
             return best, True
         asked = {fold(name) for name in named if not profile.is_value(name)}
         full = [index for index in candidates if profile.is_full(rows[index])]
@@ -197,7 +224,7 @@ def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
 
 def _holds_units(row: Row, profile: _Profile) -> bool:
     values, words = profile.values_and_words(row)
-    if values or profile.recurring_and_new(row)[0] or not profile.typed:
+    if values or profile.recurring_and_new(row).recurring or not profile.typed:
         return False
     return words > 1 or all(_UNIT.fullmatch(cell) for cell in row.cells if cell)
 

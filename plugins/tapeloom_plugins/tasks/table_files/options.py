@@ -8,7 +8,7 @@ import attrs
 import click
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom.extend import Picklable, checked
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -23,7 +23,7 @@ def as_strings(values: str | int | Iterable[str | int]) -> tuple[str, ...]:
 
 
 @attrs.frozen(kw_only=True)
-class ReadingOptions:
+class ReadingOptions(Picklable):
     """How to read a table. Whatever is left as None is worked out from the file."""
 
     separator: str | None = attrs.field(default=None, converter=_character)

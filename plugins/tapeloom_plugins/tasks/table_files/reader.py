@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
+from tapeloom_plugins.tasks.shared.decoding import WESTERN, decode, refuse_binary
 from tapeloom_plugins.tasks.table_files.cells import Row, counted, spelled, tidy
-from tapeloom_plugins.tasks.table_files.decoding import decode
+from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.layout import find_table
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 from tapeloom_plugins.tasks.table_files.splitting import split
-from tapeloom_plugins.tasks.table_files.table import Cells, Table
+from tapeloom_plugins.tasks.table_files.table import Table
 from tapeloom_plugins.tasks.table_files.workbook import read_sheet
 
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -67,7 +68,16 @@ def _read_file(
     if data.startswith(_ZIP):
         rows = [row for row in read_sheet(data, options.sheet, path, notes) if row.line > skip]
     else:
-        text = decode(data, options.encoding, like.get("encoding"), path, notes)
+        text, code_page, note = decode(data, path, options.encoding, usual=like.get("encoding"))
+        refuse_binary(text, path)
+        notes += filter(None, [note])
+        if code_page not in (
+            None,
+            WESTERN,
+        ):  # Remembered, as a later file may be too short to tell.
+            options = attrs.evolve(options, encoding=code_page)
+        # Joining files can leave a second byte order mark, and DOS ends a file with Ctrl-Z.
+        text = text.removeprefix("\ufeff").removesuffix("\x1a")
         rows, separator = split(text, options.separator, skip, path)
     known = like.get("names", ())
     header, body = find_table(rows, options, known, named, path, notes)

@@ -1,4 +1,4 @@
-"""A table whose columns are found by name and typed on demand."""
+"""Deciding whether a column holds numbers, dates or text, and converting it."""
 
 import re
 from collections.abc import Mapping
@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tapeloom as tl
-from tapeloom.extend import suggest
 from tapeloom_plugins.tasks.table_files import date_spellings, number_spellings
-from tapeloom_plugins.tasks.table_files.cells import MISSING, PLACEHOLDERS, fold, shown
-from tapeloom_plugins.tasks.table_files.options import ReadingOptions
+from tapeloom_plugins.tasks.table_files.cells import MISSING, PLACEHOLDERS, shown
+from tapeloom_plugins.tasks.table_files.columns import Cells, NamedColumns
 
 Kind = Literal["number", "date", "text", "empty"]
 
@@ -20,43 +19,17 @@ _FEW = 10  # So few distinct values that they may be categories.
 _SAMPLE = 1000
 
 
-@attrs.frozen(eq=False)
-class Cells:
-    """A column of text. Row `i` holds `distinct[codes[i]]`, so each spelling is parsed once.
-
-    For a column of a data frame, `source` has the values that the texts were made from.
-    """
-
-    distinct: list[str]
-    codes: NDArray[np.intp]
-    source: Any = None
-
-
 @attrs.define(eq=False, repr=False)
-class Table:
-    """Named columns, where each row came from, and notes for the user.
+class Table(NamedColumns):
+    """A table whose columns can be read as numbers, dates or text. Doing so may add to `notes`.
 
-    A column is `Cells`, or an array if it came with a type. Converting one may add to `notes`.
+    Attributes:
+        assumed: The `decimal` mark and the `day_first` order of the training file, which apply
+            where neither the options nor the cells settle them, and this file's `separator`.
     """
 
-    origin: str
-    columns: dict[str, Cells | NDArray[Any]]
-    rows: NDArray[np.intp]
-    row_word: str
-    has_header: bool
-    options: ReadingOptions
-    notes: list[str]
-    # The marks to assume, `decimal` and `day_first`, where neither options nor cells tell.
     assumed: Mapping[str, Any]
     _learned: dict[str, Any] = attrs.field(init=False, factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @property
-    def names(self) -> list[str]:
-        """The columns' names. Without a header they are "0", "1" and so on."""
-        return list(self.columns)
 
     def habits(self) -> dict[str, Any]:
         """Return plain data with which `read_table(like=)` reads later files the same way."""
@@ -67,45 +40,6 @@ class Table:
             "separator": self.assumed.get("separator"),
             **self._learned,
         }
-
-    def where(self, index: int, name: str | None = None) -> str:
-        """Name a row, or a cell, for a message."""
-        place = f"{self.origin}, {self.row_word} {self.rows[index]}"
-        return place if name is None else f"{place}, column {name!r}"
-
-    def note(self, message: str) -> None:
-        """Add to the notes, once."""
-        if message not in self.notes:
-            self.notes.append(message)
-
-    def get(self, name: str) -> str | None:
-        """Return the column with this name, whatever its case and spaces, or None."""
-        if name in self.columns:
-            return name
-        matches = [column for column in self.columns if fold(column) == fold(name)]
-        if len(matches) > 1:
-            raise tl.UsageError(
-                f"In {self.origin}, {name!r} could be {' or '.join(map(repr, matches))}. "
-                f"Spell it exactly."
-            )
-        return matches[0] if matches else None
-
-    def find(self, key: str | int) -> str:
-        """Return the name of the column with this name or 0-based position."""
-        if isinstance(key, str) and (name := self.get(key)) is not None:
-            return name
-        count = len(self.columns)
-        if re.fullmatch(r"-?\d{1,9}", str(key)) and -count <= int(key) < count:
-            return self.names[int(key)]
-        advice = (
-            suggest(str(key), self.names)
-            if self.has_header
-            else f"It has no header, so give a position from 0 to {count - 1}, or pass --header."
-        )
-        if count == 1:
-            advice += " If the file was split wrongly, pass --separator."
-        causes = [note for note in self.notes if "--skip-rows" in note or "--sheet" in note]
-        raise tl.UsageError(" ".join([f"{self.origin} has no column {key!r}.", advice, *causes]))
 
     def kind(self, name: str) -> Kind:
         """Say what a column holds. A few stray words among numbers don't make it text."""

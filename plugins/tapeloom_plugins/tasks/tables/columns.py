@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.cells import counted, shown
 from tapeloom_plugins.tasks.tables.categories import distinct, indices
@@ -17,7 +18,7 @@ _DATE_PARTS = 4
 
 
 @attrs.frozen
-class Column:
+class Column(Picklable):
     """A column that the model reads. Among its `categories`, None is the empty cell."""
 
     name: str

@@ -5,12 +5,13 @@ missing number or an unseen category. Inputs are much wider, so they are never h
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 
 _MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
 _ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 200, 512
@@ -18,7 +19,7 @@ _CHUNK = 1024
 
 
 @attrs.frozen(eq=False)
-class Features:
+class Features(Picklable):
     """Inputs of three sorts, in this order, each less its mean over the training rows.
 
     1. Ramps, clip((value - offset) / scale, low, high). A number has one that standardises it,
@@ -101,22 +102,42 @@ class Features:
         return inputs
 
 
-def mean_and_scale(values: tl.Array) -> tuple[float, float]:
+class Scaler(NamedTuple):
+    """What standardises a number x, as (x - mean) / scale."""
+
+    mean: float
+    scale: float
+
+
+class _Ramp(NamedTuple):
+    """One input made from a number x: (x - offset) / scale, clipped to [low, high]."""
+
+    offset: float
+    scale: float
+    low: float
+    high: float
+
+
+def mean_and_scale(values: tl.Array) -> Scaler:
     """Return the mean and standard deviation, or for a constant a scale that suits its size."""
     size = float(np.abs(values).max(initial=0))
     if not size:
-        return 0.0, 1.0
+        return Scaler(0.0, 1.0)
     relative = values / size  # Squares of very large or small numbers are out of range.
     deviation = float(relative.std())
-    return float(relative.mean()) * size, deviation * size if deviation > 1e-14 else max(size, 1.0)
+    scale = deviation * size if deviation > 1e-14 else max(size, 1.0)
+    return Scaler(float(relative.mean()) * size, scale)
 
 
-def _ramps(column: tl.Array, bins: int) -> list[tuple[float, float, float, float]]:
+def _ramps(column: tl.Array, bins: int) -> list[_Ramp]:
+    """Return the standardised value, and a ramp from 0 to 1 across each quantile interval."""
     present = column[~np.isnan(column)]
-    ramps = [(*mean_and_scale(present), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)]
+    ramps = [_Ramp(*mean_and_scale(present), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)]
     # Quantiles of the distinct values, since those of a column that is mostly 0 are mostly 0.
     distinct = np.unique(present)
     if (bins := min(bins, len(distinct) - 1)) > 1:
         knots = distinct[np.linspace(0, len(distinct) - 1, bins + 1).round().astype(np.intp)]
-        ramps += [(low, step, 0.0, 1.0) for low, step in zip(knots, np.diff(knots), strict=False)]
+        ramps += [
+            _Ramp(low, step, 0.0, 1.0) for low, step in zip(knots, np.diff(knots), strict=False)
+        ]
     return ramps

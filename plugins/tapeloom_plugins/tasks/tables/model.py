@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, checked
+from tapeloom.extend import Picklable, Strategy, checked
 from tapeloom_plugins.tasks.table_files import ReadingOptions
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
 from tapeloom_plugins.tasks.tables.run import TableRun
@@ -22,7 +22,7 @@ _log = logging.getLogger("tapeloom")
 
 
 @attrs.frozen(eq=False)
-class TablePrediction:
+class TablePrediction(Picklable):
     """What a model makes of each row of a table.
 
     Attributes:

@@ -7,12 +7,12 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Strategy
+from tapeloom.extend import Picklable, Strategy
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 
 
 @attrs.frozen(kw_only=True)
-class TableRecipe:
+class TableRecipe(Picklable):
     """Dense layers trained by AdamW at a constant rate, with averaged weights for use."""
 
     units: tl.Positive[int] = setting(64, "Units in each hidden layer.")

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom.extend import Picklable, checked
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.table_files.cells import counted
 from tapeloom_plugins.tasks.tables.columns import Column, locate
@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 @attrs.frozen(eq=False)
-class Schema:
+class Schema(Picklable):
     """The columns in use, their encoding, the target, and the training table's `habits`."""
 
     columns: Sequence[Column]

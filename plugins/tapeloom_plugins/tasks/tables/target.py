@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.cells import counted, shown
 from tapeloom_plugins.tasks.tables.categories import distinct, indices, loosely
@@ -19,7 +20,7 @@ _MOST_CLASSES = 2000
 
 
 @attrs.frozen
-class Target:
+class Target(Picklable):
     """What the network's outputs stand for: a logit for each class, or (y - mean) / scale.
 
     Attributes:

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import fingerprint
+from tapeloom.extend import Picklable, fingerprint
 from tapeloom_plugins.tasks.shared.averaging import average_weights, averaged_weights
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
@@ -20,7 +20,7 @@ _SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never en
 
 
 @attrs.frozen(eq=False)
-class Examples:
+class Examples(Picklable):
     """Values as `Features` takes them, with class ids or standardised targets of shape (rows,)."""
 
     values: tl.Array

@@ -9,14 +9,14 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom.extend import Picklable, checked
 
 PLACEHOLDER = "\N{REPLACEMENT CHARACTER}"
 _LINE_END = re.compile("\r+\n|\r")
 
 
 @attrs.frozen
-class Alphabet:
+class Alphabet(Picklable):
     """The fields are stored with the model, and the rules apply in this order.
 
     Attributes:

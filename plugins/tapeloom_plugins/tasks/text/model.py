@@ -9,14 +9,14 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, checked, suggest
+from tapeloom.extend import Picklable, Strategy, checked, suggest
 from tapeloom_plugins.tasks.text.predictor import Predictor
 from tapeloom_plugins.tasks.text.recipe import TextRecipe
 from tapeloom_plugins.tasks.text.training import TextRun
 
 
 @attrs.frozen
-class TextScore:
+class TextScore(Picklable):
     """How well a model predicts a text.
 
     Attributes:

@@ -7,14 +7,14 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, registry
+from tapeloom.extend import Picklable, Strategy, registry
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import describe_text
 
 
 @attrs.frozen(kw_only=True)
-class TextRecipe:
+class TextRecipe(Picklable):
     """Embedding → recurrent layers → Dense, trained by AdamW over parallel streams.
 
     The recipe can be stopped at any step. The rate never falls to zero, and the weights meant

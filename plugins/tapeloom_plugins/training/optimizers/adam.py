@@ -1,12 +1,19 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
+
+
+class Corrected(NamedTuple):
+    """The step size and the ε of one update, with Adam's bias correction folded into them."""
+
+    step_size: float
+    epsilon: float
 
 
 @attrs.frozen
@@ -28,11 +35,11 @@ class Adam(tl.Optimizer):
     def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
         return {"mean": xp.zeros_like(parameter), "square": xp.zeros_like(parameter)}
 
-    def corrected(self, lr: float, count: int) -> tuple[float, float]:
+    def corrected(self, lr: float, count: int) -> Corrected:
         """Return the step size lr·√c₂/c₁, and ε′."""
         root = math.sqrt(1 - self.betas[1] ** count)
         epsilon = self.eps * root if self.form == "pytorch" else self.eps
-        return lr * root / (1 - self.betas[0] ** count), epsilon
+        return Corrected(lr * root / (1 - self.betas[0] ** count), epsilon)
 
     def update(self, update: tl.Update) -> None:
         xp, gradient = update.xp, update.gradient

@@ -1,11 +1,18 @@
 """Stochastic gradient descent."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
+
+
+class Mix(NamedTuple):
+    """The factors on the gradient and on the velocity, whose sum is the direction of a step."""
+
+    gradient: float
+    velocity: float
 
 
 @attrs.frozen
@@ -28,13 +35,11 @@ class SGD(tl.Optimizer):
             raise tl.UsageError("SGD takes nesterov or a momentum_weight, not both.")
 
     @property
-    def mix(self) -> tuple[float, float]:
-        """The shares of g and of v in the direction."""
-        return (
-            (1.0, self.momentum)
-            if self.nesterov
-            else (1 - self.momentum_weight, self.momentum_weight)
-        )
+    def mix(self) -> Mix:
+        """How the direction of a step is made of the gradient g and the velocity v."""
+        if self.nesterov:
+            return Mix(1.0, self.momentum)
+        return Mix(1 - self.momentum_weight, self.momentum_weight)
 
     def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
         # Kept even at momentum 0, because a group's momentum can be raised during a run.

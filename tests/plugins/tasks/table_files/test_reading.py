@@ -153,7 +153,6 @@ def test_date_spellings(read, spelling):
     [
         ("x,y\n01/02/2024,a\n", "--day-first", {"day_first": True}, datetime.datetime(2024, 2, 1)),
         ("x;y\n1,500;a\n", "--decimal", {"decimal": ","}, 1.5),
-        ("x,y\nОмск,1\n".encode("cp1251"), "'Омск' in cp1251", {"encoding": "cp1251"}, "Омск"),
         ("x,y\n1,a\nbad,b\n2,a\n", "line 3, column 'x'.*--missing", {"missing": "bad"}, 1),
         ("x,y\n1,a\nbad,b\n2,a\n", "--categorical", {"categorical": "x"}, "1"),
         ("x,y\n1,a\ninf,b\n", "not a finite number", {"missing": "inf"}, 1),
@@ -190,6 +189,12 @@ def test_habits_settle_a_short_file_of_the_same_kind(read):
     later = read("d;x;c\n01/02/2024;1.500;Тверь\n".encode("cp1251"), first.habits())
     assert contents(later) == [[datetime.datetime(2024, 2, 1)], [1500], ["Тверь"]]
     assert read("d,x,c\n01/02/2024,1.500,a\n", first.habits()).numbers("x") == [1.5]
+
+
+def test_a_code_page_that_was_found_settles_a_file_too_short_to_show_it(read):
+    first = read("x,c\n1,Новосибирск\n".encode("cp1251"))
+    later = read("x,c\n2,Уфа\n".encode("cp1251"), first.habits())
+    assert [*first.texts("c"), *later.texts("c")] == ["Новосибирск", "Уфа"]
 
 
 def test_a_short_file_of_words_has_no_header_if_the_first_had_none(read):

@@ -38,9 +38,9 @@ def test_real_composed_and_decomposed_files_agree(shared_data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("one\ncafé au lait".encode("cp1252"), "line 2 has the byte 0xE9.*--encoding"),
+        (codecs.BOM_UTF8 + b"one\ncaf\xe9", "line 2 has the byte 0xE9.*--encoding"),
         (b"PK\x03\x04\0\0\0\0\x08\0", "not plain text"),
-        (codecs.BOM_UTF16_LE + b"a\0b", "not utf-16"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "not valid utf-16"),
         (codecs.BOM_UTF8, "is empty"),
         (b"", "is empty"),
     ],
@@ -49,6 +49,12 @@ def test_what_is_not_known_text_is_refused(data, message, tmp_path):
     (tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(tl.FileError, match=message):
         read_text(tmp_path / "a.txt")
+
+
+def test_a_code_page_is_read_with_a_note(tmp_path, capsys):
+    (tmp_path / "a.txt").write_bytes("one\ncafé au lait".encode("cp1252"))
+    assert read_text(tmp_path / "a.txt") == "one\ncafé au lait"
+    assert "line 2 has 'café au lait'" in capsys.readouterr().err
 
 
 def test_files_are_joined_by_lines_and_a_mark_overrides_the_named_encoding(tmp_path):

@@ -1,0 +1,46 @@
+import pytest
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.shared.decoding import decode
+
+
+@pytest.mark.parametrize("word", ["café", "Málaga", "Größe", "£5", "€5", "5°", "ñ", "“a”", "l’eau"])
+@pytest.mark.parametrize(
+    "form", ["{}", "x,y\n{},1\n", "x,y\n{},1\n\x1a", "a,1\n" * 60_000 + "{}"], ids=len
+)
+def test_one_or_two_accents_are_western_wherever_they_stand(word, form):
+    text = form.format(word)
+    decoded = decode(text.encode("cp1252"), "a.csv")
+    assert decoded.text == text and "Windows-1252" in decoded.note and repr(word) in decoded.note
+    assert decode(text.encode(), "a.csv") == (text, None, None)
+
+
+@pytest.mark.parametrize(
+    ("cell", "encoding"),
+    [("Новосибирск", "cp1251"), ("東京都の天気", "cp932"), ("北京市是中国的首都", "gbk")],
+)
+def test_another_script_is_read_with_a_note_that_quotes_it(cell, encoding):
+    text = f"x,y\n{cell},1\n"
+    decoded = decode(text.encode(encoding), "a.csv")
+    assert decoded.text == text and f"line 2 has {cell!r}" in decoded.note
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["é", "x,y\ncafé,1\n"])
+def test_a_byte_order_mark_overrides_the_named_encoding(encoding, text):
+    assert decode(text.encode(encoding), "a.csv", "cp1250").text == text
+
+
+@pytest.mark.parametrize("text", ["%PDF-1.4 é", "\x1b[1mé", "# coding: cp1252\né", "GIF89a é"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_valid_utf8_is_utf8_whatever_it_says(text, mark):
+    assert decode((mark + text).encode(), "a.txt").text == text
+
+
+def test_damaged_utf8_is_refused_and_not_garbled():
+    with pytest.raises(tl.UsageError, match="line 6 is not valid UTF-8"):
+        decode("é,ü\n".encode() * 5 + b"\xe9,a\n", "a.csv")
+
+
+def test_a_model_of_bytes_gets_them_as_they_are():
+    assert decode(b"caf\xe9", "a.txt", keep_bytes=True).text == "caf\udce9"

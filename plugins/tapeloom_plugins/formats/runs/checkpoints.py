@@ -58,7 +58,7 @@ class Checkpoints(tl.Callback):
         progress = trainer.progress
         if self.every is None:
             due = progress.position == 0
-        else:  # The last step of an epoch settles twice.
+        else:  # This event comes twice for an epoch's last step, which is saved only once.
             due = progress.steps % self.every == 0 and progress.steps != self._step
         recorded = len(progress.history) != self._records
         self._step, self._records = progress.steps, len(progress.history)
@@ -84,7 +84,7 @@ class Checkpoints(tl.Callback):
         return self._writer
 
     def _open(self, trainer: tl.Trainer, allow_changes: bool) -> tl.Snapshot | None:
-        """Lock the folder, and return its checkpoint if the trainer should take that up."""
+        """Lock the folder, and return its newest checkpoint if the trainer is behind that."""
         self._writer = Writer(self.folder.absolute(), self.keep)
         if (saved := self._writer.resume()) is None:
             return None

@@ -19,9 +19,10 @@ def version_path(folder: Path, version: int) -> Path:
 
 
 def versions(folder: Path) -> list[int]:
-    """Return the numbers of the checkpoints, oldest first. Anything else is a stray."""
+    """Return the numbers of the checkpoints, oldest first. Other files are ignored."""
     matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
-    # A name that has gone since the listing stays in it, so that a reader knows to look again.
+    # Not `is_file`: a checkpoint that a writer has just deleted must stay in the list, so that
+    # the reader fails to open it and lists the folder again.
     return sorted(int(match[1]) for match in matches if not (folder / match[0]).is_dir())
 
 
@@ -57,7 +58,10 @@ def read_latest(folder: Path, *, tensors: bool = True) -> tuple[int, tl.Snapshot
 
 
 def _explained(path: Path, error: DamageError) -> tl.FileError:
-    """Prefer the message for an empty file, a pickle or a Git LFS pointer."""
+    """Return the clearest error for a checkpoint that cannot be read.
+
+    The core has better messages for an empty file, a pickle and a Git LFS pointer.
+    """
     try:
         reader_for(path)
     except tl.FileError as better:

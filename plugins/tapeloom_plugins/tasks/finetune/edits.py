@@ -36,7 +36,7 @@ def producers(graph: Graph) -> dict[str, Node]:
 
 
 def unused_name(graph: Graph, stem: str) -> str:
-    """Return `stem`, numbered if the graph has that name or any under it."""
+    """Return `stem`, with a number added if the graph has that name or one like `stem.weight`."""
     names = [*producers(graph), *(source.name for source in graph.inputs)]
     names += [str(parameter.name) for parameter in graph.parameters]
     # A parameter such as `head.weight` takes the name `head` too.

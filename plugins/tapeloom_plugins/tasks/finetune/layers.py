@@ -7,7 +7,11 @@ import tapeloom as tl
 
 @attrs.frozen
 class RepeatRows(tl.Layer):
-    """Called on (x, like): x, of size 1 on `axis`, repeated to like's size on `like_axis`."""
+    """A layer that repeats one row for every row of a batch.
+
+    It is called on (x, like). x has size 1 on `axis`, and is repeated along it to the size that
+    `like` has on `like_axis`.
+    """
 
     axis: tl.NonNegative[int] = 0
     like_axis: tl.NonNegative[int] = 0

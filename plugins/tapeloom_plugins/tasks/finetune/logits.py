@@ -15,7 +15,7 @@ from tapeloom_plugins.tasks.finetune.edits import trial_specs
 _SUFFIX = ".logits"
 _SMALLEST = 1e-30
 _MARGIN = 1e-7  # As near to 1 as float32 goes.
-# Given probabilities, these give probabilities.
+# Layers that may stand between a softmax and the output: probabilities stay probabilities.
 _KEEPING = (
     *("Cast", "Dropout", "Flatten", "Gather", "ReduceMax", "ReduceMean"),
     *("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
@@ -35,7 +35,7 @@ def with_logits(graph: Graph, losses: Mapping[str, tl.Loss]) -> Graph:
 
 
 def keyed_by_logits(graph: Graph, by_output: Any) -> Any:
-    """Rename the keys of a dict by output to the places that the losses are on."""
+    """Return a dict by output, such as the targets, with `.logits` added where the loss moved."""
     if not isinstance(by_output, Mapping):
         return by_output
     moved = _with_branches(graph)

@@ -136,7 +136,7 @@ def is_onnx(path: PathLike | None) -> bool:
 
 
 def _routed(data: Any, trainer: tl.Trainer) -> Any:
-    """Return arrays as a batch whose targets, if named by output, reach the losses."""
+    """Return arrays as a `Batch`, with targets renamed for any loss that moved to the logits."""
     if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
         data = tl.Batch(*data)
     if not isinstance(data, tl.Batch):

@@ -1,4 +1,14 @@
-"""Forecasting: a recurrent network averaged with ridge regression, from arrays or tables."""
+"""Forecasting: a recurrent network averaged with ridge regression, from arrays or tables.
+
+These words have one meaning throughout the package:
+
+- A *track* is a series after cleaning: in time order, with one *slot* (an index) for each step.
+- An *origin* is the slot of a forecast's first step. The *window* is the slots just before it,
+  which the model reads, and the *horizon* is the slots from it on, which the model predicts.
+- A *pair* is a window with its horizon: one example to train or validate on.
+- The *level* is the mean of a window's latest values. The model predicts *departures* from it.
+- A track's *split* is its first slot that is kept for validation.
+"""
 
 import tapeloom as tl
 

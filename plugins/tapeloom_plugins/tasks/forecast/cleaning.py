@@ -1,4 +1,4 @@
-"""From rows as they were recorded to one slot for each step, with a note of every repair."""
+"""Cleaning a recorded series: sorting it, giving each step a slot, and noting every repair."""
 
 from collections.abc import Sequence
 
@@ -75,7 +75,7 @@ class Notes(Picklable):
 
 
 def list_rows(rows: tl.Array) -> str:
-    """Word row numbers, such as `data rows 3, 7-9`."""
+    """Return row numbers as a phrase, such as `data rows 3, 7-9`."""
     rows = np.unique(rows)
     runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1)[:_LISTED] + 1)
     listed = ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in runs[:_LISTED])
@@ -163,7 +163,8 @@ def _place(
     skip, short = f"{label} skips steps before", steps <= settings.max_gap + 1
     notes.add(skip, later[(steps > 1) & short], "the last value is carried forward")
     notes.add(skip, later[~short], f"no window crosses a gap of over {settings.max_gap} steps")
-    # Nothing reaches across a long gap, so one mistyped year need not cost a year of slots.
+    # No pair crosses a long gap, so its true length does not matter. Shortening it keeps one
+    # mistyped year from filling memory with empty slots.
     longest = settings.max_gap + settings.horizon + 1
     slots = np.concatenate([[0], np.cumsum(np.minimum(steps, longest))]).astype("int64")
     last = np.append(steps > 0, True)

@@ -18,7 +18,10 @@ _LONGEST_SEASON = 366
 
 @attrs.frozen
 class Clock(Picklable):
-    """A step of `size` units. With the unit `"row"` there are no times."""
+    """The time between two values of a series: `size` of `unit`, such as 15 minutes.
+
+    The unit `"row"` is for a series without times, in which each row is a step.
+    """
 
     unit: Literal["row", "number", "second", "weekday", "month"] = "row"
     size: float = 1.0
@@ -95,7 +98,10 @@ class Clock(Picklable):
         return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
 
     def cycles(self, steps: int) -> list[str]:
-        """Name the cycles that are longer than a step and that so many steps go round twice."""
+        """Return the calendar cycles, such as the week, that a series of `steps` can teach.
+
+        A cycle qualifies if it lasts at least two steps and the series spans it at least twice.
+        """
         if self.unit not in _SECONDS:
             return []
         return [name for name, span in _CYCLES.items() if 2 <= span / self._seconds <= steps / 2]
@@ -139,6 +145,9 @@ def _last_day(months: tl.Array) -> tl.Array:
 
 
 def _keeps_its_place_in_the_month(times: tl.Array) -> bool:
-    """Allow a few days, for dates such as a month's last working day."""
+    """Whether all the times are about as far from the start, or from the end, of their month.
+
+    A few days' difference is allowed, for dates such as a month's last working day.
+    """
     months, days = times.astype("datetime64[M]"), _days(times)
     return any(np.ptp((days - end).astype(int)) <= 4 for end in (_days(months), _last_day(months)))

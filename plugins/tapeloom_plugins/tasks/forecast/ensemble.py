@@ -13,12 +13,16 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.windows import Windows, chunks
 
 _VERSION = 1
-# A mean is the safer bet, so a part stands alone only if its error is this much of the mean's.
+# The forecast is usually the average of the network and the ridge, which is the safer bet. One of
+# them is used alone only if its validation error is below this fraction of that average's error.
 _CLEARLY_BETTER = 0.9
 
 
 def build_network(example: dict[str, tl.Array], settings: Settings, **options: Any) -> tl.Model:
-    """Return an LSTM over the history, joined by the context, with a head for each output."""
+    """Return the network: an LSTM, a hidden layer, and a head for each output.
+
+    The hidden layer reads the LSTM's last state together with the context.
+    """
     history, context = (tl.Input(k, ("batch", *array.shape[1:])) for k, array in example.items())
     state = tl.layers.LSTM(settings.units, return_sequences=False)(history, name="rnn")
     joined = tl.layers.Concatenate()(state, context, name="join")
@@ -82,7 +86,11 @@ class Ensemble(Picklable):
         return Errors.measure(self.forecast(windows, origins), actual)
 
     def calibrated(self, windows: Windows, origins: tl.Array) -> "Ensemble":
-        """Choose the network's share, and shift each quantile to its level, on these origins."""
+        """Return a copy that is tuned on these validation origins.
+
+        It uses the network, the ridge or their average, by their errors. Each quantile is then
+        shifted until the intended share of the actual values lies below it.
+        """
         even = attrs.evolve(self, network_share=0.5, shifts=[])
         mae = even.errors(windows, origins).mae
         errors = {0.5: _CLEARLY_BETTER * mae["model"], 0.0: mae["ridge"], 1.0: mae["network"]}

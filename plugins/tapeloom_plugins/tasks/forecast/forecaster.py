@@ -207,7 +207,7 @@ class Forecaster:
         cancel: threading.Event | None = None,
         callbacks: Sequence[tl.Callback] = (),
     ) -> Retraining:
-        """Train a copy further on old and appended rows, and take it unless validation is worse.
+        """Train a copy on old and appended rows, and switch to it unless it validates worse.
 
         Other threads forecast with the old model until then. After `max_seconds` the copy is
         judged as it stands; once `cancel` is set, it is dropped.
@@ -249,7 +249,7 @@ class Forecaster:
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    """Refuse a folder, or a format that might hold the network without its scalers and ridge."""
+    """Refuse any path but a `.tape` file. Other formats may drop the scalers and the ridge."""
     if Path(path).suffix.lower() != ".tape" or Path(path).is_dir():
         raise tl.UsageError(
             f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."

@@ -7,7 +7,10 @@ import tapeloom as tl
 
 @attrs.frozen
 class Quantile(tl.Loss):
-    """level·(t - y) where y < t, else (1 - level)·(y - t). It is least at that quantile of t."""
+    """The pinball loss, which is least when the prediction y is the `level` quantile of t.
+
+    It is level·(t - y) where y < t, and (1 - level)·(y - t) elsewhere.
+    """
 
     level: tl.Fraction = 0.5
 

@@ -16,15 +16,15 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 _WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
 _SHORT_WINDOW = 16
 _CATEGORIES = 24
-_OUTLIER = 6.0  # Deviations. Further out, a covariate would swamp the other inputs.
+_OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
 
 
 @attrs.frozen(eq=False)
 class Recipe(Picklable):
-    """How tracks become numbers of about unit size.
+    """What training learned about the data, with which tracks are scaled and encoded.
 
     Attributes:
-        clock: The step.
+        clock: The time from one step to the next.
         window: How many steps a forecast looks back.
         season: The steps in a cycle, or 1 if there is none.
         cycles: The calendar cycles that are features.
@@ -50,7 +50,7 @@ class Recipe(Picklable):
 
     @classmethod
     def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
-        """Look only at the slots before each track's split."""
+        """Return the recipe for these tracks, learned only from the slots before their splits."""
         parts = [(track, track.split(settings)) for track in tracks]
         longest, length = max(parts, key=lambda part: part[1])
         season = settings.season or clock.season() or _find_season(longest.filled[:length])
@@ -69,7 +69,10 @@ class Recipe(Picklable):
         return attrs.evolve(recipe, anchor=recipe._choose_anchor(parts, settings.horizon))
 
     def extended(self, tracks: Sequence[Track], settings: Settings) -> "Recipe":
-        """Take in new series and levels. Known scalers stay, since trained weights rely on them."""
+        """Return a recipe that also covers these tracks, for retraining.
+
+        A known series keeps its scaler, because the trained weights rely on it.
+        """
         scalers, levels, latest = dict(self.scalers), list(self.levels), dict(self.latest)
         for track in tracks:
             values = track.observed[: track.split(settings)]
@@ -90,7 +93,11 @@ class Recipe(Picklable):
         return seen
 
     def _choose_anchor(self, parts: Sequence[tuple[Track, int]], horizon: int) -> int:
-        """Pick the span whose mean is the best flat forecast: 1 for a walk, long for noise."""
+        """Return how many of the latest values to average for the level.
+
+        It is the count whose mean, repeated over the horizon, forecasts best. That is 1 for a
+        random walk, and large for noise around a constant.
+        """
         spans = sorted({min(span, self.window) for span in (1, 4, 16, 64, self.season)})
         errors = np.zeros(len(spans))
         for track, end in parts:

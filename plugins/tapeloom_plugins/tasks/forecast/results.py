@@ -106,7 +106,7 @@ class Evaluation(Errors):
 
 @attrs.frozen(eq=False)
 class Forecast(Picklable):
-    """Aligned columns, with an entry for each series and step.
+    """A forecast as arrays of equal length, with an entry for each series and step.
 
     Attributes:
         series: The series' name.

@@ -112,7 +112,10 @@ def _too_short(track: Track, window: int) -> str | None:
 
 
 def _first_slots(tracks: Sequence[Track], start: int) -> list[int]:
-    """Start each track at its own row `start`, or else at that row's time in another."""
+    """Return the slot at which each track's backtest starts.
+
+    That is the slot of data row `start`. A track without that row starts at the row's time.
+    """
     # The row itself may have been left out, as a repeat. Then the next one stands for it.
     rows = np.concatenate([track.rows for track in tracks])
     row = rows[rows >= start].min(initial=max(start, rows.max()))

@@ -77,7 +77,10 @@ def read_series(table: Table, settings: Settings) -> list[Series]:
 
 
 def _check_target(table: Table, name: str) -> None:
-    """Refuse a column of dates or labels as a whole, where the reader would blame one cell."""
+    """Refuse a column of dates or labels as a whole.
+
+    Left to itself, the reader would blame the first cell that is not a number.
+    """
     try:
         table.numbers(name)
     except tl.UsageError as error:

@@ -1,4 +1,4 @@
-"""Splitting the windows, and training both parts on them."""
+"""Dividing the data into training and validation, and fitting the network and the ridge."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,11 @@ FRESH, CONTINUED = Pace(3e-3, 2000), Pace(1e-3, 1000)
 
 @attrs.frozen(eq=False)
 class Split(Picklable):
-    """Origins whose horizons lie wholly before each track's split, and wholly after it."""
+    """The origins to train on and those to validate on, with the windows that they index.
+
+    A training origin's whole horizon lies before its track's split, and a validation origin's lies
+    after it, so no value is a target on both sides.
+    """
 
     windows: Windows
     training: tl.Array
@@ -50,7 +54,7 @@ class Split(Picklable):
     def of(
         cls, tracks: Sequence[Track], recipe: Recipe, settings: Settings, notes: list[str]
     ) -> "Split":
-        """Split the tracks, or say how many rows that would take."""
+        """Divide the tracks. If they are too short, the error says how many rows are needed."""
         horizon, cuts = settings.horizon, [track.split(settings) for track in tracks]
         training, validation = [], []
         for track, cut in zip(tracks, cuts, strict=True):
@@ -74,7 +78,7 @@ class Split(Picklable):
 
     @property
     def measured(self) -> tl.Array:
-        """The validation origins, or as many as give a steady figure."""
+        """The validation origins on which errors are reported: a sample, if there are many."""
         return sample(self.validation, _MEASURED_PAIRS)
 
 

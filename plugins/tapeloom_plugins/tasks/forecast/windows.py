@@ -15,11 +15,13 @@ from tapeloom_plugins.tasks.forecast.recipe import Recipe, scaler
 
 _RECURRENT_STEPS = 28
 _CHUNK = 512
-_FURTHEST = 1e6  # Deviations. A wilder value could overflow the network's float32.
+_FURTHEST = 1e6  # In standard deviations. A wilder value could overflow the network's float32.
 
 
 class Windows:
-    """Scaled tracks, end to end. An origin is the slot of a forecast's first step.
+    """All the tracks, scaled and joined into one array, from which model inputs are cut.
+
+    Slots and origins here are indices into that joined array.
 
     Attributes:
         starts: Each track's first slot.
@@ -31,7 +33,7 @@ class Windows:
     def __init__(
         self, tracks: Sequence[Track], recipe: Recipe, horizon: int, known: Sequence[int]
     ) -> None:
-        """A series that the recipe lacks is scaled by its first `known` slots."""
+        """Scale the tracks. One that is new to the recipe is scaled by its first `known` slots."""
         self.tracks, self.recipe, self.horizon = tracks, recipe, horizon
         self.starts = np.cumsum([0, *map(len, tracks)])[:-1]
         self._scalers = np.array(
@@ -52,13 +54,13 @@ class Windows:
         self._calendar = np.concatenate([recipe.calendar(track) for track in tracks])
 
     def join(self, origins: Sequence[tl.Array]) -> tl.Array:
-        """Turn each track's own slots into slots of the whole."""
+        """Return indices into the joined array, given each track's origins as its own slots."""
         return np.concatenate(
             [own + start for own, start in zip(origins, self.starts, strict=True)]
         )
 
     def owners(self, origins: tl.Array) -> tl.Array:
-        """Return the track of each origin, which may lie just past its end."""
+        """Return the index of each origin's track. An origin may be one past its track's end."""
         return np.searchsorted(self.starts, origins - 1, "right") - 1
 
     def _level(self, origins: tl.Array) -> tl.Array:
@@ -67,15 +69,19 @@ class Windows:
         return level
 
     def _gather(self, origins: tl.Array) -> tuple[tl.Array, tl.Array]:
-        """Return the windows less their levels, and the levels beside the calendar."""
+        """Return each window minus its level, and its context: the level and the calendar."""
         level = self._level(origins)
-        # Beyond the levels it has seen, a model does better to act as at the nearest of them.
+        # Models extrapolate badly, so a level beyond those of training is shown as the nearest.
         lowest, highest = self.recipe.levels
         context = np.hstack([level.clip(lowest, highest), self._calendar[origins - 1]])
         return self.past[origins - self.recipe.window] - level, context
 
     def network_inputs(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Fold a long window: a recurrent step reads several values and one covariate row."""
+        """Return the network's `history` and `context` for these origins.
+
+        A long window is folded so that the LSTM takes few steps: each step reads several
+        neighbouring values, and the covariates of the last of them.
+        """
         past, context = self._gather(origins)
         past = past.clip(-_FURTHEST, _FURTHEST)
         fold = math.ceil(self.recipe.window / _RECURRENT_STEPS)
@@ -129,7 +135,10 @@ def chunks(origins: tl.Array) -> Iterator[tl.Array]:
 
 
 def sample(origins: tl.Array, count: int) -> tl.Array:
-    """Return at most `count` origins, always the same. Even spacing could lock onto a season."""
+    """Return a random but repeatable choice of at most `count` origins.
+
+    Evenly spaced ones could all fall on the same hour of the day, and so bias a figure.
+    """
     if len(origins) <= count:
         return origins
     return np.sort(np.random.default_rng(0).choice(origins, count, replace=False))

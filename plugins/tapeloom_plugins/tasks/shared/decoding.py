@@ -13,7 +13,14 @@ WESTERN = "cp1252"
 _OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5hkscs")
 # Western text has an accent here and there, where other scripts have whole words of high bytes.
 # Only a file with such a word is tried in them: chardet would take a short "café" for Cyrillic.
-_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4}|(?:[\x81-\x9f][\x40-\xfc]){3}|[\x81\x8d\x8f\x90\x9d]")
+_FOREIGN_WORD = re.compile(
+    rb"""[\x80-\xff] (?:  # Starting with one class of bytes makes the search fast.
+        [\x80-\xff]{3}  # Four high bytes in a row,
+        | (?<=[\x81-\x9f]) [\x40-\xfc] (?:[\x81-\x9f][\x40-\xfc]){2}  # three Shift JIS letters,
+        | (?<=[\x81\x8d\x8f\x90\x9d])  # or a byte that Windows-1252 lacks.
+    )""",
+    re.VERBOSE,
+)
 _INSPECTED = 4096
 
 

@@ -27,7 +27,10 @@ def merged(values: tl.Array, targets: tl.Array, weights: tl.Array) -> training.E
 
 
 class Learner:
-    """A network whose scalers are those of `rows`. `options` are those of `tl.Model`."""
+    """A new network with its trainer, and scalers that are fitted on `rows`.
+
+    `options` are those of `tl.Model`.
+    """
 
     def __init__(
         self, recipe: TableRecipe, rows: training.Examples, classes: int, **options: Any

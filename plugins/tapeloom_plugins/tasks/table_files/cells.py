@@ -33,7 +33,10 @@ def tidy(cell: str) -> str:
 
 
 def spelled(value: object) -> str:
-    """Return a typed value as a cell's text. 1.234 gains a 0, so that it cannot pass for 1234."""
+    """Return the text for a value that came with a type, as in an xlsx file or a data frame.
+
+    1.234 is written 1.2340, so that its point cannot be taken for a thousands separator.
+    """
     text = tidy(str(value))
     return (
         text + "0" if isinstance(value, float) and text[-4:-3] == "." and "e" not in text else text
@@ -41,7 +44,7 @@ def spelled(value: object) -> str:
 
 
 def fold(name: str) -> str:
-    """Return what is left of a column's name without case, spaces or underscores."""
+    """Return the key by which column names match: without case, spaces or underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -194,7 +194,7 @@ def _is_header(row: Row, profile: _Profile) -> bool:
 
 
 def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
-    """Judge a first row that is not plainly words above numbers."""
+    """Return whether the first row is a header, where it is not plainly words above numbers."""
     values, words = profile.values_and_words(row)
     recurring, new = profile.recurring_and_new(row)
     if not values:

@@ -105,7 +105,10 @@ def _read_file(
 
 
 def _assumed(like: Mapping[str, Any], separator: str | None) -> dict[str, Any]:
-    """A file with another separator comes from another program, whose numbers may differ too."""
+    """Return the training file's habits that apply to a file with this separator.
+
+    A file with another separator comes from another program, so the decimal mark is dropped.
+    """
     decimal = like.get("decimal") if like.get("separator") == separator else None
     return {**like, "separator": separator, "decimal": decimal}
 

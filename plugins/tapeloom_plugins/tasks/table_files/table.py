@@ -175,7 +175,11 @@ class Table(NamedColumns):
         return values[column.codes]
 
     def _decimal(self, name: str, present: dict[int, str]) -> str:
-        """Choose by the option, else the column, else the other columns, else habit."""
+        """Return the decimal mark of a column.
+
+        The first of these that tells decides: `--decimal`, the column's own cells, the other
+        columns, and the training file.
+        """
         marked = {
             code: cell
             for code, cell in present.items()

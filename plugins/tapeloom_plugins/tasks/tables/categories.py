@@ -13,7 +13,10 @@ from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
 
 
 def loosely(text: str | None) -> str | float | None:
-    """Return what is left without letter case, a final full stop or the spelling of a number."""
+    """Return a key that spellings of one category share.
+
+    It ignores letter case, a final full stop and the way in which a number is written.
+    """
     if text is None:
         return None
     for mark in ".,":

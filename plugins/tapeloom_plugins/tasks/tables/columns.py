@@ -27,7 +27,7 @@ class Column(Picklable):
 
     @property
     def sizes(self) -> list[int]:
-        """The number of categories of each value that it gives; 0 for a number."""
+        """One size for each value made from this column: its count of categories, or 0."""
         return [0] * _DATE_PARTS if self.kind == "date" else [len(self.categories)]
 
     def read(self, table: Table, name: str) -> list[tl.Array]:
@@ -47,7 +47,7 @@ class Column(Picklable):
 
 
 def choose_columns(table: Table, skipped: Sequence[str], rows: tl.Array) -> list[Column]:
-    """Return the columns that can teach something in these rows, and note why others cannot."""
+    """Return the columns to train on, judged by these rows, and note why others are left out."""
     columns = []
     for name in table.names:
         if name not in skipped:
@@ -99,7 +99,9 @@ def _date_parts(moments: tl.Array) -> list[tl.Array]:
 
 
 def locate(table: Table, wanted: Sequence[str], known: Sequence[str], target: str) -> list[str]:
-    """Return the table's name for each wanted column of the training table, which had `known`.
+    """Find the model's columns in a later table, and return their names there.
+
+    `known` are the names of all the columns of the training table.
 
     Where either table has no header, columns go by position, with or without the target's.
     """

@@ -20,7 +20,9 @@ _CHUNK = 1024
 
 @attrs.frozen(eq=False)
 class Features(Picklable):
-    """Inputs of three sorts, in this order, each less its mean over the training rows.
+    """The encoding of a row's values as the network's inputs.
+
+    There are three sorts of input, in this order. Each is centred on its training mean.
 
     1. Ramps, clip((value - offset) / scale, low, high). A number has one that standardises it,
        and one from 0 to 1 for each interval between its quantiles (Gorishniy et al., 2022).
@@ -43,7 +45,10 @@ class Features(Picklable):
 
     @classmethod
     def fit(cls, values: tl.Array, categories: Sequence[int], bins: int) -> "Features":
-        """Take the scales from `values`. Few rows or many columns get fewer than `bins` ramps."""
+        """Return the encoding for these training `values`.
+
+        A number gets up to `bins` ramps, and fewer if there are few rows or many columns.
+        """
         numeric = [column for column, count in enumerate(categories) if not count]
         budget = min(len(values) // _ROWS_FOR_EACH_RAMP, _MOST_RAMPS)
         bins = min(bins, budget // max(len(numeric), 1))

@@ -122,7 +122,10 @@ def _fit_schema(
 
 
 def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:
-    """A run keeps its first schema, so that new rows cannot change what an input means."""
+    """Return the schema of the run in `folder`, if there is one.
+
+    A run keeps its first schema, so that new rows cannot change what an input means.
+    """
     model = saved_model(folder)
     return None if model is None else Schema.of(model)
 

@@ -19,7 +19,10 @@ _VERSION = 1
 
 @attrs.frozen(eq=False)
 class Schema(Picklable):
-    """The columns in use, their encoding, the target, and the training table's `habits`."""
+    """What a table model knows about its table: the columns, their encoding and the target.
+
+    `habits` says how the training file was written, so that later files are read alike.
+    """
 
     columns: Sequence[Column]
     features: Features

@@ -21,7 +21,11 @@ _SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never en
 
 @attrs.frozen(eq=False)
 class Examples(Picklable):
-    """Values as `Features` takes them, with class ids or standardised targets of shape (rows,)."""
+    """Rows to train or validate on.
+
+    `values` are as `Features` takes them. `targets` are class ids or standardised numbers, of shape
+    (rows,), and `weights` optionally weigh each row's loss.
+    """
 
     values: tl.Array
     targets: tl.Array
@@ -40,7 +44,9 @@ class Examples(Picklable):
 
 
 def held_out(targets: tl.Array, one_in: int, seed: int) -> tl.Array:
-    """Mark one row at random in every `one_in` of each class, or none if that gives too few.
+    """Return a mask of the rows to validate on: one at random in every `one_in` of each class.
+
+    If that would give fewer than five, no row is held out.
 
     A class's first row always trains, and appending rows never moves a row to the other side.
     """
@@ -66,7 +72,11 @@ def log_softmax(logits: tl.Array) -> tl.Array:
 
 @attrs.frozen(eq=False)
 class Batches(tl.Source):
-    """Shuffled rows, encoded as they are drawn. The identity covers what callbacks rely on."""
+    """The source of training batches: shuffled rows, encoded as they are drawn.
+
+    Its identity includes the validation rows and the averaging, so that a run does not resume
+    unnoticed with other ones.
+    """
 
     features: Features
     recipe: TableRecipe
@@ -75,7 +85,7 @@ class Batches(tl.Source):
 
     @property
     def round(self) -> int:
-        """The steps from one record of the history to the next."""
+        """The steps in a round, which is the stretch of training between two validations."""
         return max(math.ceil(len(self.training) / self.recipe.batch_size), _SHORTEST_ROUND)
 
     def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
@@ -103,7 +113,7 @@ class Validation(ScoreKeeper):
 
     Attributes:
         stops: Whether the recipe's `rounds` and `patience` end the run.
-        on_best: Told the validation outputs of weights that have become the ones for use.
+        on_best: Called with the outputs on the validation rows whenever new weights are the best.
     """
 
     data: Batches

@@ -17,7 +17,9 @@ _LINE_END = re.compile("\r+\n|\r")
 
 @attrs.frozen
 class Alphabet(Picklable):
-    """The fields are stored with the model, and the rules apply in this order.
+    """The characters that a model knows, and the rules that map any text onto their ids.
+
+    The fields are stored with the model. The rules apply in the order given here.
 
     Attributes:
         symbols: One character for each id.

@@ -37,9 +37,9 @@ class _Announcement(tl.Callback):
 def train_aloud(
     text: str, validation: str | None, recipe: TextRecipe, folder: str, options: TrainingOptions
 ) -> tuple[tl.Model, dict[str, Any]] | None:
-    """Train, and return the model for use with its report, unless there is nothing to show.
+    """Train while printing progress, and return the best model with its report, or None.
 
-    That is so after a signal, which asks for a quick exit, and on every rank but the first.
+    It returns None after a signal, which asks for a quick exit, and on every rank but the first.
     """
     run = TextRun(
         text,

@@ -57,7 +57,7 @@ class Predictor:
         return np.equal(ids[..., None], positions).astype(self.model.dtype)
 
     def bits(self, ids: tl.Array, *, skip: int = 0, rows: int = 1) -> tl.Array:
-        """Return each class's mean cost of predicting `ids[1 + skip :]`.
+        """Return the bits per character of `ids[1 + skip :]`, under each of the model's classes.
 
         More `rows` cut the text into parts that run side by side, each from zero state. That is
         faster, and a little pessimistic.

@@ -91,7 +91,10 @@ class TextRun:
 
 
 def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) -> Alphabet | None:
-    """A run keeps its first alphabet, so that new text cannot change what an id means."""
+    """Return the alphabet of the run in `folder`, if there is one.
+
+    A run keeps its first alphabet, so that new text cannot change what an id means.
+    """
     if (model := saved_model(folder)) is None:
         return None
     if "text" not in model.metadata:
@@ -107,7 +110,11 @@ def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) 
 
 
 class _TextStreams(Streams):
-    """Streams whose identity also covers what the callbacks depend on."""
+    """The training text as parallel streams.
+
+    Their identity includes the validation text and the averaging, so that a run does not resume
+    unnoticed with other ones.
+    """
 
     def __init__(self, training: tl.Array, validation: tl.Array, recipe: TextRecipe) -> None:
         shape = {"streams": recipe.streams, "interval": recipe.interval}

@@ -13,7 +13,8 @@ from tapeloom_plugins.training.monitoring import copied
 class WeightAveraging(tl.Callback):
     """Keep a running average of the weights, for `Trainer.best_model` and `tapeloom.load`.
 
-    The nth sample gets the share max(1/n, 1 - decay), so the start leaves no bias.
+    A sample is the weights after an update. The nth gets the share max(1/n, 1 - decay): the
+    average is a plain mean at first, so the earliest sample does not outweigh the others.
 
     Attributes:
         decay: For an exponential average. At 1, all samples count equally.

@@ -14,10 +14,11 @@ from tapeloom_plugins.training.monitoring import ScoreKeeper, copied, monitored,
 class EarlyStopping(ScoreKeeper):
     """Keep the best weights, and stop after `patience` records without better ones.
 
+    A record is an entry of the history, made after each epoch or each validation.
     The live weights are left alone: `Trainer.best_model` and `tapeloom.load` give the best.
 
     Attributes:
-        patience: None keeps the best weights and never stops.
+        patience: How many records to wait. None keeps the best weights and never stops.
         monitor: The figure in the history to watch.
         best: Whether that should be low or high. By default high only for an accuracy.
         min_delta: How much better a score must be to count.

@@ -7,7 +7,9 @@ import tapeloom as tl
 
 @attrs.frozen
 class CrossEntropy(tl.Loss):
-    """-Σ t·ln softmax(y) over the last axis, where t is class ids or probabilities.
+    """The loss for choosing one of several classes, from logits y.
+
+    It is -Σ t·ln softmax(y) over the last axis, where t is class ids or probabilities.
 
     Attributes:
         class_weights: An item's weight is multiplied by that of its class, or by their mean
@@ -89,7 +91,9 @@ class CrossEntropy(tl.Loss):
 
 @attrs.frozen
 class BinaryCrossEntropy(tl.Loss):
-    """-t·ln sigmoid(y) - (1 - t)·ln sigmoid(-y), for each logit y and target t from 0 to 1.
+    """The loss for yes-or-no targets t, from 0 to 1, with one logit y for each.
+
+    It is -t·ln sigmoid(y) - (1 - t)·ln sigmoid(-y).
 
     Attributes:
         class_weights: The weights of negative and of positive items.

@@ -31,7 +31,10 @@ class MAE(tl.Loss):
 
 @attrs.frozen
 class Huber(tl.Loss):
-    """e²/2 where e = |y - t| is within `delta`, and delta·(e - delta/2) beyond."""
+    """A loss that is quadratic for small errors and linear for large ones, such as outliers.
+
+    With e = |y - t|, it is e²/2 up to `delta`, and delta·(e - delta/2) beyond.
+    """
 
     delta: tl.Positive[float] = 1.0
 

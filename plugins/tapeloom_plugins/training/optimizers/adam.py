@@ -18,7 +18,9 @@ class Corrected(NamedTuple):
 
 @attrs.frozen
 class Adam(tl.Optimizer):
-    """m ← β₁m + (1 - β₁)g, v ← β₂v + (1 - β₂)g², w ← w - lr·(√c₂/c₁)·m / (√v + ε′).
+    """Adam: steps that are scaled by running means of the gradient g and of its square.
+
+    m ← β₁m + (1 - β₁)g, v ← β₂v + (1 - β₂)g², w ← w - lr·(√c₂/c₁)·m / (√v + ε′).
 
     Here cᵢ = 1 - βᵢᵗ, and g includes `weight_decay`·w. In PyTorch's `form` ε′ is eps·√c₂;
     in that of Keras and nntrainer it is `eps`, which they set to 1e-7.

@@ -17,7 +17,10 @@ class Mix(NamedTuple):
 
 @attrs.frozen
 class SGD(tl.Optimizer):
-    """With g the gradient plus `weight_decay`·w, and v ← momentum·v + g, w ← w - lr·d.
+    """Stochastic gradient descent, with optional momentum.
+
+    With g the gradient plus `weight_decay`·w, the velocity is v ← momentum·v + g, and the step is w
+    ← w - lr·d.
 
     The direction d is v by default, and g + momentum·v with `nesterov`. With a
     `momentum_weight` ω it is g + ω·(v - g), which is recur's weighted momentum.

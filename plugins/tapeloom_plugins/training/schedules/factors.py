@@ -1,4 +1,4 @@
-"""The schedules. Each gives a factor on the rate for update i, counted from 0."""
+"""Learning-rate schedules. Each gives the factor on the rate for update i, counted from 0."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from tapeloom_plugins.training.monitoring import monitored, sign_of
 
 @attrs.frozen
 class Constant(tl.Schedule):
-    """Always `value`."""
+    """A factor that is always `value`."""
 
     value: tl.NonNegative[float] = 1.0
 
@@ -35,7 +35,7 @@ class Step(tl.Schedule):
 
 @attrs.frozen
 class Exponential(tl.Schedule):
-    """rate^(i / steps), smoothly."""
+    """A smooth decay: the factor is rate^(i / steps)."""
 
     rate: tl.Positive[float]
     steps: tl.Positive[int] = 1
@@ -70,7 +70,10 @@ class Cosine(tl.Schedule):
 
 @attrs.frozen
 class WarmUp(tl.Schedule):
-    """(i + 1) / steps for the first `steps` updates, and `then` another schedule from its start."""
+    """A linear rise, (i + 1) / steps, over the first `steps` updates.
+
+    The schedule `then` follows, and counts its updates from the end of the rise.
+    """
 
     steps: tl.Positive[int]
     then: tl.Schedule | str = "constant"
@@ -85,7 +88,10 @@ class WarmUp(tl.Schedule):
 
 @attrs.frozen
 class ReduceOnPlateau(tl.Schedule):
-    """Multiply by `rate`, down to `floor`, after more than `patience` records with no new best.
+    """A factor that falls whenever a figure of the history, `monitor`, stops improving.
+
+    After more than `patience` records with no new best, it is multiplied by `rate`, but never goes
+    below `floor`.
 
     `best` says whether `monitor` should be low or high: by default high only for an accuracy.
     """

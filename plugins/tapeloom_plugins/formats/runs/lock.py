@@ -1,4 +1,8 @@
-"""One writer to a folder. The operating system holds the lock, so it ends with the process."""
+"""The lock that lets only one process at a time write to a run folder.
+
+It is the operating system's lock on the folder's `.lock` file, so it ends with its process, and
+every release of Tapeloom contends for the same one.
+"""
 
 import errno
 import os
@@ -12,43 +16,38 @@ import tapeloom as tl
 
 _held: weakref.WeakSet[BinaryIO] = weakref.WeakSet()
 
-if sys.platform == "win32":
-    import msvcrt
 
-    def _take(file: BinaryIO) -> None:
-        file.seek(0)
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+def _close_inherited_locks() -> None:
+    for file in list(_held):
+        file.close()
 
-else:
-    import fcntl
 
-    def _take(file: BinaryIO) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def _disown() -> None:
-        for file in list(_held):
-            file.close()
-
+if sys.platform != "win32":
     # A forked worker shares the lock, and would keep it after its parent was killed.
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 def lock_folder(folder: Path) -> BinaryIO:
     """Return a file that holds the folder's lock until it is closed."""
+    from filelock import lock_descriptor  # Slow to import, and only a writer needs it.
+
+    # We open the file ourselves. `filelock.FileLock` would refuse a `.lock` that is a symbolic
+    # link, and from Python 3.12 would leave an audit hook in the host program for good.
     file = open(folder / ".lock", "ab", buffering=0)  # noqa: SIM115
     try:
-        _take(file)
+        locked = lock_descriptor(file.fileno(), blocking=False)
     except OSError as error:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             message = f"The file system of {folder} has no locks. Run one writer at a time."
             warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
             return file
         file.close()
-        if isinstance(error, BlockingIOError | PermissionError):
-            raise tl.FileError(
-                f"{folder} is locked: another run is writing to it. "
-                "Wait for that one to end, or use another run folder."
-            ) from None
         raise
+    if not locked:
+        file.close()
+        raise tl.FileError(
+            f"{folder} is locked: another run is writing to it. "
+            "Wait for that one to end, or use another run folder."
+        )
     _held.add(file)
     return file

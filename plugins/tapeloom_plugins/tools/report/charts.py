@@ -10,16 +10,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 from tapeloom.extend import import_extra
-from tapeloom_plugins.tools.report.markup import Markup, tag
+from tapeloom_plugins.tools.report.markup import tag
 
 _BLUE, _ORANGE, _INK, _RULE = "#2563eb", "#ea580c", "#334155", "#e2e8f0"
 _MOST_POINTS = 2000
 
 
 def curves(history: Sequence[Mapping[str, Any]], name: str) -> Markup:
-    """Draw one figure of the history against the step, with its validation version."""
+    """Draw one quantity of the history, such as the loss, for training and for validation."""
     axes, drawn = _axes(4.6, 2.7), []
     lines = (name, "training", _BLUE), (f"validation_{name}", "validation", _ORANGE)
     for key, label, colour in lines:

@@ -2,8 +2,10 @@
 
 import math
 
+from markupsafe import Markup
+
 import tapeloom as tl
-from tapeloom_plugins.tools.report.markup import Markup, section, table, tag
+from tapeloom_plugins.tools.report.markup import section, table, tag
 
 ROW_HEIGHT = 28
 _NODE_X = 64
@@ -39,7 +41,7 @@ def _middle(place: int) -> float:
 
 
 def _edge(source: int, target: int) -> Markup:
-    """Join neighbours straight, and bow out further the more nodes an edge passes."""
+    """Draw the edge between two rows: straight for neighbours, and curved around any others."""
     x = _NODE_X - min(80, 26 * math.sqrt(abs(target - source - 1)))
     top, bottom = _middle(source), _middle(target)
     return tag("path", d=f"M{_NODE_X} {top} C{x:.0f} {top} {x:.0f} {bottom} {_NODE_X} {bottom}")

@@ -1,23 +1,19 @@
-"""HTML in which every plain string stays text."""
+"""The HTML elements of a report. MarkupSafe escapes all content that is not already `Markup`."""
 
-import html
 from collections.abc import Iterable, Sequence
 
-
-class Markup(str):
-    """A string that is already HTML."""
-
-
-def join(*parts: object) -> Markup:
-    """Return the parts in a row, escaping all but `Markup`."""
-    return Markup("".join(p if isinstance(p, Markup) else html.escape(str(p)) for p in parts))
+from markupsafe import Markup, escape
 
 
 def tag(name: str, /, *content: object, **attributes: object) -> Markup:
     """Return an element. An attribute named `class_` is written `class`."""
-    pairs = "".join(f' {k.rstrip("_")}="{html.escape(str(v))}"' for k, v in attributes.items())
-    closing = "" if name in ("img", "meta") else f"{join(*content)}</{name}>"
-    return Markup(f"<{name}{pairs}>{closing}")
+    pairs = Markup().join(
+        Markup(' {}="{}"').format(key.rstrip("_"), escape(value))
+        for key, value in attributes.items()
+    )
+    if name in ("img", "meta"):  # These have no content and no closing tag.
+        return Markup("<{}{}>").format(name, pairs)
+    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, Markup().join(map(escape, content)))
 
 
 def table(heading: Sequence[object], rows: Iterable[Sequence[object]], kind: str) -> Markup:

@@ -1,16 +1,17 @@
-"""The page: reading a run, and writing its cards as one file."""
+"""Reading a run, and writing its report as one HTML file."""
 
 import os
 from importlib import resources
 from pathlib import Path
 
 import attrs
+from markupsafe import Markup
 
 import tapeloom as tl
 from tapeloom.extend import atomic_write, import_extra, model_from_snapshot, read_snapshot, upgrade
 from tapeloom_plugins.tools.report import sections
 from tapeloom_plugins.tools.report.graph import ROW_HEIGHT, graph
-from tapeloom_plugins.tools.report.markup import Markup, tag
+from tapeloom_plugins.tools.report.markup import tag
 
 # Everything is inside the file, so the browser can be told to fetch and run nothing.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

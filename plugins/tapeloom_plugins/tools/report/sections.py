@@ -1,20 +1,21 @@
-"""The cards about learning and about the task."""
+"""The report's cards, or titled panels, for the learning curves and the task's results."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 
 import tapeloom as tl
 from tapeloom_plugins.tools.report import charts
-from tapeloom_plugins.tools.report.markup import Markup, section, table, tag
+from tapeloom_plugins.tools.report.markup import section, table, tag
 
 _MOST_CLASSES = 40
 _SAMPLES, _SAMPLE_LENGTH = 3, 300
 
 
 def learning(history: Sequence[Mapping[str, Any]]) -> Markup:
-    """Return a chart for each figure of the history, captioned with its last values."""
+    """Return a card with a chart of each quantity in the history, and its last values."""
     last = {key: value for record in history for key, value in record.items()}
     last = {key: value for key, value in last.items() if isinstance(value, int | float)}
     figures = []
@@ -30,7 +31,7 @@ def learning(history: Sequence[Mapping[str, Any]]) -> Markup:
 
 
 def task(model: tl.Model) -> Iterator[Markup]:
-    """Yield a card for each thing that the model's task left in `metadata["report"]`."""
+    """Yield a card for each result that the model's task stored in `metadata["report"]`."""
     shown = model.metadata.get("report", {})
     if "forecast" in shown:
         yield _forecast(shown["forecast"])

@@ -21,7 +21,7 @@ _HOOKS = {
     "serializer": "serializers",
 }
 _NEEDED = {"tapeloom", "tapeloom_plugins", "numpy", "attrs", "attr", "click", "msgpack", "pluggy"}
-_NEEDED |= {"tqdm", "threadpoolctl", "pytest"}
+_NEEDED |= {"filelock", "markupsafe", "tqdm", "threadpoolctl", "pytest"}
 
 
 @click.command("new-plugin")

@@ -26,6 +26,11 @@ def versions(folder: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if not (folder / match[0]).is_dir())
 
 
+def checkpoint_paths(folder: Path) -> list[Path]:
+    """Return the files of the checkpoints, oldest first."""
+    return [version_path(folder, version) for version in versions(folder)]
+
+
 def read_latest(folder: Path, *, tensors: bool = True) -> tuple[int, tl.Snapshot] | None:
     """Return the newest sound checkpoint and its number, or None if the folder has none at all.
 

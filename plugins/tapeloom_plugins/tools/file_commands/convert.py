@@ -15,7 +15,7 @@ from tapeloom.extend import (
     upgrade,
     write_snapshot,
 )
-from tapeloom_plugins.formats.runs.versions import version_path, versions
+from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.tools.file_commands.options import version_option
 
 
@@ -36,7 +36,7 @@ def convert(
 
     The suffix of TARGET picks the format. SOURCE is never changed.
     """
-    originals = [version_path(source, v) for v in versions(source)] if source.is_dir() else [source]
+    originals = checkpoint_paths(source) if source.is_dir() else [source]
     for original in [*originals, *filter(None, [into])]:
         if target.exists() and original.exists() and target.samefile(original):
             raise tl.UsageError(f"That would overwrite {original}. Give the target another name.")

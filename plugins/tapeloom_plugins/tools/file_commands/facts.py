@@ -1,4 +1,4 @@
-"""The facts about a snapshot, taken from its plain data so that no plugin is needed."""
+"""What `inspect` reports. It comes from a snapshot's plain data, so it needs no plugins."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,7 +42,7 @@ def facts(snapshot: tl.Snapshot) -> dict[str, Any]:
 
 def _parameters(snapshot: tl.Snapshot) -> list[dict[str, Any]]:
     declared = snapshot.get("graph", {}).get("parameters", {})
-    # Only what a run trains has optimizer state, so that shows its plan at work.
+    # A run's plan may freeze parameters. Those that it trains are the ones with optimizer state.
     trained = {name for table in snapshot.get("optimizer", {}).values() for name in table}
     entries = []
     stored = snapshot.get("parameters", {})
@@ -78,7 +78,7 @@ def _training(snapshot: tl.Snapshot) -> dict[str, Any]:
 
 
 def _without_contents(value: Any) -> Any:
-    """Write arrays, whose contents an outline lacks, and components as text."""
+    """Replace arrays and components with short descriptions. `inspect` never loads arrays."""
     if isinstance(value, np.ndarray):
         return f"array(shape={value.shape}, dtype={value.dtype})"
     if isinstance(value, Mapping):
@@ -88,7 +88,7 @@ def _without_contents(value: Any) -> Any:
 
 
 def call_text(name: str, settings: Mapping[str, Any]) -> str:
-    """Write a component as the call that would make it, less the settings that are off."""
+    """Return a component as a call, `Dense(units=4)`, omitting settings of None or False."""
     shown = (f"{k}={v}" for k, v in settings.items() if v is not None and v is not False)
     return f"{name}({', '.join(shown)})"
 
@@ -107,7 +107,7 @@ def _components(value: Any) -> Iterator[tuple[str, str, str]]:
 
 
 def _missing_plugins(sections: list[Any]) -> list[str]:
-    """Look names up without loading what they name."""
+    """Describe each component that no installed plugin provides, without importing any."""
     return [
         f"{name} ({kind}) needs the distribution {provider!r}"
         for kind, provider, name in dict.fromkeys(_components(sections))

@@ -9,6 +9,7 @@ import click
 import tapeloom as tl
 from tapeloom.extend import reader_for, registry
 from tapeloom_plugins.command_line.reporting import json_option, print_json
+from tapeloom_plugins.display.tables import as_text
 from tapeloom_plugins.tools.file_commands.facts import call_text, facts
 from tapeloom_plugins.tools.file_commands.options import version_option
 
@@ -70,11 +71,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _section(title: str, rows: list[list[Any]]) -> Iterator[str]:
-    cells = [list(map(str, row)) for row in rows]
-    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
-    yield from ["", title] if rows else []
-    for row in cells:
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+    if rows:
+        # Escaping comes first, so that a line break in a name cannot start a row.
+        cells = [[_printable(str(cell)) for cell in row] for row in rows]
+        yield from ["", title]
+        yield from (f"  {line}" for line in as_text(cells, widest=48).split("\n"))
 
 
 def _shape(axes: Any) -> str:
@@ -90,5 +91,5 @@ def _brief(value: Any) -> str:
 
 
 def _printable(line: str) -> str:
-    """Names come from the file, and must not drive the terminal."""
+    """Escape control characters, so that a name in a file cannot control the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -9,7 +9,7 @@ import click
 import tapeloom as tl
 from tapeloom.extend import model_from_snapshot, read_snapshot, reader_for
 from tapeloom_plugins.command_line.reporting import json_option, print_json
-from tapeloom_plugins.formats.runs.versions import version_path, versions
+from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 
 
@@ -18,7 +18,7 @@ from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 @json_option
 def verify(model: Path, as_json: bool) -> None:
     """Check a file, or each checkpoint in a run folder, for damage."""
-    listed = [version_path(model, number) for number in versions(model)] if model.is_dir() else []
+    listed = checkpoint_paths(model) if model.is_dir() else []
     results = [_check(path) for path in listed or [model]]
     # A run that is still going may have pruned some since they were listed.
     results = [r for r in results if r["sound"] or Path(r["path"]).exists()] or results
@@ -50,7 +50,7 @@ def _check(path: Path) -> dict[str, Any]:
 
 
 def _build(snapshot: tl.Snapshot, path: Path) -> None:
-    """Checksums show that the bytes are the ones written. This shows that they make sense."""
+    """Build the model or trainer, because valid checksums do not show that the content loads."""
     if "trainer" in snapshot:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", tl.TapeloomWarning)  # About the choice of backend.

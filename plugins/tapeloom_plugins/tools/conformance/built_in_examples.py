@@ -1,4 +1,4 @@
-"""Examples for the built-ins that need more than can be made up from their annotations."""
+"""Examples for the built-ins whose settings and inputs cannot be guessed from annotations."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,7 +77,7 @@ def _shapes() -> Iterator[Example]:
 
 
 def training() -> Iterator[Example]:
-    """Yield what takes part in a run and has arguments of its own."""
+    """Yield the sources, callbacks, schedules and optimizers that need particular arguments."""
     sequence = np.arange(120.0).reshape(60, 2)
     yield Example(
         lambda folder: tl.sources.Streams(sequence, sequence, streams=3, interval=4, shuffle=True)
@@ -91,7 +91,7 @@ def training() -> Iterator[Example]:
 
 
 def files() -> Iterator[Example]:
-    """Yield formats that cannot hold just any model."""
+    """Yield the formats that hold only certain models, each with something that it can hold."""
 
     def run_folder(folder: Path) -> Path:
         fit(small_trainer(), 3, tl.callbacks.Checkpoints(folder))

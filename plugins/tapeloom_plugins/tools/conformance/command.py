@@ -19,7 +19,7 @@ def check(context: click.Context, distribution: str, as_json: bool) -> None:
     """Check whatever an installed plugin registers."""
     records = []
     for subject, group in itertools.groupby(checks(distribution), lambda one: one.subject):
-        results = [_record(one, distribution) for one in group]
+        results = [_record(one) for one in group]
         records += results
         if not as_json:
             _report(subject, results)
@@ -33,12 +33,12 @@ def check(context: click.Context, distribution: str, as_json: bool) -> None:
     context.exit(1 if failed else 0)
 
 
-def _record(one: Check, distribution: str) -> dict[str, Any]:
+def _record(one: Check) -> dict[str, Any]:
     record = {"subject": one.subject, "example": one.example, "check": one.name}
     try:
         one()
     except ConformanceError as error:
-        needs = absent_extra(distribution, error)
+        needs = absent_extra(error)
         text = None if needs else str(error).removeprefix(f"{one}: ")
         return {**record, "error": text, "needs": needs}
     return {**record, "error": None, "needs": None}
@@ -52,7 +52,7 @@ def _report(subject: str, results: list[dict[str, Any]]) -> None:
         _say(f"skip   {subject}: needs {', '.join(sorted(absent))}", 0)
     else:
         _say(f"ok     {subject}: {len(results)} passed", 0)
-    # One mistake fails many checks and examples, and the first says all there is to say.
+    # One mistake fails many checks and examples, so only the first failure is shown.
     told: set[str] = set()
     for failure in failures:
         if told.isdisjoint({failure["check"], failure["error"]}):

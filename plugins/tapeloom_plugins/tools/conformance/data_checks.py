@@ -66,7 +66,7 @@ def _listed(batches: Iterable[Any]) -> list[Any]:
 
 
 def _settled(value: Any) -> Any:
-    """Copy arrays, which a source may reuse, and replace the NaN that padding may hold."""
+    """Copy a batch's arrays, which a source may reuse, and replace any NaN in the padding."""
     if isinstance(value, dict):
         return {key: _settled(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

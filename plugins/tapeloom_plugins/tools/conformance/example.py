@@ -1,4 +1,4 @@
-"""What the checks are run on."""
+"""Examples: the components and inputs that the checks run on."""
 
 from collections.abc import Mapping
 from pathlib import Path

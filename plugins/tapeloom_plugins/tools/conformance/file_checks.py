@@ -52,7 +52,7 @@ def _readable(example: Example, folder: Path) -> Path:
 
 
 def untouched_snapshot(example: Example) -> None:
-    """Writing leaves the snapshot alone, for its arrays are the model's own."""
+    """Writing must not change the snapshot, because its arrays are the model's own."""
     snapshot = take_snapshot(_model(example))
     expected = copy.deepcopy(snapshot)
     with temporary_folder() as folder:
@@ -61,7 +61,7 @@ def untouched_snapshot(example: Example) -> None:
 
 
 def round_trip(example: Example) -> None:
-    """What is read predicts as what was written. A format of bare weights gives those back."""
+    """A model predicts the same after saving and loading. Bare weights come back equal."""
     model, serializer = _model(example), example.component
     with temporary_folder() as folder:
         snapshot = serializer.read(_written(serializer, take_snapshot(model), folder))
@@ -91,7 +91,7 @@ def exact_resume(example: Example) -> None:
     with temporary_folder() as folder:
         try:
             path = _written(serializer, take_snapshot(trainer), folder)
-        except tl.TapeloomError:  # It says that it cannot hold this, so nothing is lost.
+        except tl.TapeloomError:  # A refusal is allowed, because it loses nothing.
             return
         snapshot = serializer.read(path)
         if "trainer" in snapshot:
@@ -155,7 +155,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def migrator_chain(subject: Any) -> None:
-    """Exactly one migrator leads on from each earlier version of a class or format."""
+    """Each earlier version of a class or format has exactly one migrator to the next."""
     counts: collections.Counter[int] = collections.Counter()
     for entry in registry.entries("migrators"):
         try:

@@ -70,7 +70,7 @@ def used_twice(rig: Rig) -> None:
     descriptions = list(rig.drawn.items())
     merged = {name: next(k for k, d in descriptions if d == given) for name, given in descriptions}
     if any(node.layer.constant_inputs for node in graph.nodes):
-        merged = {}  # A target is no place for the prediction.
+        merged = {}  # A loss's prediction must not double as its target.
     copies = [_copied(graph, "again_", merged), _copied(graph, "other_", other)]
     graph = attrs.evolve(
         graph,
@@ -114,7 +114,10 @@ def _copied(
 def _against_differences(
     model: tl.Model, arrays: Arrays, results: Arrays, training: bool
 ) -> str | None:
-    """Probe each gradient along random directions, and find the worst element of a wrong one."""
+    """Compare each gradient with finite differences along random directions.
+
+    If a gradient is wrong, the message names its worst element.
+    """
     value, random = _objective(model, arrays, training), np.random.default_rng(0)
     reached = {name for node in model.graph.nodes for name in node.differentiable_reads()}
     for name, array in {**arrays, **model.parameters}.items():

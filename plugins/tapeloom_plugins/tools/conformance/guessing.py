@@ -1,4 +1,4 @@
-"""Making up examples for a class from its annotations, so that most authors need give none."""
+"""Guessing examples for a class from its annotations, so that most authors need write none."""
 
 import contextlib
 import inspect
@@ -134,7 +134,7 @@ def _arities(layer: tl.Layer) -> list[int]:
 
 
 def _within_domain(layer: tl.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return the inputs, made positive if the layer is not finite otherwise, as a logarithm."""
+    """Return the inputs, made positive if the layer needs that, as a logarithm does."""
     rig = Rig(layer, inputs)
     model = rig.model()
     if all(np.isfinite(a).all() for a in by_name(model, model.predict(rig.arrays())).values()):
@@ -143,7 +143,7 @@ def _within_domain(layer: tl.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _refuses(serializer: tl.Serializer) -> bool:
-    """Whether its options are for another kind of model. Other failures are the checks' to tell."""
+    """Whether the serializer refuses the sample model. The checks report any other failure."""
     try:
         serializer.write(take_snapshot(small_model()), io.BytesIO())
     except Exception as error:
@@ -152,7 +152,7 @@ def _refuses(serializer: tl.Serializer) -> bool:
 
 
 def _variants(component: Any, inputs: tuple[Any, ...]) -> Iterator[Example]:
-    """Try each choice, and numbers other than the defaults: a 0 or a 1 hides a missing term."""
+    """Vary each setting from its default, because a default of 0 or 1 can hide a missing term."""
     cls = type(component)
     shared = {f.name for base in _BASES if issubclass(cls, base) for f in attrs.fields(base)}
     changes: list[tuple[dict[str, Any], tuple[Any, ...]]] = []
@@ -176,7 +176,7 @@ def _variants(component: Any, inputs: tuple[Any, ...]) -> Iterator[Example]:
         changes.append(({"bidirectional": True, "return_state": True}, (*inputs, lengths, *state)))
         changes.append(({"return_sequences": False, "bias": False}, inputs))
     for settings, given in changes:
-        with contextlib.suppress(tl.UsageError):  # A refusal is the component's right.
+        with contextlib.suppress(tl.UsageError):  # The component may refuse a value.
             variant = attrs.evolve(component, **settings)
             if isinstance(variant, tl.Layer):
                 Rig(variant, given).wire()

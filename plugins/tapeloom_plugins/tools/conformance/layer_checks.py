@@ -77,7 +77,7 @@ def untouched_inputs(rig: Rig) -> None:
 
 
 def stale_arena(rig: Rig) -> None:
-    """Results do not depend on what was in a buffer before."""
+    """Results do not depend on what a buffer held before, since layers share memory."""
     for training in (True, False):
         clean = Probe(lambda label: False)
         expected = _run_on(clean, rig, training)

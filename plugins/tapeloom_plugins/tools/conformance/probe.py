@@ -11,7 +11,10 @@ from tapeloom.extend import Backend, Passes
 
 
 class Probe(Backend):
-    """Runs each layer on private buffers, and spoils those whose contents mean nothing.
+    """A backend that finds layers which read stale memory or write to read-only buffers.
+
+    Each layer gets private buffers. A buffer is *stale* if the layer must write it before reading
+    it, as with an output. To *spoil* one is to fill it with rubbish before the pass.
 
     Attributes:
         spoil: Picks by label the buffers that get `rubbish`. The others get zeros.
@@ -38,7 +41,7 @@ class Probe(Backend):
         ]
 
     def run(self, step: Callable[[], Any], where: str, stale: Any, read_only: Any) -> None:
-        """Run a pass, given its meaningless and its read-only buffers by label."""
+        """Run one pass: fill the `stale` buffers first, and note changes to `read_only` ones."""
         for label, array in stale.items():
             self.labels[f"{label} {where}"] = None
             rubbish = self.rubbish if array.dtype.kind == "f" else 1
@@ -49,7 +52,7 @@ class Probe(Backend):
 
 
 class _Watched:
-    """Stands in for a site's layer."""
+    """A wrapper around a layer, which runs its passes through the probe."""
 
     def __init__(self, site: tl.Site, probe: Probe) -> None:
         self._site, self._layer, self._probe = site, site.node.layer, probe

@@ -1,4 +1,4 @@
-"""A model around one layer, with data for it."""
+"""A test rig: a model that holds just the layer under test, and data to run it on."""
 
 import zlib
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Rig:
 
     @property
     def drawn(self) -> dict[str, Any]:
-        """The descriptions of the model's inputs, by name."""
+        """The inputs that get random values, by name. Constants and omitted ones are left out."""
         return {
             f"input_{position}": given
             for position, given in enumerate(self.inputs)
@@ -75,7 +75,7 @@ class Rig:
         backend: str = "numpy",
         seed: int = 0,
     ) -> tl.Model:
-        """Return a model whose weights are not the zeros and ones that hide mistakes."""
+        """Return a model with random weights, because zeros and ones can hide mistakes."""
         graph = graph or self.graph()
         model = tl.Model.from_graph(graph, dtype=dtype, backend=backend, threads=1, seed=seed)
         for parameter in graph.parameters:

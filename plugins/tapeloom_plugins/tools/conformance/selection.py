@@ -1,4 +1,4 @@
-"""Which checks apply. That follows from what a thing is and declares, never from its name."""
+"""Choosing the checks for a component, by its base class and what it declares, never by name."""
 
 import functools
 from collections.abc import Callable

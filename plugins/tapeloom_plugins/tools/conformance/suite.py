@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Backend, Component, registry, suggest
+from tapeloom.extend import Backend, Component, import_extra, registry, suggest
 from tapeloom_plugins.tools.conformance import file_checks, training_checks
 from tapeloom_plugins.tools.conformance.comparing import ConformanceError, require
 from tapeloom_plugins.tools.conformance.example import Example, fresh
@@ -85,16 +85,22 @@ def check(subject: Any) -> None:
         try:
             one()
         except ConformanceError as error:
-            if not absent_extra(subject, error):
+            if not absent_extra(error):
                 failures.append(f"\n- {error}")
     require(not failures, f"{len(failures)} of {len(found)} checks failed:{''.join(failures)}")
 
 
-def absent_extra(distribution: Any, error: BaseException | None) -> str | None:
-    """Name the optional module, if any, for want of which a built-in could not be checked."""
-    while distribution == "tapeloom" and error is not None:
-        if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith("tapeloom"):
-            return error.name
+def absent_extra(error: BaseException | None) -> str | None:
+    """Return the missing optional module that made a check fail, or None if it had another cause.
+
+    A module is optional if it was asked for through `import_extra`, and then the check is skipped.
+    A plain import that fails is a mistake in the plugin.
+    """
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError):
+            frames = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_code is import_extra.__code__ for frame, _ in frames):
+                return error.name
         error = error.__cause__
     return None
 
@@ -172,7 +178,7 @@ def _failed(subject: str, example: str, name: str, error: Exception, thing: Any 
 
 
 def _stated(provider: str) -> tuple[dict[type, list[Example]], list[Check]]:
-    """Return a provider's own examples by class, and a failure for each faulty function."""
+    """Return a distribution's own examples by class, and a failing check for each that raises."""
     stated: dict[type, list[Example]] = {}
     failures = []
     for entry in registry.entries("examples", third_party=provider != "tapeloom"):

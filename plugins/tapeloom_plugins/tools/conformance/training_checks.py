@@ -1,4 +1,4 @@
-"""Checks on what takes part in a run: optimizers, schedules, callbacks and backends."""
+"""Checks on optimizers, schedules, callbacks and backends."""
 
 from pathlib import Path
 from typing import Any
@@ -112,7 +112,7 @@ def shapes_and_dtypes(example: Example) -> None:
 
 
 def descent(example: Example) -> None:
-    """An optimizer goes downhill, at the rate that it is handed, and survives zero gradients."""
+    """An optimizer lowers the loss, obeys the learning rate and copes with zero gradients."""
     optimizer, start = example.component, np.linspace(-1, 1, 12)
     update = _update(optimizer, start)
     for count in range(1, 6):

@@ -20,7 +20,7 @@ def test_conforms(subject):
         try:
             check()
         except testing.ConformanceError as error:
-            if absent_extra("tapeloom", error) in ("cupy", "mpi4py"):  # Not in the `test` extra.
+            if absent_extra(error) in ("cupy", "mpi4py"):  # Not in the `test` extra.
                 pytest.skip(str(error))
             raise
 

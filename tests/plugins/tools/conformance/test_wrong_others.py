@@ -11,7 +11,7 @@ import tapeloom as tl
 from support import BACKENDS
 from support.conformance import run_checks
 from tapeloom import testing
-from tapeloom.extend import Backend, registry
+from tapeloom.extend import Backend, import_extra, registry
 
 Tape = registry.find("serializers", "Tape")
 
@@ -254,3 +254,15 @@ def test_a_gap_in_a_formats_chain(register):
 def test_nothing_to_check_is_an_error(subject):
     with pytest.raises(tl.UsageError):
         testing.check(subject)
+
+
+def test_a_plugin_that_lacks_an_extra_is_skipped_as_a_built_in_is(register):
+    @attrs.frozen
+    class Optional(tl.Initializer):
+        def sample(self, *arguments):
+            import_extra("no_such_module", "plot", "This initializer")
+
+    register(initializers={"Optional": Optional})
+    with pytest.raises(testing.ConformanceError, match="needs no_such_module"):
+        run_checks("sampling")
+    testing.check("local")

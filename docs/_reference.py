@@ -20,8 +20,9 @@ class ShowBuiltIns(griffe.Extension):
         self.classes = {f"{cls.__module__}.{cls.__name__}": cls for cls in classes}
 
     def on_alias_instance(self, *, alias: griffe.Alias, **_: Any) -> None:
-        """Make public a built-in that is imported only for type checkers."""
-        if not alias.runtime and alias.target_path.startswith("tapeloom_plugins."):
+        """Make public a built-in that is imported by a namespace's `.pyi` stub."""
+        in_core = alias.path.startswith("tapeloom.")
+        if in_core and alias.target_path.startswith("tapeloom_plugins."):
             alias.public = True
 
     def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:

@@ -34,7 +34,7 @@ def build(layers: int, width: int) -> tl.Model:
 
 
 def medians(turns: int, *works: Work) -> list[float]:
-    """Time each in turn, so that all meet the same disk and the same neighbours."""
+    """Return each operation's median time. They take turns, so that all meet the same load."""
 
     def timed(work: Work) -> float:
         start = time.perf_counter()
@@ -61,7 +61,7 @@ def inspect(path: Path) -> None:
 
 
 def works(model: tl.Model, path: Path) -> dict[str, Work]:
-    """Return what is timed of Tapeloom's."""
+    """Return the Tapeloom operations to time."""
     return {
         "save": functools.partial(tl.save, model, path),
         "load": functools.partial(tl.load, path, backend="numpy"),

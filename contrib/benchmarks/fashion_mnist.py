@@ -72,7 +72,7 @@ def with_tapeloom(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def with_pytorch(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Likewise."""
+    """Return the same two functions as `with_tapeloom`, in PyTorch."""
     network, weights = (
         RowReader() if kind == "gru" else Network(ROWS[kind]),
         our_model(kind).parameters,

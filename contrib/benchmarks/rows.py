@@ -1,4 +1,4 @@
-"""The models that are timed, and their data."""
+"""The models that are timed, and their data. Each is a *row* of the table of results."""
 
 import dataclasses
 import itertools

@@ -53,7 +53,7 @@ def run_tapeloom(training: str, validation: str, seconds: float, seed: int) -> t
 def run_pytorch(
     training: str, validation: str, seconds: float, seed: int, units: int
 ) -> tuple[float, int]:
-    """Likewise, for AdamW with a warm-up and then a linear decay to zero at the deadline."""
+    """Return the same as `run_tapeloom`, for AdamW with a warm-up and a linear decay to zero."""
     torch.manual_seed(seed)
     symbols, ids = np.unique([ord(letter) for letter in training + validation], return_inverse=True)
     ids, held_out = torch.from_numpy(ids).split([len(training), len(validation)])

@@ -1,4 +1,4 @@
-"""The program: commands come from the registry, and mistakes come out as short messages."""
+"""The `tapeloom` program. It finds commands in the registry, and prints errors briefly."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ class _Commands(click.Group):
         for name in self.list_commands(ctx):
             try:
                 rows.append((name, self.get_command(ctx, name).get_short_help_str(70)))
-            except tl.PluginError as error:  # A contested name.
+            except tl.PluginError as error:  # Two plugins claim this name.
                 rows.append((name, str(error)))
         with formatter.section("Commands"):
             formatter.write_dl(rows)
@@ -55,7 +55,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
-    """Run the program. This process is ours, so here notices and warnings are shown."""
+    """Run the program. Unlike the library, it prints notices and warnings."""
     notices = logging.getLogger("tapeloom")
     notices.addHandler(logging.StreamHandler())
     notices.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Output that programs can read."""
+"""The `--json` flag, and the JSON that it prints."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The options and manners that every training command shares."""
+"""The flags, progress messages and signal handling that every training command shares."""
 
 import contextlib
 import functools
@@ -68,7 +68,11 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         names = attrs.fields_dict(TrainingOptions).keys() & arguments.keys()
         team = registry.find("strategies", strategy)() if strategy else Strategy()
         options = TrainingOptions(strategy=team, **{name: arguments.pop(name) for name in names})
-        with _one_voice(team), _stopping_on_signals(options) as received, team.together():
+        with (
+            _reporting_from_rank_zero(team),
+            _stopping_on_signals(options) as received,
+            team.together(),
+        ):
             command(options=options, **arguments)
         if received:
             options.say("Stopped. Run the same command again to carry on from the last save.")
@@ -95,8 +99,8 @@ def recipe_options(recipe: Any) -> Callable[[Callable[..., None]], Callable[...,
 
 
 @contextlib.contextmanager
-def _one_voice(team: Strategy) -> Iterator[None]:
-    """Leave warnings and errors to rank 0, which hears of every rank's errors."""
+def _reporting_from_rank_zero(team: Strategy) -> Iterator[None]:
+    """Silence warnings and errors on all ranks but 0, which reports every rank's errors."""
     if team.rank == 0:
         yield
         return

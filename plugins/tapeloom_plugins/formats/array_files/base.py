@@ -1,4 +1,8 @@
-"""What the formats share: weights by name, and a note that holds the rest of the model."""
+"""What the npz and safetensors formats share.
+
+Both store weights by name. The rest of the model, such as its graph, goes in a *note*: a string
+that other programs ignore.
+"""
 
 import base64
 import io
@@ -18,7 +22,7 @@ _NOTED = ("version", "graph", "dtype", "seed", "metadata", "stream")
 
 @attrs.frozen
 class ArrayFile(tl.Serializer):
-    """A format whose arrays are the weights meant for use. Training state is left out."""
+    """A format of named arrays: the weights that `tl.load` gives, and no training state."""
 
     def weights_for(
         self, model: tl.Model, weights: Mapping[str, tl.Array]
@@ -27,7 +31,7 @@ class ArrayFile(tl.Serializer):
 
 
 def split(snapshot: tl.Snapshot) -> tuple[dict[str, Any], str]:
-    """Return the weights meant for use, and the note: a `.tape` file without them, in base64."""
+    """Return the weights, and the note: a `.tape` file of all but the weights, in base64."""
     kept, note = snapshot.get("kept", {}), io.BytesIO()
     write_tape(cast(tl.Snapshot, {k: v for k, v in snapshot.items() if k in _NOTED}), note)
     weights = {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}

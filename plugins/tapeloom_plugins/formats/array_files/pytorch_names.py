@@ -1,4 +1,4 @@
-"""Fitting the names in a PyTorch `state_dict` to a model's. No layer is placed by a guess."""
+"""Matching the names in a PyTorch `state_dict` to a model's, where the match is unambiguous."""
 
 import collections
 import re
@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"(\d+)")
 
 
 def rename(weights: Mapping[str, Any], shapes: Mapping[str, tl.Shape]) -> dict[str, Any]:
-    """Return `weights` under the names in `shapes`. What finds no place keeps its own name.
+    """Return `weights` under the names in `shapes`. A weight with no match keeps its name.
 
     A layer goes to the node of its name, or else to the one whose roles and shapes are the same.
     Several layers of one shape are placed only if numbers alone tell them apart, in that order.

@@ -80,7 +80,7 @@ class RecurCell(tl.Cell):
         return padded(self.bias + self._live_units)
 
     def _resting(self, step: tl.Step) -> Any:
-        """Return which units of which rows keep their value in this step, or None."""
+        """Return a mask of the units that keep their old value in this step, or None if none do."""
         return None
 
     def _input_clip(self, step: tl.Step) -> tuple[Any, Any]:
@@ -128,7 +128,7 @@ class RecurClockwork(RecurCell):
 
 def _soft_clip(xp: Any, total: Any, limit: float) -> tuple[Any, Any]:
     """Return the factor for a vector whose sum is `total`, and its derivative by that sum."""
-    # In terms of 1/r nothing overflows, however loud the input.
+    # In terms of 1/r nothing overflows, however large the input.
     inverse = limit / xp.maximum(total, limit)
     square = inverse * inverse
     divisor = 0.01 + square * (0.99 + square)

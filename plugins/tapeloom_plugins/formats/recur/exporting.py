@@ -1,4 +1,4 @@
-"""From a snapshot to the keys of a version 10 net."""
+"""Converting a snapshot to the keys of a version 10 net."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""From the checked keys of a version 10 net to a snapshot."""
+"""Converting the checked keys of a version 10 net to a snapshot."""
 
 from typing import Any
 
@@ -69,7 +69,7 @@ def _model(fields: Fields, cell: RecurCell) -> tl.Model:
 
 
 def _record(fields: Fields) -> dict[str, Any]:
-    """Return what the file holds beside the network, for training on and for export."""
+    """Return the file's settings and metadata, which further training and export need."""
     metadata: Any = None
     if "net.metadata" in fields:
         metadata = fields["net.metadata"].tobytes().removesuffix(b"\0")

@@ -1,4 +1,4 @@
-"""Between recur's padded (source, target) matrices and a model's parameters."""
+"""Converting between recur's padded (source, target) matrices and a model's parameters."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,11 @@ from tapeloom_plugins.formats.recur.fields import Fields, padded
 
 
 def has_spare_weights(fields: Fields) -> bool:
-    """Whether weights lead into the bias slot or padding, and count in the hidden soft clip."""
+    """Whether the net has weights into spare units that affect its result.
+
+    Spare units are the padding and the bias slot of recur's hidden layer. They give no output, but
+    before version 8 they count in the sum that the hidden layer's soft clip limits.
+    """
     bias, units = fields["net.bias"], fields["net.hidden_size"]
     matrix = fields["net.ih_weights"].reshape(fields["net.i_size"], -1)
     used = matrix[: bias + units + fields["net.input_size"]]

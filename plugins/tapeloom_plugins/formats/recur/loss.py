@@ -46,7 +46,7 @@ class RecurCrossEntropy(tl.Loss):
         gradient.reshape(len(rows), self.classes, -1)[rows, blocks] = errors
 
     def _log_softmax(self, call: tl.Call, target: tl.Array) -> tuple[Any, Any, Any, Any]:
-        """Return it for each item's own block, with each item's row, block and symbol."""
+        """Return the log-softmax of each target's block, and its row, block and symbol."""
         xp, ids, size = call.xp, target.reshape(-1), call.input.shape[-1] // self.classes
         rows, blocks = xp.arange(ids.size), ids // size
         logits = call.input.reshape(ids.size, self.classes, size)[rows, blocks]

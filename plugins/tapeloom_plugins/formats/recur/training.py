@@ -1,4 +1,4 @@
-"""Training on with the settings that recur stored."""
+"""Training an imported net further, with the settings that recur stored."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ RATES = {
 
 
 def trainer_for(model: tl.Model) -> tl.Trainer:
-    """Return a trainer whose step on one time step of one stream is recur's in size."""
+    """Return a trainer whose update, for one time step of one stream, is as large as recur's."""
     record, head = model.metadata["recur"], model.parameters["head.weight"]
     groups = {"head": {"lr": record["learn_rate"] * record["ho_scale"]}}
     if "learn_rate_scale" in record:

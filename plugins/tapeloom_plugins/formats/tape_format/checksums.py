@@ -29,7 +29,7 @@ class Checksums:
 
     def __enter__(self) -> Self:
         pieces = sum(map(len, self._buffers)) // PIECE_BYTES
-        # No thread may be had at exit, which is just when a program may want to save.
+        # Threads cannot start at interpreter exit, when a program may still want to save.
         with contextlib.suppress(RuntimeError):
             for _ in range(min(4, os.cpu_count() or 1, pieces) - 1):
                 (helper := threading.Thread(target=self._work)).start()
@@ -41,7 +41,7 @@ class Checksums:
         self._join()
 
     def result(self) -> list[int]:
-        """Help with what is left, and return the checksums."""
+        """Compute the remaining pieces on this thread too, and return the checksums."""
         self._work()
         self._join()
         results = []

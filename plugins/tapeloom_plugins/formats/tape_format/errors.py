@@ -1,4 +1,4 @@
-"""Damage, told apart from the other reasons that a file cannot be read."""
+"""The error for a damaged file, as distinct from one that is too new or cannot be opened."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import tapeloom as tl
 
 
 class DamageError(tl.FileError):
-    """The bytes are not those that were written, so an older checkpoint may stand in."""
+    """A file's bytes are not those that were written. A run can use an older checkpoint."""
 
 
 def damage(path: Path, *faults: str) -> DamageError:

@@ -1,4 +1,4 @@
-"""Where the bytes go: header, tensors, index, trailer. All four are valid msgpack."""
+"""The byte layout of a file: header, tensors, index and trailer, each valid msgpack."""
 
 import struct
 import zlib
@@ -20,7 +20,10 @@ TRAILER_BYTES = _TRAILER.size
 
 
 class Segment(NamedTuple):
-    """One bin: the padding and bin header that lead up to its bytes, and their place."""
+    """A piece of a tensor, stored as one msgpack bin (a byte string of under 4 GiB).
+
+    `lead` is the padding and bin header before the data. The other fields are offsets in the file.
+    """
 
     lead: bytes
     start: int
@@ -47,13 +50,21 @@ def index_checksum(version: int, index: bytes) -> int:
 
 
 def trailer(offset: int, length: int, checksum: int) -> bytes:
-    """Return the array of these three numbers, each at its full width."""
+    """Return a file's last bytes: the index's place and checksum, as a fixed-width array."""
     return _TRAILER.pack(0x93, 0xCF, offset, 0xCF, length, 0xCE, checksum)
 
 
-def parse_trailer(data: bytes) -> tuple[int, int, int] | None:
-    """Undo `trailer`, if these bytes are one."""
+class Trailer(NamedTuple):
+    """The end of a file: where its index is, in bytes, and the index's checksum."""
+
+    offset: int
+    length: int
+    checksum: int
+
+
+def parse_trailer(data: bytes) -> Trailer | None:
+    """Return the numbers in a file's last bytes, or None if those are not a trailer."""
     if len(data) != TRAILER_BYTES:
         return None
-    numbers = _TRAILER.unpack(data)[2::2]
+    numbers = Trailer(*_TRAILER.unpack(data)[2::2])
     return numbers if trailer(*numbers) == data else None

@@ -1,4 +1,4 @@
-"""Reading a file that may be damaged or hostile: no size is believed until it is borne out."""
+"""Reading a file that may be damaged or hostile. Every size is checked before it is used."""
 
 import contextlib
 import math
@@ -48,7 +48,7 @@ def read_index(file: BinaryIO, path: Path) -> Index:
     file.seek(end)
     trailer = layout.parse_trailer(file.read(layout.TRAILER_BYTES))
     fault = "the trailer is missing or wrong, as when a file is cut short"
-    if trailer and len(header) <= trailer[0] == end - trailer[1]:
+    if trailer and len(header) <= trailer.offset == end - trailer.length:
         offset, length, checksum = trailer
         with _valid_content(path):
             limits.check_index_size(length)
@@ -139,7 +139,7 @@ def _contents(file: BinaryIO, path: Path, size: int) -> Any:
 
 @attrs.define
 class _Body:
-    """The tensors, which must fill the space before the index, in the index's order."""
+    """The tensors of a file. They must fill the space before the index, in the index's order."""
 
     segment_bytes: int
     end: int
@@ -171,7 +171,7 @@ class _Body:
                 f"the padding or bin header of the tensor {spell(place)} is wrong"
             )
         parts = [self.contents[start:stop] for _, start, stop in bins]
-        # A small array, such as a setting, may be kept for long, and a view would keep the file.
+        # A small array, such as a setting, may be kept for long, and a view would pin the file.
         data = parts[0] if len(parts) == 1 and size >= _VIEWED_BYTES else np.concatenate(parts)
         self._fetched.append((place, dtype, data, description["crc32"]))
         return np.ndarray(shape, dtype, data)

@@ -22,7 +22,7 @@ _SIMPLE = frozenset([type(None), bool, float, bytes])
 
 
 def spell(place: Place) -> str:
-    """Write a place as Python would index it: `metadata['labels'][3]`."""
+    """Return the path to a value as Python would index it: `metadata['labels'][3]`."""
     head, *keys = place or ("the snapshot",)
     text = str(head) + "".join(f"[{key!r}]" for key in keys)
     return text if len(text) <= 200 else f"{text[:200]}..."

@@ -21,7 +21,7 @@ class _Tensor(NamedTuple):
     description: dict[str, Any]
 
     def raw(self) -> Any:
-        """Return its bytes, if they lie in memory as they will in the file."""
+        """Return the array's bytes, if their layout in memory is already the file's."""
         if self.array.flags.c_contiguous and self.array.dtype == self.dtype:
             return self.array.reshape(-1).view(np.uint8)
         return None

@@ -23,7 +23,7 @@ class Convolution(tl.Layer):
     """What plain and transposed convolutions share.
 
     Attributes:
-        channels: How many the output has.
+        channels: The number of output channels.
         kernel_size: Like `stride` and `dilation`, one number or one for each spatial axis.
         padding: One amount; an amount or a (before, after) pair for each spatial axis; or
             `"valid"`, `"same"` or `"same_lower"`.

@@ -1,5 +1,7 @@
 """The three products of a convolution, each as matrix multiplications over unfolded windows.
 
+To *unfold* an image is to copy each window into a column (im2col). To *fold* is to add them back.
+
 A convolution relates an *image* (batch, channels, *sizes), a *weight* (filters, channels / groups,
 *kernel) and a *response* (batch, filters, *positions). Any two give the third or its gradient,
 so the plain and the transposed layer use the same products in different passes.
@@ -40,7 +42,7 @@ class Products:
 
     @property
     def _pointwise(self) -> bool:
-        """Whether the image is its own unfolding, as under a 1×1 kernel."""
+        """Whether unfolding would leave the image as it is, as with a 1×1 kernel."""
         return all(
             a.kernel == a.stride == 1 and a.padded == a.size == a.positions for a in self.window
         )

@@ -1,4 +1,8 @@
-"""Where a sliding window falls on an image. Convolution and pooling share this geometry."""
+"""The geometry of a sliding window, which convolution and pooling share.
+
+A *position* is one placement of the window, and gives one output element. A *tap* is one element of
+the kernel.
+"""
 
 import functools
 import itertools
@@ -47,7 +51,7 @@ class Axis:
         return max(self.before + self.size, (self.positions - 1) * self.stride + self.span)
 
     def overlap(self, tap: int) -> tuple[slice, slice]:
-        """Return the positions at which a tap is on the image, and the elements that it reads."""
+        """Return the positions where a tap reads the image, not padding, and what it reads."""
         offset = tap * self.dilation - self.before
         first = max(0, -(offset // self.stride))
         end = max(first, min(self.positions, (self.size - 1 - offset) // self.stride + 1))
@@ -112,7 +116,7 @@ def slide_transposed(
     padding: Padding,
     output_padding: int | tuple[int, ...],
 ) -> Window:
-    """Return the window over the image that has these positions."""
+    """Return a transposed convolution's window, whose positions are the input's elements."""
     window = []
     extras = per_axis("output_padding", output_padding, len(positions))
     axes = _axes(positions, kernel_size, stride, dilation, padding)
@@ -132,7 +136,7 @@ def slide_transposed(
 
 @functools.lru_cache(maxsize=256)
 def overlaps(window: Window) -> Sequence[tuple[Any, Any]]:
-    """Return, for each tap in row-major order, indices of its positions and of what they read."""
+    """Return, for each tap in row-major order, its index into the output and into the image."""
     along = [[axis.overlap(tap) for tap in range(axis.kernel)] for axis in window]
     return [
         ((..., *(pair[0] for pair in pairs)), (..., *(pair[1] for pair in pairs)))
@@ -151,6 +155,7 @@ def _axes(
 
 
 def _amounts(wanted: Any, shortfall: int) -> tuple[int, int]:
+    """Return the padding before and after an axis. `"same"` shares out `shortfall`."""
     half, odd = divmod(max(shortfall, 0), 2)
     if isinstance(wanted, str):
         return {"valid": (0, 0), "same": (half, half + odd), "same_lower": (half + odd, half)}[

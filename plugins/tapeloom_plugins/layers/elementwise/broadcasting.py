@@ -38,7 +38,7 @@ def sum_into(full: tl.Array, gradient: tl.Array) -> None:
 
 @attrs.frozen
 class Broadcasting(tl.Layer):
-    """A function of inputs that broadcast. A number or an array may stand for any of them."""
+    """A layer whose inputs broadcast as in NumPy. Any of them may be a number or an array."""
 
     def __call__(
         self, *inputs: Any, name: str | None = None, parameters: Mapping[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""Ways to draw first weights."""
+"""Initializers, which draw a parameter's initial values."""
 
 import tapeloom as tl
 

@@ -1,6 +1,7 @@
-"""The initializers. A weight is (out, in, ...), and any further axes count in both fans."""
+"""The initializers. A weight is (out, in, ...), and further axes multiply fan-in and fan-out."""
 
 import math
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -8,10 +9,16 @@ import numpy as np
 import tapeloom as tl
 
 
-def _fans(shape: tl.Shape) -> tuple[int, int]:
-    """Return how many inputs feed one output, and how many outputs one input feeds."""
+class _Fans(NamedTuple):
+    """How many inputs feed one output, and how many outputs one input feeds."""
+
+    fan_in: int
+    fan_out: int
+
+
+def _fans(shape: tl.Shape) -> _Fans:
     outputs, inputs, *window = (*shape, 1, 1)
-    return max(1, inputs * math.prod(window)), max(1, outputs * math.prod(window))
+    return _Fans(max(1, inputs * math.prod(window)), max(1, outputs * math.prod(window)))
 
 
 @attrs.frozen
@@ -43,7 +50,7 @@ class FanInUniform(tl.Initializer):
     fan_in: tl.NonNegative[int] | None = None
 
     def sample(self, random: np.random.Generator, shape: tl.Shape) -> tl.Array:
-        bound = (self.fan_in or _fans(shape)[0]) ** -0.5
+        bound = (self.fan_in or _fans(shape).fan_in) ** -0.5
         return random.uniform(-bound, bound, shape)
 
 
@@ -62,7 +69,7 @@ class Kaiming(tl.Initializer):
     """Gaussian with variance 2 / fan_in, for ReLU layers (He and others, 2015)."""
 
     def sample(self, random: np.random.Generator, shape: tl.Shape) -> tl.Array:
-        return random.normal(0, math.sqrt(2 / _fans(shape)[0]), shape)
+        return random.normal(0, math.sqrt(2 / _fans(shape).fan_in), shape)
 
 
 @attrs.frozen

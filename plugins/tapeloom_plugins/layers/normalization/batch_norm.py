@@ -97,7 +97,7 @@ class BatchNorm(tl.Layer):
             xp.subtract(self._blocks(call.input), scratch["mean"][:, None], out=work)
             sums = xp.stack([error.sum(axis=(0, 2)), xp.einsum("ncp,ncp->c", error, work)])
             sums[1] *= reciprocal
-            # These stay this rank's own, because the trainer adds parameters' gradients up.
+            # Not summed across ranks here, because the trainer does that for all parameters.
             found = {"bias": sums[0], "weight": sums[1]}
             if count <= 1:
                 found["running_mean"] = -scale * sums[0]

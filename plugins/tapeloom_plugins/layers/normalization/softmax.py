@@ -44,7 +44,7 @@ class LogSoftmax(_AlongAxis):
         largest = call.input.max(axis=self.axis, keepdims=True)
         xp.subtract(call.input, largest, out=y)
         xp.exp(y, out=y)
-        # The largest input gives a 1, beside which a sum would lose the small terms.
+        # The largest input's term is 1. Adding the small terms to it would round them away.
         ones = y == 1
         y -= ones
         rest = y.sum(axis=self.axis, keepdims=True)

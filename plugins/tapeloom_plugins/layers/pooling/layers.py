@@ -19,7 +19,7 @@ from tapeloom_plugins.layers.convolution.window import (
 
 @attrs.frozen
 class Pool(tl.Layer):
-    """What the windowed pools share.
+    """The base of the pooling layers that slide a window.
 
     Attributes:
         kernel_size: Like `stride` and `dilation`, one number or one for each spatial axis.
@@ -116,7 +116,8 @@ class AveragePool(Pool):
             xp.add(gradient[elements], share[positions], out=gradient[elements])
 
     def _divisors(self, call: tl.Call, window: Window) -> Any:
-        # Kept with the call and outside the arena, so that they reach a device only once.
+        # The divisors are constant, so each call copies them to the device once. Declared
+        # scratch would not do, because other layers reuse that memory between passes.
         if "divisors" not in call.scratch:
             counts = _counts(window, self.count_include_pad)
             call.scratch["divisors"] = call.xp.asarray(counts, call.site.outputs[0].dtype)

@@ -14,7 +14,10 @@ _STEPS_THAT_REPAY_A_COPY = 8  # BLAS is slower on a transposed weight than on a 
 
 
 class BPTT(Driver):
-    """Gives a cell lengths, both directions, carried state, noise and its gradients."""
+    """The loop over time that runs a cell's step, forward and backward.
+
+    It handles sequence lengths, both directions, carried state, noise and the weights' gradients.
+    """
 
     def scratch(self, cell: tl.Cell, site: tl.Site) -> dict[str, tl.Scratch]:
         batch, time, features = site.inputs[0].shape
@@ -100,7 +103,7 @@ def _matrices(blocks: tl.Array) -> tl.Array:
 
 
 class _Sweep:
-    """One direction of one call."""
+    """One run of a cell over a batch of sequences, in one direction."""
 
     def __init__(self, cell: tl.Cell, call: tl.Call, index: int, suffix: str) -> None:
         self.cell, self.call, self.xp = cell, call, call.xp
@@ -140,7 +143,7 @@ class _Sweep:
         return step
 
     def _project(self) -> Any:
-        """Fill the gates with all that does not depend on the state. Return any bias left over."""
+        """Fill the gates with the terms that need no state. Return any bias still to be added."""
         cell, call, weights = self.cell, self.call, self.weights
         inputs = _matrices(call.scratch["inputs"])
         self.xp.matmul(
@@ -249,7 +252,10 @@ class _Sweep:
         self._weight_gradients(_matrices(gates_gradient), _matrices(product_gradient))
 
     def _quiet_steps(self, errors: tl.Array) -> int:
-        """Count the first steps that have no output gradient, within which the pass may stop."""
+        """Count the leading time steps that have no output gradient.
+
+        Only among these may the backward pass stop early, once the state's gradient has vanished.
+        """
         if not self.cell.vanishing_threshold:
             return 0
         if not self.cell.return_sequences:

@@ -9,7 +9,7 @@ import tapeloom as tl
 
 @attrs.frozen
 class GRU(tl.Cell):
-    """With gates r, z, n: h = S(z)·h + (1 - S(z))·A(n).
+    """The gated recurrent unit. With gates r, z, n: h = S(z)·h + (1 - S(z))·A(n).
 
     With `reset_after`, as in PyTorch, n = x·W_nᵀ + b_in + S(r)·(h·U_nᵀ + b_hn).
     Without, as in the paper, n = x·W_nᵀ + b_in + (S(r)·h)·U_nᵀ + b_hn.

@@ -9,7 +9,7 @@ import tapeloom as tl
 
 @attrs.frozen
 class LSTM(tl.Cell):
-    """With gates i, f, g, o: c = S(f)·c + S(i)·A(g), and h = S(o)·A(c).
+    """Long short-term memory. With gates i, f, g, o: c = S(f)·c + S(i)·A(g), h = S(o)·A(c).
 
     A is `activation` and S is `gate_activation`.
     """

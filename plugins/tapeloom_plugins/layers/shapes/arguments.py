@@ -9,7 +9,7 @@ Integers: TypeAlias = tuple[int, ...] | int | None
 
 
 def optional(what: str, setting: Integers, given: tl.Spec | None) -> tuple[int, ...] | None:
-    """Return the whole numbers of whichever is there, the setting or the input."""
+    """Return the integers given as a setting or as an input, or None if neither is given."""
     if given is None:
         return (setting,) if isinstance(setting, int) else setting
     if setting is not None:
@@ -24,7 +24,7 @@ def optional(what: str, setting: Integers, given: tl.Spec | None) -> tuple[int, 
 
 
 def required(what: str, setting: Integers, given: tl.Spec | None) -> tuple[int, ...]:
-    """Return what `optional` does, but refuse having neither."""
+    """Return the integers given as a setting or as an input. One of the two must be given."""
     if (numbers := optional(what, setting, given)) is None:
         raise tl.UsageError(f"needs its {what}, as a setting or as an input.")
     return numbers

@@ -1,6 +1,6 @@
 """Padding."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import attrs
 import numpy as np
@@ -14,6 +14,13 @@ from tapeloom_plugins.layers.shapes.arguments import (
     optional,
     required,
 )
+
+
+class _Margins(NamedTuple):
+    """How many elements are added at each end of one axis. A negative amount removes some."""
+
+    before: int
+    after: int
 
 
 @attrs.frozen
@@ -39,7 +46,7 @@ class Pad(tl.Layer):
 
     def _amounts(
         self, x: tl.Spec, pads: tl.Spec | None = None, axes: tl.Spec | None = None
-    ) -> list[tuple[int, int]]:
+    ) -> list[_Margins]:
         numbers, chosen = required("pads", self.pads, pads), optional("axes", self.axes, axes)
         chosen = checked_axes(range(x.ndim) if chosen is None else chosen, x.ndim)
         if len(numbers) != 2 * len(chosen):
@@ -49,7 +56,7 @@ class Pad(tl.Layer):
             # What is removed beyond the input comes out of the other end's padding.
             if (excess := x.shape[axis] + min(before, after)) < 0 < max(before, after) + excess:
                 amounts[axis] = (-x.shape[axis], max(before, after) + excess)
-        return [amounts.get(axis, (0, 0)) for axis in range(x.ndim)]
+        return [_Margins(*amounts.get(axis, (0, 0))) for axis in range(x.ndim)]
 
     def output(
         self,
@@ -75,7 +82,7 @@ class Pad(tl.Layer):
 
     def prepare(self, call: tl.Call) -> Passes:
         amounts = self._amounts(*call.site.inputs[:3])
-        kept = _between(call.input.shape, [(-before, -after) for before, after in amounts])
+        kept = _between(call.input.shape, [_Margins(-before, -after) for before, after in amounts])
         middle = _between(call.output.shape, amounts)
         copies = self._copies(call.output.shape, middle)
         value = call.inputs[3] if len(call.inputs) > 3 else None
@@ -118,7 +125,7 @@ class Pad(tl.Layer):
         return copies
 
 
-def _between(shape: tl.Shape, margins: list[tuple[int, int]]) -> tuple[slice, ...]:
+def _between(shape: tl.Shape, margins: list[_Margins]) -> tuple[slice, ...]:
     """Return the subscript that leaves out the margins that are above 0."""
     return tuple(
         slice(max(before, 0), size - max(after, 0))

@@ -1,4 +1,4 @@
-"""Layers whose outputs are known as soon as shapes are, and so cost nothing to run."""
+"""Layers whose outputs depend only on shapes and constants, and so are computed just once."""
 
 import math
 from typing import Any, Literal
@@ -57,7 +57,7 @@ class Shape(tl.Layer):
 
 @attrs.frozen
 class Range(tl.Layer):
-    """Called on (start, stop, step): start, start + step and so on, up to but not with stop."""
+    """Called on (start, stop, step): start, start + step and so on, up to but excluding stop."""
 
     value_inputs = (0, 1, 2)
 

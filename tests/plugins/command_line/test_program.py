@@ -60,9 +60,13 @@ def test_check_tells_one_mistake_once(register):
     assert report["failed"] == sum(bool(record["error"]) for record in report["checks"]) > 0
 
 
-@pytest.mark.parametrize(("distribution", "counts"), [("tapeloom", (0, 1)), ("local", (1, 0))])
-def test_check_skips_only_a_built_in_whose_extra_is_absent(monkeypatch, distribution, counts):
-    needy = Check("serializers.Needy", "", "loading", lambda: import_extra("absent", "all", "It"))
+@pytest.mark.parametrize("distribution", ["tapeloom", "local"])
+@pytest.mark.parametrize(
+    ("load", "counts"),
+    [(lambda: import_extra("absent", "all", "It"), (0, 1)), (lambda: __import__("absent"), (1, 0))],
+)
+def test_check_skips_only_for_an_absent_extra(monkeypatch, distribution, load, counts):
+    needy = Check("serializers.Needy", "", "loading", load)
     monkeypatch.setattr("tapeloom_plugins.tools.conformance.command.checks", lambda name: [needy])
     report = json.loads(invoke("check", distribution, "--json").output)
     assert (report["failed"], report["skipped"]) == counts

@@ -32,7 +32,7 @@ class Shard:
     """
 
     arrays: list[Any]
-    rows: slice = attrs.Factory(lambda: slice(None))
+    rows: slice = slice(None)
     batch_size: int = 0
 
 
@@ -135,8 +135,9 @@ class Objective:
     def loss(self, totals: Totals) -> float:
         """Return the figure that is minimised: the sum of the losses, each times its scale."""
         loss = 0.0
-        for scale, total in zip(self.scales, totals.losses, strict=True):
-            loss += scale * (total.sum / total.weight if self.mean and total.weight else total.sum)
+        for position, total in enumerate(totals.losses):
+            mean = self.mean and total.weight
+            loss += self.scales[position] * (total.sum / total.weight if mean else total.sum)
         return loss
 
     def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:

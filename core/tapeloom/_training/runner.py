@@ -130,10 +130,13 @@ class Runner:
         objective, outputs = self.objective, binding.outputs
         binding.load(arrays)
         binding.forward()
-        return Totals(
-            [Total(*output.tolist()) for output in outputs[: len(objective.losses)]],
-            objective.measure(self._model.backend.xp, outputs, arrays) if objective.metrics else [],
-        )
+        totals = Totals([], [])
+        for position in range(len(objective.scales)):
+            summed, weight = outputs[position].tolist()
+            totals.losses.append(Total(summed, weight))
+        if objective.metrics:
+            totals.metrics = objective.measure(self._model.backend.xp, outputs, arrays)
+        return totals
 
     def _backward(self, binding: Binding, totals: Totals, factor: float = 1.0) -> None:
         objective = self.objective

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapeloom._graph.call import Array
 from tapeloom._plugins.component import Component
+from tapeloom._plugins.registry import registry
 
 _BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
 
@@ -22,13 +23,15 @@ class Activation(Component):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, xp, x).")
 
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        """Return f'(x), given y = f(x)."""
-        raise NotImplementedError(f"{type(self).__name__} must define slope(self, xp, x, y).")
+        """Return f'(x), given y = f(x). Leave it out, and it is derived from `forward`."""
+        return registry.find("services", "activation_slope")(self, xp, x, y)
 
     def apply(self, xp: Any, x: Array, y: Array) -> None:
         """Write f(x) into `y`, which may be `x`."""
+        derived = type(self).slope is Activation.slope
+        value = registry.find("services", "activation_value") if derived else None
         for part_x, part_y in _blocks(xp, x, y):
-            part_y[...] = self.forward(xp, part_x)
+            part_y[...] = value(self, xp, part_x) if value else self.forward(xp, part_x)
 
     def chain(self, xp: Any, x: Array, y: Array, gradient: Array, result: Array) -> None:
         """Write `gradient` · f'(x) into `result`, which may be any of the others."""

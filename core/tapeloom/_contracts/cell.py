@@ -87,7 +87,7 @@ class Cell(Layer):
     states: ClassVar[tuple[str, ...]] = ("hidden",)
     """The names of the blocks of state."""
     saved_blocks: ClassVar[int] = 0
-    """Blocks in `Step.saved`."""
+    """Blocks in `Step.saved`, for a cell with a `step_backward` of its own."""
     driver: ClassVar[str] = "bptt"
     """The registered `Driver` that runs it."""
     backward_reads = ("inputs",)
@@ -123,8 +123,11 @@ class Cell(Layer):
         raise NotImplementedError(f"{type(self).__name__} must define step(self, step).")
 
     def step_backward(self, step: Step) -> None:
-        """Fill `step.gates_gradient`, and add to `step.previous_gradient`."""
-        raise NotImplementedError(f"{type(self).__name__} must define step_backward(self, step).")
+        """Fill `step.gates_gradient`, and add to `step.previous_gradient`.
+
+        Leave it out, and it is derived from `step`.
+        """
+        registry.find("services", "step_backward")(self, step)
 
     def step_parameters(self, features: int) -> dict[str, Parameter]:
         """Declare one direction's parameters: by default PyTorch's, uniform in ±1/√units."""

@@ -8,6 +8,7 @@ from tapeloom._base.errors import UsageError
 from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Layer
+from tapeloom._plugins.registry import registry
 
 
 @attrs.frozen
@@ -46,8 +47,11 @@ class Loss(Layer):
         raise NotImplementedError(f"{type(self).__name__} must define measure.")
 
     def differentiate(self, call: Call, target: Array, gradient: Array) -> None:
-        """Fill `gradient` with the derivative of each item's loss by the prediction."""
-        raise NotImplementedError(f"{type(self).__name__} must define differentiate.")
+        """Fill `gradient` with the derivative of each item's loss by the prediction.
+
+        Leave it out, and it is derived from `measure`.
+        """
+        registry.find("services", "loss_gradient")(self, call, target, gradient)
 
     def output(self, prediction: Spec, target: Any = None, *weightings: Spec | None) -> Spec:
         """Check that weights and masks cover leading axes of the items."""

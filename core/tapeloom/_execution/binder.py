@@ -13,6 +13,7 @@ from tapeloom._execution.layout import Layout, trace_gradients
 from tapeloom._graph.call import Context, Spec
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.shapes import infer
+from tapeloom._plugins.registry import registry
 
 _MOST_BINDINGS = 64
 
@@ -78,7 +79,7 @@ class Binder:
         return binding
 
     def plan(self, inputs: Mapping[str, Spec | None]) -> Layout:
-        """Check shapes, fold, drop needless backward work, tune, and lay out the buffers."""
+        """Check shapes, fold, drop needless backward work, tune, derive, and lay out buffers."""
         mode, outputs = self.mode, list(self.graph.outputs.values())
         sites, specs = infer(
             self.graph, inputs, self.dtype, training=mode.training, stateful=mode.stateful
@@ -92,6 +93,7 @@ class Binder:
         ]
         if mode.tuned:
             sites = self.backend.tune(sites, outputs)
+        sites = registry.find("services", "derive_sites")(sites)
         layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
         layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
         return layout

@@ -9,6 +9,7 @@ import attrs
 from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
 from tapeloom._plugins.component import Component
+from tapeloom._plugins.registry import registry
 
 Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
 
@@ -17,8 +18,9 @@ Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
 class Layer(Component):
     """An operation and its settings. Calling it on tensors adds a node with new parameters.
 
-    A subclass writes `forward` and `backward`, and overrides whichever other methods it needs.
-    Those that take specs get one for each input, always at concrete sizes.
+    A subclass writes `forward`, and overrides whichever other methods it needs. Those that take
+    specs get one for each input, always at concrete sizes. Without a `backward` of its own,
+    `forward` is traced on stand-in arrays, and the gradient is derived from that.
     """
 
     _kind = "layers"
@@ -77,7 +79,7 @@ class Layer(Component):
 
     def backward(self, call: Call) -> None:
         """Fill those of `call.input_gradients` and `call.parameter_gradients` that are there."""
-        raise NotImplementedError(f"{type(self).__name__} must define backward(self, call).")
+        registry.find("services", "layer_backward")(self, call)
 
     def prepare(self, call: Call) -> Passes:
         """Return the forward and backward passes. Override it to do set-up once per binding."""

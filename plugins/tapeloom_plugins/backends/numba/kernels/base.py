@@ -9,6 +9,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
+from tapeloom_plugins.formulas.activations import activation_value
+from tapeloom_plugins.formulas.tracing import has_own_slope
 
 _Original = TypeVar("_Original")
 
@@ -46,7 +48,9 @@ class Kernel(Generic[_Original], tl.Layer):
 
 def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
     """Return an activation's value and slope at `x`. The compiler drops one that is unused."""
-    y = x.like(function.forward(np, +x))  # The function gets a copy, which it may change.
+    # The function gets a copy, which it may change.
+    y = function.forward(np, +x) if has_own_slope(function) else activation_value(function, np, +x)
+    y = x.like(y)
     return y, function.slope(np, +x, +y)
 
 

@@ -1,0 +1,121 @@
+"""The table for NumPy and CuPy: the calls that compute each operation into a given buffer."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import tapeloom as tl
+from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.operations import ELEMENTWISE
+
+Work: TypeAlias = Callable[[], Any]
+
+
+def _log_add_exp(xp: Any, a: Any, b: Any, *, finite: bool = False) -> Any:
+    """Several times as fast as NumPy's own, and made of operations that can be compiled."""
+    gap = -xp.abs(a - b)
+    gap = gap if finite else xp.where(a == b, 0, gap)  # Equal infinities have no difference.
+    return xp.maximum(a, b) + xp.log1p(xp.exp(gap))
+
+
+_SPELLED_OUT: dict[str, Callable[..., Any]] = {
+    "sigmoid": lambda xp, x: 1 / (1 + xp.exp(-x)),
+    "stop": lambda xp, x: x,
+    "broadcast": lambda xp, x: x,
+}
+
+
+def element_function(node: Expression, xp: Any, precision: Any) -> Callable[..., Any]:
+    """Return an element-wise operation as a function, for arrays or whatever acts like them."""
+    if node.operation in _SPELLED_OUT:
+        return functools.partial(_SPELLED_OUT[node.operation], xp)
+    if node.operation == "logaddexp":
+        return functools.partial(_log_add_exp, xp, finite=node.operands[1].number == 0)
+    if node.operation == "activate":  # It gets copies, which it may change.
+        return lambda x: node.setting.activation.forward(xp, +x)
+    if node.operation == "slope":
+        return lambda x, y: node.setting.activation.slope(xp, +x, +y)
+    if node.operation == "cast":
+        return lambda x: x.astype(precision if node.kind == "f" else "int64")
+    return getattr(xp, node.operation)  # type: ignore[no-any-return]
+
+
+def view(node: Expression, xp: Any, array: tl.Array) -> tl.Array:
+    """Return the view of its operand's `array` that a rearranging operation gives."""
+    match node.operation:
+        case "slice":
+            return array[node.setting.index]  # type: ignore[no-any-return]
+        case "transpose":
+            return array.transpose(node.setting)
+        case "broadcast":
+            return xp.broadcast_to(array, node.shape)  # type: ignore[no-any-return]
+    return array.reshape(node.shape)
+
+
+def calls(
+    node: Expression, xp: Any, operands: Sequence[tl.Array], out: tl.Array, call: tl.Call | None
+) -> list[Work]:
+    """Return the calls that compute `node` into `out`. Random numbers come from `call`."""
+    name, setting, partial = node.operation, node.setting, functools.partial
+
+    def assigning(compute: Callable[..., Any], *arguments: Any) -> list[Work]:
+        def assign() -> None:
+            out[...] = compute(*arguments)
+
+        return [assign]
+
+    match name:
+        case "sigmoid":
+            one = xp.asarray(1, out.dtype)
+            return [
+                partial(xp.negative, operands[0], out),
+                partial(xp.exp, out, out),
+                partial(xp.add, out, one, out),
+                partial(xp.divide, one, out, out),
+            ]
+        case "cast" | "stop":
+            return [copying(operands[0], out)]
+        case "reshape":
+            return [copying(operands[0], out.reshape(operands[0].shape))]
+        case "activate" | "slope" | "logaddexp" | "where":
+            return assigning(element_function(node, xp, out.dtype), *operands)
+        case "sum" | "max":
+            return [partial(getattr(operands[0], name), axis=setting, keepdims=True, out=out)]
+        case "argmax":
+            return assigning(partial(operands[0].argmax, axis=setting[0], keepdims=True))
+        case "cumsum":
+            return [partial(xp.cumsum, operands[0], axis=setting, out=out)]
+        case "concatenate":
+            return [partial(xp.concatenate, tuple(operands), axis=setting, out=out)]
+        case "gather":
+            return assigning(_gather, xp, operands[0], tuple(operands[1:]))
+        case "scatter":
+            return [partial(out.fill, 0), partial(xp.add.at, out, tuple(operands[1:]), operands[0])]
+        case "matmul":
+            left, right = operands
+            if right.ndim == 2 and left.ndim > 2 and left.flags.c_contiguous and out.size:
+                left, out = left.reshape(-1, len(right)), out.reshape(-1, right.shape[1])
+            return [partial(xp.matmul, left, right, out=out)]
+        case "random":
+            assert call is not None
+            options = dict(setting.options)
+            return assigning(
+                lambda: getattr(call.random, setting.method)(*setting.arguments, **options)
+            )
+    assert name in ELEMENTWISE, name
+    return [partial(getattr(xp, name), *operands, out=out)]
+
+
+def copying(source: tl.Array, target: tl.Array) -> Work:
+    """Return the call that does `target[...] = source`."""
+    return functools.partial(target.__setitem__, ..., source)
+
+
+def _gather(xp: Any, array: tl.Array, indices: tuple[tl.Array, ...]) -> Any:
+    for size, index in zip(array.shape, indices, strict=False):  # CuPy would wrap them round.
+        low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
+        if low < -size or high >= size:
+            raise tl.UsageError(
+                f"expects indices from 0 to {size - 1}, but got {low if low < -size else high}."
+            )
+    return array[indices]

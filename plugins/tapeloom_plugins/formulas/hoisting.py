@@ -1,0 +1,110 @@
+"""Taking what stays the same from row to row, or from step to step, out of a formula."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom_plugins.formulas import operations
+from tapeloom_plugins.formulas.derivatives import varying_with
+from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order, leaf, substitute
+from tapeloom_plugins.formulas.routines import ArrayRoutine, Prepared
+from tapeloom_plugins.formulas.tracing import Formula, gradient_name
+
+
+@attrs.frozen
+class Split:
+    """A formula in two parts.
+
+    Attributes:
+        prelude: The part that is computed once. Its outputs are the invariants.
+        body: The rest, which has a leaf for each invariant.
+    """
+
+    prelude: Formula
+    body: Formula
+
+
+def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Split:
+    """Split off all that does not depend on the leaves `varying`. Every invariant holds floats.
+
+    With `keep_views`, the body does its own slicing and transposing of a leaf or an invariant.
+    """
+    roots = formula.outputs.values()
+    moving = dependents(roots, lambda node: node.operation == "leaf" and node.setting in varying)
+    edge = [*roots, *(x for node in in_order(roots) if node in moving for x in node.operands)]
+    wanted = [formula.leaves[name] for name in formula.wanted if name in formula.leaves]
+    trained = varying_with(roots, wanted)
+    invariants: dict[str, Expression] = {}
+    replacements: dict[Expression, Expression] = {}
+    for node in (_beneath_views(node, keep_views) for node in edge if node not in moving):
+        is_given = node.operation == "leaf" and node.kind == "f"
+        if node.number is None and not is_given and node not in replacements:
+            name = f"invariant {len(invariants)}"
+            invariants[name] = operations.cast(node, "f") if node.kind == "b" else node
+            replacements[node] = operations.cast(
+                leaf(name, node.shape, invariants[name].kind), node.kind
+            )
+    differentiated = tuple(name for name, node in invariants.items() if node in trained)
+    prelude = Formula(invariants, differentiated)
+    body = Formula(substitute(formula.outputs, replacements), formula.differentiated)
+    through = [name for name in formula.wanted if name in prelude.leaves and differentiated]
+    direct = [name for name in formula.wanted if name in varying or name in body.leaves]
+    return Split(
+        attrs.evolve(prelude, wanted=tuple(through)),
+        attrs.evolve(body, wanted=(*direct, *differentiated)),
+    )
+
+
+def _beneath_views(node: Expression, keep_views: bool) -> Expression:
+    while node.operation == "broadcast" or (keep_views and _is_plain_view(node)):
+        node = node.operands[0]
+    return node
+
+
+def _is_plain_view(node: Expression) -> bool:
+    if node.operation != "reshape":
+        return node.operation in ("slice", "transpose")
+    source = node.operands[0]
+    leading = source.operation == "slice" and source.setting.axis == 0
+    if leading and source.setting.positions.step == 1:
+        source = source.operands[0]
+    sizes = [[size for size in x.shape if size != 1] for x in (node, node.operands[0])]
+    return sizes[0] == sizes[1] or source.operation not in ("slice", "transpose", "broadcast")
+
+
+class Prelude:
+    """The runner of a split's prelude, with buffers for the invariants and their gradients.
+
+    Its backward pass leaves its share of the leaves' gradients in buffers of its own, for the
+    caller to add to the body's share.
+    """
+
+    def __init__(self, formula: Formula, precision: Any, name: str) -> None:
+        self._formula, self._name, self._precision = formula, name, precision
+        self._routine = ArrayRoutine(formula, precision, name)
+
+    def _requests(self) -> dict[str, tl.Scratch]:
+        formula, requests = self._formula, {}
+        for name, node in formula.outputs.items():
+            requests[name] = tl.Scratch(
+                node.shape, dtype="int64" if node.kind == "i" else self._precision
+            )
+        for name in (*formula.differentiated, *formula.wanted):
+            shape = (formula.outputs.get(name) or formula.leaves[name]).shape
+            requests[gradient_name(name)] = tl.Scratch(shape, "backward", self._precision)
+        return requests
+
+    def scratch(self) -> dict[str, tl.Scratch]:
+        """Ask for working memory, unless there is nothing to do."""
+        own = {f"{self._name} {name}": request for name, request in self._requests().items()}
+        return own and own | self._routine.scratch()
+
+    def bind(
+        self, call: tl.Call, arrays: Mapping[str, tl.Array]
+    ) -> tuple[Prepared, dict[str, tl.Array]]:
+        """Return its calls, and the body's arrays: `arrays`, the invariants and their gradients."""
+        own = {name: call.scratch[f"{self._name} {name}"] for name in self._requests()}
+        prepared = self._routine.bind(call.xp, call.scratch, {**arrays, **own}, call)
+        return prepared, {**own, **arrays}

@@ -1,0 +1,91 @@
+"""Finding the forward-only layers of a pass, and putting their formulas in their place."""
+
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+import tapeloom as tl
+
+if TYPE_CHECKING:
+    from tapeloom_plugins.formulas.routines import Routine
+    from tapeloom_plugins.formulas.tracing import Formula
+
+_BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
+    tl.Cell: ("step_backward",),
+    tl.Loss: ("differentiate", "forward", "backward", "prepare"),
+    tl.Layer: ("backward", "prepare"),
+}
+"""For each contract, the methods that a class overrides if it runs its own backward pass."""
+
+
+def is_forward_only(layer: tl.Layer) -> bool:
+    """Whether a layer, loss or cell leaves its backward pass to be derived."""
+    contract = next(contract for contract in _BY_HAND if isinstance(layer, contract))
+    methods = [(getattr(type(layer), name), getattr(contract, name)) for name in _BY_HAND[contract]]
+    is_derived_already = type(layer).scratch is None
+    return layer.differentiable and not is_derived_already and all(a is b for a, b in methods)
+
+
+def formula_for(site: tl.Site) -> "Formula | None":
+    """Return the formula to run in place of a site's own code, or None to run that code.
+
+    Raises:
+        UsageError: If the site needs a gradient, and its code cannot be traced.
+    """
+    layer, floats = site.node.layer, [spec.dtype.kind == "f" for spec in site.outputs]
+    if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
+        return None
+    from tapeloom_plugins.formulas import inherited, tracing
+
+    precision = tracing.precision_of(site)
+    dtypes = {spec.dtype.name for spec in (*site.inputs[:1], *site.outputs) if spec}
+    if not site.wanted and not dtypes <= {precision.name, "int64", "bool"}:
+        return None  # A formula would not wrap round or round off as a narrower type does.
+
+    def trace(owner: Any = None) -> "Formula":
+        if isinstance(layer, tl.Cell):
+            return tracing.trace_step(layer, site.inputs[0], precision, owner)
+        if isinstance(layer, tl.Loss):
+            return tracing.trace_loss(layer, site, owner)
+        return tracing.trace_layer(layer, site, owner)
+
+    try:
+        return trace()
+    except tracing.TraceError as error:
+        if site.wanted:
+            forward = {tl.Cell: "step", tl.Loss: "measure", tl.Layer: "forward"}
+            contract = next(contract for contract in forward if isinstance(layer, contract))
+            try:
+                inherited.traced_from_bases(layer, forward[contract], _BY_HAND[contract][0], trace)
+            except (tracing.TraceError, NotImplementedError):
+                raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
+        return None
+
+
+def with_routine(site: tl.Site, formula: "Formula", routine: "Routine") -> tl.Layer:
+    """Return the layer that runs `routine` in place of a site's layer or loss."""
+    from tapeloom_plugins.formulas.layers import derived_layer, derived_loss
+
+    layer = site.node.layer
+    if isinstance(layer, tl.Loss):
+        return derived_loss(layer, formula, routine)
+    return derived_layer(layer, routine)
+
+
+def _derived(site: tl.Site) -> tl.Site:
+    if (formula := formula_for(site)) is None:
+        return site
+    from tapeloom_plugins.formulas.cells import derived_cell
+    from tapeloom_plugins.formulas.routines import ArrayRoutine
+    from tapeloom_plugins.formulas.tracing import precision_of
+
+    if isinstance(cell := site.node.layer, tl.Cell):
+        layer = derived_cell(cell, site, formula, precision_of(site))
+    else:
+        layer = with_routine(site, formula, ArrayRoutine(formula, precision_of(site)))
+    return attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))
+
+
+def derive_sites(sites: list[tl.Site]) -> list[tl.Site]:
+    """Return the sites, with each forward-only layer replaced by one that runs its formula."""
+    return list(map(_derived, sites))

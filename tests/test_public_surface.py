@@ -118,7 +118,7 @@ def surface():
             elif kind in (*NAMESPACES, "serializers"):
                 whole = kind in ("tasks", "testing")  # The others' methods are their base's.
                 yield from described(f"{kind}.{entry.name}", entry.load(), whole)
-            elif kind != "examples":
+            elif kind not in ("examples", "services"):
                 yield f"{kind}.{entry.name}"
     yield from flags("$ tapeloom", program)
 

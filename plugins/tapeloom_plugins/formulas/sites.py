@@ -20,7 +20,9 @@ _BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
 
 def is_forward_only(layer: tl.Layer) -> bool:
     """Whether a layer, loss or cell leaves its backward pass to be derived."""
-    contract = next(contract for contract in _BY_HAND if isinstance(layer, contract))
+    contract = next((contract for contract in _BY_HAND if isinstance(layer, contract)), None)
+    if contract is None:  # A backend's own stand-in.
+        return False
     methods = [(getattr(type(layer), name), getattr(contract, name)) for name in _BY_HAND[contract]]
     is_derived_already = type(layer).scratch is None
     return layer.differentiable and not is_derived_already and all(a is b for a, b in methods)

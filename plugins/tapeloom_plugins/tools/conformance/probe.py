@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Backend, Passes
+from tapeloom.extend import Backend, Passes, registry
 
 
 class Probe(Backend):
@@ -34,6 +34,7 @@ class Probe(Backend):
         self.updates: dict[str, tl.Array] = {}
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
+        sites = registry.find("services", "derive_sites")(sites)
         stand_ins: list[Any] = [_Watched(site, self) for site in sites]
         return [
             attrs.evolve(site, node=attrs.evolve(site.node, layer=stand_in))

@@ -83,7 +83,7 @@ class Index:
 
     def write(self, x: Expression, value: Expression) -> Expression:
         """Return `x` after `x[index] = value`, where `value` has the shape that `read` gives."""
-        if self.is_basic and all(r.step == 1 or len(r) < 2 for r in self._ranges(x)):
+        if self.is_basic:
             ranges = self._ranges(x)
             return _splice(x, operations.reshape(value, tuple(map(len, ranges))), ranges, 0)
         flat, values = operations.reshape(x, (x.size,)), operations.reshape(value, (value.size,))
@@ -107,6 +107,11 @@ def _splice(x: Expression, value: Expression, ranges: list[range], axis: int) ->
     """Put `value` in the box `ranges` of `x`, by joining what lies around it, axis by axis."""
     if axis == x.ndim or not value.size:
         return value if value.size else x
+    if (positions := ranges[axis]).step != 1 and len(positions) > 1:
+        inner = _splice(operations.cut(x, axis, positions), value, ranges, axis + 1)
+        sources = np.arange(x.shape[axis])
+        sources[positions] = x.shape[axis] + np.arange(len(positions))
+        return operations.take(operations.concatenate([x, inner], axis), axis, sources)
     first, end = ranges[axis][0], ranges[axis][-1] + 1
     parts = [
         operations.cut(x, axis, range(first)),

@@ -283,15 +283,20 @@ def _wanted(site: tl.Site) -> tuple[str, ...]:
     )
 
 
-def trace_layer(layer: tl.Layer, site: tl.Site, owner: type[tl.Layer] | None = None) -> Formula:
+def trace_layer(
+    layer: tl.Layer,
+    site: tl.Site,
+    owner: type[tl.Layer] | None = None,
+    through: Callable[[tl.Layer, tl.Call], None] | None = None,
+) -> Formula:
     """Trace `forward`, by default the layer's own and otherwise that of its base class `owner`.
 
-    The leaves and outputs are named as in `arrays_of`.
+    The leaves and outputs are named as in `arrays_of`. `through` runs the layer in another way.
     """
     method = (owner or type(layer)).forward
 
     def run() -> dict[str, Expression]:
-        method(_shielded(layer), call := _stand_in_call(layer, site))
+        (through or method)(_shielded(layer), call := _stand_in_call(layer, site))
         return _filled(_results_of(call))
 
     floats = [f"output {at}" for at, spec in enumerate(site.outputs) if spec.dtype.kind == "f"]

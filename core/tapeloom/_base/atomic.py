@@ -28,7 +28,7 @@ def _replacing(path: Path, *, backup: bool = False, like: Path | None = None) ->
     try:
         if (existed := path.exists()) and not path.is_file():
             raise FileError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-        with open(temporary, "xb") as file:
+        with open(temporary, "x+b") as file:
             if like or existed:  # First, so that a private file's successor is never readable.
                 _copy_mode(like or path, temporary)
             yield file

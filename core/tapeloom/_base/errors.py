@@ -14,6 +14,14 @@ class UsageError(TapeloomError, ValueError):
     """A setting, name, shape or value is not what was expected."""
 
 
+class ArgumentsError(UsageError, TypeError):
+    """A component was given a setting that it does not have, or lacks one that it needs."""
+
+
+class MissingMethodError(TapeloomError, NotImplementedError):
+    """A subclass leaves out a method that its contract needs."""
+
+
 class NonFiniteError(TapeloomError, ArithmeticError):
     """A step gave a NaN or infinite loss or gradient. No state was changed."""
 

@@ -1,10 +1,12 @@
 """The contract for activations."""
 
+import warnings
 from typing import Any
 
 import attrs
 import numpy as np
 
+from tapeloom._base.errors import MissingMethodError, TapeloomWarning
 from tapeloom._graph.call import Array
 from tapeloom._plugins.component import Component
 from tapeloom._plugins.registry import registry
@@ -18,9 +20,19 @@ class Activation(Component):
 
     _kind = "activations"
 
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if callable(getattr(type(self), "parameters", None)):
+            warnings.warn(
+                f"{type(self).__name__} declares parameters, but an activation has none, so they "
+                "are never made or trained. Make it a tl.Layer.",
+                TapeloomWarning,
+                stacklevel=4,
+            )
+
     def forward(self, xp: Any, x: Any) -> Any:
         """Return f(x)."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, xp, x).")
+        raise MissingMethodError(f"{type(self).__name__} must define forward(self, xp, x).")
 
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         """Return f'(x), given y = f(x). Leave it out, and it is derived from `forward`."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from tapeloom._base.errors import UsageError
+from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.settings import NonNegative, Positive
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Layer, Passes
@@ -120,7 +120,7 @@ class Cell(Layer):
 
     def step(self, step: Step) -> None:
         """Fill `step.next`."""
-        raise NotImplementedError(f"{type(self).__name__} must define step(self, step).")
+        raise MissingMethodError(f"{type(self).__name__} must define step(self, step).")
 
     def step_backward(self, step: Step) -> None:
         """Fill `step.gates_gradient`, and add to `step.previous_gradient`.

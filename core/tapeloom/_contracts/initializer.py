@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 
+from tapeloom._base.errors import MissingMethodError
 from tapeloom._graph.call import Array, Shape
 from tapeloom._plugins.component import Component
 
@@ -15,4 +16,4 @@ class Initializer(Component):
 
     def sample(self, random: "np.random.Generator", shape: Shape) -> Array:
         """Return an array of `shape`. A weight is (out, in, ...)."""
-        raise NotImplementedError(f"{type(self).__name__} must define sample(self, random, shape).")
+        raise MissingMethodError(f"{type(self).__name__} must define sample(self, random, shape).")

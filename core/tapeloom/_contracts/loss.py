@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
-from tapeloom._base.errors import UsageError
+from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Layer
@@ -44,7 +44,7 @@ class Loss(Layer):
 
     def measure(self, call: Call, target: Array, losses: Array, weights: Array) -> None:
         """Fill `losses` for the prediction `call.input`. It may also scale `weights`."""
-        raise NotImplementedError(f"{type(self).__name__} must define measure.")
+        raise MissingMethodError(f"{type(self).__name__} must define measure.")
 
     def differentiate(self, call: Call, target: Array, gradient: Array) -> None:
         """Fill `gradient` with the derivative of each item's loss by the prediction.

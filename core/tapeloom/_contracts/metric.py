@@ -4,6 +4,7 @@ from typing import Any
 
 import attrs
 
+from tapeloom._base.errors import MissingMethodError
 from tapeloom._graph.call import Array
 from tapeloom._plugins.component import Component, snake_case
 
@@ -24,7 +25,7 @@ class Metric(Component):
 
     def measure(self, xp: Any, prediction: Array, target: Array) -> Array:
         """Return a value for each item, with the batch as the first axis."""
-        raise NotImplementedError(f"{type(self).__name__} must define measure.")
+        raise MissingMethodError(f"{type(self).__name__} must define measure.")
 
     def finish(self, mean: float) -> float:
         """Turn the mean of the items' values into the figure."""

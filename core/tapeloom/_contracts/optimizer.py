@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import attrs
 
+from tapeloom._base.errors import MissingMethodError
 from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array
 from tapeloom._plugins.component import Component
@@ -53,7 +54,7 @@ class Optimizer(Component):
 
     def update(self, update: Update) -> None:
         """Change `update.parameter` and `update.state` in place."""
-        raise NotImplementedError(f"{type(self).__name__} must define update(self, update).")
+        raise MissingMethodError(f"{type(self).__name__} must define update(self, update).")
 
 
 @attrs.frozen
@@ -64,7 +65,7 @@ class Schedule(Component):
 
     def factor(self, update: int, state: Mapping[str, Any]) -> float:
         """Return the factor for an update, counted from 0."""
-        raise NotImplementedError(f"{type(self).__name__} must define factor(self, update, state).")
+        raise MissingMethodError(f"{type(self).__name__} must define factor(self, update, state).")
 
     def observe(self, record: Mapping[str, float], state: dict[str, Any]) -> None:
         """See a new record of the history."""

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from tapeloom._base.errors import UsageError
+from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.pickling import Picklable
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._graph.call import Array
@@ -52,9 +52,7 @@ class Source(Extension):
         self, epoch: int, random: "np.random.Generator"
     ) -> Iterable[Batch | tuple[Any, ...]]:
         """Yield one epoch of `Batch` objects or (inputs, targets) tuples."""
-        raise NotImplementedError(
-            f"{type(self).__name__} must define batches(self, epoch, random)."
-        )
+        raise MissingMethodError(f"{type(self).__name__} must define batches(self, epoch, random).")
 
     def resume(self, epoch: int, random: "np.random.Generator", start: int) -> Iterable[Any]:
         """Yield an epoch from batch number `start`. Override it if skipping can be cheaper."""

@@ -44,7 +44,10 @@ class Serializer(Component):
         return path.name.lower().endswith(cls.suffixes) and not path.is_dir()
 
     def write(self, snapshot: Snapshot, file: BinaryIO) -> None:
-        """Write to a temporary file, which replaces the target only if this returns."""
+        """Write to a temporary file, which replaces the target only if this returns.
+
+        The file starts empty, and can also be read and moved about in, as h5py needs.
+        """
         raise UsageError(f"{type(self).__name__} can be read but not written. Save as .tape.")
 
     def save(self, snapshot: Snapshot, path: Path, *, backup: bool = False) -> None:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias, cast
 
 import attrs
 
+from tapeloom._base.errors import MissingMethodError
 from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
 from tapeloom._plugins.component import Component
@@ -75,7 +76,7 @@ class Layer(Component):
 
     def forward(self, call: Call) -> None:
         """Fill `call.outputs`."""
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, call).")
+        raise MissingMethodError(f"{type(self).__name__} must define forward(self, call).")
 
     def backward(self, call: Call) -> None:
         """Fill those of `call.input_gradients` and `call.parameter_gradients` that are there."""
@@ -102,4 +103,4 @@ class Composite(Layer):
 
     def compose(self, *inputs: Any, **_: Any) -> Any:
         """Call other layers on the input tensors, and return the output."""
-        raise NotImplementedError(f"{type(self).__name__} must define compose(self, *inputs).")
+        raise MissingMethodError(f"{type(self).__name__} must define compose(self, *inputs).")

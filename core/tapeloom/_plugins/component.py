@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from tapeloom._base.errors import UsageError
+from tapeloom._base.errors import ArgumentsError, UsageError
 from tapeloom._base.settings import checked
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.migration import upgrade_component
@@ -29,6 +29,21 @@ class Component(Extension):
     _kind: ClassVar[str]
     schema_version: ClassVar[int] = 1
     """Raise it, and register a `Migrator`, when the settings or parameters change shape."""
+
+    @classmethod
+    def __attrs_init_subclass__(cls) -> None:
+        initialize = cls.__init__
+
+        @functools.wraps(initialize)
+        def explaining(self: Self, /, *arguments: Any, **settings: Any) -> None:
+            try:
+                initialize(self, *arguments, **settings)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:  # Not from the call itself.
+                    raise
+                raise _naming_settings(type(self), error) from None
+
+        cls.__init__ = explaining  # type: ignore[method-assign]
 
     def __attrs_post_init__(self) -> None:
         cls: Any = type(self)
@@ -77,9 +92,15 @@ def create(cls: Any, settings: Mapping[str, Any]) -> Any:
     """Call a component's class, naming its settings if those given do not fit."""
     try:
         return cls(**settings)
+    except ArgumentsError:
+        raise
     except TypeError as error:
-        names = ", ".join(field.alias for field in attrs.fields(cls) if field.init) or "none"
-        raise UsageError(f"{error}. The settings of {cls.__name__} are: {names}.") from error
+        raise _naming_settings(cls, error) from error
+
+
+def _naming_settings(cls: Any, error: TypeError) -> ArgumentsError:
+    names = ", ".join(field.alias for field in attrs.fields(cls) if field.init) or "none"
+    return ArgumentsError(f"{error}. The settings of {cls.__name__} are: {names}.")
 
 
 def describe(value: Any) -> Any:

@@ -14,6 +14,7 @@ from tapeloom._files.storage import WeightReport, read_snapshot, take_snapshot, 
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
+from tapeloom._graph.tensors import origin_of
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
@@ -47,6 +48,7 @@ __all__ = [
     "infer",
     "migrate",
     "model_from_snapshot",
+    "origin_of",
     "read_snapshot",
     "reader_for",
     "rebuild",

@@ -40,8 +40,10 @@ from tapeloom_plugins.layers.elementwise.unary import Ceil as Ceil
 from tapeloom_plugins.layers.elementwise.unary import Cos as Cos
 from tapeloom_plugins.layers.elementwise.unary import Erf as Erf
 from tapeloom_plugins.layers.elementwise.unary import Exp as Exp
+from tapeloom_plugins.layers.elementwise.unary import Expm1 as Expm1
 from tapeloom_plugins.layers.elementwise.unary import Floor as Floor
 from tapeloom_plugins.layers.elementwise.unary import Log as Log
+from tapeloom_plugins.layers.elementwise.unary import Log1p as Log1p
 from tapeloom_plugins.layers.elementwise.unary import Negate as Negate
 from tapeloom_plugins.layers.elementwise.unary import Reciprocal as Reciprocal
 from tapeloom_plugins.layers.elementwise.unary import Sin as Sin
@@ -61,6 +63,7 @@ from tapeloom_plugins.layers.recurrent.gru import GRU as GRU
 from tapeloom_plugins.layers.recurrent.lstm import LSTM as LSTM
 from tapeloom_plugins.layers.recurrent.rnn import RNN as RNN
 from tapeloom_plugins.layers.reductions.layers import ArgMax as ArgMax
+from tapeloom_plugins.layers.reductions.layers import CumSum as CumSum
 from tapeloom_plugins.layers.reductions.layers import ReduceMax as ReduceMax
 from tapeloom_plugins.layers.reductions.layers import ReduceMean as ReduceMean
 from tapeloom_plugins.layers.reductions.layers import ReduceMin as ReduceMin

@@ -18,6 +18,7 @@ from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
 from tapeloom._graph.call import Shape, Site, Spec
 from tapeloom._graph.graph import Node, Use
+from tapeloom._graph.maths import Maths
 from tapeloom._graph.shapes import fold, place
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 @attrs.frozen(eq=False)
-class Input(Picklable):
+class Input(Maths, Picklable):
     """A value that the caller supplies.
 
     Attributes:
@@ -87,7 +88,7 @@ def _sizes(value: Sequence[int]) -> Shape:
 
 
 @attrs.frozen(eq=False)
-class Parameter(Picklable):
+class Parameter(Maths, Picklable):
     """An array that a model owns. Any number of nodes can use one.
 
     Attributes:
@@ -103,6 +104,10 @@ class Parameter(Picklable):
     name: str | None = attrs.field(default=None, kw_only=True)
     trainable: bool = attrs.field(default=True, kw_only=True)
     statistic: bool = attrs.field(default=False, kw_only=True)
+
+    @property
+    def dtype(self) -> None:
+        """None, which stands for the model's floating-point type."""
 
     def share(
         self, *, transposed: bool = False, gradient_scale: float | Literal["1/sqrt(uses)"] = 1.0
@@ -134,7 +139,7 @@ class Scope:
 
 
 @attrs.frozen(eq=False, repr=False)
-class Tensor:
+class Tensor(Maths):
     """An output of a layer call. It has a shape but no values: those come when a model runs."""
 
     _origin: Scope
@@ -152,6 +157,12 @@ class Tensor:
         )
 
     @property
+    def dtype(self) -> str | None:
+        """The name of an integer or boolean type, or None for floating point."""
+        dtype = next(spec.dtype for spec in self._trials if spec)
+        return None if dtype.kind == "f" else dtype.name
+
+    @property
     def parameters(self) -> dict[str, Any]:
         """The parameters of the node that gives this tensor, by role, for sharing."""
         return {role: shared.source for role, shared in self._origin.parameters.items()}
@@ -159,14 +170,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor({self.shape}, from {self._origin.layer!r})"
 
-    if TYPE_CHECKING:  # A layer with several outputs gives a tuple, which callers take apart.
-
-        def __iter__(self) -> Iterator["Tensor"]: ...
-        def __getitem__(self, index: Any) -> "Tensor": ...
-
 
 Operand: TypeAlias = Input | Parameter | Tensor
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+def origin_of(tensor: Tensor) -> tuple["Layer", tuple[Operand | None, ...]]:
+    """Return the layer that gives a tensor, and the inputs that it was called on."""
+    return tensor._origin.layer, tensor._origin.inputs
 
 
 @contextlib.contextmanager
@@ -186,7 +197,9 @@ def connect(
     layer: "Layer", inputs: Sequence[Operand | None], name: str | None, given: Mapping[str, Any]
 ) -> Tensor | tuple[Tensor, ...]:
     """Check a layer against its inputs, declare its parameters and return its outputs."""
-    label = Node(checked("A node's name", name, str | None) or "A node", layer, (), ())
+    # Values have no names yet, but a layer that is folded may look for one for each input.
+    read = tuple(None if item is None else f"input_{at}" for at, item in enumerate(inputs))
+    label = Node(checked("A node's name", name, str | None) or "A node", layer, read, ())
     sites = _trial_sites(label, inputs)
     passed = [site for site in sites if site is not None]
     declared = layer.parameters(*passed[0].inputs)

@@ -50,7 +50,7 @@ _EXPORTERS = {
         "Abs Add And ArgMax Cast Ceil Clip Cos Divide Equal Erf Exp Floor Greater GreaterOrEqual "
         "IsNaN Less LessOrEqual Log MatMul Maximum Minimum Multiply Negate Not Or PReLU Power "
         "Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Remainder Sin Sqrt Subtract "
-        "SumOfSquares Where"
+        "SumOfSquares Where CumSum Expm1 Log1p"
     ),
     "cells": ("GRU LSTM RNN RecurCell RecurClockwork"),
     "images": (

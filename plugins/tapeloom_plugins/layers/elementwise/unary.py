@@ -110,6 +110,26 @@ class Log(Unary):
 
 
 @attrs.frozen
+class Expm1(Unary):
+    """exp(x) - 1, accurate near 0."""
+
+    function = "expm1"
+
+    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+        return xp.exp(x)
+
+
+@attrs.frozen
+class Log1p(Unary):
+    """ln(1 + x), accurate near 0."""
+
+    function = "log1p"
+
+    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+        return 1 / (1 + x)
+
+
+@attrs.frozen
 class Sin(Unary):
     """sin(x)."""
 

@@ -128,6 +128,29 @@ class ArgMax(tl.Layer):
         call.output[...] = call.xp.argmax(call.input, axis=self.axis, keepdims=self.keepdims)
 
 
+@attrs.frozen
+class CumSum(tl.Layer):
+    """The running sum along `axis`."""
+
+    axis: int = -1
+
+    backward_reads = ()
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        checked_axes([self.axis], x.ndim)
+        if x.dtype.kind == "b":
+            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
+        return x
+
+    def forward(self, call: tl.Call) -> None:
+        call.xp.cumsum(call.input, self.axis, call.output.dtype, call.output)
+
+    def backward(self, call: tl.Call) -> None:
+        xp, axis = call.xp, self.axis
+        sums_from_end = xp.cumsum(xp.flip(call.output_gradient, axis), axis)
+        xp.copyto(call.input_gradient, xp.flip(sums_from_end, axis))
+
+
 def _refuse_empty(x: tl.Spec, axes: tuple[int, ...]) -> None:
     if not all(x.shape[axis] for axis in axes):
         raise tl.UsageError(f"has nothing to choose from on axes {axes} of shape {x.shape}.")

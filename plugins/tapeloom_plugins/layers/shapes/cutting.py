@@ -46,7 +46,8 @@ class Slice(tl.Layer):
 
     def output(self, x: tl.Spec, *inputs: tl.Spec | None) -> tl.Spec:
         cuts = zip(x.shape, self._cuts(x, *inputs), strict=False)
-        return x.with_shape(*(n if cut == slice(None) else len(range(n)[cut]) for n, cut in cuts))
+        whole = (slice(None), slice(None, None, -1))  # These keep a free axis's name.
+        return x.with_shape(*(n if cut in whole else len(range(n)[cut]) for n, cut in cuts))
 
     def prepare(self, call: tl.Call) -> Passes:
         cuts = self._cuts(*call.site.inputs)

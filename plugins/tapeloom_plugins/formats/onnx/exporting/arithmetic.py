@@ -46,6 +46,22 @@ def _remainder(node: Export) -> str:
     return add("Where", opposed, add("Add", truncated, b), truncated)
 
 
+def _log1p(node: Export) -> str:
+    add, x = node.add, node.input
+    rounded = add("Add", x, 1)
+    logarithm, kept = add("Log", rounded), add("Sub", rounded, 1)
+    # x / kept makes up for the digits of x that adding 1 rounded away.
+    mended = add(
+        "Where", add("Equal", kept, x), logarithm, add("Mul", logarithm, add("Div", x, kept))
+    )
+    return add("Where", add("Equal", rounded, 1), x, mended)
+
+
+def _expm1(node: Export) -> str:
+    add, x = node.add, node.input
+    return add("Mul", add("Tanh", add("Mul", x, 0.5)), add("Add", add("Exp", x), 1))
+
+
 def _clip(node: Export) -> str:
     limits = (node.layer.minimum, node.layer.maximum)
     return node.add("Clip", node.input, *("" if limit is None else limit for limit in limits))
@@ -70,6 +86,11 @@ EXPORTERS = exporters(
         **{name: functools.partial(_reduction, name) for name in _REDUCTIONS},
         "Add": lambda node: functools.reduce(functools.partial(node.add, "Add"), node.inputs),
         "Remainder": _remainder,
+        "Log1p": _log1p,
+        "Expm1": _expm1,
+        "CumSum": lambda node: node.add(
+            "CumSum", node.input, node.constant(node.layer.axis, "int64")
+        ),
         "IsNaN": lambda node: node.add("IsNaN", node.cast(0, "float32")),
         "Where": lambda node: node.add("Where", node.input, *_operands(node, 1)),
         "Cast": lambda node: node.cast(0, node.dtype),

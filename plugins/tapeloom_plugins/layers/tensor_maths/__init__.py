@@ -1,0 +1,8 @@
+"""Operators, indexing and NumPy's functions on tensors, each wired from ordinary layers."""
+
+import tapeloom as tl
+
+
+@tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"tensor_maths": tl.Lazy(f"{__name__}.dispatch:wire")}

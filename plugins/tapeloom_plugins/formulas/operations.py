@@ -1,5 +1,6 @@
 """Building expressions, with NumPy's rules for shapes and types, and simplifying on the way."""
 
+import contextvars
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,8 @@ _FOR_TRUTHS = {
 }
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 _MOST_RUNS = 8  # Indices that make no more runs than this are taken as slices.
+sizes_may_change = contextvars.ContextVar("sizes_may_change", default=False)
+"""Whether a trace must hold at other sizes, at which a cut may end in another part of a join."""
 
 
 def common_kind(operands: Iterable[Expression]) -> Kind:
@@ -165,7 +168,8 @@ def cut(x: Expression, axis: int, positions: range) -> Expression:
             kept = range(max(positions.start - start, 0), min(positions.stop - start, size))
             pieces += [cut(part, axis, kept)] if kept else []
             start += size
-        return concatenate(pieces, axis)
+        if not sizes_may_change.get() or all(piece in x.operands for piece in pieces):
+            return concatenate(pieces, axis)
     return _moved("slice", x, _resized(x.shape, axis, len(positions)), Cut(axis, positions))
 
 

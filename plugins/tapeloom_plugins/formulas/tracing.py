@@ -1,6 +1,7 @@
 """Running an author's forward code on stand-ins, to get the formula that it computes."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 import sysconfig
@@ -47,6 +48,9 @@ _NOT_THE_AUTHORS = (
 class TraceError(tl.UsageError):
     """An author's code cannot be traced. The message has its file and line."""
 
+    method = cause = ""
+    """Parts of the message: the code's name, and a sentence on where it fails and why."""
+
 
 @attrs.frozen
 class Formula:
@@ -82,6 +86,9 @@ def has_own_slope(activation: tl.Activation) -> bool:
     """Whether an activation's derivative is written by hand."""
     return type(activation).slope is not tl.Activation.slope
 
+
+is_kept_whole = contextvars.ContextVar("is_kept_whole", default=has_own_slope)
+"""The test for an activation that is recorded as one operation, and not traced."""
 
 _remembered: dict[int, dict[Hashable, Any]] = {}
 
@@ -131,23 +138,27 @@ def _explaining(method: Callable[..., Any], current: Session) -> Iterator[None]:
         else:
             place = f"{code.co_filename}, line {code.co_firstlineno}" if code else "its code"
         reason = str(error) if current.failure else f"it raises {type(error).__name__}: {error}"
-        raise TraceError(
-            f"{getattr(method, '__qualname__', method)} cannot be traced, so its gradient cannot "
-            f"be derived. At {place}, {reason.rstrip('.')}. Or write its backward pass by hand."
-        ) from error
+        name = getattr(method, "__qualname__", str(method))
+        cause = f"At {place}, {reason.rstrip('.')}."
+        failure = TraceError(
+            f"{name} cannot be traced, so its gradient cannot be derived. {cause} Or write its "
+            "backward pass by hand."
+        )
+        failure.method, failure.cause = name, cause
+        raise failure from error
     finally:
         session.reset(token)
 
 
 def _shielded(component: _Component) -> _Component:
-    """Return the component with each activation that has its own slope recorded as a whole."""
+    """Return the component with each activation that `is_kept_whole` recorded as a whole."""
 
     def shield(value: Any) -> Any:
         if type(value) in (tuple, list) and any(shield(item) is not item for item in value):
             return type(value)(map(shield, value))
         if not isinstance(value, tl.Activation):
             return value
-        if not has_own_slope(value):
+        if not is_kept_whole.get()(value):
             return _shielded(value)
 
         def forward(_: Any, x: Any) -> StandIn:

@@ -5,39 +5,11 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import chain, normal
+from support import chain, forward_only, normal
+from support.onnx_exports import assert_exports, export_model, onnx, session
 from tapeloom.extend import registry
 
-onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
-runtime = pytest.importorskip("onnxruntime", reason="ONNX Runtime, the reference, is not installed")
-
-from tapeloom_plugins.formats.onnx.exporting import export_model  # noqa: E402
-
 L = tl.layers
-
-
-def session(proto):
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return runtime.InferenceSession(proto.SerializeToString(), options)
-
-
-def assert_exports(inputs, outputs, *feeds):
-    model = tl.Model(inputs, outputs, backend="numpy")
-    for seed, (name, array) in enumerate(model.parameters.items()):
-        array += 0.2 * normal(*array.shape, seed=seed) ** (2 if name.endswith("var") else 1)
-    proto = export_model(model)
-    onnx.checker.check_model(proto, full_check=True)
-    loaded = session(proto)
-    for feed in feeds:
-        feed = feed if isinstance(feed, dict) else {"x": feed}
-        expected = model.predict(feed)
-        expected = (
-            expected if isinstance(expected, dict) else dict.fromkeys(model.graph.outputs, expected)
-        )
-        for name, found in zip(expected, loaded.run(list(expected), feed), strict=True):
-            np.testing.assert_allclose(found, expected[name], 1e-4, 1e-5, err_msg=name, strict=True)
-    return proto
 
 
 def built_in(kind):
@@ -235,6 +207,7 @@ CELLS = [
     L.GRU(3, "elu", reset_after=False),
     L.RecurCell(3, penalty=0.1, input_limit=0.1, hidden_limit=0.05, spare_units=1),
     L.RecurClockwork(11, cycles=3),
+    *(cell(4) for cell in forward_only.CELLS),
 ]
 
 
@@ -284,20 +257,20 @@ def test_state_that_cannot_be_carried_is_refused(layer, message):
 @attrs.frozen
 class Double(tl.Layer):
     def forward(self, call):
-        call.xp.multiply(call.input, 2, out=call.output)
+        call.output[...] = 2 * np.asarray(call.input)
 
 
 @attrs.frozen
 class Cube(tl.Activation):
     def forward(self, xp, x):
-        return x * x * x
+        return np.asarray(x) ** 3
 
 
 def test_plugins_give_exporters_and_every_gap_is_listed(register):
     register(layers={"Double": Double}, activations={"Cube": Cube})
     x = tl.Input("x", ("batch", "time", 2))
     y = L.RNN(3, Cube())(Double()(x, name="twice"), name="cell")
-    with pytest.raises(tl.UsageError, match=r"twice .*onnx_exporters.* cell .*Cube"):
+    with pytest.raises(tl.UsageError, match=r"twice .*py, line .*onnx_exporters.* cell .*Cube"):
         export_model(tl.Model(x, y))
     exporters = {
         "Double": lambda node: node.add("Mul", node.input, 2),
@@ -328,8 +301,11 @@ def test_layers_of_one_name_each_get_their_own_exporter(register):
     assert_exports(x, y, normal(4, 2))
 
 
-def test_a_subclass_with_its_parents_name_and_module_gets_no_exporter(register):
-    lookalike = type("Dense", (L.Dense,), {"__module__": "tapeloom_plugins.extras"})
-    register(layers={"Dense": lookalike})
-    with pytest.raises(tl.UsageError, match=r"no ONNX form for Dense.*'local/Dense'"):
-        export_model(chain(("batch", 2), lookalike(3)))
+def test_a_subclass_with_its_parents_name_and_module_is_traced(register):
+    def forward(self, call):
+        call.output[...] = -call.input @ call.parameters["weight"].T
+
+    members = {"__module__": "tapeloom_plugins.extras", "forward": forward}
+    register(layers={"Dense": (lookalike := type("Dense", (L.Dense,), members))})
+    x = tl.Input("x", ("batch", 2))
+    assert_exports(x, lookalike(3)(x), normal(4, 2))

@@ -2,7 +2,10 @@
 
 import math
 
+from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
+
+_TRACED = ("SiLU", "RectifiedSqrt", "RectifiedLog", "RectifiedTanh")
 
 
 def _gelu(node: Export) -> str:
@@ -15,15 +18,6 @@ def _gelu(node: Export) -> str:
     return add("Mul", add("Mul", x, add("Add", squashed, 1)), 0.5)
 
 
-def _rectified_plus_one(node: Export) -> str:
-    return node.add("Add", node.add("Relu", node.input), 1)
-
-
-def _rectified_tanh(node: Export) -> str:
-    squashed = node.add("Tanh", node.add("Add", node.input, 1))
-    return node.add("Where", node.add("LessOrEqual", node.input, 0), 0, squashed)
-
-
 EXPORTERS = exporters(
     {
         "Identity": lambda node: node.input,
@@ -34,13 +28,8 @@ EXPORTERS = exporters(
         "Tanh": lambda node: node.add("Tanh", node.input),
         "Sigmoid": lambda node: node.add("Sigmoid", node.input),
         "GELU": _gelu,
-        "SiLU": lambda node: node.add("Mul", node.input, node.add("Sigmoid", node.input)),
         "Softplus": lambda node: node.add("Softplus", node.input),
-        "RectifiedSqrt": lambda node: node.add(
-            "Sub", node.add("Sqrt", _rectified_plus_one(node)), 1
-        ),
-        "RectifiedLog": lambda node: node.add("Log", _rectified_plus_one(node)),
-        "RectifiedTanh": _rectified_tanh,
+        **dict.fromkeys(_TRACED, traced_activation),
         "ClippedReLU": lambda node: node.add("Clip", node.input, 0, node.layer.ceiling),
         "ELU": lambda node: node.add("Elu", node.input, alpha=node.layer.alpha),
         "HardSigmoid": lambda node: node.add(

@@ -2,6 +2,7 @@
 
 import functools
 
+from tapeloom_plugins.formats.onnx.exporting.elements import remainder
 from tapeloom_plugins.formats.onnx.exporting.shapes import argument
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 from tapeloom_plugins.layers.elementwise.broadcasting import promoted
@@ -37,13 +38,9 @@ def _comparison(operator: str, node: Export) -> str:
 
 
 def _remainder(node: Export) -> str:
-    add, (a, b) = node.add, _operands(node)
-    if node.layer.truncated or node.dtype.kind != "f":
-        return add("Mod", a, b, fmod=int(node.layer.truncated))
-    # For floats ONNX has only the truncated form, which is off by b where the signs differ.
-    truncated = add("Mod", a, b, fmod=1)
-    opposed = add("Less", add("Mul", truncated, add("Sign", b)), 0)
-    return add("Where", opposed, add("Add", truncated, b), truncated)
+    if node.layer.truncated:
+        return node.add("Mod", *_operands(node), fmod=1)
+    return remainder(node, *_operands(node))
 
 
 def _log1p(node: Export) -> str:

@@ -8,13 +8,26 @@ import numpy as np
 from onnx import helper
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.exporting.steps import STEPS
+from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes
+from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
+from tapeloom_plugins.formulas.tracing import Formula, trace_step, with_recurrent_product
 
 # For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
 # Runtimes disagree on how the settings of other activations are listed.
 _ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
+_TRIAL_BATCHES = (7, 10, 13, 24, 521)
+
+
+def traced_cell(node: Export) -> list[str]:
+    """Export any cell as a Scan over its traced step."""
+    if node.layer.driver != tl.Cell.driver or type(node.layer).prepare is not tl.Cell.prepare:
+        raise tl.UsageError(
+            "runs its own loop over time, which tracing its step does not show. A plugin can give "
+            "an exporter through the hook tapeloom_onnx_exporters."
+        )
+    return _cell("", node)
 
 
 def _cell(name: str, node: Export) -> list[str]:
@@ -24,7 +37,7 @@ def _cell(name: str, node: Export) -> list[str]:
     if activations := _activations(name, cell):
         sequence, final = _operator(name, node, x, lengths, initial, activations)
     else:
-        sequence, final = _scans(name, node, x, lengths, initial)
+        sequence, final = _scans(node, x, lengths, initial)
     node.next_state.update(zip(node.state, final, strict=False))
     return [sequence if cell.return_sequences else final[0], *final[: len(node.outputs) - 1]]
 
@@ -88,16 +101,19 @@ def _operator(
     return sequence, final
 
 
-def _scans(
-    name: str, node: Export, x: str, lengths: str, initial: Sequence[str]
-) -> tuple[str, list[str]]:
+def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[str, list[str]]:
     add, integers, cell = node.add, node.integers, node.layer
-    scanned = [x]
+    features = node.specs[0].shape[2]
+    specs = [node.specs[0].with_shape(batch, 1, features) for batch in _TRIAL_BATCHES]
+    traces = (trace_step(cell, spec, node.dtype) for spec in specs)
+    trials = [with_recurrent_product(cell, trace, features) for trace in traces]
+    free = FreeAxes(node, {node.input: [spec.shape for spec in specs]})
+    sequences = {"input": x} if "input" in trials[0].leaves else {}
     if lengths:
         time = add("Gather", add("Shape", x), node.constant(0, "int64"))
         steps = add("Range", node.constant(0, "int64"), time, node.constant(1, "int64"))
         steps = add("Unsqueeze", steps, integers(1, 2))
-        scanned.append(add("Less", steps, add("Unsqueeze", node.cast(1, "int64"), integers(1))))
+        sequences["live"] = add("Less", steps, add("Unsqueeze", node.cast(1, "int64"), integers(1)))
     results = []
     for index, (suffix, backward) in enumerate(cell.directions.items()):
         edges = integers(index * cell.units), integers((index + 1) * cell.units), integers(1)
@@ -105,13 +121,15 @@ def _scans(
         if not state:
             shape = add("Concat", add("Shape", x, start=1, end=2), integers(cell.units), axis=0)
             state = [add("Expand", 0, shape)] * len(cell.states)
+        weights = {role: node.parameters[role + suffix] for role in cell.step_parameters(features)}
+        scanned = {"gates": _input_product(node, x, weights), **sequences}
         results.append(
             node.add_many(
                 "Scan",
                 len(state) + 1,
                 *state,
-                *scanned,
-                body=_body(name, node, suffix, masked=bool(lengths)),
+                *scanned.values(),
+                body=_body(node, trials, free, weights, list(scanned)),
                 num_scan_inputs=len(scanned),
                 scan_input_directions=[int(backward)] * len(scanned),
                 scan_output_directions=[int(backward)],
@@ -121,14 +139,27 @@ def _scans(
     return add("Transpose", sequence, perm=[1, 0, 2]), final
 
 
-def _body(name: str, node: Export, suffix: str, *, masked: bool) -> Any:
-    """Return the graph of one step: (state, input, any mask) to (state, output)."""
+def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
+    """Return x·W_ihᵀ + b_ih for all steps at once, as (time, gates, batch, units)."""
+    add, cell = node.add, node.layer
+    sums = add("MatMul", x, add("Transpose", weights["weight_ih"]))
+    sums = add("Add", sums, weights["bias_ih"]) if "bias_ih" in weights else sums
+    blocks = add("Reshape", sums, node.integers(0, 0, cell.gates, cell.units))
+    return add("Transpose", blocks, perm=[0, 2, 1, 3])
+
+
+def _body(
+    node: Export, trials: list[Formula], free: FreeAxes, weights: dict[str, str], scanned: list[str]
+) -> Any:
+    """Return the graph of one step, from the state and what is `scanned` to (state, output)."""
     step, draft = node.inside()
-    cell, features = node.layer, node.specs[0].shape[2]
-    weights = {role: node.parameters[role + suffix] for role in cell.step_parameters(features)}
-    *previous, x, live = (draft.fresh(f"{node.name}/{k}") for k in (*cell.states, "input", "live"))
-    state = STEPS[name](step, x, previous, weights)
-    if masked:
+    previous = [draft.fresh(f"{node.name}/{block}") for block in node.layer.states]
+    given = {name: draft.fresh(f"{node.name}/{name}") for name in scanned}
+    blocks = [step.add("Unsqueeze", block, step.integers(0)) for block in previous]
+    moving = given | {"previous": step.add("Concat", *blocks, axis=0)}
+    fixed = {f"parameter {role}": name for role, name in weights.items()}
+    state = list(translate(node, trials, fixed, free, (step, moving)).values())
+    if live := given.get("live"):
         outputs = [step.add("Where", live, *pair) for pair in zip(state, previous, strict=True)]
         outputs.append(step.add("Where", live, state[0], 0))
     else:
@@ -137,8 +168,11 @@ def _body(name: str, node: Export, suffix: str, *, masked: bool) -> Any:
     def declared(value: str, dtype: Any = node.dtype) -> Any:
         return helper.make_tensor_value_info(value, tensor_type(dtype), None)
 
-    inputs = [*map(declared, (*previous, x)), *[declared(live, bool)] * masked]
+    inputs = [declared(v, bool if v == live else node.dtype) for v in (*previous, *given.values())]
     return helper.make_graph(draft.nodes, f"{node.name}/step", inputs, list(map(declared, outputs)))
 
 
-EXPORTERS = exporters({name: functools.partial(_cell, name) for name in STEPS})
+EXPORTERS = exporters(
+    {name: functools.partial(_cell, name) for name in _GATE_ORDERS}
+    | dict.fromkeys(("RecurCell", "RecurClockwork"), traced_cell)
+)

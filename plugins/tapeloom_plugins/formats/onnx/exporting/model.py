@@ -9,8 +9,15 @@ from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, checked
+from tapeloom_plugins.formats.onnx.exporting.cells import traced_cell
 from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
+from tapeloom_plugins.formats.onnx.exporting.traced import (
+    traced_activation,
+    traced_layer,
+    tracing_for,
+)
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
+from tapeloom_plugins.formulas.tracing import TraceError
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
 
@@ -62,7 +69,7 @@ class _Writer:
         self._graph, self._sizes, self._stateful = graph, sizes, stateful
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         self._names = {name: name for name in sources}
-        self.draft = Draft(Names([*sources, *graph.outputs]))
+        self.draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._state_outputs: list[tuple[onnx.ValueInfoProto, str]] = []
 
@@ -70,9 +77,11 @@ class _Writer:
         problems = []
         for node in self._graph.nodes:
             try:
-                results = self._write_node(node, dtype)
+                with tracing_for(self.draft):
+                    results = self._write_node(node, dtype)
             except tl.UsageError as error:
-                problems.append(f"{node} {error}")
+                reason = _untraced(error) if isinstance(error, TraceError) else error
+                problems.append(f"{node} {reason}")
                 results = list(node.outputs)
             self._names.update(zip(node.outputs, results, strict=True))
         if self._stateful and not self._state_outputs and not problems:
@@ -108,7 +117,12 @@ class _Writer:
         carried = node.layer.state(*export.specs) if self._stateful else {}
         export.state.update({role: self.draft.fresh(f"{node.name}.{role}") for role in carried})
 
-        results = self.draft.exporter("layers", node.layer)(export)
+        if exporter := self.draft.exporter("layers", node.layer):
+            results = exporter(export)
+        elif isinstance(node.layer, tl.Cell):
+            results = traced_cell(export)
+        else:
+            results = traced_layer(export, self._sizes.trials(node, dtype, stateful=self._stateful))
         results = [results] if isinstance(results, str) else list(results or ())
         if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
             raise tl.UsageError(
@@ -149,6 +163,13 @@ class _Writer:
         for node in nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
+
+
+def _untraced(error: TraceError) -> str:
+    return (
+        f"needs {error.method} to be traced, which fails. {error.cause} Or a plugin can give "
+        "an exporter through the hook tapeloom_onnx_exporters."
+    )
 
 
 def _declare(name: str, dtype: Any, shape: Axes) -> onnx.ValueInfoProto:

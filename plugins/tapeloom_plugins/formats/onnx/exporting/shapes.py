@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
-
-_END = int(np.iinfo(np.int64).max)
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, exporters
 
 
 def argument(node: Export, position: int, setting: tuple[int, ...] | int | None) -> str:
@@ -53,7 +51,7 @@ def _slice(node: Export) -> str:
         given = node.specs[4].value if layer.steps is None and steps else layer.steps
         ahead = np.broadcast_to(np.greater(1 if given is None else given, 0), count)
         starts = starts or node.integers(*np.where(ahead, 0, -1))
-        stops = stops or node.integers(*np.where(ahead, _END, -_END))
+        stops = stops or node.integers(*np.where(ahead, END, -END))
     return node.add("Slice", node.input, starts, stops, axes, steps)
 
 

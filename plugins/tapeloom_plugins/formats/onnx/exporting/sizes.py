@@ -1,15 +1,16 @@
 """Finding each value's dtype, rank and free axes, by applying the shape rules at trial sizes."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, infer
+from tapeloom.extend import Graph, Node, infer
 
 Axes: TypeAlias = tuple[int | str | None, ...]
 _Specs: TypeAlias = dict[str, tl.Spec]
@@ -24,6 +25,25 @@ _GUESSES: list[Callable[[int], Any]] = [
     lambda count: [-1, *[1] * count][:count],
 ]
 
+_Role: TypeAlias = Literal["usual", "long", "check", "vast"]
+_UNRELATED = (11, 14, 19, 24, 29, 38, 43)  # Odd and even, for code that halves an axis.
+_LONGEST = 2053  # Past the usual lengths of windows and tables, yet a square mask is still small.
+_VAST = 100_003
+
+
+@attrs.frozen(eq=False)
+class Trial:
+    """A node at one size of the free axes, for tracing.
+
+    Attributes:
+        site: The node and its specs.
+        role: Rules for sizes are found from `usual` and `long` trials, and tried on a `check`.
+            A `vast` one shows that nothing changes further on. It is too large to run.
+    """
+
+    site: tl.Site
+    role: _Role
+
 
 @attrs.frozen
 class Sizes:
@@ -34,6 +54,47 @@ class Sizes:
 
     specs: _Specs
     shapes: dict[str, Axes]
+    _spread: Callable[[], list[tuple[_Role, _Specs]]]
+
+    def trials(self, node: Node, dtype: Any, *, stateful: bool) -> list[Trial]:
+        """Return a node at many different sizes, or at its one size if it has no free axis."""
+        names = [name for name in node.inputs if name]
+        is_free = any(not isinstance(size, int) for name in names for size in self.shapes[name])
+        spread = self._spread() if is_free or node.layer.value_inputs else []
+        trials: dict[Any, Trial] = {}
+        for role, specs in spread or [("usual", self.specs)]:
+            inputs = tuple(specs[name] if name else None for name in node.inputs)
+            outputs = tuple(specs[name] for name in node.outputs)
+            state = node.layer.state(*inputs) if stateful else {}
+            site = tl.Site(
+                node,
+                inputs,
+                outputs,
+                {k: tl.Spec(p.shape, dtype) for k, p in node.layer.parameters(*inputs).items()},
+                {k: tl.Spec(shape, dtype) for k, shape in state.items()},
+            )
+            values = [specs[name].value for name in names if specs[name].value is not None]
+            key = inputs, outputs, *(np.asarray(value).tobytes() for value in values)
+            trials.setdefault(key, Trial(site, role))
+        return list(trials.values())
+
+
+def _spread_out(free: list[Any], usual: int) -> Iterator[tuple[_Role, dict[Any, int]]]:
+    """Vary the axes together and alone, since a graph may tie some, or need multiples."""
+    count, base = len(_UNRELATED), dict.fromkeys(free, usual)
+    for turn in range(count):
+        sizes = {axis: _UNRELATED[(turn + 1) * (at + 2) % count] for at, axis in enumerate(free)}
+        yield "usual", sizes | dict.fromkeys(free[:1], _UNRELATED[turn])
+    groups = [*([axis] for axis in free), free]
+    for group in groups:
+        for size in (6, 7, usual, 2 * usual, 3 * usual):
+            yield "usual", base | dict.fromkeys(group, size)
+    for group in groups:
+        for size in (1, 2, 3, 4, 5, 27, 5 * usual):
+            yield "check", base | dict.fromkeys(group, size)
+    for axis in free:
+        for size, others in ((_LONG, 7), (_LONG + 55, 10), (_LONGEST, 6), (_LONGEST - 5, usual)):
+            yield "long", dict.fromkeys(free, others) | {axis: size}
 
 
 def find_sizes(graph: Graph, dtype: Any) -> Sizes:
@@ -94,6 +155,26 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
             (a for a in named if all(spec.shape[position] == s[a] for s, spec in alike)), None
         )
 
+    @functools.cache
+    def spread() -> list[tuple[_Role, _Specs]]:
+        if deciding:
+            raise tl.UsageError(
+                f"cannot be traced, as its shapes may follow the values of {sorted(deciding)}. "
+                "Make those constants, or give it an exporter through tapeloom_onnx_exporters."
+            )
+        found = []
+        for role, sizes in _spread_out(free, size):
+            with contextlib.suppress(tl.UsageError):
+                found.append((role, attempt(sizes, guess)))
+        # What is computed in advance from shapes, such as a square mask, might not fit in memory.
+        folded = [
+            spec.size for _, specs in found for spec in specs.values() if spec.value is not None
+        ]
+        for axis in free if max(folded, default=0) < _LONGEST else ():
+            with contextlib.suppress(tl.UsageError):
+                found.append(("vast", attempt(dict.fromkeys(free, size) | {axis: _VAST}, guess)))
+        return found
+
     first = trials[0][1]
     shapes = {k: tuple(describe(k, at) for at in range(spec.ndim)) for k, spec in first.items()}
-    return Sizes(first, shapes | {source.name: source.shape for source in graph.inputs})
+    return Sizes(first, shapes | {source.name: source.shape for source in graph.inputs}, spread)

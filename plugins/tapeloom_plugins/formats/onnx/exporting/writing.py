@@ -13,6 +13,8 @@ from tapeloom.extend import Names, registry
 from tapeloom_plugins.companions import find_companion
 
 OPSET = 19
+END = int(np.iinfo(np.int64).max)
+"""The bound of a Slice that runs to the end."""
 Exporter: TypeAlias = Callable[["Export"], str | Sequence[str]]
 
 
@@ -26,9 +28,10 @@ class Draft:
     """An ONNX graph that is being written. A loop's body shares the names of the graph outside."""
 
     names: Names
+    trace_activation: Exporter
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
-    _found: dict[type, Exporter] = attrs.field(factory=dict, init=False)
+    _found: dict[type, Exporter | None] = attrs.field(factory=dict, init=False)
 
     @property
     def taken(self) -> set[str]:
@@ -39,18 +42,15 @@ class Draft:
         """Reserve and return an unused name that starts with `stem`."""
         return self.names.fresh(stem)
 
-    def exporter(self, kind: str, component: object) -> Exporter:
-        """Return the exporter of a layer or activation. A subclass never gets its parent's."""
+    def exporter(self, kind: str, component: object) -> Exporter | None:
+        """Return a layer's or activation's own exporter. A subclass never gets its parent's."""
         cls = type(component)
         if cls not in self._found:
-            entry = registry.identify(kind, cls)
-            exporter = find_companion("onnx_exporters", entry.provider, entry.name)
-            if exporter is None:
-                raise tl.UsageError(
-                    f"has no ONNX form for {entry.name}. A plugin can give one through the hook "
-                    f"tapeloom_onnx_exporters, with the key '{entry.provider}/{entry.name}'."
-                )
-            self._found[cls] = exporter
+            try:
+                entry = registry.identify(kind, cls)
+            except tl.PluginError:  # An ONNX file names no class, so it need not be registered.
+                return None
+            self._found[cls] = find_companion("onnx_exporters", entry.provider, entry.name)
         return self._found[cls]
 
 
@@ -93,6 +93,15 @@ class Export:
         """The dtype of the first output."""
         return self.outputs[0].dtype
 
+    @property
+    def written(self) -> Sequence[NodeProto]:
+        """The graph's operators so far."""
+        return self._draft.nodes
+
+    def with_dtype(self, dtype: Any) -> "Export":
+        """Return an export to the same graph, whose numbers become constants of `dtype`."""
+        return attrs.evolve(self, outputs=(tl.Spec((), dtype),))
+
     def add(self, operator: str, *inputs: str | float, **attributes: Any) -> str:
         """Add an operator, and return its output. A number is a constant of the node's dtype."""
         return self.add_many(operator, 1, *inputs, **attributes)[0]
@@ -130,12 +139,12 @@ class Export:
         if activation is None:
             return value
         function = tl.Activation.resolve(activation)
-        exporter = self._draft.exporter("activations", function)
+        exporter = self._draft.exporter("activations", function) or self._draft.trace_activation
         return str(exporter(attrs.evolve(self, layer=function, inputs=(value,), parameters={})))
 
     def inside(self) -> tuple["Export", Draft]:
         """Return an export that adds to the body of a loop, and that body."""
-        body = Draft(self._draft.names)
+        body = Draft(self._draft.names, self._draft.trace_activation)
         return attrs.evolve(self, draft=body), body
 
 

@@ -131,7 +131,9 @@ def _explaining(method: Callable[..., Any], current: Session) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         code = getattr(method, "__code__", None)
         own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AUTHORS)]
-        own = [frame for frame in own if code and frame.filename == code.co_filename] or own
+        if code and not code.co_filename.startswith(str(Path(__file__).parents[1])):
+            # Skip libraries that the author calls. A built-in, though, calls the author.
+            own = [frame for frame in own if frame.filename == code.co_filename] or own
         if own:
             place = f"{own[-1].filename}, line {own[-1].lineno}"
             place += f" (`{own[-1].line}`)" if own[-1].line else ""

@@ -270,7 +270,7 @@ def test_plugins_give_exporters_and_every_gap_is_listed(register):
     register(layers={"Double": Double}, activations={"Cube": Cube})
     x = tl.Input("x", ("batch", "time", 2))
     y = L.RNN(3, Cube())(Double()(x, name="twice"), name="cell")
-    with pytest.raises(tl.UsageError, match=r"twice .*py, line .*onnx_exporters.* cell .*Cube"):
+    with pytest.raises(tl.UsageError, match=r"twice .*py, line .*onnx_exporters.* cell .*\*\* 3"):
         export_model(tl.Model(x, y))
     exporters = {
         "Double": lambda node: node.add("Mul", node.input, 2),

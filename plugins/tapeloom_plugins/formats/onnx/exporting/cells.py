@@ -116,8 +116,8 @@ def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[
         sequences["live"] = add("Less", steps, add("Unsqueeze", node.cast(1, "int64"), integers(1)))
     results = []
     for index, (suffix, backward) in enumerate(cell.directions.items()):
-        edges = integers(index * cell.units), integers((index + 1) * cell.units), integers(1)
-        state = [add("Slice", block, *edges) for block in initial]
+        edges = index * cell.units, (index + 1) * cell.units, 1
+        state = [add("Slice", block, *map(integers, edges)) for block in initial]
         if not state:
             shape = add("Concat", add("Shape", x, start=1, end=2), integers(cell.units), axis=0)
             state = [add("Expand", 0, shape)] * len(cell.states)

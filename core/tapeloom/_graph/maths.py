@@ -79,7 +79,8 @@ class Maths:
         return bool(_wire("bool", self))
 
     def __iter__(self) -> Iterator["Tensor"]:
-        return iter(_wire("unstack", self))
+        rows: tuple[Tensor, ...] = _wire("unstack", self)
+        return iter(rows)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

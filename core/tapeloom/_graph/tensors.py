@@ -222,14 +222,26 @@ def connect(
                 "For tied weights, use parameter.share(transposed=True)."
             )
     origin = Scope(layer, name, _scope.get(), uses, tuple(inputs), len(passed[0].outputs))
-    results = [
-        site and ((not uses and fold(site, _LARGEST_TRIAL_FOLD)) or site.outputs) for site in sites
-    ]
+    results = [site and site.outputs for site in sites] if uses else _folded(sites)
     tensors = tuple(
         Tensor(origin, index, tuple(specs[index] if specs else None for specs in results))
         for index in range(origin.output_count)
     )
     return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _folded(sites: list[Site | None]) -> list[tuple[Spec, ...] | None]:
+    """Return each trial's outputs, with their values where those can be computed now."""
+    results, errors = [], []
+    for site in sites:
+        try:
+            results.append(site and (fold(site, _LARGEST_TRIAL_FOLD) or site.outputs))
+        except UsageError as error:  # An index may be out of range at a small trial size alone.
+            results.append(site and site.outputs)
+            errors.append(error)
+    if len(errors) == len(sites) - sites.count(None):
+        raise errors[0]
+    return results
 
 
 def _inherited(name: str | None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ _OPERATORS = {
     "plain:chained": "Max Min Sum",
     "plain:reduction": "ReduceMax ReduceMean ReduceMin ReduceSum",
     "plain:arg_max": "ArgMax",
+    "plain:running_sum": "CumSum",
     "plain:cast": "Cast CastLike",
     "plain:clip": "Clip",
     "plain:dropout": "Dropout",

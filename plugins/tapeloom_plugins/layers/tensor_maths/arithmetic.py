@@ -120,7 +120,7 @@ def _round(x: Wired) -> Wired:
 
 
 @implements("power")
-def _power(base: Value, exponent: Value) -> Wired:
+def _power(base: Value, exponent: Value) -> Any:
     if isinstance(exponent, int | float):
         if exponent == 2:
             return alike(base, exponent, least="int8")[0] * base
@@ -134,10 +134,10 @@ def _power(base: Value, exponent: Value) -> Wired:
 @implements("where")
 def _where(condition: Value, a: Value, b: Value) -> Wired:
     refuse_identity_test(condition)
-    condition, (a, b) = as_tensor(tensor(condition), bool), alike(a, b)
-    if a.dtype == "bool":  # ONNX Runtime has no Where for booleans.
-        return (condition & a) | (~condition & b)
-    return layers.Where()(condition, a, b)
+    mask, (chosen, other) = as_tensor(tensor(condition), bool), alike(a, b)
+    if chosen.dtype == "bool":  # ONNX Runtime has no Where for booleans.
+        return (mask & chosen) | (~mask & other)
+    return tensor(layers.Where()(mask, chosen, other))
 
 
 @implements("clip")

@@ -24,6 +24,7 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
     named_size,
     tensor,
     whole,
+    xp,
 )
 
 
@@ -193,11 +194,10 @@ def _split(x: Wired, indices_or_sections: Any, axis: int = 0) -> list[Wired]:
     if not isinstance(indices_or_sections, int | np.integer) or indices_or_sections <= 1:
         return _array_split(x, indices_or_sections, axis)
     axis, parts = axis_of(x, axis), int(indices_or_sections)
-    size = length(x, axis)
     # Split refuses sizes that do not add up, also for a free axis when the model runs.
-    if isinstance(size, int):
+    if isinstance(size := x.shape[axis], int):
         return list(layers.Split((size // parts,) * parts, axis)(x))
-    return list(layers.Split(axis=axis)(x, _broadcast_to(size // parts, parts)))
+    return list(layers.Split(axis=axis)(x, _broadcast_to(length(x, axis) // parts, parts)))
 
 
 @implements("repeat")
@@ -243,7 +243,7 @@ def _triangle(x: Wired, keep: Any, k: int) -> Any:
     if x.ndim < 2:
         raise tl.UsageError(f"tril and triu expect two axes or more, but got shape {x.shape}.")
     rows, columns = positions(x, x.ndim - 2), positions(x, x.ndim - 1)
-    return np.where(keep(columns - rows[:, None], k), x, as_tensor(0, x.dtype))
+    return xp.where(keep(columns - rows[:, None], k), x, as_tensor(0, x.dtype))
 
 
 def positions(x: Wired, axis: int) -> Wired:

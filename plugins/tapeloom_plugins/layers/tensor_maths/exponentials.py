@@ -26,6 +26,7 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
     floating,
     implements,
     refuse_identity_test,
+    xp,
 )
 
 _DEPTH = 6  # How many nodes back a pattern may reach, which bounds the time to look for one.
@@ -127,7 +128,7 @@ def _log_of_reduction(layer: Any, exponents: Value) -> Any:
 def _logsumexp(x: Wired, axis: Any = 0, *, keepdims: bool = False) -> Wired:
     x, axes = floating(x), axes_of(x, axis)
     largest = x.max(axes, keepdims=True)
-    shifted = x - np.where(np.isfinite(largest), largest, 0)
+    shifted = x - xp.where(np.isfinite(largest), largest, 0)
     # The sum is 1 or more unless every term is -inf, where the limit keeps the gradient finite.
     total = layers.Exp()(shifted).sum(axes, keepdims=True).clip(0.5)
     result = largest + layers.Log()(total)
@@ -143,7 +144,7 @@ def _logaddexp(a: Value, b: Value) -> Any:
     if isinstance(b, int | float | np.floating) and b == 0:
         return _SOFTPLUS(floating(a))
     a, b = alike(a, b, least=FLOAT)
-    gap = np.where(np.equal(a, b), 0, -abs(a - b))  # Equal infinities have no difference.
+    gap = xp.where(np.equal(a, b), 0, -abs(a - b))  # Equal infinities have no difference.
     return np.maximum(a, b) + _SOFTPLUS(gap)
 
 
@@ -190,7 +191,7 @@ def _over_exponentials(a: Wired, b: Wired, below: _Logarithm, depth: int = 2) ->
     if type(above_layer) is layers.Multiply and depth:  # As in x * exp(x) / (1 + exp(x)).
         for factor, other in (factors, factors[::-1]):
             if (known := _logarithm(factor)) and known.overflows:
-                return other * _over_exponentials(factor, b, below, depth - 1)
+                return _over_exponentials(factor, b, below, depth - 1) * other
     if type(layer) is layers.Add and len(terms) == 2:
         for term, other in (terms, terms[::-1]):
             if _is_one(term):

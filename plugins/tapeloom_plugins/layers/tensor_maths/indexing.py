@@ -18,6 +18,7 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
     refuse_identity_test,
     tensor,
     whole,
+    xp,
 )
 
 
@@ -46,7 +47,7 @@ def _subscript(x: Wired, subscript: Any) -> Wired:
     at = [at for at, item in enumerate(written) if not _is_basic(item)]
     place = min(indices) if at[-1] - at[0] < len(at) else 0
     steps = range(max(index.ndim for index in indices.values()))
-    return tensor(np.moveaxis(x, [first + n for n in steps], [place + n for n in steps]))
+    return tensor(xp.moveaxis(x, [first + n for n in steps], [place + n for n in steps]))
 
 
 def _is_basic(item: Any) -> bool:
@@ -113,7 +114,7 @@ def _gather_together(x: Wired, indices: dict[int, Wired]) -> Wired:
         position = layers.Gather(0)(positions(x, axis), index)
         flat = position if flat is None else flat * length(x, axis) + position
     others = [length(x, axis) for axis in range(x.ndim) if axis not in indices]
-    rows = np.moveaxis(x, list(indices), list(range(len(indices)))).reshape(-1, *others)
+    rows = xp.moveaxis(x, list(indices), list(range(len(indices)))).reshape(-1, *others)
     return layers.Gather(0)(tensor(rows), flat)
 
 
@@ -125,7 +126,7 @@ def _take(x: Value, indices: Value, axis: int | None = None) -> Wired:
 
 
 @implements("take_along_axis")
-def _take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Wired:
+def _take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Any:
     x = tensor(x)
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
     if np.ndim(indices) != x.ndim:

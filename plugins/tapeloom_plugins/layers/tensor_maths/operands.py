@@ -20,6 +20,7 @@ Axes: TypeAlias = int | tuple[int, ...] | list[int] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FLOAT = np.dtype("float64")
+xp: Any = np  # For functions whose annotations allow only arrays, though they take tensors.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
@@ -139,8 +140,8 @@ def whole(number: Any) -> int:
 def length(x: Wired, axis: int) -> Any:
     """Return an axis's size: an int if it is surely fixed, and otherwise a tensor."""
     size = x.shape[axis]
-    # `h[:, :2]` shows a size of 2, yet it has 1 when h has a single step.
-    if isinstance(size, int) and (size > 2 or not isinstance(x, tl.Tensor)):
+    # A layer's output only seems fixed: `h[:, :2]` shows 2, yet has 1 when h has a single step.
+    if isinstance(size, int) and not isinstance(x, tl.Tensor):
         return size
     return layers.Squeeze(0)(layers.Shape(axis, axis + 1)(x))
 

@@ -4,8 +4,6 @@ import collections
 import re
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import tapeloom as tl
 from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.operands import (
@@ -63,16 +61,16 @@ def _matmul(a: Value, b: Value) -> Wired:
 
 @implements("dot")
 def _dot(a: Value, b: Value) -> Wired:
-    a, b = alike(a, b)
-    if not a.ndim or not b.ndim:
-        return a * b
-    return a @ b if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
+    left, right = alike(a, b)
+    if not left.ndim or not right.ndim:
+        return left * right
+    return left @ right if right.ndim <= 2 else _tensordot(left, right, (-1, -2))
 
 
 @implements("outer")
 def _outer(a: Value, b: Value) -> Wired:
-    a, b = alike(a, b)
-    return a.reshape(-1, 1) * b.ravel()
+    left, right = alike(a, b)
+    return left.reshape(-1, 1) * right.ravel()
 
 
 @implements("tensordot")
@@ -129,5 +127,5 @@ def _check_sizes(terms: list[_Term]) -> None:
     for term in terms:
         for label, size in zip(term.labels, term.tensor.shape, strict=True):
             if isinstance(size, int) and size != 1 and sizes.setdefault(label, size) != size:
-                shapes = [np.shape(one.tensor) for one in terms]
+                shapes = [one.tensor.shape for one in terms]
                 raise tl.UsageError(f"Cannot pair sizes {sizes[label]} and {size} in {shapes}.")

@@ -24,6 +24,7 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
     floating,
     implements,
     tensor,
+    xp,
 )
 
 
@@ -86,7 +87,7 @@ def _prod(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
     x, axes = _widened(x), axes_of(x, axis)
     for one in axes:
         size = fixed_length(x, one, "multiply along", "Write np.exp(np.log(x).sum(axis)).")
-        x = functools.reduce(operator.mul, np.split(x, size, one))
+        x = functools.reduce(operator.mul, xp.split(x, size, one))
     return x if keepdims else x.squeeze(axes)
 
 
@@ -96,14 +97,14 @@ def _var(x: Wired, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False
     if not ddof:
         return _mean(squares, axis, keepdims=keepdims)
     freedom = np.maximum(count(x, axes_of(x, axis)) - ddof, 0)
-    return _sum(squares, axis, keepdims=keepdims) / freedom
+    return _sum(squares, axis, keepdims=keepdims) / floating(freedom)
 
 
 def _root(x: Wired, degree: float = 2) -> Any:
     """Return a root whose slope at 0 is 0, as PyTorch's norms have, and not infinite."""
     zero = x <= 0
-    safe = np.where(zero, 1, x)
-    return np.where(zero, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+    safe = xp.where(zero, 1, x)
+    return xp.where(zero, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
 @implements("std")

@@ -50,6 +50,7 @@ def _arithmetic() -> Iterator[Example]:
     yield Example(known.Cast("float"), ROWS)
     yield Example(known.Cast("float"), _FLAGS)
     yield Example(known.Cast("int32"), Values(ROWS, -5, 5))
+    yield Example(known.Log1p(), Values(ROWS, -0.5, 2))
     yield Example(known.Not(), _FLAGS)
     for reduction in (known.ReduceSum, known.ReduceMean, known.ReduceMax, known.ReduceMin):
         yield Example(reduction(), ROWS)
@@ -70,6 +71,7 @@ def _shapes() -> Iterator[Example]:
     yield Example(known.Split((1, 5)), SEQUENCES)
     yield Example(known.Pad((2, -1, 1, 3), (1, 2), value=0.5), SEQUENCES)
     yield Example(known.Pad((2, 3), (1,), "reflect"), ROWS)
+    yield Example(known.CumSum(1), ROWS)
     yield Example(known.Gather(axis=1), ROWS, Values((2, 4), -6, 6, "int64"))
     yield Example(known.ScatterND(), (5, 6), np.array([[3], [0]]), (2, 6))
     yield Example(known.ScatterND("add"), (5, 6), Values((7, 1), 0, 5, "int64"), (7, 6))

@@ -75,6 +75,15 @@ def reduction(operator: Operator) -> Any:
     return operator.add(layer, operator.input(0), given)
 
 
+def running_sum(operator: Operator) -> Any:
+    """CumSum."""
+    axis = operator.constant(1)
+    if axis is None or operator.attribute("exclusive", 0) or operator.attribute("reverse", 0):
+        operator.refuse("a computed axis, exclusive or reverse")
+    layer = tl.layers.CumSum(0 if axis is None else int(axis.item()))
+    return operator.add(layer, operator.input(0))
+
+
 def arg_max(operator: Operator) -> Any:
     """ArgMax."""
     x, axis = operator.input(0), operator.attribute("axis", 0)

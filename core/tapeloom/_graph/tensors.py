@@ -232,7 +232,8 @@ def connect(
 
 def _folded(sites: list[Site | None]) -> list[tuple[Spec, ...] | None]:
     """Return each trial's outputs, with their values where those can be computed now."""
-    results, errors = [], []
+    results: list[tuple[Spec, ...] | None] = []
+    errors = []
     for site in sites:
         try:
             results.append(site and (fold(site, _LARGEST_TRIAL_FOLD) or site.outputs))

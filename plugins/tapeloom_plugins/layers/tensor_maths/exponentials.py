@@ -191,7 +191,7 @@ def _over_exponentials(a: Wired, b: Wired, below: _Logarithm, depth: int = 2) ->
     if type(above_layer) is layers.Multiply and depth:  # As in x * exp(x) / (1 + exp(x)).
         for factor, other in (factors, factors[::-1]):
             if (known := _logarithm(factor)) and known.overflows:
-                return _over_exponentials(factor, b, below, depth - 1) * other
+                return floating(other * _over_exponentials(factor, b, below, depth - 1))
     if type(layer) is layers.Add and len(terms) == 2:
         for term, other in (terms, terms[::-1]):
             if _is_one(term):

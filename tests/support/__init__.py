@@ -46,13 +46,13 @@ def assert_gradients_match_differences(model, inputs, probes=6):
     """Compare a float64 model's gradients with central differences along random directions."""
     if not isinstance(inputs, dict):
         inputs = {model.graph.inputs[0].name: inputs}
-    random, tape = np.random.default_rng(1), model.tape()
+    random, tape = np.random.default_rng(1), model.tape(noise=0)
     outputs = _named(model, tape.forward(inputs))
     seeds = {k: random.standard_normal(v.shape) for k, v in outputs.items() if v.dtype.kind == "f"}
     gradients = tape.backward(seeds)
 
     def value():
-        outputs = _named(model, model.tape().forward(inputs))  # A new tape repeats its noise.
+        outputs = _named(model, model.tape(noise=0).forward(inputs))
         return sum((outputs[name] * seed).sum() for name, seed in seeds.items())
 
     for arrays, found in ((model.parameters, gradients.parameters), (inputs, gradients.inputs)):

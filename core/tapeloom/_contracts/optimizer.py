@@ -1,6 +1,6 @@
 """The contracts for optimizers and learning-rate schedules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -23,6 +23,7 @@ class Update:
         state: The arrays from `start`, to change in place.
         lr: This update's rate, after groups and the schedule.
         count: This update's number, from 1.
+        shared: The arrays from `start_shared`, which are the same for every parameter.
     """
 
     xp: Any
@@ -32,6 +33,7 @@ class Update:
     state: dict[str, Array]
     lr: float = 0.0
     count: int = 0
+    shared: dict[str, Array] = attrs.Factory(dict)
 
 
 @attrs.frozen
@@ -44,6 +46,7 @@ class Optimizer(Component):
     """Whether each element's update depends on that element alone.
 
     If so, neighbouring parameters are handed over as one flat array, which is faster.
+    Every array from `start` must then have the shape of the parameter.
     """
 
     lr: NonNegative[float] = 1e-3
@@ -55,6 +58,21 @@ class Optimizer(Component):
     def update(self, update: Update) -> None:
         """Change `update.parameter` and `update.state` in place."""
         raise MissingMethodError(f"{type(self).__name__} must define update(self, update).")
+
+    def start_shared(self, xp: Any) -> dict[str, Array]:
+        """Return the state that belongs to all parameters together, by slot."""
+        return {}
+
+    def update_shared(self, shared: dict[str, Array], updates: Sequence[Update]) -> None:
+        """Change the shared state, once before each round of `update` calls.
+
+        `updates` covers every group that has this kind of optimizer, each with its own rate.
+        `self` has the default group's settings, or else those of the last of these groups.
+        """
+
+    def for_use(self, update: Update) -> Array:
+        """Return the weights to validate and ship, if training works on others. Change nothing."""
+        return update.parameter
 
 
 @attrs.frozen

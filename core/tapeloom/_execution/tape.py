@@ -14,17 +14,21 @@ from tapeloom._graph.graph import by_name
 
 @attrs.frozen
 class Gradients:
-    """Gradients by name, of the trainable `parameters` and the floating-point `inputs`."""
+    """Gradients by name, of the trainable `parameters` and the floating-point `inputs`.
+
+    `statistics` holds the values that the pass would leave in batch norm's running statistics.
+    """
 
     parameters: dict[str, Array]
     inputs: dict[str, Array]
+    statistics: dict[str, Array] = attrs.Factory(dict)
 
 
 class Tape:
     """A model's forward and backward passes, for a caller with a loss of their own."""
 
-    def __init__(self, binder: Binder, seed: int) -> None:
-        self._binder, self._seed, self._passes = binder, seed, 0
+    def __init__(self, binder: Binder, seed: int, noise: int = 0) -> None:
+        self._binder, self._seed, self._noise, self._passes = binder, seed, noise, 0
         self._pending: tuple[Binding, list[Any]] | None = None
 
     def forward(self, inputs: Any) -> Any:
@@ -32,7 +36,7 @@ class Tape:
         binder, self._pending = self._binder, None
         arrays = binder.graph.arrange(inputs)
         binding = binder.bind(arrays)
-        binder.reseed(self._seed, self._passes)
+        binder.reseed(self._seed, self._passes, self._noise)
         self._passes += 1
         binding.load(arrays)
         binding.run()
@@ -66,4 +70,6 @@ class Tape:
             for name, spec in binder.specs(arrays).items()
             if spec is not None and name in binder.mode.sources
         }
-        return Gradients(binder.buffers.gradients.copied(), inputs)
+        return Gradients(
+            binder.buffers.gradients.copied(), inputs, binder.buffers.statistics.copied()
+        )

@@ -46,6 +46,7 @@ class Model:
     backend: Backend
     dtype: np.dtype[Any]
     seed: int
+    _tapes: int = 0  # How many tapes have drawn noise. It is saved, so that a loop resumes exactly.
 
     def __init__(
         self,
@@ -144,12 +145,16 @@ class Model:
         """Return a new stream, which runs the model a step at a time from zero state."""
         return Stream(self)
 
-    def tape(self, *, training: bool = True, tuned: bool = True) -> Tape:
-        """Return forward and backward passes that change nothing in the model.
+    def tape(self, *, training: bool = True, tuned: bool = True, noise: int | None = None) -> Tape:
+        """Return forward and backward passes that change no weight of the model.
 
-        `tuned=False` runs each layer's own code in place of the backend's kernels.
+        `tuned=False` runs each layer's own code in place of the backend's kernels. Each tape
+        draws new dropout masks, but tapes with the same `noise` number draw the same ones.
         """
-        return Tape(self._differentiating(training=training, tuned=tuned), self.seed)
+        if checked("noise", noise, NonNegative[int] | None) is None:
+            noise = self._tapes
+            self._tapes += training and any(node.layer.stochastic for node in self.graph.nodes)
+        return Tape(self._differentiating(training=training, tuned=tuned), self.seed, noise or 0)
 
     def _differentiating(self, *, training: bool = True, tuned: bool = True) -> Binder:
         """Return a binder for the gradients of every trainable parameter and float input."""
@@ -166,7 +171,7 @@ class Model:
         twin = type(self).__new__(type(self))
         chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
         twin._start(self.graph, self.parameters.on_host(), self.seed, dtype or self.dtype, chosen)
-        twin.metadata = copy.deepcopy(self.metadata)
+        twin.metadata, twin._tapes = copy.deepcopy(self.metadata), self._tapes
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
@@ -176,7 +181,8 @@ class Model:
         """Let a model pass to another process. To keep one, use `tapeloom.save`."""
         backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
         build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
-        return build, (self.graph, self.parameters.on_host()), {"metadata": self.metadata}
+        state = {"metadata": self.metadata, "_tapes": self._tapes}
+        return build, (self.graph, self.parameters.on_host()), state
 
     def summary(self, **sizes: int) -> Summary:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""

@@ -83,7 +83,7 @@ def _checked_fields(cls: Any, saved: Mapping[str, Any]) -> Any:
 
 def model_snapshot(model: Model) -> Snapshot:
     """Return a model's snapshot. On a CPU its arrays are the live ones, not copies."""
-    return {
+    snapshot: Snapshot = {
         "version": SNAPSHOT_VERSION,
         "graph": describe_graph(model.graph),
         "dtype": model.dtype.name,
@@ -91,12 +91,16 @@ def model_snapshot(model: Model) -> Snapshot:
         "parameters": model.parameters.on_host(),
         "metadata": model.metadata,
     }
+    if model._tapes:
+        snapshot["tapes"] = model._tapes
+    return snapshot
 
 
 def weights_for_use(snapshot: Snapshot) -> dict[str, Any]:
-    """Return the best weights if they were kept, or else the averaged or the live ones."""
+    """Return the best weights if they were kept, or else the averaged or the latest ones."""
     kept = snapshot.get("kept", {})
-    return {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}
+    chosen = kept.get("best") or kept.get("average") or kept.get("latest") or {}
+    return {**snapshot["parameters"], **chosen}
 
 
 def check_arrays(what: str, arrays: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -133,8 +137,9 @@ def model_from_snapshot(
         seed = checked("seed", snapshot["seed"], NonNegative[int])
         dtype = checked("dtype", snapshot["dtype"], Literal["float32", "float64"])
         metadata = dict(snapshot["metadata"])
+        tapes = checked("tapes", snapshot.get("tapes", 0), NonNegative[int])
     model = Model.from_graph(
         graph, weights, seed=seed, dtype=dtype, backend=backend, threads=threads
     )
-    model.metadata = copy.deepcopy(metadata)
+    model.metadata, model._tapes = copy.deepcopy(metadata), tapes
     return model

@@ -1,7 +1,7 @@
 """Bringing a stored snapshot up to today's versions, by running migrators over its sections."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from tapeloom._base.errors import FileError, UsageError
@@ -25,13 +25,13 @@ def well_formed() -> Iterator[None]:
 
 
 def upgrade(snapshot: Snapshot) -> Snapshot:
-    """Return a snapshot with its layout, layers and optimizer at today's versions."""
+    """Return a snapshot with its layout, layers and optimizers at today's versions."""
     snapshot = upgrade_model(snapshot)
     if "trainer" in snapshot:
         with well_formed():
-            saved = snapshot["trainer"]["settings"]["optimizer"]
-            if saved["version"] != (cls := saved_class(saved)).schema_version:
-                registry.find("services", "upgrade_optimizer")(snapshot, cls)
+            run = snapshot["trainer"]
+            if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
+                registry.find("services", "upgrade_optimizer")(snapshot)
     return snapshot
 
 
@@ -46,6 +46,16 @@ def upgrade_model(snapshot: Snapshot) -> Snapshot:
         if old := [(n, cls) for n, cls in classes if n["layer"]["version"] != cls.schema_version]:
             registry.find("services", "upgrade_layers")(snapshot, old)
     return snapshot
+
+
+def _outdated(values: Iterable[Any]) -> bool:
+    """Whether an optimizer among these saved values, or inside one, has another version now."""
+    return any(
+        saved["version"] != saved_class(saved).schema_version
+        or _outdated(saved["settings"].values())
+        for saved in values
+        if isinstance(saved, dict) and saved.get("kind") == "optimizers"
+    )
 
 
 def _copy_containers(value: Any) -> Any:

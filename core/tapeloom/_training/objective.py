@@ -8,13 +8,16 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.names import Names
+from tapeloom._base.settings import NonNegative, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, count_rows, take_rows
 from tapeloom._graph.call import Array
-from tapeloom._graph.graph import Graph, Node, as_array, by_name
+from tapeloom._graph.graph import Graph, as_array, by_name
 from tapeloom._graph.tensors import Input
+from tapeloom._training.loss_nodes import FunctionLoss, loss_nodes, resolve_loss
 from tapeloom._training.totals import Total, Totals
 
 _FEEDS = ("target", "weights", "mask")
@@ -36,6 +39,23 @@ class Shard:
     batch_size: int = 0
 
 
+def _scale(value: float) -> float:
+    return float(checked("A loss's scale", value, NonNegative[float]))
+
+
+@attrs.define(eq=False)
+class Term:
+    """One of a trainer's losses.
+
+    Attributes:
+        loss: The loss as it was given.
+        scale: Its factor in the sum of all losses. It can be changed at any time.
+    """
+
+    loss: Loss | FunctionLoss = attrs.field(on_setattr=attrs.setters.frozen)
+    scale: float = attrs.field(converter=_scale)
+
+
 class Objective:
     """What training minimises: a model's graph with its losses added as nodes.
 
@@ -46,31 +66,44 @@ class Objective:
     def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
         if not isinstance(loss, Mapping):
             loss = dict.fromkeys(graph.outputs, loss)
-        self.losses: dict[str, Loss] = {name: Loss.resolve(item) for name, item in loss.items()}
+        values = {node.name: node.outputs[0] for node in graph.nodes}
+        values |= {name: name for node in graph.nodes for name in node.outputs}
+        values |= graph.outputs
+        for name in loss:
+            if name not in values:
+                raise UsageError(f"There is no output or node {name!r}. {suggest(name, values)}")
+        self.losses = {name: resolve_loss(item, graph, values[name]) for name, item in loss.items()}
         if len({item.reduction for item in self.losses.values()}) != 1:
             raise UsageError("Give at least one loss, and the same reduction to all of them.")
         self.mean = next(iter(self.losses.values())).reduction == "mean"
-        self.scales = [item.scale for item in self.losses.values()]
+        self.terms = {name: Term(item, item.scale) for name, item in self.losses.items()}
+        self.ordered_terms = list(self.terms.values())
         self._targeted = [name for name, item in self.losses.items() if item.needs_target]
         self.metrics = self._resolve_metrics(metrics)
         self._model_graph = graph
 
-        values = {node.name: node.outputs[0] for node in graph.nodes}
-        values |= {name: name for node in graph.nodes for name in node.outputs} | dict(
-            graph.outputs
-        )
         inputs, nodes, self.axes = list(graph.inputs), list(graph.nodes), graph.batch_axes()
+        parameters = {parameter.name: parameter for parameter in graph.parameters}
         for name, item in self.losses.items():
-            if name not in values:
-                raise UsageError(f"There is no output or node {name!r}. {suggest(name, values)}")
             feeds = [Input(f"{feed} of {name}", None) for feed in _FEEDS]
-            label = f"loss of {name}"
-            nodes.append(Node(label, item, (values[name], *(f.name for f in feeds)), (label,)))
+            reads = (values[name], *(feed.name for feed in feeds))
+            added, declared = loss_nodes(item, f"loss of {name}", reads, graph)
+            nodes += added
+            for parameter in declared:  # A name that is known already means that parameter.
+                if parameters.setdefault(parameter.name, parameter).shape != parameter.shape:
+                    raise UsageError(
+                        f"Two parameters of different shapes are named {parameter.name!r}. "
+                        f"Rename the one in the loss of {name}."
+                    )
             inputs += feeds
             self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
         outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
         self.loss_graph = attrs.evolve(
-            graph, inputs=tuple(inputs), nodes=tuple(nodes), outputs=outputs
+            graph,
+            inputs=tuple(inputs),
+            parameters=tuple(parameters.values()),
+            nodes=tuple(nodes),
+            outputs=outputs,
         )
         predictions = {name: values[name] for name in self.metrics}
         self.graph = attrs.evolve(self.loss_graph, outputs=outputs | predictions)
@@ -137,7 +170,9 @@ class Objective:
         loss = 0.0
         for position, total in enumerate(totals.losses):
             mean = self.mean and total.weight
-            loss += self.scales[position] * (total.sum / total.weight if mean else total.sum)
+            loss += self.ordered_terms[position].scale * (
+                total.sum / total.weight if mean else total.sum
+            )
         return loss
 
     def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
@@ -160,10 +195,15 @@ class Objective:
         return totals
 
     def figures(self, numbers: Sequence[float]) -> dict[str, float]:
-        """Return the loss and the metrics by name, from `Totals.numbers`."""
+        """Return the loss, each of several unscaled, and the metrics, from `Totals.numbers`."""
         totals = Totals.from_numbers(numbers, len(self.losses))
         named = [pair for metrics in self.metrics.values() for pair in metrics.items()]
         figures = {"loss": self.loss(totals)}
+        if len(self.losses) > 1:
+            names = Names({"validation_loss", *(name for name, _ in named)})
+            for name, total in zip(self.losses, totals.losses, strict=True):
+                mean = self.mean and total.weight
+                figures[names.fresh(f"{name}_loss")] = total.sum / (total.weight if mean else 1)
         for (name, metric), total in zip(named, totals.metrics, strict=True):
             figures[name] = metric.finish(total.sum / total.weight) if total.weight else math.nan
         return figures

@@ -9,6 +9,7 @@ import attrs
 from tapeloom._base.errors import UsageError, suggest
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
+from tapeloom._contracts.optimizer import Optimizer
 from tapeloom._graph.graph import Graph
 
 DEFAULT_GROUP = "default"
@@ -26,10 +27,14 @@ def _groups(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]
         raise UsageError(
             f"The group {DEFAULT_GROUP!r} has the optimizer's own settings. Rename yours."
         )
-    return {
+    groups = {
         name: {**group, "parameters": _patterns(group.get("parameters", name))}
         for name, group in given.items()
     }
+    for group in groups.values():
+        if isinstance(group.get("optimizer"), type):  # A file can hold settings, but no class.
+            group["optimizer"] = Optimizer.resolve(group["optimizer"])
+    return groups
 
 
 @attrs.frozen(kw_only=True)
@@ -43,7 +48,8 @@ class Plan(Picklable):
         train_only: Freeze all but these.
         stop_gradient: Nodes that pass no gradient, not even to their own parameters.
         groups: Optimizer settings by group, such as `{"head.*": {"lr": 0.1}}`. A group's patterns
-            are its `"parameters"` entry, or else its name. The first group to match wins.
+            are its `"parameters"` entry, or else its name. The first group to match wins. An
+            `"optimizer"` entry gives the group an optimizer of its own.
     """
 
     freeze: tuple[str, ...] = attrs.field(default=(), converter=_patterns)

@@ -43,7 +43,7 @@ class Runner:
         self._model, self._strategy, self._mode = model, strategy, mode
         self._stateless, self._stateful = self._binder(), self._binder(stateful=True)
         self._advancer = Binder(
-            model.graph, Buffers.of(model.parameters), model.backend, Mode(stateful=True)
+            model.graph, Buffers.of(buffers.parameters), model.backend, Mode(stateful=True)
         )
         self._aligned = False
 
@@ -131,7 +131,7 @@ class Runner:
         binding.load(arrays)
         binding.forward()
         totals = Totals([], [])
-        for position in range(len(objective.scales)):
+        for position in range(len(objective.terms)):
             summed, weight = outputs[position].tolist()
             totals.losses.append(Total(summed, weight))
         if objective.metrics:
@@ -142,7 +142,7 @@ class Runner:
         objective = self.objective
         for position, seed in binding.seeds.items():
             weight = totals.losses[position].weight if objective.mean else 1.0
-            seed.fill(factor * objective.scales[position] / weight if weight else 0.0)
+            seed.fill(factor * objective.ordered_terms[position].scale / weight if weight else 0.0)
         binding.backward()
 
     def _over_ranks(self, numbers: Sequence[float]) -> Totals:

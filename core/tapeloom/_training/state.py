@@ -1,12 +1,14 @@
 """The state of a run: everything besides the model's weights that one step leaves to the next."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
+from tapeloom._base.errors import TapeloomWarning
 from tapeloom._base.settings import NonNegative, checked
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
@@ -16,6 +18,7 @@ from tapeloom._snapshots.comparing import RunChanges, differences
 from tapeloom._snapshots.sections import Arrays, Snapshot
 from tapeloom._snapshots.snapshot import check_arrays, model_snapshot
 from tapeloom._snapshots.upgrade import well_formed
+from tapeloom._training.objective import Term
 from tapeloom._training.progress import Progress
 from tapeloom._training.updater import Updater
 
@@ -27,6 +30,8 @@ class RunState:
     Attributes:
         model: The model that the run trains.
         updater: The optimizer's groups and state.
+        loss_parameters: The parameters of the losses.
+        terms: The losses, with their scales as they stand.
         accumulated: The combined gradient of the steps since the last update.
         progress: Counters and the history.
         kept: Sets of weights beside the live ones, by label.
@@ -37,6 +42,8 @@ class RunState:
 
     model: Model
     updater: Updater
+    loss_parameters: NamedArrays
+    terms: Mapping[str, Term]
     accumulated: NamedArrays
     progress: Progress = attrs.Factory(Progress)
     kept: dict[str, Arrays] = attrs.Factory(dict)
@@ -51,18 +58,30 @@ class RunState:
         def on_host(arrays: Mapping[str, Array]) -> Arrays:
             return {name: self.model.backend.download(array) for name, array in arrays.items()}
 
+        kept = dict(self.kept)
+        latest = self.latest_weights()
+        if any(array is not self.model.parameters[name] for name, array in latest.items()):
+            kept["latest"] = latest  # Stored, so that loading them needs no optimizer.
+        scales = {k: term.scale for k, term in self.terms.items() if term.scale != term.loss.scale}
+        optional = {"scales": scales, "loss_parameters": on_host(self.loss_parameters)}
         return model_snapshot(self.model) | {
             "trainer": {
                 "groups": {name: describe(group.optimizer) for name, group in groups.items()},
                 "optimizer_count": self.updater.count,
                 "progress": attrs.asdict(progress, recurse=False)
                 | {"history": list(progress.history)},
+                **{key: value for key, value in optional.items() if value},
             },
             "optimizer": {slot: on_host(arrays) for slot, arrays in self.updater.state.items()},
             "accumulated": on_host(self.accumulated) if progress.pending_steps else {},
-            "kept": {label: on_host(weights) for label, weights in self.kept.items()},
+            "kept": {label: on_host(weights) for label, weights in kept.items()},
             "carried": on_host(self.carried),
         }
+
+    def latest_weights(self) -> Arrays:
+        """Return the model's present weights as the optimizers would have them used."""
+        weights = self.updater.weights_for_use()
+        return {name: weights[name] for name in self.model.parameters}
 
     def restore(self, snapshot: Snapshot, settings: Mapping[str, Any], changed: bool) -> None:
         """Take up a snapshot of the same graph. Nothing changes unless all of it is valid.
@@ -81,13 +100,21 @@ class RunState:
             for weights in (snapshot["parameters"], *snapshot["kept"].values()):
                 check_arrays("weights", weights, shapes)
             slots, optimizers = snapshot["optimizer"], {}
+            if saved.get("migrated"):
+                slots = self._refitted(slots, saved["migrated"])
+            scales, of_losses = saved.get("scales", {}), saved.get("loss_parameters", {})
             if changed:
                 before = describe(rebuild(saved["settings"]))
                 progress.pending_steps, progress.pending_weight, progress.totals = 0, 0.0, []
                 if differences(before["schedule"], settings["schedule"]):
                     progress.schedule = {}
-                same_kind = before["optimizer"]["name"] == settings["optimizer"]["name"]
-                if not same_kind or _names(slots) != _names(updater.state):
+                scales = {
+                    k: scale
+                    for k, scale in scales.items()
+                    if not differences(before["loss"][k], settings["loss"].get(k))
+                }
+                of_losses = _carried_over(of_losses, self.loss_parameters.on_host())
+                if _kinds(before) != _kinds(settings) or _shapes(slots) != _shapes(updater.state):
                     slots, count = updater.fresh_state(), 0
             else:
                 for name, group in updater.groups.items():
@@ -95,9 +122,14 @@ class RunState:
                     optimizers[name] = checked("A group", stored, type(group.optimizer))
             for slot, arrays in updater.state.items():
                 check_arrays(slot, slots[slot], {name: a.shape for name, a in arrays.items()})
+            check_arrays("losses", of_losses, {k: a.shape for k, a in self.loss_parameters.items()})
+            scales = {k: checked("A scale", v, NonNegative[float]) for k, v in scales.items()}
+            tapes = checked("tapes", snapshot.get("tapes", 0), NonNegative[int])
             accumulated = snapshot["accumulated"] if progress.pending_steps else {}
             if progress.pending_steps:
-                check_arrays("gradients", accumulated, {k: shapes[k] for k in self.accumulated})
+                check_arrays(
+                    "gradients", accumulated, {k: a.shape for k, a in self.accumulated.items()}
+                )
             carried = {k: np.array(array, model.dtype) for k, array in snapshot["carried"].items()}
             metadata = copy.deepcopy(dict(snapshot["metadata"]))
 
@@ -108,10 +140,32 @@ class RunState:
             model.parameters[name] = array
         for name, array in accumulated.items():
             self.accumulated[name] = array
+        for name, array in of_losses.items():
+            self.loss_parameters[name] = array
+        for name, term in self.terms.items():
+            term.scale = scales.get(name, term.loss.scale)
         updater.restore(slots, count, optimizers)
         self.kept = {label: on_device(weights) for label, weights in snapshot["kept"].items()}
+        if updater.has_other_weights or changed:
+            self.kept.pop("latest", None)
         self.carried, self.progress, self.restored = on_device(carried), progress, True
-        model.metadata = metadata | model.metadata
+        model.metadata, model._tapes = metadata | model.metadata, tapes
+
+    def _refitted(self, slots: Mapping[str, Arrays], migrated: list[str]) -> dict[str, Arrays]:
+        """Return saved slots, with fresh ones where a layer's migrator left one that cannot fit."""
+        fitted = {
+            slot: {k: a for k, a in arrays.items() if k not in migrated}
+            for slot, arrays in slots.items()
+        }
+        for slot, arrays in self.updater.fresh_state().items():
+            for name in sorted(arrays.keys() & migrated):
+                stored = slots.get(slot, {}).get(name)
+                if stored is None or stored.shape != arrays[name].shape:
+                    message = f"{name} was migrated, so its optimizer slot {slot!r} starts afresh."
+                    warnings.warn(message, TapeloomWarning, stacklevel=4)
+                    stored = arrays[name]
+                fitted.setdefault(slot, {})[name] = stored
+        return {slot: arrays for slot, arrays in fitted.items() if arrays}
 
     def adopt_data(self, identity: dict[str, Any], *, resuming: bool, allow_changes: bool) -> None:
         """Note the data that `fit` was given. A saved run takes other data only if allowed to.
@@ -131,5 +185,27 @@ class RunState:
         progress.data, self.restored = identity, False
 
 
-def _names(slots: Mapping[str, Arrays]) -> dict[str, set[str]]:
-    return {slot: set(arrays) for slot, arrays in slots.items()}
+def _shapes(slots: Mapping[str, Arrays]) -> dict[tuple[str, str], tuple[int, ...]]:
+    return {(slot, name): a.shape for slot, arrays in slots.items() for name, a in arrays.items()}
+
+
+def _kinds(settings: Mapping[str, Any]) -> list[object]:
+    """Name the optimizers in a trainer's settings, with those that are wrapped or a group's own."""
+
+    def names(values: Mapping[str, Any]) -> list[object]:
+        return [
+            (saved["name"], names(saved["settings"]))
+            for saved in values.values()
+            if isinstance(saved, Mapping) and saved.get("kind") == "optimizers"
+        ]
+
+    groups = settings["plan"]["groups"].values()
+    owned = [names(group) or group["optimizer"] for group in groups if "optimizer" in group]
+    return names(settings) + owned
+
+
+def _carried_over(saved: Arrays, present: Arrays) -> Arrays:
+    """Return the present arrays, or in their place the saved ones of the same name and shape."""
+    return present | {
+        k: a for k, a in saved.items() if k in present and a.shape == present[k].shape
+    }

@@ -3,14 +3,14 @@
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import attrs
 import numpy as np
 
 from tapeloom._base.errors import FileError, NonFiniteError, TapeloomWarning, UsageError
-from tapeloom._base.settings import Positive, checked
+from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule
@@ -18,7 +18,9 @@ from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import ArraySource, Batch, Source, as_arrays, as_batch, count_rows
 from tapeloom._execution.binder import Mode
 from tapeloom._execution.binding import Buffers
+from tapeloom._execution.tape import Gradients
 from tapeloom._graph.call import Array
+from tapeloom._graph.tensors import Tensor
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe
 from tapeloom._plugins.registry import registry
@@ -27,13 +29,17 @@ from tapeloom._snapshots.sections import Snapshot
 from tapeloom._snapshots.upgrade import upgrade, well_formed
 from tapeloom._training.callback import Callback
 from tapeloom._training.fit import Fit, Limits
-from tapeloom._training.objective import Objective
+from tapeloom._training.gradients import BatchGradients, take_in
+from tapeloom._training.groups import Group
+from tapeloom._training.objective import Objective, Term
 from tapeloom._training.plan import Plan, select
 from tapeloom._training.progress import History, Progress
 from tapeloom._training.runner import Runner
 from tapeloom._training.state import RunState
-from tapeloom._training.updater import Group, Updater, with_settings
+from tapeloom._training.updater import Updater
+from tapeloom._training.weights import Weights
 
+_GivenLoss: TypeAlias = Loss | str | Callable[[Tensor, Tensor], Tensor]
 _Value = TypeVar("_Value")
 
 
@@ -54,7 +60,8 @@ class Trainer:
     """A model with a loss and an optimizer. It trains `model` in place.
 
     Args:
-        loss: For every output, or a dict by output or node name.
+        loss: For every output, or a dict by output or node name. A function of (prediction,
+            target) that gives each item's loss is a loss too.
         optimizer: An optimizer or its name.
         plan: What trains, and with which settings. By default, everything.
         schedule: A factor on the rates.
@@ -65,13 +72,15 @@ class Trainer:
 
     Attributes:
         groups: The plan's groups and `"default"`. Their settings can be changed at any time.
+        losses: Each loss by its output's name. Its `scale` can be changed at any time.
+        parameters: Writable arrays by name: the model's, and those of the losses.
         fitting: While `fit` runs, its limits and callbacks.
     """
 
     def __init__(
         self,
         model: Model,
-        loss: Loss | str | Mapping[str, Loss | str],
+        loss: _GivenLoss | Mapping[str, _GivenLoss],
         optimizer: Optimizer | str = "adam",
         *,
         plan: Plan | None = None,
@@ -99,27 +108,28 @@ class Trainer:
             raise UsageError(
                 "There is nothing to train: no parameter that the plan allows reaches the loss."
             )
-        self._buffers = buffers = Buffers.of(
-            model.parameters, selection.trained, selection.statistics
-        )
+        self.losses: Mapping[str, Term] = objective.terms
+        self.parameters = weights = Weights(model, objective.graph.parameters)
+        self._buffers = buffers = Buffers.of(weights, selection.trained, selection.statistics)
         self._square_norm = model.backend.prepare_norm(buffers.gradients.flat)
-        groups = {}
-        for name, members in selection.groups.items():
-            settings = dict(self.plan.groups.get(name, {}))
-            settings.pop("parameters", None)
-            groups[name] = with_settings(self.optimizer, settings), members
-        updater = Updater(groups, model.parameters, buffers.gradients, model.backend)
+        updater = Updater(
+            self.optimizer,
+            self.plan.groups,
+            selection.groups,
+            weights,
+            buffers.gradients,
+            model.backend,
+        )
         self.groups: Mapping[str, Group] = updater.groups
-        accumulated = model.parameters.zeros_for(selection.trained if self.accumulate > 1 else ())
-        self._state = RunState(model, updater, accumulated)
+        accumulated = weights.zeros_for(selection.trained if self.accumulate > 1 else ())
+        self._state = RunState(model, updater, weights.of_losses, self.losses, accumulated)
         ends = range(len(objective.losses))
         mode = Mode(
             True, sources=frozenset(selection.trained), seeded=ends, stopped=selection.stopped
         )
         self._training = Runner(model, objective, self.strategy, mode, buffers)
-        self._evaluation = Runner(
-            model, objective, self.strategy, Mode(), Buffers.of(model.parameters)
-        )
+        scored = weights.zeros_for(weights) if updater.has_other_weights else weights
+        self._evaluation = Runner(model, objective, self.strategy, Mode(), Buffers.of(scored))
 
     progress = _Delegated[Progress]()
     """Counters and the history."""
@@ -149,7 +159,7 @@ class Trainer:
             if outcome.carried is not None:
                 state.carried = outcome.carried
             for name in statistics.ranges:
-                self.model.parameters[name][...] = statistics[name]
+                self.parameters[name][...] = statistics[name]
             if not progress.pending_steps:
                 self._update(square_norm)
         if self.fitting is not None and self.fitting.stepping:
@@ -168,7 +178,7 @@ class Trainer:
 
     def gradients(
         self, inputs: Any, targets: Any = None, *, weights: Any = None, mask: Any = None
-    ) -> tuple[float, dict[str, Array]]:
+    ) -> tuple[float, BatchGradients]:
         """Return the loss and each trained parameter's gradient, and change nothing."""
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
         with self.model.backend.running():
@@ -177,9 +187,52 @@ class Trainer:
             )
             loss = self._objective.loss(outcome.totals)
             self._check_finite(batch, loss)
-            return loss, self._buffers.gradients.copied()
+            gradients = BatchGradients(self._buffers.gradients.copied())
+        gradients.statistics = self._buffers.statistics.copied()
+        gradients.weight = outcome.totals.losses[0].weight
+        return loss, gradients
 
-    def _check_finite(self, batch: Batch, loss: float) -> float:
+    def apply_gradients(
+        self,
+        gradients: Mapping[str, Array] | Gradients,
+        *,
+        statistics: Mapping[str, Array] | None = None,
+        weight: float | None = None,
+    ) -> None:
+        """Take a step with gradients of your own. If they are refused, nothing has changed.
+
+        Args:
+            gradients: One for each trained parameter, as from `gradients` or a tape.
+            statistics: Batch norm's new running statistics, or `{}` to leave them. By default,
+                those that came with `gradients`.
+            weight: How much this step counts among accumulated ones. By default, the weight
+                that came with `gradients`, or else 1.
+        """
+        buffers, progress = self._buffers, self.progress
+        weight = getattr(gradients, "weight", 1.0) if weight is None else weight
+        weight = checked("weight", weight, NonNegative[float])
+        statistics = getattr(gradients, "statistics", None) if statistics is None else statistics
+        if statistics is None and buffers.statistics:
+            raise UsageError(
+                "This model has running statistics. Pass statistics=, from the `statistics` of "
+                "what gradients or a tape returned, or {} to leave them as they are."
+            )
+        given = gradients.parameters if isinstance(gradients, Gradients) else gradients
+        with self.model.backend.running():
+            take_in("gradient", given, buffers.gradients, self.parameters)
+            buffers.statistics.flat.fill(0)  # A batch that failed may have left NaN here.
+            if statistics:
+                take_in("statistic", statistics, buffers.statistics, self.parameters)
+            square_norm = self._check_finite(None, 0.0)
+            if self.accumulate > 1:
+                square_norm = self._accumulate(None, weight)
+            for name in buffers.statistics if statistics else ():
+                self.parameters[name] = buffers.statistics[name]
+            if not progress.pending_steps:
+                self._update(square_norm)
+        progress.steps += 1
+
+    def _check_finite(self, batch: Batch | None, loss: float) -> float:
         """Return the gradient's squared norm, if it, the loss and new statistics are finite."""
         square_norm, statistics = self._square_norm(), self._buffers.statistics
         if math.isfinite(
@@ -187,14 +240,19 @@ class Trainer:
         ):
             return square_norm
         seed = self.model.seed, self.progress.steps
+        place = (
+            "in its norm"
+            if batch is None
+            else self._training.first_non_finite(batch, self.carried, seed)
+        )
         raise NonFiniteError(
             f"Step {self.progress.steps + 1} gave a {'gradient' if math.isfinite(loss) else 'loss'}"
-            f" that is not finite, {self._training.first_non_finite(batch, self.carried, seed)}. "
+            f" that is not finite, {place}. "
             "Nothing was changed. Check the data for NaN, infinite or huge values, or lower the "
             "learning rate."
         )
 
-    def _accumulate(self, batch: Batch, weight: float) -> float:
+    def _accumulate(self, batch: Batch | None, weight: float) -> float:
         """Combine the gradient with the earlier steps', and return the result's squared norm."""
         progress, earlier = self._state.progress, self._state.accumulated.flat
         gradients, total_weight = self._buffers.gradients.flat, progress.pending_weight + weight
@@ -210,7 +268,10 @@ class Trainer:
         return square_norm
 
     def evaluate(self, data: Any, *, batch_size: int = 256) -> dict[str, float]:
-        """Return the loss and metrics of the live weights on data such as `fit` takes."""
+        """Return the loss and metrics of `latest_weights` on data such as `fit` takes."""
+        if self._state.updater.has_other_weights:
+            for name, array in self._state.updater.weights_for_use().items():
+                self._evaluation.buffers.parameters[name] = array
         source = self._source(data, batch_size, shuffle=False)
         totals: list[float] = []
         carried: dict[str, Array] = {}
@@ -289,10 +350,18 @@ class Trainer:
         """Ask `fit` to end after the step in hand. Safe from another thread or a signal handler."""
         self._state.stop_requested = True
 
+    def latest_weights(self) -> dict[str, Array]:
+        """Return the model's present weights in the form for use, to read or to copy.
+
+        They are the live arrays, unless the optimizer trains at another point than it ships.
+        """
+        return self._state.latest_weights()
+
     def best_model(self) -> Model:
-        """Return a copy of the model with the weights for use: best, or averaged, or live."""
+        """Return a copy of the model with the weights for use: best, or averaged, or latest."""
         model = self.model.clone()
-        for name, array in (self.kept.get("best") or self.kept.get("average") or {}).items():
+        weights = self.kept.get("best") or self.kept.get("average") or self.latest_weights()
+        for name, array in weights.items():
             model.parameters[name] = array
         return model
 
@@ -317,7 +386,10 @@ class Trainer:
         """Return the state of the run, with the settings and the machine that it depends on."""
         snapshot, objective, backend = self._state.snapshot(), self._objective, self.model.backend
         settings = {
-            "loss": objective.losses,
+            "loss": {
+                name: loss if isinstance(loss, Loss) else loss.saved()
+                for name, loss in objective.losses.items()
+            },
             "optimizer": self.optimizer,
             "plan": attrs.asdict(self.plan, recurse=False),
             "schedule": self.schedule,

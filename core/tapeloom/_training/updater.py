@@ -5,115 +5,130 @@ from typing import Any
 
 import attrs
 
-from tapeloom._base.errors import TapeloomError, UsageError, suggest
-from tapeloom._contracts.backend import Apply, Backend
+from tapeloom._base.errors import UsageError
+from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.optimizer import Optimizer, Update
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
-from tapeloom._plugins.component import create
+from tapeloom._training.groups import (
+    Group,
+    kind_of,
+    settings_of,
+    warn_of_inner_rates,
+    with_settings,
+)
+from tapeloom._training.weights import Weights
+
+_SHARED = "(shared)"  # Stands for a parameter's name in the slots of shared state.
 
 
-class _UnknownSettingError(TapeloomError, AttributeError):
-    pass
+class _SharedState(dict[str, Array]):
+    """Arrays by slot. Assigning to a slot copies into it, so that the change is saved."""
+
+    def __setitem__(self, slot: str, value: Any) -> None:
+        self[slot][...] = value
 
 
-class Group:
-    """Parameters that share optimizer settings, which are attributes: `group.lr = 0.1`.
+@attrs.define
+class _Family:
+    """The groups that have one kind of optimizer, and the state that they share."""
 
-    Attributes:
-        parameters: The names of its parameters.
-        optimizer: The settings as they stand.
-    """
-
-    parameters: tuple[str, ...]
-    optimizer: Optimizer
-    apply: Apply
-    _updates: list[Update]
-    _backend: Backend
-
-    def __init__(
-        self, optimizer: Optimizer, names: Sequence[str], updates: list[Update], backend: Backend
-    ) -> None:
-        vars(self).update(parameters=tuple(names), _updates=updates, _backend=backend)
-        self.optimizer = optimizer
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        settings = _settings(self.optimizer)
-        if name not in settings:
-            owner = type(self.optimizer).__name__
-            raise _UnknownSettingError(
-                f"{owner} has no setting {name!r}. {suggest(name, settings)}"
-            )
-        return settings[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "optimizer":
-            self.__getattr__(name)
-            value = with_settings(self.optimizer, {name: value})
-        elif type(value) is not type(vars(self).get(name, value)):
-            raise UsageError(
-                f"This group's state belongs to {type(self.optimizer).__name__}, but it was given "
-                f"{value!r}. To change the kind of optimizer, make a new Trainer."
-            )
-        vars(self).update(apply=self._backend.prepare_update(value, self._updates), optimizer=value)
-
-    def __repr__(self) -> str:
-        return f"Group({self.optimizer!r}, {list(self.parameters)})"
-
-
-def _settings(optimizer: Optimizer) -> dict[str, Any]:
-    fields = [field for field in attrs.fields(type(optimizer)) if field.init]
-    return {field.alias: getattr(optimizer, field.name) for field in fields}
-
-
-def with_settings(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
-    """Return the optimizer with some settings changed."""
-    return create(type(optimizer), {**_settings(optimizer), **changes})  # type: ignore[no-any-return]
+    prefix: str
+    shared: _SharedState
+    groups: list[Group] = attrs.Factory(list)
+    updates: list[Update] = attrs.Factory(list)
 
 
 class Updater:
-    """The optimizer's state, and the pass that changes the parameters.
+    """The optimizers' state, and the pass that changes the parameters.
 
     Attributes:
         count: Updates since the state was fresh.
-        state: Arrays by slot and then by parameter.
+        state: Arrays by slot and then by parameter. In a group with an optimizer of its own,
+            the slots are named `group/slot`.
+        has_other_weights: Whether some optimizer's weights for use differ from the live ones.
     """
 
     def __init__(
         self,
-        groups: Mapping[str, tuple[Optimizer, Sequence[str]]],
-        parameters: NamedArrays,
+        optimizer: Optimizer,
+        settings: Mapping[str, Mapping[str, Any]],
+        members: Mapping[str, Sequence[str]],
+        parameters: Weights,
         gradients: NamedArrays,
         backend: Backend,
     ) -> None:
         self._parameters, self._gradients, self._backend = parameters, gradients, backend
         self.count = 0
         self.state: dict[str, dict[str, Array]] = {}
-        self.groups = {}
-        for group, (optimizer, members) in groups.items():
-            spans = (
-                self._neighbours(members) if optimizer.elementwise else [[name] for name in members]
-            )
-            updates = [self._start(optimizer, names) for names in spans]
-            self.groups[group] = Group(optimizer, members, updates, backend)
+        self.groups: dict[str, Group] = {}
+        self._prefixes: dict[str, str] = {}
+        self._spans: dict[str, list[str]] = {}  # The parameters in each update, by its name.
+        families: dict[tuple[object, ...], _Family] = {}
+        warn_of_inner_rates(optimizer)
+        # The default group comes first, so that its optimizer's shared slots have no prefix.
+        for name in reversed(list(members)):
+            changes = {k: v for k, v in settings.get(name, {}).items() if k != "parameters"}
+            chosen, prefix = optimizer, ""
+            if "optimizer" in changes and "optimizer" not in settings_of(optimizer):
+                chosen, prefix = Optimizer.resolve(changes.pop("optimizer")), f"{name}/"
+                warn_of_inner_rates(chosen)
+            chosen, self._prefixes[name] = with_settings(chosen, changes), prefix
+            if kind_of(chosen) not in families:
+                shared = _SharedState(chosen.start_shared(backend.xp))
+                families[kind_of(chosen)] = _Family(prefix, shared)
+            family = families[kind_of(chosen)]
+            spans = self._neighbours(members[name], merge=chosen.elementwise)
+            updates = [self._start(chosen, names, prefix, family.shared) for names in spans]
+            self.groups[name] = Group(chosen, members[name], updates, backend)
+            family.groups.append(self.groups[name])
+            family.updates += updates
+        self.groups = {name: self.groups[name] for name in members}
         self._active = [group for group in self.groups.values() if group.parameters]
+        self._sharing = [
+            family
+            for family in families.values()
+            if family.updates and (family.shared or _overrides(family.groups[0], "update_shared"))
+        ]
+        for family in self._sharing:
+            for slot, array in family.shared.items():
+                self.state.setdefault(family.prefix + slot, {})[_SHARED] = array
+        self.has_other_weights = any(_overrides(group, "for_use") for group in self._active)
 
     def apply(self, rate_factor: float, gradient_factor: float) -> None:
         """Update every group."""
         self.count += 1
+        if self._sharing:
+            self._gradients.flat *= gradient_factor
+            gradient_factor = 1.0
+            for group in self._active:
+                for update in group._updates:
+                    update.lr, update.count = group.optimizer.lr * rate_factor, self.count
+            for family in self._sharing:
+                family.groups[0].optimizer.update_shared(family.shared, family.updates)
         for group in self._active:
             group.apply(group.optimizer.lr * rate_factor, self.count, gradient_factor)
 
+    def weights_for_use(self) -> dict[str, Array]:
+        """Return every parameter as its optimizer would have it used. Most are the live arrays."""
+        weights = dict(self._parameters)
+        for group in self._active if self.has_other_weights and self.count else ():
+            for update in group._updates:
+                update.count = self.count
+                if (found := group.optimizer.for_use(update)) is not update.parameter:
+                    weights |= self._by_name(found, self._spans[update.name])
+        return weights
+
     def fresh_state(self) -> dict[str, dict[str, Array]]:
         """Return, on the host, the state as it is before the first update."""
-        state: dict[str, dict[str, Array]] = {}
-        for group in self._active:
+        xp, state = self._backend.xp, {slot: dict(arrays) for slot, arrays in self.state.items()}
+        for key, group in self.groups.items():
             for name in group.parameters:
-                started = group.optimizer.start(self._backend.xp, self._parameters[name])
-                for slot, array in started.items():
-                    state.setdefault(slot, {})[name] = self._backend.download(array)
+                for slot, array in group.optimizer.start(xp, self._parameters[name]).items():
+                    state[self._prefixes[key] + slot][name] = self._backend.download(array)
+        for family in self._sharing:
+            for slot, array in family.groups[0].optimizer.start_shared(xp).items():
+                state[family.prefix + slot][_SHARED] = self._backend.download(array)
         return state
 
     def restore(
@@ -130,31 +145,45 @@ class Updater:
         for name, optimizer in optimizers.items():
             self.groups[name].optimizer = optimizer
 
-    def _neighbours(self, names: Sequence[str]) -> list[list[str]]:
+    def _neighbours(self, names: Sequence[str], *, merge: bool) -> list[list[str]]:
         """Group the parameters that lie side by side in the flat buffer, to update them as one."""
         spans: list[list[str]] = []
-        ranges = self._parameters.ranges
         for name in names:
-            if spans and ranges[spans[-1][-1]].stop == ranges[name].start:
+            if merge and spans and self._parameters.adjoin(spans[-1][-1], name):
                 spans[-1].append(name)
             else:
                 spans.append([name])
         return spans
 
-    def _start(self, optimizer: Optimizer, names: list[str]) -> Update:
+    def _start(
+        self, optimizer: Optimizer, names: list[str], prefix: str, shared: _SharedState
+    ) -> Update:
         def span(arrays: NamedArrays) -> Array:
             if not optimizer.elementwise:
                 return arrays[names[0]]
             return arrays.flat[arrays.ranges[names[0]].start : arrays.ranges[names[-1]].stop]
 
-        xp, ranges = self._backend.xp, self._parameters.ranges
-        state = optimizer.start(xp, span(self._parameters))
+        xp, parameter = self._backend.xp, span(self._parameters.holder(names[0]))
+        state, self._spans[names[0]] = optimizer.start(xp, parameter), names
         for slot, array in state.items():
-            for name in names:
-                start, view = ranges[name].start - ranges[names[0]].start, self._parameters[name]
-                self.state.setdefault(slot, {})[name] = (
-                    array[start : start + view.size].reshape(view.shape)
-                    if optimizer.elementwise
-                    else array
+            if optimizer.elementwise and getattr(array, "shape", None) != parameter.shape:
+                raise UsageError(
+                    f"{type(optimizer).__name__} is elementwise, so its slot {slot!r} must be "
+                    "shaped like the parameter. Return state for all parameters from "
+                    "start_shared, or set elementwise = False to keep some for each."
                 )
-        return Update(xp, names[0], span(self._parameters), span(self._gradients), state)
+            arrays = self._by_name(array, names) if optimizer.elementwise else {names[0]: array}
+            self.state.setdefault(prefix + slot, {}).update(arrays)
+        return Update(xp, names[0], parameter, span(self._gradients), state, shared=shared)
+
+    def _by_name(self, merged: Array, names: list[str]) -> dict[str, Array]:
+        """Cut an array that covers neighbouring parameters into a view for each."""
+        views, start, flat = {}, 0, merged.reshape(-1)
+        for name in names:
+            parameter = self._parameters[name]
+            views[name] = flat[start : (start := start + parameter.size)].reshape(parameter.shape)
+        return views
+
+
+def _overrides(group: Group, method: str) -> bool:
+    return getattr(type(group.optimizer), method) is not getattr(Optimizer, method)

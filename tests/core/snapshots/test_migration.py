@@ -7,6 +7,7 @@ import pytest
 import tapeloom as tl
 from support import chain, normal
 from support.checkpoints import DATA, small_fit, small_trainer, state
+from tapeloom.extend import take_snapshot
 from tapeloom_plugins.formats.tape_format import layout
 from tapeloom_plugins.tools.file_commands.convert import convert
 
@@ -177,3 +178,58 @@ def test_a_broken_format_costs_only_itself(tmp_path, register):
     (tmp_path / "a.txt").write_text("Some words.")
     with pytest.raises(tl.FileError, match=r"no format that is known here: .*\.tape"):
         tl.load(tmp_path / "a.txt")
+
+
+@attrs.frozen
+class Factored(tl.Optimizer):
+    """Keeps slots that are not shaped like the parameter, one of which depends on its shape."""
+
+    def start(self, xp, parameter):
+        return {"total": xp.zeros(()), "rows": xp.zeros((len(parameter), 1))}
+
+    def update(self, update):
+        update.state["total"] += 1
+        update.state["rows"] += 1
+
+
+def test_slots_of_other_shapes_follow_a_rename_or_start_afresh(tmp_path, register):
+    register(layers={"Scale": FIRST}, optimizers={"Factored": Factored})
+    trainer = tl.Trainer(tied_trainer(FIRST, "w", (3,)).model, "mse", Factored())
+    trainer.step(normal(2, 3), normal(2, 3))
+    tl.save(trainer, tmp_path / "old.tape")
+    register(layers={"Scale": THIRD}, optimizers={"Factored": Factored}, migrators=STEPS)
+    assert tl.load(tmp_path / "old.tape").parameters["a.weight"].shape == (1, 3)
+    with pytest.warns(tl.TapeloomWarning, match="a.weight was migrated.*'rows'"):
+        slots = take_snapshot(tl.load_trainer(tmp_path / "old.tape", backend="numpy"))["optimizer"]
+    assert slots["total"]["a.weight"] == 1
+    assert slots["rows"]["a.weight"].tolist() == [[0]]
+    assert slots["rows"]["a.shift"].tolist() == [[1]] * 3
+
+
+def test_a_groups_own_optimizer_is_migrated_with_its_shared_state(tmp_path, register):
+    def version(number, slot):
+        @attrs.frozen
+        class Pooled(tl.Optimizer):
+            schema_version = number
+
+            def start_shared(self, xp):
+                return {slot: xp.zeros(())}
+
+            def update_shared(self, shared, updates):
+                shared[slot] = shared[slot] + sum(abs(u.gradient).sum() for u in updates)
+
+            def update(self, update):
+                update.parameter -= update.lr * update.gradient / update.shared[slot]
+
+        plan = tl.Plan(groups={"l1": {"optimizer": Pooled(), "lr": 0.5}})
+        return Pooled, lambda: small_trainer(tl.optimizers.Adam(), plan=plan)
+
+    def rename(data):
+        if "mean" in data["arrays"]:  # Adam has a slot of this name too, which must stay.
+            data["arrays"]["total"] = data["arrays"].pop("mean")
+
+    (old, make_old), (new, make_new) = version(1, "mean"), version(2, "total")
+    register(optimizers={"Pooled": old})
+    small_fit(make_old(), tmp_path, 4)
+    register(optimizers={"Pooled": new}, migrators={"rename": tl.Migrator(new, 1, rename)})
+    assert state(small_fit(make_new(), tmp_path, 8)) == state(small_fit(make_new(), None, 8))

@@ -5,5 +5,6 @@ import tapeloom as tl
 
 @tl.hookimpl
 def tapeloom_optimizers() -> dict[str, tl.Lazy]:
-    names = ("Adadelta", "Adagrad", "Lion", "RMSprop", "Rprop")
-    return {name: tl.Lazy(f"{__name__}.{name.lower()}:{name}") for name in names}
+    names = ("Adadelta", "Adagrad", "Lion", "Lookahead", "Muon", "Prodigy", "RMSprop", "Rprop")
+    modules = {name: name.lower() for name in names} | {"ScheduleFreeAdamW": "schedule_free"}
+    return {name: tl.Lazy(f"{__name__}.{module}:{name}") for name, module in modules.items()}

@@ -34,7 +34,8 @@ def split(snapshot: tl.Snapshot) -> tuple[dict[str, Any], str]:
     """Return the weights, and the note: a `.tape` file of all but the weights, in base64."""
     kept, note = snapshot.get("kept", {}), io.BytesIO()
     write_tape(cast(tl.Snapshot, {k: v for k, v in snapshot.items() if k in _NOTED}), note)
-    weights = {**snapshot["parameters"], **(kept.get("best") or kept.get("average") or {})}
+    chosen = kept.get("best") or kept.get("average") or kept.get("latest") or {}
+    weights = {**snapshot["parameters"], **chosen}
     return weights, base64.b64encode(note.getvalue()).decode()
 
 

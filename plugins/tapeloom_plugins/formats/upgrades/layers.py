@@ -43,7 +43,20 @@ def _upgrade_node(
         after[role] = use if stem == use["name"] else use | {"name": f"{stem}.{role}"}
 
     for (holds, table), original in zip(tables, originals, strict=True):
-        held = {role for role, use in before.items() if use["name"] in original}
+        found = {role: original[u["name"]] for role, u in before.items() if u["name"] in original}
+        held = {
+            role
+            for role in found
+            if _as_used(found[role], before[role]).shape == weights[role].shape
+        }
+        # An optimizer's slot of another shape, such as a scalar, only follows a change of name.
+        for role in found.keys() - held:
+            table.pop(before[role]["name"], None)
+        table |= {
+            after[new]["name"]: found[old]
+            for new, old in sources.items()
+            if old in found.keys() - held
+        }
         if held or table is snapshot["parameters"]:
             # Zeros stand in for frozen roles, so that a step always sees the whole layer.
             arrays = {role: np.zeros_like(array) for role, array in weights.items()}
@@ -61,6 +74,8 @@ def _upgrade_node(
     renamed = {before[old]["name"]: after[role]["name"] for role, old in sources.items()}
     order = [name if name in snapshot["parameters"] else renamed.get(name) for name in declared]
     snapshot["graph"]["parameters"] = {name: declared[name] for name in order if name is not None}
+    if "trainer" in snapshot:  # The trainer restarts those of their slots that no longer fit.
+        snapshot["trainer"].setdefault("migrated", []).extend(u["name"] for u in after.values())
     computed = {role: use for role, use in node["parameters"].items() if role not in before}
     node["parameters"] = computed | after
     saved["settings"], saved["version"] = settings, cls.schema_version

@@ -31,7 +31,7 @@ def average_weights(trainer: tl.Trainer, share: float) -> None:
     """Update the form for tables, after a step. It starts once the window exceeds one sample."""
     if (window := _window(trainer, share)) <= 1 or trainer.progress.updates % _UPDATES_PER_SAMPLE:
         return
-    live = trainer.model.parameters
+    live = trainer.latest_weights()
     if "average" not in trainer.kept:
         trainer.kept["average"] = copied(live)
     for name, average in trainer.kept["average"].items():
@@ -40,7 +40,7 @@ def average_weights(trainer: tl.Trainer, share: float) -> None:
 
 def averaged_weights(trainer: tl.Trainer) -> Mapping[str, tl.Array]:
     """Return the average, or the live weights if averaging has not started."""
-    return trainer.kept.get("average") or trainer.model.parameters
+    return trainer.kept.get("average") or trainer.latest_weights()
 
 
 def _window(trainer: tl.Trainer, share: float) -> float:

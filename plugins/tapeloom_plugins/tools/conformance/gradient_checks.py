@@ -145,14 +145,14 @@ def _against_differences(
 
 def _objective(model: tl.Model, arrays: Arrays, training: bool) -> Callable[[], float]:
     """Return the function whose gradient `run` computes."""
-    tape = model.tape(training=training)
+    tape = model.tape(training=training, noise=0)
     first = by_name(model, tape.forward(arrays))
     declared = any(node.layer.stochastic for node in model.graph.nodes)  # Two draws may agree.
     noisy = declared or difference(by_name(model, tape.forward(arrays)), first)
     weights = output_gradients(first)
 
     def value() -> float:
-        chosen = model.tape(training=training) if noisy else tape  # A new tape repeats its noise.
+        chosen = model.tape(training=training, noise=0) if noisy else tape
         outputs = by_name(model, chosen.forward(arrays))
         return sum(float((outputs[name] * weight).sum()) for name, weight in weights.items())
 

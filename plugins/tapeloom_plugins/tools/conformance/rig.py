@@ -119,7 +119,7 @@ def run(model: tl.Model, arrays: Arrays, *, training: bool = True, tape: Any = N
     """Return the outputs and every gradient, each under a label that suits a message."""
     if not is_differentiable(model.graph):
         return by_name(model, model.predict(arrays))
-    tape = tape or model.tape(training=training)
+    tape = tape or model.tape(training=training, noise=0)
     outputs = by_name(model, tape.forward(arrays))
     gradients = tape.backward(output_gradients(outputs))
     found = gradients.inputs | gradients.parameters

@@ -139,7 +139,7 @@ def merged_ranges(example: Example) -> None:
         updates = [_update(optimizer, start[part]) for part in parts]
         for count, gradient in enumerate(gradients, 1):
             for update, part in zip(updates, parts, strict=True):
-                _apply(optimizer, update, count, gradient[part])
+                _apply(optimizer, update, count, gradient[part], whole=False)
         results.append(np.concatenate([update.parameter for update in updates]))
     message = "With the range cut in two, {}. It looks across elements: set elementwise = False."
     require_alike(results[1], results[0], message, ROUNDING)
@@ -148,12 +148,22 @@ def merged_ranges(example: Example) -> None:
 def _update(optimizer: tl.Optimizer, values: tl.Array, rate: float | None = None) -> tl.Update:
     parameter = values.copy() if optimizer.elementwise else values.reshape(3, -1).copy()
     state, rate = optimizer.start(np, parameter), optimizer.lr if rate is None else rate
-    return tl.Update(np, "weight", parameter, np.empty_like(parameter), state, rate)
+    shared = optimizer.start_shared(np)
+    return tl.Update(np, "weight", parameter, np.empty_like(parameter), state, rate, 0, shared)
 
 
-def _apply(optimizer: tl.Optimizer, update: tl.Update, count: int, gradient: tl.Array) -> None:
+def _apply(
+    optimizer: tl.Optimizer,
+    update: tl.Update,
+    count: int,
+    gradient: tl.Array,
+    *,
+    whole: bool = True,
+) -> None:
     update.count, update.gradient[...] = count, gradient.reshape(update.gradient.shape)
     with np.errstate(all="ignore"):
+        if whole:  # A statistic over all parameters cannot be taken from a part of them.
+            optimizer.update_shared(update.shared, [update])
         optimizer.update(update)
 
 

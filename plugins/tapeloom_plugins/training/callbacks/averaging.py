@@ -40,9 +40,10 @@ class WeightAveraging(tl.Callback):
         self._samples = checked("samples", state["samples"], tl.NonNegative[int])
 
     def on_step(self, trainer: tl.Trainer, loss: float) -> None:
-        progress, parameters = trainer.progress, trainer.model.parameters
+        progress = trainer.progress
         if progress.pending_steps or progress.updates < self.start or progress.updates % self.every:
             return
+        parameters = trainer.latest_weights()
         if "average" not in trainer.kept:
             trainer.kept["average"] = copied(parameters)
             self._samples = 0

@@ -56,7 +56,7 @@ class EarlyStopping(ScoreKeeper):
         advice = "Give fit validation data, or monitor another."
         figure = monitored(record, self.monitor, "EarlyStopping", advice)
         if self._observe(sign_of(self.monitor, self.best) * figure, self.min_delta):
-            trainer.kept["best"] = copied(trainer.model.parameters)
+            trainer.kept["best"] = copied(trainer.latest_weights())
 
     def should_stop(self, trainer: tl.Trainer) -> bool:
         return self._out_of_patience(self.patience)

@@ -180,9 +180,9 @@ def test_bad_ids_and_non_finite_steps_are_errors(cupy):
 def test_dropout_and_noise_follow_the_seed_and_have_the_right_spread(cupy):
     ones = np.ones((100, 1, 200), "float32")
     model = chain(("batch", "time", 200), tl.layers.Dropout(0.25), backend="cupy")
-    dropped = model.tape().forward(ones)
+    dropped = model.tape(noise=0).forward(ones)
     assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.02)
-    assert_close(model.tape().forward(ones), dropped, 0)
+    assert_close(model.tape(noise=0).forward(ones), dropped, 0)
     model = chain(("batch", "time", 200), tl.layers.RNN(200, "identity", noise=2), backend="cupy")
     assert (model.tape().forward(ones) - model.predict(ones)).std() == pytest.approx(2, abs=0.1)
 

@@ -35,7 +35,7 @@ def agree(monkeypatch, eager_threads):
         results = []
         for tuned in (True, False):
             with guarded_arenas(monkeypatch):
-                tape = model.tape(tuned=tuned, training=training)
+                tape = model.tape(tuned=tuned, training=training, noise=0)
                 outputs = tape.forward(inputs)
                 seeds = {
                     name: normal(*value.shape, seed=5) for name, value in named(outputs).items()

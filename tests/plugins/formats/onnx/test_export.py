@@ -48,6 +48,7 @@ SEQUENCE_LAYERS = [
     L.LogSoftmax(),
     *(getattr(L, name)() for name in ["Abs", "Negate", "Reciprocal", "Exp", "Sin", "Cos", "Erf"]),
     *(getattr(L, name)() for name in ["Sqrt", "Log", "Floor", "Ceil", "IsNaN", "Not", "ReduceSum"]),
+    *(L.Expm1(), L.Log1p(), L.CumSum(1)),
     L.Cast("int32"),
     L.Clip(-0.5),
     L.Clip(maximum=0.5),

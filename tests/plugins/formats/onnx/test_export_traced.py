@@ -168,3 +168,41 @@ def test_plugins_with_their_own_backward_pass(name, settings):
     package = f"tapeloom-{name}/src/tapeloom_{name}/__init__.py".lower()
     layer = runpy.run_path(str(Path(__file__).parents[4] / "contrib" / package))[name]
     assert_exports_at_every_size(layer(*settings))
+
+
+@attrs.frozen
+class Pooling(tl.Layer):
+    """Adds learned positions, of which there are 20, and gives a masked mean and the mask."""
+
+    def output(self, x, lengths, other):
+        return x.with_shape(x.shape[0], x.shape[2]), tl.Spec(x.shape[:2], bool)
+
+    def parameters(self, x, lengths, other):
+        return {"positions": forward_only.uniform(20, x.shape[2])}
+
+    def forward(self, call):
+        xp, (x, lengths, other), (mean, live) = call.xp, call.inputs, call.outputs
+        live[...] = xp.arange(x.shape[1]) < lengths[:, None]
+        placed = x + call.parameters["positions"][: x.shape[1]]
+        mean[...] = (placed * live[..., None]).sum(1) / xp.maximum(lengths, 1)[:, None]
+        mean += xp.concatenate([x, other], 1).mean(1)
+
+
+def test_several_inputs_and_outputs_with_unnamed_axes():
+    x, other = (tl.Input(name, (None, None, 4)) for name in ("x", "other"))
+    lengths = tl.Input("lengths", (None,), "int32")
+    feeds = [
+        {"x": normal(len(n), time, 4), "other": normal(len(n), more, 4), "lengths": np.int32(n)}
+        for n, time, more in [([1], 1, 1), ([9, 0, 4], 9, 30), ([20, 3], 20, 2)]
+    ]
+    outputs = [*Pooling()(x, lengths, other), *Pooling()(x, lengths, x)]
+    assert_exports([x, lengths, other], outputs, *feeds)
+
+
+def test_a_traced_file_can_be_imported_again(tmp_path, register):
+    register(layers={"Gated": forward_only.Gated, "Attending": forward_only.Attending})
+    layers = forward_only.Gated(3), forward_only.Attending(), tl.layers.Activation("rectified_log")
+    model, x = chain(FREE, *layers, backend="numpy"), normal(2, 5, 4)
+    tl.save(model, tmp_path / "m.onnx")
+    again = tl.load(tmp_path / "m.onnx", backend="numpy")
+    np.testing.assert_allclose(again.predict(x), model.predict(x), atol=1e-5)

@@ -2,7 +2,7 @@
 
 import functools
 
-from tapeloom_plugins.formats.onnx.exporting.elements import remainder
+from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, remainder
 from tapeloom_plugins.formats.onnx.exporting.shapes import argument
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 from tapeloom_plugins.layers.elementwise.broadcasting import promoted
@@ -43,22 +43,6 @@ def _remainder(node: Export) -> str:
     return remainder(node, *_operands(node))
 
 
-def _log1p(node: Export) -> str:
-    add, x = node.add, node.input
-    rounded = add("Add", x, 1)
-    logarithm, kept = add("Log", rounded), add("Sub", rounded, 1)
-    # x / kept makes up for the digits of x that adding 1 rounded away.
-    mended = add(
-        "Where", add("Equal", kept, x), logarithm, add("Mul", logarithm, add("Div", x, kept))
-    )
-    return add("Where", add("Equal", rounded, 1), x, mended)
-
-
-def _expm1(node: Export) -> str:
-    add, x = node.add, node.input
-    return add("Mul", add("Tanh", add("Mul", x, 0.5)), add("Add", add("Exp", x), 1))
-
-
 def _clip(node: Export) -> str:
     limits = (node.layer.minimum, node.layer.maximum)
     return node.add("Clip", node.input, *("" if limit is None else limit for limit in limits))
@@ -83,8 +67,8 @@ EXPORTERS = exporters(
         **{name: functools.partial(_reduction, name) for name in _REDUCTIONS},
         "Add": lambda node: functools.reduce(functools.partial(node.add, "Add"), node.inputs),
         "Remainder": _remainder,
-        "Log1p": _log1p,
-        "Expm1": _expm1,
+        "Log1p": lambda node: ELEMENTS["log1p"](node, *_operands(node)),
+        "Expm1": lambda node: ELEMENTS["expm1"](node, *_operands(node)),
         "CumSum": lambda node: node.add(
             "CumSum", node.input, node.constant(node.layer.axis, "int64")
         ),

@@ -87,6 +87,11 @@ def _write(node: Export, aligned: _Aligned, operands: list[str], free: FreeAxes)
             return add(f"Reduce{first.operation.title()}", *operands, node.integers(*setting))
         case "argmax":
             return add("ArgMax", *_as_numbers(node, first, operands), axis=setting[0])
+        case "cumsum" if first.ndim == 1 and first.kind == "i" and _are_ones(_operands(aligned)[0]):
+            count = node.with_dtype(dtype)  # This is how `arange` is traced.
+            return count.add(
+                "Range", 1, count.add("Add", free.integer(*zip(*shapes, strict=True)), 1), 1
+            )
         case "cumsum":
             return add("CumSum", *operands, node.constant(setting, "int64"))
         case "matmul":
@@ -120,6 +125,10 @@ def _write(node: Export, aligned: _Aligned, operands: list[str], free: FreeAxes)
             operands = _as_numbers(node, first, operands)
     typed = node.with_dtype(dtype_of(first.operands[-1].kind, node.dtype))
     return ELEMENTS[first.operation](typed, *operands)
+
+
+def _are_ones(aligned: _Aligned) -> bool:
+    return all(each.number == 1 for each in aligned)
 
 
 def _as_numbers(node: Export, expression: Expression, operands: list[str]) -> list[str]:

@@ -48,7 +48,7 @@ class Draft:
         if cls not in self._found:
             try:
                 entry = registry.identify(kind, cls)
-            except tl.PluginError:  # An ONNX file names no class, so it need not be registered.
+            except tl.PluginError:  # Only a registered class can have an exporter.
                 return None
             self._found[cls] = find_companion("onnx_exporters", entry.provider, entry.name)
         return self._found[cls]

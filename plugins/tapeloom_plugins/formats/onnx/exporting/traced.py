@@ -26,7 +26,9 @@ _MOST_STRUCTURES = 4
 @contextlib.contextmanager
 def tracing_for(draft: Draft) -> Iterator[None]:
     """Make traces hold at other sizes, and leave an activation to its exporter if it has one."""
-    whole = tracing.is_kept_whole.set(lambda each: bool(draft.exporter("activations", each)))
+    whole = tracing.is_kept_whole.set(
+        lambda activation: bool(draft.exporter("activations", activation))
+    )
     changing = operations.sizes_may_change.set(True)
     try:
         yield

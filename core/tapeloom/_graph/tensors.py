@@ -236,9 +236,9 @@ def _folded(sites: list[Site | None]) -> list[tuple[Spec, ...] | None]:
     errors = []
     for site in sites:
         try:
-            results.append(site and (fold(site, _LARGEST_TRIAL_FOLD) or site.outputs))
+            results.append((fold(site, _LARGEST_TRIAL_FOLD) or site.outputs) if site else None)
         except UsageError as error:  # An index may be out of range at a small trial size alone.
-            results.append(site and site.outputs)
+            results.append(site.outputs if site else None)
             errors.append(error)
     if len(errors) == len(sites) - sites.count(None):
         raise errors[0]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.exponentials import divide
 from tapeloom_plugins.layers.tensor_maths.operands import (
     FLOAT,
@@ -59,45 +58,45 @@ def _rounding(layer: tl.Layer, x: Wired) -> Wired:
 
 
 FUNCTIONS.update(
-    add=functools.partial(_binary, layers.Add(), layers.Or()),
-    subtract=functools.partial(_binary, layers.Subtract(), None),
-    multiply=functools.partial(_binary, layers.Multiply(), layers.And()),
-    maximum=functools.partial(_binary, layers.Maximum(), layers.Or()),
-    minimum=functools.partial(_binary, layers.Minimum(), layers.And()),
-    remainder=functools.partial(_binary, layers.Remainder(), None),
-    fmod=functools.partial(_binary, layers.Remainder(truncated=True), None),
-    equal=functools.partial(_comparison, layers.Equal()),
-    less=functools.partial(_comparison, layers.Less()),
-    less_equal=functools.partial(_comparison, layers.LessOrEqual()),
-    greater=functools.partial(_comparison, layers.Greater()),
-    greater_equal=functools.partial(_comparison, layers.GreaterOrEqual()),
+    add=functools.partial(_binary, tl.layers.Add(), tl.layers.Or()),
+    subtract=functools.partial(_binary, tl.layers.Subtract(), None),
+    multiply=functools.partial(_binary, tl.layers.Multiply(), tl.layers.And()),
+    maximum=functools.partial(_binary, tl.layers.Maximum(), tl.layers.Or()),
+    minimum=functools.partial(_binary, tl.layers.Minimum(), tl.layers.And()),
+    remainder=functools.partial(_binary, tl.layers.Remainder(), None),
+    fmod=functools.partial(_binary, tl.layers.Remainder(truncated=True), None),
+    equal=functools.partial(_comparison, tl.layers.Equal()),
+    less=functools.partial(_comparison, tl.layers.Less()),
+    less_equal=functools.partial(_comparison, tl.layers.LessOrEqual()),
+    greater=functools.partial(_comparison, tl.layers.Greater()),
+    greater_equal=functools.partial(_comparison, tl.layers.GreaterOrEqual()),
     not_equal=lambda a, b: ~np.equal(a, b),
-    logical_and=functools.partial(_logic, layers.And()),
-    logical_or=functools.partial(_logic, layers.Or()),
-    logical_not=functools.partial(_logic, layers.Not()),
-    logical_xor=lambda a, b: ~_logic(layers.Equal(), a, b),
+    logical_and=functools.partial(_logic, tl.layers.And()),
+    logical_or=functools.partial(_logic, tl.layers.Or()),
+    logical_not=functools.partial(_logic, tl.layers.Not()),
+    logical_xor=lambda a, b: ~_logic(tl.layers.Equal(), a, b),
     bitwise_and=functools.partial(_bitwise, "logical_and"),
     bitwise_or=functools.partial(_bitwise, "logical_or"),
     bitwise_xor=functools.partial(_bitwise, "logical_xor"),
     invert=functools.partial(_bitwise, "logical_not"),
-    isnan=functools.partial(_on_floats, layers.IsNaN()),
+    isnan=functools.partial(_on_floats, tl.layers.IsNaN()),
     isinf=lambda x: np.equal(abs(x), math.inf),
     isfinite=lambda x: abs(x) < math.inf,
     positive=lambda x: x,
-    negative=lambda x: layers.Negate()(tensor(x)),
-    absolute=lambda x: x if x.dtype == "bool" else layers.Abs()(tensor(x)),
-    fabs=functools.partial(_on_floats, layers.Abs()),
+    negative=lambda x: tl.layers.Negate()(tensor(x)),
+    absolute=lambda x: x if x.dtype == "bool" else tl.layers.Abs()(tensor(x)),
+    fabs=functools.partial(_on_floats, tl.layers.Abs()),
     sign=lambda x: as_tensor(x > 0, x.dtype) - as_tensor(x < 0, x.dtype),
     square=lambda x: x * x,
-    sqrt=functools.partial(_on_floats, layers.Sqrt()),
+    sqrt=functools.partial(_on_floats, tl.layers.Sqrt()),
     hypot=lambda a, b: np.sqrt(floating(a) ** 2 + floating(b) ** 2),
-    sin=functools.partial(_on_floats, layers.Sin()),
-    cos=functools.partial(_on_floats, layers.Cos()),
+    sin=functools.partial(_on_floats, tl.layers.Sin()),
+    cos=functools.partial(_on_floats, tl.layers.Cos()),
     tan=lambda x: np.sin(x) / np.cos(x),
-    tanh=functools.partial(_on_floats, layers.Activation("tanh")),
-    erf=functools.partial(_on_floats, layers.Erf()),
-    floor=functools.partial(_rounding, layers.Floor()),
-    ceil=functools.partial(_rounding, layers.Ceil()),
+    tanh=functools.partial(_on_floats, tl.layers.Activation("tanh")),
+    erf=functools.partial(_on_floats, tl.layers.Erf()),
+    floor=functools.partial(_rounding, tl.layers.Floor()),
+    ceil=functools.partial(_rounding, tl.layers.Ceil()),
     trunc=lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
 )
 
@@ -105,16 +104,16 @@ FUNCTIONS.update(
 @implements("floor_divide")
 def _floor_divide(a: Value, b: Value) -> Wired:
     a, b = alike(a, b)
-    quotient = layers.Divide()(a - a % b, b)
+    quotient = tl.layers.Divide()(a - a % b, b)
     # A float quotient is whole but for rounding. floor(a / b) would give 10 for 1 // 0.1, not 9.
-    return layers.Floor()(quotient + 0.5) if dtype_of(a) == FLOAT else quotient
+    return tl.layers.Floor()(quotient + 0.5) if dtype_of(a) == FLOAT else quotient
 
 
 @implements("rint", "round", "around")
 def _round(x: Wired) -> Wired:
     if dtype_of(x) != FLOAT:
         return x
-    below = layers.Floor()(x)
+    below = tl.layers.Floor()(x)
     rest = x - below
     return below + ((rest > 0.5) | ((rest >= 0.5) & (below % 2 > 0)))  # Halves go to even.
 
@@ -127,8 +126,8 @@ def _power(base: Value, exponent: Value) -> Any:
         if exponent == -1 and dtype_of(base) == FLOAT:
             return divide(1, base)
     if isinstance(base, float) and base == math.e:
-        return layers.Exp()(floating(exponent))
-    return _binary(layers.Power(), None, base, exponent)
+        return tl.layers.Exp()(floating(exponent))
+    return _binary(tl.layers.Power(), None, base, exponent)
 
 
 @implements("where")
@@ -137,7 +136,7 @@ def _where(condition: Value, a: Value, b: Value) -> Wired:
     mask, (chosen, other) = as_tensor(tensor(condition), bool), alike(a, b)
     if chosen.dtype == "bool":  # ONNX Runtime has no Where for booleans.
         return (mask & chosen) | (~mask & other)
-    return tensor(layers.Where()(mask, chosen, other))
+    return tensor(tl.layers.Where()(mask, chosen, other))
 
 
 @implements("clip")
@@ -148,7 +147,7 @@ def _clip(
     x = tensor(x)
     if dtype_of(x) == FLOAT and all(isinstance(v, int | float | None) for v in (low, high)):
         low = None if low == -math.inf else low
-        return layers.Clip(low, None if high == math.inf else high)(x)
+        return tl.layers.Clip(low, None if high == math.inf else high)(x)
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 
@@ -160,6 +159,6 @@ def _nan_to_num(
     if dtype_of(x) != FLOAT:
         return x
     largest = float(np.finfo("float32").max)  # It is finite in a model of either precision.
-    y = _where(layers.IsNaN()(x), nan, x)
+    y = _where(tl.layers.IsNaN()(x), nan, x)
     y = _where(x >= math.inf, largest if posinf is None else posinf, y)
     return _where(x <= -math.inf, -largest if neginf is None else neginf, y)

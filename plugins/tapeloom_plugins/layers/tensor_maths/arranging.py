@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.operands import (
     FUNCTIONS,
     Axes,
@@ -44,7 +43,7 @@ def _size(size: Any, x: Wired) -> Any:
         # It is clear only if both readings agree, so that a range of their difference is empty.
         size = named_size(None, x)
         gaps = (abs(length(x, at) - size) for at, own in enumerate(x.shape) if own is None)
-        if any(layers.Range()(*alike(0, gap, 1)).shape != (0,) for gap in gaps):
+        if any(tl.layers.Range()(*alike(0, gap, 1)).shape != (0,) for gap in gaps):
             raise tl.UsageError(
                 f"Cannot tell which size None stands for beside shape {x.shape}. "
                 "Name the axis in its Input, or write -1 or np.size(x, axis)."
@@ -71,13 +70,13 @@ def _reshape(x: Wired, *sizes: Any, shape: Any = None, order: str = "C") -> Wire
         0 if isinstance(size, str) and kept.get(at) == size else _size(size, x)
         for at, size in enumerate(asked)
     ]
-    return _shaped(layers.Reshape, x, resolved, allow_zero=has_zero)
+    return _shaped(tl.layers.Reshape, x, resolved, allow_zero=has_zero)
 
 
 @implements("broadcast_to")
 def _broadcast_to(x: Wired, shape: Any) -> Wired:
     sizes = _listed([shape])
-    result = _shaped(layers.Expand, x, [_size(size, x) for size in sizes])
+    result = _shaped(tl.layers.Expand, x, [_size(size, x) for size in sizes])
     pairs = zip(sizes, result.shape, strict=False)
     if result.ndim != len(sizes) or any(asked == 1 != got for asked, got in pairs):
         raise tl.UsageError(f"Cannot broadcast shape {x.shape} to {tuple(sizes)}.")
@@ -87,7 +86,7 @@ def _broadcast_to(x: Wired, shape: Any) -> Wired:
 @implements("full_like")
 def _full_like(x: Wired, fill_value: Value, dtype: Any = None) -> Wired:
     value = as_tensor(tensor(fill_value), x.dtype if dtype is None else dtype)
-    return layers.Expand()(value, layers.Shape()(x))
+    return tl.layers.Expand()(value, tl.layers.Shape()(x))
 
 
 @implements("size")
@@ -100,7 +99,7 @@ def _count(x: Wired, axis: int | None = None) -> Any:
 @implements("transpose")
 def _transpose(x: Wired, *order: Any, axes: Any = None) -> Wired:
     asked = _listed(order or [axes])
-    return layers.Transpose(None if asked == [None] else axes_of(x, asked))(x)
+    return tl.layers.Transpose(None if asked == [None] else axes_of(x, asked))(x)
 
 
 @implements("swapaxes")
@@ -124,12 +123,12 @@ def _moveaxis(x: Wired, source: Axes, destination: Axes) -> Wired:
 def _squeeze(x: Wired, axis: Axes = None) -> Wired:
     # The axes are chosen now, so that a free axis stays when it happens to have size 1.
     single = [at for at, size in enumerate(x.shape) if size == 1]
-    return layers.Squeeze(axes_of(x, single if axis is None else axis))(x)
+    return tl.layers.Squeeze(axes_of(x, single if axis is None else axis))(x)
 
 
 @implements("expand_dims")
 def _expand_dims(x: Wired, axis: Axes) -> Wired:
-    return layers.Unsqueeze(axes_of(x, axis, len(_listed([axis]))))(x)
+    return tl.layers.Unsqueeze(axes_of(x, axis, len(_listed([axis]))))(x)
 
 
 @implements("flip")
@@ -150,7 +149,7 @@ def _concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Wired:
     parts = alike(*arrays)
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
-    return layers.Concatenate(axis_of(parts[0], axis))(*parts)
+    return tl.layers.Concatenate(axis_of(parts[0], axis))(*parts)
 
 
 @implements("stack")
@@ -196,17 +195,17 @@ def _split(x: Wired, indices_or_sections: Any, axis: int = 0) -> list[Wired]:
     axis, parts = axis_of(x, axis), int(indices_or_sections)
     # Split refuses sizes that do not add up, also for a free axis when the model runs.
     if isinstance(size := x.shape[axis], int):
-        return list(layers.Split((size // parts,) * parts, axis)(x))
-    return list(layers.Split(axis=axis)(x, _broadcast_to(length(x, axis) // parts, parts)))
+        return list(tl.layers.Split((size // parts,) * parts, axis)(x))
+    return list(tl.layers.Split(axis=axis)(x, _broadcast_to(length(x, axis) // parts, parts)))
 
 
 @implements("repeat")
 def _repeat(x: Wired, repeats: Any, axis: int | None = None) -> Wired:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
     repeats, ones = _size(repeats, x), [1] * (x.ndim - axis - 1)
-    copies = _shaped(layers.Expand, _expand_dims(x, axis + 1), [repeats, *ones])
+    copies = _shaped(tl.layers.Expand, _expand_dims(x, axis + 1), [repeats, *ones])
     after = [length(x, at) for at in range(axis + 1, x.ndim)]
-    return _shaped(layers.Reshape, copies, [*[0] * axis, length(x, axis) * repeats, *after])
+    return _shaped(tl.layers.Reshape, copies, [*[0] * axis, length(x, axis) * repeats, *after])
 
 
 @implements("tile")
@@ -216,8 +215,8 @@ def _tile(x: Wired, reps: Any) -> Wired:
     for axis, times in enumerate(counts, x.ndim - len(counts)):
         if times != 1:
             sizes = [length(x, at) for at in range(axis, x.ndim)]
-            copies = _shaped(layers.Expand, _expand_dims(x, axis), [times, *[1] * len(sizes)])
-            x = _shaped(layers.Reshape, copies, [*[0] * axis, times * sizes[0], *sizes[1:]])
+            copies = _shaped(tl.layers.Expand, _expand_dims(x, axis), [times, *[1] * len(sizes)])
+            x = _shaped(tl.layers.Reshape, copies, [*[0] * axis, times * sizes[0], *sizes[1:]])
     return x
 
 
@@ -236,7 +235,7 @@ def _pad(x: Wired, pad_width: Any, mode: Any = "constant", *, constant_values: A
         )
     pads = tuple(np.broadcast_to(widths, (x.ndim, 2)).T.ravel().tolist())
     value = as_tensor(constant_values, x.dtype)
-    return layers.Pad(pads, mode=mode)(tensor(x), None, None, value)
+    return tl.layers.Pad(pads, mode=mode)(tensor(x), None, None, value)
 
 
 def _triangle(x: Wired, keep: Any, k: int) -> Any:
@@ -248,7 +247,7 @@ def _triangle(x: Wired, keep: Any, k: int) -> Any:
 
 def positions(x: Wired, axis: int) -> Wired:
     """Return 0, 1, 2 and so on, for each position of an axis."""
-    return layers.Range()(*alike(0, length(x, axis), 1))
+    return tl.layers.Range()(*alike(0, length(x, axis), 1))
 
 
 FUNCTIONS.update(

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom.extend import origin_of
 from tapeloom_plugins.layers.tensor_maths.operands import (
     FLOAT,
@@ -30,17 +29,17 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
 )
 
 _DEPTH = 6  # How many nodes back a pattern may reach, which bounds the time to look for one.
-_SIGMOID, _SOFTPLUS = layers.Activation("sigmoid"), layers.Activation("softplus")
+_SIGMOID, _SOFTPLUS = tl.layers.Activation("sigmoid"), tl.layers.Activation("softplus")
 _PURE = (
-    layers.Constant,
-    layers.Add,
-    layers.Subtract,
-    layers.Multiply,
-    layers.Divide,
-    layers.Negate,
-    layers.Exp,
-    layers.Gather,
-    layers.Slice,
+    tl.layers.Constant,
+    tl.layers.Add,
+    tl.layers.Subtract,
+    tl.layers.Multiply,
+    tl.layers.Divide,
+    tl.layers.Negate,
+    tl.layers.Exp,
+    tl.layers.Gather,
+    tl.layers.Slice,
 )
 
 
@@ -62,12 +61,12 @@ def _origin(x: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _is_one(x: Wired) -> bool:
     layer, _ = _origin(x)
-    return type(layer) is layers.Constant and not x.ndim and bool(layer.value == 1)
+    return type(layer) is tl.layers.Constant and not x.ndim and bool(layer.value == 1)
 
 
 def _is_sigmoid(layer: Any) -> bool:
     return (
-        type(layer) is layers.Activation
+        type(layer) is tl.layers.Activation
         and type(tl.Activation.resolve(layer.function)) is tl.activations.Sigmoid
     )
 
@@ -87,25 +86,25 @@ def _logarithm(x: Wired, depth: int = _DEPTH) -> _Logarithm | None:
     """Return how to take the logarithm of `x` from its exponents, if it is made that way."""
     layer, inputs = _origin(x)
     kind = type(layer)
-    if kind is layers.Constant:
+    if kind is tl.layers.Constant:
         positive = np.all((layer.value > 0) & np.isfinite(layer.value))
         return _Logarithm(lambda: np.log(layer.value.astype(FLOAT))) if positive else None
-    if kind is layers.Exp:
+    if kind is tl.layers.Exp:
         return _Logarithm(lambda: inputs[0], overflows=True)
-    if kind is layers.Softmax:
-        return _Logarithm(lambda: layers.LogSoftmax(layer.axis)(*inputs))
+    if kind is tl.layers.Softmax:
+        return _Logarithm(lambda: tl.layers.LogSoftmax(layer.axis)(*inputs))
     if _is_sigmoid(layer):
         return _Logarithm(lambda: -_SOFTPLUS(-inputs[0]))
-    if kind is layers.Subtract and _is_one(inputs[0]) and _is_sigmoid(_origin(inputs[1])[0]):
+    if kind is tl.layers.Subtract and _is_one(inputs[0]) and _is_sigmoid(_origin(inputs[1])[0]):
         return _Logarithm(lambda: -_SOFTPLUS(*_origin(inputs[1])[1]))
 
     combine: Callable[..., Any]
-    if kind in (layers.ReduceSum, layers.ReduceMean) and len(inputs) == 1:
+    if kind in (tl.layers.ReduceSum, tl.layers.ReduceMean) and len(inputs) == 1:
         combine = functools.partial(_log_of_reduction, layer)
-    elif kind is layers.Add:
+    elif kind is tl.layers.Add:
         combine = lambda *terms: functools.reduce(_logaddexp, terms)  # noqa: E731
-    elif kind in (layers.Multiply, layers.Divide):
-        combine = np.add if kind is layers.Multiply else np.subtract
+    elif kind in (tl.layers.Multiply, tl.layers.Divide):
+        combine = np.add if kind is tl.layers.Multiply else np.subtract
     else:
         return None
     parts = [part for one in inputs if depth and (part := _logarithm(one, depth - 1))]
@@ -119,7 +118,7 @@ def _logarithm(x: Wired, depth: int = _DEPTH) -> _Logarithm | None:
 def _log_of_reduction(layer: Any, exponents: Value) -> Any:
     x = floating(exponents)
     total = _logsumexp(x, layer.axes, keepdims=layer.keepdims)
-    if type(layer) is layers.ReduceMean:
+    if type(layer) is tl.layers.ReduceMean:
         return total - np.log(count(x, axes_of(x, layer.axes)))
     return total
 
@@ -130,8 +129,8 @@ def _logsumexp(x: Wired, axis: Any = 0, *, keepdims: bool = False) -> Wired:
     largest = x.max(axes, keepdims=True)
     shifted = x - xp.where(np.isfinite(largest), largest, 0)
     # The sum is 1 or more unless every term is -inf, where the limit keeps the gradient finite.
-    total = layers.Exp()(shifted).sum(axes, keepdims=True).clip(0.5)
-    result = largest + layers.Log()(total)
+    total = tl.layers.Exp()(shifted).sum(axes, keepdims=True).clip(0.5)
+    result = largest + tl.layers.Log()(total)
     return result if keepdims else result.squeeze(axes)
 
 
@@ -152,17 +151,19 @@ def _logaddexp(a: Value, b: Value) -> Any:
 def _log(x: Value) -> Wired:
     x = floating(x)
     known = _logarithm(x)
-    return floating(known.wire()) if known else layers.Log()(x)
+    return floating(known.wire()) if known else tl.layers.Log()(x)
 
 
 @implements("log1p")
 def _log1p(x: Value) -> Wired:
     x = floating(x)
     layer, inputs = _origin(x)
-    if type(layer) is layers.Negate and _is_sigmoid(_origin(inputs[0])[0]):
+    if type(layer) is tl.layers.Negate and _is_sigmoid(_origin(inputs[0])[0]):
         return _log(1 - inputs[0])
     known = _logarithm(x)
-    return floating(_logaddexp(known.wire(), 0)) if known and known.overflows else layers.Log1p()(x)
+    return (
+        floating(_logaddexp(known.wire(), 0)) if known and known.overflows else tl.layers.Log1p()(x)
+    )
 
 
 @implements("divide", "true_divide")
@@ -171,32 +172,34 @@ def divide(a: Value, b: Value) -> Wired:
     refuse_identity_test(a, b)
     a, b = alike(a, b, least=FLOAT)
     below = _logarithm(b)
-    return _over_exponentials(a, b, below) if below and below.overflows else layers.Divide()(a, b)
+    return (
+        _over_exponentials(a, b, below) if below and below.overflows else tl.layers.Divide()(a, b)
+    )
 
 
 def _over_exponentials(a: Wired, b: Wired, below: _Logarithm, depth: int = 2) -> Wired:
     """Return a / b, where b is made of exponentials and `below` is its logarithm."""
     (above_layer, factors), (layer, terms) = _origin(a), _origin(b)
-    if type(layer) is layers.Add and len(terms) == 2:
+    if type(layer) is tl.layers.Add and len(terms) == 2:
         for term, other in (terms, terms[::-1]):
             if _same(a, term):
                 return _share(term, other)
-    if type(layer) is layers.ReduceSum and layer.keepdims and _same(a, terms[0]):
+    if type(layer) is tl.layers.ReduceSum and layer.keepdims and _same(a, terms[0]):
         axes = axes_of(a, layer.axes)
         if len(axes) == len(terms) == 1:
-            return layers.Softmax(*axes)(_log(a))
+            return tl.layers.Softmax(*axes)(_log(a))
     above = _logarithm(a)
     if above and above.overflows:
-        return layers.Exp()(above.wire() - below.wire())
-    if type(above_layer) is layers.Multiply and depth:  # As in x * exp(x) / (1 + exp(x)).
+        return tl.layers.Exp()(above.wire() - below.wire())
+    if type(above_layer) is tl.layers.Multiply and depth:  # As in x * exp(x) / (1 + exp(x)).
         for factor, other in (factors, factors[::-1]):
             if (known := _logarithm(factor)) and known.overflows:
                 return floating(other * _over_exponentials(factor, b, below, depth - 1))
-    if type(layer) is layers.Add and len(terms) == 2:
+    if type(layer) is tl.layers.Add and len(terms) == 2:
         for term, other in (terms, terms[::-1]):
             if _is_one(term):
                 return a * _share(term, other)
-    return a * layers.Exp()(-below.wire())
+    return a * tl.layers.Exp()(-below.wire())
 
 
 def _share(part: Wired, rest: Wired) -> Wired:
@@ -207,13 +210,13 @@ def _share(part: Wired, rest: Wired) -> Wired:
         return _SIGMOID(_log(part) - _log(rest))
     exponent = _log(rest)
     layer, inputs = _origin(exponent)
-    return _SIGMOID(inputs[0] if type(layer) is layers.Negate else -exponent)
+    return _SIGMOID(inputs[0] if type(layer) is tl.layers.Negate else -exponent)
 
 
 FUNCTIONS.update(
-    exp=lambda x: layers.Exp()(floating(x)),
+    exp=lambda x: tl.layers.Exp()(floating(x)),
     exp2=lambda x: 2.0**x,
-    expm1=lambda x: layers.Expm1()(floating(x)),
+    expm1=lambda x: tl.layers.Expm1()(floating(x)),
     log2=lambda x: _log(x) / math.log(2),
     log10=lambda x: _log(x) / math.log(10),
     sinh=lambda x: (np.expm1(x) - np.expm1(-floating(x))) / 2,

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.arranging import positions
 from tapeloom_plugins.layers.tensor_maths.operands import (
     Value,
@@ -27,7 +26,7 @@ def _subscript(x: Wired, subscript: Any) -> Wired:
     written = list(subscript) if isinstance(subscript, tuple) else [subscript]
     items = _one_for_each_axis(x, written)
     if new := tuple(axis for axis, item in enumerate(items) if item is None):
-        x = layers.Unsqueeze(new)(x)
+        x = tl.layers.Unsqueeze(new)(x)
     indices = {}
     for axis, item in enumerate(items):
         if isinstance(item, slice):
@@ -39,7 +38,7 @@ def _subscript(x: Wired, subscript: Any) -> Wired:
         x, first = _gather_together(x, indices), 0
     else:
         for axis, index in reversed(indices.items()):
-            x = layers.Gather(axis)(x, index)
+            x = tl.layers.Gather(axis)(x, index)
         if not arrays:
             return x
         first = arrays[0] - sum(axis < arrays[0] for axis in indices)
@@ -74,7 +73,7 @@ def _slice(x: Wired, axis: int, cut: slice) -> Wired:
     if all(bound is None for bound in bounds):
         return x
     start, stop, step = (None if isinstance(n, Wired | None) else whole(n) for n in bounds)
-    layer = layers.Slice(start, stop, axis, step)
+    layer = tl.layers.Slice(start, stop, axis, step)
     starts, stops, steps = (n if isinstance(n, Wired) else None for n in bounds)
     if starts is stops is steps is None:
         return layer(x)
@@ -111,18 +110,18 @@ def _gather_together(x: Wired, indices: dict[int, Wired]) -> Wired:
     flat = None
     for axis, index in indices.items():
         # Looking the index up checks its range, and counts a negative one from the end.
-        position = layers.Gather(0)(positions(x, axis), index)
+        position = tl.layers.Gather(0)(positions(x, axis), index)
         flat = position if flat is None else flat * length(x, axis) + position
     others = [length(x, axis) for axis in range(x.ndim) if axis not in indices]
     rows = xp.moveaxis(x, list(indices), list(range(len(indices)))).reshape(-1, *others)
-    return layers.Gather(0)(tensor(rows), flat)
+    return tl.layers.Gather(0)(tensor(rows), flat)
 
 
 @implements("take")
 def _take(x: Value, indices: Value, axis: int | None = None) -> Wired:
     x = tensor(x)
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
-    return layers.Gather(axis)(x, _index(x, axis, indices))
+    return tl.layers.Gather(axis)(x, _index(x, axis, indices))
 
 
 @implements("take_along_axis")

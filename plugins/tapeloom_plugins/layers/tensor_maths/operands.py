@@ -10,7 +10,6 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom.extend import origin_of
 
 Wired: TypeAlias = tl.Input | tl.Parameter | tl.Tensor
@@ -56,9 +55,9 @@ def as_tensor(x: Value, dtype: Any, *, copy: bool = True) -> Wired:
     is_float = dtype.kind == "f"
     if isinstance(x, Wired):
         name = None if is_float else dtype.name
-        return x if x.dtype == name else layers.Cast(name or "float")(x)
+        return x if x.dtype == name else tl.layers.Cast(name or "float")(x)
     try:
-        return layers.Constant(np.asarray(x, FLOAT if is_float else dtype))()
+        return tl.layers.Constant(np.asarray(x, FLOAT if is_float else dtype))()
     except OverflowError:
         raise tl.UsageError(f"{x} does not fit in {dtype}. Widen the tensor with astype.") from None
 
@@ -143,7 +142,7 @@ def length(x: Wired, axis: int) -> Any:
     # A layer's output only seems fixed: `h[:, :2]` shows 2, yet has 1 when h has a single step.
     if isinstance(size, int) and not isinstance(x, tl.Tensor):
         return size
-    return layers.Squeeze(0)(layers.Shape(axis, axis + 1)(x))
+    return tl.layers.Squeeze(0)(tl.layers.Shape(axis, axis + 1)(x))
 
 
 def count(x: Wired, axes: tuple[int, ...]) -> Any:

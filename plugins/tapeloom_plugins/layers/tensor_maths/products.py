@@ -5,7 +5,6 @@ import re
 from typing import Any, NamedTuple
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.operands import (
     Value,
     Wired,
@@ -27,7 +26,7 @@ class _Term(NamedTuple):
         """Return the tensor with these axes in this order, summed over its others."""
         x, kept = self.tensor, [label for label in self.labels if label in labels]
         if others := tuple(at for at, label in enumerate(self.labels) if label not in labels):
-            x = layers.ReduceSum(others)(x)
+            x = tl.layers.ReduceSum(others)(x)
         return x if kept == labels else x.transpose([kept.index(label) for label in labels])
 
     def as_matrices(self, batch: list[Any], rows: list[Any], columns: list[Any]) -> Wired:
@@ -56,7 +55,7 @@ def _contract(a: _Term, b: _Term, needed: list[Any]) -> _Term:
 
 @implements("matmul")
 def _matmul(a: Value, b: Value) -> Wired:
-    return layers.MatMul()(*alike(a, b))
+    return tl.layers.MatMul()(*alike(a, b))
 
 
 @implements("dot")

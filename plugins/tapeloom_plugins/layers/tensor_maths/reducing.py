@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom import layers
 from tapeloom_plugins.layers.tensor_maths.operands import (
     FLOAT,
     FUNCTIONS,
@@ -35,12 +34,12 @@ def _widened(x: Wired, dtype: Any = None) -> Wired:
 
 @implements("sum")
 def _sum(x: Wired, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Wired:
-    return layers.ReduceSum(axes_of(x, axis), bool(keepdims))(_widened(x, dtype))
+    return tl.layers.ReduceSum(axes_of(x, axis), bool(keepdims))(_widened(x, dtype))
 
 
 @implements("mean")
 def _mean(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
-    return layers.ReduceMean(axes_of(x, axis), bool(keepdims))(floating(x))
+    return tl.layers.ReduceMean(axes_of(x, axis), bool(keepdims))(floating(x))
 
 
 @implements("average")
@@ -64,12 +63,12 @@ def _average(
 
 @implements("max", "amax")
 def _max(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
-    return as_tensor(layers.ReduceMax(axes_of(x, axis), bool(keepdims))(_widened(x)), x.dtype)
+    return as_tensor(tl.layers.ReduceMax(axes_of(x, axis), bool(keepdims))(_widened(x)), x.dtype)
 
 
 @implements("min", "amin")
 def _min(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
-    return as_tensor(layers.ReduceMin(axes_of(x, axis), bool(keepdims))(_widened(x)), x.dtype)
+    return as_tensor(tl.layers.ReduceMin(axes_of(x, axis), bool(keepdims))(_widened(x)), x.dtype)
 
 
 @implements("any")
@@ -132,7 +131,7 @@ def _norm(x: Wired, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
 @implements("argmax")
 def _argmax(x: Wired, axis: int | None = None, *, keepdims: bool = False) -> Wired:
     if axis is not None:
-        return layers.ArgMax(axis_of(x, axis), bool(keepdims))(_widened(x))
+        return tl.layers.ArgMax(axis_of(x, axis), bool(keepdims))(_widened(x))
     position = _argmax(x.ravel(), 0)
     return position.reshape((1,) * x.ndim) if keepdims else position
 
@@ -145,7 +144,7 @@ def _argmin(x: Wired, axis: int | None = None, *, keepdims: bool = False) -> Wir
 @implements("cumsum")
 def _cumsum(x: Wired, axis: int | None = None, dtype: Any = None) -> Wired:
     x, axis = (x.ravel(), 0) if axis is None else (x, axis_of(x, axis))
-    return layers.CumSum(axis)(_widened(x, dtype))
+    return tl.layers.CumSum(axis)(_widened(x, dtype))
 
 
 @implements("diff")

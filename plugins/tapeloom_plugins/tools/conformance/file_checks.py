@@ -1,6 +1,5 @@
-"""Checks on serializers, saved settings and migrators."""
+"""Checks on serializers and saved settings."""
 
-import collections
 import copy
 import inspect
 from pathlib import Path
@@ -14,18 +13,34 @@ from tapeloom.extend import (
     describe,
     model_from_snapshot,
     rebuild,
-    registry,
     take_snapshot,
 )
 from tapeloom_plugins.tools.conformance.comparing import (
     SINGLE_PRECISION,
     ConformanceError,
+    difference,
     require,
     require_alike,
 )
 from tapeloom_plugins.tools.conformance.example import Example
 from tapeloom_plugins.tools.conformance.surroundings import temporary_folder
 from tapeloom_plugins.tools.conformance.training_checks import fit, small_model, small_trainer
+
+_METADATA = {
+    "text": "naïve 値\n",
+    "nothing": None,
+    "flag": True,
+    "whole": 2**53 + 1,
+    "fraction": 0.1 + 0.2,
+    "not finite": [np.inf, np.nan],
+    "bytes": b"\0\xff",
+    "list": [1, ["a", []]],
+    "tuple": (1, ("a", ())),
+    "dict": {"inner": {}, 3: "three"},
+    "scalars": [np.float32(0.1), np.int64(7)],
+    "arrays": [np.arange(6, dtype="int16").reshape(2, 3).T, np.array(0.1), np.zeros((0, 2))],
+    "labels": np.array(["no", "yes"]),
+}
 
 
 def can(serializer: Any, method: str) -> bool:
@@ -40,7 +55,7 @@ def _model(example: Example) -> tl.Model:
 
 def _written(serializer: tl.Serializer, snapshot: tl.Snapshot, folder: Path) -> Path:
     path = folder / f"model{next(iter(serializer.suffixes), '')}"
-    with path.open("wb") as file:
+    with path.open("w+b") as file:
         serializer.write(snapshot, file)
     return path
 
@@ -82,6 +97,46 @@ def round_trip(example: Example) -> None:
         for m in (loaded, model)
     )
     require_alike(got, expected, "From the model read back, {}.", SINGLE_PRECISION)
+
+
+def metadata(example: Example) -> None:
+    """Each kind of value in a model's metadata comes back equal, or is refused when written.
+
+    A format that holds only weights, or a graph in terms of its own, may leave all of it out.
+    """
+    serializer, written = example.component, take_snapshot(_model(example))
+    for key, value in _METADATA.items():
+        written["metadata"] = _model(example).metadata | {key: copy.deepcopy(value)}
+        with temporary_folder() as folder:
+            try:
+                path = _written(serializer, written, folder)
+            except tl.TapeloomError:
+                continue
+            snapshot = serializer.read(path)
+        if key not in snapshot.get("metadata", {}):
+            translated = difference(snapshot.get("graph"), written["graph"])
+            require(translated, f"It drops metadata[{key!r}], which was {value!r}.")
+            continue
+        got = snapshot["metadata"][key]
+        require(
+            _equal(got, value),
+            f"It changes metadata[{key!r}] from {value!r} to {got!r:.200}. Keep each value and "
+            "its type, or refuse it with tapeloom.UsageError.",
+        )
+
+
+def _equal(got: Any, expected: Any) -> bool:
+    """Whether plain data is equal, with no list for a tuple and no array for a number."""
+    if isinstance(expected, np.ndarray):
+        alike = isinstance(got, np.ndarray) and got.dtype == expected.dtype
+        return alike and np.array_equal(got, expected)
+    if isinstance(expected, dict):
+        alike = isinstance(got, dict) and got.keys() == expected.keys()
+        return alike and all(_equal(got[key], item) for key, item in expected.items())
+    if isinstance(expected, list | tuple):
+        alike = isinstance(got, type(expected)) and len(got) == len(expected)
+        return alike and all(map(_equal, got, expected))
+    return not isinstance(got, np.ndarray) and not difference(got, expected)
 
 
 def exact_resume(example: Example) -> None:
@@ -138,6 +193,15 @@ def settings(example: Example) -> None:
         isinstance(getattr(cls, "suffixes", ()), tuple),
         'Its suffixes must be a tuple, such as (".json",).',
     )
+    require(
+        not (issubclass(cls, tl.Activation) and callable(getattr(cls, "parameters", None))),
+        "It declares parameters, but an activation has none. Make it a tl.Layer.",
+    )
+    require(
+        not issubclass(cls, tl.Composite) or cls.parameters is tl.Layer.parameters,
+        "It declares parameters, but a composite has only its parts'. Make a tl.Parameter in "
+        "compose, and use it as a tensor.",
+    )
     saved = describe(example.component)
     require_alike(describe(rebuild(saved)), saved, "Rebuilt from its saved settings, {}.")
     for field in attrs.fields(cls):
@@ -152,31 +216,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int | float | str | bytes | np.ndarray | np.generic | None)
-
-
-def migrator_chain(subject: Any) -> None:
-    """Each earlier version of a class or format has exactly one migrator to the next."""
-    counts: collections.Counter[int] = collections.Counter()
-    for entry in registry.entries("migrators"):
-        try:
-            migrator = entry.load()
-        except tl.PluginError:  # Its own check reports that.
-            continue
-        if migrator.subject == subject:
-            counts[migrator.version] += 1
-    if isinstance(subject, str):
-        versions = range(min(counts), max(counts) + 1)
-    else:
-        versions = range(1, subject.schema_version)
-        for version in counts:
-            require(
-                version in versions,
-                f"A migrator leads from version {version} to {version + 1}, but schema_version "
-                f"is {subject.schema_version}, so it never runs.",
-            )
-    for version in versions:
-        require(
-            counts[version] == 1,
-            f"{counts[version] or 'No'} migrators lead from version {version} to {version + 1}. "
-            "Older files need exactly one, from tapeloom_migrators.",
-        )

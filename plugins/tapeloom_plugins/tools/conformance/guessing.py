@@ -23,6 +23,7 @@ from tapeloom_plugins.tools.conformance.training_checks import small_model
 ROWS, SEQUENCES = ("batch", 6), ("batch", "time", 6)
 SIGNALS, IMAGES = ("batch", 4, 7), ("batch", 4, 6, 7)
 TOKENS = Values(("batch", "time"), 0, 2, "int64")
+AROUND_ZERO = Values(SEQUENCES, -4, 4)
 _BY_NAME = {tl.Activation: "tanh", tl.Initializer: "normal", tl.Schedule: "constant"}
 _BASES = (tl.Cell, tl.Loss, tl.Optimizer)
 
@@ -84,7 +85,7 @@ def _sample(hint: Any, whole: int) -> Any:
 def _inputs(component: Any, must_run: bool, reasons: list[str]) -> list[tuple[Any, ...]]:
     """Return the usual kinds of input that a component accepts."""
     if isinstance(component, tl.Activation):
-        return [(Values(SEQUENCES, -4, 4),)]
+        return [(AROUND_ZERO,)]
     ids, shares = Values(("batch",), 0, 6, "int64"), Values(ROWS, 0.05, 0.95)
     if isinstance(component, tl.Metric):
         random = np.random.default_rng(0)

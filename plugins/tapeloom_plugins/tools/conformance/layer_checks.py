@@ -1,5 +1,7 @@
 """Checks on how a layer runs. They serve for cells, composites, losses and activations too."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 import tapeloom as tl
@@ -15,6 +17,10 @@ from tapeloom_plugins.tools.conformance.comparing import (
 from tapeloom_plugins.tools.conformance.probe import Probe
 from tapeloom_plugins.tools.conformance.rig import Arrays, Rig, by_name, is_differentiable, run
 from tapeloom_plugins.tools.conformance.surroundings import other_backends, temporary_folder
+
+_LARGE_SCALES = (10, 30, 100, 300, 1000)
+"""Close enough together that at one of them, an exponential overflows float32 but not float64."""
+_FITS_FLOAT32 = 1e30
 
 
 def shapes_and_dtypes(rig: Rig) -> None:
@@ -40,6 +46,50 @@ def shapes_and_dtypes(rig: Rig) -> None:
         )
     message = "In float32, {} as in float64."
     require_alike(results["float32"], results["float64"], message, SINGLE_PRECISION)
+
+
+def large_inputs(rig: Rig) -> None:
+    """At large inputs, results are finite in float32 unless they truly are out of its range.
+
+    The same run in float64 tells which they are. An input with a stated range keeps to it.
+    """
+    single, double = rig.model(dtype="float32"), rig.model()
+    for scale in _LARGE_SCALES:
+        arrays = {
+            name: scale * array if isinstance(rig.drawn[name], tuple) else array
+            for name, array in rig.arrays().items()
+        }
+        with np.errstate(all="ignore"):
+            try:
+                expected = run(double, arrays, training=False)
+            except (ValueError, ArithmeticError):  # It refuses what is outside its domain.
+                continue
+            if not all((np.abs(a, dtype=float) < _FITS_FLOAT32).all() for a in expected.values()):
+                continue
+            got = run(single, arrays, training=False)
+        for label, array in got.items():
+            if (wrong := ~np.isfinite(array)).any():
+                raise ConformanceError(
+                    f"With inputs of about ±{scale}, {label} is {array[wrong][0]} in float32, "
+                    f"where float64 gives {expected[label][wrong][0]:.6g}. Something on the way "
+                    "overflows or underflows: keep the arguments of exp at or below 0, use "
+                    "xp.logaddexp or xp.tanh, and keep divisors away from 0."
+                )
+
+
+def independent_rows(rig: Rig) -> None:
+    """A cell gives each row of a batch what it would give that row alone."""
+    model, arrays = rig.model(), rig.arrays()
+    together = by_name(model, model.predict(arrays))
+    for row in range(len(arrays["input_0"])):
+        alone = by_name(model, model.predict({k: a[row : row + 1] for k, a in arrays.items()}))
+        require_alike(
+            alone,
+            {name: array[row : row + 1] for name, array in together.items()},
+            f"It mixes the rows of a batch: with row {row} alone, {{}} as among others. A step's "
+            "arrays are (blocks, batch, units), so take sums and means along axis -1.",
+            ROUNDING,
+        )
 
 
 def changing_batch_size(rig: Rig) -> None:
@@ -97,6 +147,22 @@ def _run_on(probe: Probe, rig: Rig, training: bool) -> Arrays:
     model = rig.model()
     model.backend = probe
     return run(model, rig.arrays(), training=training) | probe.updates
+
+
+def naming_randomness(check: Callable[[Rig], None], rig: Rig) -> None:
+    """Run a check. If it fails and the layer never gives the same twice, report that instead."""
+    try:
+        check(rig)
+    except ConformanceError:
+        first, second = (_run_on(Probe(lambda label: False), rig, True) for _ in range(2))
+        if all(np.isfinite(array).all() for array in first.values()):
+            require_alike(
+                second,
+                first,
+                "With the same seed, {}. It uses global randomness, or keeps state outside the "
+                "call. Draw random numbers only from call.random, with stochastic = True.",
+            )
+        raise
 
 
 def repeatability(rig: Rig) -> None:

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Component
 from tapeloom_plugins.tools.conformance import (
     data_checks,
+    export_checks,
     file_checks,
     gradient_checks,
     layer_checks,
@@ -15,6 +17,7 @@ from tapeloom_plugins.tools.conformance import (
 )
 from tapeloom_plugins.tools.conformance.example import Example
 from tapeloom_plugins.tools.conformance.file_checks import can
+from tapeloom_plugins.tools.conformance.guessing import AROUND_ZERO, SEQUENCES
 from tapeloom_plugins.tools.conformance.rig import Rig, is_differentiable, run
 
 Selection = dict[str, Callable[[], None]]
@@ -29,6 +32,7 @@ def select(example: Example, cls: type) -> Selection:
         chosen["shapes and dtypes"] = training_checks.shapes_and_dtypes
         chosen["descent"] = training_checks.descent
         chosen["backends"] = training_checks.backends
+        chosen["separate runs"] = training_checks.separate_runs
         if cls.elementwise:
             chosen["merged ranges"] = training_checks.merged_ranges
     if issubclass(cls, tl.Optimizer | tl.Schedule | tl.Callback):
@@ -49,16 +53,20 @@ def select(example: Example, cls: type) -> Selection:
             chosen["damaged files"] = file_checks.damaged_files
         if can(cls, "read") and can(cls, "write"):
             chosen["save and load"] = file_checks.round_trip
+            chosen["metadata"] = file_checks.metadata
             chosen["exact resume"] = file_checks.exact_resume
     selection = _bound(chosen, example)
     if isinstance(component, tl.Layer):
         selection |= _for_layer(Rig(component, example.inputs))
     if isinstance(component, tl.Activation):
-        inputs = example.inputs or (("batch", "time", 6),)
-        selection |= _for_layer(Rig(tl.layers.Activation(component), inputs))
+        inputs = example.inputs or (SEQUENCES,)
+        selection |= _for_layer(Rig(layer := tl.layers.Activation(component), inputs))
+        if inputs[0] is AROUND_ZERO:  # That range is a guess, and not the function's domain.
+            unlimited = Rig(layer, (SEQUENCES,))
+            selection |= _on_rig({"large inputs": layer_checks.large_inputs}, unlimited)
         # A backend may compile an activation into its recurrent loop, apart from the layer.
-        in_cell = Rig(tl.layers.RNN(4, component), (("batch", "time", 6),))
-        selection |= _bound({"backends, in a cell": layer_checks.backends}, in_cell)
+        in_cell = Rig(tl.layers.RNN(4, component), (SEQUENCES,))
+        selection |= _on_rig({"backends, in a cell": layer_checks.backends}, in_cell)
     return selection
 
 
@@ -66,10 +74,16 @@ def _bound(functions: dict[str, Any], argument: Any) -> Selection:
     return {name: functools.partial(function, argument) for name, function in functions.items()}
 
 
+def _on_rig(functions: dict[str, Any], rig: Rig) -> Selection:
+    run_check = layer_checks.naming_randomness
+    return {name: functools.partial(run_check, check, rig) for name, check in functions.items()}
+
+
 def _for_layer(rig: Rig) -> Selection:
     graph = rig.graph(shifted=True)
     chosen = {
         "shapes and dtypes": layer_checks.shapes_and_dtypes,
+        "large inputs": layer_checks.large_inputs,
         "untouched inputs": layer_checks.untouched_inputs,
         "stale arena": layer_checks.stale_arena,
         "changing batch size": layer_checks.changing_batch_size,
@@ -83,10 +97,17 @@ def _for_layer(rig: Rig) -> Selection:
         chosen["input used twice"] = gradient_checks.used_twice
         if _can_train(rig):
             chosen["exact resume"] = layer_checks.exact_resume
+    shapes = [getattr(given, "shape", given) for given in rig.drawn.values()]
+    if isinstance(rig.layer, tl.Cell) and all(shape[:1] == ("batch",) for shape in shapes):
+        chosen["independent rows"] = layer_checks.independent_rows
+    if can_export := bool(find_spec("onnx")) and not isinstance(rig.layer, tl.Loss):
+        chosen["export"] = export_checks.export
     one_way = not any(getattr(rig.layer, "directions", {}).values())
     if type(rig.layer).state is not tl.Layer.state and one_way and len(rig.inputs) == 1:
         chosen["streaming"] = layer_checks.streaming
-    return _bound(chosen, rig)
+        if can_export:
+            chosen["export with state"] = export_checks.export_with_state
+    return _on_rig(chosen, rig)
 
 
 def _can_train(rig: Rig) -> bool:

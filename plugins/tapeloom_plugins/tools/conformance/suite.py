@@ -4,6 +4,8 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
+import random
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,7 +18,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Backend, Component, import_extra, registry, suggest
-from tapeloom_plugins.tools.conformance import file_checks, training_checks
+from tapeloom_plugins.companions import find_companion
+from tapeloom_plugins.tools.conformance import migrator_checks, training_checks
 from tapeloom_plugins.tools.conformance.comparing import ConformanceError, require
 from tapeloom_plugins.tools.conformance.example import Example, fresh
 from tapeloom_plugins.tools.conformance.guessing import guess
@@ -46,13 +49,25 @@ class Check:
         return f"{self.subject}{self.example}: {self.name}"
 
     def __call__(self) -> None:
+        generators = _global_generators()
         try:
             self._run()
         except (Exception, SystemExit) as error:
             known = isinstance(error, tl.TapeloomError)
             text = str(error) if known else f"It raises {error!r}."
+            drawn = [name for name, now in _global_generators().items() if now != generators[name]]
+            if drawn and isinstance(error, ConformanceError):
+                text = (
+                    f"It uses global randomness, from {drawn[0]}, which no seed or checkpoint "
+                    "covers. Draw only from the generator handed over, such as call.random."
+                )
             place = _raised_at(error) or _defined_at(self._thing)
             raise ConformanceError(f"{self}: {text}{place}") from error
+
+
+def _global_generators() -> dict[str, object]:
+    """Return the state of each generator that the whole process shares."""
+    return {"np.random": pickle.dumps(np.random.get_state()), "random": random.getstate()}
 
 
 def checks(subject: Any) -> list[Check]:
@@ -63,7 +78,11 @@ def checks(subject: Any) -> list[Check]:
     if isinstance(subject, str):
         return list(_for_distribution(subject))
     if isinstance(subject, type):
-        return list(_for_class(subject.__name__, subject, _stated_for(subject)))
+        found = list(_for_class(subject.__name__, subject, _stated_for(subject)))
+        for migrator in migrator_checks.migrators_of(subject):
+            run = functools.partial(_migrate, migrator)
+            found.append(Check(subject.__name__, "", "migrator runs", run, migrator.step))
+        return found
     if not isinstance(subject, Example):
         raise tl.UsageError(
             f"Expected a distribution's name, a class or an Example to check, but got {subject!r}."
@@ -135,14 +154,38 @@ def _for_entry(entry: Any, stated: dict[type, list[Example]]) -> Iterator[Check]
         return
     yield Check(subject, "", "loading", functools.partial(_loading, entry, thing))
     if isinstance(thing, tl.Migrator):
-        chain = functools.partial(file_checks.migrator_chain, thing.subject)
+        chain = functools.partial(migrator_checks.migrator_chain, thing.subject)
         yield Check(subject, "", "migrator chain", chain)
+        yield Check(subject, "", "migrator runs", functools.partial(_migrate, thing), thing.step)
+    elif entry.kind == "onnx_exporters" and entry.provider != "tapeloom":
+        for cls in _served_elsewhere(entry):
+            found = _for_class(subject, cls, _stated_for(cls))
+            yield from (attrs.evolve(one, thing=thing) for one in found if "export" in one.name)
     elif entry.kind == "backends" and issubclass(thing, Backend) and thing.installed():
         name = f"{entry.provider}:{entry.name}"
         agreement = functools.partial(training_checks.backend_agreement, name)
         yield Check(subject, "", "backends", agreement, thing)
     elif isinstance(thing, type) and entry.kind != "tasks":
         yield from _for_class(subject, thing, stated.get(thing, []))
+
+
+def _migrate(migrator: tl.Migrator) -> None:
+    cls, examples = migrator.subject, []
+    if isinstance(cls, type) and issubclass(cls, Component):
+        with contextlib.suppress(ConformanceError):  # The class's own checks report that.
+            examples = _stated_for(cls) or guess(cls)
+    migrator_checks.migrator_runs(migrator, examples)
+
+
+def _served_elsewhere(exporter: Any) -> Iterator[type]:
+    """Yield the class that an exporter serves, if another distribution provides that class."""
+    name = exporter.name.rpartition("/")[2]
+    for kind in ("layers", "activations"):
+        for entry in registry.entries(kind):
+            if entry.name == name and entry.provider != exporter.provider:
+                with contextlib.suppress(tl.PluginError):  # Its own loading check reports that.
+                    if find_companion("onnx_exporters", entry.provider, name) is exporter.load():
+                        yield entry.load()
 
 
 def _loading(entry: Any, thing: Any) -> None:
@@ -155,7 +198,7 @@ def _for_class(subject: str, cls: type, examples: list[Example]) -> Iterator[Che
     if not issubclass(cls, Component | tl.Callback | tl.Source):
         return
     if issubclass(cls, Component):
-        chain = functools.partial(file_checks.migrator_chain, cls)
+        chain = functools.partial(migrator_checks.migrator_chain, cls)
         yield Check(subject, "", "migrator chain", chain, cls)
     try:
         examples = examples or guess(cls)

@@ -1,5 +1,6 @@
 """Checks on optimizers, schedules, callbacks and backends."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tapeloom.extend import take_snapshot
 from tapeloom_plugins.tools.conformance.comparing import (
     ROUNDING,
     SINGLE_PRECISION,
+    difference,
     require,
     require_alike,
 )
@@ -19,6 +21,7 @@ from tapeloom_plugins.tools.conformance.rig import Rig, run
 from tapeloom_plugins.tools.conformance.surroundings import other_backends, temporary_folder
 
 _STEPS, _BREAK = 14, 5  # Three steps make an epoch, so the break falls inside one.
+_NUMBERS = itertools.count()
 
 
 def small_model(dtype: str = "float32", backend: str = "numpy") -> tl.Model:
@@ -64,10 +67,41 @@ def exact_resume(example: Example) -> None:
         part = fresh(example, own)
         trainer = small_trainer(part)
         fit(trainer, _BREAK, part)
-        got = fit(reloaded(trainer, folder / "run.tape"), part=fresh(example, own))
+        resumed = reloaded(trainer, folder / "run.tape")
+        _whole_run(example)  # Overwrites any global state, which a new process would not have.
+        got = fit(resumed, part=fresh(example, own))
     home = "update.state" if isinstance(part, tl.Optimizer) else "the state that is saved for it"
     message = f"After a resume, {{}} as in an unbroken run. Keep all that changes in {home}."
     require_alike(got, _whole_run(example), message)
+
+
+def separate_runs(example: Example) -> None:
+    """An optimizer's run is the same whatever other runs do, before it or between its steps."""
+    data = np.random.default_rng(0).normal(size=(6, 4, 6))
+
+    def start(name: str, seed: int = 0) -> tl.Trainer:
+        x = tl.Input("x", ("batch", 6))
+        model = tl.Model(x, tl.layers.Dense(2)(x, name=name), backend="numpy", threads=1)
+        flat = model.parameters.flat
+        flat[...] = np.random.default_rng(seed).uniform(-0.5, 0.5, flat.shape)
+        return tl.Trainer(model, "mse", attrs.evolve(example.component))
+
+    def weights(*trainers: tl.Trainer) -> list[tl.Array]:
+        for inputs, trainer in itertools.product(data, trainers):
+            trainer.step(inputs, inputs[:, :2])
+        return list(trainers[-1].model.parameters.values())
+
+    # State that is kept by a parameter's name starts clean only under a name that is new.
+    name, second, third = (f"dense_{next(_NUMBERS)}" for _ in range(3))
+    expected = weights(start(name))
+    message = (
+        "{} as in a run on its own. It keeps state in a module global or a class attribute, which "
+        "runs share and checkpoints miss. Keep it in update.state."
+    )
+    require_alike(weights(start(name, 1), start(name)), expected, f"Beside another run, {message}")
+    if not difference(weights(start(second)), expected):  # The name alone makes no difference.
+        weights(start(third, 1))
+        require_alike(weights(start(third)), expected, f"After another run, {message}")
 
 
 def reloaded(trainer: tl.Trainer, path: Path, **options: Any) -> tl.Trainer:
@@ -131,18 +165,43 @@ def descent(example: Example) -> None:
 
 
 def merged_ranges(example: Example) -> None:
-    """An `elementwise` optimizer gives the same result however the parameters are cut up."""
+    """An `elementwise` optimizer gives the same result however the parameters are cut up.
+
+    A norm or a limit may act only on large or small values or late in a run, and a rule may go by
+    a parameter's name or its number of axes, so all of those vary.
+    """
     optimizer, random = example.component, np.random.default_rng(0)
-    start, gradients = random.normal(size=12), random.normal(size=(4, 12))
-    results = []
-    for parts in ([slice(12)], [slice(5), slice(5, 12)]):
-        updates = [_update(optimizer, start[part]) for part in parts]
-        for count, gradient in enumerate(gradients, 1):
-            for update, part in zip(updates, parts, strict=True):
-                _apply(optimizer, update, count, gradient[part], whole=False)
-        results.append(np.concatenate([update.parameter for update in updates]))
-    message = "With the range cut in two, {}. It looks across elements: set elementwise = False."
-    require_alike(results[1], results[0], message, ROUNDING)
+    merged = {"hidden.weight": np.arange(12)}
+    apart = {"hidden.weight": np.arange(6), "hidden.bias": np.arange(6, 11), "norm.weight": [11]}
+    matrix = {"hidden.weight": np.arange(12).reshape(3, 4)}
+    for weight_scale, gradient_scale in itertools.product((1, 1e-3, 1e3), repeat=2):
+        start = weight_scale * random.normal(size=12)
+        gradients = gradient_scale * random.normal(size=(30, 12))
+        gradients[20, :6] = 0
+        expected = _moved(optimizer, start, gradients, merged)
+        for how, parts in (("cut into three parameters", apart), ("as a matrix", matrix)):
+            try:
+                got = _moved(optimizer, start, gradients, parts)
+            except (ValueError, IndexError):
+                if parts is apart:
+                    raise
+                continue  # It may count on the flat arrays that it is promised.
+            message = (
+                f"With the range {how}, {{}}. It looks across elements, or at a parameter's name "
+                "or shape: set elementwise = False."
+            )
+            require_alike(got, expected, message, ROUNDING)
+
+
+def _moved(
+    optimizer: tl.Optimizer, start: tl.Array, gradients: tl.Array, parts: dict[str, Any]
+) -> tl.Array:
+    """Return `start` after an update for each gradient. `parts` has each parameter's indices."""
+    updates = [attrs.evolve(_update(optimizer, start[at]), name=name) for name, at in parts.items()]
+    for count, gradient in enumerate(gradients, 1):
+        for update in updates:
+            _apply(optimizer, update, count, gradient[parts[update.name]], whole=False)
+    return np.nan_to_num(np.concatenate([update.parameter.ravel() for update in updates]))
 
 
 def _update(optimizer: tl.Optimizer, values: tl.Array, rate: float | None = None) -> tl.Update:

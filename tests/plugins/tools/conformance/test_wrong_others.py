@@ -96,6 +96,49 @@ class StateOnInstance(tl.Optimizer):
         update.parameter -= update.lr * self.sums[update.name]
 
 
+class ClipsLargeNorms(tl.Optimizer):
+    elementwise = True
+
+    def update(self, update):
+        update.parameter -= update.lr * update.gradient / max(1, abs(update.gradient).max() / 50)
+
+
+class DecaysByName(Descent):
+    elementwise = True
+
+    def update(self, update):
+        update.parameter *= 1 if update.name.endswith("bias") else 1 - update.lr
+        super().update(update)
+
+
+class DecaysMatrices(Descent):
+    elementwise = True
+
+    def update(self, update):
+        update.parameter *= 1 - update.lr * (update.parameter.ndim > 1)
+        super().update(update)
+
+
+SUMS, ORIGINS = {}, {}
+
+
+class StateInModule(tl.Optimizer):
+    def update(self, update):
+        SUMS[update.name] = update.gradient + (SUMS[update.name] if update.count > 1 else 0)
+        update.parameter -= update.lr * SUMS[update.name]
+
+
+class OriginInModule(tl.Optimizer):
+    def update(self, update):
+        origin = ORIGINS.setdefault(update.name, update.parameter.copy())
+        update.parameter -= update.lr * (update.gradient + update.parameter - origin)
+
+
+class GlobalNoise(tl.Optimizer):
+    def update(self, update):
+        update.parameter -= update.lr * update.gradient * np.random.random()
+
+
 class GoesNegative(tl.Schedule):
     def factor(self, update, state):
         return 1 - update / 100
@@ -162,6 +205,21 @@ class HalfPrecision(Format):
         return snapshot | {"parameters": halved}
 
 
+def with_metadata(change):
+    class Changing(Format):
+        def read(self, path):
+            snapshot = super().read(path)
+            return snapshot | {"metadata": change(snapshot["metadata"])}
+
+    return Changing
+
+
+def converting(cls, convert):
+    return with_metadata(
+        lambda kept: {k: convert(v) if isinstance(v, cls) else v for k, v in kept.items()}
+    )
+
+
 class LeaksKeyError(Format):
     def read(self, path):
         try:
@@ -192,6 +250,13 @@ class Version3(Descent):
         ("optimizers", Float64State, "shapes and dtypes", "float64 for 'sum'"),
         ("optimizers", ReplacesState, "shapes and dtypes", r"replaces \['sum'\]"),
         ("optimizers", NormAcrossRange, "merged ranges", "set elementwise = False"),
+        ("optimizers", ClipsLargeNorms, "merged ranges", "set elementwise = False"),
+        ("optimizers", DecaysByName, "merged ranges", "set elementwise = False"),
+        ("optimizers", DecaysMatrices, "merged ranges", "as a matrix"),
+        ("optimizers", StateInModule, "separate runs", "Beside another run.*module global"),
+        ("optimizers", OriginInModule, "separate runs", "module global"),
+        ("optimizers", StateOnClass, "separate runs", "class attribute"),
+        ("optimizers", GlobalNoise, "repeatability", "global randomness, from np.random"),
         ("optimizers", StateOnClass, "repeatability", "no state on the class"),
         ("optimizers", StateOnInstance, "exact resume", "in update.state"),
         ("optimizers", Version3, "migrator chain", "No migrators lead from version 1 to 2"),
@@ -203,6 +268,10 @@ class Version3(Descent):
         ("serializers", EmptiesSnapshot, "untouched inputs", "write changes the snapshot"),
         ("serializers", RoundsWeights, "save and load", "From the model read back"),
         ("serializers", HalfPrecision, "exact resume", "After a resume"),
+        ("serializers", with_metadata(lambda kept: {}), "metadata", "It drops"),
+        ("serializers", converting(tuple, list), "metadata", r"changes metadata\['tuple'\]"),
+        ("serializers", converting(float, np.array), "metadata", "changes metadata"),
+        ("serializers", converting(np.ndarray, np.ndarray.tolist), "metadata", "changes metadata"),
         ("serializers", LeaksKeyError, "damaged files", "Raise tapeloom.FileError"),
         ("backends", SkipsUpdates, "backends", "On local:Wrong"),
         ("commands", print, "loading", "not a click command"),
@@ -242,6 +311,58 @@ def test_an_incomplete_migrator_chain(register, versions, words):
     register(optimizers={"Version3": Version3}, migrators=steps)
     with pytest.raises(testing.ConformanceError, match=words):
         run_checks("migrator chain")
+
+
+@attrs.frozen
+class Version2(tl.Layer):
+    gain: float = 0.0
+
+    schema_version = 2
+
+    def parameters(self, x):
+        return {"weight": tl.Parameter(x.shape[-1:], 1.0)}
+
+    def forward(self, call):
+        call.output[...] = self.gain * call.input * call.parameters["weight"]
+
+
+def rename_and_invert(saved):
+    saved["settings"]["gain"] = 1 / saved["settings"].pop("divisor")
+    saved["arrays"]["weight"] = saved["arrays"].pop("matrix")[0, :, 0]
+
+
+def refuse_old_files(saved):
+    raise tl.FileError("Version 1 cannot be upgraded.")
+
+
+def fail_after_renaming(saved):
+    saved["settings"]["gain"] = saved["settings"].pop("factor")
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("step", [rename_and_invert, refuse_old_files, dict, lambda saved: None])
+def test_a_right_migrator_passes_without_an_old_file(register, step):
+    register(layers={"Version2": Version2}, migrators={"step": tl.Migrator(Version2, 1, step)})
+    run_checks("migrator runs")
+
+
+@pytest.mark.parametrize(
+    ("subject", "step", "words"),
+    [
+        (Version2, lambda saved: 1 / 0, "ZeroDivisionError"),
+        ("mine", lambda saved: 1 / 0, "ZeroDivisionError"),
+        (Version2, lambda saved: saved["parameters"], "KeyError"),
+        (Version2, lambda saved: saved.settings, "AttributeError"),
+        (Version2, lambda: None, "TypeError"),
+        (Version2, fail_after_renaming, "NotImplementedError"),
+        (Version2, lambda saved: saved["settings"].pop("factor"), "It returns"),
+        (Version2, lambda saved: saved["arrays"]["weight"].flaten(), "flaten"),
+    ],
+)
+def test_a_migrator_that_fails_on_any_file(register, subject, step, words):
+    register(layers={"Version2": Version2}, migrators={"step": tl.Migrator(subject, 1, step)})
+    with pytest.raises(testing.ConformanceError, match=words):
+        run_checks("migrator runs")
 
 
 def test_a_gap_in_a_formats_chain(register):

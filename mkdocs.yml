@@ -40,6 +40,7 @@ nav:
       - gpu.md
   - Plugins:
       - plugin-tutorial.md
+      - forward-only.md
       - hooks.md
       - stability.md
   - Project:

@@ -34,14 +34,15 @@ def test_the_tutorial_is_the_tested_package_and_works_as_told(tmp_path):
     """Its blocks with a title are files, which need the plugin installed."""
     files = FILE.findall((ROOT / "docs" / "plugin-tutorial.md").read_text("utf-8"))
     package = ROOT / "contrib" / "tapeloom-scale"
-    assert [text for name, text in files if name.startswith("src/")] == [
+    assert [text for name, text in files if "tapeloom_scale/" in name] == [
         (package / name).read_text("utf-8")
         for name in ("tests/version_1.py", "src/tapeloom_scale/__init__.py")
     ]
     for index, (name, text) in enumerate(files):
         if name.startswith("src/"):
             (tmp_path / str(index)).mkdir()
-            environment = install(tmp_path / str(index), {"tapeloom-scale": text})
+            distribution = name.split("/")[1].replace("_", "-")
+            environment = install(tmp_path / str(index), {distribution: text})
         elif name.startswith("tests/"):
             (tmp_path / "test_it.py").write_text(text)
             run_script("import pytest; exit(pytest.main(['test_it.py']))", environment, tmp_path)

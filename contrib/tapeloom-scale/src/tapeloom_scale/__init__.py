@@ -22,13 +22,6 @@ class Scale(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         call.output[...] = call.input * call.parameters["weight"]
 
-    def backward(self, call: tl.Call) -> None:
-        if "weight" in call.parameter_gradients:
-            products = (call.output_gradient * call.input).reshape(-1, call.input.shape[-1])
-            call.parameter_gradients["weight"][...] = products.sum(axis=0)
-        if call.input_gradient is not None:
-            call.input_gradient[...] = call.output_gradient * call.parameters["weight"]
-
 
 def flatten_weight(saved: dict) -> None:
     """Version 2 calls `start` `initial`, and drops the weight's first axis."""

@@ -14,8 +14,8 @@ import tapeloom as tl
 from tapeloom.extend import registry
 
 _HOOKS = {
-    "layer": "layers",
     "cell": "layers",
+    "layer": "layers",
     "activation": "activations",
     "optimizer": "optimizers",
     "serializer": "serializers",
@@ -30,7 +30,11 @@ _NEEDED |= {"filelock", "markupsafe", "tqdm", "threadpoolctl", "pytest"}
     "--kind", type=click.Choice(list(_HOOKS)), default="layer", help="What the plugin provides."
 )
 def new_plugin(name: Path, kind: str) -> None:
-    """Write a working plugin package into the folder NAME."""
+    """Write a working plugin package into the folder NAME.
+
+    Start with `--kind cell` for a recurrent layer: you write one step forward, and Tapeloom derives
+    the rest. Without `--kind`, it writes a plain layer.
+    """
     names = _names(name.resolve().name, _HOOKS[kind])
     if name.exists() and (not name.is_dir() or any(name.iterdir())):
         raise tl.UsageError(f"{name} already exists. Choose another name, or remove it first.")

@@ -5,6 +5,7 @@ import runpy
 import tomllib
 import types
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -48,6 +49,15 @@ def test_each_kind_conforms_and_its_readme_runs(generate, kind, tmp_path):
     assert generate("tapeloom-my-thing", "--kind", kind) == "tapeloom_my_thing"
     testing.check("tapeloom-my-thing")
     run_readme(tmp_path / "tapeloom-my-thing")
+
+
+def test_the_serializer_gives_metadata_back_with_its_types(generate):
+    generate("mine", "--kind", "serializer")
+    x = tl.Input("x", ("batch", 3))
+    model = tl.Model(x, tl.layers.Dense(1)(x))
+    model.metadata.update(shape=(1, 2), scale=np.float32(2), mean=np.float64(3), one=np.array(1))
+    tl.save(model, "model.mine")
+    assert repr(tl.load("model.mine").metadata) == repr(model.metadata)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class Component(Extension):
                     raise
                 raise _naming_settings(type(self), error) from None
 
-        cls.__init__ = explaining  # type: ignore[method-assign]
+        cls.__init__ = explaining  # type: ignore[method-assign, assignment]
 
     def __attrs_post_init__(self) -> None:
         cls: Any = type(self)

@@ -67,7 +67,7 @@ def _exported(model: tl.Model, *, state: bool) -> Any:
         from onnx.reference import ReferenceEvaluator
 
         return None if any(map(_beyond_reference, proto.graph.node)) else ReferenceEvaluator(proto)
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4  # Errors are raised anyway.

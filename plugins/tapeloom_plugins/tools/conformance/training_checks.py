@@ -201,7 +201,8 @@ def _moved(
     for count, gradient in enumerate(gradients, 1):
         for update in updates:
             _apply(optimizer, update, count, gradient[parts[update.name]], whole=False)
-    return np.nan_to_num(np.concatenate([update.parameter.ravel() for update in updates]))
+    moved: tl.Array = np.concatenate([update.parameter.ravel() for update in updates])
+    return np.nan_to_num(moved)  # Diverging at an extreme scale is no fault here.
 
 
 def _update(optimizer: tl.Optimizer, values: tl.Array, rate: float | None = None) -> tl.Update:

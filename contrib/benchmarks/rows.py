@@ -24,7 +24,7 @@ class Row:
     @property
     def recurrent(self) -> bool:
         """Whether the model is a stack of cells with a head at every step."""
-        return self.kind in ("rnn", "lstm", "gru")
+        return self.kind not in ("mlp", "cnn", "stream")
 
     def multiply_adds(self) -> int:
         """Count the matrix work of a training step. The first layer needs no input gradient."""

@@ -1,11 +1,13 @@
 """The main rows in JAX: the whole step jitted, with buffers donated."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from own_cells import OWN_CELLS, OwnCell
 from rows import Row
 
 
@@ -29,6 +31,29 @@ def _cell(kind: str, weights: Any, state: Any, projected: Any) -> Any:
     return (hidden, cell), hidden
 
 
+def _norm(x: Any, gain: Any, shift: Any) -> Any:
+    scaled = jax.nn.standardize(x, epsilon=1e-5) * gain
+    return scaled if shift is None else scaled + shift
+
+
+_OPS = types.SimpleNamespace(
+    **{name: getattr(jnp, name) for name in ("tanh", "exp", "cos", "sin", "sqrt", "maximum")},
+    sigmoid=jax.nn.sigmoid,
+    log_sigmoid=jax.nn.log_sigmoid,
+    join=lambda gates: jnp.concatenate(gates, -1),
+    split=lambda x, count: jnp.split(x, count, -1),
+    norm=_norm,
+)
+
+
+def _own_cell(own: OwnCell, weights: Any, parameters: Any, state: Any, projected: Any) -> Any:
+    recurrent = (
+        _OPS.split(_dense(weights, "l0", state[0], "_hh"), own.gates) if own.recurrent else ()
+    )
+    state = own.step(_OPS, parameters, _OPS.split(projected, own.gates), recurrent, state)
+    return state, state[0]
+
+
 def _block(weights: Any, index: int, x: Any) -> Any:
     x = (
         jax.lax.conv(x, weights[f"l{index}.weight"], (1, 1), "SAME")
@@ -48,10 +73,11 @@ def _loss(weights: Any, row: Row, x: Any, y: Any) -> Any:
     if row.recurrent:
         zeros = jnp.zeros((row.batch, row.sizes[0]))
         projected = _dense(weights, "l0", x.swapaxes(0, 1), "_ih")
-        x, y = (
-            jax.lax.scan(functools.partial(_cell, row.kind, weights), (zeros, zeros), projected)[1],
-            y.T,
-        )
+        step, state = functools.partial(_cell, row.kind, weights), (zeros, zeros)
+        if own := OWN_CELLS.get(row.kind):
+            derived = own.derive(_OPS, {role: weights[f"l0.{role}"] for role in own.parameters})
+            step, state = functools.partial(_own_cell, own, weights, derived), (zeros,) * own.states
+        x, y = jax.lax.scan(step, state, projected)[1], y.T
     elif row.kind == "cnn":
         x = _block(weights, 1, _block(weights, 0, x)).reshape(row.batch, -1)
     else:

@@ -1,12 +1,59 @@
 """The rows in PyTorch: eager, with fused Adam."""
 
 import itertools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from own_cells import OWN_CELLS, OwnCell
 from rows import CLASSES, FEATURES, Row
 from torch import nn
+
+
+class _Gates(list[torch.Tensor]):
+    """A product's gates, which remember the whole, so that joining them again is free."""
+
+    def __init__(self, whole: torch.Tensor, count: int) -> None:
+        super().__init__(whole.chunk(count, -1))
+        self.whole = whole
+
+
+_OPS = types.SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("tanh", "exp", "cos", "sin", "sqrt", "maximum")},
+    sigmoid=torch.sigmoid,
+    log_sigmoid=nn.functional.logsigmoid,
+    join=lambda gates: gates.whole,
+    split=_Gates,
+    norm=lambda x, gain, shift: nn.functional.layer_norm(x, x.shape[-1:], gain, shift),
+)
+
+
+class Loop(nn.Module):
+    """A cell of one's own as a Python loop, with the input's product taken out of it."""
+
+    def __init__(self, own: OwnCell, features: int, units: int) -> None:
+        super().__init__()
+        self.own, self.units, rows = own, units, own.gates * units
+        shapes = {"weight_ih": (rows, features), "bias_ih": (rows,)}
+        shapes |= {"weight_hh": (rows, units), "bias_hh": (rows,)} if own.recurrent else {}
+        shapes |= {role: (blocks * units,) for role, blocks in own.parameters.items()}
+        for role, shape in shapes.items():
+            self.register_parameter(role, nn.Parameter(torch.zeros(shape)))
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor]:
+        own, weights, linear = (
+            self.own,
+            self.own.derive(_OPS, dict(self.named_parameters())),
+            nn.functional.linear,
+        )
+        state, outputs, recurrent = (x.new_zeros(len(x), self.units),) * own.states, [], ()
+        for projected in linear(x, self.weight_ih, self.bias_ih).unbind(1):
+            if own.recurrent:
+                recurrent = _Gates(linear(state[0], self.weight_hh, self.bias_hh), own.gates)
+            state = own.step(_OPS, weights, _Gates(projected, own.gates), recurrent, state)
+            outputs.append(state[0])
+        return (torch.stack(outputs, 1),)
 
 
 class Network(nn.ModuleDict):
@@ -24,6 +71,9 @@ class Network(nn.ModuleDict):
             for index, pair in enumerate(itertools.pairwise(row.sizes[:-1])):
                 self[f"l{index}"] = nn.Linear(*pair)
             self["head"] = nn.Linear(*row.sizes[-2:])
+        elif row.kind in OWN_CELLS:
+            self["l0"] = Loop(OWN_CELLS[row.kind], FEATURES, row.sizes[0])
+            self["head"] = nn.Linear(row.sizes[0], CLASSES)
         else:
             inputs = FEATURES
             if row.tokens:

@@ -1,13 +1,49 @@
 """The rows in Tapeloom, through its public interface."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from own_cells import OWN_CELLS, OwnCell
 from rows import CLASSES, FEATURES, Row
 
 import tapeloom as tl
+
+
+def _norm(x: Any, gain: Any, shift: Any) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    scaled = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * gain
+    return scaled if shift is None else scaled + shift
+
+
+_OPS = types.SimpleNamespace(
+    **{name: getattr(np, name) for name in ("tanh", "exp", "cos", "sin", "sqrt", "maximum")},
+    sigmoid=lambda x: 1 / (1 + np.exp(-x)),
+    log_sigmoid=lambda x: -np.log1p(np.exp(-x)),
+    join=lambda gates: np.concatenate(list(gates), -1),
+    split=lambda x, count: np.split(x, count, -1),
+    norm=_norm,
+)
+
+
+def _forward_only(own: OwnCell) -> type[tl.Cell]:
+    class Own(tl.Cell):
+        gates, states, additive = own.gates, tuple("abcd"[: own.states]), False
+        recurrent_gates = own.gates * own.recurrent
+
+        def step_parameters(self, features: int) -> dict[str, tl.Parameter]:
+            start = tl.initializers.Uniform(0.5, 1.5)
+            extra = {k: tl.Parameter((n * self.units,), start) for k, n in own.parameters.items()}
+            return super().step_parameters(features) | extra
+
+        def step(self, step: tl.Step) -> None:
+            step.next[:] = own.step(
+                _OPS, own.derive(_OPS, step.parameters), step.gates, step.recurrent, step.previous
+            )
+
+    return Own
 
 
 def build(row: Row, activation: Any = "relu", **options: Any) -> tl.Model:
@@ -36,6 +72,7 @@ def build(row: Row, activation: Any = "relu", **options: Any) -> tl.Model:
         rnn = functools.partial(layers.RNN, activation=activation)
         for index, units in enumerate(row.sizes):
             cell = {"rnn": rnn, "gru": layers.GRU}.get(row.kind, layers.LSTM)
+            cell = _forward_only(OWN_CELLS[row.kind]) if row.kind in OWN_CELLS else cell
             value = cell(units, bidirectional=row.bidirectional)(
                 value, lengths=lengths, name=f"l{index}"
             )

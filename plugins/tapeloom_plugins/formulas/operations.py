@@ -231,7 +231,7 @@ def sum_to(x: Expression, shape: tl.Shape) -> Expression:
 def cumulative_sum(x: Expression, axis: int) -> Expression:
     """Return the running sum along an axis."""
     x = cast(x, "i") if x.kind == "b" else x
-    return make("cumsum", [x], x.shape, x.kind, axis)
+    return x if x.shape[axis] == 1 else make("cumsum", [x], x.shape, x.kind, axis)
 
 
 def matmul(left: Expression, right: Expression) -> Expression:

@@ -76,6 +76,12 @@ class Formula:
         """A value that is equal for two formulas exactly if they compute the same."""
         return tuple(self.outputs.items()), self.differentiated, self.wanted
 
+    @classmethod
+    def from_key(cls, key: Any) -> "Formula":
+        """Undo `key`."""
+        outputs, differentiated, wanted = key
+        return cls(dict(outputs), differentiated, wanted)
+
 
 def gradient_name(name: str) -> str:
     """Return the name of the array that holds the gradient of the array `name`."""

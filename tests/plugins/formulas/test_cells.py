@@ -118,7 +118,7 @@ def gradients(cell, backend="numpy"):
     return tl.Trainer(model, "mse").gradients(normal(2, 4, 3), normal(2, 4, 5))[1]
 
 
-@pytest.mark.parametrize("base", [Minimal, NormLSTM])
+@pytest.mark.parametrize("base", [Minimal, tl.layers.RNN, tl.layers.LSTM, tl.layers.GRU])
 def test_a_hand_written_subclass_can_call_the_derived_backward_pass(base):
     def halved(self, step):
         base.step(self, step)

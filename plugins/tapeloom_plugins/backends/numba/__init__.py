@@ -15,9 +15,6 @@ _KERNELS = {
     "dense:Dense": "Dense",
     "embedding:Embedding": "Embedding",
     "pooling:MaxPool": "MaxPool MaxPool1d MaxPool2d",
-    "recurrent:GRU": "GRU",
-    "recurrent:LSTM": "LSTM",
-    "recurrent:RNN": "RNN",
 }
 
 

@@ -6,7 +6,7 @@ returns the sites that take the first one's place and those that take the second
 
 import collections
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
@@ -45,8 +45,12 @@ def _lookup_then_cell(
     lookup, cell = _original(first), _original(second)
     if type(lookup) is not embedding.Embedding or not isinstance(cell, tl.Cell):
         return None
-    ids = first.inputs[0]
-    if lookup.vocabulary >= ids.size or (second.training and cell.noise):
+    ids, kernel = first.inputs[0], cast(Any, second.node.layer)
+    if (
+        kernel.compiled.reads_input
+        or lookup.vocabulary >= ids.size
+        or (second.training and cell.noise)
+    ):
         return None
     if not first.wanted and first.node.parameters["weight"].name in second.wanted:
         return None  # The cell shares the table, whose gradient is stopped only at the lookup.

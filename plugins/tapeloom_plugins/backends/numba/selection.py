@@ -1,4 +1,8 @@
-"""Giving each site, which is a node at concrete shapes, its kernel from `tapeloom_kernels`."""
+"""Giving each site, which is a node at concrete shapes, its kernel.
+
+A kernel comes from `tapeloom_kernels` or, for a layer that gives only its forward pass, from
+compiling that.
+"""
 
 from collections.abc import Callable, Collection
 from typing import TypeAlias
@@ -9,6 +13,7 @@ import tapeloom as tl
 from tapeloom.extend import registry
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.companions import find_companion
+from tapeloom_plugins.formulas.sites import is_forward_only
 
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
@@ -31,6 +36,10 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
 
 def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     kernel = None if maker is None else maker(site, threads)
+    if kernel is None and is_forward_only(site.node.layer):
+        from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
+
+        kernel = kernel_for(site, threads)
     if kernel is None:
         return site
     if not isinstance(kernel, tl.Layer):

@@ -16,9 +16,6 @@ class Identity(tl.Activation):
     def forward(self, xp: Any, x: Any) -> Any:
         return x
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 1.0
-
 
 @attrs.frozen
 class ReLU(tl.Activation):
@@ -40,9 +37,6 @@ class LeakyReLU(tl.Activation):
     def forward(self, xp: Any, x: Any) -> Any:
         return xp.where(x > 0, x, self.negative_slope * x)
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return xp.where(x > 0, 1.0, self.negative_slope)
-
 
 @attrs.frozen
 class Tanh(tl.Activation):
@@ -51,9 +45,6 @@ class Tanh(tl.Activation):
     def forward(self, xp: Any, x: Any) -> Any:
         return xp.tanh(x)
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 1 - y * y
-
 
 @attrs.frozen
 class Sigmoid(tl.Activation):
@@ -61,9 +52,6 @@ class Sigmoid(tl.Activation):
 
     def forward(self, xp: Any, x: Any) -> Any:
         return 1 / (1 + xp.exp(-x))
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return y * (1 - y)
 
 
 @attrs.frozen
@@ -96,9 +84,6 @@ class SiLU(tl.Activation):
 
     def forward(self, xp: Any, x: Any) -> Any:
         return x / (1 + xp.exp(-x))
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return y + (1 - y) / (1 + xp.exp(-x))
 
 
 @attrs.frozen

@@ -1,7 +1,5 @@
 """The gated recurrent unit (Cho and others, 2014)."""
 
-from typing import Any
-
 import attrs
 
 import tapeloom as tl
@@ -21,7 +19,7 @@ class GRU(tl.Cell):
     reset_after: bool = True
 
     gates = 3
-    saved_blocks = 3
+    saved_blocks = 3  # Only a subclass that writes its own backward pass reads them.
 
     @property
     def additive(self) -> bool:
@@ -31,45 +29,15 @@ class GRU(tl.Cell):
     def recurrent_gates(self) -> int:
         return 3 if self.reset_after else 2
 
-    @property
-    def _functions(self) -> tuple[Any, Any]:
-        return self.activation, self.gate_activation  # Names were resolved at construction.
-
     def step(self, step: tl.Step) -> None:
-        xp, sums, (squash, gate) = step.xp, step.gates, self._functions
-        (reset, keep, candidate), hidden = step.saved, step.previous[0]
+        xp, sums, hidden = step.xp, step.gates, step.previous[0]
+        squash, gate = map(tl.Activation.resolve, (self.activation, self.gate_activation))
         if self.reset_after:
-            sums[:2] += step.recurrent[:2]
-        step.saved[:2] = gate.forward(xp, sums[:2])
-        if self.reset_after:
-            sums[2] += reset * step.recurrent[2]
+            reset, keep = gate.forward(xp, sums[:2] + step.recurrent[:2])
+            remembered = reset * step.recurrent[2]
         else:
-            sums[2] += (reset * hidden) @ step.parameters["weight_hh"][2 * self.units :].T
-        candidate[...] = squash.forward(xp, sums[2])
-        xp.add(candidate, keep * (hidden - candidate), out=step.next[0])
-
-    def step_backward(self, step: tl.Step) -> None:
-        xp, sums, (squash, gate) = step.xp, step.gates, self._functions
-        (reset, keep, candidate), hidden = step.saved, step.previous[0]
-        error, gradient, direct = (
-            step.next_gradient[0],
-            step.gates_gradient,
-            step.previous_gradient[0],
-        )
-        xp.multiply(error, keep, out=direct)
-        xp.multiply(error, hidden - candidate, out=gradient[1])
-        xp.multiply(error - direct, squash.slope(xp, sums[2], candidate), out=gradient[2])
-        if self.reset_after:
-            xp.multiply(gradient[2], step.recurrent[2], out=gradient[0])
-        else:
-            through = gradient[2] @ step.parameters["weight_hh"][2 * self.units :]
-            xp.multiply(through, hidden, out=gradient[0])
-            direct += through * reset
-            if "weight_hh" in step.parameter_gradients:
-                step.parameter_gradients["weight_hh"][2 * self.units :] += gradient[2].T @ (
-                    reset * hidden
-                )
-        gradient[:2] *= gate.slope(xp, sums[:2], step.saved[:2])
-        if self.reset_after:
-            step.recurrent_gradient[:2] = gradient[:2]
-            xp.multiply(gradient[2], reset, out=step.recurrent_gradient[2])
+            reset, keep = gate.forward(xp, sums[:2])
+            remembered = (reset * hidden) @ step.parameters["weight_hh"][2 * self.units :].T
+        candidate = squash.forward(xp, sums[2] + remembered)
+        step.next[0] = candidate + keep * (hidden - candidate)
+        step.saved[:3] = xp.stack([reset, keep, candidate])

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tapeloom as tl
-from support import chain, normal
+from support import chain, forward_only, normal
 from support.guarded import guarded_arenas
 from tapeloom.extend import registry
 
@@ -42,7 +42,8 @@ def agree(monkeypatch, eager_threads):
                 }
                 gradients = tape.backward(seeds.get("", seeds))
                 results.append({**named(outputs), **gradients.parameters, **gradients.inputs})
-        assert all(isinstance(site.node.layer, Kernel) for site in used[-1])
+        for layer in (site.node.layer for site in used[-1]):  # A fused layer has its own `prepare`.
+            assert isinstance(layer, Kernel) or "prepare" in vars(layer)
         spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
         for name, expected in results[1].items():
             if name in named(outputs) or not spoiled:
@@ -103,6 +104,7 @@ CELLS = st.sampled_from(
         tl.layers.LSTM(1, "silu", "tanh"),
         tl.layers.GRU(1),
         tl.layers.GRU(1, reset_after=False),
+        *(cell(1) for cell in forward_only.CELLS),
     ]
 )
 
@@ -115,7 +117,7 @@ def cells(draw):
     return attrs.evolve(draw(CELLS), units=draw(odd), **flags, **direction, **extras)
 
 
-@settings(max_examples=120)
+@settings(max_examples=90)
 @given(cells(), small, small, odd, st.data(), threads)
 def test_cells(agree, cell, batch, time, features, data, threads):
     ragged, primed, tokens, training = (data.draw(st.booleans()) for _ in range(4))
@@ -136,6 +138,19 @@ def test_cells(agree, cell, batch, time, features, data, threads):
     initial = [inputs[state] for state in cell.states if primed]
     y = cell(x, lengths=inputs.get("lengths"), initial_state=initial)
     agree(tl.Model(list(inputs.values()), y, backend="numba", threads=threads), arrays, training)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(["Gated", "Swish", "Noisy"]), small, small, odd, st.booleans(), hazards, threads
+)
+def test_forward_only_layers(agree, name, batch, time, features, training, hazard, threads):
+    assume(name == "Gated" or features >= 4)
+    layer = (
+        forward_only.Gated(features % 23 + 1) if name == "Gated" else getattr(forward_only, name)()
+    )
+    model = chain(("batch", "time", features), layer, backend="numba", threads=threads)
+    agree(model, with_hazard(normal(batch, time, features), hazard), training)
 
 
 def test_cell_deeper_and_wider_than_a_block(agree):

@@ -76,7 +76,9 @@ def log1p(x: Any) -> Any:
 def power(x: Any, exponent: Any) -> Any:
     """Multiply out a small whole exponent, and take any other through logarithms."""
     if not isinstance(exponent.value, ir.Constant):
-        raise TypeError("a varying exponent cannot be compiled")
+        size = np.where((exponent == 0) | (x == 1), 1.0, exp(log(abs(x)) * exponent))
+        signed = np.where(np.floor(exponent / 2) * 2 == exponent, size, -size)
+        return np.where(x < 0, np.where(np.floor(exponent) == exponent, signed, math.nan), size)
     number = exponent.value.constant[0].constant
     if number != round(number):
         return np.sqrt(x) if number == 0.5 else exp(log(x) * number)
@@ -93,6 +95,7 @@ OPERATIONS.update(
         np.log1p: log1p,
         np.power: power,
         np.logaddexp: lambda a, b: np.maximum(a, b) + log1p(exp(-abs(a - b))),
+        np.arctanh: lambda x: (log1p(x) - log1p(-x)) / 2,
         np.cosh: lambda x: (exp(x) + exp(-x)) / 2,
         np.sinh: lambda x: (expm1(x) - expm1(-x)) / 2,
     }

@@ -86,9 +86,9 @@ def compiled(
     try:
         key = formula, _value_key(settings), reduce, unroll
     except (TypeError, RecursionError):  # Traced each time, but equal traces still share code.
-        return _machine_code(_trace(formula, settings, reduce, unroll))
+        return machine_code(_trace(formula, settings, reduce, unroll))
     if key not in _addresses:
-        _addresses[key] = _machine_code(_trace(formula, settings, reduce, unroll))
+        _addresses[key] = machine_code(_trace(formula, settings, reduce, unroll))
     return _addresses[key]
 
 
@@ -111,12 +111,17 @@ def _value_key(setting: Any) -> object:
     raise TypeError(f"a {kind.__name__} is not plain data")
 
 
-def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:
-    """Return the LLVM assembly of a loop around `formula`."""
+def new_function() -> tuple[Any, Emitter]:
+    """Return an empty function that `apply` can call, and an emitter for its body."""
     module = ir.Module()
     module.triple = binding.get_process_triple()
     function = ir.Function(module, _SIGNATURE, "formula")
-    emitter = Emitter(ir.IRBuilder(function.append_basic_block()))
+    return function, Emitter(ir.IRBuilder(function.append_basic_block()))
+
+
+def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:
+    """Return the LLVM assembly of a loop around `formula`."""
+    function, emitter = new_function()
     builder, lanes, (count, *bases) = emitter.builder, emitter.lanes, function.args
     bases = bases[: len(inspect.signature(formula).parameters) - len(settings)]
     combine, neutral = _REDUCTIONS[reduce]
@@ -144,11 +149,12 @@ def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, 
     ) as index:
         emit(index, 0, emitter.first_lanes(builder.sub(count, index)))
     builder.ret(emitter.fold(functools.reduce(merged, totals), merged))
-    return str(module)
+    return str(function.module)
 
 
 @functools.cache
-def _machine_code(assembly: str) -> int:
+def machine_code(assembly: str) -> int:
+    """Compile the assembly of a `new_function`, and return its address."""
     with _lock:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()

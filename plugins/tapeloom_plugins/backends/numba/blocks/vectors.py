@@ -145,8 +145,10 @@ OPERATIONS.update(
         **dict.fromkeys((np.absolute, np.fabs), _instruction("fabs")),
         **{
             getattr(np, name): _instruction(name)
-            for name in ("sqrt", "floor", "ceil", "sin", "cos", "copysign")
+            for name in ("sqrt", "floor", "ceil", "rint", "sin", "cos", "copysign")
         },
+        np.logical_xor: _logic("xor"),
+        np.tan: lambda a: np.sin(a) / np.cos(a),
         np.where: _where,
         np.maximum: _extreme(np.greater),
         np.minimum: _extreme(np.less),

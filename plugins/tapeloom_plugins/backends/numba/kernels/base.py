@@ -1,6 +1,7 @@
 """The base class of the built-in kernels, and the formulas that they share."""
 
 import functools
+import math
 import warnings
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,14 +14,12 @@ from tapeloom_plugins.formulas.activations import activation_value
 from tapeloom_plugins.formulas.tracing import has_own_slope
 
 _Original = TypeVar("_Original")
+_Kernel = TypeVar("_Kernel")
 
 
 @attrs.frozen(eq=False)
 class Kernel(Generic[_Original], tl.Layer):
-    """A compiled layer that runs in place of `original`, on up to `threads` threads.
-
-    Each subclass is named after the layer that it replaces, because errors show that name.
-    """
+    """A compiled layer that runs in place of `original`, on up to `threads` threads."""
 
     original: _Original
     threads: int
@@ -33,17 +32,32 @@ class Kernel(Generic[_Original], tl.Layer):
     @classmethod
     def for_site(cls, site: tl.Site, threads: int) -> Self | None:
         """Return a kernel for the site, or None if it is not float32, is empty or is refused."""
-        specs = [spec for spec in (*site.inputs, *site.outputs, *site.parameters.values()) if spec]
-        single = all(spec.dtype == np.float32 for spec in specs if spec.dtype.kind == "f")
-        if not single or not all(spec.size for spec in specs):
+        if not is_single(site):
             return None
         original: Any = site.node.layer
-        kernel = cls(original, threads)
+        kernel = named_after(cls, original)(original, threads)
         return kernel if kernel.accepts(site) else None
 
     def accepts(self, site: tl.Site) -> bool:
         """Whether it can do this float32 site's work."""
         return True
+
+
+def is_single(site: tl.Site) -> bool:
+    """Whether all of a site's floats are float32, and none of its arrays is empty."""
+    specs = [spec for spec in (*site.inputs, *site.outputs, *site.parameters.values()) if spec]
+    return all(spec.size and (spec.dtype.kind != "f" or spec.dtype == np.float32) for spec in specs)
+
+
+def named_after(kernel: type[_Kernel], layer: object) -> type[_Kernel]:
+    """Return a kernel's class under the name of the layer that it replaces, which errors show."""
+    cls: type = kernel
+    return _renamed(cls, type(layer).__name__)
+
+
+@functools.cache
+def _renamed(kernel: type, name: str) -> type:
+    return kernel if kernel.__name__ == name else type(name, (kernel,), {"__slots__": ()})
 
 
 def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
@@ -85,4 +99,4 @@ def _warn_once(name: str, reason: str) -> None:
 
 def rows_of(array: tl.Array) -> tl.Array:
     """Return a view of an array of shape (..., width) as a matrix of shape (rows, width)."""
-    return array.reshape(-1, array.shape[-1])
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -1,21 +1,28 @@
 """The work of one direction of a cell: the products and copies around the loops in `sweeps`."""
 
-from collections.abc import Callable
 from typing import Any
+
+import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import compiled
-from tapeloom_plugins.backends.numba.blocks.memory import address, stride
-from tapeloom_plugins.backends.numba.blocks.products import PACKED, packing, product
+from tapeloom_plugins.backends.numba.blocks.memory import address
+from tapeloom_plugins.backends.numba.blocks.products import PACKED, packed_size, packing, product
 from tapeloom_plugins.backends.numba.blocks.programs import Program, Work, at_once
 from tapeloom_plugins.backends.numba.blocks.rows import add_to, copy, each_row, zero
 from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.compiler.binding import SharedArrays, locate, table_for
+from tapeloom_plugins.backends.numba.compiler.lines import Product
+from tapeloom_plugins.backends.numba.compiler.machine_code import Code
+from tapeloom_plugins.backends.numba.compiler.planning import RECORD, SUMS, Pass
+from tapeloom_plugins.backends.numba.compiler.scheduling import SPARE, WORK
 from tapeloom_plugins.backends.numba.kernels import sweeps
 from tapeloom_plugins.backends.numba.kernels.base import rows_of
-from tapeloom_plugins.backends.numba.kernels.cells import CellStep
+from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.embedding import sums_by_id
-
-_ROLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+from tapeloom_plugins.formulas.cells import STEP_INPUTS, direction_arrays
+from tapeloom_plugins.formulas.tracing import gradient_name
 
 
 def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]:
@@ -25,6 +32,14 @@ def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]
     return split(batch, batch * time * cell.gates * cell.units**2, threads)
 
 
+@attrs.frozen
+class _Job:
+    """One thread's sweep, and the arrays outside the arena that it has addresses of."""
+
+    sweep: sweeps.Sweep
+    kept: tuple[tl.Array, ...]
+
+
 class Direction:
     """One direction in time of one cell, which lists the steps of its forward and backward pass.
 
@@ -32,48 +47,52 @@ class Direction:
     """
 
     def __init__(
-        self, cell: tl.Cell, step: CellStep, call: tl.Call, suffix: str, threads: int
+        self, cell: tl.Cell, code: CompiledCell, call: tl.Call, suffix: str, threads: int
     ) -> None:
-        self.cell, self.step, self.call, self.threads = cell, step, call, threads
+        self.cell, self.code, self.call, self.threads = cell, code, call, threads
         self.index, self.reverse = list(cell.directions).index(suffix), cell.directions[suffix]
         self.columns, self.scratch = self._blocks(self.index), call.scratch
         self.records = call.scratch["records" + suffix]
         self.gates = rows_of(self.records)[:, self._blocks(0, cell.gates)]
-        self.weights, self.gradients = (
-            {role: arrays[role + suffix] for role in _ROLES if role + suffix in arrays}
-            for arrays in (call.parameters, call.parameter_gradients)
-        )
+        self.given = direction_arrays(cell, call, suffix, code.features)
+        self.shared = SharedArrays(code.halves, code.preludes[suffix], call, self.given, threads)
         self.embedding = call.parameters.get("embedding")
+        self.parts = row_parts(cell, len(self.records), self.records.shape[1], threads)
 
-    def forward(self, functions: tuple[tl.Activation, ...]) -> list[Work]:
+    def forward(self) -> list[Work]:
         """Project the inputs, sweep, and hand out the final state."""
-        call, cell, states, weights = self.call, self.cell, self.scratch["states"], self.weights
+        call, cell = self.call, self.cell
         source, sums = rows_of(call.input), self.gates
         if self.embedding is not None:
             source, sums = self.embedding, self.scratch["table"]
-        work: list[Work] = [
-            product(sums, source, weights["weight_ih"].T, weights.get("bias_ih"), self.threads)
-        ]
+        weight, bias = self.given["parameter weight_ih"], self.given.get("parameter bias_ih")
+        work: list[Work] = [*self.shared.setup, product(sums, source, weight.T, bias, self.threads)]
         if "noise" in self.scratch:
             work.append(self._add_noise)
-        blocks = self._state_blocks(states)
+        blocks = self._state_blocks("forward")
         initial = [given[:, self.columns] for given in call.inputs[2:]] or list(call.state.values())
-        work += map(copy, initial, blocks) if initial else [zero(states)]
+        work += map(copy, initial, blocks) if initial else map(zero, blocks)
 
-        stages = []
-        for number, stage in enumerate(self.step.stages):
-            span, bias = self._blocks(stage.gates.start, len(stage.gates)), weights.get("bias_hh")
-            described = sweeps.Stage(
-                formula=stage.forward_code(functions, bool(call.site.wanted)),
-                source=stage.source_block * cell.units,
-                target=(len(cell.states) + stage.gates.start) * cell.units,
-                start=0 if bias is None else address(bias[span]),
-                weights=self._operand(weights["weight_hh"][span].T, "packed", number, work),
+        outputs = (
+            call.output[..., self.columns] if cell.return_sequences else self.scratch["unused"]
+        )
+        packing_work, jobs = self._jobs("forward", {"output": outputs}, bool(initial))
+        sweep = at_once(
+            sweeps.forward(
+                job.sweep._replace(
+                    outputs=address(outputs[rows]),
+                    output_row=locate(outputs).row,
+                    output_step=locate(outputs).time,
+                    units=cell.units,
+                    tokens=0 if self.embedding is None else address(call.input[rows]),
+                    table=address(self.scratch.get("table")),
+                    table_size=cell.gates * cell.units,
+                ),
+                *job.kept,
             )
-            stages.append(described)
-        kept = call.output[..., self.columns] if cell.return_sequences else self.scratch["unused"]
-        work.append(self._sweep(sweeps.forward, states, kept, stages, bool(initial)))
-
+            for job, rows in zip(jobs, self.parts, strict=True)
+        )
+        work += [*packing_work, sweep]
         if not cell.return_sequences:
             work.append(copy(blocks[0], call.output[:, self.columns]))
         work += map(copy, blocks, [final[:, self.columns] for final in call.outputs[1:]])
@@ -81,40 +100,44 @@ class Direction:
 
     def backward(self) -> list[Work]:
         """Sweep back, then take the gradients of the weights and the input from the records."""
-        call, cell, states = self.call, self.cell, self.scratch["state_gradients"]
-        blocks, errors = self._state_blocks(states), call.output_gradient[..., self.columns]
+        call, cell, sums = self.call, self.cell, self.scratch["sums"]
+        blocks, errors = self._state_blocks("backward"), call.output_gradient[..., self.columns]
         finals = [gradient[:, self.columns] for gradient in call.output_gradients[1:]]
-        work: list[Work] = [zero(states), *map(copy, finals, blocks)]
+        work: list[Work] = [
+            zero(sums),
+            *(map(copy, finals, blocks) if finals else map(zero, blocks)),
+        ]
         if not cell.return_sequences:
             work.append(each_row(compiled(add_to), errors, blocks[0]))
             errors = self.scratch["no_error"]
             work.append(zero(errors[0]))
 
-        stages = []
-        for number, stage in enumerate(reversed(self.step.stages)):
-            weights = self.weights["weight_hh"][self._blocks(stage.gates.start, len(stage.gates))]
-            described = sweeps.Stage(
-                formula=compiled(stage.backward),
-                source=(len(cell.states) + stage.gates.start) * cell.units,
-                target=stage.source_block * cell.units,
-                start=int(stage.source_block == 0),
-                weights=self._operand(weights, "packed_back", number, work),
-            )
-            stages.append(described)
         initial = list(zip(blocks, call.input_gradients[2:], strict=False))
+        buffers = {gradient_name("output"): errors}
+        if call.input_gradient is not None:
+            buffers[gradient_name("input")] = call.input_gradient
+        packing_work, jobs = self._jobs("backward", buffers, bool(initial))
 
         def sweep(quiet: int = 0) -> Program:
-            return self._sweep(sweeps.backward, states, errors, stages, bool(initial), quiet)
+            settings: Any = {"quiet": quiet, "threshold": cell.vanishing_threshold}
+            return at_once(
+                sweeps.backward(job.sweep._replace(**settings), *job.kept) for job in jobs
+            )
 
+        work += packing_work
         work.append((lambda: sweep(self._quiet_steps())()) if cell.vanishing_threshold else sweep())
         work += [copy(block, to[:, self.columns]) for block, to in initial if to is not None]
-        return [*work, *self._recurrent_gradients(), *self._input_gradients()]
+        work += self._input_gradients()
+        parameters = [name for name in self.given if gradient_name(name) in self.given]
+        names = [*parameters, *(n for n in self.code.halves.body.wanted if n not in STEP_INPUTS)]
+        return [*work, *self.shared.gradients(self.code.plan, names, rows_of(self.records), sums)]
 
     def _blocks(self, first: int, count: int = 1) -> slice:
         return slice(first * self.cell.units, (first + count) * self.cell.units)
 
-    def _state_blocks(self, states: tl.Array) -> list[tl.Array]:
-        return [states[:, self._blocks(at)] for at in range(len(self.cell.states))]
+    def _state_blocks(self, phase: str) -> list[tl.Array]:
+        work = self.scratch[f"{phase} work"]
+        return [work[:, self._blocks(at)] for at in range(len(self.cell.states))]
 
     def _add_noise(self) -> None:
         noise = self.scratch["noise"]
@@ -131,81 +154,79 @@ class Direction:
         loud = loud[::-1] if self.reverse else loud
         return int(loud.argmax()) if loud.any() else len(loud)
 
-    def _operand(
-        self, weights: tl.Array, buffer: str, number: int, work: list[Work]
-    ) -> sweeps.Weights:
-        """Return `weights` as an operand of a sweep's product.
-
-        If the scratch `buffer` has room, the operand is a packed copy in its row `number`, and
-        the step that packs it is appended to `work`.
-        """
-        depth, columns = weights.shape
-        if not self.scratch[buffer].size:
-            steps = stride(weights, 0), stride(weights, 1)
-            return sweeps.Weights(depth, columns, address(weights), *steps)
-        packed = self.scratch[buffer][number]
-        work.append(packing(packed, weights, self.threads))
-        return sweeps.Weights(depth, columns, address(packed), PACKED, PACKED)
-
-    def _sweep(
-        self,
-        loop: Callable[[sweeps.Sweep], Program],
-        states: tl.Array,
-        outputs: tl.Array,
-        stages: list[sweeps.Stage],
-        edge: bool,
-        quiet: int = 0,
-    ) -> Program:
-        (batch, time), lengths = self.records.shape[:2], self.scratch.get("lengths")
-        from_end = self.reverse != (loop is sweeps.backward)
-        output_row, output_step = (stride(outputs, at) * (outputs.shape[at] > 1) for at in (0, 1))
-        jobs = (
-            sweeps.Sweep(
+    def _jobs(
+        self, phase: str, by_row: dict[str, tl.Array], edge: bool
+    ) -> tuple[list[Work], list[_Job]]:
+        """Return the packing of the weights of a pass, and each thread's job in its sweep."""
+        steps: Pass = getattr(self.code.plan, phase)
+        work, time = self.scratch[f"{phase} work"], self.records.shape[1]
+        by_row = by_row | {WORK: work, RECORD: self.records, "input": self.call.input}
+        shared = {
+            name: array.reshape(-1)
+            for name, array in self.shared.arrays.items()
+            if name in self.code.halves.body.leaves
+        }
+        packing_work, products = self._products(steps, phase, shared)
+        from_end, lengths = self.reverse != (phase == "backward"), self.scratch.get("lengths")
+        jobs = []
+        for part, rows in enumerate(self.parts):
+            buffers = shared | {name: a[rows] if len(a) > 1 else a for name, a in by_row.items()}
+            buffers[SPARE] = self.scratch[f"{phase} spare"][part]
+            if phase == "backward":
+                buffers[SUMS] = self.scratch["sums"][part]
+            tables = {s: table_for(s, buffers) for s in steps.steps if isinstance(s, Code)}
+            instructions = np.array(
+                [
+                    sweeps.Instruction(step.address, address(tables[step]))
+                    if isinstance(step, Code)
+                    else _located(products[step], step, buffers)
+                    for step in steps.steps
+                ],
+                np.int64,
+            )
+            sweep = sweeps.Sweep(
                 rows=rows.stop - rows.start,
                 time=time,
-                units=self.cell.units,
                 first=time - 1 if from_end else 0,
                 direction=-1 if from_end else 1,
+                instructions=address(instructions),
+                instruction_count=len(instructions),
                 lengths=0 if lengths is None else address(lengths[rows]),
-                states=address(states[rows]),
-                state_size=states.shape[1],
-                products=len(self.cell.states) * self.cell.units,
+                work=address(work[rows]),
+                work_size=work.shape[1],
+                state=len(self.cell.states) * self.cell.units,
                 records=address(self.records[rows]),
                 record_size=self.records.shape[2],
-                outputs=address(outputs) + rows.start * output_row,
-                output_row=output_row,
-                output_step=output_step,
-                tokens=0 if self.embedding is None else address(self.call.input[rows]),
-                table=address(self.scratch.get("table")),
-                table_size=self.cell.gates * self.cell.units,
-                stage_count=len(stages),
-                stages=(stages[0], stages[-1]),
                 edge=int(edge),
-                quiet=quiet,
-                threshold=self.cell.vanishing_threshold,
-                sums=address(self.scratch["sums"][part]) if loop is sweeps.backward else 0,
-                sum_size=self.step.summed_blocks * self.cell.units,
-                adder=compiled(add_to),
             )
-            for part, rows in enumerate(row_parts(self.cell, batch, time, self.threads))
-        )
-        return at_once(map(loop, jobs))
+            jobs.append(_Job(sweep, (instructions, *tables.values(), *shared.values())))
+        return packing_work, jobs
 
-    def _recurrent_gradients(self) -> list[Program]:
-        records, gradients = rows_of(self.records), self.gradients
-        sums, others = self.scratch["sums"][0], self.scratch["sums"][1:]
-        work = [each_row(compiled(add_to), others, sums)]
-        if "bias_ih" in gradients:
-            work.append(copy(sums[: self.gates.shape[1]], gradients["bias_ih"]))
-        for part in self.step.weight_gradients:
-            span = self._blocks(part.gates.start, len(part.gates))
-            errors = self._blocks(part.error_block, len(part.gates))
-            if "bias_hh" in gradients:
-                work.append(copy(sums[errors], gradients["bias_hh"][span]))
-            if "weight_hh" in gradients:
-                operands = records[:, errors].T, records[:, self._blocks(part.source_block)]
-                work.append(product(gradients["weight_hh"][span], *operands, None, self.threads))
-        return work
+    def _products(
+        self, steps: Pass, phase: str, shared: dict[str, tl.Array]
+    ) -> tuple[list[Work], dict[Product, sweeps.Instruction]]:
+        """Return the packing of each product's weights, and its instruction as far as those go."""
+        free, state = self.scratch[f"{phase} packed"], len(self.cell.states) * self.cell.units
+        work: list[Work] = []
+        instructions = {}
+        for step in (step for step in steps.steps if isinstance(step, Product)):
+            matrix, end = step.matrix, step.target if step.adds else step.source
+            weights = matrix.within(shared[matrix.buffer])
+            strides = matrix.depth_stride, matrix.column_stride
+            if free.size:
+                work.append(packing(free, weights, self.threads))
+                weights, strides = free, (PACKED, PACKED)
+                free = free[packed_size(matrix.depth, matrix.columns) :]
+            instructions[step] = sweeps.Instruction(
+                depth=matrix.depth,
+                columns=matrix.columns,
+                weights=address(weights),
+                weights_step=strides[0],
+                weights_column=strides[1],
+                adds=int(step.adds),
+                on_state=int(end.buffer == WORK and end.offset < state),
+            )
+        return work, instructions
 
     def _input_gradients(self) -> list[Program]:
         call, threads, work = self.call, self.threads, []
@@ -216,9 +237,25 @@ class Direction:
             errors, source = self.scratch["table_gradient"], self.embedding
             target = call.parameter_gradients.get("embedding")
             work += sums_by_id(errors, call.input, self.gates, threads)
-        if "weight_ih" in self.gradients:
-            work.append(product(self.gradients["weight_ih"], errors.T, source, None, threads))
+        if (gradient := self.given.get(gradient_name("parameter weight_ih"))) is not None:
+            self.shared.add_product("parameter weight_ih", gradient, errors.T, source)
         if target is not None:
-            start = target if self.index else None  # The second direction adds to the first.
-            work.append(product(target, errors, self.weights["weight_ih"], start, threads))
+            # The second direction adds to the first, and either to what the step has added.
+            start = target if self.index or self.code.reads_input else None
+            work.append(product(target, errors, self.given["parameter weight_ih"], start, threads))
         return work
+
+
+def _located(
+    instruction: sweeps.Instruction, step: Product, buffers: dict[str, tl.Array]
+) -> sweeps.Instruction:
+    """Return a product's instruction with the addresses of one thread's rows."""
+    source, target = (locate(buffers[p.buffer][..., p.span]) for p in (step.source, step.target))
+    return instruction._replace(
+        source=source.address,
+        source_row=source.row,
+        source_time=source.time,
+        target=target.address,
+        target_row=target.row,
+        target_time=target.time,
+    )

@@ -1,7 +1,6 @@
-"""Kernels for RNN, LSTM and GRU. They request the buffers, and `directions` fills them."""
+"""The kernel of any forward-only cell. It requests the buffers, and `directions` fills them."""
 
 import functools
-from typing import Any
 
 import attrs
 import numpy as np
@@ -10,59 +9,47 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.backends.numba.blocks.products import packed_size
 from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
-from tapeloom_plugins.backends.numba.kernels import cells
-from tapeloom_plugins.backends.numba.kernels.base import Kernel, compiles
+from tapeloom_plugins.backends.numba.blocks.rows import zero
+from tapeloom_plugins.backends.numba.compiler.binding import padded
+from tapeloom_plugins.backends.numba.compiler.lines import Product
+from tapeloom_plugins.backends.numba.kernels.base import Kernel, rows_of
+from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.directions import Direction, row_parts
 from tapeloom_plugins.layers.recurrent.driver import checked_lengths
 
-_LINE = 16  # Floats in a cache line.
-
-
-def _padded(size: int) -> int:
-    """Round up to an odd number of cache lines, so that rows fall in different cache sets."""
-    return (-(-size // _LINE) | 1) * _LINE
-
 
 @attrs.frozen(eq=False)
-class Recurrent(Kernel[Any]):
+class Recurrent(Kernel[tl.Cell]):
     """The kernel of a cell. If fusion gave it a parameter `embedding`, its input is token ids.
 
     Multiplying the embedding by the input weights first gives a table of input products, which
     costs a row for each token in the vocabulary and not for each one in the batch.
     """
 
-    @property
-    def step(self) -> cells.CellStep:
-        """The formulas of one time step."""
-        raise NotImplementedError
-
-    @property
-    def functions(self) -> tuple[tl.Activation, ...]:
-        """The cell's activations, as its formulas take them."""
-        return self.original.activation, self.original.gate_activation
-
-    def accepts(self, site: tl.Site) -> bool:
-        return all(map(compiles, self.functions))
+    compiled: CompiledCell
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        cell, (batch, time) = self.original, site.inputs[0].shape[:2]
+        cell, plan, (batch, time) = self.original, self.compiled.plan, site.inputs[0].shape[:2]
         units, width, table = cell.units, cell.gates * cell.units, site.parameters.get("embedding")
-        blocks = self.step.record_blocks if site.wanted else 0 if table else cell.gates
-        state = batch, _padded((len(cell.states) + cell.gates + 1) * units)
-        widest = len(self.step.stages[0].gates) * units
-        packs = len(self.step.stages) if time > 1 else 0  # One step does not repay packing.
+        record_size = plan.record_size if site.wanted else 0 if table else width
         parts = len(row_parts(cell, batch, time, self.threads))
         requests = {
-            "states": tl.Scratch(state, "forward"),
-            "packed": tl.Scratch((packs, packed_size(units, widest)), "forward"),
             "unused": tl.Scratch((batch, 1, units), "forward"),
-            "state_gradients": tl.Scratch(state, "backward"),
-            "packed_back": tl.Scratch((packs, packed_size(widest, units)), "backward"),
             "no_error": tl.Scratch((1, 1, units), "backward"),
-            "sums": tl.Scratch((parts, _padded(self.step.summed_blocks * units)), "backward"),
+            "sums": tl.Scratch((parts, padded(plan.sums_size)), "backward"),
         }
+        for name, each in (("forward", plan.forward), ("backward", plan.backward)):
+            matrices = [step.matrix for step in each.steps if isinstance(step, Product)]
+            packed = sum(packed_size(matrix.depth, matrix.columns) for matrix in matrices)
+            for buffer, shape in (
+                ("work", (batch, padded(each.work_size))),
+                ("spare", (parts, padded(each.spare_size))),
+                ("packed", (packed * (time > 1),)),  # One step does not repay packing.
+            ):
+                requests[f"{name} {buffer}"] = tl.Scratch(shape, name)  # type: ignore[arg-type]
         for suffix in cell.directions:
-            requests["records" + suffix] = tl.Scratch((batch, time, _padded(blocks * units)))
+            requests["records" + suffix] = tl.Scratch((batch, time, padded(record_size)))
+            requests |= self.compiled.preludes[suffix].scratch()
         if table:
             requests["table"] = tl.Scratch((table.shape[0], width), "forward")
             requests["table_gradient"] = tl.Scratch((table.shape[0], width), "backward")
@@ -81,9 +68,11 @@ class Recurrent(Kernel[Any]):
             forward.append(functools.partial(_take_lengths, call))
         if "unpadded" in call.scratch:
             backward.append(functools.partial(_zero_padding, call))
+        if self.compiled.reads_input and call.input_gradient is not None:
+            backward.append(zero(rows_of(call.input_gradient)))
         for suffix in self.original.directions:
-            direction = Direction(self.original, self.step, call, suffix, self.threads)
-            forward += direction.forward(self.functions)
+            direction = Direction(self.original, self.compiled, call, suffix, self.threads)
+            forward += direction.forward()
             if call.site.wanted:
                 backward += direction.backward()
         return in_turn(forward), in_turn(backward)
@@ -101,27 +90,3 @@ def _zero_padding(call: tl.Call) -> None:
     unpadded = call.scratch["unpadded"]
     unpadded[...] = call.input
     unpadded[np.arange(unpadded.shape[1]) >= call.scratch["lengths"][:, None]] = 0
-
-
-class RNN(Recurrent):
-    """The simple cell."""
-
-    step = cells.RNN
-
-    @property
-    def functions(self) -> tuple[tl.Activation, ...]:
-        return (self.original.activation,)
-
-
-class LSTM(Recurrent):
-    """The LSTM cell."""
-
-    step = cells.LSTM
-
-
-class GRU(Recurrent):
-    """The GRU cell, in either form."""
-
-    @property
-    def step(self) -> cells.CellStep:
-        return cells.GRU if self.original.reset_after else cells.GRU_RESET_FIRST

@@ -1,9 +1,9 @@
-"""Sweeps: the loops over time, for a cell whose step is one or two products and formulas.
+"""Sweeps: the loops over time that run a compiled cell.
 
-Every row of the batch has a *state*, which stays in cache: the cell's state, then a block for
-each gate's recurrent product. Every step of every row has a *record*: first the gates' input
-products, then what going back needs, and at last the gates' gradients.
-Rows never depend on each other, so each thread runs its own rows through the whole sequence.
+Each row of the batch has its *work*, which stays in cache and begins with the cell's state. Each
+step of each row has a *record*: first the gates' input products, then what going back needs, and
+at last the gates' gradients. Rows never depend on each other, so each thread runs its own rows
+through the whole sequence.
 """
 
 from typing import NamedTuple
@@ -15,66 +15,74 @@ from tapeloom_plugins.backends.numba.blocks.products import multiply
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 
 
-class Weights(NamedTuple):
-    """A (depth, columns) weight matrix: its address, and its strides along those two axes."""
+class Instruction(NamedTuple):
+    """A part of a time step: compiled code with its table or, if `code` is 0, a product."""
 
-    depth: int
-    columns: int
-    start: int
-    step: int
-    column: int
+    code: int = 0
+    table: int = 0
+    depth: int = 0
+    columns: int = 0
+    weights: int = 0
+    weights_step: int = 0
+    weights_column: int = 0
+    source: int = 0
+    source_row: int = 0
+    source_time: int = 0
+    target: int = 0
+    target_row: int = 0
+    target_time: int = 0
+    adds: int = 0
+    on_state: int = 0  # Whether it reads the state or, going back, gives the state's gradient.
 
 
-class Stage(NamedTuple):
-    """A product within the state, and a formula that follows it or, going back, precedes it."""
-
-    formula: int
-    source: int
-    target: int
-    weights: Weights
-    start: int  # Forward, the bias. Backward, whether to add to the target.
+_FIELDS = len(Instruction._fields)
+(
+    _CODE, _TABLE, _DEPTH, _COLUMNS, _WEIGHTS, _WEIGHTS_STEP, _WEIGHTS_COLUMN,
+    _SOURCE, _SOURCE_ROW, _SOURCE_TIME, _TARGET, _TARGET_ROW, _TARGET_TIME, _ADDS, _ON_STATE,
+) = range(_FIELDS)  # fmt: skip
 
 
 class Sweep(NamedTuple):
     """The job of one thread: some rows of a batch, run through time in one direction.
 
-    A field that ends in `_size` is the distance in floats from one such item to the next.
+    Addresses are those of the thread's first row. A field that ends in `_size` is the distance in
+    floats from one such item to the next.
     """
 
     rows: int
     time: int
-    units: int
     first: int
     direction: int
+    instructions: int  # An array of int64, with a row for each `Instruction`.
+    instruction_count: int
     lengths: int
-    states: int
-    state_size: int
-    products: int  # Where the products begin in a state.
+    work: int
+    work_size: int
+    state: int  # The floats at the start of the work that are the state.
     records: int
     record_size: int
-    outputs: int  # Going back, the outputs' gradients.
-    output_row: int
-    output_step: int
-    tokens: int  # Token ids, or 0. With ids, each input product is a row of `table`.
-    table: int
-    table_size: int
-    stage_count: int
-    stages: tuple[Stage, Stage]
     edge: int  # Whether the first state is non-zero or, going back, needs a gradient.
-    quiet: int  # How many of the last steps of a backward sweep may be skipped.
-    threshold: float
-    sums: int  # Going back, where the `adder` formula adds up the start of every record.
-    sum_size: int
-    adder: int
+    outputs: int = 0
+    output_row: int = 0
+    output_step: int = 0
+    units: int = 0
+    tokens: int = 0  # Token ids, or 0. With ids, each input product is a row of `table`.
+    table: int = 0
+    table_size: int = 0
+    quiet: int = 0  # How many of the last steps of a backward sweep may be skipped.
+    threshold: float = 0.0
 
 
 @inlined
-def _multiply(job: Sweep, stage: Stage, depth: int, start: int, start_row: int) -> None:
-    weights = stage.weights
+def _multiply(job: Sweep, entry: int, time: int, depth: int) -> None:
+    source = read_long(entry, _SOURCE) + time * read_long(entry, _SOURCE_TIME)
+    target = read_long(entry, _TARGET) + time * read_long(entry, _TARGET_TIME)
+    target_row = read_long(entry, _TARGET_ROW)
     multiply(
-        job.rows, weights.columns, depth, job.states + stage.source, job.state_size, 1,
-        weights.start, weights.step, weights.column,
-        job.states + stage.target, job.state_size, start, start_row,
+        job.rows, read_long(entry, _COLUMNS), depth, source, read_long(entry, _SOURCE_ROW), 1,
+        read_long(entry, _WEIGHTS), read_long(entry, _WEIGHTS_STEP),
+        read_long(entry, _WEIGHTS_COLUMN),
+        target, target_row, target * read_long(entry, _ADDS), target_row,
     )  # fmt: skip
 
 
@@ -83,28 +91,31 @@ def forward(job: Sweep) -> None:
     """Fill the outputs and records, and leave the final state."""
     for done in range(job.time):
         time = job.first + done * job.direction
-        for index in range(job.stage_count):
-            stage = job.stages[index]
-            _multiply(job, stage, stage.weights.depth if done or job.edge else 0, stage.start, 0)
+        for index in range(job.instruction_count):
+            entry = job.instructions + 2 * _FIELDS * index
+            code, table = read_long(entry, _CODE), read_long(entry, _TABLE)
+            if not code:
+                of_zeros = read_long(entry, _ON_STATE) and not done and not job.edge
+                _multiply(job, entry, time, 0 if of_zeros else read_long(entry, _DEPTH))
+                continue
             for row in range(job.rows):
-                record = inputs = job.records + (row * job.time + time) * job.record_size
-                output = job.outputs + row * job.output_row + time * job.output_step
+                gates = job.records + (row * job.time + time) * job.record_size
                 if job.lengths and time >= read_long(job.lengths, row):
-                    clear(record, job.record_size)
-                    clear(output, job.units)
+                    clear(gates, job.record_size)
+                    clear(job.outputs + row * job.output_row + time * job.output_step, job.units)
                     continue
                 if job.tokens:
-                    token = read_long(job.tokens, row * job.time + time)
-                    inputs = job.table + token * job.table_size
-                state = job.states + row * job.state_size
-                apply(stage.formula, job.units, inputs, state, record, output, 0)
+                    gates = (
+                        job.table + read_long(job.tokens, row * job.time + time) * job.table_size
+                    )
+                apply(code, 0, table, row, time, gates, 0)
 
 
 @inlined
 def _vanished(job: Sweep) -> bool:
     for row in range(job.rows):
-        for at in range(job.products):
-            if not abs(read(job.states + row * job.state_size + at)) < job.threshold:
+        for at in range(job.state):
+            if not abs(read(job.work + row * job.work_size + at)) < job.threshold:
                 return False
     return True
 
@@ -113,27 +124,24 @@ def _vanished(job: Sweep) -> bool:
 def backward(job: Sweep) -> None:
     """Turn the records into the gates' gradients, and leave the initial state's gradient."""
     stopped = False
-    clear(job.sums, job.sum_size)
     for done in range(job.time):
         time = job.first + done * job.direction
         if not stopped and job.time - done <= job.quiet and _vanished(job):
             stopped = True
-            clear(job.states, job.rows * job.state_size)
-        for index in range(job.stage_count):
-            stage = job.stages[index]
+            clear(job.work, job.rows * job.work_size)
+        if stopped:
             for row in range(job.rows):
-                record = job.records + (row * job.time + time) * job.record_size
-                state = job.states + row * job.state_size
-                if stopped:
-                    clear(record, job.record_size)
-                elif job.lengths and time >= read_long(job.lengths, row):
-                    clear(state + job.products, job.state_size - job.products)
+                clear(job.records + (row * job.time + time) * job.record_size, job.record_size)
+            continue
+        for index in range(job.instruction_count):
+            entry = job.instructions + 2 * _FIELDS * index
+            code, table = read_long(entry, _CODE), read_long(entry, _TABLE)
+            if not code:
+                if job.edge or done < job.time - 1 or not read_long(entry, _ON_STATE):
+                    _multiply(job, entry, time, read_long(entry, _DEPTH))
+                continue
+            for row in range(job.rows):
+                if job.lengths and time >= read_long(job.lengths, row):
+                    clear(job.work + row * job.work_size + job.state, job.work_size - job.state)
                 else:
-                    error = job.outputs + row * job.output_row + time * job.output_step
-                    apply(stage.formula, job.units, state, record, error, 0, 0)
-                    if index == job.stage_count - 1:
-                        apply(job.adder, job.sum_size, record, job.sums, 0, 0, 0)
-            last = done == job.time - 1 and index == job.stage_count - 1
-            if not stopped and (job.edge or not last):
-                start = job.states + stage.target if stage.start else 0
-                _multiply(job, stage, stage.weights.depth, start, job.state_size)
+                    apply(code, 0, table, row, time, 0, 0)

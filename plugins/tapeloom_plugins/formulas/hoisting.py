@@ -9,7 +9,7 @@ import tapeloom as tl
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.derivatives import varying_with
 from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order, leaf, substitute
-from tapeloom_plugins.formulas.routines import ArrayRoutine, Prepared
+from tapeloom_plugins.formulas.routines import ArrayRoutine, Prepared, keeps_order
 from tapeloom_plugins.formulas.tracing import Formula, gradient_name
 
 
@@ -29,16 +29,23 @@ class Split:
 def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Split:
     """Split off all that does not depend on the leaves `varying`. Every invariant holds floats.
 
-    With `keep_views`, the body does its own slicing and transposing of a leaf or an invariant.
+    With `keep_views`, the body takes its own views of a leaf or an invariant, which saves
+    copying it: contiguous ones, and for a product strided ones too.
     """
     roots = formula.outputs.values()
     moving = dependents(roots, lambda node: node.operation == "leaf" and node.setting in varying)
-    edge = [*roots, *(x for node in in_order(roots) if node in moving for x in node.operands)]
+    edge = [_beneath_views(root, keep_views, strided=False) for root in roots if root not in moving]
+    edge += [
+        _beneath_views(operand, keep_views, strided=node.operation == "matmul")
+        for node in in_order(roots)
+        for operand in node.operands
+        if node in moving and operand not in moving
+    ]
     wanted = [formula.leaves[name] for name in formula.wanted if name in formula.leaves]
     trained = varying_with(roots, wanted)
     invariants: dict[str, Expression] = {}
     replacements: dict[Expression, Expression] = {}
-    for node in (_beneath_views(node, keep_views) for node in edge if node not in moving):
+    for node in edge:
         is_given = node.operation == "leaf" and node.kind == "f"
         if node.number is None and not is_given and node not in replacements:
             name = f"invariant {len(invariants)}"
@@ -57,21 +64,14 @@ def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Sp
     )
 
 
-def _beneath_views(node: Expression, keep_views: bool) -> Expression:
-    while node.operation == "broadcast" or (keep_views and _is_plain_view(node)):
+def _beneath_views(node: Expression, keep_views: bool, *, strided: bool) -> Expression:
+    """Return what the prelude must give, for the body to get `node` as a view of it."""
+    node = operations.unbroadcast(node)
+    while keep_views and strided and node.operation in ("slice", "transpose"):
         node = node.operands[0]
-    return node
-
-
-def _is_plain_view(node: Expression) -> bool:
-    if node.operation != "reshape":
-        return node.operation in ("slice", "transpose")
-    source = node.operands[0]
-    leading = source.operation == "slice" and source.setting.axis == 0
-    if leading and source.setting.positions.step == 1:
-        source = source.operands[0]
-    sizes = [[size for size in x.shape if size != 1] for x in (node, node.operands[0])]
-    return sizes[0] == sizes[1] or source.operation not in ("slice", "transpose", "broadcast")
+    while keep_views and node.operation in ("slice", "reshape") and keeps_order(node):
+        node = node.operands[0]
+    return operations.unbroadcast(node)
 
 
 class Prelude:

@@ -103,7 +103,7 @@ class ArrayRoutine:
         for node in (*forward, *self._nodes["backward"]):
             is_view = _is_view(node, contiguous)
             self._owners[node] = self._owners[node.operands[0]] if is_view else node
-            contiguous[node] = not is_view or (contiguous[node.operands[0]] and _keeps_order(node))
+            contiguous[node] = not is_view or (contiguous[node.operands[0]] and keeps_order(node))
         needed = [operand for node in self._nodes["backward"] for operand in node.operands]
         self._needed = {self._owners[node] for node in (*needed, *self.backward.values())}
         self._places: dict[Expression, _Place] = {}
@@ -229,7 +229,7 @@ def _is_view(node: Expression, contiguous: Mapping[Expression, bool]) -> bool:
     return node.operation in ("slice", "transpose", "broadcast")
 
 
-def _keeps_order(view: Expression) -> bool:
+def keeps_order(view: Expression) -> bool:
     """Whether a view of a contiguous array is contiguous."""
     if view.operation == "slice":
         return view.setting.positions.step == 1 and not _without_ones(

@@ -15,6 +15,7 @@ import threadpoolctl
 
 import tapeloom as tl
 from support import chain, normal
+from tapeloom.extend import registry
 
 pytest.importorskip("numba")
 
@@ -88,7 +89,7 @@ class Interpolated(tl.Activation):
 def test_a_third_party_activation_is_compiled_into_the_loop(monkeypatch):
     model = chain(("batch", "time", 3), tl.layers.LSTM(4, Softsign()), backend="numba")
     expected = model.clone(backend="numpy").predict(normal(2, 5, 3))
-    monkeypatch.delattr(tl.layers.LSTM, "step")
+    monkeypatch.delattr(registry.find("drivers", "bptt"), "prepare")
     np.testing.assert_allclose(model.predict(normal(2, 5, 3)), expected, atol=1e-6)
 
 

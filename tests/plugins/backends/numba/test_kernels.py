@@ -43,7 +43,7 @@ def agree(monkeypatch, eager_threads):
                 gradients = tape.backward(seeds.get("", seeds))
                 results.append({**named(outputs), **gradients.parameters, **gradients.inputs})
         for layer in (site.node.layer for site in used[-1]):  # A fused layer has its own `prepare`.
-            assert isinstance(layer, Kernel) or "prepare" in vars(layer)
+            assert isinstance(layer, Kernel) or "prepare" in getattr(layer, "__dict__", ())
         spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
         for name, expected in results[1].items():
             if name in named(outputs) or not spoiled:

@@ -1,8 +1,9 @@
 """The binding: a graph at one set of shapes, as lists of forward and backward calls."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,6 +14,9 @@ from tapeloom._execution.arena import Block
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._execution.layout import Layout, Merge, Placement, Slot
 from tapeloom._graph.call import Array, Call, Context
+
+_Step: TypeAlias = tuple[Call | None, Callable[[], Any]]
+"""Work to do, with the call of the node that it belongs to, if there is one."""
 
 
 @attrs.frozen
@@ -85,7 +89,7 @@ class Binding:
         self.forward_steps = [
             (call, both[0]) for call, both in zip(self.calls, passes, strict=True)
         ]
-        self.backward_steps: list[tuple[Call | None, Callable[[], Any]]] = []
+        self.backward_steps: list[_Step] = []
         for name, gradient in buffers.gradients.items():
             if name not in layout.totals:
                 self.backward_steps.append((None, functools.partial(gradient.fill, 0)))
@@ -97,7 +101,17 @@ class Binding:
                 self.backward_steps.append((self.calls[index], passes[index][1]))
                 self._add_merges(placement.merges)
         self._whole_forward = backend.join([step for _, step in self.forward_steps])
-        self._whole_backward = backend.join([step for _, step in self.backward_steps])
+        self._forward = self._joined(self.forward_steps)
+        self._backward = [step for _, step in self._joined(self.backward_steps)]
+
+    def _joined(self, steps: Sequence[_Step]) -> list[_Step]:
+        """Return the steps, with each run of them that the backend can join as one."""
+        join, joined = self._backend.join, list[_Step]()
+        for joinable, group in itertools.groupby(steps, lambda step: join([step[1]]) is not None):
+            run = list(group)
+            whole = join([step for _, step in run]) if joinable else None
+            joined += run if whole is None else [(None, whole)]
+        return joined
 
     def load(self, arrays: Sequence[Any]) -> None:
         """Copy the caller's arrays in."""
@@ -116,10 +130,11 @@ class Binding:
 
     def forward(self) -> None:
         """Compute `outputs` and `next_state`. The caller has entered `Backend.running`."""
-        for call, step in self.forward_steps:
+        for call, step in self._forward:
             try:
                 step()
             except UsageError as error:
+                assert call is not None  # Joined steps raise nothing.
                 raise UsageError(f"{call.site.node} {error}") from None
 
     def run(self) -> None:
@@ -132,11 +147,8 @@ class Binding:
 
     def backward(self) -> None:
         """Compute the gradients from `seeds`. This uses up the forward pass."""
-        if self._whole_backward is not None:
-            self._whole_backward()
-        else:
-            for _, step in self.backward_steps:
-                step()
+        for step in self._backward:
+            step()
 
     def _array(self, slot: Slot) -> Array:
         spec = slot.spec

@@ -1,15 +1,16 @@
-"""The value and the slope of an activation that gives only `forward`."""
+"""Values and slopes of element-wise functions, on arrays or on whatever acts like them."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formulas import array_calls
-from tapeloom_plugins.formulas.derivatives import gradients
+from tapeloom_plugins.formulas.derivatives import SLOPES, gradients
 from tapeloom_plugins.formulas.expressions import Expression, constant, in_order, leaf, substitute
 from tapeloom_plugins.formulas.inherited import check_agreement, traced_from_bases
-from tapeloom_plugins.formulas.stand_ins import StandIn
+from tapeloom_plugins.formulas.stand_ins import StandIn, expression_of
 from tapeloom_plugins.formulas.tracing import TraceError, remembered, trace_activation
 
 
@@ -18,7 +19,7 @@ def evaluate(nodes: list[Expression], xp: Any, **leaves: Any) -> Any:
     values: dict[Expression, Any] = {}
     for node in nodes:
         if node.operands:
-            function = array_calls.element_function(node, xp, leaves["x"].dtype)
+            function = array_calls.element_function(node, xp, leaves.get("y", leaves["x"]).dtype)
             values[node] = function(*(values[operand] for operand in node.operands))
         else:
             values[node] = leaves[node.setting] if node.operation == "leaf" else node.number
@@ -56,3 +57,15 @@ def activation_slope(activation: tl.Activation, xp: Any, x: Any, y: Any) -> Any:
     if doubt:
         check_agreement(xp, evaluate(value, xp, x=x), y, doubt)
     return evaluate(slope, xp, x=x, y=y)
+
+
+def table_slope(function: str, position: int, xp: Any, y: Any, *operands: Any) -> Any:
+    """Return, from the table of derivatives, the slope of y = function(...) by one operand."""
+    given = dict(zip("xz", operands, strict=False))
+    return evaluate(_table_slope(function, position, len(operands)), xp, y=y, **given)
+
+
+@functools.cache
+def _table_slope(function: str, position: int, count: int) -> list[Expression]:
+    slopes = SLOPES[function](*(StandIn(leaf(name, (2,))) for name in "yxz"[: count + 1]))
+    return in_order([expression_of(slopes[position] if count > 1 else slopes)])

@@ -77,7 +77,11 @@ def calls(
             return [copying(operands[0], out)]
         case "reshape":
             return [copying(operands[0], out.reshape(operands[0].shape))]
-        case "activate" | "slope" | "logaddexp" | "where":
+        case "activate":
+            return assigning(setting.activation.forward, xp, *operands)
+        case "slope":
+            return assigning(setting.activation.slope, xp, *operands)
+        case "logaddexp" | "where":
             return assigning(element_function(node, xp, out.dtype), *operands)
         case "sum" | "max":
             return [partial(getattr(operands[0], name), axis=setting, keepdims=True, out=out)]

@@ -115,9 +115,12 @@ class _Direction:
             return [array for key, array in body.results.items() if key.startswith(f"{name} ")]
 
         self._next = blocks("next")
-        self._gates, self._recurrent, self._previous = map(
-            blocks, map(gradient_name, STEP_INPUTS[:3])
-        )
+        self._gates, self._recurrent, previous = (blocks(gradient_name(n)) for n in STEP_INPUTS[:3])
+        self._previous = [
+            (block, gradient)
+            for block, gradient in enumerate(previous)
+            if plan.routine.backward[f"{gradient_name('previous')} {block}"].number != 0
+        ]
         self._input = body.results.get(gradient_name("input"))
         self._additive = cell.additive
         totals = {
@@ -155,12 +158,15 @@ class _Direction:
     def step_backward(self, step: tl.Step) -> None:
         for name, buffer in self._read_again.items():
             buffer[...] = getattr(step, name)
-        self._record[...], self._next_gradient[...] = step.saved, step.next_gradient
+        if len(self._record):
+            self._record[...] = step.saved
+        self._next_gradient[...] = step.next_gradient
         self._backward()
         _assign(step.gates_gradient, self._gates)
         if not self._additive:
             _assign(step.recurrent_gradient, self._recurrent)
-        _assign(step.previous_gradient, self._previous)
+        for block, gradient in self._previous:  # The other blocks are zeros already.
+            step.previous_gradient[block] = gradient
         if self._input is not None and step.input_gradient is not None:
             step.input_gradient += self._input
         for total, part in self._totals:

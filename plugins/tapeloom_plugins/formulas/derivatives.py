@@ -45,7 +45,7 @@ SLOPES: dict[str, Callable[..., Any]] = {
     "minimum": lambda y, a, b: (_larger_share(b, a), 1 - _larger_share(b, a)),
     "clip": lambda y, x, low, high: (y == x, (x < low) & (low <= high), (x > high) | (low > high)),
     "exp": lambda y, x: y,
-    "expm1": lambda y, x: y + 1,
+    "expm1": lambda y, x: np.exp(x),
     "log": lambda y, x: 1 / x,
     "log1p": lambda y, x: 1 / (1 + x),
     "sqrt": lambda y, x: 0.5 / y,

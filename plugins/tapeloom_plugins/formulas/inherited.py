@@ -51,9 +51,7 @@ def traced_from_bases(
             errors.append(error)
     if errors:
         raise errors[0]
-    raise NotImplementedError(
-        f"{type(component).__name__} has no {forward} to derive {backward} from."
-    )
+    raise TraceError(f"{type(component).__name__} must define {forward}.")
 
 
 def check_agreement(xp: Any, derived: Any, actual: Any, message: str) -> None:
@@ -120,7 +118,8 @@ def loss_gradient(loss: tl.Loss, call: tl.Call, target: tl.Array, gradient: tl.A
     if doubt:
         arrays["losses"] = xp.empty_like(ones)
         loss.measure(call, target, arrays["losses"], ones.copy())
-        xp.copyto(arrays["losses"], 0, where=arrays.get("ignored", xp.asarray(False)))
+        if call.parameters and "ignored" in arrays:
+            xp.copyto(arrays["losses"], 0, where=arrays["ignored"])
 
     def trace(owner: type[tl.Loss]) -> Formula:
         return attrs.evolve(trace_loss(loss, call.site, owner), wanted=("input 0",))

@@ -49,6 +49,10 @@ def derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:
             seed = arrays[gradient_name("losses")]
             call.xp.multiply(arrays["weights"], call.output_gradient[0], out=seed)
             backward()
+            if (gradient := call.input_gradient) is not None and "ignored" in arrays:
+                ignored = arrays["ignored"]  # Such an item's slope may be NaN.
+                ignored = ignored.reshape(ignored.shape + (1,) * (gradient.ndim - ignored.ndim))
+                call.xp.copyto(gradient, 0, where=ignored)
 
         return functools.partial(overriding(loss, measure=measure).forward, call), differentiate
 

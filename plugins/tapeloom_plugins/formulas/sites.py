@@ -59,7 +59,7 @@ def formula_for(site: tl.Site) -> "Formula | None":
             contract = next(contract for contract in forward if isinstance(layer, contract))
             try:
                 inherited.traced_from_bases(layer, forward[contract], _BY_HAND[contract][0], trace)
-            except (tracing.TraceError, NotImplementedError):
+            except tracing.TraceError:
                 raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
         return None
 

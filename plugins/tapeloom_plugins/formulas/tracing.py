@@ -335,7 +335,7 @@ def trace_loss(loss: tl.Loss, site: tl.Site, owner: type[tl.Loss] | None = None)
         call, target, ignored = _stand_in_call(loss, site), None, False
         if request := requests.get("target"):
             target = StandIn(leaf("target", request.shape, kind_of(request.dtype or precision)))
-        if "ignored" in requests and items == call.input.shape[: len(items)]:
+        if site.parameters and "ignored" in requests and items == call.input.shape[: len(items)]:
             # Whatever an ignored item holds must not reach the gradient of a parameter.
             ignored = _given("ignored", items, bool)
             spread = ignored.reshape(items + (1,) * (call.input.ndim - len(items)))

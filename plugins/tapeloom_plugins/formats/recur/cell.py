@@ -30,8 +30,6 @@ class RecurCell(tl.Cell):
     hidden_limit: tl.Positive[float] | None = None
     spare_units: tl.NonNegative[int] = 0
 
-    saved_blocks = 2
-
     def check(self) -> None:
         super().check()
         if self.spare_units >= self.units:
@@ -44,32 +42,18 @@ class RecurCell(tl.Cell):
         return parameters
 
     def step(self, step: tl.Step) -> None:
-        xp, (sums, active), hidden = step.xp, step.saved, step.next[0]
-        xp.multiply(step.gates[0], self._input_clip(step)[0], out=sums)
+        xp, previous = step.xp, step.previous[0]
+        total = step.input.sum(axis=1, keepdims=True) + previous.sum(axis=1, keepdims=True)
+        limit = self.input_limit * padded(self.bias + self._live_units + step.input.shape[1])
+        sums = step.gates[0] * _soft_clip(xp, total + self.bias, limit)
         if (resting := self._resting(step)) is not None:
-            xp.copyto(sums, step.previous[0], where=resting)
-        sums -= self.penalty
-        hidden[...] = active[...] = tl.Activation.resolve(self.activation).forward(xp, sums)
+            sums = xp.where(resting, previous, sums)
+        hidden = tl.Activation.resolve(self.activation).forward(xp, sums - self.penalty)
         if self.hidden_limit:
-            hidden *= self._hidden_clip(step, self.hidden_limit)[0]
-        hidden[:, self._live_units :] = 0
-
-    def step_backward(self, step: tl.Step) -> None:
-        xp, (sums, active), error = step.xp, step.saved, step.next_gradient[0]
-        error[:, self._live_units :] = 0
-        if self.hidden_limit:
-            factor, slope = self._hidden_clip(step, self.hidden_limit)
-            error[...] = error * factor + slope * (error * active).sum(axis=1, keepdims=True)
-        error *= tl.Activation.resolve(self.activation).slope(xp, sums, active)
-        if (resting := self._resting(step)) is not None:
-            step.previous_gradient[0] += error * resting
-            error *= ~resting
-        factor, slope = self._input_clip(step)
-        xp.multiply(error, factor, out=step.gates_gradient[0])
-        through_clip = slope * (error * step.gates[0]).sum(axis=1, keepdims=True)
-        step.previous_gradient[0] += through_clip
-        if step.input_gradient is not None:
-            step.input_gradient += through_clip
+            limit = self.hidden_limit * self._hidden_size
+            hidden = hidden * _soft_clip(xp, hidden.sum(axis=1, keepdims=True), limit)
+        step.next[0] = hidden
+        step.next[0, :, self._live_units :] = 0
 
     @property
     def _live_units(self) -> int:
@@ -82,15 +66,6 @@ class RecurCell(tl.Cell):
     def _resting(self, step: tl.Step) -> Any:
         """Return a mask of the units that keep their old value in this step, or None if none do."""
         return None
-
-    def _input_clip(self, step: tl.Step) -> tuple[Any, Any]:
-        total = step.input.sum(axis=1, keepdims=True) + step.previous[0].sum(axis=1, keepdims=True)
-        size = padded(self.bias + self._live_units + step.input.shape[1])
-        return _soft_clip(step.xp, total + self.bias, self.input_limit * size)
-
-    def _hidden_clip(self, step: tl.Step, limit: float) -> tuple[Any, Any]:
-        total = step.saved[1].sum(axis=1, keepdims=True)
-        return _soft_clip(step.xp, total, limit * self._hidden_size)
 
 
 @attrs.frozen
@@ -126,12 +101,9 @@ class RecurClockwork(RecurCell):
         return (xp.arange(self.units) + self.bias) % size >= computed
 
 
-def _soft_clip(xp: Any, total: Any, limit: float) -> tuple[Any, Any]:
-    """Return the factor for a vector whose sum is `total`, and its derivative by that sum."""
-    # In terms of 1/r nothing overflows, however large the input.
+def _soft_clip(xp: Any, total: Any, limit: float) -> Any:
+    """Return the factor for a vector whose sum is `total`."""
+    # In terms of 1/r nothing overflows, however loud the input.
     inverse = limit / xp.maximum(total, limit)
     square = inverse * inverse
-    divisor = 0.01 + square * (0.99 + square)
-    factor = 2 * inverse * square / divisor
-    slope = 2 * square * square * (square * (square - 0.99) - 0.03) / (limit * divisor * divisor)
-    return xp.where(total <= limit, 1, factor), xp.where(total <= limit, 0, slope)
+    return xp.where(total <= limit, 1, 2 * inverse * square / (0.01 + square * (0.99 + square)))

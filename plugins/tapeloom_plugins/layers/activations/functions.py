@@ -91,10 +91,7 @@ class Softplus(tl.Activation):
     """ln(1 + exp(x))."""
 
     def forward(self, xp: Any, x: Any) -> Any:
-        return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 1 / (1 + xp.exp(-x))
+        return xp.logaddexp(x, 0)
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ from typing import ClassVar
 import attrs
 
 import tapeloom as tl
+from tapeloom_plugins.formulas.activations import table_slope
 from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting, broadcast, promoted
 
 
@@ -23,6 +24,10 @@ class Arithmetic(Broadcasting):
     def forward(self, call: tl.Call) -> None:
         getattr(call.xp, self.function)(*call.inputs, out=call.output, dtype=call.output.dtype)
 
+    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
+        slope = table_slope(self.function, position, call.xp, call.output, *call.inputs)
+        call.xp.multiply(call.output_gradient, slope, out=out)
+
 
 def _refuse_zero(divisor: tl.Array) -> None:
     if not divisor.all():
@@ -36,18 +41,12 @@ class Subtract(Arithmetic):
     function = "subtract"
     backward_reads = ()
 
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        call.xp.multiply(call.output_gradient, -1 if position else 1, out=out)
-
 
 @attrs.frozen
 class Multiply(Arithmetic):
     """a · b."""
 
     function = "multiply"
-
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        call.xp.multiply(call.output_gradient, call.inputs[1 - position], out=out)
 
 
 @attrs.frozen
@@ -84,16 +83,6 @@ class Power(Arithmetic):
         if call.output.dtype.kind != "f" and (call.inputs[1] < 0).any():
             raise tl.UsageError("cannot raise an integer to a negative power. Cast it to float.")
         super().forward(call)
-
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        xp, (a, b) = call.xp, call.inputs
-        # Both slopes are 0 in the limit where their formulas would give 0 · ∞.
-        if position:
-            xp.multiply(call.output, xp.log(xp.where(a == 0, 1, a)), out=out)
-        else:
-            xp.power(a, xp.where(b == 0, 1, b) - 1, out=out)
-            out *= b
-        out *= call.output_gradient
 
 
 @attrs.frozen

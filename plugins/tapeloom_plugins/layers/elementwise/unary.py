@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.formulas.activations import table_slope
 from tapeloom_plugins.layers.activations.normal import normal_cdf
 
 _BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
@@ -35,7 +36,7 @@ class Unary(tl.Layer):
 
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         """Return dy/dx."""
-        raise NotImplementedError
+        return table_slope(self.function, 0, xp, y, x)
 
     def forward(self, call: tl.Call) -> None:
         getattr(call.xp, self.function)(call.input, out=call.output)
@@ -54,9 +55,6 @@ class Abs(Unary):
     function = "absolute"
     takes_integers = True
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return xp.sign(x)
-
 
 @attrs.frozen
 class Negate(Unary):
@@ -65,18 +63,12 @@ class Negate(Unary):
     function = "negative"
     takes_integers = True
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return -1
-
 
 @attrs.frozen
 class Reciprocal(Unary):
     """1 / x."""
 
     function = "reciprocal"
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return -y * y
 
 
 @attrs.frozen
@@ -85,18 +77,12 @@ class Sqrt(Unary):
 
     function = "sqrt"
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 0.5 / y
-
 
 @attrs.frozen
 class Exp(Unary):
     """exp(x)."""
 
     function = "exp"
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return y
 
 
 @attrs.frozen
@@ -105,18 +91,12 @@ class Log(Unary):
 
     function = "log"
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 1 / x
-
 
 @attrs.frozen
 class Expm1(Unary):
     """exp(x) - 1, accurate near 0."""
 
     function = "expm1"
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return xp.exp(x)
 
 
 @attrs.frozen
@@ -125,9 +105,6 @@ class Log1p(Unary):
 
     function = "log1p"
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return 1 / (1 + x)
-
 
 @attrs.frozen
 class Sin(Unary):
@@ -135,18 +112,12 @@ class Sin(Unary):
 
     function = "sin"
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return xp.cos(x)
-
 
 @attrs.frozen
 class Cos(Unary):
     """cos(x)."""
 
     function = "cos"
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return -xp.sin(x)
 
 
 @attrs.frozen

@@ -15,9 +15,5 @@ class Quantile(tl.Loss):
     level: tl.Fraction = 0.5
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        call.xp.subtract(call.input, target, out=losses)
-        losses *= (losses > 0).astype(losses.dtype) - self.level
-
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        gradient[...] = call.input > target
-        gradient -= self.level
+        error = call.input - target
+        losses[...] = error * ((error > 0).astype(error.dtype) - self.level)

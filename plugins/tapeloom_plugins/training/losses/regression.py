@@ -10,12 +10,7 @@ class MSE(tl.Loss):
     """(y - t)²."""
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        call.xp.subtract(call.input, target, out=losses)
-        losses *= losses
-
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        call.xp.subtract(call.input, target, out=gradient)
-        gradient *= 2
+        losses[...] = (call.input - target) ** 2
 
 
 @attrs.frozen
@@ -23,10 +18,7 @@ class MAE(tl.Loss):
     """|y - t|."""
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        call.xp.abs(call.xp.subtract(call.input, target, out=losses), out=losses)
-
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        call.xp.sign(call.xp.subtract(call.input, target, out=gradient), out=gradient)
+        losses[...] = abs(call.input - target)
 
 
 @attrs.frozen
@@ -39,15 +31,9 @@ class Huber(tl.Loss):
     delta: tl.Positive[float] = 1.0
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        xp = call.xp
-        xp.abs(xp.subtract(call.input, target, out=losses), out=losses)
-        within = xp.minimum(losses, self.delta)
-        losses -= within / 2
-        losses *= within
-
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        call.xp.subtract(call.input, target, out=gradient)
-        call.xp.clip(gradient, -self.delta, self.delta, out=gradient)
+        error = call.input - target
+        within = call.xp.clip(error, -self.delta, self.delta)
+        losses[...] = within * (error - within / 2)
 
 
 @attrs.frozen
@@ -61,6 +47,3 @@ class Value(tl.Loss):
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
         losses[...] = call.input
-
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        gradient.fill(1)

@@ -73,6 +73,25 @@ def log1p(x: Any) -> Any:
     return log(total) + np.where((total > 0) & (x < 1), (x - (total - 1)) / total, 0.0)
 
 
+def _wave(x: Any, lead: float) -> Any:
+    """Return sin(x + lead·π). Half-turns are taken off in float64, so a large x loses nothing."""
+    emitter, builder = x.emitter, x.emitter.builder
+    double = ir.DoubleType()
+    turns = builder.fpext(x.floats, ir.VectorType(double, emitter.lanes))
+    turns = builder.fmul(turns, emitter.constant(1 / math.pi, double))
+    turns = builder.fadd(turns, emitter.constant(lead, double))
+
+    def beyond_whole(value: Any) -> Any:
+        whole = emitter.call(f"llvm.rint.v{emitter.lanes}f64", value.type, value)
+        return builder.fsub(value, whole)
+
+    halves = builder.fmul(turns, emitter.constant(0.5, double))
+    rest, side = (x.like(builder.fptrunc(beyond_whole(v), emitter.vector)) for v in (turns, halves))
+    angle = abs(rest) * math.pi
+    series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(7)]
+    return np.copysign(angle * _polynomial(angle * angle, series), side)
+
+
 def power(x: Any, exponent: Any) -> Any:
     """Multiply out a small whole exponent, and take any other through logarithms."""
     if not isinstance(exponent.value, ir.Constant):
@@ -93,6 +112,8 @@ OPERATIONS.update(
         np.tanh: tanh,
         np.log: log,
         np.log1p: log1p,
+        np.sin: functools.partial(_wave, lead=0.0),
+        np.cos: functools.partial(_wave, lead=0.5),
         np.power: power,
         np.logaddexp: lambda a, b: np.maximum(a, b) + log1p(exp(-abs(a - b))),
         np.arctanh: lambda x: (log1p(x) - log1p(-x)) / 2,

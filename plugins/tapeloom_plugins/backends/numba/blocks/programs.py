@@ -89,10 +89,12 @@ def in_turn(steps: Iterable[Work]) -> Work:
     """Return a call that runs `steps` one after another: a program, if they all are."""
     joined: list[Work] = []
     for step in steps:
-        if joined and isinstance(joined[-1], Program) and isinstance(step, Program):
-            joined[-1] = Program(joined[-1].stages + step.stages)
-        else:
+        if not isinstance(step, Program):
             joined.append(step)
+        elif joined and isinstance(joined[-1], Program):
+            joined[-1].stages += step.stages
+        else:
+            joined.append(Program(step.stages))
 
     def run_all() -> None:
         for step in joined:

@@ -145,7 +145,7 @@ OPERATIONS.update(
         **dict.fromkeys((np.absolute, np.fabs), _instruction("fabs")),
         **{
             getattr(np, name): _instruction(name)
-            for name in ("sqrt", "floor", "ceil", "rint", "sin", "cos", "copysign")
+            for name in ("sqrt", "floor", "ceil", "rint", "copysign")
         },
         np.logical_xor: _logic("xor"),
         np.tan: lambda a: np.sin(a) / np.cos(a),

@@ -40,6 +40,7 @@ SLOPES: dict[str, Callable[..., Any]] = {
     "power": _power_slopes,
     "remainder": lambda y, a, b: (1, -(a // b)),
     "negative": lambda y, x: -1,
+    "reciprocal": lambda y, x: -y * y,
     "absolute": lambda y, x: np.sign(x),
     "maximum": lambda y, a, b: (_larger_share(a, b), 1 - _larger_share(a, b)),
     "minimum": lambda y, a, b: (_larger_share(b, a), 1 - _larger_share(b, a)),

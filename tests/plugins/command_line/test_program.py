@@ -14,7 +14,7 @@ from tapeloom_plugins.tools.conformance.suite import Check
 
 class NoBackward(tl.Layer):
     def forward(self, call):
-        call.output[...] = call.input
+        call.output[...] = call.xp.sort(call.input)
 
 
 class Stays(NoBackward):
@@ -55,7 +55,7 @@ def test_check_tells_one_mistake_once(register):
     result = invoke("check", "local")
     assert result.exit_code == 1
     assert "FAILED layers.NoBackward" in result.output
-    assert " ".join(result.output.split()).count("must define backward") <= 2
+    assert " ".join(result.output.split()).count("so its gradient cannot be derived") <= 2
     report = json.loads(invoke("check", "local", "--json").output)
     assert report["failed"] == sum(bool(record["error"]) for record in report["checks"]) > 0
 

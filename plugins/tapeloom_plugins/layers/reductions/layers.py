@@ -7,7 +7,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Passes
-from tapeloom_plugins.layers.shapes.arguments import Integers, checked_axes, optional
+from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
 
 
 def _reduced(shape: tl.Shape, axes: tuple[int, ...], *, keepdims: bool) -> tl.Shape:
@@ -130,25 +130,36 @@ class ArgMax(tl.Layer):
 
 @attrs.frozen
 class CumSum(tl.Layer):
-    """The running sum along `axis`."""
+    """The running sum along `axis`, which may also be a second input.
+
+    Attributes:
+        exclusive: Leave each element out of its own sum.
+        reverse: Add up from the end.
+    """
 
     axis: int = -1
+    exclusive: bool = False
+    reverse: bool = False
 
-    backward_reads = ()
+    value_inputs = (1,)
 
-    def output(self, x: tl.Spec) -> tl.Spec:
-        checked_axes([self.axis], x.ndim)
+    def _axis(self, x: tl.Spec, axis: tl.Spec | None = None) -> int:
+        return checked_axes(optional("axis", None, axis) or [self.axis], x.ndim)[0]
+
+    def output(self, x: tl.Spec, axis: tl.Spec | None = None) -> tl.Spec:
+        self._axis(x, axis)
         if x.dtype.kind == "b":
             raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
         return x
 
     def forward(self, call: tl.Call) -> None:
-        call.xp.cumsum(call.input, self.axis, call.output.dtype, call.output)
-
-    def backward(self, call: tl.Call) -> None:
-        xp, axis = call.xp, self.axis
-        sums_from_end = xp.cumsum(xp.flip(call.output_gradient, axis), axis)
-        xp.copyto(call.input_gradient, xp.flip(sums_from_end, axis))
+        axis = self._axis(*call.site.inputs)
+        order = along(axis, slice(None, None, -1 if self.reverse else 1))
+        x, y = call.input[order], call.output[order]
+        if self.exclusive:
+            y[along(axis, slice(1))] = 0
+            x, y = x[along(axis, slice(-1))], y[along(axis, slice(1, None))]
+        y[...] = call.xp.cumsum(x, axis)
 
 
 def _refuse_empty(x: tl.Spec, axes: tuple[int, ...]) -> None:

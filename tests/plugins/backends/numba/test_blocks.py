@@ -73,6 +73,8 @@ BOTH_SIGNS = np.concatenate([-MAGNITUDES, MAGNITUDES, np.linspace(-20, 20, 200_0
         (np.exp, np.linspace(-87, 88, 300_001)),
         (np.expm1, BOTH_SIGNS[BOTH_SIGNS < 88]),
         (np.tanh, BOTH_SIGNS),
+        (np.sin, BOTH_SIGNS),
+        (np.cos, BOTH_SIGNS),
         (np.log, np.concatenate([MAGNITUDES, np.linspace(0.5, 2, 100_001)])),
         (np.log1p, BOTH_SIGNS[BOTH_SIGNS > -0.999]),
     ],

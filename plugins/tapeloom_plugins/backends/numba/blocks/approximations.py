@@ -16,6 +16,7 @@ _MANTISSA_BITS, _BIAS = 23, 127
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # Adding it leaves a whole number in the lowest bits.
 _LN2_HIGH = round(math.log(2) * 512) / 512  # Few enough bits that n times it is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_FARTHEST_WAVE = 1e6  # Beyond it, sin and cos come from the system's library.
 _ONE, _ROOT_HALF = (int(np.float32(value).view(np.int32)) for value in (1, math.sqrt(0.5)))
 
 
@@ -73,13 +74,13 @@ def log1p(x: Any) -> Any:
     return log(total) + np.where((total > 0) & (x < 1), (x - (total - 1)) / total, 0.0)
 
 
-def _wave(x: Any, lead: float) -> Any:
-    """Return sin(x + lead·π). Half-turns are taken off in float64, so a large x loses nothing."""
+def _wave(x: Any, name: str) -> Any:
+    """Return the `sin` or `cos`. Half-turns are taken off in float64, which serves up to 10⁶."""
     emitter, builder = x.emitter, x.emitter.builder
     double = ir.DoubleType()
     turns = builder.fpext(x.floats, ir.VectorType(double, emitter.lanes))
     turns = builder.fmul(turns, emitter.constant(1 / math.pi, double))
-    turns = builder.fadd(turns, emitter.constant(lead, double))
+    turns = builder.fadd(turns, emitter.constant(0.5 * (name == "cos"), double))
 
     def beyond_whole(value: Any) -> Any:
         whole = emitter.call(f"llvm.rint.v{emitter.lanes}f64", value.type, value)
@@ -89,7 +90,18 @@ def _wave(x: Any, lead: float) -> Any:
     rest, side = (x.like(builder.fptrunc(beyond_whole(v), emitter.vector)) for v in (turns, halves))
     angle = abs(rest) * math.pi
     series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(7)]
-    return np.copysign(angle * _polynomial(angle * angle, series), side)
+    near: Any = np.copysign(angle * _polynomial(angle * angle, series), side).floats
+    far = builder.bitcast((abs(x) > _FARTHEST_WAVE).truths, ir.IntType(emitter.lanes))
+    before = builder.block
+    with builder.if_then(builder.icmp_unsigned("!=", far, far.type(0)), likely=False):
+        exact: Any = np.where(
+            abs(x) > _FARTHEST_WAVE, x.like(emitter.math(name, x.floats)), x.like(near)
+        )
+        slow = builder.block
+    result = builder.phi(emitter.vector)
+    result.add_incoming(near, before)
+    result.add_incoming(exact.floats, slow)
+    return x.like(result)
 
 
 def power(x: Any, exponent: Any) -> Any:
@@ -112,8 +124,8 @@ OPERATIONS.update(
         np.tanh: tanh,
         np.log: log,
         np.log1p: log1p,
-        np.sin: functools.partial(_wave, lead=0.0),
-        np.cos: functools.partial(_wave, lead=0.5),
+        np.sin: functools.partial(_wave, name="sin"),
+        np.cos: functools.partial(_wave, name="cos"),
         np.power: power,
         np.logaddexp: lambda a, b: np.maximum(a, b) + log1p(exp(-abs(a - b))),
         np.arctanh: lambda x: (log1p(x) - log1p(-x)) / 2,

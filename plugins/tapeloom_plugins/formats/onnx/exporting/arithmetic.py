@@ -70,7 +70,11 @@ EXPORTERS = exporters(
         "Log1p": lambda node: ELEMENTS["log1p"](node, *_operands(node)),
         "Expm1": lambda node: ELEMENTS["expm1"](node, *_operands(node)),
         "CumSum": lambda node: node.add(
-            "CumSum", node.input, node.constant(node.layer.axis, "int64")
+            "CumSum",
+            node.input,
+            node.inputs[1] if len(node.inputs) > 1 else node.constant(node.layer.axis, "int64"),
+            exclusive=int(node.layer.exclusive),
+            reverse=int(node.layer.reverse),
         ),
         "IsNaN": lambda node: node.add("IsNaN", node.cast(0, "float32")),
         "Where": lambda node: node.add("Where", node.input, *_operands(node, 1)),

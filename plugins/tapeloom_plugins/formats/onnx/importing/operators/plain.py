@@ -77,11 +77,10 @@ def reduction(operator: Operator) -> Any:
 
 def running_sum(operator: Operator) -> Any:
     """CumSum."""
-    axis = operator.constant(1)
-    if axis is None or operator.attribute("exclusive", 0) or operator.attribute("reverse", 0):
-        operator.refuse("a computed axis, exclusive or reverse")
-    layer = tl.layers.CumSum(0 if axis is None else int(axis.item()))
-    return operator.add(layer, operator.input(0))
+    flags = {name: bool(operator.attribute(name, 0)) for name in ("exclusive", "reverse")}
+    if (axis := operator.constant(1)) is None:
+        return operator.add(tl.layers.CumSum(**flags), *operator.inputs)
+    return operator.add(tl.layers.CumSum(int(axis.item()), **flags), operator.input(0))
 
 
 def arg_max(operator: Operator) -> Any:

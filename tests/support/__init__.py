@@ -18,9 +18,8 @@ PROGRAM = [sys.executable, "-c", "from tapeloom_plugins.command_line.program imp
 
 def run_command(*arguments, check=True, **options):
     """Run `tapeloom` in a new process. Whatever happens, it must not show a traceback."""
-    result = subprocess.run(
-        [*PROGRAM, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+    command = [*PROGRAM, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600, **options)
     assert "Traceback" not in result.stderr, result.stderr
     assert not check or result.returncode == 0, result.stderr
     return result

@@ -1,5 +1,7 @@
 """The `tapeloom` program. It finds commands in the registry, and prints errors briefly."""
 
+import codecs
+import io
 import logging
 import os
 import sys
@@ -54,8 +56,25 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
+def _stand_in(error: UnicodeError) -> tuple[str | bytes, int]:
+    """Return what to print for text that cannot be encoded: a file name's own bytes, or escapes."""
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
+
+
+def _print_any_text() -> None:
+    """Write UTF-8 to files and pipes, since the locale's encoding may lack the user's letters."""
+    codecs.register_error("tapeloom", _stand_in)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="tapeloom")
+
+
 def main() -> None:
     """Run the program. Unlike the library, it prints notices and warnings."""
+    _print_any_text()
     notices = logging.getLogger("tapeloom")
     notices.addHandler(logging.StreamHandler())
     notices.setLevel(logging.INFO)

@@ -1,7 +1,6 @@
 """Writing CSV that a spreadsheet will not run."""
 
 import csv
-import io
 import itertools
 import re
 import sys
@@ -17,14 +16,11 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
 def write_csv(
     header: Sequence[str], rows: Iterable[Iterable[Any]], file: TextIO | None = None
 ) -> None:
-    """Write rows to `file`, or as UTF-8 to standard output.
+    """Write rows to `file`, or to standard output.
 
     Text that a spreadsheet would take for a formula gets an apostrophe in front.
     """
-    if file is None:
-        file = sys.stdout
-        if isinstance(file, io.TextIOWrapper):  # The locale's encoding may lack the user's letters.
-            file.reconfigure(encoding="utf-8")
+    file = file or sys.stdout
     writer = csv.writer(file, lineterminator="\n")
     writer.writerows(map(_inert, row) for row in itertools.chain([header], rows))
     file.flush()

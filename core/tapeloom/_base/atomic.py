@@ -5,11 +5,17 @@ import errno
 import os
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tapeloom._base.errors import FileError
+from tapeloom._base.errors import FileError, TapeloomWarning
+from tapeloom._base.sharing import replace_in_turn
+
+
+class _SetAsideError(FileError):
+    """A file was written in full, but under another name than was asked for."""
 
 
 @contextlib.contextmanager
@@ -35,15 +41,34 @@ def _replacing(path: Path, *, backup: bool = False, like: Path | None = None) ->
             file.flush()
             _sync(file.fileno())
         if backup and existed:
-            with open(path, "rb") as old, _replacing(Path(f"{path}.bak"), like=path) as copy:
-                shutil.copyfileobj(old, copy)
-        os.replace(temporary, path)
+            _back_up(path)
+        _put_in_place(temporary, path)
         sync_folder(path.parent)
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink(missing_ok=True)
+
+
+def _back_up(path: Path) -> None:
+    try:
+        with open(path, "rb") as old, _replacing(Path(f"{path}.bak"), like=path) as copy:
+            shutil.copyfileobj(old, copy)
+    except _SetAsideError as error:  # The copy exists, so the save is safe to finish.
+        warnings.warn(str(error), TapeloomWarning, stacklevel=2)
+
+
+def _put_in_place(finished: Path, path: Path) -> None:
+    try:
+        replace_in_turn(finished, path)
+    except PermissionError as error:
+        os.replace(finished, spare := f"{path}.new")
+        sync_folder(path.parent)
+        raise _SetAsideError(
+            f"Cannot replace {path}: another program has it open, or it is protected. "
+            f"What was to be saved is in {spare}. Rename that when the file is free."
+        ) from error
 
 
 def _copy_mode(source: Path, target: Path) -> None:

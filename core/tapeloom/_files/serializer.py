@@ -11,6 +11,7 @@ import attrs
 
 from tapeloom._base.atomic import atomic_write
 from tapeloom._base.errors import FileError, PluginError, UsageError
+from tapeloom._base.sharing import read_in_turn
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import Component, create
@@ -128,7 +129,7 @@ def reader_for(
     path, head = Path(path), b""
     try:
         if not path.is_dir():
-            with path.open("rb") as file:
+            with read_in_turn(path, lambda: path.open("rb")) as file:
                 head = file.read(_HEAD)
             if not head:
                 raise FileError(f"{path} is empty. Whatever wrote or copied it did not finish.")

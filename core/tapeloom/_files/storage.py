@@ -10,6 +10,7 @@ import attrs
 from tapeloom._base.errors import FileError, UsageError
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
+from tapeloom._base.sharing import read_in_turn
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._files.serializer import reader_for, writer_for
 from tapeloom._model.model import Model
@@ -61,8 +62,9 @@ def write_snapshot(
 
 def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
     """Return the snapshot in a file or run folder, as it was stored."""
+    reader = reader_for(path := _as_path(path), format, **options)
     try:
-        return reader_for(path := _as_path(path), format, **options).read(path)
+        return read_in_turn(path, lambda: reader.read(path))
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,23 +69,43 @@ class Source(Extension):
 
 
 def fingerprint(data: Any) -> Any:
-    """Return plain data that identifies an array, or a dict of them: shape, dtype and a hash.
+    """Return plain data that identifies an array, or a dict of them: shape, dtype and hashes.
 
-    The hash of an array of over 2²⁰ elements covers only a sample of them.
+    All of an array is hashed, unless it is a memory map of over 2²⁰ elements. Of such a map only
+    16,384 elements are read, so that data larger than memory costs nothing to identify.
     """
     if data is None:
         return None
     if isinstance(data, Mapping):
         return {str(name): fingerprint(array) for name, array in data.items()}
     array = np.asarray(data)
-    if array.size > _HASHED_WHOLE:
-        # A few runs, not many single elements, so that a memory map reads few pages.
-        starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
-        sample = array.flat[(starts[:, None] + np.arange(256)).ravel()]
-    else:
-        sample = array
-    digest = hashlib.sha256(sample.tobytes()).hexdigest()[:16]
-    return {"shape": list(array.shape), "dtype": array.dtype.name, "sample": digest}
+    found = {"shape": list(array.shape), "dtype": array.dtype.name}
+    if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
+        found["mask"] = digest([np.ma.getmaskarray(data)])
+    if array.size <= _HASHED_WHOLE:
+        return found | {"sample": digest([array])}
+    # A few runs, not many single elements, so that a memory map reads few pages.
+    starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
+    found["sample"] = digest([array.flat[(starts[:, None] + np.arange(256)).ravel()]])
+    return found if _is_mapped(array) else found | {"whole_hash": digest([array])}
+
+
+def digest(arrays: Iterable[Array], dtype: Any = None) -> str:
+    """Return a short hash of the elements of some arrays, as `dtype` if that is given."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        rows = max(1, _HASHED_WHOLE * len(array) // array.size) if array.ndim and array.size else 1
+        for start in range(0, len(array := np.atleast_1d(array)), rows):  # Copies stay small.
+            hashed.update(
+                array[start : start + rows].astype(dtype or array.dtype, copy=False).tobytes()
+            )
+    return hashed.hexdigest()[:16]
+
+
+def _is_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
 
 
 @attrs.frozen
@@ -131,7 +152,7 @@ def as_arrays(batch: Batch) -> Batch:
     def converted(part: Any) -> Any:
         if isinstance(part, Mapping):
             return {name: converted(array) for name, array in part.items()}
-        return None if part is None else as_array("The data", part)
+        return None if part is None else as_array("The data", part, keep_mask=True)
 
     return Batch(*map(converted, (batch.inputs, batch.targets, batch.weights, batch.mask)))
 

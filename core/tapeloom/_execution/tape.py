@@ -1,6 +1,6 @@
 """The tape: a model's forward and backward passes, for a caller who writes the loop."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import numpy as np
@@ -73,3 +73,6 @@ class Tape:
         return Gradients(
             binder.buffers.gradients.copied(), inputs, binder.buffers.statistics.copied()
         )
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A tape cannot be copied or pickled. Copy its model, and call tape again.")

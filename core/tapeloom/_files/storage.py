@@ -1,13 +1,14 @@
 """Saving and loading, in any registered format."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
-from tapeloom._base.errors import FileError, UsageError
+from tapeloom._base.errors import FileError, TapeloomWarning, UsageError
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
 from tapeloom._base.sharing import read_in_turn
@@ -40,6 +41,11 @@ def _as_path(path: Any) -> Path:
 def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
     """Return the state of `subject` as plain data. Its arrays may be the live ones."""
     if isinstance(subject, Trainer):
+        if subject.fitting is None and (subject._state.half_done or subject._state.aftermath):
+            message = (
+                "An interrupt cut this trainer's last step short, so it will not resume exactly."
+            )
+            warnings.warn(message, TapeloomWarning, stacklevel=3)
         return subject._snapshot()
     if isinstance(subject, Stream):
         return model_snapshot(subject.model) | {"stream": subject.state}

@@ -154,7 +154,7 @@ class Graph(Picklable):
         return by_name("input", inputs, [source.name for source in self.inputs])
 
 
-def by_name(what: str, given: Any, names: Iterable[str]) -> list[Any]:
+def by_name(what: str, given: Any, names: Iterable[str], *, keep_mask: bool = False) -> list[Any]:
     """Return one array for each of `names`, from a dict or, for a single name, a bare array."""
     names = list(names)
     if not isinstance(given, Mapping):
@@ -166,15 +166,38 @@ def by_name(what: str, given: Any, names: Iterable[str]) -> list[Any]:
             raise UsageError(f"There is no {what} named {name!r}. {suggest(str(name), names)}")
     if missing := [name for name in names if given.get(name) is None]:
         raise UsageError(f"No array was given for the {what} {', '.join(map(repr, missing))}.")
-    return [as_array(f"The {what} {name!r}", given[name]) for name in names]
+    return [as_array(f"The {what} {name!r}", given[name], keep_mask=keep_mask) for name in names]
 
 
-def as_array(what: str, given: Any) -> Array:
-    """Return `given` as a host array of real numbers, without a copy if it is one."""
+def as_array(what: str, given: Any, *, keep_mask: bool = False) -> Array:
+    """Return `given` as a host array of real numbers, without a copy if it is one.
+
+    With `keep_mask`, one with masked elements stays a masked array. Otherwise it is an error.
+    """
     try:
-        array = np.asarray(given)
+        array = _masked(given) if _has_mask(given) else np.asarray(given)
+        if array.dtype.kind == "O" and hasattr(given, "to_numpy"):  # pandas' nullable columns.
+            array = given.to_numpy(float, na_value=np.nan)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"{what} should be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{what} should hold real numbers, but has dtype {array.dtype}.")
+    if hasattr(array, "mask") and not keep_mask:
+        raise UsageError(
+            f"{what} has masked elements, which only targets may have. Fill them with "
+            "array.filled(value), and leave those rows out of the loss with mask=."
+        )
     return array
+
+
+def _has_mask(given: Any) -> bool:
+    """Whether an array, or any in nested lists, has a masked element."""
+    if isinstance(given, list | tuple):
+        kinds = set(map(type, given))
+        return not kinds <= {int, float, bool} and any(map(_has_mask, given))
+    return isinstance(given, np.ndarray) and bool(np.any(getattr(given, "mask", False)))
+
+
+def _masked(given: Any) -> Any:
+    nested = isinstance(given, list | tuple)
+    return np.ma.stack(list(map(_masked, given))) if nested else np.ma.asarray(given)

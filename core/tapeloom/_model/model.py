@@ -46,6 +46,9 @@ class Model:
     backend: Backend
     dtype: np.dtype[Any]
     seed: int
+    _left_by_runs: Mapping[
+        str, str
+    ] = {}  # From a hash of unsaved weights to that of the first ones.
     _tapes: int = 0  # How many tapes have drawn noise. It is saved, so that a loop resumes exactly.
 
     def __init__(

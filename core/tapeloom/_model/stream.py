@@ -113,6 +113,10 @@ class Stream:
                 ) from None
         self.state = state
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy the model and the state. The buffers, which hold addresses, are made anew."""
+        return type(self), (self.model,), (None, {"state": self.state})
+
     def _run(self, arrays: list[Any]) -> Binding:
         binding = self._binder.bind(arrays)
         if binding is not self._binding:

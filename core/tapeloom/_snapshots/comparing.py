@@ -7,6 +7,8 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._execution.batches import digest
+from tapeloom._graph.call import Array
 from tapeloom._plugins.component import describe, rebuild
 from tapeloom._snapshots.sections import Snapshot
 from tapeloom._snapshots.snapshot import describe_graph, rebuild_graph
@@ -24,18 +26,20 @@ class RunChanges:
         graph: In the layers, their wiring or the dtype. A run cannot carry on across these.
         settings: In the seed or the trainer's settings.
         data: In the training or validation data.
+        start: In the weights that the run began from.
     """
 
     graph: list[str]
     settings: list[str]
     data: list[str]
+    start: list[str] = attrs.Factory(list)
 
     def check(self, *, allow_changes: bool = False) -> None:
         """Raise `UsageError` unless the one run may carry on from the other."""
         if self.graph:
             raise _refusal(self.graph, "take its weights with tapeloom.load_weights(partial=True)")
-        if (self.settings or self.data) and not allow_changes:
-            raise _refusal(self.settings + self.data, "pass allow_changes=True (--allow-changes)")
+        if (changes := self.settings + self.data + self.start) and not allow_changes:
+            raise _refusal(changes, "pass allow_changes=True (--allow-changes)")
 
 
 def _refusal(changes: list[str], remedy: str) -> UsageError:
@@ -56,11 +60,31 @@ def compare_runs(saved: Snapshot, live: Snapshot) -> RunChanges:
     live_graph = live["graph"] | {"dtype": live["dtype"]}
     # Parameters' shapes follow from the layers' settings, and would only bury the cause.
     causes = differences(graph | {"parameters": {}}, live_graph | {"parameters": {}}, "graph")
+    structure = causes or differences(graph, live_graph, "graph")
     return RunChanges(
-        causes or differences(graph, live_graph, "graph"),
+        structure,
         differences(settings, live["trainer"]["settings"] | {"seed": live["seed"]}),
         [] if data is None else differences(data, live["trainer"]["progress"]["data"], "data"),
+        []
+        if structure or _may_carry_on(saved, live)
+        else ["the model's first weights are other ones"],
     )
+
+
+def _may_carry_on(saved: Snapshot, live: Snapshot) -> bool:
+    """Whether the live run began from the saved one's first weights, or from its present ones."""
+    began = [snapshot["trainer"].get("first_weights") for snapshot in (saved, live)]
+    if None in began or began[0] == began[1]:
+        return True
+    with well_formed():
+        order = live["parameters"]
+        sets = [saved["parameters"], *saved["kept"].values(), *saved["trainer"].get("others", ())]
+        return any(weights_digest({k: weights[k] for k in order}) == began[1] for weights in sets)
+
+
+def weights_digest(weights: Mapping[str, Array]) -> str:
+    """Return a hash of weights. It is of float32, which hides a library's last bit in float64."""
+    return digest(weights.values(), np.float32)
 
 
 def differences(saved: Any, given: Any, path: str = "") -> list[str]:
@@ -70,6 +94,8 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
             return differences(saved.get("name"), given.get("name"), path)  # Another component.
         found = []
         for key in {**saved, **given}:
+            if key == "whole_hash" and not (key in saved and key in given):
+                continue  # Memory maps, and the runs of release 0.1.0, have only a sample's hash.
             inner = path if key in ("layer", "settings") else f"{path}.{key}".lstrip(".")
             found += differences(saved.get(key), given.get(key), inner)
         return found

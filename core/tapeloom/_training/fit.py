@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import logging
 import math
 import time
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ from tapeloom._execution.batches import Source, as_batch
 from tapeloom._snapshots.comparing import differences
 from tapeloom._snapshots.upgrade import well_formed
 from tapeloom._training.callback import Callback
+from tapeloom._training.progress import Aftermath
 from tapeloom._training.runner import Runner
 from tapeloom._training.state import RunState
 
@@ -60,9 +63,25 @@ class Fit:
     started: float = attrs.Factory(time.monotonic)
     running: bool = False
     stepping: bool = False
+    _in_hand: tuple[str, str] | None = attrs.field(default=None, init=False)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the trainer's last `fit` ended in an interrupt, such as Ctrl-C."""
+        return self._state.interrupted
+
+    @property
+    def half_done(self) -> bool:
+        """Whether that left some change half done, so that a checkpoint is the better start."""
+        aftermath = self._state.aftermath
+        return self._state.half_done or (aftermath is not None and aftermath.in_doubt)
 
     def identity(self) -> dict[str, Any]:
         """Describe the data, for telling whether a saved run had the same."""
+        return self._identity
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
         return {
             "training": self.source.identity(),
             "validation": None if self.validation is None else self.validation.identity(),
@@ -71,43 +90,91 @@ class Fit:
 
     def callback_states(self) -> dict[str, Any]:
         """Return the state of each callback that has any."""
-        states = {key: callback.state() for key, callback in self._keyed().items()}
+        states = {key: callback.state() for key, callback in self._keyed.items()}
         return {key: state for key, state in states.items() if state is not None}
 
     def run(self) -> None:
         """Resume, train and finish."""
-        trainer = self.trainer
+        with contextlib.ExitStack() as stack:
+            for callback in self.callbacks:
+                stack.callback(callback.close)
+            try:
+                self._start()
+                if self._state.aftermath is not None:
+                    self._settle(self._state.aftermath)
+                epochs = math.inf if self.limits.epochs is None else self.limits.epochs
+                while self.trainer.progress.epochs < epochs and self._epoch():
+                    pass
+                self._keep_callback_states()
+                for callback in reversed(self.callbacks):
+                    callback.on_end(self.trainer)
+                self._keep_callback_states()
+                self._state.interrupted = False
+            except BaseException as error:
+                self._break_off(interrupted=not isinstance(error, Exception))
+                raise
+
+    def _start(self) -> None:
+        trainer, state = self.trainer, self._state
         resuming = [callback for callback in self.callbacks if callback.resumes]
-        if resuming and self.source.identity() is None:
+        if resuming and self.identity()["training"] is None:
             raise UsageError(
                 f"{type(self.source).__name__} must define identity(), so that a resumed run "
                 "can tell whether it has the same data."
             )
-        with contextlib.ExitStack() as stack:
-            for callback in self.callbacks:
-                stack.callback(callback.close)
-            for callback in resuming:
-                callback.on_start(trainer)
-            self._state.adopt_data(
-                self.identity(), resuming=bool(resuming), allow_changes=self.allow_changes
+        steps = trainer.progress.steps
+        for callback in resuming:
+            callback.on_start(trainer)
+        if state.half_done and not self.allow_changes:
+            raise UsageError(
+                "An interrupt left this trainer halfway through a step, and there is no checkpoint "
+                "to go back to. Make a new model and trainer, or pass allow_changes=True to carry "
+                "on from its state as it is."
             )
-            self._align_ranks()
-            for key, callback in self._keyed().items():
-                if key in trainer.progress.callbacks:
-                    with well_formed():
-                        callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
-            for callback in self.callbacks[len(resuming) :]:
-                callback.on_start(trainer)
-            self.running = True
-            stack.callback(lambda: trainer.progress.callbacks.update(self.callback_states()))
-            epochs = math.inf if self.limits.epochs is None else self.limits.epochs
-            while trainer.progress.epochs < epochs and self._epoch():
-                pass
-            for callback in reversed(self.callbacks):
-                callback.on_end(trainer)
+        state.half_done = False
+        state.adopt_data(self.identity(), resuming=bool(resuming), allow_changes=self.allow_changes)
+        self._align_ranks()
+        self._report_reached_limit(resumed=trainer.progress.steps != steps)
+        for key, callback in self._keyed.items():
+            if key in trainer.progress.callbacks:
+                with well_formed():
+                    callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
+        for callback in self.callbacks[len(resuming) :]:
+            callback.on_start(trainer)
+        self.running = True
 
+    def _report_reached_limit(self, *, resumed: bool) -> None:
+        """Say why nothing will be trained. For a finished run that is resumed, that is routine."""
+        for unit in ("epochs", "steps"):
+            limit, done = getattr(self.limits, unit), getattr(self.trainer.progress, unit)
+            if limit and done >= limit and not self.interrupted and not self.trainer.strategy.rank:
+                logging.getLogger("tapeloom").log(
+                    logging.INFO if resumed else logging.WARNING,
+                    f"Nothing to train: max_{unit}={limit} is already reached. Limits are totals "
+                    f"for the whole run, which has done {done}, so give a larger one to go on.",
+                )
+                return
+
+    def _keep_callback_states(self) -> None:
+        self.trainer.progress.callbacks.update(self.callback_states())
+
+    def _break_off(self, *, interrupted: bool) -> None:
+        """Note how far an error or an interrupt let the latest step come."""
+        state, aftermath = self._state, self._state.aftermath
+        state.interrupted |= interrupted
+        if self.running:
+            self._keep_callback_states()
+            state.note_departure()
+        if self.running and not interrupted:  # To try the same again would fail again.
+            state.aftermath, state.half_done = None, False
+        elif aftermath is not None and self._in_hand and self._in_hand not in aftermath.told:
+            # A callback with no state of its own can be told again. Any other may be half changed.
+            aftermath.in_doubt = True
+            state.half_done |= self._keyed[self._in_hand[1]].state() is not None
+
+    @functools.cached_property
     def _keyed(self) -> dict[str, Callback]:
-        """Return the callbacks by the keys of their saved state, which are their class names."""
+        """The callbacks by the keys of their saved state, which are their class names."""
         names = Names()
         return {names.fresh(type(callback).__name__): callback for callback in self.callbacks}
 
@@ -136,16 +203,13 @@ class Fit:
             self.stepping = True
             loss = trainer.step(as_batch(batch))
             self.stepping = False
-            progress.position += 1
-            for callback in self.callbacks:
-                callback.on_step(trainer, loss)
-            self._settle(record=every is not None and progress.steps % every == 0)
+            is_recorded = every is not None and progress.steps % every == 0
+            self._settle(Aftermath(progress.epochs, progress.position + 1, loss, is_recorded))
         if not progress.position:
             raise UsageError(
                 f"{type(self.source).__name__} gave no batches in epoch {progress.epochs}."
             )
-        progress.epochs, progress.position = progress.epochs + 1, 0
-        self._settle(record=every is None)
+        self._settle(Aftermath(progress.epochs + 1, 0, None, every is None))
         return True
 
     def _should_stop(self) -> bool:
@@ -157,20 +221,43 @@ class Fit:
             stop |= bool(callback.should_stop(trainer))
         return trainer.strategy.any(stop)
 
-    def _settle(self, *, record: bool) -> None:
-        """End a step or an epoch: add a record to the history if one is due, and allow a save."""
+    def _settle(self, aftermath: Aftermath) -> None:
+        """End a step or an epoch. After an interrupt, this does only what was left undone."""
+        state, progress = self._state, self._state.progress
+        state.aftermath, state.half_done, aftermath.in_doubt = aftermath, False, False
+        progress.epochs, progress.position = aftermath.epochs, aftermath.position
+        if aftermath.loss is not None:
+            self._tell("on_step", aftermath, aftermath.loss)
+        if aftermath.is_recorded and (progress.totals or aftermath.record):
+            self._record(aftermath)
+        self._tell("on_settled", aftermath)
+        state.aftermath = None
+
+    def _record(self, aftermath: Aftermath) -> None:
+        """Add a record to the history, and show it to the callbacks and the schedule."""
         trainer, progress = self.trainer, self.trainer.progress
-        if record and progress.totals:
-            figures = {"step": progress.steps, "epoch": progress.epochs}
-            entry = {**figures, **self._runner.objective.figures(progress.totals)}
-            if self.validation is not None:
-                scores = trainer.evaluate(self.validation)
-                entry.update({f"validation_{name}": score for name, score in scores.items()})
-            progress.totals = []
-            progress.history.append(entry)
-            for callback in self.callbacks:
-                callback.on_record(trainer, entry)
-            if trainer.schedule is not None:
-                trainer.schedule.observe(entry, progress.schedule)
-        for callback in self.callbacks:
-            callback.on_settled(trainer)
+        if aftermath.record is None:
+            figures = self._runner.objective.figures(progress.totals)
+            scores = {} if self.validation is None else trainer.evaluate(self.validation)
+            figures |= {f"validation_{name}": score for name, score in scores.items()}
+            aftermath.record = {"step": progress.steps, "epoch": progress.epochs, **figures}
+        progress.totals = []
+        if not progress.history or progress.history[-1] is not aftermath.record:
+            progress.history.append(aftermath.record)
+        self._tell("on_record", aftermath, aftermath.record)
+        if trainer.schedule is not None:
+            if aftermath.schedule is None:
+                trainer.schedule.observe(aftermath.record, seen := copy.deepcopy(progress.schedule))
+                aftermath.schedule = seen
+            progress.schedule = aftermath.schedule
+
+    def _tell(self, event: str, aftermath: Aftermath, *details: Any) -> None:
+        """Call each callback's method for an event, unless that has been done."""
+        for key, callback in self._keyed.items():
+            method = getattr(callback, event)
+            listens = getattr(method, "__func__", None) is not getattr(Callback, event)
+            if listens and (event, key) not in aftermath.told:
+                self._in_hand = event, key
+                method(self.trainer, *details)
+                aftermath.told.add((event, key))
+                self._in_hand = None

@@ -1,7 +1,7 @@
 """A model's graph extended by its losses, and how a batch feeds it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -18,6 +18,7 @@ from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph, as_array, by_name
 from tapeloom._graph.tensors import Input
 from tapeloom._training.loss_nodes import FunctionLoss, loss_nodes, resolve_loss
+from tapeloom._training.masked import item_shape, mask_of_items
 from tapeloom._training.totals import Total, Totals
 
 _FEEDS = ("target", "weights", "mask")
@@ -81,6 +82,7 @@ class Objective:
         self._targeted = [name for name, item in self.losses.items() if item.needs_target]
         self.metrics = self._resolve_metrics(metrics)
         self._model_graph = graph
+        self._item_axes: dict[Hashable, int] = {}
 
         inputs, nodes, self.axes = list(graph.inputs), list(graph.nodes), graph.batch_axes()
         parameters = {parameter.name: parameter for parameter in graph.parameters}
@@ -135,7 +137,8 @@ class Objective:
             and len(self.axes) == len(arrays) + 3
         ):
             return [*arrays, batch.targets, None, None]
-        targets = by_name("target", {} if batch.targets is None else batch.targets, self._targeted)
+        given = {} if batch.targets is None else batch.targets
+        targets = by_name("target", given, self._targeted, keep_mask=True)
         named = dict(zip(self._targeted, targets, strict=True))
         for name in self.losses:
             arrays.append(named.get(name))
@@ -144,21 +147,41 @@ class Objective:
                     for key in given.keys() - self.losses.keys():
                         raise UsageError(f"No loss is named {key!r}. {suggest(key, self.losses)}")
                     given = given.get(name)
-                arrays.append(None if given is None else as_array(f"The {feed}", given))
+                if given is not None:  # Where a weight is itself masked, it counts as 0.
+                    given = as_array(f"The {feed}", given, keep_mask=True)
+                    given = given.filled(0) if hasattr(given, "mask") else given
+                arrays.append(given)
         return arrays
 
     def shard(self, batch: Batch, strategy: Strategy) -> Shard:
         """Return this rank's part of a batch."""
         arrays = self.arrange(batch)
         if batch.rows is None and batch.reset is None and strategy.size == 1:
-            return Shard(arrays)
+            return Shard(arrays if type(batch.targets) is np.ndarray else self._unmasked(arrays))
         rows = slice(None) if batch.rows is None else batch.rows
         if isinstance(rows, slice):
             rows = range(*rows.indices(count_rows(arrays, self.axes)))
         shard = strategy.shard(len(rows))
         mine = rows[shard]
         chosen = slice(mine.start, mine.stop, mine.step) if isinstance(mine, range) else mine
-        return Shard(take_rows(arrays, self.axes, chosen), shard, len(rows))
+        return Shard(self._unmasked(take_rows(arrays, self.axes, chosen)), shard, len(rows))
+
+    def _unmasked(self, arrays: list[Any]) -> list[Any]:
+        """Turn the mask of each masked target into the mask of its loss."""
+        for position, name in enumerate(self.losses):
+            at = len(self._model_graph.inputs) + len(_FEEDS) * position
+            if hasattr(target := arrays[at], "mask"):
+                arrays[at] = target.filled(0)
+                axes = self._count_item_axes(f"loss of {name}", arrays)
+                arrays[at + 2] = mask_of_items(np.ma.getmaskarray(target), axes, arrays[at + 2])
+        return arrays
+
+    def _count_item_axes(self, label: str, arrays: list[Any]) -> int:
+        """Return how many axes the items of a loss have, for targets such as these."""
+        key = label, *(None if a is None else (a.ndim, a.dtype) for a in arrays)
+        if key not in self._item_axes:
+            self._item_axes[key] = len(item_shape(self.loss_graph, label, arrays))
+        return self._item_axes[key]
 
     def samples(self, arrays: list[Any]) -> list[list[Any]]:
         """Split a batch's arrays into batches of one."""

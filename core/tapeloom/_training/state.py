@@ -14,13 +14,15 @@ from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe, rebuild
-from tapeloom._snapshots.comparing import RunChanges, differences
+from tapeloom._snapshots.comparing import RunChanges, differences, weights_digest
 from tapeloom._snapshots.sections import Arrays, Snapshot
 from tapeloom._snapshots.snapshot import check_arrays, model_snapshot
 from tapeloom._snapshots.upgrade import well_formed
 from tapeloom._training.objective import Term
-from tapeloom._training.progress import Progress
+from tapeloom._training.progress import Aftermath, Progress
 from tapeloom._training.updater import Updater
+
+_PLAIN_FIELDS = ("progress", "first_weights", "restored", "half_done", "aftermath", "interrupted")
 
 
 @attrs.define(eq=False)
@@ -36,8 +38,12 @@ class RunState:
         progress: Counters and the history.
         kept: Sets of weights beside the live ones, by label.
         carried: Recurrent state between batches.
+        first_weights: A hash of the weights before the first step, once that has been taken.
         restored: Whether it came from a snapshot and has not been given data since.
         stop_requested: Whether `fit` should end before its next step. This is not saved.
+        half_done: Whether an interrupt came while the state was being changed.
+        aftermath: What `fit` has yet to do about the latest step or epoch.
+        interrupted: Whether the latest `fit` ended in an interrupt.
     """
 
     model: Model
@@ -48,8 +54,31 @@ class RunState:
     progress: Progress = attrs.Factory(Progress)
     kept: dict[str, Arrays] = attrs.Factory(dict)
     carried: Arrays = attrs.Factory(dict)
+    first_weights: str | None = None
     restored: bool = False
     stop_requested: bool = False
+    half_done: bool = False
+    aftermath: Aftermath | None = None
+    interrupted: bool = False
+
+    def began_from(self) -> str | None:
+        """Return the hash of the first weights, or None if an older release began the run."""
+        if self.progress.steps or self.half_done:
+            return self.first_weights
+        present = weights_digest(self.model.parameters.on_host())
+        # A model that an interrupted `fit` left is still that run's, whichever trainer has it.
+        return self.model._left_by_runs.get(present, present)
+
+    def begin_change(self) -> None:
+        """Note that a step is about to change the state. Whoever finishes it resets `half_done`."""
+        if not self.progress.steps:
+            self.first_weights = self.began_from()
+        self.half_done = True
+
+    def note_departure(self) -> None:
+        """Let the model remember that its weights, which may be unsaved, belong to this run."""
+        if (first := self.began_from()) is not None:
+            self.model._left_by_runs = {weights_digest(self.model.parameters.on_host()): first}
 
     def snapshot(self) -> Snapshot:
         """Return the model and this state. On a CPU the arrays are the live ones, not copies."""
@@ -63,7 +92,11 @@ class RunState:
         if any(array is not self.model.parameters[name] for name, array in latest.items()):
             kept["latest"] = latest  # Stored, so that loading them needs no optimizer.
         scales = {k: term.scale for k, term in self.terms.items() if term.scale != term.loss.scale}
-        optional = {"scales": scales, "loss_parameters": on_host(self.loss_parameters)}
+        optional = {
+            "scales": scales,
+            "loss_parameters": on_host(self.loss_parameters),
+            "first_weights": self.began_from(),
+        }
         return model_snapshot(self.model) | {
             "trainer": {
                 "groups": {name: describe(group.optimizer) for name, group in groups.items()},
@@ -83,17 +116,18 @@ class RunState:
         weights = self.updater.weights_for_use()
         return {name: weights[name] for name in self.model.parameters}
 
-    def restore(self, snapshot: Snapshot, settings: Mapping[str, Any], changed: bool) -> None:
+    def restore(self, snapshot: Snapshot, settings: Mapping[str, Any], changes: RunChanges) -> None:
         """Take up a snapshot of the same graph. Nothing changes unless all of it is valid.
 
         Args:
             snapshot: At today's version.
             settings: The trainer's present settings, as plain data.
-            changed: Whether those differ from the snapshot's. What depends on them starts afresh.
+            changes: How this run differs. What depends on a changed setting starts afresh.
         """
-        model, updater = self.model, self.updater
+        model, updater, changed = self.model, self.updater, bool(changes.settings)
         with well_formed():
             saved = snapshot["trainer"]
+            first = checked("first_weights", saved.get("first_weights"), str | None)
             progress = Progress.from_saved(saved["progress"])
             count = checked("optimizer_count", saved["optimizer_count"], NonNegative[int])
             shapes = {name: array.shape for name, array in model.parameters.items()}
@@ -136,6 +170,8 @@ class RunState:
         def on_device(arrays: Arrays) -> Arrays:
             return {name: model.backend.xp.array(array) for name, array in arrays.items()}
 
+        self.first_weights = self.began_from() if changes.start else first
+        self.half_done = True
         for name, array in snapshot["parameters"].items():
             model.parameters[name] = array
         for name, array in accumulated.items():
@@ -150,6 +186,43 @@ class RunState:
             self.kept.pop("latest", None)
         self.carried, self.progress, self.restored = on_device(carried), progress, True
         model.metadata, model._tapes = metadata | model.metadata, tapes
+        self.aftermath, self.half_done = None, False
+
+    def copied(self) -> dict[str, Any]:
+        """Return all but the model, as arrays on the host. It needs no plugin to be registered."""
+
+        def on_host(tables: Mapping[str, Mapping[str, Array]]) -> dict[str, Arrays]:
+            download = self.model.backend.download
+            return {key: {k: download(a) for k, a in each.items()} for key, each in tables.items()}
+
+        arrays = {
+            name: getattr(self, name) for name in ("loss_parameters", "accumulated", "carried")
+        }
+        return {
+            "plain": {name: getattr(self, name) for name in _PLAIN_FIELDS},
+            "arrays": on_host(arrays),
+            "kept": on_host(self.kept),
+            "slots": on_host(self.updater.state),
+            "count": self.updater.count,
+            "optimizers": {name: group.optimizer for name, group in self.updater.groups.items()},
+            "scales": {name: term.scale for name, term in self.terms.items()},
+        }
+
+    def take_over(self, state: Mapping[str, Any]) -> None:
+        """Become the state that `copied` gave, which is that of a trainer just like this one."""
+        xp, arrays = self.model.backend.xp, state["arrays"]
+        for name, value in copy.deepcopy(state["plain"]).items():
+            setattr(self, name, value)
+        for name in ("loss_parameters", "accumulated"):
+            for key, array in arrays[name].items():
+                getattr(self, name)[key] = array
+        self.carried = {name: xp.array(array) for name, array in arrays["carried"].items()}
+        self.kept = {
+            k: {n: xp.array(a) for n, a in each.items()} for k, each in state["kept"].items()
+        }
+        self.updater.restore(state["slots"], state["count"], state["optimizers"])
+        for name, scale in state["scales"].items():
+            self.terms[name].scale = scale
 
     def _refitted(self, slots: Mapping[str, Arrays], migrated: list[str]) -> dict[str, Arrays]:
         """Return saved slots, with fresh ones where a layer's migrator left one that cannot fit."""
@@ -179,6 +252,7 @@ class RunState:
                 RunChanges([], [], changes).check(allow_changes=allow_changes)
             if differences(before["training"], identity["training"]):
                 progress.position, progress.totals, self.carried = 0, [], {}
+                self.aftermath = None
             validation = identity["validation"]
             if validation is None or differences(before["validation"], validation):
                 progress.callbacks, progress.schedule, self.kept = {}, {}, {}

@@ -90,6 +90,7 @@ class Trainer:
         accumulate: int = 1,
         strategy: Strategy | str | None = None,
     ) -> None:
+        earlier = set(vars(self))  # A subclass may have attributes of its own.
         self.model: Model = checked("A trainer's model", model, Model)
         self.optimizer = Optimizer.resolve(optimizer)
         self.plan: Plan = checked("plan", plan, Plan | None) or Plan()
@@ -130,6 +131,7 @@ class Trainer:
         self._training = Runner(model, objective, self.strategy, mode, buffers)
         scored = weights.zeros_for(weights) if updater.has_other_weights else weights
         self._evaluation = Runner(model, objective, self.strategy, Mode(), Buffers.of(scored))
+        self._own_names = {*vars(self), "_own_names"} - earlier
 
     progress = _Delegated[Progress]()
     """Counters and the history."""
@@ -155,16 +157,18 @@ class Trainer:
             square_norm = self._check_finite(batch, loss)
             if self.accumulate > 1:
                 square_norm = self._accumulate(batch, outcome.totals.losses[0].weight)
-            # Nothing has changed so far, and from here on nothing fails.
+            state.begin_change()  # From here on nothing fails.
             if outcome.carried is not None:
                 state.carried = outcome.carried
             for name in statistics.ranges:
                 self.parameters[name][...] = statistics[name]
             if not progress.pending_steps:
                 self._update(square_norm)
-        if self.fitting is not None and self.fitting.stepping:
-            progress.totals = outcome.totals.added_to(progress.totals)
         progress.steps += 1
+        if self.fitting is not None and self.fitting.stepping:  # `fit` finishes its own steps.
+            progress.totals = outcome.totals.added_to(progress.totals)
+        else:
+            state.half_done = False
         return loss
 
     def _update(self, square_norm: float) -> None:
@@ -226,11 +230,13 @@ class Trainer:
             square_norm = self._check_finite(None, 0.0)
             if self.accumulate > 1:
                 square_norm = self._accumulate(None, weight)
+            self._state.begin_change()
             for name in buffers.statistics if statistics else ():
                 self.parameters[name] = buffers.statistics[name]
             if not progress.pending_steps:
                 self._update(square_norm)
         progress.steps += 1
+        self._state.half_done = self.fitting is not None and self.fitting.stepping
 
     def _check_finite(self, batch: Batch | None, loss: float) -> float:
         """Return the gradient's squared norm, if it, the loss and new statistics are finite."""
@@ -262,6 +268,7 @@ class Trainer:
                 gradients *= weight / total_weight if total_weight else 0.0
             gradients += earlier
         square_norm = self._check_finite(batch, 0.0)
+        self._state.begin_change()
         earlier[...] = gradients
         progress.pending_steps = (progress.pending_steps + 1) % self.accumulate
         progress.pending_weight = total_weight if progress.pending_steps else 0.0
@@ -328,7 +335,7 @@ class Trainer:
             raise UsageError("save_every needs a folder to save in. Give checkpoints too.")
         if self.fitting is not None:
             raise UsageError("This trainer is already fitting. Use one trainer for each thread.")
-        self.fitting = Fit(
+        fit = Fit(
             self,
             self._source(data, batch_size, shuffle),
             None if validation is None else self._source(validation, max(batch_size, 64), False),
@@ -340,9 +347,13 @@ class Trainer:
             self._training,
         )
         try:
-            with self.strategy.together():
-                self.fitting.run()
-        finally:
+            try:
+                self.fitting = fit
+                with self.strategy.together():
+                    fit.run()
+            finally:
+                self.fitting, self._state.stop_requested = None, False
+        finally:  # An interrupt can land in the block above.
             self.fitting, self._state.stop_requested = None, False
         return History(self.progress.history)
 
@@ -376,26 +387,49 @@ class Trainer:
             data = Progress.from_saved(saved["trainer"]["progress"]).data
         live["trainer"]["progress"]["data"] = self.fitting.identity() if self.fitting else data
         changes = compare_runs(saved, live)
+        if self.strategy.rank:  # Every rank is given the weights of rank 0.
+            changes = attrs.evolve(changes, start=[])
         changes.check(allow_changes=allow_changes)
         if moved:
             message = f"This run will not repeat an unbroken one bit for bit: {'; '.join(moved)}."
             warnings.warn(message, TapeloomWarning, stacklevel=2)
-        self._state.restore(saved, live["trainer"]["settings"], bool(changes.settings))
+        self._state.restore(saved, live["trainer"]["settings"], changes)
 
-    def _snapshot(self) -> Snapshot:
-        """Return the state of the run, with the settings and the machine that it depends on."""
-        snapshot, objective, backend = self._state.snapshot(), self._objective, self.model.backend
-        settings = {
-            "loss": {
-                name: loss if isinstance(loss, Loss) else loss.saved()
-                for name, loss in objective.losses.items()
-            },
+    def _settings(self) -> dict[str, Any]:
+        """Return the arguments that make a trainer like this one."""
+        objective = self._objective
+        return {
+            "loss": objective.losses,
             "optimizer": self.optimizer,
-            "plan": attrs.asdict(self.plan, recurse=False),
+            "plan": self.plan,
             "schedule": self.schedule,
             "metrics": {name: list(each.values()) for name, each in objective.metrics.items()},
             "clip_norm": self.clip_norm,
             "accumulate": self.accumulate,
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Give a copy the settings and the state, but not the buffers, which hold addresses."""
+        run = self._state.copied()
+        if self.fitting is not None and self.fitting.running:
+            self.progress.callbacks.update(self.fitting.callback_states())
+        arguments = {"model": self.model, "strategy": self.strategy, **self._settings()}
+        added = {name: value for name, value in vars(self).items() if name not in self._own_names}
+        return {"arguments": arguments, "run": run, "added": added}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        Trainer.__init__(self, **state["arguments"])
+        self._state.take_over(state["run"])
+        vars(self).update(state["added"])
+
+    def _snapshot(self) -> Snapshot:
+        """Return the state of the run, with the settings and the machine that it depends on."""
+        snapshot, objective, backend = self._state.snapshot(), self._objective, self.model.backend
+        settings = self._settings()
+        settings["plan"] = attrs.asdict(self.plan, recurse=False)
+        settings["loss"] = {
+            name: loss if isinstance(loss, Loss) else loss.saved()
+            for name, loss in objective.losses.items()
         }
         environment = {  # What decides how sums are rounded, besides the run itself.
             "processor": backend.processor(),

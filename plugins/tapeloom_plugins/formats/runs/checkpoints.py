@@ -1,14 +1,37 @@
 """The callback that saves a run and resumes it."""
 
+import contextlib
 import os
+import weakref
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
+
+import attrs
 
 import tapeloom as tl
-from tapeloom.extend import checked, take_snapshot
+from tapeloom.extend import checked, compare_runs, take_snapshot, upgrade
 from tapeloom_plugins.formats.runs.lineage import check_descent, progress_of
+from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.formats.runs.writer import Writer
+from tapeloom_plugins.formats.tape_format.reading import read_tape
 from tapeloom_plugins.training.monitoring import monitored, sign_of
+
+
+@attrs.define
+class _Memory:
+    """What one trainer's `fit` in one folder leaves for the next, in case it is interrupted.
+
+    Attributes:
+        locks: The files that hold the folder's lock. An interrupt can prevent their closing.
+        unsaved: Whether the trainer was changed between calls of `fit` since its last checkpoint,
+            so that going back to that would not repeat the run.
+    """
+
+    locks: list[BinaryIO] = attrs.Factory(list)
+    unsaved: bool = False
+
+
+_memories: weakref.WeakKeyDictionary[tl.Trainer, dict[Path, _Memory]] = weakref.WeakKeyDictionary()
 
 
 class Checkpoints(tl.Callback):
@@ -52,6 +75,10 @@ class Checkpoints(tl.Callback):
         if snapshot is not None:
             trainer.restore(snapshot, allow_changes=allow_changes)
         self._step, self._records = trainer.progress.steps, len(trainer.progress.history)
+        if trainer.fitting.interrupted and snapshot is None:  # A save may still be due.
+            history = trainer.progress.history
+            self._records -= bool(history) and history[-1].get("step") == self._step
+            self._step = -1
         trainer.strategy.lead(lambda: self._opened().record(trainer.progress.history))
 
     def on_settled(self, trainer: tl.Trainer) -> None:
@@ -68,7 +95,9 @@ class Checkpoints(tl.Callback):
     def on_end(self, trainer: tl.Trainer) -> None:
         def finish() -> None:
             writer, snapshot = self._opened(), take_snapshot(trainer)
-            if self._saved_step != trainer.progress.steps or not writer.holds(snapshot):
+            # A run's last checkpoint holds all of its history, so that it can be copied alone.
+            held = self._saved_step == trainer.progress.steps and writer.holds(snapshot)
+            if not held or writer.relies_on_archive:
                 writer.add(snapshot)
             writer.record(trainer.progress.history)
 
@@ -85,22 +114,36 @@ class Checkpoints(tl.Callback):
 
     def _open(self, trainer: tl.Trainer, allow_changes: bool) -> tl.Snapshot | None:
         """Lock the folder, and return its newest checkpoint if the trainer is behind that."""
-        self._writer = Writer(self.folder.absolute(), self.keep)
+        assert trainer.fitting is not None
+        memory = self._memory(trainer)
+        while memory.locks:
+            memory.locks.pop().close()
+        self._writer = Writer(self.folder.absolute(), self.keep, memory.locks)
         if (saved := self._writer.resume()) is None:
             return None
         stored, progress = progress_of(saved, self.folder), trainer.progress
         self._saved_step = stored["steps"]
         never_fitted = progress.data is None and stored["data"] is not None
-        if progress.steps < stored["steps"] or (progress.steps == stored["steps"] and never_fitted):
-            return saved
-        check_descent(saved, take_snapshot(trainer), self.folder, allow_changes=allow_changes)
+        behind = progress.steps < stored["steps"] or (
+            progress.steps == stored["steps"] and never_fitted
+        )
+        if behind or (trainer.fitting.half_done and not memory.unsaved):
+            memory.unsaved = False
+            return _with_other_weights(saved, trainer, self.folder)
+        live = take_snapshot(trainer)
+        check_descent(saved, live, self.folder, allow_changes=allow_changes)
+        if not trainer.fitting.interrupted:
+            memory.unsaved = not self._writer.holds(live)
         return None
+
+    def _memory(self, trainer: tl.Trainer) -> "_Memory":
+        return _memories.setdefault(trainer, {}).setdefault(self.folder.absolute(), _Memory())
 
     def _settle(self, trainer: tl.Trainer, due: bool, recorded: bool) -> None:
         best = self._new_best(trainer) if recorded else None
         if due or best:
-            self._opened().add(take_snapshot(trainer), best)
-            self._saved_step = trainer.progress.steps
+            self._opened().add(take_snapshot(trainer), best, whole=False)
+            self._saved_step, self._memory(trainer).unsaved = trainer.progress.steps, False
         self._opened().record(trainer.progress.history)
 
     def _new_best(self, trainer: tl.Trainer) -> tuple[str, float] | None:
@@ -120,3 +163,15 @@ class Checkpoints(tl.Callback):
         sign = sign_of(monitor, self.best or (watchers[0].best if watchers else None))
         better = self._opened().beats_best(trainer.progress.data, monitor, score, sign)
         return (monitor, score) if better else None
+
+
+def _with_other_weights(saved: tl.Snapshot, trainer: tl.Trainer, folder: Path) -> tl.Snapshot:
+    """Add the weights of the folder's other checkpoints, if the trainer may have begun from one."""
+    if compare_runs(upgrade(saved), live := take_snapshot(trainer)).start:
+        for path in checkpoint_paths(folder):
+            with contextlib.suppress(OSError, tl.FileError):
+                other = upgrade(read_tape(path))
+                if not compare_runs(other, live).start:
+                    saved["trainer"]["others"] = [other["parameters"], *other["kept"].values()]
+                    break
+    return saved

@@ -28,7 +28,7 @@ def check_descent(
     fixed = differences(saved["seed"], live["seed"], "seed") + changes.graph
     if differences(history, now["history"][: len(history)]):
         fixed.append("its history is another")
-    if found := fixed or ([] if allow_changes else changes.settings + changes.data):
+    if found := fixed or ([] if allow_changes else changes.settings + changes.data + changes.start):
         remedy = "" if fixed else "fit with allow_changes=True, or "
         raise tl.UsageError(
             f"This is not the run that was saved in {folder}: {'; '.join(found[:8])}. "

@@ -27,13 +27,17 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
-def lock_folder(folder: Path) -> BinaryIO:
-    """Return a file that holds the folder's lock until it is closed."""
+def lock_folder(folder: Path, opened: list[BinaryIO]) -> BinaryIO:
+    """Return a file that holds the folder's lock until it is closed.
+
+    It is put in `opened` before it is locked, so that no interrupt can make the caller lose it.
+    """
     from filelock import lock_descriptor  # Slow to import, and only a writer needs it.
 
     # We open the file ourselves. `filelock.FileLock` would refuse a `.lock` that is a symbolic
     # link, and from Python 3.12 would leave an audit hook in the host program for good.
     file = open(folder / ".lock", "ab", buffering=0)  # noqa: SIM115
+    opened.append(file)
     try:
         locked = lock_descriptor(file.fileno(), blocking=False)
     except OSError as error:

@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tapeloom.extend import atomic_write, differences, sync_folder
 from tapeloom_plugins.formats.runs.lineage import progress_of
 from tapeloom_plugins.formats.runs.lock import lock_folder
 from tapeloom_plugins.formats.runs.versions import read_latest, version_path, versions
+from tapeloom_plugins.formats.tape_format.history import Archive
 from tapeloom_plugins.formats.tape_format.reading import read_index, read_tape
 from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 
@@ -46,15 +47,21 @@ class Writer:
     Args:
         folder: Made if it does not exist.
         keep: How many of the newest checkpoints to keep beside the best. None keeps all.
+        opened: A list that is given the file which holds the lock.
     """
 
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(
+        self, folder: Path, keep: int | None, opened: list[BinaryIO] | None = None
+    ) -> None:
         self._folder, self._keep = folder, keep
         self._latest: int | None = None
         self._best: dict[str, Any] | None = None
         self._validation: Any = None
         self._damaged: set[int] = set()
         self._records: int | None = None
+        self._next: int | None = None
+        self._archive = Archive(folder)
+        self.relies_on_archive = False  # Whether the latest checkpoint that it wrote does.
         with _using(folder):
             if folder.is_file():
                 raise tl.FileError(f"{folder} is a file, but a run needs a folder to save in.")
@@ -62,7 +69,7 @@ class Writer:
             folder.mkdir(parents=True, exist_ok=True)
             for path in new:
                 sync_folder(path.parent)
-            self._lock = lock_folder(folder)
+            self._lock = lock_folder(folder, [] if opened is None else opened)
 
     def close(self) -> None:
         """Let another writer in."""
@@ -104,18 +111,26 @@ class Writer:
             return False
         return not differences({**stored, "run": None}, {**snapshot, "run": None})
 
-    def add(self, snapshot: tl.Snapshot, best: tuple[str, float] | None = None) -> None:
-        """Write the next checkpoint, and only then prune. `best` is its figure, if it is best."""
+    def add(
+        self, snapshot: tl.Snapshot, best: tuple[str, float] | None = None, *, whole: bool = True
+    ) -> None:
+        """Write the next checkpoint, and only then prune. `best` is its figure, if it is best.
+
+        Unless `whole`, the older part of a long history stays in the folder's archive.
+        """
         data = progress_of(snapshot, self._folder)["data"]
         with _using(self._folder):
-            version = max(versions(self._folder), default=0) + 1
+            version = self._next or max(versions(self._folder), default=0) + 1
             while os.path.lexists(version_path(self._folder, version)):
                 version += 1
         note = self._comparable_best(data)
         if best is not None:
             note = {"version": version, "monitor": best[0], "score": best[1]}
         snapshot = snapshot | {"run": {"version": version, "best": note}}
+        with _using(self._folder):
+            snapshot = snapshot if whole else self._archive.shortened(snapshot)
         TapeFile().save(snapshot, version_path(self._folder, version))
+        self._next, self.relies_on_archive = version + 1, "earlier_history" in snapshot["run"]
         self._latest, self._best, self._validation = version, note, (data or {}).get("validation")
         try:
             self._prune()

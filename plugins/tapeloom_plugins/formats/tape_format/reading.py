@@ -18,6 +18,7 @@ from tapeloom.extend import migrate
 from tapeloom_plugins.formats.tape_format import layout, limits
 from tapeloom_plugins.formats.tape_format.checksums import Checksums
 from tapeloom_plugins.formats.tape_format.errors import damage
+from tapeloom_plugins.formats.tape_format.history import completed
 from tapeloom_plugins.formats.tape_format.values import (
     Place,
     decode,
@@ -74,6 +75,11 @@ def read_index(file: BinaryIO, path: Path) -> Index:
 
 
 def read_tape(path: Path, *, tensors: bool = True) -> tl.Snapshot:
+    """Return the snapshot in a file, with any history that its run folder holds for it."""
+    return completed(_read_file(path, tensors=tensors), path, _read_file)
+
+
+def _read_file(path: Path, *, tensors: bool = True) -> tl.Snapshot:
     """Return the snapshot in a file. Without `tensors`, arrays have only shapes and dtypes."""
     with open(path, "rb") as file:
         return parse_tape(file, path, tensors=tensors)

@@ -1,6 +1,7 @@
 """Truncated backpropagation through time, over parallel streams."""
 
 import copy
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -27,7 +28,13 @@ class _Column:
 
     def __init__(self, given: Any) -> None:
         several = isinstance(given, list | tuple)
-        self.sequences = [np.asarray(array) for array in (given if several else [given])]
+        arrays = given if several else [given]
+        if any(map(np.ma.is_masked, arrays)):
+            raise tl.UsageError(
+                "Streams cannot take masked elements. Fill them, with filled(value)."
+            )
+        self.sequences = [np.asarray(array) for array in arrays]
+        self.mapped = any(isinstance(array, np.memmap) for array in arrays)
         self.lengths = [len(array) if array.ndim else 0 for array in self.sequences]
         if not self.lengths or not all(self.lengths):
             raise tl.UsageError(
@@ -109,7 +116,13 @@ class Streams(tl.Source):
             }
             for columns in (self._inputs, self._targets)
         )
+        columns = [*self._inputs.values(), *self._targets.values()]
+        whole = {}
+        if len(sampled) < len(self._lengths) and not any(column.mapped for column in columns):
+            everything = [fingerprint(array) for column in columns for array in column.sequences]
+            whole["whole_hash"] = hashlib.sha256(repr(everything).encode()).hexdigest()[:16]
         return {
+            **whole,
             "lengths": fingerprint(self._lengths),
             "inputs": inputs,
             "targets": targets,

@@ -28,7 +28,7 @@ def item_shape(graph: Graph, label: str, arrays: Sequence[Array | None]) -> Shap
 
 def mask_of_items(masked: Array, item_axes: int, given: Array | None) -> Array:
     """Return a loss's mask: the `given` one, and false wherever part of a target is `masked`."""
-    present = ~masked.any(axis=tuple(range(item_axes, masked.ndim)))
+    present: Array = np.asarray(~masked.any(axis=tuple(range(item_axes, masked.ndim))))
     if given is None:
         return present
     axes = max(present.ndim, given.ndim)

@@ -149,7 +149,7 @@ class Objective:
                     given = given.get(name)
                 if given is not None:  # Where a weight is itself masked, it counts as 0.
                     given = as_array(f"The {feed}", given, keep_mask=True)
-                    given = given.filled(0) if hasattr(given, "mask") else given
+                    given = np.ma.filled(given, 0) if hasattr(given, "mask") else given
                 arrays.append(given)
         return arrays
 

@@ -46,7 +46,9 @@ class Archive:
             return snapshot
         progress = trainer["progress"] | {"history": history[self._count :]}
         run = snapshot["run"] | {"earlier_history": self._last}
-        return snapshot | {"trainer": trainer | {"progress": progress}, "run": run}
+        shorter = snapshot.copy()
+        shorter["trainer"], shorter["run"] = trainer | {"progress": progress}, run
+        return shorter
 
 
 def completed(snapshot: tl.Snapshot, path: Path, read: Callable[[Path], Any]) -> tl.Snapshot:

@@ -27,6 +27,7 @@ bench: $(VENV)/has-bench
 	$(BENCH)/overheads.py
 	$(BENCH)/footprint.py
 	$(BENCH)/checkpoints.py
+	$(BENCH)/growth.py
 	$(BENCH)/mpi_scaling.py
 
 # These need data: see docs/performance.md.

@@ -18,6 +18,10 @@ class ArgumentsError(UsageError, TypeError):
     """A component was given a setting that it does not have, or lacks one that it needs."""
 
 
+class TooLargeError(UsageError, MemoryError):
+    """A size needs more memory than there is."""
+
+
 class MissingMethodError(TapeloomError, NotImplementedError):
     """A subclass leaves out a method that its contract needs."""
 

@@ -3,13 +3,21 @@
 Two buffers may overlap in it if they are never needed at the same time.
 """
 
+import bisect
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import attrs
 
 from tapeloom._contracts.backend import ALIGNMENT
+
+_Ranges: TypeAlias = list[int]
+"""Separate ranges of bytes in rising order, as their edges: start, stop, start, stop and so on."""
+
+_MOST_ROUNDS = 32  # Of the search for one gap, so that scattered rivals cannot make it quadratic.
 
 
 @attrs.define(eq=False)
@@ -56,25 +64,72 @@ def lay_out(blocks: Sequence[Block]) -> int:
     The best layout is NP-hard to find. First fit in one of a few orders comes close.
     """
     good_enough = 1.02 * live_peak(blocks)
-    sizes = []
+    best, best_size = dict[Block, int](), math.inf
     for order in _ORDERS:
-        sizes.append(_first_fit(sorted(blocks, key=order)))
-        if sizes[-1] <= good_enough:
-            return sizes[-1]
-    return _first_fit(sorted(blocks, key=_ORDERS[sizes.index(min(sizes))]))
+        offsets = _first_fit(sorted(blocks, key=order))
+        size = max((offset + block.span for block, offset in offsets.items()), default=0)
+        if size < best_size:
+            best, best_size = offsets, size
+        if size <= good_enough:
+            break
+    for block, offset in best.items():
+        block.offset = offset
+    return int(best_size)
 
 
-def _first_fit(blocks: Sequence[Block]) -> int:
-    """Put each block in turn in the lowest gap that is free for its whole lifetime."""
-    for index, block in enumerate(blocks):
-        rivals = [
-            other
-            for other in blocks[:index]
-            if other.first <= block.last and block.first <= other.last
-        ]
-        block.offset, span = 0, block.span
-        for rival in sorted(rivals, key=lambda rival: rival.offset):
-            if rival.offset - block.offset >= span:
-                break
-            block.offset = max(block.offset, rival.offset + rival.span)
-    return max((block.offset + block.span for block in blocks), default=0)
+def _first_fit(blocks: Sequence[Block]) -> dict[Block, int]:
+    """Return offsets that put each block in turn in the lowest gap that is free while it lives.
+
+    Two lifetimes meet if either starts within the other. A binary tree over the ticks finds both
+    kinds of rival without visiting each: node k has the children 2k and 2k + 1, and stands for
+    the ticks at the leaves below it.
+    """
+    leaves = int(max((block.last for block in blocks), default=0)) + 1
+    starting_within: dict[int, _Ranges] = collections.defaultdict(list)
+    living_throughout: dict[int, _Ranges] = collections.defaultdict(list)
+    offsets = dict.fromkeys(blocks, 0)
+    for block in blocks:
+        if span := block.span:
+            start = leaves + int(block.first)
+            above = [start >> level for level in range(start.bit_length())]
+            lifetime = _covering_nodes(start, leaves + int(block.last) + 1)
+            rivals = [*map(living_throughout.get, above), *map(starting_within.get, lifetime)]
+            offset = offsets[block] = _lowest_gap(list(filter(None, rivals)), span)
+            for node in above:
+                _occupy(starting_within[node], offset, offset + span)
+            for node in lifetime:
+                _occupy(living_throughout[node], offset, offset + span)
+    return offsets
+
+
+def _covering_nodes(start: int, stop: int) -> list[int]:
+    """Return the few nodes whose leaves are together those from `start` up to `stop`."""
+    nodes = []
+    while start < stop:
+        if start % 2:
+            nodes.append(start)
+        if stop % 2:
+            nodes.append(stop - 1)
+        start, stop = (start + 1) // 2, stop // 2
+    return nodes
+
+
+def _lowest_gap(rivals: Sequence[_Ranges], span: int) -> int:
+    """Return the lowest offset at which `span` bytes meet no rival, or else the top of them all."""
+    offset = 0
+    for _ in range(_MOST_ROUNDS):
+        before = offset
+        for edges in rivals:
+            passed = bisect.bisect_left(edges, offset + span)
+            if passed:  # Of the ranges that start below the gap's end, the last reaches furthest.
+                offset = max(offset, edges[(passed - 1) | 1])
+        if offset == before:
+            return offset
+    return max(edges[-1] for edges in rivals)
+
+
+def _occupy(edges: _Ranges, start: int, stop: int) -> None:
+    """Add a range of bytes, merging it with those that it touches."""
+    low, high = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
+    # An odd number of edges before a place means that it lies inside a range.
+    edges[low:high] = (start, stop)[low % 2 : 2 - high % 2]

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.memory import allocating
 from tapeloom._contracts.backend import Backend
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._execution.layout import Layout, trace_gradients
@@ -69,7 +70,8 @@ class Binder:
                 size = max(layout.size, self._arena.size * 9 // 8)
                 self._bindings.clear()
                 self._arena = self.backend.zeros(0, np.uint8)  # Free the old one first.
-                self._arena = self.backend.zeros(size, np.uint8)
+                with allocating(size, layout.describe_largest, on_host=self.backend.xp is np):
+                    self._arena = self.backend.zeros(size, np.uint8)
             if len(self._bindings) >= _MOST_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
@@ -102,6 +104,7 @@ class Binder:
         """Check arrays against the graph's inputs, and return their specs by name."""
         specs: dict[str, Spec | None] = {}
         free: dict[str, tuple[int, str]] = {}
+        deciding = set(self.deciding)
         for position, (source, array) in enumerate(zip(self.graph.inputs, arrays, strict=True)):
             name, kind = source.name, "" if array is None else array.dtype.kind
             if array is None:
@@ -135,7 +138,7 @@ class Binder:
                         f"Axis {axis!r} has size {size} in input {name!r}, but "
                         f"{free[axis][0]} in {free[axis][1]!r}. They must agree."
                     )
-            value = array.astype(dtype) if position in self.deciding else None
+            value = array.astype(dtype) if position in deciding else None
             specs[name] = Spec(array.shape, dtype, value)
         return specs
 

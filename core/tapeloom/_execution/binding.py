@@ -14,6 +14,7 @@ from tapeloom._execution.arena import Block
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._execution.layout import Layout, Merge, Placement, Slot
 from tapeloom._graph.call import Array, Call, Context
+from tapeloom._graph.empty import prepare
 
 _Step: TypeAlias = tuple[Call | None, Callable[[], Any]]
 """Work to do, with the call of the node that it belongs to, if there is one."""
@@ -85,7 +86,7 @@ class Binding:
         self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
 
         self.calls = [self._call(placement) for placement in layout.placements]
-        passes = [call.site.node.layer.prepare(call) for call in self.calls]
+        passes = [prepare(call) for call in self.calls]
         self.forward_steps = [
             (call, both[0]) for call, both in zip(self.calls, passes, strict=True)
         ]

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tapeloom._base.errors import TapeloomError, UsageError, suggest
+from tapeloom._base.memory import allocating
 from tapeloom._contracts.backend import Backend
 from tapeloom._graph.call import Array, Shape
 from tapeloom._graph.graph import as_array
@@ -23,7 +26,13 @@ class NamedArrays(Mapping[str, Array]):
         size = 0
         for name, shape in shapes.items():
             self.ranges[name] = slice(size, size := size + math.prod(shape))
-        self.flat = backend.zeros(size, dtype)
+
+        def describe() -> str:
+            name = max(shapes, key=lambda name: math.prod(shapes[name]))
+            return f"A set of arrays whose largest is {name!r}, of shape {shapes[name]},"
+
+        with allocating(size * np.dtype(dtype).itemsize, describe, on_host=backend.xp is np):
+            self.flat = backend.zeros(size, dtype)
         self._views = {name: self.flat[self.ranges[name]].reshape(shapes[name]) for name in shapes}
 
     def __getitem__(self, name: str) -> Array:

@@ -122,7 +122,7 @@ class Layout:
         """Place every buffer. Gradients flow from the outputs at the `seeded` positions."""
         for site in sites:
             self._place_forward(site)
-        middle = len(self.placements) + 1
+        middle, seeded = len(self.placements) + 1, set(seeded)
         for position, name in enumerate(outputs):
             self.values[name].touch(middle)
             if position in seeded:
@@ -136,8 +136,14 @@ class Layout:
                 self.input_gradients[name] = total.touch(2 * middle)
         self.size, self.live_peak = lay_out(self._blocks), live_peak(self._blocks)
 
+    def describe_largest(self) -> str:
+        """Say which value takes the most memory, for an error."""
+        placed = {name: slot for name, slot in self.values.items() if isinstance(slot.home, Block)}
+        name = max(placed, key=lambda name: placed[name].spec.size)
+        return f"A pass whose largest value is {name!r}, of shape {placed[name].spec.shape},"
+
     def _new(self, spec: Spec, tick: int) -> Slot:
-        self._blocks.append(Block(int(spec.size) * spec.dtype.itemsize))
+        self._blocks.append(Block(spec.size * spec.dtype.itemsize))
         return Slot(self._blocks[-1], spec).touch(tick)
 
     def _place_forward(self, site: Site) -> None:

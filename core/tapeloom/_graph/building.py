@@ -27,13 +27,14 @@ def build_graph(inputs: Any, outputs: Any) -> Graph:
     calls = _reachable(results)
     names = _name_calls(calls, {source.name for source in sources})
     parameters: dict[Parameter, str] = {}
+    supplied = set(sources)
 
     def value(operand: Operand, default: str) -> str:
         if isinstance(operand, Parameter):
             return parameters.setdefault(operand, operand.name or default)
         if isinstance(operand, Tensor):
-            return _output_names(operand._origin, names)[operand._index]
-        if operand not in sources:
+            return _output_name(names[operand._origin], operand._index)
+        if operand not in supplied:
             raise UsageError(f"The outputs depend on {operand.name!r}. Add it to the inputs.")
         return operand.name
 
@@ -48,7 +49,8 @@ def build_graph(inputs: Any, outputs: Any) -> Graph:
             role: attrs.evolve(shared.use, name=value(shared.source, f"{name}.{role}"))
             for role, shared in call.parameters.items()
         }
-        nodes.append(Node(name, call.layer, read, _output_names(call, names), uses))
+        written = tuple(_output_name(name, index) for index in range(call.output_count))
+        nodes.append(Node(name, call.layer, read, written, uses))
     values = [value(result, f"output_{position}") for position, result in enumerate(results)]
     return Graph(
         tuple(sources),
@@ -87,5 +89,5 @@ def _name_calls(calls: list[Scope], taken: set[str]) -> dict[Scope, str]:
     return names
 
 
-def _output_names(call: Scope, names: Mapping[Scope, str]) -> tuple[str, ...]:
-    return (names[call], *(f"{names[call]}:{index}" for index in range(1, call.output_count)))
+def _output_name(node: str, index: int) -> str:
+    return f"{node}:{index}" if index else node

@@ -40,7 +40,7 @@ class Spec(Picklable):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self.shape)
+        return math.prod(map(int, self.shape))  # NumPy's integers would wrap round.
 
     def with_shape(self, *shape: int) -> "Spec":
         """Return a spec of the same dtype and another shape."""

@@ -11,8 +11,12 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
-from tapeloom._graph.call import Call, Site, Spec
+from tapeloom._base.memory import allocating
+from tapeloom._graph.call import Array, Call, Site, Spec
+from tapeloom._graph.empty import prepare
 from tapeloom._graph.graph import Graph, Node
+
+_MISFITS = (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, MemoryError)
 
 
 def place(node: Node, inputs: Sequence[Spec | None], dtype: Any, *, training: bool = False) -> Site:
@@ -25,7 +29,7 @@ def place(node: Node, inputs: Sequence[Spec | None], dtype: Any, *, training: bo
         result = layer.output(*inputs)
     except UsageError as error:
         raise UsageError(f"{node} {error}") from None
-    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+    except _MISFITS as error:
         shapes = [None if spec is None else spec.shape for spec in inputs]
         raise UsageError(f"{node} cannot take inputs of shapes {shapes}: {error}") from error
     outputs = (result,) if isinstance(result, Spec) else result
@@ -53,21 +57,25 @@ def fold(site: Site, limit: float = math.inf) -> tuple[Spec, ...] | None:
     if layer.is_view(site):
         outputs = (inputs[0].reshape(site.outputs[0].shape),)
     else:
-        outputs = tuple(np.empty(spec.shape, spec.dtype) for spec in site.outputs)
+        outputs = tuple(_allocate(site, spec) for spec in site.outputs)
         scratch = {
-            name: np.empty(request.shape, request.dtype or outputs[0].dtype)
+            name: _allocate(site, Spec(request.shape, request.dtype or outputs[0].dtype))
             for name, request in layer.scratch(site).items()
         }
         unwanted = (None,) * len(inputs)
-        forward, _ = layer.prepare(
-            Call(np, site, inputs, outputs, {}, scratch, input_gradients=unwanted)
-        )
+        forward, _ = prepare(Call(np, site, inputs, outputs, {}, scratch, input_gradients=unwanted))
         try:
             with np.errstate(all="ignore"):
                 forward()
         except UsageError as error:
             raise UsageError(f"{site.node} {error}") from None
     return tuple(Spec(value.shape, value.dtype, value) for value in outputs)
+
+
+def _allocate(site: Site, spec: Spec) -> Array:
+    size = spec.size * spec.dtype.itemsize
+    with allocating(size, lambda: f"{site.node}, with an array of shape {spec.shape},"):
+        return np.empty(spec.shape, spec.dtype)
 
 
 def infer(

@@ -1,6 +1,8 @@
 """The training plan: what trains, and with which settings."""
 
+import bisect
 import fnmatch
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from tapeloom._contracts.optimizer import Optimizer
 from tapeloom._graph.graph import Graph
 
 DEFAULT_GROUP = "default"
+_MOST_PROBLEMS = 10  # A suggestion looks at every name.
 
 
 def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
@@ -74,12 +77,13 @@ def select(plan: Plan, graph: Graph) -> Selection:
     by_node = {
         node.name: [name for name in node.reads() if name in declared] for node in graph.nodes
     }
-    members = {name: [name] for name in declared}
-    members = {name: used for name, used in by_node.items() if used} | members
-    frozen = _match("freeze", plan.freeze, members)
-    stopped = _match("stop_gradient", plan.stop_gradient, {name: [name] for name in by_node})
-    only = _match("train_only", plan.train_only, members) if plan.train_only else set(declared)
-    allowed = only - frozen
+    users = {name: used for name, used in by_node.items() if used}
+    members = _Members(users | {name: [name] for name in declared})
+    frozen = members.match("freeze", plan.freeze)
+    nodes = _Members({name: [name] for name in by_node})
+    stopped = nodes.match("stop_gradient", plan.stop_gradient)
+    only = members.match("train_only", plan.train_only) if plan.train_only else set(declared)
+    allowed, insisted = only - frozen, set(plan.train_only)
 
     reached = set(graph.outputs.values())
     for node in reversed(graph.nodes):
@@ -88,7 +92,7 @@ def select(plan: Plan, graph: Graph) -> Selection:
     learns = {
         name
         for name in (allowed & reached) - graph.deciding_values()
-        if not declared[name].statistic and (declared[name].trainable or name in plan.train_only)
+        if not declared[name].statistic and (declared[name].trainable or name in insisted)
     }
     statistics: set[str] = set()
     for node in graph.pruned().nodes:
@@ -98,36 +102,66 @@ def select(plan: Plan, graph: Graph) -> Selection:
         if active and not own & frozen and not graph.one_at_a_time:
             statistics |= own
 
-    groups, left = {}, [name for name in declared if name in learns]
+    group_of: dict[str, str] = {}
     for group, settings in plan.groups.items():
-        matched = _match(f"the group {group!r}", settings["parameters"], members)
-        groups[group] = [name for name in left if name in matched]
-        left = [name for name in left if name not in matched]
+        for name in members.match(f"the group {group!r}", settings["parameters"]):
+            group_of.setdefault(name, group)
+    trained = [name for name in declared if name in learns]
+    groups: dict[str, list[str]] = {group: [] for group in (*plan.groups, DEFAULT_GROUP)}
+    for name in trained:
+        groups[group_of.get(name, DEFAULT_GROUP)].append(name)
     return Selection(
-        {**groups, DEFAULT_GROUP: left},
-        [name for name in declared if name in learns],
+        groups,
+        trained,
         [name for name in declared if name in statistics],
         frozenset(stopped),
     )
 
 
-def _match(where: str, patterns: Sequence[str], members: Mapping[str, list[str]]) -> set[str]:
-    found: set[str] = set()
-    problems = []
-    for pattern in patterns:
-        # The exact name comes first: imported names can hold brackets, which a glob misreads.
-        names = (
-            [pattern]
-            if pattern in members
-            else [
-                name
-                for name in members
-                if fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+class _Members:
+    """The names that patterns can match, each with the members that it stands for.
+
+    They are sorted from both ends, so that a pattern is tried only on names that begin or end as
+    it does.
+    """
+
+    def __init__(self, members: Mapping[str, list[str]]) -> None:
+        self._members = members
+        self._forwards = sorted(members)
+        self._backwards = sorted(name[::-1] for name in members)
+
+    def match(self, where: str, patterns: Sequence[str]) -> set[str]:
+        """Return the members of all that the patterns match. Each must match something."""
+        matches = {pattern: self._names(pattern) for pattern in patterns}
+        if unmatched := [pattern for pattern, names in matches.items() if not names]:
+            problems = [
+                f"{pattern!r} in {where} matches nothing. {suggest(pattern, self._members)}"
+                for pattern in unmatched[:_MOST_PROBLEMS]
             ]
-        )
-        if not names:
-            problems.append(f"{pattern!r} in {where} matches nothing. {suggest(pattern, members)}")
-        found.update(member for name in names for member in members[name])
-    if problems:
-        raise UsageError(" ".join(problems))
-    return found
+            if len(unmatched) > _MOST_PROBLEMS:
+                problems.append(f"{len(unmatched) - _MOST_PROBLEMS} more match nothing.")
+            raise UsageError(" ".join(problems))
+        names = {name for names in matches.values() for name in names}
+        return {member for name in names for member in self._members[name]}
+
+    def _names(self, pattern: str) -> list[str]:
+        # The exact name comes first: imported names can hold brackets, which a glob misreads.
+        if pattern in self._members:
+            return [pattern]
+        inside = [self._forwards[at] for at in _beginning(self._forwards, f"{pattern}.")]
+        literals = re.split(r"[][*?]", pattern)
+        if len(literals) == 1:
+            return inside
+        heads = _beginning(self._forwards, literals[0])
+        tails = _beginning(self._backwards, literals[-1][::-1])
+        if len(heads) <= len(tails):
+            candidates = [self._forwards[at] for at in heads]
+        else:
+            candidates = [self._backwards[at][::-1] for at in tails]
+        return inside + [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]
+
+
+def _beginning(names: Sequence[str], prefix: str) -> range:
+    """Return the positions of the sorted names that begin with `prefix`."""
+    stop = bisect.bisect_right(names, prefix, key=lambda name: name[: len(prefix)])
+    return range(bisect.bisect_left(names, prefix), stop)

@@ -1,5 +1,7 @@
 """The dot-product layer."""
 
+import math
+
 import attrs
 
 import tapeloom as tl
@@ -58,4 +60,4 @@ class Dense(tl.Layer):
 
 
 def _rows(array: tl.Array) -> tl.Array:
-    return array.reshape(-1, array.shape[-1])
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

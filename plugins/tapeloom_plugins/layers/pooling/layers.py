@@ -148,7 +148,9 @@ class GlobalAveragePool(tl.Layer):
         return x.with_shape(*x.shape[:2], *[1] * len(spatial_shape(x, None)))
 
     def forward(self, call: tl.Call) -> None:
-        call.input.mean(axis=tuple(range(2, call.input.ndim)), keepdims=True, out=call.output)
+        x, y = call.input, call.output
+        x.sum(axis=tuple(range(2, x.ndim)), keepdims=True, out=y)
+        y /= math.prod(x.shape[2:])
 
     def backward(self, call: tl.Call) -> None:
         assert call.input_gradient is not None

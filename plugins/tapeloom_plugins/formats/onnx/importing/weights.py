@@ -73,8 +73,9 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
         later = set().union(*(uses[name] for name in node.outputs))
         for role, use in node.parameters.items():
             uses[use.name].add("statistic" if role in _STATISTICS else "weight")
+        passing, follows_product = node.differentiable_reads(), products.intersection(node.inputs)
         for position, name in enumerate(node.inputs):
-            if name is None or name not in node.differentiable_reads():
+            if name is None or name not in passing:
                 continue
             if isinstance(layer, tl.layers.Power) and position == 1:
                 continue
@@ -84,7 +85,7 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
                 uses[name].add("weight")
             elif isinstance(layer, tl.Cell) and position > 1:
                 uses[name].add("state")
-            elif isinstance(layer, tl.layers.Add) and products.intersection(node.inputs):
+            elif isinstance(layer, tl.layers.Add) and follows_product:
                 uses[name].add("bias")
             else:
                 uses[name].add("operand")

@@ -114,7 +114,7 @@ def history_jobs(records: int, folder: Path) -> Iterator[Job]:
 Case = Callable[[int, Path], Iterator[Job]]
 CASES: dict[str, tuple[Case, int]] = {
     **{
-        f"nodes: {kind}": (lambda nodes, folder, kind=kind: graph_jobs(kind, nodes, folder), 300)
+        f"nodes: {kind}": (lambda nodes, folder, kind=kind: graph_jobs(kind, nodes, folder), 100)
         for kind in GRAPHS
     },
     "records in a history": (history_jobs, 100),

@@ -30,23 +30,25 @@ def host_bytes() -> int:
     return min(limit for limit in limits if limit > 0) + swap
 
 
+def fits(size: int, *, on_host: bool = True) -> bool:
+    """Whether `size` bytes may fit. On a device, only its own allocator knows."""
+    return size < min(sys.maxsize, host_bytes() if on_host else sys.maxsize)
+
+
+def too_large(subject: str, size: int) -> TooLargeError:
+    """Return the error for something that needs `size` bytes."""
+    return TooLargeError(
+        f"{subject} needs {size:,} bytes, which is more memory than there is. "
+        "Check the sizes, or use a smaller batch or model."
+    )
+
+
 @contextlib.contextmanager
 def allocating(size: int, describe: Callable[[], str], *, on_host: bool = True) -> Iterator[None]:
-    """Guard a block that allocates `size` bytes.
-
-    Args:
-        describe: Says what needs the memory, if it comes to an error.
-        on_host: False for a device, whose own allocator knows what it can hold.
-
-    Raises:
-        TooLargeError: If they cannot fit.
-    """
+    """Guard a block that allocates `size` bytes. `describe` gives the subject of an error."""
+    if not fits(size, on_host=on_host):
+        raise too_large(describe(), size)
     try:
-        if size >= (min(host_bytes(), sys.maxsize) if on_host else sys.maxsize):
-            raise MemoryError
         yield
     except MemoryError as error:
-        raise TooLargeError(
-            f"{describe()} needs {size:,} bytes, which is more memory than there is. "
-            "Check the sizes, or use a smaller batch or model."
-        ) from error
+        raise too_large(describe(), size) from error

@@ -7,11 +7,11 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
-from tapeloom._base.memory import allocating
+from tapeloom._base.memory import allocating, fits, too_large
 from tapeloom._contracts.backend import Backend
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._execution.layout import Layout, trace_gradients
-from tapeloom._graph.call import Context, Spec
+from tapeloom._graph.call import Context, Site, Spec
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.shapes import infer
 from tapeloom._plugins.registry import registry
@@ -54,6 +54,8 @@ class Binder:
         deciding = self.graph.deciding_values()
         self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
         self._bindings: dict[tuple[Any, ...], Binding] = {}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._memos: dict[str, dict[Any, Any]] = {}
         self._arena = backend.zeros(0, np.uint8)
 
     def bind(self, arrays: Sequence[Any]) -> Binding:
@@ -64,33 +66,46 @@ class Binder:
         key = tuple(parts)
         binding = self._bindings.get(key)
         if binding is None:
-            layout = self.plan(self.specs(arrays))
+            layout = self._layouts.get(key) or self.plan(self.specs(arrays), must_fit=True)
             if layout.size > self._arena.size:
-                # Headroom after the first time, so that growing lengths do not rebind each step.
-                size = max(layout.size, self._arena.size * 9 // 8)
-                self._bindings.clear()
-                self._arena = self.backend.zeros(0, np.uint8)  # Free the old one first.
-                with allocating(size, layout.describe_largest, on_host=self.backend.xp is np):
-                    self._arena = self.backend.zeros(size, np.uint8)
-            if len(self._bindings) >= _MOST_BINDINGS:
-                del self._bindings[next(iter(self._bindings))]
+                self._grow(layout)
+            self._layouts[key] = layout
+            if len(self._layouts) > _MOST_BINDINGS:
+                oldest = next(iter(self._layouts))
+                self._bindings.pop(oldest, None)
+                del self._layouts[oldest]
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
             binding = self._bindings[key] = Binding(
                 layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
             )
         return binding
 
-    def plan(self, inputs: Mapping[str, Spec | None]) -> Layout:
+    def _grow(self, layout: Layout) -> None:
+        """Replace the arena. The bindings go with it, but their layouts hold in any arena."""
+        # Headroom after the first time, so that growing lengths do not rebind each step.
+        size = max(layout.size, self._arena.size * 9 // 8)
+        self._bindings.clear()
+        self._arena = self.backend.zeros(0, np.uint8)  # Free the old one first.
+        with allocating(size, layout.describe_largest, on_host=self.backend.xp is np):
+            self._arena = self.backend.zeros(size, np.uint8)
+
+    def plan(self, inputs: Mapping[str, Spec | None], *, must_fit: bool = False) -> Layout:
         """Check shapes, fold, drop needless backward work, tune, derive, and lay out buffers."""
         mode, outputs = self.mode, list(self.graph.outputs.values())
         sites, specs = infer(
             self.graph, inputs, self.dtype, training=mode.training, stateful=mode.stateful
         )
+        if must_fit:  # Tracing and scratch requests may take time or memory that grows with sizes.
+            self._refuse_huge_values(sites)
         ends = [outputs[position] for position in mode.seeded]
         sites, needed = trace_gradients(sites, specs, mode.sources, ends, mode.stopped)
         statistics = self.buffers.statistics
         sites = [
-            attrs.evolve(site, updating=any(name in statistics for name in site.node.reads()))
+            attrs.evolve(
+                site,
+                updating=any(name in statistics for name in site.node.reads()),
+                memo=self._memos.setdefault(site.node.name, {}),
+            )
             for site in sites
         ]
         if mode.tuned:
@@ -99,6 +114,13 @@ class Binder:
         layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
         layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
         return layout
+
+    def _refuse_huge_values(self, sites: Sequence[Site]) -> None:
+        for site in sites:
+            for spec in filter(None, (*site.inputs, *site.outputs)):
+                size = spec.size * spec.dtype.itemsize
+                if not fits(size, on_host=self.backend.xp is np):
+                    raise too_large(f"{site.node}, with an array of shape {spec.shape},", size)
 
     def specs(self, arrays: Sequence[Any]) -> dict[str, Spec | None]:
         """Check arrays against the graph's inputs, and return their specs by name."""

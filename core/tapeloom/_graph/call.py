@@ -72,6 +72,8 @@ class Site:
         training: Whether the tape is in training mode.
         updating: Whether the layer should update its statistics.
         wanted: The names of the inputs and parameters whose gradients are needed.
+        memo: A place for work that need not be done again at other shapes. All of one node's
+            sites share it, for as long as one trainer, stream or tape lasts.
     """
 
     node: "Node"
@@ -82,6 +84,7 @@ class Site:
     training: bool = False
     updating: bool = False
     wanted: frozenset[str] = frozenset()
+    memo: dict[Any, Any] = attrs.field(factory=dict, repr=False)
 
 
 @attrs.define

@@ -161,8 +161,9 @@ def by_name(what: str, given: Any, names: Iterable[str], *, keep_mask: bool = Fa
         if len(names) != 1:
             raise UsageError(f"Expected a dict with an array for each {what}: {names}.")
         given = {names[0]: given}
+    known = set(names)
     for name in given:
-        if name not in names:
+        if name not in known:
             raise UsageError(f"There is no {what} named {name!r}. {suggest(str(name), names)}")
     if missing := [name for name in names if given.get(name) is None]:
         raise UsageError(f"No array was given for the {what} {', '.join(map(repr, missing))}.")

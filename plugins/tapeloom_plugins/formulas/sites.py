@@ -1,6 +1,7 @@
 """Finding the forward-only layers of a pass, and putting their formulas in their place."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
@@ -9,6 +10,9 @@ import tapeloom as tl
 if TYPE_CHECKING:
     from tapeloom_plugins.formulas.routines import Routine
     from tapeloom_plugins.formulas.tracing import Formula
+
+_Made = TypeVar("_Made")
+_MOST_BATCH_SIZES = 32
 
 _BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
     tl.Cell: ("step_backward",),
@@ -74,18 +78,37 @@ def with_routine(site: tl.Site, formula: "Formula", routine: "Routine") -> tl.La
     return derived_layer(layer, routine)
 
 
+def for_every_length(make: Callable[..., _Made], site: tl.Site, *settings: Hashable) -> _Made:
+    """Return `make(site, *settings)`. For a cell, reuse it: a step is the same at any length."""
+    layer, memo = site.node.layer, site.memo
+    if not isinstance(layer, tl.Cell) or not all(spec.size for spec in site.inputs if spec):
+        return make(site, *settings)
+    batch, _, features = site.inputs[0].shape
+    dtypes = tuple(spec and spec.dtype for spec in site.inputs)
+    key = (make, settings, id(layer), batch, features, dtypes, site.wanted)
+    if key not in memo:
+        if len(memo) >= _MOST_BATCH_SIZES:
+            del memo[next(iter(memo))]
+        memo[key] = make(site, *settings), layer  # While the layer lives, its id is its own.
+    made: _Made = memo[key][0]
+    return made
+
+
 def _derived(site: tl.Site) -> tl.Site:
+    layer = for_every_length(_derived_layer, site)
+    return site if layer is None else attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))
+
+
+def _derived_layer(site: tl.Site) -> tl.Layer | None:
     if (formula := formula_for(site)) is None:
-        return site
+        return None
     from tapeloom_plugins.formulas.cells import derived_cell
     from tapeloom_plugins.formulas.routines import ArrayRoutine
     from tapeloom_plugins.formulas.tracing import precision_of
 
     if isinstance(cell := site.node.layer, tl.Cell):
-        layer = derived_cell(cell, site, formula, precision_of(site))
-    else:
-        layer = with_routine(site, formula, ArrayRoutine(formula, precision_of(site)))
-    return attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))
+        return derived_cell(cell, site, formula, precision_of(site))
+    return with_routine(site, formula, ArrayRoutine(formula, precision_of(site)))
 
 
 def derive_sites(sites: list[tl.Site]) -> list[tl.Site]:

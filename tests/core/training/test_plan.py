@@ -1,3 +1,5 @@
+import fnmatch
+
 import attrs
 import pytest
 
@@ -134,3 +136,15 @@ def test_freezing_one_use_of_a_tied_weight_freezes_the_weight():
     model = tl.Model(x, tl.layers.Dense(3)(code, name="out", parameters=tied))
     trainer = tl.Trainer(model, "mse", plan=tl.Plan(freeze="out"))
     assert list(trainer.gradients(normal(2, 3), normal(2, 3))[1]) == ["in.bias"]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["*", "dense_1*", "*_2.bias", "dense_?.w*", "*se_[12].*", "dense_[!1].bias", "*_1*"]
+)
+def test_a_glob_matches_as_fnmatch_does(pattern):
+    x = hidden = tl.Input("x", ("batch", 2))
+    for _ in range(12):
+        hidden = tl.layers.Dense(2)(hidden)
+    model = tl.Model(x, hidden, backend="numpy")
+    trainer = tl.Trainer(model, "mse", plan=tl.Plan(groups={pattern: {"lr": 0.1}}))
+    assert list(trainer.groups[pattern].parameters) == fnmatch.filter(model.parameters, pattern)

@@ -13,7 +13,7 @@ import tapeloom as tl
 from tapeloom.extend import registry
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.companions import find_companion
-from tapeloom_plugins.formulas.sites import is_forward_only
+from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
 
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
@@ -39,7 +39,7 @@ def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     if kernel is None and is_forward_only(site.node.layer):
         from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
 
-        kernel = kernel_for(site, threads)
+        kernel = for_every_length(kernel_for, site, threads)
     if kernel is None:
         return site
     if not isinstance(kernel, tl.Layer):

@@ -99,7 +99,7 @@ class Products:
             columns = _front(scratch["columns"], shape)
             _multiply(xp, matrices, responses, self._grouped(columns, self.channels * taps))
             target.fill(0)
-            for tap, (positions, elements) in enumerate(overlaps(self.window)):
+            for tap, (positions, elements) in enumerate(overlaps(self.window, every_tap=True)):
                 covered = target.swapaxes(0, 1)[elements]
                 covered += columns[:, tap][positions]
 

@@ -50,6 +50,17 @@ class Axis:
         """The length that holds the image and every window."""
         return max(self.before + self.size, (self.positions - 1) * self.stride + self.span)
 
+    def useful_taps(self) -> Sequence[int]:
+        """Return the taps. Of a kernel longer than the image, only those that ever read it."""
+        if self.kernel <= self.size or self.kernel <= self.positions:
+            return range(self.kernel)
+        taps: set[int] = set()
+        for position in range(self.positions):
+            start = position * self.stride - self.before
+            first, end = -(start // self.dilation), -((start - self.size) // self.dilation)
+            taps.update(range(max(first, 0), min(end, self.kernel)))
+        return sorted(taps)
+
     def overlap(self, tap: int) -> tuple[slice, slice]:
         """Return the positions where a tap reads the image, not padding, and what it reads."""
         offset = tap * self.dilation - self.before
@@ -135,9 +146,15 @@ def slide_transposed(
 
 
 @functools.lru_cache(maxsize=256)
-def overlaps(window: Window) -> Sequence[tuple[Any, Any]]:
-    """Return, for each tap in row-major order, its index into the output and into the image."""
-    along = [[axis.overlap(tap) for tap in range(axis.kernel)] for axis in window]
+def overlaps(window: Window, *, every_tap: bool = False) -> Sequence[tuple[Any, Any]]:
+    """Return, for each tap in row-major order, its index into the output and into the image.
+
+    Without `every_tap`, those that read only padding may be left out.
+    """
+    along = [
+        [axis.overlap(tap) for tap in (range(axis.kernel) if every_tap else axis.useful_taps())]
+        for axis in window
+    ]
     return [
         ((..., *(pair[0] for pair in pairs)), (..., *(pair[1] for pair in pairs)))
         for pairs in itertools.product(*along)

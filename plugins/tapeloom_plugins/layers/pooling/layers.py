@@ -129,10 +129,10 @@ def _counts(window: Window, include_padding: bool) -> tl.Array:
     counts = np.ones((), np.float32)
     for axis in window:
         starts = np.arange(axis.positions) * axis.stride - axis.before
-        read = np.add.outer(starts, np.arange(axis.kernel) * axis.dilation)
-        inside = (read >= 0) & (read < axis.size)
-        counted = read < axis.size + axis.after if include_padding else inside
-        counts = np.multiply.outer(counts, counted.sum(axis=1, dtype=np.float32))
+        edges = (-axis.before, axis.size + axis.after) if include_padding else (0, axis.size)
+        # How many of a window's elements lie before each edge: ⌈(edge − start) / dilation⌉.
+        low, high = (np.clip(-((starts - e) // axis.dilation), 0, axis.kernel) for e in edges)
+        counts = np.multiply.outer(counts, (high - low).astype(np.float32))
     return np.maximum(counts, 1)
 
 

@@ -1,6 +1,7 @@
 """Adding to a run folder, under its lock."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -13,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import atomic_write, differences, sync_folder
+from tapeloom.extend import differences, sync_folder
 from tapeloom_plugins.formats.runs.lineage import progress_of
 from tapeloom_plugins.formats.runs.lock import lock_folder
 from tapeloom_plugins.formats.runs.versions import read_latest, version_path, versions
@@ -58,6 +59,7 @@ class Writer:
         self._best: dict[str, Any] | None = None
         self._validation: Any = None
         self._damaged: set[int] = set()
+        self._history_refused = False
         self._records: int | None = None
         self._next: int | None = None
         self._archive = Archive(folder)
@@ -143,7 +145,7 @@ class Writer:
             return
         for version in list(filter(self._is_checkpoint, present))[: -self._keep]:
             if self._best is None or version != self._best["version"]:
-                os.unlink(version_path(self._folder, version))
+                _remove_unless_in_use(version_path(self._folder, version))
 
     def _is_checkpoint(self, version: int) -> bool:
         """A file that only has the name of one is neither counted nor removed."""
@@ -151,21 +153,37 @@ class Writer:
         try:
             with open(path, "rb") as file:
                 read_index(file, path)
-        except (tl.FileError, FileNotFoundError):
+        except (tl.FileError, FileNotFoundError, PermissionError):
             return False
         return version not in self._damaged
 
     def record(self, history: Sequence[dict[str, Any]]) -> None:
         """Bring `history.jsonl` up to date. It is only a copy of what checkpoints hold."""
         path = self._folder / "history.jsonl"
-        lines = "".join(map(_line, history[self._records or 0 :])).encode()
-        if self._records is None:  # It may have run ahead of the checkpoint, or end in half a line.
-            with atomic_write(path) as file:
-                file.write(lines)
-        elif lines:
-            with _using(self._folder), open(path, "ab") as file:
-                file.write(lines)
-        self._records = len(history)
+        if self._records == len(history):
+            return
+        # At first it may have run ahead of the checkpoint, or end in half a line. It is rewritten
+        # in place, because Windows would not replace it while a viewer has it open.
+        written, self._records = self._records, None
+        with _using(self._folder):
+            try:
+                with open(path, "wb" if written is None else "ab") as file:
+                    file.write("".join(map(_line, history[written:])).encode())
+                self._records = len(history)
+            except PermissionError:
+                if not self._history_refused:
+                    message = f"{path} is in use or read-only. It will catch up when it is free."
+                    warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
+                self._history_refused = True
+
+
+def _remove_unless_in_use(path: Path) -> None:
+    """Windows refuses to remove a file that a reader has open. The next save tries again."""
+    try:
+        os.unlink(path)
+    except OSError as error:
+        if error.errno != errno.EACCES:
+            raise
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -4,13 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := $(BIN)/python contrib/benchmarks
 
-.PHONY: demo test lint docs bench bench-long
+.PHONY: demo test test-arm test-windows lint docs bench bench-long
 
 demo: $(VENV)/has-fast
 	$(BIN)/tapeloom demo
 
 test: $(VENV)/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# Under emulation, and slow: see docs/contributing.md. ARGS go to pytest.
+test-arm test-windows: test-%:
+	PYTHON=$(PYTHON) tests/platforms/$* $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -8,9 +8,10 @@ is differentiated, and both are then run on an array module, compiled, or export
 | `expressions`, `operations`, `stable`, `indexing` | expressions, and building them |
 | `stand_ins`, `functions`, `arranging` | NumPy's interface on top of those |
 | `derivatives` | the table of derivatives |
-| `tracing` | running a layer, loss, cell or activation on stand-ins, which gives a `Formula` |
+| `formula`, `recording`, `calls`, `tracing` | running code on stand-ins, which gives a `Formula` |
 | `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
 | `layers`, `cells`, `activations`, `inherited`, `sites` | running that in place of the code |
+| `overriding`, `remembering` | changed copies of a frozen object, and results kept for one |
 """
 
 import tapeloom as tl

@@ -10,8 +10,10 @@ from tapeloom_plugins.formulas import array_calls
 from tapeloom_plugins.formulas.derivatives import SLOPES, gradients
 from tapeloom_plugins.formulas.expressions import Expression, constant, in_order, leaf, substitute
 from tapeloom_plugins.formulas.inherited import check_agreement, traced_from_bases
+from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formulas.remembering import remembered
 from tapeloom_plugins.formulas.stand_ins import StandIn, expression_of
-from tapeloom_plugins.formulas.tracing import TraceError, remembered, trace_activation
+from tapeloom_plugins.formulas.tracing import trace_activation
 
 
 def evaluate(nodes: list[Expression], xp: Any, **leaves: Any) -> Any:

@@ -14,10 +14,10 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Prelude, hoist
 from tapeloom_plugins.formulas.overriding import overriding
 from tapeloom_plugins.formulas.routines import ArrayRoutine, backward_of, in_turn
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name
 
 STEP_INPUTS = ("gates", "recurrent", "previous", "input")
 """The leaves of a step that differ from one step to the next."""

@@ -9,8 +9,8 @@ import tapeloom as tl
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.derivatives import varying_with
 from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order, leaf, substitute
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.routines import ArrayRoutine, Prepared, keeps_order
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name
 
 
 @attrs.frozen

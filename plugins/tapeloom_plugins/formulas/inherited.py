@@ -11,21 +11,15 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.formulas.calls import arrays_of, precision_of
 from tapeloom_plugins.formulas.cells import STEP_INPUTS
 from tapeloom_plugins.formulas.expressions import in_order
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.layers import loss_arrays
+from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formulas.remembering import remembered
 from tapeloom_plugins.formulas.routines import ArrayRoutine, in_turn
-from tapeloom_plugins.formulas.tracing import (
-    Formula,
-    TraceError,
-    arrays_of,
-    gradient_name,
-    precision_of,
-    remembered,
-    trace_layer,
-    trace_loss,
-    trace_step,
-)
+from tapeloom_plugins.formulas.tracing import trace_layer, trace_loss, trace_step
 
 _Traced = TypeVar("_Traced")
 _CONTRACTS = (tl.Layer, tl.Cell, tl.Loss, tl.Activation)

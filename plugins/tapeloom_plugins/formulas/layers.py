@@ -4,9 +4,10 @@ import functools
 
 import tapeloom as tl
 from tapeloom.extend import Passes
+from tapeloom_plugins.formulas.calls import arrays_of
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.overriding import overriding
 from tapeloom_plugins.formulas.routines import Routine
-from tapeloom_plugins.formulas.tracing import Formula, arrays_of, gradient_name
 
 
 def derived_layer(layer: tl.Layer, routine: Routine) -> tl.Layer:

@@ -12,7 +12,7 @@ from tapeloom_plugins.formulas import array_calls, operations
 from tapeloom_plugins.formulas.array_calls import Work
 from tapeloom_plugins.formulas.derivatives import gradients
 from tapeloom_plugins.formulas.expressions import Expression, dtype_of, in_order, leaf
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 
 Lifetime: TypeAlias = Literal["saved", "forward", "backward"]
 _ALIGNMENT = 64

@@ -1,35 +1,62 @@
-"""Finding the forward-only layers of a pass, and putting their formulas in their place."""
+"""Finding the forward-only layers of a pass, and putting their formulas in their place.
+
+The tracer is imported only once a layer needs it, which spares other models the time.
+"""
 
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import attrs
 
 import tapeloom as tl
 
 if TYPE_CHECKING:
+    from tapeloom_plugins.formulas.formula import Formula
     from tapeloom_plugins.formulas.routines import Routine
-    from tapeloom_plugins.formulas.tracing import Formula
 
 _Made = TypeVar("_Made")
 _MOST_BATCH_SIZES = 32
 
-_BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
-    tl.Cell: ("step_backward",),
-    tl.Loss: ("differentiate", "forward", "backward", "prepare"),
-    tl.Layer: ("backward", "prepare"),
-}
-"""For each contract, the methods that a class overrides if it runs its own backward pass."""
+
+class _Contract(NamedTuple):
+    """A base class, and the names of its methods.
+
+    Attributes:
+        base: The class.
+        forward: The method that is traced.
+        backward: The method that is derived.
+        others: Further methods that a class overrides only if it runs its own backward pass.
+    """
+
+    base: type[tl.Layer]
+    forward: str
+    backward: str
+    others: tuple[str, ...] = ()
 
 
-def is_forward_only(layer: tl.Layer) -> bool:
+_CONTRACTS = (
+    _Contract(tl.Cell, "step", "step_backward"),
+    _Contract(tl.Loss, "measure", "differentiate", ("forward", "backward", "prepare")),
+    _Contract(tl.Layer, "forward", "backward", ("prepare",)),
+)
+
+
+def _contract_of(layer: tl.Layer) -> _Contract:
+    return next(contract for contract in _CONTRACTS if isinstance(layer, contract.base))
+
+
+def is_forward_only(layer: object) -> bool:
     """Whether a layer, loss or cell leaves its backward pass to be derived."""
-    contract = next((contract for contract in _BY_HAND if isinstance(layer, contract)), None)
-    if contract is None:  # A backend's own stand-in.
+    if not isinstance(layer, tl.Layer):  # A backend's own stand-in.
         return False
-    methods = [(getattr(type(layer), name), getattr(contract, name)) for name in _BY_HAND[contract]]
-    is_derived_already = type(layer).scratch is None
-    return layer.differentiable and not is_derived_already and all(a is b for a, b in methods)
+    cls, contract = type(layer), _contract_of(layer)
+    is_by_hand = any(
+        getattr(cls, name) is not getattr(contract.base, name)
+        for name in (contract.backward, *contract.others)
+    )
+    # A derived layer comes from `overriding`, whose classes hold None for each replaced method.
+    is_derived_already = cls.scratch is None
+    return layer.differentiable and not is_derived_already and not is_by_hand
 
 
 def formula_for(site: tl.Site) -> "Formula | None":
@@ -41,9 +68,9 @@ def formula_for(site: tl.Site) -> "Formula | None":
     layer, floats = site.node.layer, [spec.dtype.kind == "f" for spec in site.outputs]
     if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
         return None
-    from tapeloom_plugins.formulas import inherited, tracing
+    from tapeloom_plugins.formulas import calls, inherited, recording, tracing
 
-    precision = tracing.precision_of(site)
+    precision = calls.precision_of(site)
     dtypes = {spec.dtype.name for spec in (*site.inputs[:1], *site.outputs) if spec}
     if not site.wanted and not dtypes <= {precision.name, "int64", "bool"}:
         return None  # A formula would not wrap round or round off as a narrower type does.
@@ -57,13 +84,13 @@ def formula_for(site: tl.Site) -> "Formula | None":
 
     try:
         return trace()
-    except tracing.TraceError as error:
+    except recording.TraceError as error:
         if site.wanted:
-            forward = {tl.Cell: "step", tl.Loss: "measure", tl.Layer: "forward"}
-            contract = next(contract for contract in forward if isinstance(layer, contract))
+            # Its own code can still run, if a base class's method gives it a backward pass.
+            contract = _contract_of(layer)
             try:
-                inherited.traced_from_bases(layer, forward[contract], _BY_HAND[contract][0], trace)
-            except tracing.TraceError:
+                inherited.traced_from_bases(layer, contract.forward, contract.backward, trace)
+            except recording.TraceError:
                 raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
         return None
 
@@ -102,9 +129,9 @@ def _derived(site: tl.Site) -> tl.Site:
 def _derived_layer(site: tl.Site) -> tl.Layer | None:
     if (formula := formula_for(site)) is None:
         return None
+    from tapeloom_plugins.formulas.calls import precision_of
     from tapeloom_plugins.formulas.cells import derived_cell
     from tapeloom_plugins.formulas.routines import ArrayRoutine
-    from tapeloom_plugins.formulas.tracing import precision_of
 
     if isinstance(cell := site.node.layer, tl.Cell):
         return derived_cell(cell, site, formula, precision_of(site))

@@ -18,8 +18,8 @@ from tapeloom_plugins.backends.numba.compiler.planning import Plan, VectorGradie
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.array_calls import copying
 from tapeloom_plugins.formulas.expressions import constant, in_order, substitute
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Prelude, Split, hoist
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name
 
 _LINE = 16  # Floats in a cache line.
 _LONGEST_RUNNING_SUM = 512

@@ -25,7 +25,7 @@ from tapeloom_plugins.backends.numba.compiler.scheduling import SPARE, WORK, Mem
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.derivatives import gradients, varying_with
 from tapeloom_plugins.formulas.expressions import Expression, in_order, substitute
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 
 RECORD, SUMS = "record", "sums"
 

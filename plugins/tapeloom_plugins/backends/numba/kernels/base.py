@@ -11,7 +11,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.formulas.activations import activation_value
-from tapeloom_plugins.formulas.tracing import has_own_slope
+from tapeloom_plugins.formulas.recording import has_own_slope
 
 _Original = TypeVar("_Original")
 _Kernel = TypeVar("_Kernel")

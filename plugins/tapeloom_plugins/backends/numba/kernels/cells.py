@@ -9,8 +9,9 @@ from tapeloom_plugins.backends.numba.compiler.lines import Place
 from tapeloom_plugins.backends.numba.compiler.planning import RECORD, Plan, RowInput, Rows, plan
 from tapeloom_plugins.backends.numba.compiler.scheduling import WORK
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, with_gradients
+from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Prelude, Split
-from tapeloom_plugins.formulas.tracing import Formula, gradient_name, with_recurrent_product
+from tapeloom_plugins.formulas.tracing import with_recurrent_product
 
 
 @attrs.frozen

@@ -22,7 +22,7 @@ from tapeloom_plugins.backends.numba.kernels.base import rows_of
 from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.embedding import sums_by_id
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, direction_arrays
-from tapeloom_plugins.formulas.tracing import gradient_name
+from tapeloom_plugins.formulas.formula import gradient_name
 
 
 def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]:

@@ -11,7 +11,8 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
-from tapeloom_plugins.formulas.tracing import Formula, trace_step, with_recurrent_product
+from tapeloom_plugins.formulas.formula import Formula
+from tapeloom_plugins.formulas.tracing import trace_step, with_recurrent_product
 
 # For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}

@@ -17,7 +17,7 @@ from tapeloom_plugins.formats.onnx.exporting.traced import (
     tracing_for,
 )
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
-from tapeloom_plugins.formulas.tracing import TraceError
+from tapeloom_plugins.formulas.recording import TraceError
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
 

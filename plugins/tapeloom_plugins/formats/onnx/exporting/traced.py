@@ -15,8 +15,10 @@ from tapeloom_plugins.formats.onnx.exporting.translating import structure, trans
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, tensor_type
 from tapeloom_plugins.formulas import operations, tracing
 from tapeloom_plugins.formulas.arranging import xp
+from tapeloom_plugins.formulas.calls import precision_of
 from tapeloom_plugins.formulas.expressions import Expression, dtype_of, in_order, kind_of
-from tapeloom_plugins.formulas.tracing import Formula, TraceError
+from tapeloom_plugins.formulas.formula import Formula
+from tapeloom_plugins.formulas.recording import TraceError, is_kept_whole
 
 # Windows and slices that reach past a short axis change the structure a few times. A loop over
 # the axis changes it at every size.
@@ -26,15 +28,13 @@ _MOST_STRUCTURES = 4
 @contextlib.contextmanager
 def tracing_for(draft: Draft) -> Iterator[None]:
     """Make traces hold at other sizes, and leave an activation to its exporter if it has one."""
-    whole = tracing.is_kept_whole.set(
-        lambda activation: bool(draft.exporter("activations", activation))
-    )
+    whole = is_kept_whole.set(lambda activation: bool(draft.exporter("activations", activation)))
     changing = operations.sizes_may_change.set(True)
     try:
         yield
     finally:
         operations.sizes_may_change.reset(changing)
-        tracing.is_kept_whole.reset(whole)
+        is_kept_whole.reset(whole)
 
 
 def traced_activation(node: Export) -> str:
@@ -50,7 +50,7 @@ def traced_layer(node: Export, trials: Sequence[Trial]) -> list[str]:
     formulas = _formulas(node.layer, trials)
     fitted = _fullest(formulas)
     site = fitted[0].site
-    floats = node.with_dtype(precision := tracing.precision_of(site))
+    floats = node.with_dtype(precision := precision_of(site))
     start = len(node.written)
 
     leaves = {f"parameter {role}": name for role, name in node.parameters.items()}

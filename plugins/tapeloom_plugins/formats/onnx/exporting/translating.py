@@ -11,7 +11,7 @@ from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS
 from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes, varying
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, tensor_type
 from tapeloom_plugins.formulas.expressions import Expression, dtype_of, in_order
-from tapeloom_plugins.formulas.tracing import Formula
+from tapeloom_plugins.formulas.formula import Formula
 
 _Aligned: TypeAlias = tuple[Expression, ...]
 """The expression at one place of a formula, in each trial."""

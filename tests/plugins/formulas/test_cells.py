@@ -153,3 +153,19 @@ def test_a_subclass_that_only_adds_a_check_keeps_its_parents_gradient(backend):
         np.testing.assert_allclose(gradient, expected[name], atol=1e-6)
     with pytest.raises(tl.UsageError, match=r"test_cells.py, line \d+.*Python number"):
         gradients(Changed(5), backend)
+
+
+@pytest.mark.parametrize(
+    ("base", "block"), [(tl.layers.LSTM, 2), (tl.layers.GRU, 2), (tl.layers.RecurCell, 1)]
+)
+def test_a_hand_written_subclass_finds_the_saved_blocks(base, block):
+    seen = []
+
+    class Watching(base):
+        def step_backward(self, step):
+            seen.append((step.saved[block].copy(), step.gates[2 % self.gates].copy()))
+            super().step_backward(step)
+
+    gradients(Watching(5, activation="identity", bias=False))
+    candidate, total = seen[-1]  # The first step, whose recurrent product is 0.
+    np.testing.assert_allclose(candidate, total, atol=1e-6)

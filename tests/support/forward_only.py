@@ -133,7 +133,25 @@ class InPlace(tl.Cell):
         older[...] = step.previous[0]
 
 
-CELLS = [Minimal, NormLSTM, Rotating, Exponential, Deep, InPlace]
+@attrs.frozen
+class FastWeights(tl.Cell):
+    """Linear attention: each row keeps a small matrix, and multiplies its query by that."""
+
+    gates = 3
+    recurrent_gates = 0
+    states = ("hidden", "memory")
+
+    def step(self, step):
+        size = int(self.units**0.5)
+        query, key, value = step.xp.tanh(step.gates[..., :size])
+        memory = step.previous[1, :, : size * size].reshape(-1, size, size)
+        memory = 0.5 * memory + key[:, :, None] @ value[:, None]
+        step.next[...] = step.gates[:2]
+        step.next[0, :, :size] = (query[:, None] @ memory)[:, 0]
+        step.next[1, :, : size * size] = memory.reshape(-1, size * size)
+
+
+CELLS = [Minimal, NormLSTM, Rotating, Exponential, Deep, InPlace, FastWeights]
 
 
 @attrs.frozen

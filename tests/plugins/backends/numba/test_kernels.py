@@ -153,6 +153,16 @@ def test_forward_only_layers(agree, name, batch, time, features, training, hazar
     agree(model, with_hazard(normal(batch, time, features), hazard), training)
 
 
+@pytest.mark.parametrize("units", [2, 20])
+def test_a_cell_that_interleaves_its_units(agree, units):
+    class Pairs(tl.Cell):
+        def step(self, step):
+            even, odd = step.gates[0, :, ::2], step.gates[0, :, 1::2]
+            step.next[0, :, ::2], step.next[0, :, 1::2] = step.xp.tanh(even - odd), even * odd
+
+    agree(chain(("batch", "time", 3), Pairs(units), backend="numba"), normal(3, 3, 3))
+
+
 def test_cell_deeper_and_wider_than_a_block(agree):
     agree(chain(("batch", "time", 5), tl.layers.LSTM(300), backend="numba"), normal(7, 3, 5))
 

@@ -17,12 +17,19 @@ from tapeloom_plugins.backends.numba.compiler.machine_code import Code
 from tapeloom_plugins.backends.numba.compiler.planning import Plan, VectorGradient
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.array_calls import copying
-from tapeloom_plugins.formulas.expressions import constant, in_order, substitute
+from tapeloom_plugins.formulas.expressions import (
+    Expression,
+    constant,
+    dependents,
+    in_order,
+    substitute,
+)
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Prelude, Split, hoist
 
 _LINE = 16  # Floats in a cache line.
 _LONGEST_RUNNING_SUM = 512
+_MOST_POSITIONS = 256
 
 
 def padded(size: int) -> int:
@@ -31,19 +38,28 @@ def padded(size: int) -> int:
 
 
 def split(formula: Formula, varying: Collection[str]) -> Split:
-    """Split off the prelude, after writing running sums as products with a triangle of ones."""
-    while running := [
-        node
-        for node in in_order(formula.outputs.values())
-        if node.operation == "cumsum" and node.kind == "f" and node.setting == node.ndim - 1 > 0
-        if node.shape[-1] <= _LONGEST_RUNNING_SUM
-    ]:
-        triangle = constant(np.tri(running[0].shape[-1]).T)
-        outputs = substitute(
-            formula.outputs, {running[0]: operations.matmul(running[0].operands[0], triangle)}
-        )
-        formula = attrs.evolve(formula, outputs=outputs)
-    return hoist(formula, varying, keep_views=True)
+    """Split off the prelude, after rewriting the operations that have no lines of their own."""
+    while True:
+        roots = formula.outputs.values()
+        moving = dependents(roots, lambda n: n.operation == "leaf" and n.setting in varying)
+        found = ((node, _rewritten(node)) for node in in_order(roots) if node in moving)
+        if (change := next((pair for pair in found if pair[1] is not pair[0]), None)) is None:
+            return hoist(formula, varying, keep_views=True)
+        formula = attrs.evolve(formula, outputs=substitute(formula.outputs, dict([change])))
+
+
+def _rewritten(node: Expression) -> Expression:
+    """Return a running sum as a product, a choice of known positions as slices, or else `node`."""
+    is_along_row = node.operation == "cumsum" and node.setting == node.ndim - 1 > 0
+    if is_along_row and node.kind == "f" and node.shape[-1] <= _LONGEST_RUNNING_SUM:
+        return operations.matmul(node.operands[0], constant(np.tri(node.shape[-1]).T))
+    if node.operation == "gather" and len(node.operands) == 2:
+        source, index = node.operands
+        is_known = index.operation == "constant" and 0 < index.size <= _MOST_POSITIONS
+        if is_known and all(0 <= at < source.shape[0] for at in index.value.flat):
+            parts = [operations.cut(source, 0, range(at, at + 1)) for at in index.value.flat]
+            return operations.reshape(operations.concatenate(parts, 0), node.shape)
+    return node
 
 
 def table_for(code: Code, buffers: Mapping[str, tl.Array]) -> tl.Array:

@@ -24,12 +24,13 @@ from tapeloom_plugins.backends.numba.compiler.lines import (
     part,
 )
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import Expression, constant, in_order
+from tapeloom_plugins.formulas.expressions import Expression, constant, in_order, make
 
 _POSITION_BITS = 32
 # Code grows with each run and product, so beyond these limits NumPy is the better choice.
 _MOST_RUNS = 64
 _MOST_PRODUCTS = 32
+_MOST_TERMS = 1024
 _MIXES_ROWS = "it mixes rows"
 
 
@@ -49,6 +50,11 @@ class _Value:
         """Return it with more leading axes, as broadcasting adds them."""
         extra = ndim - self.sources.ndim
         return _Value(self.sources[(None,) * extra], tuple(a + extra for a in self.row_axes))
+
+    def with_axis(self, axis: int) -> "_Value":
+        """Return it with a new axis of size 1 at this position."""
+        row_axes = tuple(each + (each >= axis) for each in self.row_axes)
+        return _Value(np.expand_dims(self.sources, axis), row_axes)
 
     def on_rows(self, row_axes: tuple[int, ...]) -> tl.Array:
         """Return its sources, for an operation whose result has these row axes."""
@@ -232,10 +238,29 @@ class Lowering:
 
     def _product(self, node: Expression, left: _Value, right: _Value) -> _Value:
         left, right = left.widened(node.ndim), right.widened(node.ndim)
-        if self._matrix(right.sources[(0,) * (node.ndim - 2)]) is None:
-            left, right = _swapped(right), _swapped(left)  # W·x is (xᵀ·Wᵀ)ᵀ.
-            return _swapped(self._rows_times_matrices(left, right))
-        return self._rows_times_matrices(left, right)
+        first = (0,) * (node.ndim - 2)
+        if self._matrix(right.sources[first]) is not None:
+            return self._rows_times_matrices(left, right)
+        if self._matrix(left.sources[first]) is not None:  # W·x is (xᵀ·Wᵀ)ᵀ.
+            return _swapped(self._rows_times_matrices(_swapped(right), _swapped(left)))
+        return self._sum_of_terms(node, left, right)
+
+    def _sum_of_terms(self, node: Expression, left: _Value, right: _Value) -> _Value:
+        """Lower a product that has no shared matrix, such as a query times a row's own memory.
+
+        Its terms, of shape (..., rows, depth, columns), are multiplied out and then added up.
+        """
+        depth_axis, depth = node.ndim - 1, node.operands[0].shape[-1]
+        shape = (*node.shape[:-1], depth, node.shape[-1])
+        factors = [left.with_axis(node.ndim), right.with_axis(node.ndim - 2)]
+        row_axes = _row_axes_of(factors, depth_axis)
+        if math.prod(_for_one_row(shape, row_axes)) > _MOST_TERMS:
+            raise UncompilableError("it has a large product in which neither side is a parameter")
+        terms = self._elementwise(make("multiply", (), shape, "f"), factors)
+        summed = (*node.shape[:-1], 1, node.shape[-1])
+        total = self._reduce(make("sum", (), summed, "f", (depth_axis,)), terms)
+        row_axes = tuple(axis - (axis > depth_axis) for axis in total.row_axes)
+        return _Value(total.sources.squeeze(depth_axis), row_axes)
 
     def _rows_times_matrices(self, left: _Value, right: _Value) -> _Value:
         ndim = left.sources.ndim

@@ -1,6 +1,7 @@
 """Pooling over the axes after the channels of (batch, channels, ...)."""
 
 import math
+import sys
 from typing import Any, ClassVar
 
 import attrs
@@ -51,6 +52,8 @@ class Pool(tl.Layer):
                 f"has padding {self.padding}, which would hold whole windows. "
                 "Pad by less than the kernel's size."
             )
+        if (longest := max(max(axis.padded, axis.stride) for axis in window)) > sys.maxsize:
+            raise tl.UsageError(f"reaches over {longest:,} elements, more than an axis can have.")
         return x.with_shape(*x.shape[:2], *(axis.positions for axis in window))
 
 

@@ -2,11 +2,13 @@
 
 from tapeloom._base.atomic import atomic_write, sync_folder
 from tapeloom._base.errors import import_extra, suggest
+from tapeloom._base.forks import delaying_forks
 from tapeloom._base.names import Names
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import checked
 from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.cell import Driver
+from tapeloom._contracts.pass_context import PassContext
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import fingerprint
 from tapeloom._files.serializer import reader_for
@@ -31,6 +33,7 @@ __all__ = [
     "Graph",
     "Names",
     "Node",
+    "PassContext",
     "Passes",
     "Picklable",
     "Strategy",
@@ -40,6 +43,7 @@ __all__ = [
     "atomic_write",
     "checked",
     "compare_runs",
+    "delaying_forks",
     "describe",
     "differences",
     "fingerprint",

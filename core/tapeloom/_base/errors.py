@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from tapeloom._base.forks import delaying_forks
+
 
 class TapeloomError(Exception):
     """The base of every error that Tapeloom raises."""
@@ -55,7 +57,8 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 def import_extra(module: str, extra: str, feature: str) -> Any:
     """Import an optional dependency, or say in one sentence how to install it."""
     try:
-        return importlib.import_module(module)
+        with delaying_forks():
+            return importlib.import_module(module)
     except ImportError as error:
         absent = isinstance(error, ModuleNotFoundError)
         raise PluginError(

@@ -11,6 +11,7 @@ import numpy as np
 from tapeloom._base.errors import PluginError, TapeloomWarning
 from tapeloom._base.settings import Positive, checked
 from tapeloom._contracts.optimizer import Optimizer, Update
+from tapeloom._contracts.pass_context import PassContext
 from tapeloom._graph.call import Array, Site
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
@@ -63,10 +64,14 @@ class Backend(Extension):
         """Return one of this backend's arrays as a NumPy array, which may share its memory."""
         return array
 
+    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which `xp` works on this backend's device, as it does in a pass."""
+        return contextlib.nullcontext()
+
     def running(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for a pass, which puts back any global setting that it changes."""
         # Non-finite values are reported once, by the trainer, and not by every operation.
-        return np.errstate(all="ignore")
+        return PassContext()
 
     def tune(self, sites: list[Site], outputs: Collection[str]) -> list[Site]:
         """Replace sites, or runs of them, with faster layers that give the same `outputs`."""

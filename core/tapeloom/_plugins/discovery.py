@@ -12,6 +12,7 @@ import attrs
 import pluggy
 
 from tapeloom._base.errors import PluginError, suggest
+from tapeloom._base.forks import delaying_forks
 from tapeloom._base.pickling import Picklable
 from tapeloom._plugins import hooks as _hooks
 
@@ -72,7 +73,8 @@ def canonical(distribution: str) -> str:
 def resolve(kind: str, name: str, thing: Any) -> Any:
     """Import `thing` if it is lazy, and check that it belongs to its kind."""
     if isinstance(thing, Lazy):
-        thing = pkgutil.resolve_name(thing.target)
+        with delaying_forks():
+            thing = pkgutil.resolve_name(thing.target)
     base = BASES.get(kind)
     if base is not None:
         if kind == "migrators":

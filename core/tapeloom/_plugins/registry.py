@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from tapeloom._base.errors import PluginError, TapeloomError, UsageError, suggest
+from tapeloom._base.forks import delaying_forks
 from tapeloom._plugins.discovery import BUILT_IN, Lazy, Loader, Plugin, canonical, resolve
 
 
@@ -65,7 +66,7 @@ class Registry:
         """
         if not isinstance(name, str) or canonical(name) in ("", BUILT_IN):
             raise UsageError(f"{name!r} cannot be a plugin's name. Choose one such as 'notebook'.")
-        with self._lock:
+        with delaying_forks(), self._lock:
             self.plugins(third_party=False)
             try:
                 self._loader.declare(plugin)
@@ -84,9 +85,9 @@ class Registry:
 
     def plugins(self, *, third_party: bool = True) -> list[Plugin]:
         """Return the plugins, failed ones included, loading them if need be."""
-        from importlib import metadata  # It takes as long to import as half of the core.
+        with delaying_forks(), self._lock:
+            from importlib import metadata  # It takes as long to import as half of the core.
 
-        with self._lock:
             if self._built_in is None:
                 self._built_in = self._loader.load(metadata.distributions(name=BUILT_IN))
             if not third_party:

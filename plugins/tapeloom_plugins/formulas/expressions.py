@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import delaying_forks
 
 Kind: TypeAlias = Literal["f", "i", "b"]
 """Floats, integers or truth values. The floats' precision is chosen when an expression runs."""
@@ -115,7 +116,7 @@ def make(
     operands, shape = tuple(operands), tuple(map(int, shape))
     # An expression keeps its operands alive, so their ids cannot be reused while this key exists.
     key = operation, tuple(map(id, operands)), shape, kind, setting
-    with _interning:
+    with delaying_forks(), _interning:
         if (found := _interned.get(key)) is None:
             found = _interned[key] = Expression(operation, operands, shape, kind, setting)
         return found

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import delaying_forks
 
 if TYPE_CHECKING:
     from tapeloom_plugins.formulas.formula import Formula
@@ -68,7 +69,8 @@ def formula_for(site: tl.Site) -> "Formula | None":
     layer, floats = site.node.layer, [spec.dtype.kind == "f" for spec in site.outputs]
     if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
         return None
-    from tapeloom_plugins.formulas import calls, inherited, recording, tracing
+    with delaying_forks():
+        from tapeloom_plugins.formulas import calls, inherited, recording, tracing
 
     precision = calls.precision_of(site)
     dtypes = {spec.dtype.name for spec in (*site.inputs[:1], *site.outputs) if spec}
@@ -97,7 +99,8 @@ def formula_for(site: tl.Site) -> "Formula | None":
 
 def with_routine(site: tl.Site, formula: "Formula", routine: "Routine") -> tl.Layer:
     """Return the layer that runs `routine` in place of a site's layer or loss."""
-    from tapeloom_plugins.formulas.layers import derived_layer, derived_loss
+    with delaying_forks():
+        from tapeloom_plugins.formulas.layers import derived_layer, derived_loss
 
     layer = site.node.layer
     if isinstance(layer, tl.Loss):
@@ -129,9 +132,10 @@ def _derived(site: tl.Site) -> tl.Site:
 def _derived_layer(site: tl.Site) -> tl.Layer | None:
     if (formula := formula_for(site)) is None:
         return None
-    from tapeloom_plugins.formulas.calls import precision_of
-    from tapeloom_plugins.formulas.cells import derived_cell
-    from tapeloom_plugins.formulas.routines import ArrayRoutine
+    with delaying_forks():
+        from tapeloom_plugins.formulas.calls import precision_of
+        from tapeloom_plugins.formulas.cells import derived_cell
+        from tapeloom_plugins.formulas.routines import ArrayRoutine
 
     if isinstance(cell := site.node.layer, tl.Cell):
         return derived_cell(cell, site, formula, precision_of(site))

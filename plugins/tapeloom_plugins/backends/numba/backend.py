@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import import_extra
+from tapeloom.extend import delaying_forks, import_extra
 from tapeloom_plugins.backends.numpy.backend import NumpyBackend
 
 
@@ -18,7 +18,11 @@ class NumbaBackend(NumpyBackend):
     priority = 10
 
     def __init__(self, threads: int | None = None) -> None:
-        import_extra("numba", "fast", "The numba backend")
+        if import_extra("numba", "fast", "The numba backend").config.DISABLE_JIT:
+            raise tl.PluginError(
+                "The numba backend needs Numba's compiler, but NUMBA_DISABLE_JIT turns it off. "
+                "Unset that variable, or use backend='numpy'."
+            )
         super().__init__(threads)
 
     @classmethod
@@ -29,22 +33,26 @@ class NumbaBackend(NumpyBackend):
             return False
 
     def processor(self) -> str:
-        from tapeloom_plugins.backends.numba.blocks.target import LANES
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.blocks.target import LANES
 
         return f"{super().processor()}, {LANES} lanes"
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
-        from tapeloom_plugins.backends.numba.selection import tune
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.selection import tune
 
-        return tune(sites, outputs, self.threads)
+            return tune(sites, outputs, self.threads)
 
     def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
-        from tapeloom_plugins.backends.numba.blocks.programs import Program, in_turn
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.blocks.programs import Program, in_turn
 
         return in_turn(steps) if all(isinstance(step, Program) for step in steps) else None
 
     def prepare_norm(self, flat: tl.Array) -> Callable[[], float]:
-        from tapeloom_plugins.backends.numba.kernels.optimizers import square_norm
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.kernels.optimizers import square_norm
 
         if flat.dtype != np.float32:
             return super().prepare_norm(flat)
@@ -53,7 +61,8 @@ class NumbaBackend(NumpyBackend):
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
     ) -> Callable[[float, int, float], Any]:
-        from tapeloom_plugins.backends.numba.kernels.optimizers import fused_update
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.kernels.optimizers import fused_update
 
         fused = fused_update(optimizer, updates, self.threads)
         return fused or super().prepare_update(optimizer, updates)

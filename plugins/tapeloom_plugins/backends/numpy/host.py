@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -12,32 +13,43 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def usable_cores() -> int:
     """Count the cores that affinity, container quotas and `OMP_NUM_THREADS` leave."""
-    limits: list[float] = [os.cpu_count() or 1, *cpu_quotas(_CGROUPS, _own_cgroup())]
+    limits: list[float] = [os.cpu_count() or 1, *_cpu_quotas()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with contextlib.suppress(KeyError, ValueError):
-        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+        # A list gives a count for each level of nesting, outermost first.
+        limits.append(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
     return max(1, math.floor(min(limits)))
 
 
-def _own_cgroup() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::"):
-                return line[3:].strip("/")
-    return ""
+def _own_cgroups() -> dict[str, str]:
+    """Return this process's control groups, by their controllers. Version 2's are named ""."""
+    with contextlib.suppress(OSError, ValueError):
+        lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+        return {controllers: group.strip("/") for _, controllers, group in lines}
+    return {}
 
 
-def cpu_quotas(root: Path, group: str) -> list[float]:
-    """Return the quotas, in cores, of a control group and those above it."""
-    files = [[root / folder / "cpu.max"] for folder in (Path(group), *Path(group).parents)]
-    files.append([root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"])
-    quotas = []
-    for paths in files:
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
-            quotas += [quota / period] if quota > 0 else []
-    return quotas
+def _cpu_quotas() -> Iterator[float]:
+    """Yield the quotas, in cores, of this process's control groups."""
+    groups = _own_cgroups()
+    yield from _quotas_above(_CGROUPS, groups.get("", ""), "cpu.max")
+    controllers = next((names for names in groups if "cpu" in names.split(",")), "cpu")
+    for mount in {"cpu", controllers}:
+        group = groups.get(controllers, "")
+        yield from _quotas_above(_CGROUPS / mount, group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+
+
+def _quotas_above(root: Path, group: str, *names: str) -> Iterator[float]:
+    """Yield the quotas of a group and its parents. The files `names` hold a quota and a period."""
+    for folder in (Path(group), *Path(group).parents):
+        try:
+            text = " ".join((root / folder / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+        except (OSError, ValueError):  # Absent, or "max".
+            continue
+        if quota > 0:
+            yield quota / period
 
 
 @functools.cache

@@ -138,15 +138,25 @@ PREDICT = """
 """
 
 
-def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_replaced(tmp_path):
-    assert "Compiling" in run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr
-    assert run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
+def zero_machine_code(data):
+    return data[: len(data) // 4] + bytes(len(data) // 4) + data[len(data) // 4 * 2 :]
 
-    for path in tmp_path.rglob("*.nbi"):
-        path.write_bytes(path.read_bytes()[:40])
-    runs = [run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(3)]
-    assert {result.stdout for result in runs} == {"[[1. 1.]]\n"}
-    assert "Compiling" in runs[0].stderr and runs[-1].stderr == ""
+
+def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_rebuilt(tmp_path):
+    assert "Compiling" in run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr
+    damages = {
+        "threads.run*.nbc": zero_machine_code,
+        "threads._serve*.nbi": lambda data: data[:40],
+        "rows._each_row*.nbc": lambda data: data[:-1],
+    }
+    damaged = {}
+    for pattern, damage in damages.items():
+        (path,) = tmp_path.rglob(pattern)
+        path.write_bytes(damaged.setdefault(path, damage(path.read_bytes())))
+    first, second = (run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert first.stdout == second.stdout == "[[1. 1.]]\n"
+    assert "Compiling" in first.stderr and second.stderr == ""
+    assert all(path.read_bytes() != data for path, data in damaged.items())
 
 
 def test_runs_where_no_cache_can_be_written():

@@ -1,9 +1,10 @@
 """Compiling with Numba, to plain C functions that are cached on disk."""
 
-import contextlib
 import ctypes
 import functools
 import logging
+import os
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import caching, event
+from numba.core import ccallback, compiler_lock, event
+
+from tapeloom.extend import delaying_forks
+from tapeloom_plugins.backends.numba.blocks.cache import CheckedCache
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _compiled: list[Any] = []  # Machine code lasts only as long as the object that owns it.
@@ -40,15 +44,29 @@ def compile_function(function: Callable[..., None], signature: Any) -> int:
     """Return the address of a function's machine code."""
     # Numba's cache watches a function's own file, but not the blocks that it is built from.
     function.__qualname__ = f"{function.__name__}_{_blocks_checksum():08x}"
-    with event.install_listener("numba:run_pass", _Announcer()):
+    types = signature.args, signature.return_type
+    with delaying_forks(), event.install_listener("numba:run_pass", _Announcer()):
         try:
-            compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-        except Exception:  # The cache is read-only, full or damaged. Any other fault recurs.
-            with contextlib.suppress(Exception):  # The next process replaces a damaged entry.
-                caching.FunctionCache(function).flush()
-            compiled = numba.cfunc(signature, cache=False, **_OPTIONS)(function)
+            compiled: Any = ccallback.CFunc(function, types, {}, dict(_OPTIONS))
+            compiled._cache = CheckedCache(function)
+            compiled.compile()
+        except Exception:  # The cache is read-only or full. Any other fault recurs.
+            compiled = numba.cfunc(signature, **_OPTIONS)(function)
     _compiled.append(compiled)
     return int(compiled.address)
+
+
+def _free_locks() -> None:
+    """In a forked child, free the locks that the host program's own use of Numba may have held."""
+    for guard in (compiler_lock.global_compiler_lock, binding.ffi.lib._lock):
+        if guard._lock.acquire(blocking=False):
+            guard._lock.release()
+        else:
+            guard._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

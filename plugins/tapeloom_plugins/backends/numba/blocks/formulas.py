@@ -11,7 +11,6 @@ Compiling one takes milliseconds, so it is done in each process and not cached o
 import functools
 import inspect
 import math
-import threading
 from collections.abc import Callable
 from types import FunctionType, NoneType
 from typing import Any
@@ -21,7 +20,7 @@ from llvmlite import binding, ir
 from numba import types
 
 import tapeloom as tl
-from tapeloom_plugins.backends.numba.blocks import approximations, target  # noqa: F401
+from tapeloom_plugins.backends.numba.blocks import approximations  # noqa: F401
 from tapeloom_plugins.backends.numba.blocks.emitting import (
     FLOAT,
     INDEX,
@@ -29,14 +28,14 @@ from tapeloom_plugins.backends.numba.blocks.emitting import (
     Emitter,
     instructions,
 )
+from tapeloom_plugins.backends.numba.blocks.linking import FUNCTION_NAME, CodeAddress, machine_code
 from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS, Vector
 
 _ROWS = 5
 _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
 _REDUCTIONS: dict[str, Any] = {"sum": (np.add, 0.0), "max": (np.maximum, -math.inf)}
-_lock = threading.Lock()
-_engines: list[Any] = []
-_addresses: dict[object, int] = {}  # Of machine code, by what `compiled` was given.
+_MOST_REMEMBERED = 256
+_addresses: dict[object, CodeAddress] = {}  # By what `compiled` was given.
 
 
 class Row:
@@ -77,7 +76,7 @@ class Row:
 
 def compiled(
     formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
-) -> int:
+) -> CodeAddress:
     """Return the address of the machine code of `formula` with these settings, for `apply`.
 
     `reduce` says how the values that it returns are combined. With `unroll`, the loop keeps that
@@ -87,9 +86,11 @@ def compiled(
         key = formula, _value_key(settings), reduce, unroll
     except (TypeError, RecursionError):  # Traced each time, but equal traces still share code.
         return machine_code(_trace(formula, settings, reduce, unroll))
-    if key not in _addresses:
-        _addresses[key] = machine_code(_trace(formula, settings, reduce, unroll))
-    return _addresses[key]
+    if (address := _addresses.get(key)) is None:
+        if len(_addresses) >= _MOST_REMEMBERED:
+            _addresses.clear()
+        address = _addresses[key] = machine_code(_trace(formula, settings, reduce, unroll))
+    return address
 
 
 def _value_key(setting: Any) -> object:
@@ -115,7 +116,7 @@ def new_function() -> tuple[Any, Emitter]:
     """Return an empty function that `apply` can call, and an emitter for its body."""
     module = ir.Module()
     module.triple = binding.get_process_triple()
-    function = ir.Function(module, _SIGNATURE, "formula")
+    function = ir.Function(module, _SIGNATURE, FUNCTION_NAME)
     return function, Emitter(ir.IRBuilder(function.append_basic_block()))
 
 
@@ -150,21 +151,6 @@ def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, 
         emit(index, 0, emitter.first_lanes(builder.sub(count, index)))
     builder.ret(emitter.fold(functools.reduce(merged, totals), merged))
     return str(function.module)
-
-
-@functools.cache
-def machine_code(assembly: str) -> int:
-    """Compile the assembly of a `new_function`, and return its address."""
-    with _lock:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=target.NAME, features=target.FEATURES, opt=2, jit=True
-        )
-        parsed = binding.parse_assembly(assembly, binding.create_context())
-        _engines.append(engine := binding.create_mcjit_compiler(parsed, machine))
-        engine.finalize_object()
-        return int(engine.get_function_address("formula"))
 
 
 @instructions(types.float32)

@@ -9,7 +9,6 @@ from numba.core import cgutils
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.emitting import (
     BYTE,
-    FLOAT,
     INDEX,
     WORD,
     Emitter,
@@ -17,8 +16,6 @@ from tapeloom_plugins.backends.numba.blocks.emitting import (
 )
 from tapeloom_plugins.backends.numba.blocks.target import X86
 
-WORKSPACE = 36 * 1024
-"""Floats in `workspace`."""
 _FLUSH_TO_ZERO = 0x8040
 
 
@@ -65,15 +62,6 @@ def clear(emitter: Emitter, target: Any, count: Any) -> None:
     cgutils.memset(
         emitter.builder, emitter.pointer(target), emitter.builder.shl(count, INDEX(2)), 0
     )
-
-
-@instructions(types.int64)
-def workspace(emitter: Emitter) -> Any:
-    """Return the address of `WORKSPACE` floats on the stack, which is each thread's own."""
-    with emitter.builder.goto_entry_block():
-        memory = emitter.builder.alloca(FLOAT, WORKSPACE)
-        memory.align = 64
-    return emitter.builder.lshr(emitter.builder.ptrtoint(memory, INDEX), INDEX(2))
 
 
 def _control(emitter: Emitter, instruction: str, value: Any) -> Any:

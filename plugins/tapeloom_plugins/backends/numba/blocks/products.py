@@ -9,11 +9,9 @@ from typing import NamedTuple
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine
 from tapeloom_plugins.backends.numba.blocks.memory import (
-    WORKSPACE,
     address,
     read,
     stride,
-    workspace,
     write,
 )
 from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, kernel
@@ -27,6 +25,7 @@ from tapeloom_plugins.backends.numba.blocks.tiles import (
     tile,
     transpose_square,
 )
+from tapeloom_plugins.backends.numba.blocks.workspaces import WORKSPACE, workspace
 
 _DEPTH = 256
 _BLOCK = WORKSPACE - _DEPTH * SQUARE

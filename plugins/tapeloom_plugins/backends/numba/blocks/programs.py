@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numba
 import numpy as np
 
-import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.compiling import compile_function
 from tapeloom_plugins.backends.numba.blocks.memory import address
 from tapeloom_plugins.backends.numba.blocks.threads import MAILBOXES, run, wake
+from tapeloom_plugins.backends.numba.blocks.workspaces import own
 
 Work: TypeAlias = Callable[[], Any]
 
@@ -20,7 +20,7 @@ Work: TypeAlias = Callable[[], Any]
 class _Part(NamedTuple):
     function: int
     record: int
-    kept: tuple[tl.Array, ...]
+    kept: tuple[object, ...]
 
 
 class Program:
@@ -44,7 +44,7 @@ class Program:
             self._threads, self._start = max(map(len, self.stages), default=1), address(self._table)
         if self._threads > 1:
             wake(self._threads)
-        run(self._start, len(self._table), self._threads, MAILBOXES)
+        run(self._start, len(self._table), self._threads, MAILBOXES, own.address)
 
 
 def _layout(annotation: Any) -> np.dtype[Any]:
@@ -60,9 +60,9 @@ def _layout(annotation: Any) -> np.dtype[Any]:
 def kernel(function: Callable[[Any], None]) -> Callable[..., Program]:
     """Decorate a function of one named tuple, its *job*, so that calling it makes a `Program`.
 
-    The function is compiled at first use. The decorated one takes a job, then any arrays whose
-    addresses are in the job, and keeps those alive. Arrays in the arena or the flat buffers live
-    long enough already, and need not be passed.
+    The function is compiled at first use. The decorated one takes a job, then any arrays or
+    code that the job leads to, and keeps those alive. Arrays in the arena or the flat buffers live
+    long enough already, and so does code whose `CodeAddress` is a field of the job.
     """
     layout = _layout(function.__annotations__["job"])
 
@@ -70,11 +70,11 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., Program]:
     def code() -> int:
         return compile_function(function, numba.void(numba.from_dtype(layout)))
 
-    def prepare(job: Any, *kept: tl.Array) -> Program:
+    def prepare(job: Any, *kept: object) -> Program:
         # NumPy takes a tuple for a record, and a list for an array.
         record = np.array([tuple(list(f) if type(f) is tuple else f for f in job)], layout)
         record = record.view(np.uint8)  # NumPy swallows Ctrl-C while it describes named fields.
-        return Program([[_Part(code(), address(record), (record, *kept))]])
+        return Program([[_Part(code(), address(record), (record, job, *kept))]])
 
     return prepare
 

@@ -30,6 +30,7 @@ from tapeloom_plugins.backends.numba.blocks.memory import (
     read_long,
     restore,
 )
+from tapeloom_plugins.backends.numba.blocks.workspaces import own, set_workspace
 
 _LEAST_COST = 500_000
 """Multiply-adds in the smallest part that repays moving its data to another core."""
@@ -78,8 +79,9 @@ def _wait_while(base: int, index: int, value: int) -> bool:
 
 
 @entry_point
-def run(table: int, entries: int, threads: int, mailboxes: int) -> None:
+def run(table: int, entries: int, threads: int, mailboxes: int, workspace: int) -> None:
     """Run a table in which no stage has more parts than `threads`."""
+    set_workspace(workspace)
     mode = flush_denormals()
     for helper in range(1, threads):
         increase(mailboxes + helper * _MAILBOX, _CALLERS, 1)
@@ -106,8 +108,9 @@ def run(table: int, entries: int, threads: int, mailboxes: int) -> None:
 
 
 @entry_point
-def _serve(mailbox: int) -> None:
+def _serve(mailbox: int, workspace: int) -> None:
     """Do what is posted, until nothing has come for a while."""
+    set_workspace(workspace)
     mode, idle = flush_denormals(), 0
     while idle < _IDLE_ROUNDS:
         if _wait_while(mailbox, _JOB, _EMPTY):
@@ -133,7 +136,7 @@ _hiring = threading.Lock()
 
 def _help(number: int, alarm: threading.Semaphore) -> None:
     while True:
-        _serve(MAILBOXES + number * _MAILBOX)
+        _serve(MAILBOXES + number * _MAILBOX, own.address)
         _asleep.add(number)
         alarm.acquire()
 

@@ -13,7 +13,8 @@ import attrs
 import numpy as np
 
 from tapeloom_plugins.backends.numba.blocks.emitting import FLOAT, INDEX, WORD, Emitter
-from tapeloom_plugins.backends.numba.blocks.formulas import machine_code, new_function
+from tapeloom_plugins.backends.numba.blocks.formulas import new_function
+from tapeloom_plugins.backends.numba.blocks.linking import machine_code
 from tapeloom_plugins.backends.numba.blocks.vectors import Vector
 from tapeloom_plugins.backends.numba.compiler.lines import Place, Store, UncompilableError
 from tapeloom_plugins.backends.numba.compiler.scheduling import Loop

@@ -34,10 +34,10 @@ def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]
 
 @attrs.frozen
 class _Job:
-    """One thread's sweep, and the arrays outside the arena that it has addresses of."""
+    """One thread's sweep, and the code and arrays outside the arena that it has addresses of."""
 
     sweep: sweeps.Sweep
-    kept: tuple[tl.Array, ...]
+    kept: tuple[object, ...]
 
 
 class Direction:
@@ -199,7 +199,7 @@ class Direction:
                 record_size=self.records.shape[2],
                 edge=int(edge),
             )
-            jobs.append(_Job(sweep, (instructions, *tables.values(), *shared.values())))
+            jobs.append(_Job(sweep, (instructions, tables, *shared.values())))
         return packing_work, jobs
 
     def _products(

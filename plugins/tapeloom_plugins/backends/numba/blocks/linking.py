@@ -1,0 +1,51 @@
+"""Turning LLVM assembly into machine code that lasts as long as its address is held."""
+
+import functools
+from typing import Any
+
+from llvmlite import binding
+
+from tapeloom.extend import delaying_forks
+from tapeloom_plugins.backends.numba.blocks import target
+
+FUNCTION_NAME = "formula"
+
+
+class CodeAddress(int):
+    """The address of machine code, which is freed with this object.
+
+    A `Program` keeps those in its jobs. Whoever copies one into an array must keep it as well.
+    """
+
+    engine: Any
+
+
+def _new_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=target.NAME, features=target.FEATURES, opt=2, jit=True
+    )
+
+
+# A machine that has generated code holds most of a megabyte, so one generates it all. An engine
+# must own a machine too, but only loads the result.
+_generator = functools.cache(_new_machine)
+
+
+@functools.lru_cache(256)
+def machine_code(assembly: str) -> CodeAddress:
+    """Compile a module, and return the address of its function called `FUNCTION_NAME`."""
+    with delaying_forks():
+        with (
+            binding.create_context() as context,
+            binding.parse_assembly(assembly, context) as module,
+        ):
+            module.data_layout = str(_generator().target_data)
+            code = _generator().emit_object(module)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        address = CodeAddress(engine.get_function_address(FUNCTION_NAME))
+    address.engine = engine
+    return address

@@ -2,10 +2,13 @@
 
 Its arrays do not mix with NumPy's, it has only functions and arguments that CuPy has, and it
 notes every transfer between host and device. Out-of-range indices, which CuPy wraps, are errors.
+It has two devices, and refuses to compute on an array while the other one is current.
 """
 
+import contextlib
 import importlib.machinery
 import operator
+import threading
 import types
 
 import numpy as np
@@ -40,6 +43,7 @@ METHODS = REDUCTIONS | {
 }
 FUNCTIONS = REDUCTIONS | {
     "arange": "dtype",
+    "argsort": "axis",
     "ascontiguousarray": "dtype",
     "broadcast_to": "",
     "clip": "out",
@@ -58,6 +62,7 @@ FUNCTIONS = REDUCTIONS | {
     "moveaxis": "",
     "ones": "dtype",
     "ones_like": "dtype",
+    "searchsorted": "side",
     "stack": "axis out",
     "take": "axis out",
     "take_along_axis": "axis",
@@ -73,8 +78,43 @@ transfers = []
 """("in" or "out", elements) for each copy to or from the device."""
 
 
+class CompileException(Exception):  # noqa: N818
+    """What CuPy raises when it cannot build a kernel, as when CUDA's headers are missing."""
+
+
+class _Current(threading.local):
+    device = 0
+
+
+_current = _Current()
+
+
+@contextlib.contextmanager
+def _device(number):
+    before, _current.device = _current.device, number
+    try:
+        yield
+    finally:
+        _current.device = before
+
+
+def _require_current(array):
+    if array._device != _current.device:
+        raise ValueError(f"The array is on device {array._device}, which is not the current one.")
+
+
+def _index(index):
+    """CuPy wraps negative indices in their own dtype, which an axis may be too long for."""
+    index = _unwrap(index)
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, np.ndarray) and part.dtype.kind == "i" and part.itemsize < 4:
+            raise TypeError(f"CuPy may overflow when it wraps indices of {part.dtype}.")
+    return index
+
+
 def _unwrap(value):
     if isinstance(value, ndarray):
+        _require_current(value)
         return value._data
     if isinstance(value, np.ndarray):
         raise TypeError("A host array was used in a computation on the device.")
@@ -107,12 +147,20 @@ def _on_device(function, keywords, unwrap=_unwrap):
 class ndarray:  # noqa: N801
     __array_ufunc__ = __hash__ = None
 
-    def __init__(self, data):
-        self._data = data
+    def __init__(self, data, device=None):
+        self._data, self._device = data, _current.device if device is None else device
+
+    def _view(self, data):
+        """A view needs no device. Anything else is computed."""
+        if data.size and not np.may_share_memory(data, self._data):
+            _require_current(self)
+        return ndarray(data, self._device)
 
     def __getattr__(self, name):
-        if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "T"):
-            return _wrap(getattr(self._data, name))
+        if name in ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides"):
+            return getattr(self._data, name)
+        if name == "T":
+            return self._view(self._data.T)
         if name == "flags":
             flags = self._data.flags
             return types.SimpleNamespace(
@@ -120,7 +168,11 @@ class ndarray:  # noqa: N801
             )
         if name not in METHODS:
             raise AttributeError(f"CuPy's arrays are not known to have {name!r}.")
-        return _on_device(getattr(self._data, name), METHODS[name])
+        method = _on_device(getattr(self._data, name), METHODS[name])
+        if name in ("ravel", "reshape", "squeeze", "swapaxes", "transpose", "view"):
+            return lambda *arguments, **options: self._view(method(*arguments, **options)._data)
+        _require_current(self)
+        return method
 
     def __array__(self, *_, **__):
         raise TypeError("A device array was implicitly converted to a host array.")
@@ -135,16 +187,16 @@ class ndarray:  # noqa: N801
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index):
-        index = _unwrap(index if isinstance(index, tuple) else (index,))
+        index = _index(index if isinstance(index, tuple) else (index,))
         if any(isinstance(part, np.ndarray) and part.dtype == bool for part in index):
             transfers.append(("out", 1))  # The count that decides the result's shape.
         result = self._data[index]
-        return ndarray(self._data[(*index, ...)] if np.isscalar(result) else result)
+        return self._view(self._data[(*index, ...)] if np.isscalar(result) else result)
 
     def __setitem__(self, index, value):
         if np.ndim(value := _operand(value)) > self[index].ndim:
             raise ValueError("CuPy does not drop leading axes of size 1 in an assignment.")
-        self._data[_unwrap(index)] = value
+        _unwrap(self)[_index(index)] = value
 
     def get(self):
         transfers.append(("out", self.size))
@@ -155,7 +207,7 @@ class ndarray:  # noqa: N801
         if not alike or not self.flags.c_contiguous:
             raise TypeError("set needs a contiguous target and a host array that is just like it.")
         transfers.append(("in", self.size))
-        self._data[...] = host
+        _unwrap(self)[...] = host
 
     def tolist(self):
         return self.get().tolist()
@@ -175,7 +227,7 @@ class ndarray:  # noqa: N801
 
 def _in_place(name):
     def method(self, other):
-        getattr(operator, name)(self._data, _operand(other))
+        getattr(operator, name)(_unwrap(self), _operand(other))
         return self
 
     return method
@@ -189,7 +241,7 @@ for _name in _OPERATORS:
 
 def _array(value, dtype=None):
     if isinstance(value, ndarray):
-        return ndarray(np.array(value._data, dtype))
+        return ndarray(np.array(_unwrap(value), dtype))
     transfers.append(("in", np.size(value)))
     return ndarray(np.array(value, dtype))
 
@@ -200,10 +252,21 @@ def _asarray(value, dtype=None):
     return _array(value, dtype)
 
 
-def _add_at(target, index, values):
-    if target.dtype.name not in ("float32", "float64", "int32", "uint32", "uint64"):
-        raise TypeError(f"CuPy has no atomic addition for {target.dtype}.")
-    np.add.at(*_unwrap((target, index, values)))
+def _scatter(function, major):
+    dtypes = ["float32", "float64", "int32", "uint32", "uint64", *["int64"] * (major >= 14)]
+
+    def at(target, index, values):
+        if target.dtype.name not in dtypes:
+            raise TypeError(f"CuPy has no atomic {function.__name__} for {target.dtype}.")
+        function.at(_unwrap(target), _index(index), _unwrap(values))
+
+    return at
+
+
+def _matmul_of_13(left, right, out=None):
+    if out is not None and out.ndim == 1:
+        raise ValueError("CuPy 13 refuses a one-dimensional `out` for matmul.")
+    return np.matmul(left, right, out=out)
 
 
 def _default_rng(seed):
@@ -218,8 +281,8 @@ def _default_rng(seed):
     )
 
 
-def module():
-    """Return a module to put in the place of `cupy`."""
+def module(major=14):
+    """Return a module to put in the place of that version of `cupy`."""
     space = types.SimpleNamespace
     cupy = types.ModuleType("cupy")
     cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
@@ -227,10 +290,21 @@ def module():
         setattr(cupy, name, _on_device(getattr(np, name), "out dtype casting", _operand))
     for name, keywords in FUNCTIONS.items():
         setattr(cupy, name, _on_device(getattr(np, name), keywords))
-    cupy.ndarray, cupy.array, cupy.asarray, cupy.add.at = ndarray, _array, _asarray, _add_at
+    cupy.ndarray, cupy.array, cupy.asarray = ndarray, _array, _asarray
+    cupy.__version__ = f"{major}.0.0"
+    for name in ("add", "maximum", "minimum"):  # There is no `multiply.at`.
+        getattr(cupy, name).at = _scatter(getattr(np, name), major)
+    if major < 14:
+        cupy.matmul = _on_device(_matmul_of_13, "out")
     cupy.asnumpy = lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array)
     as_strided = _on_device(np.lib.stride_tricks.as_strided, "shape strides")
     cupy.lib = space(stride_tricks=space(as_strided=as_strided))
     cupy.random = space(default_rng=_default_rng)
-    cupy.cuda = space(runtime=space(getDeviceProperties=lambda _: {"name": b"strict stand-in"}))
+    runtime = space(
+        getDevice=lambda: _current.device,
+        getDeviceProperties=lambda number: {"name": b"strict stand-in %d" % number},
+    )
+    cupy.cuda = space(
+        runtime=runtime, Device=_device, compiler=space(CompileException=CompileException)
+    )
     return cupy

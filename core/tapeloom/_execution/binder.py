@@ -75,9 +75,10 @@ class Binder:
                 self._bindings.pop(oldest, None)
                 del self._layouts[oldest]
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
-            binding = self._bindings[key] = Binding(
-                layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
-            )
+            with self.backend.on_device():
+                binding = self._bindings[key] = Binding(
+                    layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
+                )
         return binding
 
     def _grow(self, layout: Layout) -> None:

@@ -43,7 +43,8 @@ class NamedArrays(Mapping[str, Array]):
     def __setitem__(self, name: str, value: Any) -> None:
         view = self[name]
         if type(value) is type(view) and value.shape == view.shape:
-            view[...] = value
+            with self._backend.on_device():
+                view[...] = value
             return
         value = as_array(repr(name), value)
         if value.ndim and value.shape != view.shape:

@@ -63,8 +63,7 @@ class Stream:
         if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
             binding = last.binding
             backend.upload(last.input, inputs)
-            binding.run()
-            binding.state.flat[...] = binding.next_state.flat
+            binding.advance()
             return backend.download(last.output).copy()
         arrays = self._graph.arrange(inputs)
         for position, timed in enumerate(self._timed_inputs):
@@ -126,8 +125,7 @@ class Stream:
                 binding.state[name] = state.get(name, 0)
             self._binding, self._shortcut = binding, None
         binding.load(arrays)
-        binding.run()
-        binding.state.flat[...] = binding.next_state.flat
+        binding.advance()
         return binding
 
     def _zeros(self, rows: int, length: int) -> list[Any]:

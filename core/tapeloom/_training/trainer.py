@@ -113,14 +113,15 @@ class Trainer:
         self.parameters = weights = Weights(model, objective.graph.parameters)
         self._buffers = buffers = Buffers.of(weights, selection.trained, selection.statistics)
         self._square_norm = model.backend.prepare_norm(buffers.gradients.flat)
-        updater = Updater(
-            self.optimizer,
-            self.plan.groups,
-            selection.groups,
-            weights,
-            buffers.gradients,
-            model.backend,
-        )
+        with model.backend.on_device():
+            updater = Updater(
+                self.optimizer,
+                self.plan.groups,
+                selection.groups,
+                weights,
+                buffers.gradients,
+                model.backend,
+            )
         self.groups: Mapping[str, Group] = updater.groups
         accumulated = weights.zeros_for(selection.trained if self.accumulate > 1 else ())
         self._state = RunState(model, updater, weights.of_losses, self.losses, accumulated)
@@ -349,7 +350,7 @@ class Trainer:
         try:
             try:
                 self.fitting = fit
-                with self.strategy.together():
+                with self.strategy.together(), self.model.backend.on_device():
                     fit.run()
             finally:
                 self.fitting, self._state.stop_requested = None, False
@@ -393,7 +394,8 @@ class Trainer:
         if moved:
             message = f"This run will not repeat an unbroken one bit for bit: {'; '.join(moved)}."
             warnings.warn(message, TapeloomWarning, stacklevel=2)
-        self._state.restore(saved, live["trainer"]["settings"], changes)
+        with self.model.backend.on_device():
+            self._state.restore(saved, live["trainer"]["settings"], changes)
 
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that make a trainer like this one."""
@@ -419,7 +421,8 @@ class Trainer:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         Trainer.__init__(self, **state["arguments"])
-        self._state.take_over(state["run"])
+        with self.model.backend.on_device():
+            self._state.take_over(state["run"])
         vars(self).update(state["added"])
 
     def _snapshot(self) -> Snapshot:

@@ -1,6 +1,8 @@
 """A backend that runs each layer's own code on CuPy, which it imports only when it is made."""
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,28 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Backend, import_extra
 
+_OLDEST = 14  # Before it, `matmul` fails on a single row and there is no scatter on int64.
+
 
 class CupyBackend(Backend):
-    """Keeps parameters, optimizer state and the arena on the first visible GPU."""
+    """Keeps parameters, optimizer state and the arena on one GPU.
+
+    That is the one that is current when the backend is made, whichever thread uses it later.
+    """
 
     name = "cupy"
 
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(threads)
         self.xp = import_extra("cupy", "cuda", "The cupy backend")
+        if int(self.xp.__version__.partition(".")[0]) < _OLDEST:
+            raise tl.PluginError(
+                f"The cupy backend needs CuPy {_OLDEST} or later, but found {self.xp.__version__}. "
+                "Upgrade it with `pip install --upgrade 'tapeloom[cuda]'`."
+            )
         try:
-            self._device = self.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+            self._device = self.xp.cuda.runtime.getDevice()
+            self._name = self.xp.cuda.runtime.getDeviceProperties(self._device)["name"].decode()
         except RuntimeError as error:
             raise tl.PluginError(
                 f"The cupy backend found no GPU that it can use ({error}). Check the driver with "
@@ -27,10 +40,11 @@ class CupyBackend(Backend):
         try:  # CuPy loads its compiler and cuBLAS on first use, which would be within a step.
             ones = self.xp.ones((2, 2), "float32")
             float((ones @ ones).sum())
-        except (ImportError, OSError, RuntimeError) as error:
+        except Exception as error:  # Its errors, such as `CompileException`, share no other base.
             raise tl.PluginError(
-                f"The cupy backend cannot compute on the {self._device} ({error}). "
-                "Install the CUDA Toolkit that matches CuPy, or use another backend."
+                f"The cupy backend cannot compute on the {self._name} ({error}). "
+                "Install the CUDA Toolkit that matches CuPy, with its headers, "
+                "or use another backend."
             ) from error
 
     @classmethod
@@ -41,17 +55,28 @@ class CupyBackend(Backend):
             return False
 
     def processor(self) -> str:
-        return str(self._device)
+        return str(self._name)
+
+    def on_device(self) -> Any:
+        return self.xp.cuda.Device(self._device)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self.on_device(), super().running():
+            yield
 
     def zeros(self, size: int, dtype: Any) -> Any:
-        return self.xp.zeros(size, dtype)
+        with self.on_device():
+            return self.xp.zeros(size, dtype)
 
     def upload(self, target: Any, source: tl.Array) -> None:
         staged = np.asarray(source, target.dtype, order="C")
-        if staged.size and staged.shape == target.shape and target.flags.c_contiguous:
-            target.set(staged)
-        else:
-            target[...] = self.xp.asarray(staged)
+        with self.on_device():
+            if staged.size and staged.shape == target.shape and target.flags.c_contiguous:
+                target.set(staged)
+            else:
+                target[...] = self.xp.asarray(staged)
 
     def download(self, array: Any) -> Any:
-        return self.xp.asnumpy(array)
+        with self.on_device():
+            return self.xp.asnumpy(array)

@@ -1,8 +1,9 @@
 """Reading and writing at positions that a tensor gives. Negative ones count from the end."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.layers.shapes.arguments import along, checked_axes
@@ -26,6 +27,31 @@ def _check_range(indices: tl.Array, size: int) -> None:
             )
 
 
+def _widened(indices: tl.Array) -> tl.Array:
+    """Return indices as int64. CuPy wraps negative ones in their own dtype, which can overflow."""
+    return indices.astype("int64", copy=False)
+
+
+def _combine_at(
+    xp: Any, combine: Any, target: tl.Array, place: tuple[tl.Array, ...], updates: tl.Array
+) -> None:
+    """Do `combine.at(target, place, updates)`, which CuPy has only for some functions and dtypes.
+
+    Sorting brings the updates for each position together, and a scan then combines each such run.
+    """
+    keys = xp.zeros(place[0].size, "int64")
+    for indices, size in zip(place, target.shape, strict=False):
+        keys = keys * size + indices.reshape(-1) % size
+    order = xp.argsort(keys)
+    keys, totals = keys[order], updates.reshape(len(keys), -1)[order]
+    for shift in (1 << power for power in range((len(keys) - 1).bit_length())):
+        same = (keys[shift:] == keys[:-shift])[:, None]
+        totals[shift:] = xp.where(same, combine(totals[:-shift], totals[shift:]), totals[shift:])
+    totals = totals[xp.searchsorted(keys, keys, side="right") - 1]
+    place = tuple(indices.reshape(-1)[order] for indices in place)
+    target[place] = combine(target[place], totals.reshape(-1, *target.shape[len(place) :]))
+
+
 @attrs.frozen
 class Gather(tl.Layer):
     """Called on (x, indices): the entries of x at those positions of `axis`."""
@@ -42,10 +68,10 @@ class Gather(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         x, indices = call.inputs
         _check_range(indices, x.shape[self.axis])
-        call.xp.take(x, indices.astype("int64", copy=False), axis=self.axis, out=call.output)
+        call.xp.take(x, _widened(indices), axis=self.axis, out=call.output)
 
     def backward(self, call: tl.Call) -> None:
-        gradient, indices = call.input_gradient, call.inputs[1]
+        gradient, indices = call.input_gradient, _widened(call.inputs[1])
         assert gradient is not None
         gradient.fill(0)
         place = along(self.axis % gradient.ndim, indices)
@@ -90,8 +116,11 @@ class ScatterND(tl.Layer):
         call.output[...] = x
         if self.reduction is None:
             call.output[place] = updates
-        else:
-            getattr(call.xp, _COMBINERS[self.reduction]).at(call.output, place, updates)
+        elif call.xp is np:
+            getattr(np, _COMBINERS[self.reduction]).at(call.output, place, updates)
+        elif updates.size:
+            combine = getattr(call.xp, _COMBINERS[self.reduction])
+            _combine_at(call.xp, combine, call.output, place, updates)
 
     def backward(self, call: tl.Call) -> None:
         (gradient, _, updates_gradient), place = call.input_gradients, self._place(call)
@@ -103,5 +132,5 @@ class ScatterND(tl.Layer):
             updates_gradient[...] = call.output_gradient[place]
 
     def _place(self, call: tl.Call) -> tuple[tl.Array, ...]:
-        indices = call.inputs[1]
+        indices = _widened(call.inputs[1])
         return tuple(indices[..., axis] for axis in range(indices.shape[-1]))

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import chain, normal, strict_cupy
+from support import chain, forward_only, normal, strict_cupy
 from support.training import CELLS, SEQUENCE, assert_close, mlp, regression
 from tapeloom.extend import registry
+from tapeloom_plugins.backends.cupy import backend as cupy_backend
+from tapeloom_plugins.layers.shapes.indexing import Gather, ScatterND
 from tapeloom_plugins.tools.conformance.guessing import guess
 from tapeloom_plugins.tools.conformance.rig import Rig, run
 
@@ -63,6 +65,39 @@ def test_every_activation_agrees_with_numpy(cupy):
     functions = [example.component for cls in built_in("activations") for example in examples(cls)]
     layers = [tl.layers.Activation(f) for f in functions] + [tl.layers.RNN(4, f) for f in functions]
     each([Rig(layer, (SEQUENCE,)) for layer in layers], assert_rig_agrees)
+
+
+def test_forward_only_code_agrees_with_numpy(cupy):
+    layers = [forward_only.Gated(3), forward_only.Swish(), forward_only.Attending()]
+    layers += [forward_only.Noisy(), tl.layers.Dense(3, forward_only.Softplus())]
+    layers += [cell(4) for cell in forward_only.CELLS]
+    each([Rig(layer, (SEQUENCE,)) for layer in layers], assert_rig_agrees)
+    assert_training_agrees(mlp, regression(), forward_only.LogCosh())
+    data = tokens(20, 5), tokens(20, 5, seed=1)
+    assert_training_agrees(classifier, data, forward_only.Focal(), optimizer="sgd")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "int8"])
+@pytest.mark.parametrize("reduction", ["add", "multiply", "max", "min"])
+def test_scattering_combines_repeated_positions_as_numpy_does(cupy, reduction, dtype):
+    random = np.random.default_rng(0)
+    arrays = {
+        "x": random.integers(1, 4, (2, 3, 2)).astype(dtype),
+        "places": random.integers(-2, 2, (11, 2)).astype("int8"),
+        "updates": random.choice([-2, -1, 1, 2, 3], (11, 2)).astype(dtype),
+    }
+    inputs = [tl.Input(name, array.shape, array.dtype.name) for name, array in arrays.items()]
+    output = ScatterND(reduction)(*inputs)
+    found, expected = (tl.Model(inputs, output, backend=name) for name in ("cupy", "numpy"))
+    np.testing.assert_array_equal(found.predict(arrays), expected.predict(arrays))
+
+
+def test_gathering_with_narrow_negative_indices_has_the_right_gradient(cupy):
+    x, places = tl.Input("x", ("batch", 200)), tl.Input("places", (3,), "int8")
+    tape = tl.Model([x, places], Gather(1)(x, places), backend="cupy").tape()
+    tape.forward({"x": normal(1, 200), "places": np.array([-1, 5, -1], "int8")})
+    expected = np.bincount([199, 5, 199])[None]
+    np.testing.assert_array_equal(tape.backward(np.ones((1, 3))).inputs["x"], expected)
 
 
 def assert_training_agrees(make_model, data, loss="mse", *, callbacks=list, steps=8, **settings):
@@ -266,6 +301,52 @@ def test_without_a_gpu_the_message_says_so(strict):
     strict.cuda.runtime.getDeviceProperties = absent
     with pytest.raises(tl.PluginError, match=r"found no GPU .*cudaErrorNoDevice"):
         mlp(backend="cupy")
+
+
+def test_missing_headers_give_a_message(strict):
+    def fail(*_):
+        raise strict.cuda.compiler.CompileException('cannot open source file "cuda_fp16.h"')
+
+    strict.ones = fail
+    with pytest.raises(tl.PluginError, match=r"cuda_fp16.h.*with its headers"):
+        mlp(backend="cupy")
+
+
+def test_cupy_13_is_refused_because_it_fails_on_a_single_row(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", strict_cupy.module(13))
+    with pytest.raises(tl.PluginError, match=r"needs CuPy 14 or later, but found 13\.0"):
+        mlp(backend="cupy")
+    monkeypatch.setattr(cupy_backend, "_OLDEST", 13)
+    with pytest.raises(ValueError, match="one-dimensional"):
+        chain(("batch", 3), tl.layers.Dense(2), backend="cupy").predict(normal(1, 3))
+
+
+def test_a_model_stays_on_its_device_whichever_is_current(strict, tmp_path):
+    data, models = (tokens(20, 5), tokens(20, 5, seed=1)), [classifier(backend="numpy")]
+    with strict.cuda.Device(1):
+        models.append(classifier(backend="cupy"))
+    assert models[1].backend.processor() == "strict stand-in 1"
+
+    def use(model):
+        folder, weighted = tmp_path / model.backend.name, tl.losses.CrossEntropy((1,) * 7)
+        for steps in (3, 7):
+            trainer = tl.Trainer(model, weighted, "sgd", accumulate=2, metrics=["accuracy"])
+            kept = [tl.callbacks.EarlyStopping(), tl.callbacks.WeightAveraging()]
+            options = {"validation": data, "callbacks": kept, "checkpoints": folder}
+            trainer.fit(data, batch_size=10, max_steps=steps, **options)
+        trainer.apply_gradients(trainer.gradients(*data)[1])
+        tape, stream = model.tape(), model.stream()
+        tape.backward(tape.forward(data[0]))
+        stream.feed(tokens(2, 3))
+        stream.reset([1])
+        return {
+            "predicted": trainer.best_model().predict(data[0]),
+            "stepped": stream.step(tokens(2)),
+            **stream.state,
+        }
+
+    assert_close(*map(use, models), 1e-4)
+    assert strict.cuda.runtime.getDevice() == 0
 
 
 def test_without_the_extra_the_message_says_what_to_install(monkeypatch):

@@ -15,6 +15,7 @@ from support import normal
 pytest.importorskip("numba")
 
 from tapeloom_plugins.backends.numba.blocks import formulas, products, rows
+from tapeloom_plugins.backends.numba.blocks.target import X86
 
 sizes = st.integers(1, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 530])
 
@@ -104,7 +105,7 @@ def test_special_values_come_out_as_in_numpy(function):
 def test_kernels_flush_denormals_and_leave_the_hosts_mode():
     tiny = np.full(20, 1e-30, np.float32)
     result = compute(lambda x: x * 1e-10, tiny)
-    if formulas.target.X86:
+    if X86:
         assert not result.any()
     assert (tiny * np.float32(1e-10)).all()
 
@@ -112,7 +113,7 @@ def test_kernels_flush_denormals_and_leave_the_hosts_mode():
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets the mode through glibc")
 def test_a_host_that_rounds_its_own_way_still_does_afterwards():
     library = ctypes.CDLL("libm.so.6")
-    toward_zero = 0xC00 if formulas.target.X86 else 0xC00000
+    toward_zero = 0xC00 if X86 else 0xC00000
     ones, threes = np.ones(20, np.float32), np.full(20, 3, np.float32)
     nearest = ones / threes
     if library.fesetround(toward_zero):

@@ -46,6 +46,8 @@ class NamedColumns(Picklable):
     has_header: bool
     options: ReadingOptions
     notes: list[str]
+    _noted: set[str] = attrs.field(init=False, factory=set)
+    _by_folded_name: dict[str, list[str]] = attrs.field(init=False, factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,14 +64,18 @@ class NamedColumns(Picklable):
 
     def note(self, message: str) -> None:
         """Add to the notes, once."""
-        if message not in self.notes:
+        if message not in self._noted:
+            self._noted.add(message)
             self.notes.append(message)
 
     def get(self, name: str) -> str | None:
         """Return the column with this name, whatever its case and spaces, or None."""
         if name in self.columns:
             return name
-        matches = [column for column in self.columns if fold(column) == fold(name)]
+        if not self._by_folded_name:
+            for column in self.columns:
+                self._by_folded_name.setdefault(fold(column), []).append(column)
+        matches = self._by_folded_name.get(fold(name), [])
         if len(matches) > 1:
             raise tl.UsageError(
                 f"In {self.origin}, {name!r} could be {' or '.join(map(repr, matches))}. "

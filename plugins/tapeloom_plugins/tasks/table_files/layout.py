@@ -68,11 +68,11 @@ class _Profile:
         columns, self.depth = list(zip(*bulk, strict=True)), len(bulk)
         self.width = max((at + 1 for at, cells in enumerate(columns) if any(cells)), default=1)
         self.counts = [collections.Counter(cells) for cells in columns[: self.width]]
-        self.typed = []
+        self.typed = set()
         for position, cells in enumerate(columns):
             present = [cell for cell in cells[len(bulk) > 1 :] if cell not in self.absent]
             if present and 5 * sum(map(self.is_value, present)) >= 2 * len(present):
-                self.typed.append(position)
+                self.typed.add(position)
 
     def values_and_words(self, row: Row) -> _TypedCells:
         """Count the numbers or dates, and the words, in the columns of numbers or dates."""

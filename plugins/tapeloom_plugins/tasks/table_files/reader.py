@@ -1,5 +1,6 @@
 """Making a `Table` of a file or a data frame."""
 
+import collections
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ def read_table(
         table = _read_frame(pandas, source, options, like)
     known = like.get("names", ())
     if not table.has_header and len(known) == len(table.names):
-        table.columns = dict(zip(known, table.columns.values(), strict=True))
+        table = attrs.evolve(table, columns=dict(zip(known, table.columns.values(), strict=True)))
     for name in options.categorical:
         table.find(name)
     return table
@@ -84,9 +85,8 @@ def _read_file(
     _note_empty_rows(rows, body, path, notes)
     texts = list(zip(*(row.cells for row in body), strict=False))
     # A separator at the end of every row makes a column with no name and no values.
-    while len(texts) > max(1, 0 if header else len(known)) and not any(texts[-1]):
-        if header and any(header[len(texts) - 1 :]):
-            break
+    expected = max(at + 1 for at, name in enumerate(header) if name) if header else len(known)
+    while len(texts) > max(1, expected) and not any(texts[-1]):
         texts.pop()
     if not header and not known:
         notes.append(f"{path} has no header, so its columns go by position, 0 to {len(texts) - 1}.")
@@ -124,6 +124,7 @@ def _note_empty_rows(rows: list[Row], body: list[Row], origin: str, notes: list[
 def _read_frame(
     pandas: Any, source: Any, options: ReadingOptions, like: Mapping[str, Any]
 ) -> Table:
+    source = _with_gaps(source)
     one_row = isinstance(source, Mapping) and all(map(pandas.api.types.is_scalar, source.values()))
     try:
         frame = pandas.DataFrame([source] if one_row and source else source)
@@ -154,7 +155,29 @@ def _read_frame(
         options=attrs.evolve(options, categorical=[*options.categorical, *labelled]),
         notes=notes,
         assumed=_assumed(like, None),
+        zones={
+            name: dtype.tz
+            for name, dtype in zip(names, frame.dtypes, strict=True)
+            if isinstance(dtype, pandas.DatetimeTZDtype)
+        },
     )
+
+
+def _with_gaps(source: Any) -> Any:
+    """Put None for each masked cell of rows or columns, since pandas would drop some masks."""
+    if isinstance(source, np.ma.MaskedArray):
+        if source.dtype.names:
+            return {name: _with_gaps(source[name]) for name in source.dtype.names}
+        if not np.ma.is_masked(source):
+            return source.data
+        return (source.astype("M8[us]") if source.dtype.kind == "M" else source).tolist()
+    if isinstance(source, dict):
+        return {name: _with_gaps(cells) for name, cells in source.items()}
+    if type(source) in (list, tuple):
+        nested = np.ma.MaskedArray, dict, list, tuple
+        if any(issubclass(kind, nested) for kind in set(map(type, source))):
+            return type(source)(map(_with_gaps, source))
+    return source
 
 
 def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
@@ -176,12 +199,13 @@ def _cells(pandas: Any, texts: NDArray[np.object_]) -> Cells:
 
 def _unique_names(header: Sequence[str], origin: str, notes: list[str]) -> list[str]:
     names: dict[str, None] = {}
+    repeats = collections.Counter[str]()
     for position, written in enumerate(header):
         name = base = " ".join(written.split()) or str(position)
-        copy = 1
         while name in names:
-            name = f"{base} ({(copy := copy + 1)})"
-        if copy > 1:
+            repeats[base] += 1
+            name = f"{base} ({repeats[base] + 1})"
+        if name != base:
             notes.append(f"{origin} repeats the name {base!r}, so column {position} is {name!r}.")
         names[name] = None
     return list(names)

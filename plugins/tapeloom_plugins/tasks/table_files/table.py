@@ -1,7 +1,8 @@
 """Deciding whether a column holds numbers, dates or text, and converting it."""
 
+import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -26,10 +27,15 @@ class Table(NamedColumns):
     Attributes:
         assumed: The `decimal` mark and the `day_first` order of the training file, which apply
             where neither the options nor the cells settle them, and this file's `separator`.
+        zones: The time zone of each data frame column that had one. Its dates are in UTC.
     """
 
     assumed: Mapping[str, Any]
+    zones: Mapping[str, datetime.tzinfo] = attrs.Factory(dict)
     _learned: dict[str, Any] = attrs.field(init=False, factory=dict)
+    # These two concern every column, so they are worked out once, when they are first needed.
+    _categorical: set[str] | None = attrs.field(init=False, default=None)
+    _evident_marks: set[str] | None = attrs.field(init=False, default=None)
 
     def habits(self) -> dict[str, Any]:
         """Return plain data with which `read_table(like=)` reads later files the same way."""
@@ -44,7 +50,9 @@ class Table(NamedColumns):
     def kind(self, name: str) -> Kind:
         """Say what a column holds. A few stray words among numbers don't make it text."""
         column = self.columns[name]
-        if name in map(self.find, self.options.categorical):
+        if self._categorical is None:
+            self._categorical = set(map(self.find, self.options.categorical))
+        if name in self._categorical:
             return "text"
         if not isinstance(column, Cells):
             if column.dtype.kind == "b":
@@ -74,14 +82,17 @@ class Table(NamedColumns):
             )
         return "text"
 
-    def texts(self, name: str) -> NDArray[np.object_]:
-        """Return a column as it is spelled, with None where a value is missing."""
+    def texts(self, name: str, *, keeping: Collection[str] = ()) -> NDArray[np.object_]:
+        """Return a column as it is spelled, with None where a value is missing.
+
+        `keeping` are texts that usually mean no value, but that are values in this column.
+        """
         column = self.columns[name]
         if not isinstance(column, Cells):
             texts = np.array([str(value).removesuffix(".0") for value in column], object)
             texts[np.isnan(column)] = None
             return texts
-        absent = MISSING.union(self.options.missing)
+        absent = MISSING.difference(keeping).union(self.options.missing)
         distinct = [None if cell in absent else cell for cell in column.distinct]
         return np.array(distinct, object)[column.codes]
 
@@ -191,10 +202,7 @@ class Table(NamedColumns):
             filter(None, map(number_spellings.evident_decimal, marked.values())), None
         )
         if mark is None:
-            columns = [column for column in self.columns.values() if isinstance(column, Cells)]
-            cells = (cell for column in columns for cell in column.distinct[:_SAMPLE])
-            marks = set(map(number_spellings.evident_decimal, cells)) - {None}
-            mark = marks.pop() if len(marks) == 1 else self.assumed.get("decimal")
+            mark = self._shared_decimal() or self.assumed.get("decimal")
         code, cell = next(iter(marked.items()))
         if mark is None and "," not in cell and self.assumed.get("separator") != ";":
             mark = "."
@@ -207,6 +215,14 @@ class Table(NamedColumns):
             )
         self._learned["decimal"] = mark
         return mark
+
+    def _shared_decimal(self) -> str | None:
+        """Return the decimal mark that the table's cells show, unless they show both or none."""
+        if self._evident_marks is None:
+            columns = [column for column in self.columns.values() if isinstance(column, Cells)]
+            cells = {cell for column in columns for cell in column.distinct[:_SAMPLE]}
+            self._evident_marks = set(filter(None, map(number_spellings.evident_decimal, cells)))
+        return min(self._evident_marks) if len(self._evident_marks) == 1 else None
 
     def _day_first(self, name: str, parts: dict[int, date_spellings.Parts]) -> bool:
         unordered = {code: found for code, found in parts.items() if "first" in found}

@@ -2,12 +2,15 @@
 
 import datetime
 import io
+import itertools
 import warnings
 from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import import_extra, suggest
 from tapeloom_plugins.tasks.table_files.cells import Row, fold, spelled
+
+_WIDEST_GAP = 16
 
 
 def read_sheet(data: bytes, wanted: str | None, origin: str, notes: list[str]) -> list[Row]:
@@ -43,16 +46,27 @@ def read_sheet(data: bytes, wanted: str | None, origin: str, notes: list[str]) -
 
 def _rows(sheet: Any) -> list[Row]:
     sheet.reset_dimensions()  # Some writers record a wrong size, which would cut rows off.
-    rows = [
-        Row(line, [_text(value) for value in values])
+    rows = {
+        line: {at: _text(value) for at, value in enumerate(values) if value is not None}
         for line, values in enumerate(sheet.iter_rows(values_only=True), 1)
-        if any(value is not None for value in values)
-    ]
-    filled = {position for row in rows for position, cell in enumerate(row.cells) if cell}
-    if not filled:
+        if values.count(None) < len(values)
+    }
+    kept = _kept_columns({at for cells in rows.values() for at, cell in cells.items() if cell})
+    if not kept:
         return []
-    left, right = min(filled), max(filled) + 1
-    return [Row(line, (*cells, *[""] * right)[left:right]) for line, cells in rows]
+    return [Row(line, tuple(cells.get(at, "") for at in kept)) for line, cells in rows.items()]
+
+
+def _kept_columns(filled: set[int]) -> list[int]:
+    """Return the filled columns and the narrow gaps between them, which count in positions.
+
+    A wide gap is closed, or one far cell would add thousands of empty ones to every row.
+    """
+    ordered = sorted(filled)
+    kept = ordered[:1]
+    for left, right in itertools.pairwise(ordered):
+        kept += range(left + 1, right + 1) if right - left - 1 <= _WIDEST_GAP else [right]
+    return kept
 
 
 def _text(value: Any) -> str:

@@ -1,6 +1,6 @@
 """The columns that a model reads: choosing them in training, and finding them in later tables."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import attrs
@@ -46,7 +46,7 @@ class Column(Picklable):
         return [codes]
 
 
-def choose_columns(table: Table, skipped: Sequence[str], rows: tl.Array) -> list[Column]:
+def choose_columns(table: Table, skipped: Collection[str], rows: tl.Array) -> list[Column]:
     """Return the columns to train on, judged by these rows, and note why others are left out."""
     columns = []
     for name in table.names:
@@ -130,7 +130,8 @@ def locate(table: Table, wanted: Sequence[str], known: Sequence[str], target: st
         positions = dict(zip(known, table.names, strict=True))
         found = {name: positions.get(name) for name in wanted}
     else:  # A loose match must not take a column that is another's exactly, as "x" is beside "X".
-        found = {name: at if at == name or at not in known else None for name, at in found.items()}
+        exact = set(known)
+        found = {name: at if at == name or at not in exact else None for name, at in found.items()}
     if absent := [name for name in wanted if found[name] is None]:
         raise tl.UsageError(
             f"{table.origin} lacks {_listed(absent)}, which the model needs. "

@@ -111,7 +111,7 @@ def _fit_schema(
     table: Table, goal: Target, ignored: list[str], rows: tl.Array, actual: tl.Array, bins: int
 ) -> tuple[Schema, tl.Array]:
     """Return a schema that is fitted on the training `rows` alone, and every row's values."""
-    columns = choose_columns(table, [goal.name, *ignored], rows)
+    columns = choose_columns(table, {goal.name, *ignored}, rows)
     values = read_values(table, columns, [column.name for column in columns])
     sizes = [size for column in columns for size in column.sizes]
     if not goal.classes:
@@ -136,7 +136,7 @@ def _check_unchanged(
     def spelled(names: Sequence[str]) -> list[str]:
         return sorted({table.get(name) or name for name in names})
 
-    labelled = spelled([table.find(key) for key in table.options.categorical])
+    labelled = set(map(table.find, table.options.categorical))
     amounts = spelled([column.name for column in stored.columns if column.kind != "text"])
     for what, was, now in (
         ("the target", spelled([stored.target.name])[0], target),

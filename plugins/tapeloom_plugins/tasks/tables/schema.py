@@ -71,9 +71,10 @@ class Schema(Picklable):
         """Return the values that `features` encodes."""
         names = self._locate(table, [column.name for column in self.columns])
         values, place = read_values(table, self.columns, names), 0
+        gappy = set(self.features.gappy.tolist())
         for column, name in zip(self.columns, names, strict=True):
             gaps = np.flatnonzero(np.isnan(values[:, place]))
-            if len(gaps) and column.kind != "text" and place not in self.features.gappy:
+            if len(gaps) and column.kind != "text" and place not in gappy:
                 table.note(
                     f"{table.where(gaps[0], name)} is empty, which it never was in training, so "
                     f"it counts as an average value ({counted(len(gaps), 'such row')})."

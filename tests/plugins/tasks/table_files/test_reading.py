@@ -242,3 +242,14 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator
 def test_written_text_is_never_a_formula():
     write_csv(["=a"], [["@b"], [" +c"], ["d;=e"], ["-1.5"], [-2.0], ["<=5"]], out := io.StringIO())
     assert out.getvalue().splitlines() == ["'=a", "'@b", "' +c", "d;'=e", "-1.5", "-2", "<=5"]
+
+
+def test_a_far_cell_adds_one_column_and_a_narrow_gap_keeps_its_place(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (["a", None, "b"], [1, None, 2], [3, None, 4]):
+        book.active.append(row)
+    book.active.cell(1, 16384, "note")
+    book.save(tmp_path / "far.xlsx")
+    table = read_table(tmp_path / "far.xlsx")
+    assert table.names == ["a", "1", "b", "note"]
+    assert table.numbers("b").tolist() == [2, 4]

@@ -104,6 +104,7 @@ class Backend(Extension):
 def choose_backend(name: str | None, threads: int | None) -> Backend:
     """Return the backend called `name`, or by default the fastest built-in for the CPU."""
     threads = checked("threads", threads, Positive[int] | None)
+    threads = threads and min(threads, 2**31 - 1)  # Libraries take it as a C int.
     if name is not None:
         return registry.find("backends", checked("backend", name, str))(threads)  # type: ignore[no-any-return]
     classes = [entry.load() for entry in registry.entries("backends", third_party=False)]

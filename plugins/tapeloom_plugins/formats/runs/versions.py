@@ -18,6 +18,11 @@ def version_path(folder: Path, version: int) -> Path:
     return folder / f"v{version:06d}.tape"
 
 
+def is_checkpoint_name(name: str) -> bool:
+    """Whether a run would take a file of this name for one of its versions."""
+    return bool(_NAME.fullmatch(name))
+
+
 def versions(folder: Path) -> list[int]:
     """Return the numbers of the checkpoints, oldest first. Other files are ignored."""
     matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))

@@ -8,6 +8,7 @@ import click
 
 import tapeloom as tl
 from tapeloom.extend import read_snapshot
+from tapeloom_plugins.command_line.paths import NamedPath, check_output
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
 from tapeloom_plugins.tasks.finetune import edits, task
@@ -15,7 +16,7 @@ from tapeloom_plugins.tasks.finetune.arrays import as_batch, read_arrays
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
 from tapeloom_plugins.tasks.finetune.preparing import prepare_finetuning
 
-_PATH = click.Path(path_type=Path)
+_PATH = NamedPath(path_type=Path)
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
@@ -75,6 +76,7 @@ def finetune(
     for other in (source, data, valid, settings["config"]):
         if other and out.exists() and other.exists() and out.samefile(other):
             raise tl.UsageError(f"--out would overwrite {other}. Name another file.")
+    options.strategy.lead(lambda: check_output(out, run))
     if (export and into) or (gradients_only and prepare_only):
         clash = "--export or --into" if export and into else "--gradients-only or --prepare-only"
         raise tl.UsageError(f"Give {clash}, not both.")
@@ -119,6 +121,9 @@ def finetune(
             callbacks=[options.stop, tl.callbacks.ProgressBar()],
             **options.for_fit,
         )
+        if result.cancelled:
+            advice = "Run the same command again to carry on" if run else "With --run it can resume"
+            raise click.ClickException(f"Training was stopped, so {out} was not written. {advice}.")
         report |= {"steps": trainer.progress.steps, "before": result.before, "after": result.after}
         text = str(result)
     options.say(f"Wrote {out}.")

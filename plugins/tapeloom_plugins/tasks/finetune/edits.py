@@ -10,6 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, Use, checked, infer, suggest
 from tapeloom_plugins.tasks.finetune.layers import RepeatRows
+from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 
 _TRIAL_SIZES = (64, 224, 3)
 
@@ -168,6 +169,7 @@ def replace_head(
             f"A head reads (batch, ..., features), but {features!r} has shape {spec.shape}. "
             "Name a flattened value as the features."
         )
+    check_network_fits(f"a head of {units} units", spec.shape[-1] * units)
     declared = layer.parameters(spec)
     fresh = [attrs.evolve(new, name=f"{name}.{role}") for role, new in declared.items()]
     head = Node(name, layer, (features,), (name,), {k: Use(f"{name}.{k}") for k in declared})

@@ -10,10 +10,12 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, atomic_write, suggest
+from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.display.tables import as_figures
 from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
 from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
+from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 
 DEFAULT_EPOCHS = 10
 _LIMITS = ("max_epochs", "max_steps", "max_seconds")
@@ -37,12 +39,14 @@ class Finetuned(Picklable):
         trainer: The run, with its history.
         before: The loss and metrics at the start, on the validation data if there was any.
         after: The same figures for `model`.
+        cancelled: Whether a `Cancellation` ended the run, in which case nothing was written.
     """
 
     model: tl.Model
     trainer: tl.Trainer = attrs.field(repr=False)
     before: dict[str, float]
     after: dict[str, float]
+    cancelled: bool = False
 
     def __str__(self) -> str:
         rows = [
@@ -66,7 +70,8 @@ def finetune(
         model: A model or its path, or a prepared trainer, which is trained in place.
         data: Whatever `Trainer.fit` takes.
         loss: As for `prepare_finetuning`.
-        out: Where to write the result. A `.tape` holds the trainer too.
+        out: Where to write the result. A `.tape` holds the trainer too. A run that is
+            cancelled writes nothing.
         into: The ONNX file of which `out` is a copy with the new weights. By default `model`,
             where both are ONNX paths.
         **options: Those of `prepare_finetuning`, `Trainer` and `Trainer.fit`. Without a limit,
@@ -92,6 +97,7 @@ def finetune(
         if into is None and not isinstance(model, tl.Model) and is_onnx(model) and is_onnx(out):
             into = model
     if out is not None:
+        trainer.strategy.lead(lambda: check_output(out, fitting.get("checkpoints")))
         trainer.strategy.lead(lambda: _rehearse(trainer.model, Path(out), into))
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
@@ -103,11 +109,15 @@ def finetune(
     before = trainer.evaluate(scored, batch_size=batch_size)
     trainer.fit(data, **fitting)
     best = trainer.best_model()
-    if out is not None and Path(out).suffix.lower() == ".tape":
-        tl.save(trainer, out)
-    elif out is not None:
-        trainer.strategy.lead(lambda: _save(best, out, into))
-    return Finetuned(best, trainer, before, _figures_of(best, trainer, scored, batch_size))
+    # A signal may reach one rank only, and all must agree on whether to save.
+    cancelled = trainer.strategy.any(was_cancelled(fitting.get("callbacks") or ()))
+    if out is not None and not cancelled:
+        if Path(out).suffix.lower() == ".tape":
+            tl.save(trainer, out)
+        else:
+            trainer.strategy.lead(lambda: _save(best, out, into))
+    after = _figures_of(best, trainer, scored, batch_size)
+    return Finetuned(best, trainer, before, after, cancelled)
 
 
 def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
@@ -154,8 +164,6 @@ def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
 
 def _rehearse(model: tl.Model, out: Path, into: PathLike | None) -> None:
     """Save once now, so that a result that could not be written costs no training."""
-    if out.is_dir() or not out.parent.is_dir():
-        raise tl.FileError(f"Cannot write {out}. Name a file in a folder that exists.")
     if into is not None and out.exists() and Path(into).exists() and out.samefile(into):
         raise tl.UsageError(f"{out} is the original, which is never changed. Name another file.")
     try:

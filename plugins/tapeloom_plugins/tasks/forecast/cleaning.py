@@ -1,5 +1,6 @@
 """Cleaning a recorded series: sorting it, giving each step a slot, and noting every repair."""
 
+import datetime
 from collections.abc import Sequence
 
 import attrs
@@ -8,8 +9,9 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.clock import Clock
-from tapeloom_plugins.tasks.forecast.series import Series
+from tapeloom_plugins.tasks.forecast.series import Series, in_utc, on_local_calendar
 from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.shared.sizes import check_fits
 
 _LISTED = 8
 
@@ -25,6 +27,7 @@ class Track(Picklable):
         observed: The values, with NaN where there is none.
         filled: Likewise, with short gaps filled.
         covariates: With short gaps filled, and NaN or "" in the others.
+        zone: The time zone whose clocks show `times`, unless they are in UTC or have no zone.
     """
 
     name: str
@@ -33,6 +36,7 @@ class Track(Picklable):
     observed: tl.Array
     filled: tl.Array
     covariates: dict[str, tl.Array]
+    zone: datetime.tzinfo | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,6 +87,14 @@ def list_rows(rows: tl.Array) -> str:
     return f"data row{'s' if len(rows) > 1 else ''} {listed}{more}"
 
 
+def find_clock(many: Sequence[Series]) -> Clock:
+    """Return the series' usual step. Days and months are counted on the local calendar."""
+    clock = Clock.infer([series.times for series in many])
+    if clock.counts_days and any(series.zone for series in many):
+        return Clock.infer([on_local_calendar(series).times for series in many])
+    return clock
+
+
 def clean(
     many: Sequence[Series], clock: Clock, settings: Settings
 ) -> tuple[list[Track], list[str]]:
@@ -92,7 +104,7 @@ def clean(
     named = len(many) > 1 and settings.series is None
     tracks = [
         _track(series, clock, settings, notes, f" of series {series.name!r}" if named else "")
-        for series in many
+        for series in map(on_local_calendar if clock.counts_days else in_utc, many)
     ]
     return tracks, notes.sentences()
 
@@ -105,6 +117,7 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
     else:
         label = (f"Column {'/'.join(settings.time)!r}" if settings.time else "The time") + of
         order, slots = _place(series, clock, settings, notes, label)
+        check_fits(f"Filling gaps of up to {settings.max_gap} steps", 64 * int(slots[-1]))
         every = np.arange(slots[-1] + 1)
         latest = np.searchsorted(slots, every, "right") - 1
         times = clock.advance(series.times[order][latest], every - slots[latest])
@@ -126,8 +139,8 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
         observed = spread(column, "" if text else np.nan)
         empty = observed == "" if text else np.isnan(observed)
         every = np.arange(len(empty))
-        latest = np.maximum.accumulate(np.where(empty, -settings.max_gap - 1, every))
-        near = every - latest <= settings.max_gap
+        latest = np.maximum.accumulate(np.where(empty, -1, every))
+        near = (latest >= 0) & (every - latest <= settings.max_gap)
         problem, recorded = f"{label} is empty in", empty & (rows >= 0)
         notes.add(problem, rows[recorded & near], "the last value is carried forward")
         notes.add(problem, rows[recorded & ~near], otherwise)
@@ -139,7 +152,7 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
         name: fill(f"Column {name!r}{of}", column, "the training mean stands in")[1]
         for name, column in series.covariates.items()
     }
-    return Track(series.name, rows, times, observed, filled, covariates)
+    return Track(series.name, rows, times, observed, filled, covariates, series.zone)
 
 
 def _place(
@@ -166,7 +179,7 @@ def _place(
     # No pair crosses a long gap, so its true length does not matter. Shortening it keeps one
     # mistyped year from filling memory with empty slots.
     longest = settings.max_gap + settings.horizon + 1
-    slots = np.concatenate([[0], np.cumsum(np.minimum(steps, longest))]).astype("int64")
+    slots = np.concatenate([[0], np.cumsum(np.minimum(steps, min(longest, 2**53)))]).astype("int64")
     last = np.append(steps > 0, True)
     notes.add(f"{label} repeats in", later[steps == 0], "the last row of each time is used")
     if ((spans > 0) & (steps == 0)).sum() > len(steps) / 2:

@@ -107,6 +107,11 @@ class Clock(Picklable):
         return [name for name, span in _CYCLES.items() if 2 <= span / self._seconds <= steps / 2]
 
     @property
+    def counts_days(self) -> bool:
+        """Whether a step is a day or more. A day on which the clocks go forward has 23 hours."""
+        return self.unit in _SECONDS and self._seconds >= _DAY - 3600
+
+    @property
     def _seconds(self) -> float:
         return self.size * _SECONDS[self.unit]
 

@@ -186,6 +186,8 @@ def retrain(
         print_json({"replaced": result.replaced, "old": result.old.as_dict(), "new": new})
     else:
         click.echo(result)
+    if result.new is None:
+        raise click.ClickException(f"Retraining was stopped, so {out} was not written.")
 
 
 @attrs.frozen

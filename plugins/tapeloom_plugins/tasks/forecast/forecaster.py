@@ -3,6 +3,7 @@
 import html
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
@@ -13,15 +14,18 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked
+from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.tasks.forecast import rolling, training
-from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
-from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.cleaning import Track, clean, find_clock
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble, build_network
-from tapeloom_plugins.tasks.forecast.recipe import Recipe
+from tapeloom_plugins.tasks.forecast.recipe import LONGEST_FOR_HORIZON, Recipe
 from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
-from tapeloom_plugins.tasks.forecast.series import as_series
+from tapeloom_plugins.tasks.forecast.series import as_series, in_utc
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
+from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
+from tapeloom_plugins.tasks.shared.run_folder import saved_model
+from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
 from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table
 
 Column = str | int
@@ -90,6 +94,12 @@ class Forecaster:
         self._training = threading.Lock()
         self.history = tl.History()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_training"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _training=threading.Lock())
+
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, max_gap: int | None = None, **options: Any
@@ -147,12 +157,16 @@ class Forecaster:
 
         Training ends when validation stops improving, or by default after 2,000 steps. `reading`
         says how to read a file. The other arguments are those of `Trainer` and `Trainer.fit`.
+
+        If a `Cancellation` ends a fit that has no `checkpoints`, a model that was there stays.
         """
-        settings, notes = self._settings, []
+        settings, notes, begun = self._settings, [], _saved_run(checkpoints)
+        _check_sizes(settings)
         if _is_table(data, settings):
             table = read_table(data, reading, named=[str(settings.target)])
             settings = assign_columns(table, settings)
-            many, notes = read_series(table, settings), table.notes
+            many = read_series(table, settings, begun.recipe.scalers if begun else ())
+            notes = table.notes
             settings = attrs.evolve(settings, habits=table.habits())
         elif settings.time or settings.series or settings.covariates:
             raise tl.UsageError(
@@ -161,13 +175,15 @@ class Forecaster:
             )
         else:
             many = as_series(data)
-        clock = Clock.infer([series.times for series in many])
+        if begun and not begun.recipe.zoned:
+            many = [in_utc(series) for series in many]
+        clock = find_clock(many)
         tracks, repairs = clean(many, clock, settings)
-        recipe = Recipe.learn(tracks, clock, settings)
+        recipe = Recipe.learn(tracks, clock, _with_window_of(begun, settings))
         split = training.Split.of(tracks, recipe, settings, notes + repairs)
         example = split.windows.network_inputs(split.training[:1])
         with self._training:
-            trained, self.history = training.train(
+            trained, history = training.train(
                 build_network(example, settings, **self._placement),
                 settings,
                 split,
@@ -181,9 +197,12 @@ class Forecaster:
                 save_every=_SAVE_EVERY if checkpoints and save_every is None else save_every,
                 allow_changes=allow_changes,
             )
-            self._trained = trained
-        assert trained.evaluation is not None
-        return trained.evaluation
+            if self._trained is not None and checkpoints is None and was_cancelled(callbacks):
+                message = "The fit was cancelled, so the forecaster keeps the model that it had."
+                warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
+                return self._trained.evaluation or _evaluation_of(trained)
+            self._trained, self.history = trained, history
+        return _evaluation_of(trained)
 
     def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> Forecast:
         """Forecast the steps after each series' last value. Safe from any thread."""
@@ -232,8 +251,7 @@ class Forecaster:
             )
             if cancel.is_set():
                 return Retraining(False, errors, None)
-            assert new.evaluation is not None
-            if replaced := new.evaluation.mae["model"] <= errors.mae["model"]:
+            if replaced := _evaluation_of(new).mae["model"] <= errors.mae["model"]:
                 # One assignment, so that no forecast mixes parts of two models.
                 self._trained, self.history = new, history
             return Retraining(replaced, errors, new.evaluation)
@@ -254,6 +272,33 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         raise tl.UsageError(
             f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."
         )
+    check_output(path)
+
+
+def _evaluation_of(trained: Ensemble) -> Evaluation:
+    assert trained.evaluation is not None
+    return trained.evaluation
+
+
+def _check_sizes(settings: Settings) -> None:
+    units, horizon = settings.units, settings.horizon
+    weights = 6 * units**2 + 2 * units * horizon * (1 + len(settings.quantiles))
+    check_network_fits(f"units={units} and horizon={horizon}", weights)
+    for name, steps in (("window", settings.window), ("season", settings.season)):
+        check_fits(f"A {name} of {steps} steps", 8 * (steps or 0))
+
+
+def _saved_run(folder: str | os.PathLike[str] | None) -> Ensemble | None:
+    """Return the forecaster whose run is in `folder`, so that data is read as it was then."""
+    model = saved_model(folder)
+    return Ensemble.from_model(model, folder) if model and "forecast" in model.metadata else None
+
+
+def _with_window_of(begun: Ensemble | None, settings: Settings) -> Settings:
+    """Keep the window of a run with a long horizon, for which release 0.1.0 chose a longer one."""
+    if begun is None or settings.window or 2 * settings.horizon <= LONGEST_FOR_HORIZON:
+        return settings
+    return settings if begun.settings.window else attrs.evolve(settings, window=begun.recipe.window)
 
 
 def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
@@ -280,7 +325,7 @@ def _tracks(
     settings, notes = ensemble.settings, []
     if _is_table(data, settings):
         table = read_table(data, reading, settings.habits)
-        many, notes = read_series(table, settings), table.notes
+        many, notes = read_series(table, settings, ensemble.recipe.scalers), table.notes
     else:
         many = as_series(data)
     tracks, repairs = clean(many, ensemble.recipe.clock, settings)

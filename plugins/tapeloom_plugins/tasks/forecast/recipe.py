@@ -15,6 +15,9 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 
 _WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
 _SHORT_WINDOW = 16
+# A year of days, or two weeks of hours. The ridge has a weight for each lag and step ahead, so a
+# window that kept growing with the horizon would cost the horizon's square.
+LONGEST_FOR_HORIZON = 384
 _CATEGORIES = 24
 _OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
 
@@ -35,6 +38,7 @@ class Recipe(Picklable):
         levels: The lowest and highest scaled value.
         latest: The time, as a number, and the value at which each series ended. Nothing is
             computed from it: it tells whether a backtest is on rows that training saw.
+        zoned: Whether the series had time zones that training took account of.
     """
 
     clock: Clock
@@ -47,6 +51,7 @@ class Recipe(Picklable):
     anchor: int = 1
     levels: list[float] = attrs.Factory(lambda: [0.0, 0.0])
     latest: dict[str, list[float]] = attrs.Factory(dict)
+    zoned: bool = False
 
     @classmethod
     def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
@@ -66,7 +71,8 @@ class Recipe(Picklable):
                 numbers[name] = scaler(column)
         recipe = cls(clock, window, season, clock.cycles(length), {}, numbers, categories)
         recipe = recipe.extended(tracks, settings)
-        return attrs.evolve(recipe, anchor=recipe._choose_anchor(parts, settings.horizon))
+        anchor = recipe._choose_anchor(parts, settings.horizon)
+        return attrs.evolve(recipe, anchor=anchor, zoned=any(track.zone for track in tracks))
 
     def extended(self, tracks: Sequence[Track], settings: Settings) -> "Recipe":
         """Return a recipe that also covers these tracks, for retraining.
@@ -175,7 +181,7 @@ def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int
         training, validation = counts.sum(axis=0)
         return _Supply(training, validation, counts.any(axis=1).sum())
 
-    window, most = max(_WINDOW, 2 * season, 2 * horizon), supply(1)
+    window, most = max(_WINDOW, 2 * season, min(2 * horizon, LONGEST_FOR_HORIZON)), supply(1)
     if not most.training or not most.validation:
         return 1  # No window will do, and the error should ask for the fewest rows.
     # Nine series in ten should keep a pair too. Those too short for even a short window are not

@@ -9,6 +9,7 @@ from tapeloom_plugins.tasks.forecast.cleaning import Track, list_rows
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
 from tapeloom_plugins.tasks.forecast.windows import Windows
+from tapeloom_plugins.tasks.forecast.zones import to_utc
 
 
 def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Forecast:
@@ -23,12 +24,12 @@ def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Fo
         notes = [*notes, f"No forecast for series {first!r}.{more} {problems[first]}"]
         tracks = [track for track in tracks if track.name not in problems]
     ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
-    times = []
+    times, notes = [], list(notes)
     for track, end in zip(tracks, ends, strict=True):
         if end < len(track):
             row = track.rows[end - 1]
-            notes = [*notes, f"The last value of {_label(track)} is in data row {row}."]
-        times.append(recipe.clock.advance(track.times[end - 1 : end], steps))
+            notes.append(f"The last value of {_label(track)} is in data row {row}.")
+        times.append(to_utc(recipe.clock.advance(track.times[end - 1 : end], steps), track.zone))
     windows = Windows(tracks, recipe, horizon, ends)
     forecasts = ensemble.forecast(windows, windows.starts + ends)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
@@ -78,7 +79,7 @@ def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: lis
         notes = [*notes, f"{(~known).sum():,} forecast steps have no actual value: left out."]
     forecasts, (which, step) = ensemble.forecast(windows, origins), np.nonzero(known)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
-    times = np.concatenate([track.times for track in tracks])
+    times = np.concatenate([to_utc(track.times, track.zone) for track in tracks])
     return Backtest(
         _names(tracks)[windows.owners(origins)][which],
         step + 1,
@@ -118,7 +119,7 @@ def _first_slots(tracks: Sequence[Track], start: int) -> list[int]:
     """
     # The row itself may have been left out, as a repeat. Then the next one stands for it.
     rows = np.concatenate([track.rows for track in tracks])
-    row = rows[rows >= start].min(initial=max(start, rows.max()))
+    row = min(rows[rows >= start].tolist(), default=start)
     own = [track.times[track.rows == row] for track in tracks]
     if not (shared := np.concatenate(own)).size:
         return [len(track) for track in tracks]

@@ -1,5 +1,6 @@
 """A series as it was recorded."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,20 +8,36 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.extend import Picklable, checked
+from tapeloom_plugins.tasks.forecast.zones import times_of_day, to_local
 
 
-def _unmasked(given: Any) -> Any:
-    """Put NaN where a masked array hides a number."""
-    masked = isinstance(given, np.ma.MaskedArray) and given.dtype.kind in "biuf"
-    return given.astype("float64").filled(np.nan) if masked else given
+def _is_absent(cell: Any) -> bool:
+    try:
+        return cell is None or cell is np.ma.masked or bool(cell != cell)
+    except TypeError:  # pandas' NA is neither equal nor unequal to itself.
+        return True
+
+
+def _with_gaps(given: Any) -> tl.Array:
+    """Return a plain array, with NaN, NaT or None for each cell that is masked or missing."""
+    if isinstance(given, list | tuple) and any(map(np.ma.isMaskedArray, given)):
+        given = [cell.tolist() if np.ma.isMaskedArray(cell) else cell for cell in given]
+    elif np.ma.is_masked(given):
+        kind, absent = given.dtype.kind, np.ma.getmaskarray(given)
+        gap: Any = np.nan if kind in "biufc" else given.dtype.type("NaT") if kind in "mM" else None
+        given = np.where(absent, gap, given.data)
+    array = np.asarray(given)
+    if array.dtype.kind != "O":
+        return array
+    return np.where(np.vectorize(_is_absent, [bool])(array), np.array(None), array)
 
 
 def _values(given: Any) -> tl.Array:
     try:
-        if np.asarray(given).dtype.kind in "cmM":
-            raise TypeError(f"it holds {np.asarray(given).dtype}")
-        values = np.asarray(_unmasked(given), "float64")
+        if (values := _with_gaps(given)).dtype.kind in "cmM":
+            raise TypeError(f"it holds {values.dtype}")
+        values = values.astype("float64", copy=False)
     except (TypeError, ValueError) as error:
         raise tl.UsageError(f"A series must hold numbers, with NaN for none: {error}.") from None
     if values.ndim == 2 and values.shape[1] == 1:
@@ -37,35 +54,49 @@ def _times(given: Any) -> tl.Array | None:
     if given is None:
         return None
     zoned = hasattr(getattr(given, "dtype", None), "tz")  # pandas then gives them in UTC.
-    times = np.asarray(given, "datetime64[us]" if zoned else None)
     try:
+        times = np.asarray(given, "datetime64[us]") if zoned else _with_gaps(given)
+        if times.dtype.kind == "O":
+            times = np.vectorize(_without_zone, [object])(times)
         return times.astype("float64" if times.dtype.kind in "iuf" else "datetime64[us]")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise tl.UsageError(f"Times must be numbers, datetimes or ISO dates: {error}.") from None
+
+
+def _without_zone(time: Any) -> Any:
+    if getattr(time, "tzinfo", None) is None:
+        return time
+    return time.astimezone(datetime.UTC).replace(tzinfo=None)
+
+
+def _zone_of(times: Any) -> datetime.tzinfo | None:
+    if isinstance(times, list | tuple) and times:
+        return getattr(times[-1], "tzinfo", None)
+    return getattr(getattr(times, "dtype", None), "tz", None)
 
 
 def _covariates(given: Any) -> dict[str, tl.Array]:
     if given is None:
         return {}
-    if not hasattr(given, "items"):
-        given = dict(enumerate(np.atleast_2d(np.asarray(_unmasked(given)).T)))
-    return {str(key): _covariate(np.asarray(_unmasked(column))) for key, column in given.items()}
+    try:
+        if not hasattr(given, "items"):
+            given = dict(enumerate(np.atleast_2d(_with_gaps(given).T)))
+        return {str(key): _covariate(_with_gaps(column)) for key, column in given.items()}
+    except (TypeError, ValueError) as error:
+        raise tl.UsageError(f"A covariate must hold numbers or text: {error}.") from None
 
 
 def _covariate(column: tl.Array) -> tl.Array:
     """Return floats with NaN for none, or text with "" for none."""
     if column.dtype.kind in "biuf":
         return column.astype("float64", copy=False)
-    cells = [None if cell is None or cell != cell else cell for cell in column.tolist()]
+    cells = column.tolist()
     if any(isinstance(cell, str) for cell in cells):
         return np.array(["" if cell is None else str(cell) for cell in cells], object)
-    try:
-        return np.array(cells, "float64")
-    except (TypeError, ValueError) as error:
-        raise tl.UsageError(f"A covariate must hold numbers or text: {error}.") from None
+    return np.array(cells, "float64")
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, init=False)
 class Series(Picklable):
     """One quantity over time. Only `values` is needed.
 
@@ -76,6 +107,8 @@ class Series(Picklable):
             A forecast reads them only up to its origin.
         name: What tells this series from others. By default, its place in the list.
         rows: The numbers by which to report the rows. By default they count from 0.
+        zone: The time zone whose calendar days and months follow. By default, that of the times
+            as they were given. `times` holds them in UTC.
     """
 
     values: tl.Array = attrs.field(converter=_values)
@@ -83,6 +116,20 @@ class Series(Picklable):
     covariates: Mapping[str, tl.Array] = attrs.field(default=None, converter=_covariates)
     name: str = attrs.field(default="", converter=str, kw_only=True)
     rows: tl.Array = attrs.field(converter=np.asarray, kw_only=True)
+    zone: datetime.tzinfo | None = attrs.field(default=None, kw_only=True)
+
+    def __init__(
+        self,
+        values: Any,
+        times: Any = None,
+        covariates: Any = None,
+        *,
+        name: Any = "",
+        rows: Any = attrs.NOTHING,
+        zone: datetime.tzinfo | None = None,
+    ) -> None:
+        zone = checked("zone", zone, datetime.tzinfo | None) or _zone_of(times)
+        self.__attrs_init__(values, times, covariates, name=name, rows=rows, zone=zone)
 
     @rows.default
     def _count_from_zero(self) -> tl.Array:
@@ -96,6 +143,23 @@ class Series(Picklable):
                     f"{name!r} must have the shape of the values, {self.values.shape}, "
                     f"but has {column.shape}."
                 )
+
+
+def on_local_calendar(series: Series) -> Series:
+    """Return a series of days or longer steps, with the times that its zone's clocks show.
+
+    One that keeps its time of day better in UTC, as if recorded there, loses its zone instead.
+    """
+    if series.zone is not None and series.times is not None and series.times.dtype.kind == "M":
+        local = to_local(series.times, series.zone)
+        if times_of_day(local) <= times_of_day(series.times):
+            return attrs.evolve(series, times=local)
+    return in_utc(series)
+
+
+def in_utc(series: Series) -> Series:
+    """Return the series without its zone."""
+    return series if series.zone is None else attrs.evolve(series, zone=None)
 
 
 def as_series(data: Any) -> list[Series]:

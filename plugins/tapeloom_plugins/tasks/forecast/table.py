@@ -1,9 +1,13 @@
 """From a table to series: which column is what."""
 
+import collections
+from collections.abc import Collection
+
 import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.names import rows_by_series
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.time_columns import find_time, read_time
@@ -27,8 +31,8 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
         covariates = tuple(n for n in table.names if n not in taken and _is_covariate(table, n))
     else:
         covariates = _find_all(table, settings.covariates)
-    for name in (used := [*taken, *covariates]):
-        if used.count(name) > 1:
+    for name, count in collections.Counter([*taken, *covariates]).items():
+        if count > 1:
             raise tl.UsageError(
                 f"Column {name!r} is named twice among the target, time, series and covariates."
             )
@@ -42,28 +46,23 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     )
 
 
-def read_series(table: Table, settings: Settings) -> list[Series]:
-    """Return the table's series, in the order of their first rows."""
+def read_series(table: Table, settings: Settings, known: Collection[str] = ()) -> list[Series]:
+    """Return the table's series, in the order of their first rows. `known` are a model's."""
     if settings.target is None or settings.time is None or settings.covariates is None:
         raise tl.UsageError("This model was trained on arrays, so it knows no columns to read.")
+    time, categorical = [_require(table, name) for name in settings.time], set(settings.categorical)
     whole = Series(
         table.numbers(_require(table, settings.target)),
-        read_time(table, [_require(table, name) for name in settings.time]),
+        read_time(table, time),
         {
-            name: (table.texts if name in settings.categorical else table.numbers)(
-                _require(table, name)
-            )
+            name: (table.texts if name in categorical else table.numbers)(_require(table, name))
             for name in settings.covariates
         },
+        zone=table.zones.get(time[0]) if time else None,
     )
     if settings.series is None:
         return [whole]
-    column = _require(table, settings.series)
-    members: dict[str, list[int]] = {}
-    for index, name in enumerate(table.texts(column)):
-        if name is None:
-            raise tl.UsageError(f"{table.where(index, column)} is empty, but must name a series.")
-        members.setdefault(name, []).append(index)
+    members = rows_by_series(table, _require(table, settings.series), whole.times, known)
     return [
         Series(
             whole.values[rows],
@@ -71,6 +70,7 @@ def read_series(table: Table, settings: Settings) -> list[Series]:
             {key: values[rows] for key, values in whole.covariates.items()},
             name=name,
             rows=rows,
+            zone=whole.zone,
         )
         for name, rows in members.items()
     ]

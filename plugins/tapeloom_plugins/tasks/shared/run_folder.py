@@ -11,6 +11,8 @@ def saved_model(folder: str | os.PathLike[str] | None) -> tl.Model | None:
 
     A task reads its metadata, so as to encode new data exactly as the run's first data was.
     """
-    if folder is None or not any(Path(folder).glob("*.tape")):
+    if not isinstance(folder, str | os.PathLike) or not folder:
+        return None  # `fit` refuses whatever is not a path.
+    if not any(Path(folder).glob("*.tape")):
         return None
     return tl.load(folder, backend="numpy")

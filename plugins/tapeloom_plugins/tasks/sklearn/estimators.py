@@ -17,7 +17,7 @@ if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn", "A scikit-learn estimator")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import _safe_indexing, check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -81,7 +81,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> tl.Array:
         check_is_fitted(self)
-        return self._learner.predict(validate_data(self, X, reset=False, **_VALUES))
+        return self._learner.predict(validate_data(self, _with_gaps(X), reset=False, **_VALUES))
 
 
 class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -117,8 +117,13 @@ class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """Return the logarithms of those probabilities."""
         return log_softmax(self._outputs(X))
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on the rows whose target is not masked."""
+        return float(super().score(*_known_rows(X, y, sample_weight)))
+
     def _classify(self, X: Any, y: Any, classes: Any, weights: Any, *, partial: bool) -> Self:
         first = not self.__sklearn_is_fitted__()
+        X, y, weights = _known_rows(X, y, weights)  # noqa: N806
         values, y = validate_data(self, X, y, reset=first, **_VALUES)
         check_classification_targets(y)
         if first:
@@ -152,10 +157,39 @@ class TapeloomRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         """Return a number for each row."""
         return self._outputs(X)[:, 0]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R² on the rows whose target is not masked."""
+        return float(super().score(*_known_rows(X, y, sample_weight)))
+
     def _regress(self, X: Any, y: Any, weights: Any, *, partial: bool) -> Self:
         first = not self.__sklearn_is_fitted__()
+        X, y, weights = _known_rows(X, y, weights)  # noqa: N806
         values, y = validate_data(self, X, y, reset=first, y_numeric=True, **_VALUES)
         return self._learn(values, y.astype(np.float64), weights, 0, partial=partial)
+
+
+def _with_gaps(X: Any) -> Any:
+    """Put NaN, which means a missing input, for masked cells. scikit-learn would drop the mask."""
+    if isinstance(X, list | tuple):
+        return [_with_gaps(row) for row in X] if any(map(_has_mask, X)) else X
+    return np.where(np.ma.getmaskarray(X), np.nan, X.data) if _has_mask(X) else X
+
+
+def _has_mask(given: Any) -> bool:
+    return isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given)
+
+
+def _known_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Leave out the rows whose target is masked. A masked weight is 0."""
+    weights = weights.filled(0) if _has_mask(weights) else weights
+    if not _has_mask(y):
+        return _with_gaps(X), y, weights
+    check_consistent_length(X, y)
+    known = np.flatnonzero(~np.ma.getmaskarray(y).reshape(len(y), -1).any(axis=1))
+    if not known.size:
+        raise tl.UsageError("Every target is masked, so there is no row to use.")
+    rows = _safe_indexing(_with_gaps(X), known)
+    return rows, y.data[known], _checked_weights(weights, len(y))[known]
 
 
 def _checked_weights(given: Any, rows: int) -> tl.Array:

@@ -9,6 +9,7 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
+from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 
 
 @attrs.frozen(kw_only=True)
@@ -41,6 +42,8 @@ class TableRecipe(Picklable):
 
         `options` are those of `tl.Model`.
         """
+        hidden = (inputs + (self.layers - 1) * self.units) * self.units if self.layers else 0
+        check_network_fits(f"units={self.units} and layers={self.layers}", hidden, self.layers)
         features = tl.Input("features", ("batch", inputs))
         value: Any = features
         for index in range(self.layers):

@@ -53,6 +53,7 @@ def held_out(targets: tl.Array, one_in: int, seed: int) -> tl.Array:
     marks = np.zeros(len(targets), bool)
     if not one_in:
         return marks
+    one_in = min(one_in, 2**53)  # Larger would hold out no fewer, and overflow.
     groups = targets if targets.dtype.kind == "i" else np.zeros(len(targets), np.int64)
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
     for group, rows in enumerate(members):

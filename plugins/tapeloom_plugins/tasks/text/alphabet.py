@@ -12,7 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import Picklable, checked
 
 PLACEHOLDER = "\N{REPLACEMENT CHARACTER}"
-_LINE_END = re.compile("\r+\n|\r")
+_LINE_END = re.compile("(?<!\r)\r+\n|\r")  # Looking behind keeps a long run from being rescanned.
 
 
 @attrs.frozen

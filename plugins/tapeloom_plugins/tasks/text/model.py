@@ -10,6 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, checked, suggest
+from tapeloom_plugins.tasks.shared.sizes import check_fits
 from tapeloom_plugins.tasks.text.predictor import Predictor
 from tapeloom_plugins.tasks.text.recipe import TextRecipe
 from tapeloom_plugins.tasks.text.training import TextRun
@@ -153,6 +154,7 @@ class TextModel:
             np.random.default_rng(checked("seed", seed, tl.NonNegative[int])),
         )
         length = checked("length", length, tl.NonNegative[int])
+        check_fits(f"A sample of length {length}", 8 * length)
         return self._predictor.alphabet.decode(list(itertools.islice(drawn, length)))
 
     def _block(self, class_name: str | None) -> int:

@@ -9,6 +9,7 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, registry
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
+from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import describe_text
 
@@ -59,6 +60,12 @@ class TextRecipe(Picklable):
 
     def model(self, alphabet: Alphabet, **options: Any) -> tl.Model:
         """Return a new model. `options` are those of `tl.Model`."""
+        fan_in = self.width + (2 * self.layers - 1) * self.units
+        check_network_fits(
+            f"units={self.units}, layers={self.layers} and width={self.width}",
+            self._cell().gates * self.units * fan_in + len(alphabet) * (self.width + self.units),
+            self.layers,
+        )
         ids = tl.Input("ids", ("batch", "time"), "int64")
         value = tl.layers.Embedding(len(alphabet), self.width)(ids, name="embedding")
         for index in range(self.layers):

@@ -19,6 +19,7 @@ from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 from tapeloom_plugins.training.sources.streams import Streams
 
 _SHORTEST_TEXT = 20
+_BEYOND_ANY_TEXT = 2**40  # A larger size trains alike, but could overflow NumPy's integers.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 50_000
 _FEWEST_STEPS_BETWEEN_RECORDS = 25
 
@@ -118,7 +119,8 @@ class _TextStreams(Streams):
 
     def __init__(self, training: tl.Array, validation: tl.Array, recipe: TextRecipe) -> None:
         shape = {"streams": recipe.streams, "interval": recipe.interval}
-        super().__init__(training[:-1], training[1:], **shape, shuffle=True)
+        sizes = {name: min(size, _BEYOND_ANY_TEXT) for name, size in shape.items()}
+        super().__init__(training[:-1], training[1:], **sizes, shuffle=True)
         self._identity = {
             "text": _digest(training),
             "validation_text": _digest(validation),

@@ -15,16 +15,17 @@ from tapeloom.extend import (
     upgrade,
     write_snapshot,
 )
+from tapeloom_plugins.command_line.paths import NamedPath, check_output
 from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.tools.file_commands.options import version_option
 
 
 @click.command()
-@click.argument("source", type=click.Path(path_type=Path))
-@click.argument("target", type=click.Path(path_type=Path, dir_okay=False))
+@click.argument("source", type=NamedPath(path_type=Path))
+@click.argument("target", type=NamedPath(path_type=Path, dir_okay=False))
 @click.option(
     "--into",
-    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    type=NamedPath(path_type=Path, exists=True, dir_okay=False),
     help="Write a copy of this ONNX file, with the source's weights in it.",
 )
 @click.option("--model-only", is_flag=True, help="Keep the weights for use, and no training state.")
@@ -40,6 +41,7 @@ def convert(
     for original in [*originals, *filter(None, [into])]:
         if target.exists() and original.exists() and target.samefile(original):
             raise tl.UsageError(f"That would overwrite {original}. Give the target another name.")
+    check_output(target)
     snapshot = read_snapshot(source, **reading)
     snapshot.pop("run", None)
     if "graph" in snapshot:

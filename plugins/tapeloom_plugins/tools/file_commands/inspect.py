@@ -8,6 +8,7 @@ import click
 
 import tapeloom as tl
 from tapeloom.extend import reader_for, registry
+from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.display.tables import as_text
 from tapeloom_plugins.tools.file_commands.facts import call_text, facts
@@ -17,7 +18,7 @@ _LONGEST_VALUE = 160
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=NamedPath(path_type=Path))
 @version_option
 @json_option
 def inspect(model: Path, reading: dict[str, Any], as_json: bool) -> None:

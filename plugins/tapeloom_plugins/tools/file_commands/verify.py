@@ -8,13 +8,14 @@ import click
 
 import tapeloom as tl
 from tapeloom.extend import model_from_snapshot, read_snapshot, reader_for
+from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=NamedPath(path_type=Path))
 @json_option
 def verify(model: Path, as_json: bool) -> None:
     """Check a file, or each checkpoint in a run folder, for damage."""

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 import tapeloom as tl
 from tapeloom.extend import atomic_write, import_extra, model_from_snapshot, read_snapshot, upgrade
+from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.tools.report import sections
 from tapeloom_plugins.tools.report.graph import ROW_HEIGHT, graph
 from tapeloom_plugins.tools.report.markup import tag
@@ -41,9 +42,11 @@ class Run:
         """Write the page, by default inside the folder or beside the file."""
         import_extra("matplotlib", "plot", "A report")
         path = self.path
-        target = Path(out or (path / "report.html" if path.is_dir() else f"{path}.html"))
+        usual = path / "report.html" if path.is_dir() else f"{path}.html"
+        target = Path(usual if out is None else out)
         if target.suffix.lower() not in (".html", ".htm"):  # It could be the model's own file.
             raise tl.UsageError(f"A report's name must end in .html, but got {str(target)!r}.")
+        check_output(target)
         page = self._page()
         with atomic_write(target) as file:
             file.write(page.encode(errors="replace"))

@@ -154,3 +154,19 @@ def test_a_stub_of_a_series_does_not_shorten_the_window():
 def test_too_few_rows_say_how_many_are_needed():
     with pytest.raises(tl.UsageError, match=r"need 13 steps in a row.*has 20 values"):
         trained(wave(20), 12, window=None)
+
+
+def test_the_window_stops_growing_with_the_horizon():
+    assert split_of(wave(6000), 500, window=None).windows.recipe.window == 384
+
+
+def test_a_ridge_over_a_very_long_window_shares_its_oldest_weights():
+    values = np.random.default_rng(0).normal(size=5000)
+    for row in range(1, len(values)):
+        values[row] += 0.5 * values[row - 1]
+    split = split_of(values, 1, window=384 * 3)
+    windows, origins = split.windows, split.validation
+    weights = fit_ridge(windows, split.training)
+    assert np.array_equal(weights[:768:2], weights[1:768:2])
+    predicted = windows.restore(origins, windows.ridge_inputs(origins) @ weights)[:, 0]
+    assert np.abs(predicted - 0.5 * values[origins - 1]).mean() < 0.1

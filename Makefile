@@ -32,6 +32,7 @@ bench: $(VENV)/has-bench
 	$(BENCH)/footprint.py
 	$(BENCH)/checkpoints.py
 	$(BENCH)/growth.py
+	$(BENCH)/growth_of_tasks.py
 	$(BENCH)/mpi_scaling.py
 
 # These need data: see docs/performance.md.

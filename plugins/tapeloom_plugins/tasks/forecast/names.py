@@ -31,7 +31,7 @@ def rows_by_series(
     for code in _CODES:
         if code in members:
             table.note(f"Column {column!r}: {code!r} was read as the name of a series.")
-    trained, joined = _by_key(known), {}
+    trained, joined = _by_key(known), dict[str, list[int]]()
     for key, spellings in _by_key(members).items():
         usual = trained.get(key) or [max(spellings, key=lambda name: len(members[name]))]
         parts = [members[name] for name in spellings]

@@ -25,7 +25,8 @@ def to_utc(local: tl.Array, zone: datetime.tzinfo | None) -> tl.Array:
     # The offset depends on the answer, so a first guess finds it.
     guess = local - (to_local(local, zone) - local)
     times = local - (to_local(guess, zone) - guess)
-    return np.where(to_local(times, zone) == local, times, np.maximum(guess, times))
+    found: tl.Array = np.where(to_local(times, zone) == local, times, np.maximum(guess, times))
+    return found
 
 
 def times_of_day(times: tl.Array) -> int:

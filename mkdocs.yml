@@ -21,6 +21,7 @@ nav:
       - layers.md
       - training.md
       - recurrent.md
+      - sequence-losses.md
       - checkpoints.md
   - Jobs:
       - tables.md

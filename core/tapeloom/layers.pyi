@@ -84,3 +84,4 @@ from tapeloom_plugins.layers.shapes.sources import Range as Range
 from tapeloom_plugins.layers.shapes.sources import Shape as Shape
 from tapeloom_plugins.tasks.finetune.layers import RepeatRows as RepeatRows
 from tapeloom_plugins.tasks.finetune.layers import SumOfSquares as SumOfSquares
+from tapeloom_plugins.training.losses.crf import CRFScores as CRFScores

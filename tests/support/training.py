@@ -44,3 +44,11 @@ def as_bytes(tree):
     if isinstance(tree, list | tuple):
         return [as_bytes(item) for item in tree]
     return tree.tobytes() if isinstance(tree, np.ndarray) else tree
+
+
+def loss_and_gradient(loss, prediction, target, backend=None, **weighting):
+    """Return the loss and its gradient, from a model that adds a trained zero to its input."""
+    x, zero = tl.Input("x", prediction.shape), tl.Parameter(prediction.shape, name="zero")
+    model = tl.Model(x, tl.layers.Add()(x, zero), dtype=prediction.dtype.name, backend=backend)
+    value, gradients = tl.Trainer(model, loss).gradients(prediction, target, **weighting)
+    return value, gradients["zero"]

@@ -19,6 +19,7 @@ def layers() -> Iterator[Example]:
     yield from _dense_and_windowed()
     yield from _arithmetic()
     yield from _shapes()
+    yield from _sequences()
 
 
 def _dense_and_windowed() -> Iterator[Example]:
@@ -76,6 +77,14 @@ def _shapes() -> Iterator[Example]:
     yield Example(known.ScatterND(), (5, 6), np.array([[3], [0]]), (2, 6))
     yield Example(known.ScatterND("add"), (5, 6), Values((7, 1), 0, 5, "int64"), (7, 6))
     yield Example(known.RepeatRows(), (1, 6), ROWS)
+
+
+def _sequences() -> Iterator[Example]:
+    weights, mask = Values(("batch",), 0.5, 2), Values(("batch", "time"), 0, 2, "bool")
+    yield Example(tl.losses.CTC(), SEQUENCES, Values(("batch", 2), 1, 6, "int64"), weights)
+    yield Example(tl.losses.CTC(5), SEQUENCES, Values(("batch", 1), -1, 5, "int64"), None, mask)
+    tags = Values(("batch", "time"), 0, 3, "int64")
+    yield Example(tl.losses.CRF(), ("batch", "time", 4, 4), tags, weights, mask)
 
 
 def training() -> Iterator[Example]:

@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import array_shapes
 import tapeloom as tl
 from support import normal
 from support.training import assert_close
+from support.training import loss_and_gradient as measure
 
 L = tl.losses
 
@@ -33,14 +34,6 @@ CASES = {
     "huber": (L.Huber, reals, "huber_loss"),
 }
 each_loss = pytest.mark.parametrize(("loss", "make", "peer"), CASES.values(), ids=CASES)
-
-
-def measure(loss, prediction, target, backend=None, **weighting):
-    """Return the loss and its gradient, from a model that adds a trained zero to its input."""
-    x, zero = tl.Input("x", prediction.shape), tl.Parameter(prediction.shape, name="zero")
-    model = tl.Model(x, tl.layers.Add()(x, zero), dtype=prediction.dtype.name, backend=backend)
-    value, gradients = tl.Trainer(model, loss).gradients(prediction, target, **weighting)
-    return value, gradients["zero"]
 
 
 @each_loss

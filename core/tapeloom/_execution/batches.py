@@ -24,6 +24,8 @@ _SAMPLED_ELEMENTS = 16384
 class Batch(Picklable):
     """The data of one step. Each of the first four is an array, or a dict of them by name.
 
+    A list of rows of different lengths can stand for an array.
+
     Attributes:
         inputs: The model's inputs.
         targets: What the loss compares the outputs with.
@@ -144,10 +146,29 @@ def as_batch(data: Any) -> Batch:
     )
 
 
+def is_ragged(data: Any) -> bool:
+    """Whether a batch, or one of its fields, lists rows that no one array of numbers can hold."""
+    if type(data) is np.ndarray and not data.dtype.hasobject:
+        return False
+    if isinstance(data, Batch):
+        fields = data.inputs, data.targets, data.weights, data.mask
+        return any(field is not None and is_ragged(field) for field in fields)
+    if isinstance(data, Mapping):
+        return any(map(is_ragged, data.values()))
+    if isinstance(data, list | tuple):
+        return len(set(map(_shape_of, data))) > 1
+    holds_objects = getattr(data, "dtype", None) == np.dtype(object) and np.ndim(data) == 1
+    return holds_objects and any(map(_shape_of, data))
+
+
+def _shape_of(row: Any) -> tuple[int, ...]:
+    if isinstance(row, list | tuple):
+        return (len(row), *_shape_of(row[0])) if row else (0,)
+    return tuple(getattr(row, "shape", ()))
+
+
 def as_arrays(batch: Batch) -> Batch:
     """Convert a whole data set once, so that taking a batch from it copies only that batch."""
-    if batch.rows is not None or batch.reset is not None:
-        raise UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
 
     def converted(part: Any) -> Any:
         if isinstance(part, Mapping):

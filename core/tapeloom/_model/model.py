@@ -12,7 +12,7 @@ from tapeloom._base.errors import UsageError
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
-from tapeloom._execution.batches import count_rows, take_rows
+from tapeloom._execution.batches import count_rows, is_ragged, take_rows
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.flat import NamedArrays
@@ -23,6 +23,7 @@ from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter
 from tapeloom._model.stream import Stream
 from tapeloom._model.summary import Summary, summarise
+from tapeloom._plugins.registry import registry
 
 
 class Model:
@@ -106,8 +107,11 @@ class Model:
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
         """Return the outputs for an array, or a dict of arrays by name. Safe from any thread.
 
-        `batch_size` bounds memory by running that many rows at a time.
+        `batch_size` bounds memory by running that many rows at a time. For a list of sequences of
+        different lengths, an output that has a time axis is a list too.
         """
+        if is_ragged(inputs):
+            return registry.find("services", "ragged_predict")(self, inputs, batch_size)
         arrays = self.graph.arrange(inputs)
         try:
             binder = self._idle.pop()

@@ -13,12 +13,14 @@ from tapeloom._base.settings import NonNegative, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
-from tapeloom._execution.batches import Batch, count_rows, take_rows
+from tapeloom._execution.batches import Batch, count_rows, is_ragged, take_rows
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph, as_array, by_name
 from tapeloom._graph.tensors import Input
+from tapeloom._plugins.registry import registry
 from tapeloom._training.loss_nodes import FunctionLoss, loss_nodes, resolve_loss
 from tapeloom._training.masked import item_shape, mask_of_items
+from tapeloom._training.parts import Part
 from tapeloom._training.totals import Total, Totals
 
 _FEEDS = ("target", "weights", "mask")
@@ -183,10 +185,26 @@ class Objective:
             self._item_axes[key] = len(item_shape(self.loss_graph, label, arrays))
         return self._item_axes[key]
 
-    def samples(self, arrays: list[Any]) -> list[list[Any]]:
-        """Split a batch's arrays into batches of one."""
-        count = count_rows(arrays, self.axes)
-        return [take_rows(arrays, self.axes, slice(row, row + 1)) for row in range(count)]
+    def parts(self, batch: Batch, strategy: Strategy) -> list[Part]:
+        """Split this rank's share of a batch into rows of equal lengths, or else single rows."""
+        if not is_ragged(batch):
+            arrays = self.shard(batch, strategy).arrays
+            rows = range(count_rows(arrays, self.axes))
+            return [Part(take_rows(arrays, self.axes, slice(row, row + 1))) for row in rows]
+        split = registry.find("services", "ragged_parts")
+        return [
+            Part(self._unmasked(self.arrange(alike)), rows)
+            for rows, alike in split(batch, self._model_graph, self.losses, strategy)
+        ]
+
+    def check_divisible(self, arrays: list[Any]) -> None:
+        """Refuse a loss whose value would depend on how a batch is split into parts."""
+        for name in self.losses:
+            if not self._count_item_axes(f"loss of {name}", arrays):
+                raise UsageError(
+                    f"The loss of {name} is one number for the whole batch, but rows of different "
+                    "lengths need a loss for each row or item. Leave the mean to the trainer."
+                )
 
     def loss(self, totals: Totals) -> float:
         """Return the figure that is minimised: the sum of the losses, each times its scale."""

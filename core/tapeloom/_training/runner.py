@@ -9,12 +9,13 @@ import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._contracts.strategy import Strategy
-from tapeloom._execution.batches import Batch
+from tapeloom._execution.batches import Batch, is_ragged
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
 from tapeloom._training.objective import Objective, Shard
+from tapeloom._training.parts import InTurn, Part
 from tapeloom._training.totals import Total, Totals
 
 Seed: TypeAlias = tuple[int, ...]
@@ -64,10 +65,10 @@ class Runner:
             return self._run(batch, carried, seed)
 
     def _run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> Outcome:
+        if self._in_parts(batch):
+            return Outcome(self._run_parts(batch, seed))
         shard = self.objective.shard(batch, self._strategy)
         binder = self._stateless if batch.reset is None else self._stateful
-        if binder.graph.one_at_a_time:
-            return Outcome(self._run_samples(binder, batch, shard.arrays, seed))
         binding = binder.bind(shard.arrays)
         binder.reseed(*seed, self._strategy.rank)
         if batch.reset is not None:
@@ -84,6 +85,9 @@ class Runner:
             binding = self._advance(binding, shard.arrays, batch.advance)
         return Outcome(totals, self._gather_state(binding, shard))
 
+    def _in_parts(self, batch: Batch) -> bool:
+        return self.objective.graph.one_at_a_time or is_ragged(batch)
+
     def first_non_finite(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> str:
         """Repeat a failed batch on the layers' own code, to say where it first went wrong."""
         finite = self._inspect(batch, carried, seed)
@@ -93,11 +97,15 @@ class Runner:
 
     def _inspect(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> dict[str, bool]:
         """Return whether each output and gradient is finite, in the order they are computed."""
-        shard = self.objective.shard(batch, self._strategy)
         binder = self._binder(stateful=batch.reset is not None, tuned=False)
         xp, finite = self._model.backend.xp, defaultdict[str, bool](lambda: True)
-        singly = binder.graph.one_at_a_time
-        for arrays in self.objective.samples(shard.arrays) if singly else [shard.arrays]:
+        if self._in_parts(batch):  # Ranks may have different numbers of parts, so none waits.
+            binder.context.sum_across_ranks = Strategy().sum
+            shards = [Shard(part.arrays) for part in self.objective.parts(batch, self._strategy)]
+        else:
+            shards = [self.objective.shard(batch, self._strategy)]
+        for shard in shards:
+            arrays = shard.arrays
             binding = binder.bind(arrays)
             binder.reseed(*seed, self._strategy.rank)
             if batch.reset is not None:
@@ -138,11 +146,11 @@ class Runner:
             totals.metrics = objective.measure(self._model.backend.xp, outputs, arrays)
         return totals
 
-    def _backward(self, binding: Binding, totals: Totals, factor: float = 1.0) -> None:
+    def _backward(self, binding: Binding, totals: Totals) -> None:
         objective = self.objective
         for position, seed in binding.seeds.items():
             weight = totals.losses[position].weight if objective.mean else 1.0
-            seed.fill(factor * objective.ordered_terms[position].scale / weight if weight else 0.0)
+            seed.fill(objective.ordered_terms[position].scale / weight if weight else 0.0)
         binding.backward()
 
     def _over_ranks(self, numbers: Sequence[float]) -> Totals:
@@ -150,26 +158,45 @@ class Runner:
         self._strategy.sum(array)
         return Totals.from_numbers(array.tolist(), len(self.objective.losses))
 
-    def _run_samples(self, binder: Binder, batch: Batch, arrays: list[Any], seed: Seed) -> Totals:
-        """Run a batch one sample at a time, adding the gradients in proportion to their weights."""
+    def _run_parts(self, batch: Batch, seed: Seed) -> Totals:
+        """Run a batch a part at a time, for the totals and gradients that the whole would give."""
+        objective, binder, gradients = self.objective, self._stateless, self.buffers.gradients
+        parts, singly = objective.parts(batch, self._strategy), binder.graph.one_at_a_time
         if batch.reset is not None:
             raise UsageError("This model runs one sample at a time, so it cannot carry state.")
-        gradients, mean = self.buffers.gradients, self.objective.mean
+        turns, numbers = InTurn(parts, self._strategy.sum), list[float]()
         summed = self._model.backend.xp.zeros_like(gradients.flat)
-        numbers: list[float] = []
-        for row, sample in enumerate(self.objective.samples(arrays)):
-            binding = binder.bind(sample)
-            binder.reseed(*seed, self._strategy.rank, row)
-            totals = self._forward(binding, sample)
-            numbers = totals.added_to(numbers)
+        # One loss can be divided by its weight afterwards. Several must know theirs beforehand.
+        weighs_first = objective.mean and len(objective.losses) > 1
+
+        def one_pass(number: int, part: Part) -> None:
+            nonlocal numbers, summed
+            binding = binder.bind(part.arrays)
+            if not singly and not number:
+                objective.check_divisible(part.arrays)
+            binder.reseed(*seed, self._strategy.rank, number)
+            totals = self._forward(binding, part.arrays)
             if gradients:
-                self._backward(binding, totals, totals.losses[0].weight if mean else 1.0)
+                weights = np.ones(len(totals.losses))
+                if weighs_first:
+                    weights[:] = [total.weight for total in totals.losses]
+                    turns.sum(weights)
+                self._backward(binding, Totals([Total(0, each) for each in weights.tolist()], []))
                 summed += gradients.flat
+            numbers = totals.added_to(numbers)
+
+        usual = binder.context.sum_across_ranks
+        try:
+            binder.context.sum_across_ranks = usual if singly else turns.sum
+            turns.run(one_pass)
+        finally:
+            binder.context.sum_across_ranks = usual
         totals = self._over_ranks(numbers)
         if gradients:
             gradients.flat[...] = summed
             self._strategy.sum(gradients.flat)
-            gradients.flat /= (totals.losses[0].weight or 1.0) if mean else 1.0
+            if objective.mean and not weighs_first:
+                gradients.flat /= totals.losses[0].weight or 1.0
         return totals
 
     def _load_state(

@@ -31,6 +31,10 @@ class Totals:
         """Return each sum followed by its weight: the form in which they are stored and sent."""
         return [number for one in self.losses + self.metrics for number in (one.sum, one.weight)]
 
+    def has_weight(self) -> bool:
+        """Return whether any item counted in any loss."""
+        return bool(self.losses[0].weight) or any(total.weight for total in self.losses)
+
     def added_to(self, numbers: Sequence[float]) -> list[float]:
         """Return the sum with earlier totals, in the form of `numbers`. Those may be empty."""
         return list(map(operator.add, numbers, self.numbers())) if numbers else self.numbers()

@@ -15,7 +15,15 @@ from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule
 from tapeloom._contracts.strategy import Strategy
-from tapeloom._execution.batches import ArraySource, Batch, Source, as_arrays, as_batch, count_rows
+from tapeloom._execution.batches import (
+    ArraySource,
+    Batch,
+    Source,
+    as_arrays,
+    as_batch,
+    count_rows,
+    is_ragged,
+)
 from tapeloom._execution.binder import Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.tape import Gradients
@@ -146,6 +154,8 @@ class Trainer:
     ) -> float:
         """Train on one batch from zero state, and return its loss. `inputs` may be a `Batch`.
 
+        A batch in which no item has any weight updates nothing but the state that it carries.
+
         Raises:
             NonFiniteError: If the loss or gradient is NaN or infinite. Nothing has changed.
         """
@@ -156,14 +166,15 @@ class Trainer:
             outcome = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
             loss = self._objective.loss(outcome.totals)
             square_norm = self._check_finite(batch, loss)
-            if self.accumulate > 1:
+            scored = outcome.totals.has_weight()
+            if scored and self.accumulate > 1:
                 square_norm = self._accumulate(batch, outcome.totals.losses[0].weight)
             state.begin_change()  # From here on nothing fails.
             if outcome.carried is not None:
                 state.carried = outcome.carried
-            for name in statistics.ranges:
+            for name in statistics.ranges if scored else ():
                 self.parameters[name][...] = statistics[name]
-            if not progress.pending_steps:
+            if scored and not progress.pending_steps:
                 self._update(square_norm)
         progress.steps += 1
         if self.fitting is not None and self.fitting.stepping:  # `fit` finishes its own steps.
@@ -229,12 +240,13 @@ class Trainer:
             if statistics:
                 take_in("statistic", statistics, buffers.statistics, self.parameters)
             square_norm = self._check_finite(None, 0.0)
-            if self.accumulate > 1:
+            scored = bool(weight or square_norm)
+            if scored and self.accumulate > 1:
                 square_norm = self._accumulate(None, weight)
             self._state.begin_change()
-            for name in buffers.statistics if statistics else ():
+            for name in buffers.statistics if statistics and scored else ():
                 self.parameters[name] = buffers.statistics[name]
-            if not progress.pending_steps:
+            if scored and not progress.pending_steps:
                 self._update(square_norm)
         progress.steps += 1
         self._state.half_done = self.fitting is not None and self.fitting.stepping
@@ -312,6 +324,7 @@ class Trainer:
 
         Args:
             data: `(inputs, targets)`, `(inputs, targets, weights)`, a `Batch`, or a `Source`.
+                Lists of sequences of different lengths can stand for arrays.
             batch_size: Rows in a step, unless `data` is a source.
             shuffle: Whether each epoch has an order of its own, unless `data` is a source.
             max_epochs: The run's total, earlier calls included.
@@ -449,8 +462,12 @@ class Trainer:
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
         if isinstance(data, Source):
             return data.for_rank(self.strategy)
-        whole = as_arrays(as_batch(data))
+        whole, size = as_batch(data), checked("batch_size", batch_size, Positive[int])
+        if whole.rows is not None or whole.reset is not None:
+            raise UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
+        if is_ragged(whole):
+            ragged: Callable[..., Source] = registry.find("services", "ragged_source")
+            return ragged(whole, self.model.graph, self._objective.losses, size, bool(shuffle))
+        whole = as_arrays(whole)
         count = count_rows(self._objective.arrange(whole), self._objective.axes)
-        return ArraySource(
-            whole, count, checked("batch_size", batch_size, Positive[int]), bool(shuffle)
-        )
+        return ArraySource(whole, count, size, bool(shuffle))

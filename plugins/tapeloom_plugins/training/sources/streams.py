@@ -20,20 +20,19 @@ class _Part(NamedTuple):
     sequence: int
     first: int
     end: int
-    fresh: bool = True
+    steps_read: int = 0
 
 
 class _Column:
-    """The sequences of one input or target."""
+    """The sequences of one input, target, set of weights or mask."""
+
+    masked = False
 
     def __init__(self, given: Any) -> None:
         several = isinstance(given, list | tuple)
         arrays = given if several else [given]
-        if any(map(np.ma.is_masked, arrays)):
-            raise tl.UsageError(
-                "Streams cannot take masked elements. Fill them, with filled(value)."
-            )
-        self.sequences = [np.asarray(array) for array in arrays]
+        self.masked = any(map(np.ma.is_masked, arrays))
+        self.sequences = [a if np.ma.is_masked(a) else np.asarray(a) for a in arrays]
         self.mapped = any(isinstance(array, np.memmap) for array in arrays)
         self.lengths = [len(array) if array.ndim else 0 for array in self.sequences]
         if not self.lengths or not all(self.lengths):
@@ -48,6 +47,8 @@ class _Column:
     def window(self, rows: list[_Part | None], wanted: slice, width: int) -> tl.Array:
         """Return (rows, width, ...), with zeros past a part's end and outside the wanted rows."""
         window = np.zeros((len(rows), width, *self.sequences[0].shape[1:]), self._dtype)
+        if self.masked:
+            window = np.ma.array(window, mask=False)
         for target, row in zip(window[wanted], rows[wanted], strict=True):
             if row:
                 steps = self.sequences[row.sequence][row.first : min(row.first + width, row.end)]
@@ -56,8 +57,36 @@ class _Column:
 
 
 def _columns(given: Any) -> dict[str, _Column]:
-    named = given if isinstance(given, Mapping) and given else {_UNNAMED: given}
-    return {name: _Column(sequences) for name, sequences in named.items()}
+    named = given if isinstance(given, Mapping) else {_UNNAMED: given}
+    return {name: _Column(sequences) for name, sequences in named.items() if sequences is not None}
+
+
+def _for_each_step(given: Any, lengths: list[int]) -> Any:
+    """Spread weights or a mask along time, where they give one number for each sequence."""
+    if isinstance(given, Mapping):
+        return {name: _for_each_step(each, lengths) for name, each in given.items()}
+    listed = isinstance(given, list | tuple) or (np.ndim(given) == 1 and len(lengths) > 1)
+    if listed and len(given) == len(lengths) and all(map(np.isscalar, given)):
+        return [np.broadcast_to(*pair) for pair in zip(given, lengths, strict=True)]
+    return given
+
+
+def _product(left: Any, right: Any) -> Any:
+    """Multiply weightings that are lined up by their leading axes. None stands for ones."""
+    if left is None or right is None:
+        return right if left is None else left
+    axes = max(left.ndim, right.ndim)
+    left, right = (a.reshape(a.shape + (1,) * (axes - a.ndim)) for a in (left, right))
+    return left * right
+
+
+def _weightings(weights: Any, mask: Any, scored: tl.Array | None) -> tuple[Any, Any]:
+    """Return a batch's weights and mask, such that every loss counts only the `scored` steps."""
+    if not isinstance(mask, dict):
+        return weights, _product(mask, scored)
+    if not isinstance(weights, dict):
+        return _product(weights, scored), mask
+    return {name: _product(weights.get(name), mask.get(name)) for name in weights | mask}, scored
 
 
 class Streams(tl.Source):
@@ -65,11 +94,15 @@ class Streams(tl.Source):
 
     One sequence is cut into `streams` equal parts. A list of sequences is dealt out among the
     streams, and a stream's state is reset where a new one starts. In each epoch every time step
-    is scored exactly once, and only a window at a time is read.
+    is scored exactly once, unless it is left out, and only a window at a time is read.
 
     Args:
         inputs: A (time, ...) array or memory map, or a list of them; or a dict of those by name.
-        targets: Likewise, of the same lengths.
+        targets: Likewise, of the same lengths. Masked elements count for nothing. Leave them
+            out if the loss needs none.
+        weights: How much each step counts: likewise, or one number for each sequence.
+        mask: False at steps that are read but not scored. It is given as `weights` is.
+        warm_up: Steps that are not scored after each reset, while the state settles.
         streams: The batch size.
         interval: Time steps from one update to the next.
         depth: Time steps that gradients flow back through: by default `interval`. If it is more,
@@ -77,17 +110,35 @@ class Streams(tl.Source):
         shuffle: Whether each epoch deals the sequences in a new order, or cuts one at new places.
     """
 
+    # What a pickle of release 0.1.0 lacks.
+    _weights: Mapping[str, _Column] = {}
+    _masks: Mapping[str, _Column] = {}
+    _warm_up: int = 0
+
     def __init__(
         self,
         inputs: Any,
-        targets: Any,
+        targets: Any = None,
         *,
+        weights: Any = None,
+        mask: Any = None,
+        warm_up: int = 0,
         streams: int = 32,
         interval: int = 32,
         depth: int | None = None,
         shuffle: bool = False,
     ) -> None:
         self._inputs, self._targets = _columns(inputs), _columns(targets)
+        if not self._inputs:
+            raise tl.UsageError(f"Streams needs an array of (time, ...), but got {inputs!r}.")
+        if any(column.masked for column in self._inputs.values()):
+            raise tl.UsageError(
+                "Streams cannot take inputs with masked elements. Fill them, with filled(value)."
+            )
+        self._lengths = next(iter(self._inputs.values())).lengths
+        self._weights = _columns(_for_each_step(weights, self._lengths))
+        self._masks = _columns(_for_each_step(mask, self._lengths))
+        self._warm_up = checked("warm_up", warm_up, tl.NonNegative[int])
         self._streams: int = checked("streams", streams, tl.Positive[int])
         self._interval: int = checked("interval", interval, tl.Positive[int])
         self._depth: int = checked("depth", depth, tl.Positive[int] | None) or interval
@@ -96,27 +147,36 @@ class Streams(tl.Source):
             raise tl.UsageError(
                 f"depth must be at least the interval, {interval}, but got {depth}."
             )
-        self._lengths, *others = (
-            column.lengths for column in (*self._inputs.values(), *self._targets.values())
-        )
-        for other in others:
-            if other != self._lengths:
-                raise tl.UsageError(
-                    "Streams needs inputs and targets of the same lengths, but got "
-                    f"{self._lengths!r:.60} and {other!r:.60}."
-                )
+        for field, columns in self._fields().items():
+            for column in columns.values():
+                if column.lengths != self._lengths:
+                    raise tl.UsageError(
+                        f"Streams needs inputs and {field} of the same lengths, but got "
+                        f"{self._lengths!r:.60} and {column.lengths!r:.60}."
+                    )
+        longest = max(self._lengths) if len(self._lengths) > 1 else -(-self._lengths[0] // streams)
+        if warm_up >= longest:
+            raise tl.UsageError(
+                f"warm_up={warm_up} leaves nothing to score, because no stream runs for more than "
+                f"{longest} steps. Lower it, or cut a single sequence into fewer streams."
+            )
+
+    def _fields(self) -> dict[str, Mapping[str, _Column]]:
+        optional = {"weights": self._weights, "mask": self._masks}
+        given = {field: columns for field, columns in optional.items() if columns}
+        return {"inputs": self._inputs, "targets": self._targets, **given}
 
     def identity(self) -> dict[str, Any]:
         sampled = range(0, len(self._lengths), -(-len(self._lengths) // 16))
-        inputs, targets = (
-            {
+        samples = {
+            field: {
                 f"{name}{index}": fingerprint(column.sequences[index])
                 for name, column in columns.items()
                 for index in sampled
             }
-            for columns in (self._inputs, self._targets)
-        )
-        columns = [*self._inputs.values(), *self._targets.values()]
+            for field, columns in self._fields().items()
+        }
+        columns = [column for field in self._fields().values() for column in field.values()]
         whole = {}
         if len(sampled) < len(self._lengths) and not any(column.mapped for column in columns):
             everything = [fingerprint(array) for column in columns for array in column.sequences]
@@ -124,8 +184,8 @@ class Streams(tl.Source):
         return {
             **whole,
             "lengths": fingerprint(self._lengths),
-            "inputs": inputs,
-            "targets": targets,
+            **samples,
+            **({"warm_up": self._warm_up} if self._warm_up else {}),
             "streams": self._streams,
             "interval": self._interval,
             "depth": self._depth,
@@ -149,7 +209,9 @@ class Streams(tl.Source):
             if number >= start:
                 yield self._window(rows)
             rows = [
-                _Part(row.sequence, row.first + self._interval, row.end, fresh=False)
+                row._replace(
+                    first=row.first + self._interval, steps_read=row.steps_read + self._interval
+                )
                 if row and row.first + self._depth < row.end
                 else next(waiting, None)
                 for row in rows
@@ -169,21 +231,23 @@ class Streams(tl.Source):
 
     def _window(self, rows: list[_Part | None]) -> tl.Batch:
         width = min(self._depth, max(row.end - row.first for row in rows if row))
-        mask, reset = np.zeros((len(rows), width), bool), np.ones(len(rows), bool)
+        scored, reset = np.zeros((len(rows), width), bool), np.ones(len(rows), bool)
         for index, row in enumerate(rows):
             if row:
-                overlap = 0 if row.fresh else self._depth - self._interval
-                mask[index, overlap : row.end - row.first], reset[index] = True, row.fresh
+                overlap = self._depth - self._interval if row.steps_read else 0
+                unscored = max(overlap, self._warm_up - row.steps_read)
+                scored[index, unscored : row.end - row.first] = True
+                reset[index] = not row.steps_read
         mine = self._strategy.shard(len(rows))
 
-        def read(columns: dict[str, _Column]) -> Any:
+        def read(columns: Mapping[str, _Column]) -> Any:
             arrays = {name: column.window(rows, mine, width) for name, column in columns.items()}
-            return arrays.get(_UNNAMED, arrays)
+            return arrays.get(_UNNAMED, arrays or None)
 
         return tl.Batch(
             read(self._inputs),
             read(self._targets),
-            mask=None if mask.all() else mask,
+            *_weightings(read(self._weights), read(self._masks), None if scored.all() else scored),
             reset=reset,
             advance=self._interval if self._interval < width else None,
         )

@@ -13,8 +13,8 @@ test: $(VENV)/has-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Under emulation, and slow: see docs/contributing.md. ARGS go to pytest.
-test-arm test-windows: test-%:
-	PYTHON=$(PYTHON) tests/platforms/$* $(ARGS)
+test-arm test-windows: test-%: | $(BIN)/python
+	PYTHON=$(BIN)/python tests/platforms/$* $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -16,11 +16,11 @@ require() {
     done
 }
 
-# once STEP [FILE]: run the function STEP, unless it has succeeded since FILE last changed.
+# once STEP [FILE]: run set_up_STEP, unless it has succeeded since FILE last changed.
 once() {
     if [ ! "$home/did-$1" -nt "${2:-}" ]; then
         echo "Setting up in $home: $1"
-        "$1"
+        "set_up_$1"
         touch "$home/did-$1"
     fi
 }
@@ -46,10 +46,10 @@ unpack_debian() {
     rm -rf "$apt"
 }
 
-# install_wheels FOLDER PYTHON_VERSION ARGUMENT...: this checkout and its `test` extra.
+# install_wheels FOLDER PYTHON_VERSION ARGUMENT...: this checkout, its `test` extra and pip.
 install_wheels() {
     "${PYTHON:-python3}" -m pip install --quiet --upgrade --only-binary :all: \
-        --target "$1" --python-version "$2" "${@:3}" --editable '.[test]'
+        --target "$1" --python-version "$2" "${@:3}" --editable '.[test]' pip
 }
 
 # The tests to run when the arguments name none, the most telling first.

@@ -17,4 +17,4 @@ DOCS = Path(__file__).parents[2] / "docs"
 def test_every_built_in_is_listed(kind, page):
     names = {entry.name for entry in registry.entries(kind, third_party=False)}
     assert names
-    assert names <= set(re.findall(r"\w+", (DOCS / page).read_text()))
+    assert names <= set(re.findall(r"\w+", (DOCS / page).read_text("utf-8")))

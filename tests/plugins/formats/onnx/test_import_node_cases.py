@@ -66,7 +66,7 @@ def check(case, model):
 
 @functools.cache
 def documented_as_refused(name):
-    patterns = re.findall(r"`(test_[\w*]+)`", PAGE.read_text().split("### Refused")[1])
+    patterns = re.findall(r"`(test_[\w*]+)`", PAGE.read_text("utf-8").split("### Refused")[1])
     return any(re.fullmatch(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 

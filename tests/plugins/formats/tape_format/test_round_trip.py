@@ -200,7 +200,7 @@ def test_a_large_file_saves_and_loads_while_the_program_exits(tmp_path):
 
 
 def test_the_reader_on_the_formats_page_reads_everything(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[4] / "docs" / "tape-format.md").read_text()
+    page = (Path(__file__).parents[4] / "docs" / "tape-format.md").read_text("utf-8")
     source, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
     assert "import tapeloom" not in source
     exec(source, names)

@@ -40,7 +40,7 @@ def generate(tmp_path, monkeypatch):
 
 
 def run_readme(folder):
-    (example,) = re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text())
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (folder / "README.md").read_text("utf-8"))
     exec(example, {})
 
 

@@ -1,7 +1,7 @@
 """The contract for recurrent cells, and for the driver that runs one over a sequence."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -52,10 +52,25 @@ class Step:
     parameter_gradients: dict[str, Array]
 
 
+class CellInputs(NamedTuple):
+    """Whatever there is one of for each input of a cell's node, such as a spec or array, by role.
+
+    An omitted input is None, and an omitted initial state is empty.
+    """
+
+    x: Any
+    lengths: Any
+    initial_state: tuple[Any, ...]
+    resets: Any
+
+
 class Driver(Extension):
     """Runs any cell over a sequence, forward and backward."""
 
     _kind = "drivers"
+
+    takes_resets: ClassVar[bool] = False
+    """Whether it obeys a cell's `resets`. If not, they are refused."""
 
     def scratch(self, cell: "Cell", site: Site) -> dict[str, Scratch]:
         """Ask for working memory, as `Layer.scratch` does."""
@@ -148,21 +163,40 @@ class Cell(Layer):
         *,
         lengths: Operand | None = None,
         initial_state: Operand | Sequence[Operand] = (),
+        resets: Operand | None = None,
         name: str | None = None,
         parameters: Mapping[str, Operand | Shared] | None = None,
     ) -> Tensor:
-        """Add a node. Past a row's entry in `lengths`, its input is ignored and its output is 0."""
+        """Add a node. Past a row's entry in `lengths`, its input is ignored and its output is 0.
+
+        `resets` are (batch, time) flags. At each, a new sequence begins: from `initial_state`,
+        or else from zeros.
+        """
         state = list(initial_state) if isinstance(initial_state, Sequence) else [initial_state]
         optional = [lengths, *state] if lengths is not None or state else []
+        if resets is not None:
+            if state and len(state) != len(self.states):
+                raise UsageError(
+                    f"{type(self).__name__} expects an initial state for each of {self.states}, "
+                    f"but got {len(state)}."
+                )
+            optional = [lengths, *(state or [None] * len(self.states)), resets]
         return super().__call__(x, *optional, name=name, parameters=parameters)
+
+    def by_role(self, inputs: Sequence[Any]) -> CellInputs:
+        """Name a node's inputs, which are in order: x, lengths, each block of state, resets."""
+        x, lengths, *state, resets = [*inputs, *[None] * (len(self.states) + 3 - len(inputs))]
+        given = any(block is not None for block in state)
+        return CellInputs(x, lengths, tuple(state) if given else (), resets)
 
     def check(self) -> None:
         """Refuse two directions together with a reversed one."""
         if self.bidirectional and self.reverse:
             raise UsageError(f"{type(self).__name__} takes bidirectional or reverse, not both.")
 
-    def output(self, x: Spec, lengths: Spec | None = None, *state: Spec) -> tuple[Spec, ...]:
-        """Check the sequence, lengths and initial state."""
+    def output(self, x: Spec, lengths: Spec | None = None, *others: Spec) -> tuple[Spec, ...]:
+        """Check the sequence, lengths, initial state and resets."""
+        _, _, state, resets = self.by_role((x, lengths, *others))
         if x.ndim != 3 or x.dtype.kind != "f" or not x.shape[1]:
             raise UsageError(
                 f"expects floats of shape (batch, time, features), but got {x.dtype} of shape "
@@ -175,10 +209,26 @@ class Cell(Layer):
         if state and list(state) != [last] * len(self.states):
             raise UsageError(
                 f"expects an initial state of shape {last.shape} for each of {self.states}, "
-                f"but got {[spec.shape for spec in state]}."
+                f"but got {[spec.shape for spec in state if spec]}."
             )
+        if resets is not None:
+            self._check_resets(resets, (batch, time))
         first = x.with_shape(batch, time, last.shape[1]) if self.return_sequences else last
         return (first, *[last] * (len(self.states) * self.return_state))
+
+    def _check_resets(self, resets: Spec, shape: Shape) -> None:
+        if resets.shape != shape or resets.dtype.kind not in "biu":
+            raise UsageError(
+                f"expects resets as boolean or integer flags of shape {shape}, but got "
+                f"{resets.dtype} of shape {resets.shape}. Give their Input dtype='bool', and pass "
+                "any initial state as one tensor for each block."
+            )
+        driver: type[Driver] = registry.find("drivers", self.driver)
+        if not driver.takes_resets or type(self).prepare is not Cell.prepare:
+            raise UsageError(
+                "runs its own loop over time, which does not take resets. Run it on a Driver "
+                "that sets takes_resets, or cut the sequences at the resets."
+            )
 
     def parameters(self, x: Spec, *others: Spec | None) -> dict[str, Parameter]:
         """Declare `step_parameters` for each direction."""
@@ -188,12 +238,13 @@ class Cell(Layer):
             for role, parameter in self.step_parameters(x.shape[2]).items()
         }
 
-    def state(self, x: Spec, lengths: Spec | None = None, *initial: Spec) -> dict[str, Shape]:
+    def state(self, x: Spec, lengths: Spec | None = None, *others: Spec) -> dict[str, Shape]:
         """Carry every block, unless the graph supplies the initial state."""
         if any(self.directions.values()):
             raise UsageError(
                 "runs backward in time, so it cannot carry state. Give it whole sequences."
             )
+        initial = self.by_role((x, lengths, *others)).initial_state
         return {} if initial else dict.fromkeys(self.states, (x.shape[0], self.units))
 
     def scratch(self, site: Site) -> dict[str, Scratch]:

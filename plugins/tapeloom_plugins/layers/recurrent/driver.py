@@ -16,8 +16,10 @@ _STEPS_THAT_REPAY_A_COPY = 8  # BLAS is slower on a transposed weight than on a 
 class BPTT(Driver):
     """The loop over time that runs a cell's step, forward and backward.
 
-    It handles sequence lengths, both directions, carried state, noise and the weights' gradients.
+    It handles lengths, resets, both directions, carried state, noise and the weights' gradients.
     """
+
+    takes_resets = True
 
     def scratch(self, cell: tl.Cell, site: tl.Site) -> dict[str, tl.Scratch]:
         batch, time, features = site.inputs[0].shape
@@ -46,6 +48,8 @@ class BPTT(Driver):
             requests["states" + suffix] = blocks(len(cell.states), time + 1)
             requests["recurrent" + suffix] = blocks(apart, kept)
             requests["saved" + suffix] = blocks(cell.saved_blocks, kept)
+            if cell.by_role(site.inputs).resets is not None:
+                requests["previous" + suffix] = blocks(len(cell.states), time)
         return requests
 
     def prepare(self, cell: tl.Cell, call: tl.Call) -> Passes:
@@ -96,6 +100,21 @@ def find_padding(call: tl.Call) -> Any:
     )
 
 
+def find_resets(cell: tl.Cell, call: tl.Call, *, backward: bool) -> Any:
+    """Return the steps before which a direction's state is reset, as (time, batch, 1), or None.
+
+    A flag marks the first step of a sequence. Running backward, the sequence before it therefore
+    starts one step earlier. Flags in the padding count for nothing.
+    """
+    flags = cell.by_role(call.inputs).resets
+    if flags is None:
+        return None
+    resets = flags.T[..., None] != 0
+    if (padding := find_padding(call)) is not None:
+        resets &= ~padding
+    return call.xp.concatenate([resets[1:], call.xp.zeros_like(resets[:1])]) if backward else resets
+
+
 def _matrices(blocks: tl.Array) -> tl.Array:
     """See (..., time, batch, width) as (..., time·batch, width)."""
     *count, time, batch, width = blocks.shape
@@ -122,6 +141,9 @@ class _Sweep:
         self.times = range(time)[:: -1 if backward else 1]
         earlier, later = self.states[:, :-1], self.states[:, 1:]
         self.before, self.after = (later, earlier) if backward else (earlier, later)
+        # A reset makes what a step starts from differ from what the step before it gave.
+        self.previous = call.scratch.get("previous" + suffix, self.before)
+        self.initial = [given[:, self.columns] for given in cell.by_role(call.inputs).initial_state]
 
     def _blocks(self, array: tl.Array) -> tl.Array:
         """See a weight as (gate, units, in), or a bias as (gate, units, 1)."""
@@ -131,7 +153,7 @@ class _Sweep:
         kept = time if self.call.site.wanted else 0
         step.gates, step.previous, step.next = (
             self.gates[:, time],
-            self.before[:, time],
+            self.previous[:, time],
             self.after[:, time],
         )
         step.recurrent, step.saved = self.recurrent[:, kept], self.saved[:, kept]
@@ -170,12 +192,16 @@ class _Sweep:
         if count and "transposed" in call.scratch:
             xp.copyto(call.scratch["transposed"], weight)
             weight = call.scratch["transposed"]
-        initial = [given[:, self.columns] for given in call.inputs[2:]] or list(call.state.values())
+        initial = self.initial or list(call.state.values())
         for block in range(len(cell.states)):
             self.before[block, self.times[0]] = initial[block] if initial else 0
 
+        resets = find_resets(cell, call, backward=self.times.step < 0)
+        restart = xp.stack(self.initial) if self.initial and resets is not None else 0
         for time in self.times:
             self._point(step, time)
+            if resets is not None:
+                step.previous[...] = xp.where(resets[time], restart, self.before[:, time])
             if count and additive:
                 sums = step.gates[:count]
                 sums += xp.matmul(step.previous[0], weight, out=product)
@@ -216,6 +242,8 @@ class _Sweep:
         if not cell.return_sequences:
             carry[0] += errors
         quiet = self._quiet_steps(errors)
+        resets = find_resets(cell, call, backward=self.times.step < 0)
+        restart_gradient = None if resets is None else xp.zeros_like(carry)
 
         for done, time in enumerate(reversed(self.times)):
             self._point(step, time)
@@ -244,11 +272,16 @@ class _Sweep:
                 spare[0] += product[0] if count == 1 else product.sum(axis=0)
             if passing is not None:
                 spare += passing
+            if resets is not None:
+                restart_gradient += xp.where(resets[time], spare, 0)
+                xp.copyto(spare, 0, where=resets[time])
             carry, spare = spare, carry
 
-        for block, target in enumerate(call.input_gradients[2:]):
+        for block, target in enumerate(cell.by_role(call.input_gradients).initial_state):
             if target is not None:
                 target[:, self.columns] = carry[block]
+                if restart_gradient is not None:
+                    target[:, self.columns] += restart_gradient[block]
         self._weight_gradients(_matrices(gates_gradient), _matrices(product_gradient))
 
     def _quiet_steps(self, errors: tl.Array) -> int:
@@ -268,7 +301,7 @@ class _Sweep:
         added = gates_gradient if self.cell.additive else product_gradient
         for role, errors, source in (
             ("weight_ih", gates_gradient, _matrices(scratch["inputs"])),
-            ("weight_hh", product_gradient, _matrices(self.before[0])),
+            ("weight_hh", product_gradient, _matrices(self.previous[0])),
         ):
             if role in self.gradients:
                 target = self._blocks(self.gradients[role])[: len(errors)]

@@ -23,6 +23,7 @@ from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.embedding import sums_by_id
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, direction_arrays
 from tapeloom_plugins.formulas.formula import gradient_name
+from tapeloom_plugins.layers.recurrent.driver import find_resets
 
 
 def row_parts(cell: tl.Cell, batch: int, time: int, threads: int) -> list[slice]:
@@ -57,6 +58,7 @@ class Direction:
         self.given = direction_arrays(cell, call, suffix, code.features)
         self.shared = SharedArrays(code.halves, code.preludes[suffix], call, self.given, threads)
         self.embedding = call.parameters.get("embedding")
+        self.resets = call.scratch.get("resets" + suffix)
         self.parts = row_parts(cell, len(self.records), self.records.shape[1], threads)
 
     def forward(self) -> list[Work]:
@@ -70,7 +72,14 @@ class Direction:
         if "noise" in self.scratch:
             work.append(self._add_noise)
         blocks = self._state_blocks("forward")
-        initial = [given[:, self.columns] for given in call.inputs[2:]] or list(call.state.values())
+        given = [block[:, self.columns] for block in cell.by_role(call.inputs).initial_state]
+        if self.resets is not None:
+            restart = self._restart_blocks()
+            work += [
+                self._take_resets,
+                *(map(copy, given, restart) if given else map(zero, restart)),
+            ]
+        initial = given or list(call.state.values())
         work += map(copy, initial, blocks) if initial else map(zero, blocks)
 
         outputs = (
@@ -112,7 +121,9 @@ class Direction:
             errors = self.scratch["no_error"]
             work.append(zero(errors[0]))
 
-        initial = list(zip(blocks, call.input_gradients[2:], strict=False))
+        targets = cell.by_role(call.input_gradients).initial_state
+        initial = list(zip(blocks, targets, strict=False))
+        work += map(zero, self._restart_blocks())
         buffers = {gradient_name("output"): errors}
         if call.input_gradient is not None:
             buffers[gradient_name("input")] = call.input_gradient
@@ -127,6 +138,11 @@ class Direction:
         work += packing_work
         work.append((lambda: sweep(self._quiet_steps())()) if cell.vanishing_threshold else sweep())
         work += [copy(block, to[:, self.columns]) for block, to in initial if to is not None]
+        work += [
+            each_row(compiled(add_to), block, to[:, self.columns])
+            for block, to in zip(self._restart_blocks(), targets, strict=False)
+            if to is not None
+        ]
         work += self._input_gradients()
         parameters = [name for name in self.given if gradient_name(name) in self.given]
         names = [*parameters, *(n for n in self.code.halves.body.wanted if n not in STEP_INPUTS)]
@@ -138,6 +154,15 @@ class Direction:
     def _state_blocks(self, phase: str) -> list[tl.Array]:
         work = self.scratch[f"{phase} work"]
         return [work[:, self._blocks(at)] for at in range(len(self.cell.states))]
+
+    def _restart_blocks(self) -> list[tl.Array]:
+        """Return the state after a reset or, going back, its gradient. Without resets, nothing."""
+        count = 0 if self.resets is None else len(self.cell.states)
+        return [self.scratch["restart"][:, self._blocks(at)] for at in range(count)]
+
+    def _take_resets(self) -> None:
+        assert self.resets is not None
+        self.resets[...] = find_resets(self.cell, self.call, backward=self.reverse)[..., 0].T
 
     def _add_noise(self) -> None:
         noise = self.scratch["noise"]
@@ -199,6 +224,9 @@ class Direction:
                 record_size=self.records.shape[2],
                 edge=int(edge),
             )
+            if self.resets is not None:
+                restart = address(self.scratch["restart"][rows])
+                sweep = sweep._replace(resets=address(self.resets[rows]), restart=restart)
             jobs.append(_Job(sweep, (instructions, tables, *shared.values())))
         return packing_work, jobs
 

@@ -57,6 +57,10 @@ class Recurrent(Kernel[tl.Cell]):
             requests["lengths"] = tl.Scratch((batch,), dtype="int64")
             if not table:
                 requests["unpadded"] = tl.Scratch(site.inputs[0].shape, "backward")
+        if cell.by_role(site.inputs).resets is not None:
+            requests["restart"] = tl.Scratch((batch, len(cell.states) * units))
+            for suffix in cell.directions:
+                requests["resets" + suffix] = tl.Scratch((batch, time), dtype="int64")
         if site.training and cell.noise:
             requests["noise"] = tl.Scratch((cell.gates, time, batch, units), "forward")
         return requests

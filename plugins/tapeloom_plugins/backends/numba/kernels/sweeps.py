@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined
 from tapeloom_plugins.backends.numba.blocks.formulas import apply
-from tapeloom_plugins.backends.numba.blocks.memory import clear, read, read_long
+from tapeloom_plugins.backends.numba.blocks.memory import clear, copy_run, read, read_long, write
 from tapeloom_plugins.backends.numba.blocks.products import multiply
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 
@@ -62,6 +62,8 @@ class Sweep(NamedTuple):
     records: int
     record_size: int
     edge: int  # Whether the first state is non-zero or, going back, needs a gradient.
+    resets: int = 0  # Flags of int64, (rows, time), or 0. The state is reset before such a step.
+    restart: int = 0  # The state after a reset or, going back, the sum of its gradients.
     outputs: int = 0
     output_row: int = 0
     output_step: int = 0
@@ -86,11 +88,31 @@ def _multiply(job: Sweep, entry: int, time: int, depth: int) -> None:
     )  # fmt: skip
 
 
+@inlined
+def _reset(job: Sweep, time: int) -> None:
+    for row in range(job.rows):
+        if read_long(job.resets, row * job.time + time):
+            copy_run(job.restart + row * job.state, job.work + row * job.work_size, job.state)
+
+
+@inlined
+def _stop_at_resets(job: Sweep, time: int) -> None:
+    """Move the state's gradient to that of the restart, in the rows that this step began anew."""
+    for row in range(job.rows):
+        if read_long(job.resets, row * job.time + time):
+            gradient, total = job.work + row * job.work_size, job.restart + row * job.state
+            for at in range(job.state):
+                write(total + at, read(total + at) + read(gradient + at))
+            clear(gradient, job.state)
+
+
 @kernel
 def forward(job: Sweep) -> None:
     """Fill the outputs and records, and leave the final state."""
     for done in range(job.time):
         time = job.first + done * job.direction
+        if job.resets:
+            _reset(job, time)
         for index in range(job.instruction_count):
             entry = job.instructions + 2 * _FIELDS * index
             code, table = read_long(entry, _CODE), read_long(entry, _TABLE)
@@ -145,3 +167,5 @@ def backward(job: Sweep) -> None:
                     clear(job.work + row * job.work_size + job.state, job.work_size - job.state)
                 else:
                     apply(code, 0, table, row, time, 0, 0)
+        if job.resets:
+            _stop_at_resets(job, time)

@@ -31,8 +31,19 @@ def traced_cell(node: Export) -> list[str]:
     return _cell("", node)
 
 
+def has_resets(node: Export) -> bool:
+    """Whether a node is a cell with resets, which only a Scan over its step can obey."""
+    return isinstance(node.layer, tl.Cell) and _given(node).resets is not None
+
+
+def _given(node: Export) -> Any:
+    """Return the names of a cell's inputs by role."""
+    return node.layer.by_role([name or None for name in node.inputs])
+
+
 def _cell(name: str, node: Export) -> list[str]:
-    cell, initial = node.layer, list(node.inputs[2:]) or list(node.state.values())
+    cell, given = node.layer, _given(node)
+    initial = list(given.initial_state) or list(node.state.values())
     lengths = node.cast(1, "int32") if len(node.inputs) > 1 and node.inputs[1] else ""
     x = node.add("Transpose", node.input, perm=[1, 0, 2])
     if activations := _activations(name, cell):
@@ -124,13 +135,18 @@ def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[
             state = [add("Expand", 0, shape)] * len(cell.states)
         weights = {role: node.parameters[role + suffix] for role in cell.step_parameters(features)}
         scanned = {"gates": _input_product(node, x, weights), **sequences}
+        restart: list[str] = []
+        if has_resets(node):
+            scanned["resets"] = _resets(node, sequences.get("live"), backward=backward)
+            restart = [add("Slice", b, *map(integers, edges)) for b in _given(node).initial_state]
+            restart = restart or [node.constant(0, node.dtype)] * len(state)
         results.append(
             node.add_many(
                 "Scan",
                 len(state) + 1,
                 *state,
                 *scanned.values(),
-                body=_body(node, trials, free, weights, list(scanned)),
+                body=_body(node, trials, free, weights, list(scanned), restart),
                 num_scan_inputs=len(scanned),
                 scan_input_directions=[int(backward)] * len(scanned),
                 scan_output_directions=[int(backward)],
@@ -138,6 +154,20 @@ def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[
         )
     *final, sequence = (add("Concat", *parts, axis=-1) for parts in zip(*results, strict=True))
     return add("Transpose", sequence, perm=[1, 0, 2]), final
+
+
+def _resets(node: Export, live: str | None, *, backward: bool) -> str:
+    """Return the steps before which a direction's state is reset, as (time, batch, 1)."""
+    add, integers = node.add, node.integers
+    flags = add("Transpose", node.cast(len(node.inputs) - 1, "bool"), perm=[1, 0])
+    flags = add("Unsqueeze", flags, integers(2))
+    flags = add("And", flags, live) if live else flags
+    if not backward:
+        return flags
+    # Each step takes the next one's flag. The last is where this direction starts anyway.
+    first = add("Slice", flags, integers(0), integers(1), integers(0))
+    later = add("Slice", flags, integers(1), integers(np.iinfo(np.int64).max), integers(0))
+    return add("Concat", later, add("Xor", first, first), axis=0)
 
 
 def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
@@ -150,13 +180,24 @@ def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
 
 
 def _body(
-    node: Export, trials: list[Formula], free: FreeAxes, weights: dict[str, str], scanned: list[str]
+    node: Export,
+    trials: list[Formula],
+    free: FreeAxes,
+    weights: dict[str, str],
+    scanned: list[str],
+    restart: list[str],
 ) -> Any:
-    """Return the graph of one step, from the state and what is `scanned` to (state, output)."""
+    """Return the graph of one step, from the state and what is `scanned` to (state, output).
+
+    `restart` is the state after a reset, if the cell has resets.
+    """
     step, draft = node.inside()
     previous = [draft.fresh(f"{node.name}/{block}") for block in node.layer.states]
     given = {name: draft.fresh(f"{node.name}/{name}") for name in scanned}
-    blocks = [step.add("Unsqueeze", block, step.integers(0)) for block in previous]
+    blocks = previous
+    if resets := given.get("resets"):
+        blocks = [step.add("Where", resets, *pair) for pair in zip(restart, previous, strict=True)]
+    blocks = [step.add("Unsqueeze", block, step.integers(0)) for block in blocks]
     moving = given | {"previous": step.add("Concat", *blocks, axis=0)}
     fixed = {f"parameter {role}": name for role, name in weights.items()}
     state = list(translate(node, trials, fixed, free, (step, moving)).values())
@@ -169,7 +210,10 @@ def _body(
     def declared(value: str, dtype: Any = node.dtype) -> Any:
         return helper.make_tensor_value_info(value, tensor_type(dtype), None)
 
-    inputs = [declared(v, bool if v == live else node.dtype) for v in (*previous, *given.values())]
+    inputs = [
+        declared(v, bool if v in (live, resets) else node.dtype)
+        for v in (*previous, *given.values())
+    ]
     return helper.make_graph(draft.nodes, f"{node.name}/step", inputs, list(map(declared, outputs)))
 
 

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, checked
-from tapeloom_plugins.formats.onnx.exporting.cells import traced_cell
+from tapeloom_plugins.formats.onnx.exporting.cells import has_resets, traced_cell
 from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import (
     traced_activation,
@@ -117,7 +117,7 @@ class _Writer:
         carried = node.layer.state(*export.specs) if self._stateful else {}
         export.state.update({role: self.draft.fresh(f"{node.name}.{role}") for role in carried})
 
-        if exporter := self.draft.exporter("layers", node.layer):
+        if not has_resets(export) and (exporter := self.draft.exporter("layers", node.layer)):
             results = exporter(export)
         elif isinstance(node.layer, tl.Cell):
             results = traced_cell(export)

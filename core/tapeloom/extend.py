@@ -16,7 +16,7 @@ from tapeloom._files.storage import WeightReport, read_snapshot, take_snapshot, 
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
-from tapeloom._graph.tensors import origin_of
+from tapeloom._graph.tensors import Borrowed, Shared, origin_of
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
@@ -28,6 +28,7 @@ from tapeloom._snapshots.upgrade import upgrade
 
 __all__ = [
     "Backend",
+    "Borrowed",
     "Component",
     "Driver",
     "Graph",
@@ -36,6 +37,7 @@ __all__ = [
     "PassContext",
     "Passes",
     "Picklable",
+    "Shared",
     "Strategy",
     "Summary",
     "Use",

@@ -147,15 +147,22 @@ class WeightReport(Picklable):
 
 
 def load_weights(
-    model: Model, path: PathLike, *, partial: bool = False, **options: Any
+    model: Model, path: PathLike | Model, *, partial: bool = False, **options: Any
 ) -> WeightReport:
-    """Copy weights into `model` by name. Unless `partial`, all must match or none is copied."""
+    """Copy weights into `model` by name, from a file or another model.
+
+    Unless `partial`, all must match or none is copied.
+    """
     checked("The model to load weights into", model, Model)
+    copy_weights: Callable[..., WeightReport] = registry.find("services", "copy_weights")
+    if isinstance(path, Model):
+        if options:
+            raise UsageError(f"{list(options)} are options for a file, but a Model was given.")
+        return copy_weights(model, path.parameters.on_host(), repr(path), partial=partial)
     snapshot = upgrade_model(read_snapshot(path, **options))
     with well_formed():
         weights: Mapping[str, Any] = weights_for_use(snapshot)
         check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
     if "graph" not in snapshot:
         weights = reader_for(path, **options).weights_for(model, weights)
-    copy_weights: Callable[..., WeightReport] = registry.find("services", "copy_weights")
     return copy_weights(model, weights, str(path), partial=partial)

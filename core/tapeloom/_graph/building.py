@@ -1,6 +1,7 @@
 """Turning wired tensors into a graph, which is when things get their names."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -8,11 +9,23 @@ import attrs
 from tapeloom._base.errors import UsageError
 from tapeloom._base.names import Names
 from tapeloom._graph.graph import Graph, Node
-from tapeloom._graph.tensors import Input, Operand, Parameter, Scope, Tensor
+from tapeloom._graph.tensors import Borrowed, Input, Operand, Parameter, Scope, Tensor
 from tapeloom._plugins.component import snake_case
 
 
-def build_graph(inputs: Any, outputs: Any) -> Graph:
+class TensorNames:
+    """The names that wired tensors got in a graph. It keeps none of them alive."""
+
+    def __init__(self, calls: Mapping[Scope, str]) -> None:
+        self._calls = weakref.WeakKeyDictionary(calls)
+
+    def find(self, tensor: Tensor) -> str | None:
+        """Return the name of a tensor's value, or None if the graph was not built from it."""
+        node = self._calls.get(tensor._origin)
+        return node and _output_name(node, tensor._index)
+
+
+def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
     """Return the graph from an input or a list of them to an output, a list or a dict of them."""
     sources = list(inputs) if isinstance(inputs, Sequence) else [inputs]
     keys = list(outputs) if isinstance(outputs, Mapping) else None
@@ -25,13 +38,17 @@ def build_graph(inputs: Any, outputs: Any) -> Graph:
         raise UsageError(f"A model's outputs must be results of layer calls, but got {outputs!r}.")
 
     calls = _reachable(results)
-    names = _name_calls(calls, {source.name for source in sources})
-    parameters: dict[Parameter, str] = {}
+    name_of = _namer(calls, {source.name for source in sources})
+    names = {call: name_of(call) for call in calls}
+    parameters: dict[object, Parameter] = {}
     supplied = set(sources)
 
     def value(operand: Operand, default: str) -> str:
         if isinstance(operand, Parameter):
-            return parameters.setdefault(operand, operand.name or default)
+            key = (operand.lender, operand.name) if isinstance(operand, Borrowed) else operand
+            if key not in parameters:
+                parameters[key] = _named(operand, default, name_of)
+            return str(parameters[key].name)
         if isinstance(operand, Tensor):
             return _output_name(names[operand._origin], operand._index)
         if operand not in supplied:
@@ -52,11 +69,22 @@ def build_graph(inputs: Any, outputs: Any) -> Graph:
         written = tuple(_output_name(name, index) for index in range(call.output_count))
         nodes.append(Node(name, call.layer, read, written, uses))
     values = [value(result, f"output_{position}") for position, result in enumerate(results)]
-    return Graph(
-        tuple(sources),
-        tuple(attrs.evolve(parameter, name=name) for parameter, name in parameters.items()),
-        tuple(nodes),
-        dict(zip(keys or values, values, strict=True)),
+    named = dict(zip(keys or values, values, strict=True))
+    graph = Graph(tuple(sources), tuple(parameters.values()), tuple(nodes), named)
+    return graph, TensorNames(names)
+
+
+def _named(parameter: Parameter, default: str, name_of: Callable[[Scope], str]) -> Parameter:
+    """Return a parameter as a graph holds it."""
+    name = parameter.name or default
+    if not isinstance(parameter, Borrowed):
+        return attrs.evolve(parameter, name=name)
+    return Parameter(
+        parameter.shape,
+        parameter.initial,
+        name=f"{name_of(parameter._within)}.{name}" if parameter._within else name,
+        trainable=parameter.trainable,
+        statistic=parameter.statistic,
     )
 
 
@@ -71,8 +99,8 @@ def _reachable(results: list[Operand]) -> list[Scope]:
     return sorted(found, key=lambda call: call.order)
 
 
-def _name_calls(calls: list[Scope], taken: set[str]) -> dict[Scope, str]:
-    """Name unnamed calls `dense`, `dense_1` and so on, each under its composite's name."""
+def _namer(calls: list[Scope], taken: set[str]) -> Callable[[Scope], str]:
+    """Return what names unnamed calls `dense`, `dense_1` and so on, each under its composite."""
     supply = Names(taken | {call.name for call in calls if call.name and call.parent is None})
     names: dict[Scope, str] = {}
 
@@ -84,9 +112,7 @@ def _name_calls(calls: list[Scope], taken: set[str]) -> dict[Scope, str]:
             supply.taken.add(names[call])
         return names[call]
 
-    for call in calls:
-        name_of(call)
-    return names
+    return name_of
 
 
 def _output_name(node: str, index: int) -> str:

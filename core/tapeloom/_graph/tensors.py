@@ -175,6 +175,17 @@ Operand: TypeAlias = Input | Parameter | Tensor
 _scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
+@attrs.frozen(eq=False)
+class Borrowed(Parameter):
+    """Another model's parameter, made inside a composite layer and named under it.
+
+    In one graph, all those with the same `lender` and `name` are one parameter: the first.
+    """
+
+    lender: object = attrs.field(kw_only=True, repr=False)
+    _within: Scope | None = attrs.field(init=False, factory=_scope.get, repr=False)
+
+
 def origin_of(tensor: Tensor) -> tuple["Layer", tuple[Operand | None, ...]]:
     """Return the layer that gives a tensor, and the inputs that it was called on."""
     return tensor._origin.layer, tensor._origin.inputs

@@ -4,7 +4,7 @@ import copy
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._execution.tape import Tape
-from tapeloom._graph.building import build_graph
+from tapeloom._graph.building import TensorNames, build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter
@@ -28,6 +28,10 @@ from tapeloom._plugins.registry import registry
 
 class Model:
     """A network from `inputs` to `outputs`: one each, lists, or a dict that names the outputs.
+
+    Its weights are always new ones, even if another model was built from the same tensors. To take
+    an encoder, say, out of a trained model with its weights, use `submodel`. To use a trained model
+    inside a new one, call it on tensors.
 
     Args:
         seed: Decides the first weights and a trainer's randomness.
@@ -47,6 +51,7 @@ class Model:
     backend: Backend
     dtype: np.dtype[Any]
     seed: int
+    _tensor_names = TensorNames({})
     _left_by_runs: Mapping[
         str, str
     ] = {}  # From a hash of unsaved weights to that of the first ones.
@@ -62,7 +67,8 @@ class Model:
         backend: str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._start(build_graph(inputs, outputs), {}, seed, dtype, choose_backend(backend, threads))
+        graph, self._tensor_names = build_graph(inputs, outputs)
+        self._start(graph, {}, seed, dtype, choose_backend(backend, threads))
 
     @classmethod
     def from_graph(
@@ -103,6 +109,36 @@ class Model:
         # Seeded by name, so that adding a layer leaves the others' first weights alone.
         random = np.random.default_rng([self.seed, zlib.crc32(str(parameter.name).encode())])
         return Initializer.resolve(parameter.initial).sample(random, parameter.shape)
+
+    def __call__(self, *inputs: Any, name: str | None = None) -> Any:
+        """Wire a copy of this model into another, starting from its present weights.
+
+        Its nodes and parameters keep their names, after `name` and a dot. All calls in one model
+        share the parameters of the first.
+
+        Args:
+            inputs: A tensor for each input, in order, or one dict of them by name.
+            name: By default `part`, then `part_1` and so on.
+
+        Returns:
+            The output's tensor. Several are a dict if the model gave them names of their own, and
+            otherwise a tuple.
+        """
+        return registry.find("services", "wire_model")(self, inputs, name)
+
+    def submodel(self, inputs: Any = None, outputs: Any = None) -> "Model":
+        """Return the part between two places, with a copy of its present weights.
+
+        Each argument is one place, a list of them, or a dict that gives them new names. A place
+        is a tensor that this model was built from, or the name of an input, node or output.
+
+        Args:
+            inputs: Where the part starts, which may be inside the model. By default, those of the
+                model's inputs that it needs.
+            outputs: Where it ends. By default, at the model's outputs.
+        """
+        cut = registry.find("services", "submodel")
+        return cast(Model, cut(self, inputs, outputs, self._tensor_names.find))
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
         """Return the outputs for an array, or a dict of arrays by name. Safe from any thread.
@@ -179,6 +215,7 @@ class Model:
         chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
         twin._start(self.graph, self.parameters.on_host(), self.seed, dtype or self.dtype, chosen)
         twin.metadata, twin._tapes = copy.deepcopy(self.metadata), self._tapes
+        twin._tensor_names = self._tensor_names
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":

@@ -138,7 +138,7 @@ def _wire(function: Callable[..., Any], prediction: Input) -> Graph:
             items = function(prediction, target)
             if not isinstance(items, Tensor):
                 raise UsageError(f"It must return a tensor of losses, but gave {items!r:.80}.")
-            graph = build_graph([prediction, target], {"items": items})
+            graph, _ = build_graph([prediction, target], {"items": items})
             check_pairing(graph, prediction.at(TRIAL_SIZES[0]), target.at(TRIAL_SIZES[0]))
             return graph
         except (UsageError, IndexError, TypeError, ValueError) as error:

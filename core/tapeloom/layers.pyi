@@ -1,12 +1,14 @@
 # Shows the built-ins to type checkers. Written by tests/test_public_surface.py.
 from tapeloom_plugins.formats.recur.cell import RecurCell as RecurCell
 from tapeloom_plugins.formats.recur.cell import RecurClockwork as RecurClockwork
+from tapeloom_plugins.layers.attention.layer import MultiHeadAttention as MultiHeadAttention
 from tapeloom_plugins.layers.basic.activation import Activation as Activation
 from tapeloom_plugins.layers.basic.dropout import Dropout as Dropout
 from tapeloom_plugins.layers.basic.embedding import Embedding as Embedding
 from tapeloom_plugins.layers.basic.flatten import Flatten as Flatten
 from tapeloom_plugins.layers.basic.joining import Add as Add
 from tapeloom_plugins.layers.basic.joining import Concatenate as Concatenate
+from tapeloom_plugins.layers.basic.sampling import GaussianSample as GaussianSample
 from tapeloom_plugins.layers.convolution.layers import Conv as Conv
 from tapeloom_plugins.layers.convolution.layers import Conv1d as Conv1d
 from tapeloom_plugins.layers.convolution.layers import Conv2d as Conv2d
@@ -49,7 +51,9 @@ from tapeloom_plugins.layers.elementwise.unary import Reciprocal as Reciprocal
 from tapeloom_plugins.layers.elementwise.unary import Sin as Sin
 from tapeloom_plugins.layers.elementwise.unary import Sqrt as Sqrt
 from tapeloom_plugins.layers.normalization.batch_norm import BatchNorm as BatchNorm
+from tapeloom_plugins.layers.normalization.group_norm import GroupNorm as GroupNorm
 from tapeloom_plugins.layers.normalization.layer_norm import LayerNorm as LayerNorm
+from tapeloom_plugins.layers.normalization.rms_norm import RMSNorm as RMSNorm
 from tapeloom_plugins.layers.normalization.softmax import LogSoftmax as LogSoftmax
 from tapeloom_plugins.layers.normalization.softmax import Softmax as Softmax
 from tapeloom_plugins.layers.pooling.layers import AveragePool as AveragePool

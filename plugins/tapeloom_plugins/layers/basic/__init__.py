@@ -9,6 +9,7 @@ def tapeloom_layers() -> dict[str, tl.Lazy]:
         "Activation": tl.Lazy(f"{__name__}.activation:Activation"),
         "Embedding": tl.Lazy(f"{__name__}.embedding:Embedding"),
         "Dropout": tl.Lazy(f"{__name__}.dropout:Dropout"),
+        "GaussianSample": tl.Lazy(f"{__name__}.sampling:GaussianSample"),
         "Add": tl.Lazy(f"{__name__}.joining:Add"),
         "Concatenate": tl.Lazy(f"{__name__}.joining:Concatenate"),
         "Flatten": tl.Lazy(f"{__name__}.flatten:Flatten"),

@@ -3,13 +3,20 @@
 import attrs
 
 import tapeloom as tl
+from tapeloom_plugins.layers.normalization.axes import checked_axes
 
 
 @attrs.frozen
 class Dropout(tl.Layer):
-    """In training, zero each element with probability `rate` and scale the rest by 1/(1 - rate)."""
+    """In training, zero each element with probability `rate` and scale the rest by 1/(1 - rate).
+
+    Attributes:
+        shared_axes: Axes along which the mask is the same. On sequences, 1 drops a feature at
+            every step. On images, (2, 3) drops whole channels.
+    """
 
     rate: tl.Fraction = 0.5
+    shared_axes: int | tuple[int, ...] = attrs.field(default=(), kw_only=True)
 
     backward_reads = ()
     stochastic = True
@@ -17,13 +24,18 @@ class Dropout(tl.Layer):
     def output(self, x: tl.Spec) -> tl.Spec:
         if x.dtype.kind != "f":
             raise tl.UsageError(f"expects floats, but got {x.dtype}.")
+        self._mask_shape(x)
         return x
 
     def is_view(self, site: tl.Site) -> bool:
         return not site.training or self.rate == 0
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        return {"factors": tl.Scratch(site.outputs[0].shape)}
+        return {"factors": tl.Scratch(self._mask_shape(site.outputs[0]))}
+
+    def _mask_shape(self, x: tl.Spec) -> tl.Shape:
+        shared = () if self.shared_axes == () else checked_axes(x, self.shared_axes)
+        return tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
 
     def forward(self, call: tl.Call) -> None:
         factors = call.scratch["factors"]

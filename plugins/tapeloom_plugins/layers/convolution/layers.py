@@ -26,7 +26,7 @@ class Convolution(tl.Layer):
         channels: The number of output channels.
         kernel_size: Like `stride` and `dilation`, one number or one for each spatial axis.
         padding: One amount; an amount or a (before, after) pair for each spatial axis; or
-            `"valid"`, `"same"` or `"same_lower"`.
+            `"valid"`, `"same"`, `"same_lower"` or `"causal"`.
         groups: Split the channels into this many groups that do not mix.
     """
 

@@ -19,12 +19,13 @@ Sizes: TypeAlias = tl.Positive[int] | tuple[tl.Positive[int], ...]
 Padding: TypeAlias = (
     tl.NonNegative[int]
     | tuple[tl.NonNegative[int] | tuple[tl.NonNegative[int], tl.NonNegative[int]], ...]
-    | Literal["valid", "same", "same_lower"]
+    | Literal["valid", "same", "same_lower", "causal"]
 )
 """One amount for all, or an amount or a (before, after) pair for each spatial axis.
 
 `"same"` pads so that the output has size / stride positions, rounded up, and puts an odd
-element at the end. `"same_lower"` puts it at the start.
+element at the end. `"same_lower"` puts it at the start. `"causal"` gives as many positions, and
+pads only the start, so that position p reads nothing after element p·stride.
 """
 
 
@@ -104,7 +105,8 @@ def slide(
     window = []
     for axis, wanted in _axes(shape, kernel_size, stride, dilation, padding):
         covered = (axis.size - 1) // axis.stride * axis.stride + axis.span
-        before, after = _amounts(wanted, covered - axis.size)
+        shortfall = covered - axis.size
+        before, after = (axis.span - 1, 0) if wanted == "causal" else _amounts(wanted, shortfall)
         room = before + axis.size + after - axis.span
         positions = (-(-room // axis.stride) if ceil_mode else room // axis.stride) + 1
         if ceil_mode and (positions - 1) * axis.stride >= before + axis.size:
@@ -133,8 +135,10 @@ def slide_transposed(
     axes = _axes(positions, kernel_size, stride, dilation, padding)
     for (axis, wanted), extra, count in zip(axes, extras, positions, strict=True):
         covered = (count - 1) * axis.stride + axis.span + extra
-        before, after = _amounts(wanted, covered - count * axis.stride)
-        same = wanted in ("same", "same_lower")
+        excess = max(covered - count * axis.stride, 0)
+        # An input spreads forward from its own place, so a causal output loses only its end.
+        before, after = (0, excess) if wanted == "causal" else _amounts(wanted, excess)
+        same = wanted in ("same", "same_lower", "causal")
         size = count * axis.stride if same else covered - before - after
         if size < 1:
             raise tl.UsageError(

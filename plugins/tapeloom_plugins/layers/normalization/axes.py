@@ -1,4 +1,6 @@
-"""The check that every normalising layer makes of its input."""
+"""The axes that a normalising layer works along."""
+
+from typing import Any
 
 import tapeloom as tl
 
@@ -14,3 +16,11 @@ def checked_axes(x: tl.Spec, axes: int | tuple[int, ...]) -> tuple[int, ...]:
             f"needs distinct axes that an input of shape {x.shape} has, but was given {axes}."
         )
     return tuple(sorted(found))
+
+
+def spread(call: tl.Call, role: str, axes: tuple[int, ...]) -> Any:
+    """Return a parameter in a shape that broadcasts against the input, or 1 if it is absent."""
+    if role not in call.parameters:
+        return 1.0
+    shape = [size if axis in axes else 1 for axis, size in enumerate(call.site.outputs[0].shape)]
+    return call.parameters[role].reshape(shape)

@@ -1,11 +1,9 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016)."""
 
-from typing import Any
-
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.layers.normalization.axes import checked_axes
+from tapeloom_plugins.layers.normalization.axes import checked_axes, spread
 
 
 @attrs.frozen(kw_only=True)
@@ -35,13 +33,5 @@ class LayerNorm(tl.Layer):
         axes = checked_axes(call.site.outputs[0], self.axes)
         centred = call.input - call.input.mean(axis=axes, keepdims=True)
         variance = (centred * centred).mean(axis=axes, keepdims=True)
-        y = centred * (1 / call.xp.sqrt(variance + self.epsilon)) * _spread(call, "weight", axes)
-        call.output[...] = y + _spread(call, "bias", axes) if "bias" in call.parameters else y
-
-
-def _spread(call: tl.Call, role: str, axes: tuple[int, ...]) -> Any:
-    """Return a parameter in a shape that broadcasts against the input, or 1 if it is absent."""
-    if role not in call.parameters:
-        return 1.0
-    shape = [size if axis in axes else 1 for axis, size in enumerate(call.site.outputs[0].shape)]
-    return call.parameters[role].reshape(shape)
+        y = centred * (1 / call.xp.sqrt(variance + self.epsilon)) * spread(call, "weight", axes)
+        call.output[...] = y + spread(call, "bias", axes) if "bias" in call.parameters else y

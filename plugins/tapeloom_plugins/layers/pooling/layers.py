@@ -26,7 +26,7 @@ class Pool(tl.Layer):
         kernel_size: Like `stride` and `dilation`, one number or one for each spatial axis.
         stride: By default the kernel's size.
         padding: One amount; an amount or a (before, after) pair for each spatial axis; or
-            `"valid"`, `"same"` or `"same_lower"`.
+            `"valid"`, `"same"`, `"same_lower"` or `"causal"`.
         ceil_mode: Keep a last window that overhangs the end.
     """
 

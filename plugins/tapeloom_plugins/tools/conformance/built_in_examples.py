@@ -19,6 +19,7 @@ def layers() -> Iterator[Example]:
     yield from _dense_and_windowed()
     yield from _arithmetic()
     yield from _shapes()
+    yield from _noise_and_norms()
     yield from _sequences()
 
 
@@ -29,12 +30,24 @@ def _dense_and_windowed() -> Iterator[Example]:
     yield Example(known.Embedding(7, 4), Values(("batch", "time"), 0, 7, "int64"))
     yield Example(known.Conv(6, 2, stride=2, padding="same", groups=2), ("batch", 2, 3, 4, 5))
     yield Example(known.Conv1d(3, 2, padding=1, dilation=2), ("batch", 4, "time"))
+    yield Example(known.Conv1d(3, 3, padding="causal", dilation=2), ("batch", 4, "time"))
     yield Example(known.Conv2d(2, (3, 2), padding=1, bias=False), IMAGES)
     yield Example(known.ConvTranspose(6, 2, groups=2), SIGNALS)
     yield Example(known.ConvTranspose1d(3, 3, stride=2, output_padding=1), ("batch", 4, "time"))
     yield Example(known.ConvTranspose2d(2, (3, 2), stride=2, padding=1), IMAGES)
     yield Example(known.MaxPool(3, stride=2, padding=1, ceil_mode=True), IMAGES)
     yield Example(known.AveragePool(3, stride=2, padding=1, count_include_pad=False), IMAGES)
+
+
+def _noise_and_norms() -> Iterator[Example]:
+    known = tl.layers
+    yield Example(known.Dropout(), ROWS)
+    yield Example(known.Dropout(0.3, shared_axes=1), SEQUENCES)
+    yield Example(known.GaussianSample(), ROWS, ROWS)
+    yield Example(known.GaussianSample(), SEQUENCES, (6,))
+    yield Example(known.GroupNorm(2), IMAGES)
+    yield Example(known.GroupNorm(2, axis=-1), SEQUENCES)
+    yield Example(known.GroupNorm(1, affine=False), ("batch", 4, "time"))
 
 
 def _arithmetic() -> Iterator[Example]:
@@ -80,6 +93,11 @@ def _shapes() -> Iterator[Example]:
 
 
 def _sequences() -> Iterator[Example]:
+    attention, memory = tl.layers.MultiHeadAttention, ("batch", "keys", 4)
+    lengths, pairs = Values(("batch",), 0, 5, "int64"), ("batch", "time", "keys")
+    yield Example(attention(2), SEQUENCES)
+    yield Example(attention(3, causal=True, dropout=0.3), SEQUENCES, None, None, lengths)
+    yield Example(attention(bias=False), SEQUENCES, memory, None, None, Values(pairs, 0, 2, "bool"))
     weights, mask = Values(("batch",), 0.5, 2), Values(("batch", "time"), 0, 2, "bool")
     yield Example(tl.losses.CTC(), SEQUENCES, Values(("batch", 2), 1, 6, "int64"), weights)
     yield Example(tl.losses.CTC(5), SEQUENCES, Values(("batch", 1), -1, 5, "int64"), None, mask)

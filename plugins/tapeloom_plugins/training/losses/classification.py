@@ -14,9 +14,12 @@ class CrossEntropy(tl.Loss):
     Attributes:
         class_weights: An item's weight is multiplied by that of its class, or by their mean
             under its probabilities.
+        label_smoothing: The share of t that is spread evenly over all classes. An item keeps the
+            weight that it has without smoothing.
     """
 
     class_weights: tuple[tl.NonNegative[float], ...] | None = None
+    label_smoothing: tl.Fraction = attrs.field(default=0.0, kw_only=True)
 
     def items(self, prediction: tl.Spec, target: tl.Spec) -> tl.Shape:
         if prediction.ndim < 1 or prediction.shape[-1] < 2:
@@ -72,16 +75,21 @@ class CrossEntropy(tl.Loss):
             self.check_ids(target, logits.shape[-1])
             mass, chosen = 1, shifted.reshape(-1)[self._positions(call, target)]
             weights *= 1 if factors is None else factors[target]
+        if self.label_smoothing:
+            chosen = chosen + self.label_smoothing * (mass * shifted.mean(axis=-1) - chosen)
         xp.exp(shifted, out=shifted).sum(axis=-1, keepdims=True, out=sums)
         losses[...] = mass * xp.log(sums[..., 0]) - chosen
 
     def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
         call.xp.divide(call.scratch["exponentials"], call.scratch["sums"], out=gradient)
+        if self.label_smoothing:
+            gradient -= self.label_smoothing / gradient.shape[-1]
+        kept = 1 - self.label_smoothing
         if target.dtype.kind == "f":
             gradient *= target.sum(axis=-1, keepdims=True)
-            gradient -= target
+            gradient -= kept * target
         else:
-            gradient.reshape(-1)[self._positions(call, target)] -= 1
+            gradient.reshape(-1)[self._positions(call, target)] -= kept
 
     def _positions(self, call: tl.Call, ids: tl.Array) -> tl.Array:
         """Return where each item's class is among the flattened logits."""
@@ -97,9 +105,11 @@ class BinaryCrossEntropy(tl.Loss):
 
     Attributes:
         class_weights: The weights of negative and of positive items.
+        label_smoothing: The share of the way that t moves toward 1/2.
     """
 
     class_weights: tuple[tl.NonNegative[float], tl.NonNegative[float]] | None = None
+    label_smoothing: tl.Fraction = attrs.field(default=0.0, kw_only=True)
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
         xp, logits = call.xp, call.input
@@ -107,11 +117,14 @@ class BinaryCrossEntropy(tl.Loss):
         if low < 0 or high > 1:
             raise tl.UsageError(f"expects targets from 0 to 1, but got {low if low < 0 else high}.")
         xp.logaddexp(logits, 0, out=losses)
-        losses -= logits * target
+        losses -= logits * self._smoothed(target)
         if self.class_weights is not None:
             negative, positive = self.class_weights
             weights *= negative + (positive - negative) * target
 
     def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
         tl.activations.Sigmoid().apply(call.xp, call.input, gradient)
-        gradient -= target
+        gradient -= self._smoothed(target)
+
+    def _smoothed(self, target: tl.Array) -> tl.Array:
+        return target + self.label_smoothing * (0.5 - target) if self.label_smoothing else target

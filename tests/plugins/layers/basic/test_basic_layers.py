@@ -103,3 +103,34 @@ def test_narrow_ids_reach_the_right_rows_of_a_wide_embedding(backend):
     tape.forward(np.array([199, 3, 199], "uint8"))
     expected[3], expected[199] = 1, 2
     assert_close(tape.backward(np.ones((3, 300))).parameters["l0.weight"], expected, 0)
+
+
+@pytest.mark.parametrize("axes", [1, (-1, 2)])
+def test_dropout_has_one_mask_along_shared_axes(axes, backend):
+    layer = tl.layers.Dropout(0.75, shared_axes=axes)
+    tape = chain(("batch", 5, 4, 3), layer, backend=backend).tape()
+    ones = np.ones((200, 5, 4, 3), "float32")
+    found = tape.forward(ones)
+    assert set(np.unique(found)) == {0, 4}
+    assert found.mean() == pytest.approx(1, abs=0.2)
+    varying = [bool(np.ptp(found, axis=axis).any()) for axis in range(4)]
+    assert varying == [axis not in np.mod(axes, 4).reshape(-1) for axis in range(4)]
+    np.testing.assert_array_equal(tape.backward(ones).inputs["x"], found)
+
+
+def test_dropout_refuses_an_axis_that_is_not_there():
+    with pytest.raises(tl.UsageError, match="distinct axes"):
+        chain(("batch", 5), tl.layers.Dropout(shared_axes=2))
+
+
+def test_a_gaussian_sample_has_the_given_moments_and_their_gradients(backend):
+    x, spread = tl.Input("x", ("batch", 2)), tl.Parameter((2,), np.log([4, 0.25]), name="spread")
+    model = tl.Model(x, tl.layers.GaussianSample()(x, spread), backend=backend)
+    mean, tape = np.tile(np.float32([1, -3]), (20000, 1)), model.tape()
+    sample = tape.forward(mean)
+    np.testing.assert_allclose([sample.mean(0), sample.std(0)], [[1, -3], [2, 0.5]], atol=0.05)
+    gradients = tape.backward(sample - mean)
+    np.testing.assert_allclose(gradients.inputs["x"], sample - mean)
+    expected = ((sample - mean) ** 2).sum(0) / 2
+    np.testing.assert_allclose(gradients.parameters["spread"], expected, rtol=1e-3)
+    np.testing.assert_array_equal(model.predict(mean), mean)

@@ -152,3 +152,28 @@ def test_mistakes_are_explained(build, message):
 def test_log_softmax_keeps_tiny_values_and_counts_ties():
     found = chain(("batch", 3), tl.layers.LogSoftmax()).predict([[30, 0, 0], [1, 1, 1]])
     np.testing.assert_allclose(found[:, 0], [-2 * np.exp(-30), -np.log(3)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 6), (3, 6, 5), (2, 6, 3, 4)])
+def test_group_and_rms_norms_match_torch(shape, torch):
+    functions = torch.nn.functional
+
+    def channels_last(x, **given):
+        return functions.group_norm(x.movedim(-1, 1), 1, **given).movedim(1, -1)
+
+    references = {
+        tl.layers.GroupNorm(2): lambda x, **given: functions.group_norm(x, 2, **given),
+        tl.layers.GroupNorm(1, 0.1, affine=False): lambda x: functions.group_norm(x, 1, eps=0.1),
+        tl.layers.GroupNorm(1, axis=-1): channels_last,
+        tl.layers.RMSNorm(): lambda x, **given: functions.rms_norm(x, shape[-1:], **given),
+        tl.layers.RMSNorm(axes=(-2, -1), epsilon=0.1, affine=False): lambda x: functions.rms_norm(
+            x, shape[-2:], eps=0.1
+        ),
+    }
+    for layer, reference in references.items():
+        assert_matches_torch(torch, layer, shape, reference)
+
+
+def test_groups_must_share_the_channels_equally():
+    with pytest.raises(tl.UsageError, match="4 groups share equally"):
+        chain(("batch", 6, 5), tl.layers.GroupNorm(4))

@@ -107,6 +107,25 @@ def test_class_weights_are_pytorchs(backend, torch):
         assert_close(gradient, theirs.grad.numpy())
 
 
+@pytest.mark.parametrize("make", [ids, probabilities])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_label_smoothing_is_pytorchs(make, dtype, backend, torch):
+    logits, target = normal(9, 4, dtype=dtype), make((9, 4))
+    theirs = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    expected = torch.nn.functional.cross_entropy(theirs, torch.tensor(target), label_smoothing=0.2)
+    expected.backward()
+    value, gradient = measure(L.CrossEntropy(label_smoothing=0.2), logits, target, backend)
+    assert value == pytest.approx(expected.item())
+    np.testing.assert_allclose(gradient, theirs.grad.numpy(), atol=1e-7)
+
+
+def test_binary_label_smoothing_moves_targets_toward_a_half(backend):
+    logits, labels = normal(9, dtype="float64"), np.arange(9) % 3 == 0
+    found = measure(L.BinaryCrossEntropy(label_smoothing=0.2), logits, labels, backend)
+    expected = measure("binary_cross_entropy", logits, np.where(labels, 0.9, 0.1), backend)
+    assert_close(dict(enumerate(found)), dict(enumerate(expected)))
+
+
 def test_binary_class_weights_are_sample_weights_by_label(backend):
     logits, labels = normal(9, dtype="float64"), np.arange(9) % 3 == 0
     found = measure(L.BinaryCrossEntropy((1, 4)), logits, labels, backend)

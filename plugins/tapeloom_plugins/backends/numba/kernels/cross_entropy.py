@@ -87,7 +87,8 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
 
     def accepts(self, site: tl.Site) -> bool:
         logits, target = site.inputs[:2]
-        return bool(target.dtype == np.int64 and target.shape != logits.shape)
+        ids = target.dtype == np.int64 and target.shape != logits.shape
+        return bool(ids and not self.original.label_smoothing)
 
     def _parts(self, logits: tl.Spec) -> list[slice]:
         return split(logits.size // logits.shape[-1], 2 * ELEMENT_COST * logits.size, self.threads)

@@ -72,6 +72,18 @@ def assert_ranks_equal_one_process(make_model, loss, data, backend, metrics=(), 
             assert_close(found, expected, tolerance)
 
 
+@check
+def sequences_of_different_lengths(backend, folder):
+    def make(**options):
+        x = tl.Input("x", ("batch", "time", 2))
+        hidden = tl.layers.GRU(3, bidirectional=True)(x)
+        return tl.Model(x, tl.layers.Dense(2)(tl.layers.BatchNorm(axis=-1)(hidden)), **options)
+
+    random = np.random.default_rng(0)
+    rows = [random.standard_normal((length, 2)) for length in (3, 3, 3, 5, 4, 6, 3, 5, 2)]
+    assert_ranks_equal_one_process(make, "mse", (rows, list(map(np.cos, rows))), backend, ["mae"])
+
+
 def normalised(**options):
     layers = tl.layers
     return chain(("batch", 3), layers.Dense(5), layers.BatchNorm(), layers.Dense(2), **options)

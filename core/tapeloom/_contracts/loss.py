@@ -29,6 +29,8 @@ class Loss(Layer):
     _kind = "losses"
 
     needs_target: ClassVar[bool] = True
+    target_padding: ClassVar[int | None] = None
+    """What fills up short label sequences, for a loss whose targets have lengths of their own."""
     backward_reads = ("inputs",)
     constant_inputs = (1, 2, 3)
 

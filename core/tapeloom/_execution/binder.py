@@ -16,7 +16,9 @@ from tapeloom._graph.graph import Graph
 from tapeloom._graph.shapes import infer
 from tapeloom._plugins.registry import registry
 
-_MOST_BINDINGS = 64
+_ALWAYS_KEPT = 64  # Bindings. More are kept while they fit in the budget.
+_BUDGET_BYTES = 2**26
+_BYTES_PER_NODE = 2**14  # Roughly what a node's call, views and kernel jobs take.
 
 
 @attrs.frozen
@@ -40,6 +42,14 @@ class Mode:
     tuned: bool = True
 
 
+def _footprint(layout: Layout) -> int:
+    """Estimate a binding's bytes outside the arena. Constants and state are each held twice."""
+    specs = [slot.spec for slot in layout.values.values() if slot.spec.value is not None]
+    specs += [spec for placement in layout.placements for spec in placement.site.state.values()]
+    arrays = sum(spec.size * spec.dtype.itemsize for spec in specs)
+    return _BYTES_PER_NODE * len(layout.placements) + 2 * arrays
+
+
 class Binder:
     """The maker of a graph's bindings. It keeps the latest ones, by their inputs' shapes.
 
@@ -55,6 +65,7 @@ class Binder:
         self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._footprint = 0
         self._memos: dict[str, dict[Any, Any]] = {}
         self._arena = backend.zeros(0, np.uint8)
 
@@ -69,17 +80,23 @@ class Binder:
             layout = self._layouts.get(key) or self.plan(self.specs(arrays), must_fit=True)
             if layout.size > self._arena.size:
                 self._grow(layout)
-            self._layouts[key] = layout
-            if len(self._layouts) > _MOST_BINDINGS:
-                oldest = next(iter(self._layouts))
-                self._bindings.pop(oldest, None)
-                del self._layouts[oldest]
+            if key not in self._layouts:
+                self._keep(key, layout)
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
             with self.backend.on_device():
                 binding = self._bindings[key] = Binding(
                     layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
                 )
         return binding
+
+    def _keep(self, key: tuple[Any, ...], layout: Layout) -> None:
+        """Remember a layout, and forget the oldest if there is no room for them."""
+        self._layouts[key] = layout
+        self._footprint += _footprint(layout)
+        while len(self._layouts) > _ALWAYS_KEPT and self._footprint > _BUDGET_BYTES:
+            oldest = next(iter(self._layouts))
+            self._bindings.pop(oldest, None)
+            self._footprint -= _footprint(self._layouts.pop(oldest))
 
     def _grow(self, layout: Layout) -> None:
         """Replace the arena. The bindings go with it, but their layouts hold in any arena."""

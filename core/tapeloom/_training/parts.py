@@ -1,5 +1,6 @@
 """Running a batch in parts, one after another, as if they ran side by side."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ class Part:
 
     arrays: list[Any]
     rows: Sequence[int] = ()
+
+    def explain(self, error: UsageError) -> UsageError:
+        """Return a layer's error with the rows numbered as they are in the data."""
+        numbers = {f"row {at}": f"row {row}" for at, row in enumerate(self.rows)}
+        message, named = re.subn(r"\brow \d+", lambda m: numbers.get(m[0], m[0]), str(error))
+        return UsageError(message if named else f"{error} This came from rows {self.rows!r:.60}.")
 
 
 class _SumNeeded(BaseException):
@@ -64,9 +71,7 @@ class InTurn:
                 except UsageError as error:
                     if not part.rows:
                         raise
-                    raise UsageError(
-                        f"{error} That batch was rows {part.rows!r:.80} of the data."
-                    ) from None
+                    raise part.explain(error) from None
             if not shares:
                 return
             if len(shares) != len(self._parts):

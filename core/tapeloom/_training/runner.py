@@ -172,8 +172,6 @@ class Runner:
         def one_pass(number: int, part: Part) -> None:
             nonlocal numbers, summed
             binding = binder.bind(part.arrays)
-            if not singly and not number:
-                objective.check_divisible(part.arrays)
             binder.reseed(*seed, self._strategy.rank, number)
             totals = self._forward(binding, part.arrays)
             if gradients:
@@ -191,6 +189,8 @@ class Runner:
             turns.run(one_pass)
         finally:
             binder.context.sum_across_ranks = usual
+        if not singly:
+            objective.check_divisible(parts[0].arrays)
         totals = self._over_ranks(numbers)
         if gradients:
             gradients.flat[...] = summed

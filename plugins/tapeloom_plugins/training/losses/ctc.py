@@ -32,6 +32,8 @@ class CTC(tl.Loss):
 
     blank: tl.NonNegative[int] = 0
 
+    target_padding = _PADDING
+
     def decode(
         self,
         logits: ArrayLike | Sequence[ArrayLike],

@@ -87,7 +87,7 @@ def predict(model: tl.Model, inputs: Any, batch_size: int | None) -> Any:
         try:
             outputs = model.predict(table.take(group).inputs)
         except tl.UsageError as error:
-            raise tl.UsageError(f"{error} This came from rows {group!r:.60} of the data.") from None
+            raise tl.UsageError(f"{error} This came from rows {group!r:.60}.") from None
         for name, rows in results.items():
             output = outputs[name] if len(results) > 1 else outputs
             axis = graph.output_batch_axes.get(name, 0)

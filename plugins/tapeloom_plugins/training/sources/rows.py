@@ -66,7 +66,7 @@ def _padded(arrays: list[tl.Array], padding: int) -> tl.Array:
     dtype = np.result_type(np.int64, *{array.dtype for array in arrays if array.size})
     padded = np.full((len(arrays), max(1, *map(len, arrays))), padding, dtype)
     for target, array in zip(padded, arrays, strict=True):
-        target[: len(array)] = array if array.dtype.kind != "u" else array.astype(np.int64)
+        target[: len(array)] = array
         target[: len(array)][np.ma.getmaskarray(array)] = padding
     return padded
 

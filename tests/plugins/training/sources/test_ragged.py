@@ -178,3 +178,29 @@ def test_a_row_that_is_not_finite_changes_nothing():
     with pytest.raises(tl.NonFiniteError, match="first in the output of"):
         trainer.step(inputs, sequences())
     assert (trainer.model.parameters.flat == before).all()
+
+
+@pytest.mark.parametrize("lengths", [[70, 200, 70, 130], [70, 2, 200, 1]])
+def test_batch_norm_agrees_on_every_backend_when_time_is_last(lengths, backend):
+    x = tl.Input("x", ("batch", 2, "time"))
+    y = np.tanh(layers.BatchNorm()(x * tl.Parameter((2, 1), 0.5) + np.sin(x)))
+    trainer = tl.Trainer(tl.Model(x, y, backend=backend), "mse")
+    inputs = [row.T + len(row) / 100 for row in sequences(lengths)]
+    targets = [row.T for row in sequences(lengths, seed=1)]
+    found = trainer.gradients(inputs, targets)[1]
+    joined = trainer.gradients(np.hstack(inputs)[None], np.hstack(targets)[None])[1]
+    for name, expected in (joined | joined.statistics).items():
+        np.testing.assert_allclose((found | found.statistics)[name], expected, 1e-4, 1e-6)
+
+
+def test_ctc_takes_labels_of_their_own_lengths_and_names_the_row_of_the_data():
+    trainer, inputs = tl.Trainer(build(), tl.losses.CTC()), sequences()
+    labels = [[1, 1], [], [1], [1], [1, 1, 1], [1], []]
+    alone = [
+        trainer.gradients(row[None], np.array([[*each, -1]]))[0]
+        for row, each in zip(inputs, labels, strict=True)
+    ]
+    assert trainer.evaluate((inputs, labels))["loss"] == pytest.approx(np.mean(alone))
+    labels[3] = [1, 1, 1]
+    with pytest.raises(tl.UsageError, match="no alignment for row 3"):
+        trainer.fit((inputs, labels), max_epochs=1)

@@ -121,18 +121,21 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         measure = self._pass(call, x, x, compiled(element, unroll=4), compiled(_squares, unroll=4))
         normalise = self._pass(call, x, call.output, compiled(_output, function))
 
-        def over_batch(values: tl.Array) -> tuple[tl.Array, float]:
-            """Turn sums of planes' means into means over every rank's batch, with its size."""
-            totals = np.append(values, len(x))
-            call.sum_across_ranks(totals)
-            return totals[:-1].reshape(values.shape) / totals[-1], totals[-1] * plane
+        # The shared sums are those of the layer itself, because other parts of the batch may have
+        # planes of another size, or too small for this kernel.
+        count = 0.0
 
         def forward() -> None:
+            nonlocal count
             mean, variance = parameters["running_mean"], parameters["running_var"]
             if call.updates:
                 measure()
-                mean, count = over_batch(means[..., 0].sum(axis=0, dtype=float))
-                variance, _ = over_batch((means[..., 1] + (means[..., 0] - mean) ** 2).sum(axis=0))
+                totals = plane * np.append(means[..., 0].sum(axis=0, dtype=float), len(x))
+                call.sum_across_ranks(totals)
+                mean, count = totals[:-1] / totals[-1], totals[-1]
+                squares = plane * (means[..., 1] + (means[..., 0] - mean) ** 2).sum(axis=0)
+                call.sum_across_ranks(squares := squares.astype(x.dtype))
+                variance = squares / count
                 tracked = variance * (1 if self.original.biased_variance else count / (count - 1))
                 for role, update in call.updates.items():
                     batch = mean if role == "running_mean" else tracked
@@ -157,13 +160,14 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         def backward() -> None:
             if call.updates or call.parameter_gradients:
                 moments()
-                sums = means.sum(axis=0, dtype=float)
+                bias, weight = plane * means.sum(axis=0, dtype=float).T
+                sums = np.array([bias, weight * reciprocal], x.dtype)
                 for role, target in call.parameter_gradients.items():
-                    target[:] = plane * (sums[:, 0] if role == "bias" else sums[:, 1] * reciprocal)
+                    target[:] = sums[0] if role == "bias" else sums[1]
             if spread is not None:
                 if call.updates:
-                    factors[:, 3:] = over_batch(sums)[0]
-                    factors[:, 4] *= reciprocal**2
+                    call.sum_across_ranks(sums)
+                    factors[:, 3], factors[:, 4] = sums[0] / count, sums[1] * reciprocal / count
                 spread()
 
         return forward, backward

@@ -239,13 +239,21 @@ class Cell(Layer):
         }
 
     def state(self, x: Spec, lengths: Spec | None = None, *others: Spec) -> dict[str, Shape]:
-        """Carry every block, unless the graph supplies the initial state."""
+        """Carry every block, unless the graph supplies the start and not just what resets go to."""
         if any(self.directions.values()):
             raise UsageError(
                 "runs backward in time, so it cannot carry state. Give it whole sequences."
             )
-        initial = self.by_role((x, lengths, *others)).initial_state
-        return {} if initial else dict.fromkeys(self.states, (x.shape[0], self.units))
+        _, _, initial, resets = self.by_role((x, lengths, *others))
+        return (
+            {}
+            if initial and resets is None
+            else dict.fromkeys(self.states, (x.shape[0], self.units))
+        )
+
+    def mixed_axes(self, position: int, *inputs: Any) -> tuple[int, ...]:
+        """Keep only the rows apart."""
+        return tuple(range(1, inputs[position].ndim))
 
     def scratch(self, site: Site) -> dict[str, Scratch]:
         """Ask for the driver's memory."""

@@ -27,7 +27,7 @@ class Mode:
 
     Attributes:
         training: Whether layers behave as in training.
-        stateful: Whether layers start from, and leave, carried state.
+        stateful: The nodes that start from, and leave, carried state.
         sources: The parameters and inputs whose gradients are wanted.
         seeded: The positions of the outputs that gradients start from.
         stopped: The nodes that pass no gradient.
@@ -35,7 +35,7 @@ class Mode:
     """
 
     training: bool = False
-    stateful: bool = False
+    stateful: Collection[str] = ()
     sources: frozenset[str] = frozenset()
     seeded: Collection[int] = ()
     stopped: Collection[str] = ()

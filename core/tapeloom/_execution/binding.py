@@ -64,7 +64,7 @@ class Binding:
         self.size, self.live_peak = layout.size, layout.live_peak
 
         shapes = {
-            f"{placement.site.node.name}.{role}": spec.shape
+            placement.site.node.state_key(role): spec.shape
             for placement in layout.placements
             for role, spec in placement.site.state.items()
         }
@@ -191,8 +191,8 @@ class Binding:
                 for role, array in parameters.items()
             },
             scratch={name: self._array(slot) for name, slot in placement.scratch.items()},
-            state={role: self.state[f"{node.name}.{role}"] for role in site.state},
-            next_state={role: self.next_state[f"{node.name}.{role}"] for role in site.state},
+            state={role: self.state[node.state_key(role)] for role in site.state},
+            next_state={role: self.next_state[node.state_key(role)] for role in site.state},
             updates={
                 role: statistics[use.name]
                 for role, use in node.parameters.items()

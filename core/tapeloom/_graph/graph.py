@@ -50,6 +50,10 @@ class Node(Picklable):
         inputs = [name for at, name in enumerate(self.inputs) if name and at not in without]
         return inputs + [use.name for use in self.parameters.values()]
 
+    def state_key(self, role: str) -> str:
+        """Return the name of a block of carried state. A role "/key" is shared, under that key."""
+        return role[1:] if role.startswith("/") else f"{self.name}.{role}"
+
     def differentiable_reads(self) -> set[str]:
         """Return the names of the values that a gradient can pass on to."""
         layer = self.layer

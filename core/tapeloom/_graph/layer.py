@@ -66,6 +66,14 @@ class Layer(Component):
         """Declare state, batch first, that streams and truncated BPTT carry between calls."""
         return {}
 
+    def mixed_axes(self, position: int, *inputs: Any, **_: Any) -> tuple[int, ...] | None:
+        """Declare the axes of one input along which elements meet or move, or None for unknown.
+
+        Along every other axis, each place is treated alike and by itself, so that the axis can be
+        the batch, or the time of a stream.
+        """
+        return None
+
     def scratch(self, site: Site) -> dict[str, Scratch]:
         """Ask for working memory in the arena."""
         return {}

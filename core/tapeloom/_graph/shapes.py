@@ -4,7 +4,7 @@ A layer's `output` method is its shape rule. Computing a node in advance is call
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -84,9 +84,12 @@ def infer(
     dtype: Any,
     *,
     training: bool = False,
-    stateful: bool = False,
+    stateful: bool | Collection[str] = False,
 ) -> tuple[list[Site], dict[str, Spec]]:
-    """Return the sites that are left to run after folding, and the spec of every value."""
+    """Return the sites that are left to run after folding, and the spec of every value.
+
+    `stateful` says whether nodes carry state, or names those that do.
+    """
     specs = {name: spec for name, spec in inputs.items() if spec is not None}
     specs.update({str(source.name): Spec(source.shape, dtype) for source in graph.parameters})
     sites = []
@@ -101,7 +104,8 @@ def infer(
         specs.update(zip(node.outputs, folded or site.outputs, strict=True))
         if folded is None:
             try:
-                state = node.layer.state(*site.inputs) if stateful else {}
+                carries = stateful if isinstance(stateful, bool) else node.name in stateful
+                state = node.layer.state(*site.inputs) if carries else {}
                 parameters = _parameter_specs(site, specs)
             except UsageError as error:
                 raise UsageError(f"{node} {error}") from None

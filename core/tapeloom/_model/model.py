@@ -22,6 +22,7 @@ from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter
 from tapeloom._model.stream import Stream
+from tapeloom._model.streaming import StreamingPlan
 from tapeloom._model.summary import Summary, summarise
 from tapeloom._plugins.registry import registry
 
@@ -101,7 +102,7 @@ class Model:
         for name, parameter in named.items():
             self.parameters[name] = weights[name] if name in weights else self._draw(parameter)
         self._idle: list[Binder] = []
-        self._streams_correctly = False
+        self._streaming: StreamingPlan | None = None
 
     def _draw(self, parameter: Parameter) -> Any:
         if not isinstance(parameter.initial, Initializer | str | type):
@@ -185,7 +186,7 @@ class Model:
         return binder.results(binding)
 
     def stream(self) -> Stream:
-        """Return a new stream, which runs the model a step at a time from zero state."""
+        """Return a new stream, which runs the model a step or a chunk at a time."""
         return Stream(self)
 
     def tape(self, *, training: bool = True, tuned: bool = True, noise: int | None = None) -> Tape:

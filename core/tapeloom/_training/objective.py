@@ -78,6 +78,7 @@ class Objective:
         self.losses = {name: resolve_loss(item, graph, values[name]) for name, item in loss.items()}
         if len({item.reduction for item in self.losses.values()}) != 1:
             raise UsageError("Give at least one loss, and the same reduction to all of them.")
+        self.predictions = {name: values[name] for name in loss}
         self.mean = next(iter(self.losses.values())).reduction == "mean"
         self.terms = {name: Term(item, item.scale) for name, item in self.losses.items()}
         self.ordered_terms = list(self.terms.values())
@@ -219,8 +220,9 @@ class Objective:
     def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
         """Return each metric's total over a batch, from the graph's outputs and inputs."""
         totals = []
+        places = {name: place for place, name in enumerate(self.losses)}
         for position, (name, metrics) in enumerate(self.metrics.items(), len(self.losses)):
-            start = len(self._model_graph.inputs) + len(_FEEDS) * list(self.losses).index(name)
+            start = len(self._model_graph.inputs) + len(_FEEDS) * places[name]
             target, *weightings = (
                 a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
             )

@@ -1,5 +1,6 @@
 """Running a batch through an objective. Nothing here changes the state of a run."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
+from tapeloom._model.streaming import StreamingPlan, plan_streaming
 from tapeloom._training.objective import Objective, Shard
 from tapeloom._training.parts import InTurn, Part
 from tapeloom._training.totals import Total, Totals
@@ -42,11 +44,31 @@ class Runner:
     ) -> None:
         self.objective, self.buffers = objective, buffers
         self._model, self._strategy, self._mode = model, strategy, mode
-        self._stateless, self._stateful = self._binder(), self._binder(stateful=True)
-        self._advancer = Binder(
-            model.graph, Buffers.of(buffers.parameters), model.backend, Mode(stateful=True)
-        )
+        self._stateless = self._binder()
         self._aligned = False
+
+    @functools.cached_property
+    def _streaming(self) -> StreamingPlan:
+        """The model up to what the losses read, in chunks. Only batches with state need it."""
+        objective = self.objective
+        scored = attrs.evolve(self._model.graph, outputs=objective.predictions)
+        summing = [name for name, loss in objective.losses.items() if not loss.needs_target]
+        return plan_streaming(scored, self._model.dtype, summing)
+
+    @functools.cached_property
+    def _stateful(self) -> Binder:
+        return self._binder(stateful=True)
+
+    @functools.cached_property
+    def _advancer(self) -> Binder:
+        """The binder for the first steps of a window, even if the inputs fix its length."""
+        plan = self._streaming
+        inputs = tuple(
+            attrs.evolve(s, shape=tuple(None if at == time else n for at, n in enumerate(s.shape)))
+            for s, time in zip(plan.graph.inputs, plan.input_axes, strict=True)
+        )
+        graph, buffers = attrs.evolve(plan.graph, inputs=inputs), self.buffers.parameters
+        return Binder(graph, Buffers.of(buffers), self._model.backend, Mode(stateful=plan.stateful))
 
     def align(self) -> None:
         """Give every rank the weights of rank 0, which steps then keep identical."""
@@ -127,9 +149,16 @@ class Runner:
                     )
         return finite
 
-    def _binder(self, **changes: bool) -> Binder:
-        mode = attrs.evolve(self._mode, **changes)  # type: ignore[arg-type]
-        binder = Binder(self.objective.graph, self.buffers, self._model.backend, mode)
+    def _binder(self, *, stateful: bool = False, tuned: bool = True) -> Binder:
+        graph, mode = (
+            self.objective.graph,
+            attrs.evolve(self._mode, tuned=tuned and self._mode.tuned),
+        )
+        if stateful:
+            plan, losses = self._streaming, graph.nodes[len(self._model.graph.nodes) :]
+            graph = attrs.evolve(graph, nodes=(*plan.graph.nodes, *losses))
+            mode = attrs.evolve(mode, stateful=plan.stateful | {node.name for node in losses})
+        binder = Binder(graph, self.buffers, self._model.backend, mode)
         if not binder.graph.one_at_a_time:  # Ranks may have different numbers of samples.
             binder.context.sum_across_ranks = self._strategy.sum
         return binder
@@ -223,8 +252,8 @@ class Runner:
     def _advance(self, binding: Binding, arrays: Sequence[Any], steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""
         early = [
-            array[:, :steps] if array.ndim > 1 and not isinstance(source.shape[1], int) else array
-            for source, array in zip(self._model.graph.inputs, arrays, strict=False)
+            array if time is None else array[(*[slice(None)] * time, slice(steps))]
+            for time, array in zip(self._streaming.input_axes, arrays, strict=False)
         ]
         shorter = self._advancer.bind(early)
         for name in shorter.state:

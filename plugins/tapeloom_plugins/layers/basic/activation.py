@@ -16,6 +16,9 @@ class Activation(tl.Layer):
             raise tl.UsageError(f"expects floats, but got {x.dtype}.")
         return x
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def forward(self, call: tl.Call) -> None:
         tl.Activation.resolve(self.function).apply(call.xp, call.input, call.output)
 

@@ -27,6 +27,9 @@ class Dropout(tl.Layer):
         self._mask_shape(x)
         return x
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def is_view(self, site: tl.Site) -> bool:
         return not site.training or self.rate == 0
 

@@ -22,6 +22,9 @@ class Embedding(tl.Layer):
             )
         return tl.Spec((*ids.shape, self.width), tl.Spec.FLOAT)
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def parameters(self, ids: tl.Spec) -> dict[str, tl.Parameter]:
         return {"weight": tl.Parameter((self.vocabulary, self.width), self.initializer)}
 

@@ -31,6 +31,9 @@ class Add(tl.Layer):
             next((s.shape for s in specs if s.shape == shape), shape), _common_dtype(specs)
         )
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def forward(self, call: tl.Call) -> None:
         call.xp.add(call.inputs[0], call.inputs[1], out=call.output)
         for other in call.inputs[2:]:
@@ -67,6 +70,9 @@ class Concatenate(tl.Layer):
             )
         size = sum(spec.shape[axis] for spec in specs)
         return tl.Spec((*first.shape[:axis], size, *first.shape[axis + 1 :]), _common_dtype(specs))
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
 
     def forward(self, call: tl.Call) -> None:
         for array, place in zip(call.inputs, self._places(call), strict=True):

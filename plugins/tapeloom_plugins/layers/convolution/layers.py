@@ -14,6 +14,7 @@ from tapeloom_plugins.layers.convolution.window import (
     per_axis,
     slide,
     slide_transposed,
+    sliding_axes,
     spatial_shape,
 )
 
@@ -41,6 +42,13 @@ class Convolution(tl.Layer):
 
     backward_reads = ("inputs",)
     _rank: ClassVar[int | None] = None
+
+    def window(self, x: tl.Spec) -> Window:
+        """Return where the kernel falls."""
+        raise NotImplementedError
+
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return (1, *sliding_axes(self.window(x)))
 
     def check(self) -> None:
         if self.channels % self.groups:

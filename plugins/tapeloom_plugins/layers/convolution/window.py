@@ -74,6 +74,15 @@ class Axis:
 Window: TypeAlias = tuple[Axis, ...]
 
 
+def sliding_axes(window: Window) -> tuple[int, ...]:
+    """Return the image's axes along which the window does more than take each element alone."""
+    return tuple(
+        at
+        for at, axis in enumerate(window, 2)
+        if (axis.span, axis.stride, axis.before, axis.positions) != (1, 1, 0, axis.size)
+    )
+
+
 def spatial_shape(x: tl.Spec, rank: int | None) -> tl.Shape:
     """Return the sizes after the channel axis, of which there must be `rank` if that is given."""
     if x.ndim < 3 or rank not in (None, x.ndim - 2):

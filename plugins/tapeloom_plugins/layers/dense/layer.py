@@ -24,6 +24,9 @@ class Dense(tl.Layer):
             )
         return x.with_shape(*x.shape[:-1], self.units)
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (-1,)
+
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         weight = tl.Parameter((self.units, x.shape[-1]), self.initializer)
         bias = tl.Parameter((self.units,), tl.initializers.FanInUniform(x.shape[-1]))

@@ -40,6 +40,9 @@ def sum_into(full: tl.Array, gradient: tl.Array) -> None:
 class Broadcasting(tl.Layer):
     """A layer whose inputs broadcast as in NumPy. Any of them may be a number or an array."""
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def __call__(
         self, *inputs: Any, name: str | None = None, parameters: Mapping[str, Any] | None = None
     ) -> Any:

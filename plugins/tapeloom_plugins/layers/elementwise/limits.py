@@ -23,6 +23,9 @@ class Cast(tl.Layer):
     def output(self, x: tl.Spec) -> tl.Spec:
         return tl.Spec(x.shape, tl.Spec.FLOAT if self.dtype == "float" else self.dtype)
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def is_view(self, site: tl.Site) -> bool:
         return bool(site.inputs[0].dtype == site.outputs[0].dtype)
 
@@ -44,6 +47,9 @@ class Clip(tl.Layer):
         if x.dtype.kind != "f":
             raise tl.UsageError(f"expects floats, but got {x.dtype}. Use Maximum and Minimum.")
         return x
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
 
     def is_view(self, site: tl.Site) -> bool:
         return self.minimum is None and self.maximum is None
@@ -74,6 +80,9 @@ class PReLU(tl.Layer):
                 f"but got {x.dtype} of shape {x.shape}."
             )
         return x
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
 
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         return {"weight": tl.Parameter(self.shape, 0.25)}

@@ -31,6 +31,9 @@ class MatMul(tl.Layer):
         batch = broadcast(a.shape[:-2], b.shape[:-2])
         return tl.Spec((*batch, *a.shape[-2:-1], *columns), promoted(a, b))
 
+    def mixed_axes(self, position: int, a: tl.Spec, b: tl.Spec) -> tuple[int, ...]:
+        return (-2,) if position and b.ndim > 1 else (-1,)
+
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         *factors, product = _as_matrices(*(spec.shape for spec in site.inputs))
         return {

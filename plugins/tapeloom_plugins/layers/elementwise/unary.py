@@ -34,6 +34,9 @@ class Unary(tl.Layer):
             raise tl.UsageError(f"cannot take {x.dtype}. Cast the input to float first.")
         return x
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         """Return dy/dx."""
         return table_slope(self.function, 0, xp, y, x)

@@ -42,6 +42,9 @@ class BatchNorm(tl.Layer):
         checked_axes(x, self.axis)
         return x
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         shape = (x.shape[self.axis],)
         learned = {"weight": tl.Parameter(shape, 1.0), "bias": tl.Parameter(shape)}

@@ -22,6 +22,9 @@ class LayerNorm(tl.Layer):
         checked_axes(x, self.axes)
         return x
 
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return checked_axes(x, self.axes)
+
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         if not self.affine:
             return {}

@@ -16,6 +16,9 @@ class _AlongAxis(tl.Layer):
         checked_axes(x, self.axis)
         return x
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
 
 @attrs.frozen
 class Softmax(_AlongAxis):

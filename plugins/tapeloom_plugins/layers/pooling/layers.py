@@ -14,6 +14,7 @@ from tapeloom_plugins.layers.convolution.window import (
     Window,
     overlaps,
     slide,
+    sliding_axes,
     spatial_shape,
 )
 
@@ -55,6 +56,9 @@ class Pool(tl.Layer):
         if (longest := max(max(axis.padded, axis.stride) for axis in window)) > sys.maxsize:
             raise tl.UsageError(f"reaches over {longest:,} elements, more than an axis can have.")
         return x.with_shape(*x.shape[:2], *(axis.positions for axis in window))
+
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return sliding_axes(self.window(x))
 
 
 @attrs.frozen
@@ -149,6 +153,9 @@ class GlobalAveragePool(tl.Layer):
         if x.dtype.kind != "f":
             raise tl.UsageError(f"expects floats, but got {x.dtype}.")
         return x.with_shape(*x.shape[:2], *[1] * len(spatial_shape(x, None)))
+
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return tuple(range(2, x.ndim))
 
     def forward(self, call: tl.Call) -> None:
         x, y = call.input, call.output

@@ -192,7 +192,7 @@ class _Sweep:
         if count and "transposed" in call.scratch:
             xp.copyto(call.scratch["transposed"], weight)
             weight = call.scratch["transposed"]
-        initial = self.initial or list(call.state.values())
+        initial = list(call.state.values()) or self.initial
         for block in range(len(cell.states)):
             self.before[block, self.times[0]] = initial[block] if initial else 0
 
@@ -279,7 +279,7 @@ class _Sweep:
 
         for block, target in enumerate(cell.by_role(call.input_gradients).initial_state):
             if target is not None:
-                target[:, self.columns] = carry[block]
+                target[:, self.columns] = 0 if call.state else carry[block]
                 if restart_gradient is not None:
                     target[:, self.columns] += restart_gradient[block]
         self._weight_gradients(_matrices(gates_gradient), _matrices(product_gradient))

@@ -36,6 +36,9 @@ class Reduction(tl.Layer):
     def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
         return x.with_shape(*_reduced(x.shape, self._axes(x, axes), keepdims=self.keepdims))
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return self._axes(*inputs)
+
     def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
         """Fill `y`, the output with its axes kept."""
         raise NotImplementedError
@@ -124,6 +127,9 @@ class ArgMax(tl.Layer):
         _refuse_empty(x, axes)
         return tl.Spec(_reduced(x.shape, axes, keepdims=self.keepdims), "int64")
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
     def forward(self, call: tl.Call) -> None:
         call.output[...] = call.xp.argmax(call.input, axis=self.axis, keepdims=self.keepdims)
 
@@ -151,6 +157,9 @@ class CumSum(tl.Layer):
         if x.dtype.kind == "b":
             raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
         return x
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self._axis(*inputs),)
 
     def forward(self, call: tl.Call) -> None:
         axis = self._axis(*call.site.inputs)

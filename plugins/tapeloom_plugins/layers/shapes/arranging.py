@@ -14,6 +14,9 @@ from tapeloom_plugins.layers.shapes.arguments import Integers, checked_axes, opt
 class Identity(tl.Layer):
     """The input itself, at no cost. It gives a value a name, or a place to stop gradients."""
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def is_view(self, site: tl.Site) -> bool:
         return True
 
@@ -98,6 +101,9 @@ class Transpose(tl.Layer):
             raise tl.UsageError(f"must list every axis of shape {x.shape}, but has {self.axes}.")
         return x.with_shape(*(x.shape[axis] for axis in order))
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def is_view(self, site: tl.Site) -> bool:
         shape = site.inputs[0].shape
         moved = [axis for axis in self._order(len(shape)) if shape[axis] != 1]
@@ -121,6 +127,9 @@ class Expand(tl.Layer):
 
     def output(self, x: tl.Spec, shape: tl.Spec | None = None) -> tl.Spec:
         return x.with_shape(*broadcast(x.shape, required("shape", self.shape, shape)))
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
 
     def is_view(self, site: tl.Site) -> bool:
         return bool(site.inputs[0].size == site.outputs[0].size)

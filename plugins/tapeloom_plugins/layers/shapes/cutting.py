@@ -9,6 +9,9 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
 
+ENDLESS = 2**31 - 1
+"""A stop this large means the end, whatever the size. Exporters write `x[:]` so."""
+
 
 @attrs.frozen
 class Slice(tl.Layer):
@@ -26,7 +29,8 @@ class Slice(tl.Layer):
     value_inputs = (1, 2, 3, 4)
     backward_reads = ()
 
-    def _cuts(self, x: tl.Spec, *inputs: tl.Spec | None) -> tuple[Any, ...]:
+    def cuts(self, x: tl.Spec, *inputs: tl.Spec | None) -> tuple[Any, ...]:
+        """Return the subscript: a slice for each axis, with its bounds as they were given."""
         names = ("starts", "stops", "axes", "steps")
         given = {
             name: numbers
@@ -45,12 +49,21 @@ class Slice(tl.Layer):
         return (*cuts, ...)
 
     def output(self, x: tl.Spec, *inputs: tl.Spec | None) -> tl.Spec:
-        cuts = zip(x.shape, self._cuts(x, *inputs), strict=False)
+        cuts = zip(x.shape, self.cuts(x, *inputs), strict=False)
         whole = (slice(None), slice(None, None, -1))  # These keep a free axis's name.
         return x.with_shape(*(n if cut in whole else len(range(n)[cut]) for n, cut in cuts))
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return tuple(
+            axis
+            for axis, cut in enumerate(self.cuts(*inputs)[:-1])
+            if cut.start
+            or cut.step not in (None, 1)
+            or (cut.stop is not None and cut.stop < ENDLESS)
+        )
+
     def prepare(self, call: tl.Call) -> Passes:
-        cuts = self._cuts(*call.site.inputs)
+        cuts = self.cuts(*call.site.inputs)
         part = call.input[cuts]
 
         def backward() -> None:
@@ -86,6 +99,9 @@ class Split(tl.Layer):
                 f"cannot cut axis {self.axis} of shape {x.shape} into parts {self.parts or sizes}."
             )
         return tuple(x.with_shape(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in sizes)
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
 
     def forward(self, call: tl.Call) -> None:
         for output, place in zip(call.outputs, self._places(call), strict=True):

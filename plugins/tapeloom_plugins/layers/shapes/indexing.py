@@ -65,6 +65,9 @@ class Gather(tl.Layer):
         (axis,) = checked_axes([self.axis], x.ndim)
         return x.with_shape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return () if position else (self.axis,)
+
     def forward(self, call: tl.Call) -> None:
         x, indices = call.inputs
         _check_range(indices, x.shape[self.axis])

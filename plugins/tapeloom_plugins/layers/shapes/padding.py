@@ -44,9 +44,10 @@ class Pad(tl.Layer):
     value_inputs = (1, 2)
     backward_reads = ()
 
-    def _amounts(
+    def amounts(
         self, x: tl.Spec, pads: tl.Spec | None = None, axes: tl.Spec | None = None
     ) -> list[_Margins]:
+        """Return what is added at the two ends of each axis."""
         numbers, chosen = required("pads", self.pads, pads), optional("axes", self.axes, axes)
         chosen = checked_axes(range(x.ndim) if chosen is None else chosen, x.ndim)
         if len(numbers) != 2 * len(chosen):
@@ -68,12 +69,16 @@ class Pad(tl.Layer):
         if value is not None and value.size != 1:
             raise tl.UsageError(f"expects one value to pad with, but got shape {value.shape}.")
         sizes = []
-        for size, (before, after) in zip(x.shape, self._amounts(x, pads, axes), strict=True):
+        for size, (before, after) in zip(x.shape, self.amounts(x, pads, axes), strict=True):
             least = self.mode != "constant" and max(before, after) > 0
             if size + min(before, 0) + min(after, 0) < least:
                 raise tl.UsageError(f"has too little of shape {x.shape} for pads {before, after}.")
             sizes.append(size + before + after if before or after else size)
         return x.with_shape(*sizes)
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        amounts = [] if position else self.amounts(*inputs[:3])
+        return tuple(axis for axis, margins in enumerate(amounts) if any(margins))
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         if self.mode == "constant":
@@ -81,7 +86,7 @@ class Pad(tl.Layer):
         return {"folded": tl.Scratch(site.outputs[0].shape, "backward")}
 
     def prepare(self, call: tl.Call) -> Passes:
-        amounts = self._amounts(*call.site.inputs[:3])
+        amounts = self.amounts(*call.site.inputs[:3])
         kept = _between(call.input.shape, [_Margins(-before, -after) for before, after in amounts])
         middle = _between(call.output.shape, amounts)
         copies = self._copies(call.output.shape, middle)

@@ -25,6 +25,9 @@ class RepeatRows(tl.Layer):
         rows = like.shape[self.like_axis]
         return x.with_shape(*x.shape[: self.axis], rows, *x.shape[self.axis + 1 :])
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def forward(self, call: tl.Call) -> None:
         call.output[...] = call.input
 

@@ -79,7 +79,7 @@ class Direction:
                 self._take_resets,
                 *(map(copy, given, restart) if given else map(zero, restart)),
             ]
-        initial = given or list(call.state.values())
+        initial = list(call.state.values()) or given
         work += map(copy, initial, blocks) if initial else map(zero, blocks)
 
         outputs = (
@@ -137,6 +137,8 @@ class Direction:
 
         work += packing_work
         work.append((lambda: sweep(self._quiet_steps())()) if cell.vanishing_threshold else sweep())
+        if call.state:  # The sweep began from that, so only resets reach the initial state.
+            work += map(zero, blocks)
         work += [copy(block, to[:, self.columns]) for block, to in initial if to is not None]
         work += [
             each_row(compiled(add_to), block, to[:, self.columns])

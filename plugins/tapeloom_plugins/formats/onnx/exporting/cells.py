@@ -43,7 +43,7 @@ def _given(node: Export) -> Any:
 
 def _cell(name: str, node: Export) -> list[str]:
     cell, given = node.layer, _given(node)
-    initial = list(given.initial_state) or list(node.state.values())
+    initial = list(node.state.values()) or list(given.initial_state)
     lengths = node.cast(1, "int32") if len(node.inputs) > 1 and node.inputs[1] else ""
     x = node.add("Transpose", node.input, perm=[1, 0, 2])
     if activations := _activations(name, cell):

@@ -1,6 +1,6 @@
 """Exporting a model as a new ONNX graph."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, checked
+from tapeloom_plugins.formats.onnx.exporting.carrying import CARRIERS, Ports
 from tapeloom_plugins.formats.onnx.exporting.cells import has_resets, traced_cell
 from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import (
@@ -18,6 +19,7 @@ from tapeloom_plugins.formats.onnx.exporting.traced import (
 )
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
 from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.streaming.planning import plan_streaming
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
 
@@ -31,7 +33,11 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
     graph = _exported_graph(model.graph)
     if model.parameters.flat.nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights. Save a .tape instead.")
-    writer = _Writer(graph, find_sizes(graph, model.dtype), checked("state", state, bool))
+    stateful = None
+    if checked("state", state, bool):
+        plan = plan_streaming(graph, model.dtype)
+        graph, stateful = _exported_graph(plan.graph), plan.stateful
+    writer = _Writer(graph, find_sizes(graph, model.dtype), stateful)
     weights = model.parameters.on_host()
     writer.draft.initializers += [
         numpy_helper.from_array(weights[str(p.name)], p.name) for p in graph.parameters
@@ -65,13 +71,13 @@ def _exported_graph(graph: Graph) -> Graph:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, sizes: Sizes, stateful: bool) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes, stateful: Collection[str] | None) -> None:
         self._graph, self._sizes, self._stateful = graph, sizes, stateful
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         self._names = {name: name for name in sources}
         self.draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
-        self._state_outputs: list[tuple[onnx.ValueInfoProto, str]] = []
+        self._ports = Ports(self.draft)
 
     def write(self, dtype: Any) -> onnx.GraphProto:
         problems = []
@@ -84,7 +90,7 @@ class _Writer:
                 problems.append(f"{node} {reason}")
                 results = list(node.outputs)
             self._names.update(zip(node.outputs, results, strict=True))
-        if self._stateful and not self._state_outputs and not problems:
+        if self._stateful is not None and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
@@ -92,7 +98,10 @@ class _Writer:
             (self._declared(name, value), self._names[value])
             for name, value in self._graph.outputs.items()
         ]
-        outputs += self._state_outputs
+        for port in self._ports.by_key.values():
+            self._inputs.append(_declare(port.name, dtype, port.axes))
+            following = _declare(self.draft.fresh(f"{port.name}.next"), dtype, port.axes)
+            outputs.append((following, port.following))
         self._name_outputs({declared.name: value for declared, value in outputs})
         draft = self.draft
         return helper.make_graph(
@@ -114,26 +123,29 @@ class _Writer:
         for role, use in node.parameters.items():
             name = self._names[use.name]
             export.parameters[role] = export.add("Transpose", name) if use.transposed else name
-        carried = node.layer.state(*export.specs) if self._stateful else {}
-        export.state.update({role: self.draft.fresh(f"{node.name}.{role}") for role in carried})
+        if carrier := CARRIERS.get(type(node.layer)):
+            return carrier(export, self._ports)
+        is_stateful = node.name in (self._stateful or ())
+        carried = {
+            role: self._ports.open(node.state_key(role), (export.shapes[0][0], *shape[1:]))
+            for role, shape in (node.layer.state(*export.specs) if is_stateful else {}).items()
+        }
+        export.state.update({role: port.name for role, port in carried.items()})
 
         if not has_resets(export) and (exporter := self.draft.exporter("layers", node.layer)):
             results = exporter(export)
         elif isinstance(node.layer, tl.Cell):
             results = traced_cell(export)
         else:
-            results = traced_layer(export, self._sizes.trials(node, dtype, stateful=self._stateful))
+            results = traced_layer(export, self._sizes.trials(node, dtype, stateful=is_stateful))
         results = [results] if isinstance(results, str) else list(results or ())
         if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
             raise tl.UsageError(
                 f"needs its exporter to return {len(node.outputs)} names and to fill next_state "
                 f"for {list(carried)}, but got {results} and {export.next_state}."
             )
-        for role, shape in carried.items():
-            name, axes = export.state[role], (export.shapes[0][0], *shape[1:])
-            self._inputs.append(_declare(name, dtype, axes))
-            following = _declare(self.draft.fresh(f"{name}.next"), dtype, axes)
-            self._state_outputs.append((following, export.next_state[role]))
+        for role, port in carried.items():
+            port.following = export.next_state[role]
         return results
 
     def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:

@@ -15,12 +15,13 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, infer
-from tapeloom_plugins.formats.onnx.importing.mixing import VIEWS, mixed_axes
 from tapeloom_plugins.formats.onnx.importing.values import output_specs
+from tapeloom_plugins.streaming.declarations import mixed_axes
 
 _BATCH = 13
 _OTHER_SIZES = (37, 96, 224, 1024)  # Tried in turn for the other free axes.
 _MOST_GUESSES = 16
+_VIEWS = (tl.layers.Reshape, tl.layers.Flatten, tl.layers.Squeeze, tl.layers.Unsqueeze)
 
 
 class _UnprovenError(Exception):
@@ -186,15 +187,16 @@ class _Resizing:
         _require(not varying and not any(use.name in batched for use in node.parameters.values()))
         specs = [single[name] if name else None for name in node.inputs]
         for position, name in enumerate(node.inputs):
-            if name in batched:
-                _require(self._axes[name] not in mixed_axes(layer, specs, position))
+            if name in batched and not isinstance(layer, _VIEWS):
+                mixed = mixed_axes(layer, specs, position)
+                _require(mixed is not None and self._axes[name] not in mixed)
         for name in node.outputs:
             pairs = list(zip(single[name].shape, many[name].shape, strict=False))
             changed = [axis for axis, (one, all_) in enumerate(pairs) if one != all_]
             _require(len(changed) == 1 and single[name].ndim == many[name].ndim)
             self._axes[name] = axis = changed[0]
             _require(pairs[axis][1] == _BATCH * pairs[axis][0])
-            if isinstance(layer, VIEWS):
+            if isinstance(layer, _VIEWS):
                 source = str(node.inputs[0])
                 leading = single[source].shape[: self._axes[source]]
                 _require(math.prod(leading) == math.prod(single[name].shape[:axis]))

@@ -1,0 +1,111 @@
+"""Exporters of the layers that carry state between chunks, for `state=True`."""
+
+from collections.abc import Callable
+
+import attrs
+
+from tapeloom_plugins.formats.onnx.exporting.sizes import Axes
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export
+from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
+
+
+@attrs.define
+class Port:
+    """A block of state as the file has it.
+
+    Attributes:
+        name: That of the input. The output adds `.next`.
+        axes: The shape of both.
+        following: The value behind the output.
+        offset: A value that the file adds to the input, and takes off the output.
+    """
+
+    name: str
+    axes: Axes
+    following: str = ""
+    offset: str = ""
+
+
+@attrs.define
+class Ports:
+    """A file's state, by the keys that a stream's has."""
+
+    _draft: Draft
+    by_key: dict[str, Port] = attrs.Factory(dict)
+
+    def open(self, key: str, axes: Axes) -> Port:
+        """Add a block."""
+        port = self.by_key[key] = Port(self._draft.fresh(key), axes)
+        return port
+
+
+def _history(node: Export, ports: Ports) -> list[str]:
+    layer: History = node.layer
+    add, integers, rank = node.add, node.integers, node.specs[0].ndim
+    sizes = list(node.shapes[0])
+    sizes[layer.axis] = layer.length
+    order = [layer.batch_axis, *(axis for axis in range(rank) if axis != layer.batch_axis)]
+    port = ports.open(f"{layer.owner}.history", tuple(sizes[axis] for axis in order))
+
+    def steps(value: str, start: int, stop: int) -> str:
+        return add("Slice", value, integers(start), integers(stop), integers(layer.axis))
+
+    front = add("Transpose", port.name, perm=[order.index(axis) for axis in range(rank)])
+    front = add("CastLike", front, node.input)
+    if layer.fill != 0:
+        shape = [-1 if axis == layer.batch_axis else 1 for axis in range(rank)]
+        started = add("Reshape", _started(node, ports, port.axes[0]), integers(*shape))
+        first = steps(node.input, 0, 1) if layer.fill == "edge" else layer.fill
+        front = add("Where", started, front, first)
+    joined = add("Concat", front, node.input, axis=layer.axis)
+    kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)
+    port.following = add("CastLike", add("Transpose", kept, perm=order), port.name)
+    return [joined]
+
+
+def _resume(node: Export, ports: Ports) -> list[str]:
+    """A learned state is stored as the difference from it, so that zeros stand for the start."""
+    layer: Resume = node.layer
+    axes = (node.shapes[0][0], node.specs[0].shape[1])
+    blocks = [ports.open(f"{layer.owner}.{block}", axes) for block in layer.blocks]
+    pairs = list(zip(blocks, node.inputs, strict=True))
+    if not layer.learned:
+        started = _started(node, ports, axes[0])
+        return [node.add("Where", started, port.name, initial) for port, initial in pairs]
+    for port, initial in pairs:
+        port.offset = initial
+    return [node.add("Add", port.name, initial) for port, initial in pairs]
+
+
+def _keep(node: Export, ports: Ports) -> list[str]:
+    layer: Keep = node.layer
+    for block, final in zip(layer.blocks, node.inputs[1:], strict=True):
+        port = ports.by_key[f"{layer.owner}.{block}"]
+        port.following = node.add("Sub", final, port.offset) if port.offset else final
+    return list(node.inputs[: layer.count])
+
+
+def _begin(node: Export, ports: Ports) -> list[str]:
+    add, integers, flags = node.add, node.integers, node.cast(0, "bool")
+    first, later = (
+        add("Slice", flags, integers(start), integers(stop), integers(1))
+        for start, stop in ((0, 1), (1, END))
+    )
+    first = add("Or", first, add("Not", _started(node, ports, node.shapes[0][0])))
+    return [add("CastLike", add("Concat", first, later, axis=1), node.input)]
+
+
+def _started(node: Export, ports: Ports, rows: int | str | None) -> str:
+    """Add the block that is 0 only before a row's first chunk, and return it as booleans."""
+    port = ports.open(f"{node.layer.owner}.started", (rows, 1))
+    one = node.add("CastLike", 1, port.name)
+    port.following = node.add("Expand", one, node.add("Shape", port.name))
+    return node.add("Equal", port.name, one)
+
+
+CARRIERS: dict[type, Callable[[Export, Ports], list[str]]] = {
+    Begin: _begin,
+    History: _history,
+    Resume: _resume,
+    Keep: _keep,
+}

@@ -1,0 +1,175 @@
+"""Choosing which axis of the inputs is time, and planning how the graph runs in chunks of it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node
+from tapeloom_plugins.streaming.following import Follower
+from tapeloom_plugins.streaming.rewriting import carry_cell
+from tapeloom_plugins.streaming.stepping import for_single_steps, read_rings, write_rings
+from tapeloom_plugins.streaming.timing import RefusalError, Steps
+from tapeloom_plugins.streaming.trials import TimeAxes, Trials
+
+
+@attrs.frozen(eq=False)
+class StreamingPlan:
+    """How a graph runs in chunks. The core's protocol of the same name describes the fields."""
+
+    graph: Graph
+    step_graph: Graph
+    stateful: frozenset[str]
+    input_axes: TimeAxes
+    output_axes: TimeAxes
+
+    def read_held(self, calls: Sequence[tl.Call]) -> dict[str, tl.Array]:
+        return read_rings(calls)
+
+    def write_held(self, calls: Sequence[tl.Call], state: Mapping[str, tl.Array]) -> None:
+        write_rings(calls, state)
+
+
+def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> StreamingPlan:
+    """Return a plan whose chunks give exactly what the whole sequence does, or refuse the graph.
+
+    `losses` names the outputs that are themselves a loss. What computes one, after the last
+    parameter, may mix the steps of a chunk.
+    """
+    graph = attrs.evolve(graph.pruned(), inputs=graph.inputs)
+    planner = _Planner(graph, dtype, _only_for(graph, losses))
+    free = [[not isinstance(size, int) for size in source.shape] for source in graph.inputs]
+    try:
+        if any(any(axes[1:]) for axes in free) or planner.named("time"):
+            return planner.along_free_axis()
+        return planner.along_fixed_axis()
+    except tl.UsageError as error:
+        raise tl.UsageError(f"This model cannot stream, or carry state: {error}") from None
+
+
+@attrs.frozen
+class _Planner:
+    graph: Graph
+    dtype: Any
+    by_chunk: Collection[str]
+
+    def named(self, name: str) -> TimeAxes:
+        """Return where each input has the axis of this name, or nothing if none has."""
+        axes = [s.shape.index(name) if name in s.shape else None for s in self.graph.inputs]
+        return tuple(axes) if set(axes) != {None} else ()
+
+    def along_free_axis(self) -> StreamingPlan:
+        """Take all free second axes for time, or else one of them, with the others as memories."""
+        inputs, named = self.graph.inputs, self.named("time")
+        places = [_likely_time(source) for source in inputs]
+        together = tuple(
+            likely if axis is None else axis
+            for likely, axis in zip(places, named or places, strict=True)
+        )
+        singles = [named] if named else list(self._single_axes(places))[::-1]
+        errors, plan = [], None
+        for axes in dict.fromkeys([together, *singles]):
+            try:
+                plan = self._along(axes, memories=axes != together)
+                break
+            except tl.UsageError as error:
+                errors.append(error)
+        if plan is None:
+            raise errors[min(1, len(errors) - 1)]
+        # PyTorch puts time first by default. What passed for time may then have been the batch.
+        first = tuple(0 if _is_free(source, 0) else None for source in inputs)
+        has_cells = any(isinstance(node.layer, tl.Cell) for node in self.graph.nodes)
+        could_be = not named and not self.named("batch") and 0 in first
+        if could_be and has_cells and not _runs_cells(plan):
+            first = tuple(a if p is not None else None for a, p in zip(first, places, strict=True))
+            other = self._along(first)
+            return other if _runs_cells(other) else plan
+        return plan
+
+    def along_fixed_axis(self) -> StreamingPlan:
+        """Try each axis of the largest input as time, as though it were free."""
+        inputs = self.graph.inputs
+        shape = max((source.shape for source in inputs), key=len, default=())
+        for axis in range(1, len(shape)):
+            axes = tuple(axis if s.shape[axis:][:1] == (shape[axis],) else None for s in inputs)
+            try:
+                plan = self._along(axes)
+            except RefusalError:
+                raise
+            except tl.UsageError:  # A weight or a reshape is made for this size.
+                continue
+            if _runs_cells(plan) or plan.graph.nodes != self.graph.nodes:
+                return plan
+        return self._cells_only()
+
+    def _single_axes(self, places: Sequence[int | None]) -> Iterable[TimeAxes]:
+        for position, (source, axis) in enumerate(zip(self.graph.inputs, places, strict=True)):
+            if axis is not None:
+                alone = tuple(axis if at == position else None for at in range(len(places)))
+                yield alone if source.shape[axis] is None else self.named(str(source.shape[axis]))
+
+    def _along(self, axes: TimeAxes, *, memories: bool = False) -> StreamingPlan:
+        graph = self.graph
+        follower = Follower(graph, axes, Trials(graph, self.dtype, axes), self.by_chunk)
+        timings = [follower.timings.get(name) for name in graph.outputs.values()]
+        if memories and not self.named("time") and not any(isinstance(t, Steps) for t in timings):
+            raise RefusalError('no output follows time. Name the axis that streams "time".')
+        chunked = attrs.evolve(graph, nodes=tuple(follower.nodes))
+        output_axes = tuple(
+            timing.axis if isinstance(timing, Steps) else None for timing in timings
+        )
+        stepped = for_single_steps(chunked, graph, follower)
+        return StreamingPlan(chunked, stepped, frozenset(follower.stateful), axes, output_axes)
+
+    def _cells_only(self) -> StreamingPlan:
+        """Plan a graph that runs at one size only, where time cannot be told from other axes."""
+        graph, untimed = self.graph, (None,) * len(self.graph.inputs)
+        specs = Trials(graph, self.dtype, untimed).short
+        cells = [node for node in graph.nodes if isinstance(node.layer, tl.Cell)]
+        lengths = {specs[str(node.inputs[0])].shape[1] for node in cells} - {1}
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            window = getattr(node.layer, "window", None)
+            axes = window(specs[str(node.inputs[0])]) if callable(window) else ()
+            try:
+                if any(a.span > 1 and (a.positions in lengths or a.before > a.after) for a in axes):
+                    raise RefusalError(
+                        "may slide along time, which cannot be followed in a model that runs at "
+                        "one length only. Leave the input's time axis free"
+                    )
+                is_cell = isinstance(node.layer, tl.Cell)
+                nodes += carry_cell(node, specs, learned=False) if is_cell else [node]
+            except RefusalError as reason:
+                raise RefusalError(f"{node} {reason}.") from None
+        chunked, names = attrs.evolve(graph, nodes=tuple(nodes)), [node.name for node in nodes]
+        outputs = (None,) * len(graph.outputs)
+        return StreamingPlan(chunked, chunked, frozenset(names), untimed, outputs)
+
+
+def _is_free(source: tl.Input, axis: int) -> bool:
+    return axis < len(source.shape) and not isinstance(source.shape[axis], int)
+
+
+def _likely_time(source: tl.Input) -> int | None:
+    """Return an input's first free axis other than the batch."""
+    batch = source.shape.index("batch") if "batch" in source.shape else 0
+    free = (axis for axis in range(len(source.shape)) if axis != batch and _is_free(source, axis))
+    return next(free, None)
+
+
+def _runs_cells(plan: StreamingPlan) -> bool:
+    cells = (node for node in plan.graph.nodes if isinstance(node.layer, tl.Cell))
+    return any(node.name in plan.stateful for node in cells)
+
+
+def _only_for(graph: Graph, losses: Collection[str]) -> set[str]:
+    """Return the nodes without parameters that lead only to these outputs, through no others."""
+    exact = {value for name, value in graph.outputs.items() if name not in losses}
+    found = set()
+    for node in reversed(graph.nodes):
+        if node.parameters or exact.intersection(node.outputs):
+            exact.update(node.reads())
+        else:
+            found.add(node.name)
+    return found

@@ -1,0 +1,292 @@
+"""Particular models in chunks: memories, initial states, imports, and other people's layers."""
+
+import warnings
+
+import attrs
+import numpy as np
+import pytest
+
+import tapeloom as tl
+from support.streaming import (
+    CHANNELS,
+    assert_refused,
+    exported,
+    model_of,
+    streamed,
+    swap,
+    wave,
+    windowed_error,
+)
+from tapeloom import layers
+
+CUTS = [1, 2, 3, 9, 10, 17]
+
+
+def causal(x, kernel=3, dilation=1, **options):
+    padding = (((kernel - 1) * dilation, 0),)
+    return swap(layers.Conv1d(CHANNELS, kernel, 1, padding, dilation=dilation)(swap(x), **options))
+
+
+def assert_close(got, wanted):
+    np.testing.assert_allclose(got, wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("names", [("source", "time"), ("s", "t"), (None, None)])
+def test_a_decoder_attends_to_a_memory_of_another_length(names):
+    source, x = (
+        tl.Input(n, ("batch", a, CHANNELS)) for n, a in zip(("m", "x"), names, strict=True)
+    )
+    memory, last = layers.GRU(3, bidirectional=True, return_state=True)(source)
+    state = layers.GRU(6)(x, initial_state=last)
+    model = tl.Model([source, x], layers.Softmax()(state @ swap(memory)) @ memory)
+    m, steps, stream = wave(7, seed=1), wave(), model.stream()
+    got = [stream.step({"m": m, "x": steps[:, t]}) for t in range(23)]
+    assert_close(np.stack(got, 1), model.predict({"m": m, "x": steps}))
+
+
+def test_an_initial_state_that_is_an_input_starts_each_sequence(tmp_path):
+    x, start = tl.Input("x", ("batch", "time", CHANNELS)), tl.Input("start", ("batch", 3))
+    model = tl.Model([x, start], layers.GRU(3)(x, initial_state=start))
+    steps, first, stream = wave(), wave(1)[:, 0, :3], model.stream()
+    whole = model.predict({"x": steps, "start": first})
+    for _ in range(2):
+        got = [stream.step({"x": steps[:, t], "start": first}) for t in range(23)]
+        assert_close(np.stack(got, 1), whole)
+        stream.reset([0, 1])
+    assert_close(exported(model, steps, CUTS, tmp_path, start=first), whole)
+
+
+def learned(x):
+    start = layers.RepeatRows()(tl.Parameter((1, CHANNELS), "normal", name="start"), x)
+    edged = layers.Pad((2, 0), axes=1, mode="edge")(layers.Dense(CHANNELS)(x))
+    front = causal(swap(layers.Conv1d(CHANNELS, 3)(swap(edged))), 2, 3)
+    return layers.GRU(CHANNELS)(front, initial_state=start, name="gru")
+
+
+def test_a_first_window_trains_as_the_whole_does_and_later_ones_leave_the_start_alone():
+    x, y = wave(), wave(seed=1)
+    plain, carrying = (
+        tl.Trainer(model_of(learned), "mse", tl.optimizers.SGD(lr=0.5)) for _ in range(2)
+    )
+    plain.step(x, y)
+    carrying.step(tl.Batch(x, y, reset=True))
+    start = carrying.model.parameters["start"].copy()
+    assert not np.allclose(start, model_of(learned).parameters["start"])
+    assert_close(carrying.model.parameters.flat, plain.model.parameters.flat)
+    carrying.step(tl.Batch(x, y, reset=False))
+    np.testing.assert_array_equal(carrying.model.parameters["start"], start)
+    carrying.step(tl.Batch(x, y, reset=[True, False]))
+    assert not np.allclose(carrying.model.parameters["start"], start)
+
+
+def test_resets_inside_chunks_go_to_the_learned_start(backend, tmp_path):
+    def wire(x):
+        start = layers.RepeatRows()(tl.Parameter((1, CHANNELS), "normal", name="start"), x)
+        return layers.GRU(CHANNELS)(x, initial_state=start, resets=x[..., 0] > 0.5)
+
+    x, y, model = wave(), wave(seed=1), model_of(wire, backend=backend)
+    assert_close(streamed(model.stream(), x, CUTS), model.predict(x))
+    plain, carrying = (tl.Trainer(model.clone(), "mse", tl.optimizers.SGD(0.5)) for _ in range(2))
+    plain.step(x, y)
+    carrying.step(tl.Batch(x, y, reset=True))
+    assert_close(carrying.model.parameters.flat, plain.model.parameters.flat)
+    start = carrying.model.parameters["start"].copy()
+    calm = np.zeros_like(x)
+    carrying.model.parameters["dense.bias"] = 0
+    carrying.step(tl.Batch(calm, y, reset=False))
+    np.testing.assert_array_equal(carrying.model.parameters["start"], start)
+    assert_close(exported(model, x, CUTS, tmp_path), model.predict(x))
+
+
+def test_a_run_with_history_resumes_exactly(tmp_path):
+    def run(*limits, **options):
+        for steps in limits:
+            trainer = tl.Trainer(model_of(learned), "mse")
+            source = tl.sources.Streams(wave(200)[0], wave(200)[1], streams=2, interval=5, depth=8)
+            trainer.fit(source, max_steps=steps, **options)
+        return trainer.model.parameters.flat
+
+    np.testing.assert_array_equal(run(4, 9, checkpoints=tmp_path / "run"), run(9))
+
+
+def test_a_file_holds_a_learned_start_as_a_difference(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    start = tl.Parameter((1, 3), "normal")
+    model = model_of(
+        lambda x: layers.GRU(3)(x, initial_state=layers.RepeatRows()(start, x), name="g")
+    )
+    assert_close(exported(model, wave(), CUTS, tmp_path), model.predict(wave()))
+    assert [port.name for port in onnx.load(tmp_path / "model.onnx").graph.input] == [
+        "x",
+        "g.hidden",
+    ]
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_stacked_cell_from_pytorch_streams(kind, batch_first, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.front = torch.nn.Conv1d(CHANNELS, 5, 3, dilation=2)
+            self.cell = getattr(torch.nn, kind)(5, 6, 2, batch_first=batch_first)
+
+        def forward(self, x):
+            padded = torch.nn.functional.pad(
+                x.permute((0, 2, 1) if batch_first else (1, 2, 0)), (4, 0)
+            )
+            return self.cell(self.front(padded).permute((0, 2, 1) if batch_first else (2, 0, 1)))[0]
+
+    net, x, time = Net(), wave(), int(batch_first)
+    laid_out = x.swapaxes(1, time)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            net,
+            (torch.tensor(laid_out),),
+            tmp_path / "torch.onnx",
+            dynamo=False,
+            input_names=["x"],
+            dynamic_axes={"x": {1 - time: "b", time: "t"}},
+        )
+    model = tl.load(tmp_path / "torch.onnx")
+    whole, stream = net(torch.tensor(laid_out)).detach().numpy(), model.stream()
+    assert_close(np.stack([stream.step(x[:, t]) for t in range(23)], time), whole)
+    if batch_first:
+        assert windowed_error(model, x[:1], 4) < 1e-5
+        assert_close(exported(model, x, CUTS, tmp_path), whole)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda h: h[:, -1],
+        lambda h: h[:, -1:, :2].sum(1),
+        lambda h: layers.GRU(2, return_sequences=False)(h),
+    ],
+)
+def test_an_output_of_the_last_step_follows_the_stream(last):
+    model, x = model_of(lambda x: layers.Dense(2)(last(causal(x)))), wave()
+    stream = model.stream()
+    for stop in (5, 10):
+        assert_close(stream.feed(x[:, stop - 5 : stop]), model.predict(x[:, :stop]))
+    assert_close(stream.step(x[:, 10]), model.predict(x[:, :11]))
+
+
+def positions(x):
+    length = layers.Squeeze(0)(layers.Shape(1, 2)(x))
+    places = layers.Cast()(layers.Range()(layers.Constant(0)(), length, layers.Constant(1)()))
+    return layers.Add()(x, layers.Unsqueeze(1)(places), name="culprit")
+
+
+@pytest.mark.parametrize(
+    ("wire", "reason"),
+    [
+        (lambda x: swap(layers.Conv1d(4, 3, 2, ((2, 0),))(swap(x), name="culprit")), "stride of 2"),
+        (lambda x: swap(layers.Conv1d(4, 3)(swap(x), name="culprit")), "needs 2 steps"),
+        (lambda x: layers.Pad((2, 0), 1, "reflect")(x, name="culprit"), "later steps"),
+        (lambda x: layers.Pad((2, 0), 1)(x, name="culprit"), "2 more steps"),
+        (lambda x: layers.Slice(0, 5000, 1)(x, name="culprit"), "by their place"),
+        (lambda x: layers.CumSum(1)(x, name="culprit"), "mixes steps"),
+        (
+            lambda x: layers.Reshape((0, CHANNELS, -1))(x, name="culprit"),
+            "from one step to another",
+        ),
+        (lambda x: layers.Add()(x, x[:, -1:], name="culprit"), "looks ahead"),
+        (positions, "places in it"),
+    ],
+)
+def test_what_cannot_be_carried_is_refused_with_the_reason(wire, reason):
+    assert_refused(model_of(wire), rf"culprit \(\w+\) .*{reason}", None)
+
+
+def test_a_cell_along_another_axis_runs_afresh_at_each_step():
+    def wire(x):
+        bins = layers.GRU(1, bidirectional=True)(layers.Reshape((-1, CHANNELS, 1))(x))
+        return layers.GRU(3)(layers.Reshape()(bins.sum(-1), layers.Shape()(x)), name="gru")
+
+    model = model_of(wire)
+    stream = model.stream()
+    assert_close(streamed(stream, wave(), CUTS), model.predict(wave()))
+    assert list(stream.state) == ["gru.hidden"]
+
+
+def test_a_loss_in_the_graph_may_sum_up_a_window():
+    x, y = (tl.Input(name, ("batch", "time", CHANNELS)) for name in "xy")
+    ratio = ((causal(x) - y) ** 2).sum(1) / (y**2).sum(1)
+    trainer = tl.Trainer(tl.Model([x, y], ratio), "value")
+    assert np.isfinite(trainer.step(tl.Batch({"x": wave(), "y": wave(seed=1)}, reset=True)))
+
+
+@pytest.mark.parametrize("tail", [lambda h: h, lambda h: layers.Reshape((-1, 5, CHANNELS))(h)])
+def test_inputs_of_a_fixed_length_carry_a_cell_s_state(tail):
+    def model(length, tail):
+        x = tl.Input("x", ("batch", length, CHANNELS))
+        return tl.Model(x, tail(layers.GRU(CHANNELS)(x)))
+
+    x = wave(20, 1)
+    whole = model("time", lambda h: h).predict(x)
+    source = tl.sources.Streams(x[0], whole[0], streams=1, interval=5)
+    assert tl.Trainer(model(5, tail), "mae").evaluate(source)["loss"] < 1e-6
+
+
+def test_a_step_of_a_dilated_stack_holds_only_its_taps():
+    def largest_value(dilation):
+        stream = model_of(lambda x: causal(causal(x, 2, dilation), 3, dilation)).stream()
+        stream.step(wave()[:, 0])
+        return stream._binding.size, stream._binding.state.flat.size
+
+    assert largest_value(4096) == largest_value(2)
+
+
+def test_a_state_without_history_loads():
+    stream = model_of(lambda x: layers.GRU(3)(causal(x, 2, 3), name="gru")).stream()
+    stream.state = {"gru.hidden": np.ones((2, 3))}
+    stream.step(wave()[:, 0])
+    assert len(stream.state) == 2
+
+
+@attrs.frozen
+class Lag(tl.Layer):
+    """x plus x some steps earlier or later, with nothing declared."""
+
+    steps: int
+
+    def forward(self, call):
+        x, length = call.input, call.input.shape[1]
+        source = np.arange(length) - self.steps
+        inside = (source >= 0) & (source < length)
+        call.output[...] = x + x[:, source.clip(0, length - 1)] * inside[:, None]
+
+
+@attrs.frozen
+class RunningSum(tl.Layer):
+    def state(self, x):
+        return {"total": (x.shape[0], x.shape[2])}
+
+    def forward(self, call):
+        start = call.state["total"][:, None] if call.state else 0
+        call.output[...] = start + call.input.cumsum(1)
+        for total in call.next_state.values():
+            total[...] = call.output[:, -1]
+
+
+@attrs.frozen
+class Smoothed(layers.Dense):
+    """A subclass for which its parent's declaration does not speak."""
+
+    def forward(self, call):
+        super().forward(call)
+        call.output[...] -= call.output.mean(axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("layer", [Lag(0), RunningSum()])
+def test_a_layer_that_declares_nothing_streams_if_it_is_right(layer):
+    model = model_of(lambda x: layers.GRU(3)(layer(causal(x))))
+    assert_close(streamed(model.stream(), wave(), CUTS), model.predict(wave()))
+
+
+@pytest.mark.parametrize("layer", [Lag(3), Lag(-1), Lag(-2000), Smoothed(CHANNELS)])
+def test_a_layer_that_declares_nothing_is_refused_if_it_is_not(layer):
+    assert_refused(model_of(lambda x: layer(x, name="culprit")), "culprit .* other values", None)

@@ -21,6 +21,7 @@ nav:
       - layers.md
       - training.md
       - recurrent.md
+      - streaming.md
       - sequence-losses.md
       - checkpoints.md
   - Jobs:

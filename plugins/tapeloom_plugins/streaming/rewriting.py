@@ -51,8 +51,8 @@ def carry_window(node: Node, steps: Steps, trials: Trials) -> Rewrite:
     shape = _helper(node, "shape", tl.layers.Shape(), node.inputs[0])
     one = _helper(node, "one", tl.layers.Constant(1.0))
     ones = _helper(node, "ones", tl.layers.Expand(), one.name, shape.name)
-    counting = attrs.evolve(history.layer, owner=f"{node.name}.real")  # type: ignore[misc]
-    real = _helper(node, "real", counting, ones.name)
+    counter = attrs.evolve(node, name=f"{node.name}.real")
+    real = attrs.evolve(_history(counter, time.before, 0, steps, trials), inputs=ones.outputs)
     mean, share = (
         _helper(node, "mean", layer, history.name),
         _helper(node, "share", layer, real.name),

@@ -62,7 +62,7 @@ class _Ring:
 
 def read_rings(calls: Sequence[tl.Call]) -> dict[str, tl.Array]:
     """Return what the rings hold, as the state of the `History` layers that they stand for."""
-    state = {}
+    state: dict[str, tl.Array] = {}
     for call, layer, ring in _rings(calls):
         shapes = layer.state(call.site.inputs[0])
         arrays = [call.xp.ones(shape, ring.steps.dtype) for shape in shapes.values()]

@@ -16,11 +16,17 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def host_bytes() -> int:
     """Return the memory of the machine or container, with swap.
 
-    Linux and macOS may grant more than this, and end the process when it is used. Windows has no
-    `sysconf`, but refuses what it cannot supply.
+    Linux and macOS may grant more than this, and end the process when it is used.
     """
+    if sys.platform == "win32":
+        import ctypes
+
+        # MEMORYSTATUSEX as eight words. The first holds its size, and the fourth is the total.
+        status = (ctypes.c_uint64 * 8)(64)
+        succeeded = ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
+        return int(status[3]) if succeeded else sys.maxsize
     limits, swap = [sys.maxsize], 0
-    with contextlib.suppress(AttributeError, OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # Absent, or "max".

@@ -56,7 +56,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
-def _stand_in(error: UnicodeError) -> tuple[str | bytes, int]:
+def _stand_in(error: Any) -> tuple[str | bytes, int]:
     """Return what to print for text that cannot be encoded: a file name's own bytes, or escapes."""
     try:
         return codecs.lookup_error("surrogateescape")(error)

@@ -35,11 +35,13 @@ class Shard:
         rows: Where those rows lie in the batch.
         batch_size: The number of rows on all ranks. It is counted only if it is needed: when
             the batch selects rows, carries state or is split between ranks.
+        numbers: The rows' numbers in the data, if they were counted.
     """
 
     arrays: list[Any]
     rows: slice = slice(None)
     batch_size: int = 0
+    numbers: Sequence[int] = ()
 
 
 def _scale(value: float) -> float:
@@ -167,7 +169,7 @@ class Objective:
         shard = strategy.shard(len(rows))
         mine = rows[shard]
         chosen = slice(mine.start, mine.stop, mine.step) if isinstance(mine, range) else mine
-        return Shard(self._unmasked(take_rows(arrays, self.axes, chosen)), shard, len(rows))
+        return Shard(self._unmasked(take_rows(arrays, self.axes, chosen)), shard, len(rows), mine)
 
     def _unmasked(self, arrays: list[Any]) -> list[Any]:
         """Turn the mask of each masked target into the mask of its loss."""

@@ -9,6 +9,8 @@ import attrs
 from tapeloom._base.errors import UsageError
 from tapeloom._graph.call import Array
 
+_ROW = re.compile(r"\brow \d+")
+
 
 @attrs.frozen
 class Part:
@@ -24,9 +26,16 @@ class Part:
 
     def explain(self, error: UsageError) -> UsageError:
         """Return a layer's error with the rows numbered as they are in the data."""
-        numbers = {f"row {at}": f"row {row}" for at, row in enumerate(self.rows)}
-        message, named = re.subn(r"\brow \d+", lambda m: numbers.get(m[0], m[0]), str(error))
-        return UsageError(message if named else f"{error} This came from rows {self.rows!r:.60}.")
+        if _ROW.search(str(error)):
+            return renumbered(error, self.rows)
+        return UsageError(f"{error} This came from rows {self.rows!r:.60}.")
+
+
+def renumbered(error: UsageError, rows: Sequence[int]) -> UsageError:
+    """Return a layer's error, with each row of the batch that it names replaced from `rows`."""
+    numbers = {f"row {at}": f"row {row}" for at, row in enumerate(rows)}
+    error.args = (_ROW.sub(lambda found: numbers.get(found[0], found[0]), str(error)),)
+    return error
 
 
 class _SumNeeded(BaseException):

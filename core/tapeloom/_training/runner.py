@@ -17,7 +17,7 @@ from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
 from tapeloom._model.streaming import StreamingPlan, plan_streaming
 from tapeloom._training.objective import Objective, Shard
-from tapeloom._training.parts import InTurn, Part
+from tapeloom._training.parts import InTurn, Part, renumbered
 from tapeloom._training.totals import Total, Totals
 
 Seed: TypeAlias = tuple[int, ...]
@@ -95,7 +95,10 @@ class Runner:
         binder.reseed(*seed, self._strategy.rank)
         if batch.reset is not None:
             self._load_state(binding, batch, carried, shard)
-        totals = self._forward(binding, shard.arrays)
+        try:
+            totals = self._forward(binding, shard.arrays)
+        except UsageError as error:
+            raise renumbered(error, shard.numbers) from error.__cause__
         if self._strategy.size > 1:
             totals = self._over_ranks(totals.numbers())
         if self._mode.sources:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tapeloom as tl
-from support import normal
+from support import chain, normal
 from support.training import assert_close, loss_and_gradient
 
 LABELS = np.array([[1, 1, 2, 3], [2, -1, -1, -1], [-1, -1, -1, -1], [3, 2, 3, -1]])
@@ -87,6 +87,15 @@ def test_bad_rows_are_named(labels, weighting, message, backend):
     logits[..., 3] = -np.inf
     with pytest.raises(tl.UsageError, match=message):
         loss_and_gradient("ctc", logits, np.array([[1, -1, -1], labels]), backend, **weighting)
+
+
+@pytest.mark.parametrize("form", [np.array, list])
+def test_fit_names_the_row_of_the_data_and_not_of_the_shuffled_batch(form):
+    labels = np.tile([1, 2], (100, 1))
+    labels[77] = 1
+    trainer = tl.Trainer(chain(("batch", "time", 3), tl.layers.Dense(3), backend="numpy"), "ctc")
+    with pytest.raises(tl.UsageError, match="no alignment for row 77:"):
+        trainer.fit((form(normal(100, 2, 3)), form(labels)), max_epochs=1)
 
 
 def test_greedy_decoding_merges_repeats_and_drops_blanks():

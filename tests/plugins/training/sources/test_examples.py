@@ -38,3 +38,11 @@ def test_the_classifier_reaches_its_accuracy_on_japanese_vowels(percentage, shar
 
 def test_the_audio_effect_learns_its_pedal(percentage):
     assert percentage("audio_effect.py", "--epochs", 1) < 3
+
+
+def test_the_recogniser_learns_to_spell(percentage):
+    assert percentage("ctc_recogniser.py", "--steps", 80) > 60
+
+
+def test_the_tagger_learns_to_find_names(percentage):
+    assert percentage("crf_tagger.py", "--steps", 50) > 80

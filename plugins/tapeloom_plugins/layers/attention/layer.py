@@ -58,6 +58,8 @@ class MultiHeadAttention(tl.Layer):
             name: The node's name.
             parameters: Existing parameters or computed tensors for some roles.
         """
+        if isinstance(mask, np.ndarray):
+            mask = tl.layers.Constant(mask)()
         key = query if key is None else key
         inputs = query, key, key if value is None else value, lengths, mask
         return super().__call__(*inputs, name=name, parameters=parameters)
@@ -152,7 +154,8 @@ class MultiHeadAttention(tl.Layer):
 
 def _allowed_pairs(call: tl.Call, causal: bool) -> Any:
     """Return booleans that broadcast to (batch, queries, keys), or None if all are allowed."""
-    query, key, _, lengths, mask = (*call.inputs, None, None)[:5]
+    query, key, _, *limits = call.inputs
+    lengths, mask = (*limits, None, None)[:2]
     keys, conditions = call.xp.arange(key.shape[1]), []
     if causal:
         conditions.append((keys <= call.xp.arange(query.shape[1])[:, None])[None])

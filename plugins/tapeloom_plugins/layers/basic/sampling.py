@@ -10,7 +10,7 @@ class GaussianSample(tl.Layer):
     """Of (mean, log_variance): mean + exp(log_variance / 2)·ε, where ε is standard normal noise.
 
     Outside training it gives the mean. The log-variance may be anything that broadcasts to the
-    mean's shape, such as a parameter or a number.
+    mean's shape, such as a parameter or a `Constant`.
     """
 
     stochastic = True

@@ -140,7 +140,7 @@ def _ends(call: tl.Call) -> tuple[tl.Array, tl.Array]:
     xp, real = call.xp, call.scratch["real"]
     last = (real * xp.arange(real.shape[1])).max(axis=1)
     ends = call.input[xp.arange(len(real)), last, :, _BOUNDARY]
-    return last, xp.where(real.any(axis=1)[:, None], ends, 0)
+    return last, xp.where(real.any(axis=1, keepdims=True), ends, 0)
 
 
 def _check_targets(target: tl.Array, weights: tl.Array, tags: int) -> None:

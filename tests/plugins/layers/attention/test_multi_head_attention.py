@@ -68,6 +68,16 @@ def test_padded_keys_may_hold_anything_and_a_row_may_have_none(backend):
     assert all(np.isfinite(a).all() for a in (gradients.inputs | gradients.parameters).values())
 
 
+def test_a_constant_mask_serves_every_row(backend):
+    x = tl.Input("x", ("batch", 3, 6))
+    masked = Attention(2)(x, mask=np.tri(3, dtype=bool)[None], name="attention")
+    causal = Attention(2, causal=True)(x, name="attention")
+    found, expected = (
+        tl.Model(x, y, backend=backend).predict(normal(2, 3, 6)) for y in (masked, causal)
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_it_exports_for_any_lengths():
     from support.onnx_exports import assert_exports
 

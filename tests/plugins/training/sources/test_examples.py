@@ -46,3 +46,7 @@ def test_the_recogniser_learns_to_spell(percentage):
 
 def test_the_tagger_learns_to_find_names(percentage):
     assert percentage("crf_tagger.py", "--steps", 50) > 80
+
+
+def test_the_decoder_learns_to_reverse_digits_step_by_step(percentage):
+    assert percentage("encoder_decoder.py", "--steps", 150) > 15

@@ -69,8 +69,8 @@ class Driver(Extension):
 
     _kind = "drivers"
 
-    takes_resets: ClassVar[bool] = False
-    """Whether it obeys a cell's `resets`. If not, they are refused."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """Which of a cell's `"resets"` and `"adaptive_depth"` it obeys. The others are refused."""
 
     def scratch(self, cell: "Cell", site: Site) -> dict[str, Scratch]:
         """Ask for working memory, as `Layer.scratch` does."""
@@ -95,6 +95,8 @@ class Cell(Layer):
         noise: The deviation of Gaussian noise that is added to the gates in training.
         vanishing_threshold: Stop going back in time once no element of the state's gradient
             is this large and no earlier output has a gradient.
+        adaptive_depth: Start from `vanishing_threshold`, and let training move it so that the
+            backward pass covers about three quarters of a window.
     """
 
     gates: ClassVar[int] = 1
@@ -117,6 +119,7 @@ class Cell(Layer):
     reverse: bool = attrs.field(default=False, kw_only=True)
     noise: NonNegative[float] = attrs.field(default=0.0, kw_only=True)
     vanishing_threshold: NonNegative[float] = attrs.field(default=0.0, kw_only=True)
+    adaptive_depth: bool = attrs.field(default=False, kw_only=True)
 
     @property
     def recurrent_gates(self) -> int:
@@ -190,7 +193,12 @@ class Cell(Layer):
         return CellInputs(x, lengths, tuple(state) if given else (), resets)
 
     def check(self) -> None:
-        """Refuse two directions together with a reversed one."""
+        """Refuse two directions together with a reversed one, and a threshold that cannot adapt."""
+        if self.adaptive_depth and not self.vanishing_threshold:
+            raise UsageError(
+                f"{type(self).__name__} needs a vanishing_threshold for adaptive_depth to start "
+                "from, such as 1e-6."
+            )
         if self.bidirectional and self.reverse:
             raise UsageError(f"{type(self).__name__} takes bidirectional or reverse, not both.")
 
@@ -213,6 +221,8 @@ class Cell(Layer):
             )
         if resets is not None:
             self._check_resets(resets, (batch, time))
+        if self.adaptive_depth:
+            self._require("adaptive_depth")
         first = x.with_shape(batch, time, last.shape[1]) if self.return_sequences else last
         return (first, *[last] * (len(self.states) * self.return_state))
 
@@ -223,19 +233,28 @@ class Cell(Layer):
                 f"{resets.dtype} of shape {resets.shape}. Give their Input dtype='bool', and pass "
                 "any initial state as one tensor for each block."
             )
+        self._require("resets")
+
+    def _require(self, option: str) -> None:
         driver: type[Driver] = registry.find("drivers", self.driver)
-        if not driver.takes_resets or type(self).prepare is not Cell.prepare:
+        if option not in driver.options or type(self).prepare is not Cell.prepare:
             raise UsageError(
-                "runs its own loop over time, which does not take resets. Run it on a Driver "
-                "that sets takes_resets, or cut the sequences at the resets."
+                f"runs its own loop over time, which does not take {option}. Leave that out, or "
+                "run the cell on a Driver that lists it in its options."
             )
 
     def parameters(self, x: Spec, *others: Spec | None) -> dict[str, Parameter]:
-        """Declare `step_parameters` for each direction."""
+        """Declare `step_parameters` for each direction, and the threshold if that adapts."""
+
+        def one_direction() -> dict[str, Parameter]:
+            threshold = Parameter((1,), self.vanishing_threshold, statistic=True)
+            adapting = {"vanishing_threshold": threshold} if self.adaptive_depth else {}
+            return self.step_parameters(x.shape[2]) | adapting
+
         return {
             role + suffix: parameter
             for suffix in self.directions
-            for role, parameter in self.step_parameters(x.shape[2]).items()
+            for role, parameter in one_direction().items()
         }
 
     def state(self, x: Spec, lengths: Spec | None = None, *others: Spec) -> dict[str, Shape]:

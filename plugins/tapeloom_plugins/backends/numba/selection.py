@@ -36,8 +36,8 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
 
 def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     layer = site.node.layer
-    if isinstance(layer, tl.Cell) and layer.by_role(site.inputs).resets is not None:
-        maker = None  # A plugin's kernel has its own loop over time, which may not know of resets.
+    if isinstance(layer, tl.Cell) and (layer.adaptive_depth or layer.by_role(site.inputs).resets):
+        maker = None  # A plugin's kernel has its own loop over time, which may not know of these.
     kernel = None if maker is None else maker(site, threads)
     if kernel is None and is_forward_only(site.node.layer):
         from tapeloom_plugins.backends.numba.kernels.traced import kernel_for

@@ -14,6 +14,7 @@ from tapeloom_plugins.formats.recur.layout import join
 from tapeloom_plugins.formats.recur.training import DEFAULT_DEPTH, RATES
 
 _PRESENCE_FLAGS = keys.HAS_TRAINING | keys.HAS_BOTTOM_LAYER
+_ADAPTIVE_FLAG = 64
 
 
 def export_net(snapshot: tl.Snapshot, *, approximate: bool) -> keys.Fields:
@@ -135,7 +136,7 @@ def _record(
         record |= {"depth": DEFAULT_DEPTH, "index": 0, **RATES}
     record |= imported
     if "trainer" not in snapshot:
-        return record
+        return _with_threshold(record, model, rnn)
     record["generation"] += snapshot["trainer"]["progress"]["steps"]
     settings = rebuild(snapshot["trainer"]["settings"])
     settings["plan"] = tl.Plan(**settings["plan"])
@@ -153,7 +154,16 @@ def _record(
         for key, node in zip(("ho_scale", "learn_rate_scale"), (head, *bottom), strict=False):
             own = optimizers.get(node.parameters["weight"].name)
             record[key] = own.lr / main.lr if own else 0.0
-    return record
+    return _with_threshold(record, model, rnn)
+
+
+def _with_threshold(record: dict[str, Any], model: tl.Model, rnn: Node) -> dict[str, Any]:
+    """Store an adapted threshold as recur does: its square, times the learning rate."""
+    threshold = _roles(model, rnn).get("vanishing_threshold")
+    if threshold is None or "learn_rate" not in record:
+        return record
+    factor = float(threshold[0]) ** 2 * record["learn_rate"]
+    return record | {"min_error_factor": factor, "flags": record["flags"] | _ADAPTIVE_FLAG}
 
 
 def _bottom_fields(roles: dict[str, tl.Array], record: dict[str, Any]) -> keys.Fields:

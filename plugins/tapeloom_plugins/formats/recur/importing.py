@@ -1,6 +1,9 @@
 """Converting the checked keys of a version 10 net to a snapshot."""
 
+import math
 from typing import Any
+
+import attrs
 
 import tapeloom as tl
 from tapeloom.extend import take_snapshot
@@ -11,9 +14,11 @@ from tapeloom_plugins.formats.recur.layout import has_spare_weights, split, spli
 from tapeloom_plugins.formats.recur.training import RATES, trainer_for
 
 
-def import_net(fields: Fields) -> tl.Snapshot:
+def import_net(fields: Fields, *, adaptive_depth: bool = False) -> tl.Snapshot:
     """Return the snapshot of a trainer or, if the file has no training state, of a model."""
     cell = _cell(fields)
+    if adaptive_depth:
+        cell = attrs.evolve(cell, vanishing_threshold=_threshold(fields), adaptive_depth=True)
     model = _model(fields, cell)
     if not has_group(fields, "bptt"):
         return take_snapshot(model)
@@ -29,6 +34,14 @@ def import_net(fields: Fields) -> tl.Snapshot:
                 for name in stored.keys() & group.parameters:
                     snapshot["optimizer"]["velocity"][name][...] = stored[name] / -factor
     return snapshot
+
+
+def _threshold(fields: Fields) -> float:
+    """Return the error at which recur stops going back. It stores its square, times the rate."""
+    factor, rate = (
+        fields.get(f"bptt.{key}") or RATES[key] for key in ("min_error_factor", "learn_rate")
+    )
+    return math.sqrt(abs(factor / rate))
 
 
 def _cell(fields: Fields) -> RecurCell:

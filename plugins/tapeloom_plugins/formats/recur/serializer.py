@@ -17,9 +17,11 @@ class RecurNet(tl.Serializer):
 
     Attributes:
         approximate: Write a net from before version 8, although version 10 clips differently.
+        adaptive_depth: Read a net so that its stored threshold limits and adapts the depth of BPTT.
     """
 
     approximate: bool = False
+    adaptive_depth: bool = False
 
     suffixes = (".net",)
 
@@ -32,7 +34,7 @@ class RecurNet(tl.Serializer):
 
         try:
             found = migrators.upgraded(fields.decode(container.read_records(path.read_bytes())))
-            return importing.import_net(found)
+            return importing.import_net(found, adaptive_depth=self.adaptive_depth)
         except (tl.FileError, tl.UsageError) as error:
             raise tl.FileError(f"Cannot read {path} as a recur net. {error}") from error
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Driver, Passes
+from tapeloom_plugins.layers.recurrent.depth import Depth
 
 _STEPS_THAT_REPAY_A_COPY = 8  # BLAS is slower on a transposed weight than on a copy of it.
 
@@ -19,7 +20,7 @@ class BPTT(Driver):
     It handles lengths, resets, both directions, carried state, noise and the weights' gradients.
     """
 
-    takes_resets = True
+    options = ("resets", "adaptive_depth")
 
     def scratch(self, cell: tl.Cell, site: tl.Site) -> dict[str, tl.Scratch]:
         batch, time, features = site.inputs[0].shape
@@ -127,6 +128,7 @@ class _Sweep:
     def __init__(self, cell: tl.Cell, call: tl.Call, index: int, suffix: str) -> None:
         self.cell, self.call, self.xp = cell, call, call.xp
         self.columns = slice(index * cell.units, (index + 1) * cell.units)
+        self.depth = Depth(cell, call, suffix, self.columns)
         roles = list(cell.step_parameters(call.input.shape[2]))
         gradients = call.parameter_gradients
         self.weights = {role: call.parameters[role + suffix] for role in roles}
@@ -213,6 +215,7 @@ class _Sweep:
             if padding is not None:
                 xp.copyto(step.next, step.previous, where=padding[time])
 
+        self.depth.keep()
         final, output = self.after[:, self.times[-1]], call.output[..., self.columns]
         output[...] = self.after[0].swapaxes(0, 1) if cell.return_sequences else final[0]
         if padding is not None and cell.return_sequences:
@@ -241,16 +244,14 @@ class _Sweep:
         errors = call.output_gradient[..., self.columns]
         if not cell.return_sequences:
             carry[0] += errors
-        quiet = self._quiet_steps(errors)
+        limit, skipped = self.depth.limit(), 0
         resets = find_resets(cell, call, backward=self.times.step < 0)
         restart_gradient = None if resets is None else xp.zeros_like(carry)
 
         for done, time in enumerate(reversed(self.times)):
             self._point(step, time)
-            if (
-                len(self.times) - done <= quiet
-                and float(xp.abs(carry).max()) < cell.vanishing_threshold
-            ):
+            if len(self.times) - done <= limit.quiet and (xp.abs(carry) < limit.threshold).all():
+                skipped = len(self.times) - done
                 rest = slice(time, None) if self.times.step < 0 else slice(time + 1)
                 gates_gradient[:, rest], product_gradient[:, rest], carry[...] = 0, 0, 0
                 break
@@ -277,24 +278,13 @@ class _Sweep:
                 xp.copyto(spare, 0, where=resets[time])
             carry, spare = spare, carry
 
+        self.depth.adapt(limit, skipped, carry)
         for block, target in enumerate(cell.by_role(call.input_gradients).initial_state):
             if target is not None:
                 target[:, self.columns] = 0 if call.state else carry[block]
                 if restart_gradient is not None:
                     target[:, self.columns] += restart_gradient[block]
         self._weight_gradients(_matrices(gates_gradient), _matrices(product_gradient))
-
-    def _quiet_steps(self, errors: tl.Array) -> int:
-        """Count the leading time steps that have no output gradient.
-
-        Only among these may the backward pass stop early, once the state's gradient has vanished.
-        """
-        if not self.cell.vanishing_threshold:
-            return 0
-        if not self.cell.return_sequences:
-            return len(self.times)
-        loud = (errors != 0).any(axis=(0, 2))[:: self.times.step]
-        return int(loud.argmax()) if bool(loud.any()) else len(self.times)
 
     def _weight_gradients(self, gates_gradient: tl.Array, product_gradient: tl.Array) -> None:
         xp, scratch = self.xp, self.call.scratch

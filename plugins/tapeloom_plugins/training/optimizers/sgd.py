@@ -9,8 +9,9 @@ from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
 
 
 class Mix(NamedTuple):
-    """The factors on the gradient and on the velocity, whose sum is the direction of a step."""
+    """One update's factors: v ← `momentum`·v + g, and d = `gradient`·g + `velocity`·v."""
 
+    momentum: float
     gradient: float
     velocity: float
 
@@ -24,12 +25,16 @@ class SGD(tl.Optimizer):
 
     The direction d is v by default, and g + momentum·v with `nesterov`. With a
     `momentum_weight` ω it is g + ω·(v - g), which is recur's weighted momentum.
+
+    With a `soft_start` x, as in recur, the momentum after n updates is at most 1 - x/(n + 2x). It
+    begins at ½, and has come half of the way to 1 after 2x updates.
     """
 
     momentum: tl.Fraction = 0.0
     weight_decay: tl.NonNegative[float] = 0.0
     nesterov: bool = False
     momentum_weight: tl.NonNegative[float] = 1.0
+    soft_start: tl.NonNegative[float] = attrs.field(default=0.0, kw_only=True)
 
     elementwise = True
 
@@ -37,12 +42,17 @@ class SGD(tl.Optimizer):
         if self.nesterov and self.momentum_weight != 1:
             raise tl.UsageError("SGD takes nesterov or a momentum_weight, not both.")
 
-    @property
-    def mix(self) -> Mix:
-        """How the direction of a step is made of the gradient g and the velocity v."""
-        if self.nesterov:
-            return Mix(1.0, self.momentum)
-        return Mix(1 - self.momentum_weight, self.momentum_weight)
+    def _momentum_after(self, updates: int) -> float:
+        if not self.soft_start:
+            return self.momentum
+        return min(self.momentum, 1 - self.soft_start / (updates + 2 * self.soft_start))
+
+    def mix(self, count: int) -> Mix:
+        """Return the factors of an update, counted from 1."""
+        momentum = self._momentum_after(count - 1)
+        if self.nesterov:  # It looks ahead, by the next update's momentum.
+            return Mix(momentum, 1.0, self._momentum_after(count))
+        return Mix(momentum, 1 - self.momentum_weight, self.momentum_weight)
 
     def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
         # Kept even at momentum 0, because a group's momentum can be raised during a run.
@@ -53,11 +63,11 @@ class SGD(tl.Optimizer):
         if self.weight_decay:
             gradient += self.weight_decay * update.parameter
         if self.momentum:
-            velocity *= self.momentum
+            mix = self.mix(update.count)
+            velocity *= mix.momentum
             velocity += gradient
-            of_gradient, of_velocity = self.mix
-            gradient *= of_gradient
-            gradient += of_velocity * velocity
+            gradient *= mix.gradient
+            gradient += mix.velocity * velocity
             flush_now_and_then(update)
         gradient *= update.lr
         update.parameter -= gradient

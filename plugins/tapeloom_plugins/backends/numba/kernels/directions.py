@@ -23,6 +23,7 @@ from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.embedding import sums_by_id
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, direction_arrays
 from tapeloom_plugins.formulas.formula import gradient_name
+from tapeloom_plugins.layers.recurrent.depth import Depth, Limit
 from tapeloom_plugins.layers.recurrent.driver import find_resets
 
 
@@ -58,6 +59,7 @@ class Direction:
         self.given = direction_arrays(cell, call, suffix, code.features)
         self.shared = SharedArrays(code.halves, code.preludes[suffix], call, self.given, threads)
         self.embedding = call.parameters.get("embedding")
+        self.depth = Depth(cell, call, suffix, self.columns)
         self.resets = call.scratch.get("resets" + suffix)
         self.parts = row_parts(cell, len(self.records), self.records.shape[1], threads)
 
@@ -102,6 +104,8 @@ class Direction:
             for job, rows in zip(jobs, self.parts, strict=True)
         )
         work += [*packing_work, sweep]
+        if cell.adaptive_depth:
+            work.append(self.depth.keep)
         if not cell.return_sequences:
             work.append(copy(blocks[0], call.output[:, self.columns]))
         work += map(copy, blocks, [final[:, self.columns] for final in call.outputs[1:]])
@@ -127,16 +131,29 @@ class Direction:
         buffers = {gradient_name("output"): errors}
         if call.input_gradient is not None:
             buffers[gradient_name("input")] = call.input_gradient
-        packing_work, jobs = self._jobs("backward", buffers, bool(initial))
+        packing_work, jobs = self._jobs("backward", buffers, bool(initial) or cell.adaptive_depth)
+        skipped = self.scratch["skipped"]
 
-        def sweep(quiet: int = 0) -> Program:
-            settings: Any = {"quiet": quiet, "threshold": cell.vanishing_threshold}
+        def sweep(limit: Limit) -> Program:
+            settings: Any = {
+                "quiet": limit.quiet,
+                "skipped": address(skipped),
+                "threshold": limit.threshold,
+            }
             return at_once(
                 sweeps.backward(job.sweep._replace(**settings), *job.kept) for job in jobs
             )
 
-        work += packing_work
-        work.append((lambda: sweep(self._quiet_steps())()) if cell.vanishing_threshold else sweep())
+        def sweep_until_vanished() -> None:
+            limit, skipped[0] = self.depth.limit(), 0
+            sweep(limit)()
+            left = self.scratch["backward work"][:, self._blocks(0, len(cell.states))]
+            self.depth.adapt(limit, int(skipped[0]), left)
+
+        work += [
+            *packing_work,
+            sweep_until_vanished if cell.vanishing_threshold else sweep(Limit()),
+        ]
         if call.state:  # The sweep began from that, so only resets reach the initial state.
             work += map(zero, blocks)
         work += [copy(block, to[:, self.columns]) for block, to in initial if to is not None]
@@ -172,14 +189,6 @@ class Direction:
         noise *= self.cell.noise
         for gate, block in enumerate(noise):
             self.records[..., self._blocks(gate)] += block.swapaxes(0, 1)
-
-    def _quiet_steps(self) -> int:
-        """Count the time steps, from the first on, that get no gradient from the output."""
-        if not self.cell.return_sequences:
-            return int(self.records.shape[1])
-        loud: Any = self.call.output_gradient[..., self.columns].any(axis=(0, 2))
-        loud = loud[::-1] if self.reverse else loud
-        return int(loud.argmax()) if loud.any() else len(loud)
 
     def _jobs(
         self, phase: str, by_row: dict[str, tl.Array], edge: bool

@@ -48,13 +48,19 @@ def _adam_settings(adam: Adam) -> tuple[list[float], Callable[[float, int], tupl
 
 
 def _sgd(moving: bool, weights: Row, gradients: Row, velocities: Row, settings: Row) -> None:
-    factor, lr, decay, momentum, of_gradient, of_velocity = settings.scalars(6)
+    factor, lr, momentum, of_gradient, of_velocity, decay = settings.scalars(6)
     weight = weights[0]
     direction = factor * gradients[0] + decay * weight
     if moving:
         velocities[0] = velocity = momentum * velocities[0] + direction
         direction = of_gradient * direction + of_velocity * velocity
     weights[0] = weight - lr * direction
+
+
+def _sgd_settings(sgd: SGD) -> tuple[list[float], Callable[[float, int], tuple[float, ...]]]:
+    if sgd.soft_start:
+        return [sgd.weight_decay], lambda lr, count: (lr, *sgd.mix(count))
+    return [*sgd.mix(1), sgd.weight_decay], lambda lr, count: (lr,)
 
 
 def fused_update(
@@ -70,8 +76,7 @@ def fused_update(
     if type(optimizer) in (Adam, AdamW):
         code, (fixed, varying) = compiled(_adam), _adam_settings(optimizer)
     elif type(optimizer) is SGD:
-        code, varying = compiled(_sgd, bool(optimizer.momentum)), lambda lr, count: (lr,)
-        fixed = [optimizer.weight_decay, optimizer.momentum, *optimizer.mix]
+        code, (fixed, varying) = compiled(_sgd, bool(optimizer.momentum)), _sgd_settings(optimizer)
     else:
         return None
     settings = np.array([0, *varying(0, 1), *fixed], np.float32)

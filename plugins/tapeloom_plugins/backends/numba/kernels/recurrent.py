@@ -36,6 +36,7 @@ class Recurrent(Kernel[tl.Cell]):
         requests = {
             "unused": tl.Scratch((batch, 1, units), "forward"),
             "no_error": tl.Scratch((1, 1, units), "backward"),
+            "skipped": tl.Scratch((1,), "backward"),
             "sums": tl.Scratch((parts, padded(plan.sums_size)), "backward"),
         }
         for name, each in (("forward", plan.forward), ("backward", plan.backward)):

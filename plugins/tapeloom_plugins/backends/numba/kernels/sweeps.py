@@ -72,6 +72,7 @@ class Sweep(NamedTuple):
     table: int = 0
     table_size: int = 0
     quiet: int = 0  # How many of the last steps of a backward sweep may be skipped.
+    skipped: int = 0  # A float, to which a backward sweep that stops writes how many it skipped.
     threshold: float = 0.0
 
 
@@ -150,6 +151,7 @@ def backward(job: Sweep) -> None:
         time = job.first + done * job.direction
         if not stopped and job.time - done <= job.quiet and _vanished(job):
             stopped = True
+            write(job.skipped, job.time - done)
             clear(job.work, job.rows * job.work_size)
         if stopped:
             for row in range(job.rows):

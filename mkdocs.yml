@@ -22,6 +22,7 @@ nav:
       - training.md
       - recurrent.md
       - streaming.md
+      - parts.md
       - sequence-losses.md
       - checkpoints.md
   - Jobs:

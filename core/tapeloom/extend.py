@@ -16,7 +16,7 @@ from tapeloom._files.storage import WeightReport, read_snapshot, take_snapshot, 
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
-from tapeloom._graph.tensors import Borrowed, Shared, origin_of
+from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
@@ -52,6 +52,7 @@ __all__ = [
     "hookspec",
     "import_extra",
     "infer",
+    "mark_batch",
     "migrate",
     "model_from_snapshot",
     "origin_of",

@@ -70,7 +70,13 @@ def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
         nodes.append(Node(name, call.layer, read, written, uses))
     values = [value(result, f"output_{position}") for position, result in enumerate(results)]
     named = dict(zip(keys or values, values, strict=True))
-    graph = Graph(tuple(sources), tuple(parameters.values()), tuple(nodes), named)
+    axes = {
+        key: axis
+        for key, result in zip(keys or values, results, strict=True)
+        if isinstance(result, Tensor) and (axis := result._origin.batch_axes.get(result._index))
+    }
+    singly = any(call.one_at_a_time for call in calls)
+    graph = Graph(tuple(sources), tuple(parameters.values()), tuple(nodes), named, axes, singly)
     return graph, TensorNames(names)
 
 

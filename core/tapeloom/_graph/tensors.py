@@ -135,6 +135,8 @@ class Scope:
     parameters: dict[str, Any]
     inputs: tuple["Operand | None", ...] = ()
     output_count: int = 0
+    batch_axes: dict[int, int] = attrs.Factory(dict)
+    one_at_a_time: bool = False
     order: int = attrs.Factory(lambda: next(_order))
 
 
@@ -184,6 +186,12 @@ class Borrowed(Parameter):
 
     lender: object = attrs.field(kw_only=True, repr=False)
     _within: Scope | None = attrs.field(init=False, factory=_scope.get, repr=False)
+
+
+def mark_batch(tensor: Tensor, axis: int, *, one_at_a_time: bool = False) -> None:
+    """Give a graph that uses `tensor` its `output_batch_axes` and `one_at_a_time`."""
+    tensor._origin.batch_axes[tensor._index] = axis
+    tensor._origin.one_at_a_time |= one_at_a_time
 
 
 def origin_of(tensor: Tensor) -> tuple["Layer", tuple[Operand | None, ...]]:

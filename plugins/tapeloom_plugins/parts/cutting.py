@@ -20,6 +20,9 @@ def submodel(model: tl.Model, inputs: Any, outputs: Any, name_of: _NameOf) -> tl
     if len(set(starts.values())) < len(starts):
         raise tl.UsageError(f"submodel was given one place as two inputs: {starts}.")
     axes = {graph.outputs[name]: axis for name, axis in graph.output_batch_axes.items()}
+    if graph.one_at_a_time and (inner := set(ends.values()) - set(graph.outputs.values())):
+        wired = _wired(graph)
+        axes |= {value: wired[value].shape.index(1) for value in inner if 1 in wired[value].shape}
     whole = attrs.evolve(
         graph,
         outputs=ends,
@@ -114,7 +117,8 @@ def _starting_at(graph: Graph, starts: Mapping[str, str]) -> Graph:
 def _wired(graph: Graph) -> dict[str, Wired]:
     """Return a tensor for each value, which knows its free axes.
 
-    A graph that runs one sample at a time is wired with a batch of one.
+    A graph that runs one sample at a time is wired with a batch of one, and each value's first axis
+    of size 1 then counts as its batch.
     """
     sources: dict[str, Wired] = {str(source.name): source for source in graph.parameters}
     for source, axis in zip(graph.inputs, graph.batch_axes(), strict=True):

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Borrowed, Graph, Names, Shared, checked
+from tapeloom.extend import Borrowed, Graph, Names, Shared, checked, mark_batch
 
 Wired: TypeAlias = tl.Input | tl.Parameter | tl.Tensor
 
@@ -54,16 +54,46 @@ def wire_model(model: tl.Model, arguments: Sequence[Any], name: str | None) -> A
     """Do the work of `Model.__call__`."""
     given = _by_name(model, arguments)
     inputs: Any = {s.name: _converted(s, given[s.name]) for s in model.graph.inputs}
-    if model.graph.one_at_a_time:
-        raise tl.UsageError(
-            f"{model!r} runs one sample at a time, because its nodes are only right for a batch "
-            "of one, so it cannot be wired into another. Export it with a free batch axis."
-        )
-    outputs: Any = Part(model)(inputs, name=checked("A part's name", name, str | None))
+    graph, part = model.graph, Part(model)
+    checked("A part's name", name, str | None)
+    outputs: Any = _singly(part, inputs, name) if graph.one_at_a_time else part(inputs, name=name)
+    for key, output in outputs.items():
+        if isinstance(output, tl.Tensor):
+            axis = graph.output_batch_axes.get(key, 0)
+            mark_batch(output, axis, one_at_a_time=graph.one_at_a_time)
     if len(outputs) == 1:
         return outputs.popitem()[1]
     renamed = any(key != value for key, value in model.graph.outputs.items())
     return outputs if renamed else _Outputs.of(outputs)
+
+
+def _singly(part: Part, inputs: Mapping[str, Wired], name: str | None) -> dict[str, Any]:
+    """Wire a model whose nodes are only right for a batch of one.
+
+    The outer model will run a sample at a time, but it is wired at other batch sizes. So the part
+    takes the first row, and its outputs are repeated for each row. At one row, both are copies.
+    """
+    graph = part.model.graph
+    narrowed: Any = dict(inputs)
+    repeats: Any = None
+    for source, axis in zip(graph.inputs, graph.batch_axes(), strict=True):
+        tensor: Any = inputs[source.name]
+        if axis is None or tensor.shape[axis] == 1:
+            continue
+        if tensor.shape[axis] != "batch":
+            raise tl.UsageError(
+                f"{part.model!r} runs one sample at a time, so axis {axis} of its input "
+                f"{source.name!r} must be the one named 'batch', but the shape is {tensor.shape}."
+            )
+        narrowed[source.name] = tensor[(*[slice(None)] * axis, slice(1))]
+        column = tensor[tuple(slice(None) if at == axis else 0 for at in range(tensor.ndim))]
+        repeats = np.zeros_like(column, "int64")
+    outputs: Any = part(narrowed, name=name)
+    for key, output in outputs.items():
+        axis = graph.output_batch_axes.get(key, 0)
+        if repeats is not None and output.shape[axis : axis + 1] == (1,):
+            outputs[key] = np.take(output, repeats, axis)
+    return dict(outputs)
 
 
 def wire_nodes(graph: Graph, sources: Mapping[str, Wired]) -> dict[str, Wired]:

@@ -2,6 +2,7 @@
 
 import pickle
 
+import attrs
 import numpy as np
 import pytest
 
@@ -92,6 +93,20 @@ def test_several_inputs_and_outputs():
     results = [first, outputs[list(listed.graph.outputs)[1]], named({"b": flags, "a": x})["gap"]]
     expected = [X + (X > 0), X - (X > 0), X - (X > 0)]
     assert_close(list(tl.Model(x, results).predict(X).values()), expected)
+
+
+def test_a_model_for_one_sample_makes_the_outer_one_run_so():
+    one, x = tl.Input("x", (1, 4)), rows()
+    rigid = tl.Model(one, {"y": layers.Dense(6)(one).reshape(2, 1, 3)})
+    changes = {"inputs": (x,), "one_at_a_time": True, "output_batch_axes": {"y": 1}}
+    inner = tl.Model.from_graph(attrs.evolve(rigid.graph, **changes))
+    assert_close(tl.Model(x, inner(2 * x)).predict(X), inner.predict(2 * X))
+    joined = np.concatenate([inner(x)[0], x], axis=1)
+    outer = tl.Model(x, layers.Dense(4)(joined))
+    trainer = tl.Trainer(outer, "mse", tl.optimizers.SGD(0.01))
+    assert trainer.step(X, X) > trainer.step(X, X)
+    with pytest.raises(tl.UsageError, match="must be the one named 'batch'"):
+        inner(tl.Input("x", ("time", 4)))
 
 
 def test_a_wired_recurrent_model_streams():

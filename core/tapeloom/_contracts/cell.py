@@ -183,12 +183,13 @@ class Cell(Layer):
                     f"{type(self).__name__} expects an initial state for each of {self.states}, "
                     f"but got {len(state)}."
                 )
-            optional = [lengths, *(state or [None] * len(self.states)), resets]
+            optional = [lengths, *state, *[None] * (len(self.states) - len(state)), resets]
         return super().__call__(x, *optional, name=name, parameters=parameters)
 
     def by_role(self, inputs: Sequence[Any]) -> CellInputs:
         """Name a node's inputs, which are in order: x, lengths, each block of state, resets."""
-        x, lengths, *state, resets = [*inputs, *[None] * (len(self.states) + 3 - len(inputs))]
+        padded: list[Any] = [*inputs, *[None] * (len(self.states) + 3 - len(inputs))]
+        x, lengths, *state, resets = padded
         given = any(block is not None for block in state)
         return CellInputs(x, lengths, tuple(state) if given else (), resets)
 

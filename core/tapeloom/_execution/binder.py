@@ -18,7 +18,7 @@ from tapeloom._plugins.registry import registry
 
 _ALWAYS_KEPT = 64  # Bindings. More are kept while they fit in the budget.
 _BUDGET_BYTES = 2**26
-_BYTES_PER_NODE = 2**14  # Roughly what a node's call, views and kernel jobs take.
+_BYTES_PER_NODE = 2**15  # Roughly what a node's call, views and kernel jobs take.
 
 
 @attrs.frozen

@@ -44,7 +44,7 @@ class Runner:
     ) -> None:
         self.objective, self.buffers = objective, buffers
         self._model, self._strategy, self._mode = model, strategy, mode
-        self._stateless = self._binder()
+        self._stateless, self._for_parts = self._binder(), self._binder()
         self._aligned = False
 
     @functools.cached_property
@@ -192,7 +192,7 @@ class Runner:
 
     def _run_parts(self, batch: Batch, seed: Seed) -> Totals:
         """Run a batch a part at a time, for the totals and gradients that the whole would give."""
-        objective, binder, gradients = self.objective, self._stateless, self.buffers.gradients
+        objective, binder, gradients = self.objective, self._for_parts, self.buffers.gradients
         parts, singly = objective.parts(batch, self._strategy), binder.graph.one_at_a_time
         if batch.reset is not None:
             raise UsageError("This model runs one sample at a time, so it cannot carry state.")
@@ -215,12 +215,9 @@ class Runner:
                 summed += gradients.flat
             numbers = totals.added_to(numbers)
 
-        usual = binder.context.sum_across_ranks
-        try:
-            binder.context.sum_across_ranks = usual if singly else turns.sum
-            turns.run(one_pass)
-        finally:
-            binder.context.sum_across_ranks = usual
+        if not singly:
+            binder.context.sum_across_ranks = turns.sum
+        turns.run(one_pass)
         if not singly:
             objective.check_divisible(parts[0].arrays)
         totals = self._over_ranks(numbers)

@@ -50,7 +50,7 @@ class RaggedSource(tl.Source):
                 order[pooled] = sorted(order[pooled], key=table.shapes)
         starts = np.arange(0, table.count, size)
         fields = table.each(lambda column: column.data)
-        for start in random.permutation(starts) if self._shuffle else starts:
+        for start in (random.permutation(starts) if self._shuffle else starts).tolist():
             yield _CheckedBatch(*fields, rows=order[start : start + size], table=table)
 
     def identity(self) -> dict[str, Any]:

@@ -9,13 +9,13 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, fingerprint
+from tapeloom.extend import Graph, Picklable, fingerprint
 
 FIELDS = ("inputs", "targets", "weights", "mask")
 
 
 @attrs.frozen(eq=False)
-class Column:
+class Column(Picklable):
     """One input, target, set of weights or mask.
 
     Attributes:
@@ -78,7 +78,7 @@ def _numbers(label: str, given: Any) -> tl.Array:
         raise tl.UsageError(f"{label} should be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise tl.UsageError(f"{label} should hold real numbers, but has dtype {array.dtype}.")
-    return array  # type: ignore[no-any-return]
+    return array
 
 
 def _column(label: str, given: Any, axis: int | None, padding: int | None = None) -> Column:
@@ -93,7 +93,10 @@ def _column(label: str, given: Any, axis: int | None, padding: int | None = None
                 f"Row {index} of the {label} should be a sequence of labels, but has shape "
                 f"{rows[index].shape}."
             )
-    return Column(label, rows, axis, padding)
+    column = Column(label, rows, axis, padding)
+    if len(rows) and not any(row.ndim for row in rows):  # Such as a class for each row.
+        return Column(label, column.take(list(range(len(rows)))), 0)
+    return column
 
 
 def _check_input(column: Column, source: tl.Input) -> None:
@@ -128,9 +131,9 @@ class Rows:
         def column(field: str, name: str, given: Any) -> Column:
             if field != "inputs":
                 padding = getattr(losses.get(name), "target_padding", None)
-                axis = graph.output_batch_axes.get(name, 0)
+                along = graph.output_batch_axes.get(name, 0)
                 label = f"{field} of {name!r}" if len(losses) > 1 else field
-                return _column(label, given, axis, padding if field == "targets" else None)
+                return _column(label, given, along, padding if field == "targets" else None)
             source, axis = sources.get(name, (None, 0))
             found = _column(f"input {name!r}", given, axis)
             if source is not None and (len(sources) == 1 or isinstance(batch.inputs, Mapping)):

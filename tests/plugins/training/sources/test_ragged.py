@@ -1,15 +1,21 @@
 """Lists of sequences of different lengths: each row must give what it gives alone."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import tapeloom as tl
 from tapeloom import layers
+from tapeloom._execution.binding import Binding
 
 LENGTHS = [5, 3, 7, 3, 5, 4, 5]
 MIDDLES = {
     "both ways": lambda x: layers.GRU(3, bidirectional=True)(x),
     "reversed": lambda x: layers.LSTM(3, reverse=True)(x),
+    "convolved": lambda x: np.transpose(
+        layers.Conv1d(3, 3, padding="same")(np.transpose(x, (0, 2, 1))), (0, 2, 1)
+    ),
     "centred": lambda x: x - x.mean(1)[:, None],
     "attention": lambda x: layers.Softmax()(x @ np.transpose(x, (0, 2, 1))) @ x,
 }
@@ -135,6 +141,23 @@ def test_batches_group_similar_lengths_and_hold_each_row_once():
     assert sorted(np.concatenate(seen[:9])) == list(range(66))
     assert all(np.ptp(lengths[rows]) <= 2 for rows in seen if len(rows) == 8)
     assert seen[:9] != seen[9:]
+
+
+def test_an_interrupt_between_the_parts_of_a_batch_loses_nothing(monkeypatch):
+    data, backward, passes = (sequences(), sequences(seed=1)), Binding.backward, itertools.count()
+    unbroken, broken = tl.Trainer(build(), "mse"), tl.Trainer(build(), "mse")
+    unbroken.fit(data, batch_size=7, max_epochs=3)
+
+    def interrupting(binding):
+        if next(passes) == 6:
+            raise KeyboardInterrupt
+        backward(binding)
+
+    monkeypatch.setattr(Binding, "backward", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        broken.fit(data, batch_size=7, max_epochs=3)
+    assert broken.fit(data, batch_size=7, max_epochs=3) == unbroken.progress.history
+    assert (broken.model.parameters.flat == unbroken.model.parameters.flat).all()
 
 
 def test_a_run_resumes_exactly_and_notices_other_data(tmp_path):

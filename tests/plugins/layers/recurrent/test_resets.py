@@ -127,3 +127,25 @@ def test_a_cell_with_its_own_loop_refuses_resets():
 
     with pytest.raises(tl.UsageError, match=r"rnn \(Looping\) runs its own loop"):
         wired(Looping(4), started=False)
+
+
+def test_a_streams_resets_return_to_a_learned_state(backend, tmp_path):
+    x, resets = tl.Input("x", SEQUENCE), tl.Input("resets", ("batch", "time"), "bool")
+    start = np.zeros_like(x[:, -1, :1]) + tl.Parameter((4,), normal(4), name="start")
+    y = tl.layers.GRU(4)(x, initial_state=start, resets=resets, name="rnn")
+    model, arrays = (
+        tl.Model([x, resets], y, backend=backend),
+        {"x": normal(3, 6, 3), "resets": FLAGS},
+    )
+    chunks = [{k: a[:, at : at + 3] for k, a in arrays.items()} for at in (0, 3)]
+    stream, whole = model.stream(), model.predict(arrays)
+    np.testing.assert_allclose(np.hstack(list(map(stream.feed, chunks))), whole, atol=1e-5)
+
+    runtime = pytest.importorskip("onnxruntime")
+    tl.save(model, tmp_path / "a.onnx", state=True)
+    session = runtime.InferenceSession(tmp_path / "a.onnx")
+    names = [source.name for source in session.get_inputs()[2:]]
+    state = [np.zeros([3, *source.shape[1:]], "float32") for source in session.get_inputs()[2:]]
+    for chunk, expected in zip(chunks, np.hsplit(whole, 2), strict=True):
+        result, *state = session.run(None, chunk | dict(zip(names, state, strict=True)))
+        np.testing.assert_allclose(result, expected, atol=1e-5)

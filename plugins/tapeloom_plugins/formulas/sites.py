@@ -70,7 +70,11 @@ def formula_for(site: tl.Site) -> "Formula | None":
     if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
         return None
     with delaying_forks():
-        from tapeloom_plugins.formulas import calls, inherited, recording, tracing
+        from tapeloom_plugins.formulas import calls, inherited, purity, recording, tracing
+
+    is_plain = not isinstance(layer, tl.Cell | tl.Loss)
+    if is_plain and not site.wanted and not purity.is_self_contained(layer):
+        return None
 
     precision = calls.precision_of(site)
     dtypes = {spec.dtype.name for spec in (*site.inputs[:1], *site.outputs) if spec}

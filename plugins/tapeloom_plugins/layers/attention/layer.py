@@ -99,6 +99,10 @@ class MultiHeadAttention(tl.Layer):
             )
         return query.with_shape(*query.shape)
 
+    def mixed_axes(self, position: int, *inputs: Any) -> tuple[int, ...]:
+        query = (1, 2) if self.causal else (2,)
+        return (query, (1, 2), (1, 2), (), (-1,))[position]
+
     def parameters(self, *inputs: Any) -> dict[str, tl.Parameter]:
         widths = [x.shape[2] for x in inputs[:3]]
         width = widths[0]

@@ -25,6 +25,9 @@ class GaussianSample(tl.Layer):
             )
         return mean.with_shape(*mean.shape)
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
     def forward(self, call: tl.Call) -> None:
         sample, log_variance = call.inputs
         if call.training:

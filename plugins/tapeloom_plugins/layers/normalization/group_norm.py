@@ -33,6 +33,9 @@ class GroupNorm(tl.Layer):
             )
         return x
 
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return tuple(range(1, x.ndim))
+
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         if not self.affine:
             return {}

@@ -23,6 +23,9 @@ class RMSNorm(tl.Layer):
         checked_axes(x, self.axes)
         return x
 
+    def mixed_axes(self, position: int, x: tl.Spec) -> tuple[int, ...]:
+        return checked_axes(x, self.axes)
+
     def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
         shape = tuple(x.shape[axis] for axis in checked_axes(x, self.axes))
         return {"weight": tl.Parameter(shape, 1.0)} if self.affine else {}

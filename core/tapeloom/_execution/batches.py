@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import MissingMethodError, UsageError
+from tapeloom._base.memory import allocating, fits
 from tapeloom._base.pickling import Picklable
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._graph.call import Array
@@ -89,7 +90,8 @@ def fingerprint(data: Any) -> Any:
     # A few runs, not many single elements, so that a memory map reads few pages.
     starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
     found["sample"] = digest([array.flat[(starts[:, None] + np.arange(256)).ravel()]])
-    return found if _is_mapped(array) else found | {"whole_hash": digest([array])}
+    is_in_memory = fits(array.nbytes) and not _is_mapped(array)  # A broadcast view may be vast.
+    return found | {"whole_hash": digest([array])} if is_in_memory else found
 
 
 def digest(arrays: Iterable[Array], dtype: Any = None) -> str:
@@ -121,7 +123,8 @@ class ArraySource(Source):
 
     def batches(self, epoch: int, random: "np.random.Generator") -> Iterator[Batch]:
         """Yield every row once."""
-        whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
+        with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
+            whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
         for start in range(0, self.count, self.batch_size):
             rows = slice(start, min(start + self.batch_size, self.count))
             chosen = rows if order is None else order[rows]

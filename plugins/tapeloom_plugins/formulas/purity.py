@@ -3,6 +3,7 @@
 A trace runs the code once, so it would lose side effects and later changes to what the code reads.
 """
 
+import builtins
 import dis
 import inspect
 import types
@@ -53,7 +54,7 @@ def is_self_contained(layer: tl.Layer) -> bool:
             if step.opname in _STORES or (step.opname == "STORE_DEREF" and name in closure):
                 return False
             if step.opname == "LOAD_GLOBAL":
-                value: Any = function.__globals__.get(name, function.__builtins__.get(name))
+                value: Any = function.__globals__.get(name, getattr(builtins, name, None))
                 # A number counts as a constant only under a constant's name.
                 if not is_fixed(value) or (isinstance(value, _FIXED) and not name.isupper()):
                     return False

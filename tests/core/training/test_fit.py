@@ -175,3 +175,10 @@ def test_a_fingerprint_sees_one_changed_value_in_a_modest_array():
 def test_mistakes_are_named(data, options, message):
     with pytest.raises(tl.UsageError, match=message):
         tl.Trainer(mlp(), "mse").fit(data, **{"max_epochs": 1} | options)
+
+
+def test_more_rows_than_can_be_shuffled_are_refused_at_once():
+    x = tl.Input("x", ("batch", 1))
+    rows = np.broadcast_to(np.ones((1, 1), "float32"), (10**13, 1))
+    with pytest.raises(tl.UsageError, match="Shuffling"):
+        tl.Trainer(tl.Model(x, tl.layers.Dense(1)(x)), "mse").fit((rows, rows), max_steps=1)

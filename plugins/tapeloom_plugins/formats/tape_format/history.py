@@ -66,7 +66,8 @@ def completed(snapshot: tl.Snapshot, path: Path, read: Callable[[Path], Any]) ->
             content, limit = read(path.parent / _FOLDER / name), name
             name = content["previous"]
             parts.append(list(content["records"]))
-    except (OSError, tl.FileError, KeyError, TypeError) as error:
+    # Any other OSError may pass, and a resume must not drop the records for good.
+    except (FileNotFoundError, tl.FileError, KeyError, TypeError) as error:
         message = f"{path} opens without the first records of its history, which are lost: {error}"
         warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
     snapshot["trainer"]["progress"]["history"] = [r for part in reversed(parts) for r in part]

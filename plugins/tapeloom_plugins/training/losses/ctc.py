@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tapeloom as tl
+from tapeloom.extend import Picklable
 from tapeloom_plugins.training.losses.ctc_decoding import best_path, prefix_search
 from tapeloom_plugins.training.losses.sequences import first_row, log_sum_exp, real_steps
 
@@ -176,7 +177,7 @@ class CTC(tl.Loss):
 
 
 @attrs.frozen
-class _Lattice:
+class _Lattice(Picklable):
     """The states of a batch's alignments. What is allowed is 0, and what is not is -inf.
 
     Attributes:

@@ -84,6 +84,13 @@ def test_it_passes_through_a_recur_net(tmp_path):
     assert loaded.metadata["recur"]["flags"] & 64
 
 
+def test_an_onnx_file_leaves_it_out(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    tl.save(halving(1e-6, "numpy").model, tmp_path / "a.onnx")
+    names = {tensor.name for tensor in onnx.load(tmp_path / "a.onnx").graph.initializer}
+    assert names & {"rnn.weight_hh", THRESHOLD} == {"rnn.weight_hh"}
+
+
 def test_it_needs_a_threshold_to_start_from():
     with pytest.raises(tl.UsageError, match="needs a vanishing_threshold"):
         tl.layers.GRU(4, adaptive_depth=True)

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import helper
 
 import tapeloom as tl
+from tapeloom.extend import Graph
 from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
@@ -29,6 +30,16 @@ def traced_cell(node: Export) -> list[str]:
             "an exporter through the hook tapeloom_onnx_exporters."
         )
     return _cell("", node)
+
+
+def adapted_thresholds(graph: Graph) -> set[str]:
+    """Return the names of the cells' thresholds, which only a backward pass reads."""
+    return {
+        node.parameters["vanishing_threshold" + suffix].name
+        for node in graph.nodes
+        if isinstance(node.layer, tl.Cell) and node.layer.adaptive_depth
+        for suffix in node.layer.directions
+    }
 
 
 def has_resets(node: Export) -> bool:

@@ -10,7 +10,11 @@ from onnx import helper, numpy_helper
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, checked
 from tapeloom_plugins.formats.onnx.exporting.carrying import CARRIERS, Ports
-from tapeloom_plugins.formats.onnx.exporting.cells import has_resets, traced_cell
+from tapeloom_plugins.formats.onnx.exporting.cells import (
+    adapted_thresholds,
+    has_resets,
+    traced_cell,
+)
 from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import (
     traced_activation,
@@ -38,9 +42,11 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         plan = plan_streaming(graph, model.dtype)
         graph, stateful = _exported_graph(plan.graph), plan.stateful
     writer = _Writer(graph, find_sizes(graph, model.dtype), stateful)
-    weights = model.parameters.on_host()
+    weights, unread = model.parameters.on_host(), adapted_thresholds(graph)
     writer.draft.initializers += [
-        numpy_helper.from_array(weights[str(p.name)], p.name) for p in graph.parameters
+        numpy_helper.from_array(weights[str(p.name)], p.name)
+        for p in graph.parameters
+        if p.name not in unread
     ]
     proto = helper.make_model(
         writer.write(model.dtype),

@@ -9,11 +9,15 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.gathering import gathered
 from tapeloom_plugins.tasks.forecast.series import Series, in_utc, on_local_calendar
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.shared.sizes import check_fits
 
 _LISTED = 8
+_LONGEST_HOLD = 1000  # A longer silence in a log is shortened, so that it cannot fill memory.
+_LONGEST_CLOSURE = np.timedelta64(7, "D")
+_GATHERED = {"last": "the last value within it, or else before it", "mean": "the mean of its rows"}
 
 
 @attrs.frozen(eq=False)
@@ -28,6 +32,7 @@ class Track(Picklable):
         filled: Likewise, with short gaps filled.
         covariates: With short gaps filled, and NaN or "" in the others.
         zone: The time zone whose clocks show `times`, unless they are in UTC or have no zone.
+        home: The series' zone in either case, in which forecasts are shown.
     """
 
     name: str
@@ -37,6 +42,7 @@ class Track(Picklable):
     filled: tl.Array
     covariates: dict[str, tl.Array]
     zone: datetime.tzinfo | None = None
+    home: datetime.tzinfo | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -87,14 +93,6 @@ def list_rows(rows: tl.Array) -> str:
     return f"data row{'s' if len(rows) > 1 else ''} {listed}{more}"
 
 
-def find_clock(many: Sequence[Series]) -> Clock:
-    """Return the series' usual step. Days and months are counted on the local calendar."""
-    clock = Clock.infer([series.times for series in many])
-    if clock.counts_days and any(series.zone for series in many):
-        return Clock.infer([on_local_calendar(series).times for series in many])
-    return clock
-
-
 def clean(
     many: Sequence[Series], clock: Clock, settings: Settings
 ) -> tuple[list[Track], list[str]]:
@@ -102,20 +100,31 @@ def clean(
     notes = Notes()
     # Rows count from 0 in each of several arrays, but run through the whole of a table.
     named = len(many) > 1 and settings.series is None
+    if clock.gathering:  # Such rows come when there is news, so a value lasts until the next.
+        settings = attrs.evolve(settings, max_gap=max(settings.max_gap, _LONGEST_HOLD))
     tracks = [
         _track(series, clock, settings, notes, f" of series {series.name!r}" if named else "")
-        for series in map(on_local_calendar if clock.counts_days else in_utc, many)
+        for series in many
     ]
-    return tracks, notes.sentences()
+    sentences = notes.sentences()
+    if clock.gathering:
+        taken = _GATHERED[clock.gathering]
+        sentences.insert(0, f"The rows keep no single step, so each step of {clock} has {taken}.")
+    return tracks, sentences
 
 
 def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: str) -> Track:
+    home, series = series.zone, (on_local_calendar if clock.is_local else in_utc)(series)
     clock.check(series.times)
     if series.times is None:
         order = slots = np.arange(len(series.values))
         times = series.rows.astype("float64")
     else:
         label = (f"Column {'/'.join(settings.time)!r}" if settings.time else "The time") + of
+        if clock.gathering:
+            notes.add(f"{label} is empty in", series.rows[np.isnat(series.times)], "left out")
+            series = gathered(series, clock, label)
+            assert series.times is not None
         order, slots = _place(series, clock, settings, notes, label)
         check_fits(f"Filling gaps of up to {settings.max_gap} steps", 64 * int(slots[-1]))
         every = np.arange(slots[-1] + 1)
@@ -148,11 +157,15 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
 
     label = f"Column {settings.target!r}" if settings.target else "The value"
     observed, filled = fill(label + of, series.values, "no window crosses them")
+    if clock.gathering == "last":  # Between two rows of a log, the value is known, not guessed.
+        every = np.arange(len(rows))
+        held = observed[np.maximum.accumulate(np.where(rows < 0, 0, every))]
+        observed = np.where(every <= every[~np.isnan(observed)].max(initial=0), held, np.nan)
     covariates = {
         name: fill(f"Column {name!r}{of}", column, "the training mean stands in")[1]
         for name, column in series.covariates.items()
     }
-    return Track(series.name, rows, times, observed, filled, covariates, series.zone)
+    return Track(series.name, rows, times, observed, filled, covariates, series.zone, home)
 
 
 def _place(
@@ -168,13 +181,30 @@ def _place(
     back = np.flatnonzero(times[order][1:] < times[order][:-1]) + 1
     notes.add(f"{label} goes back in", rows[order[back]], "the rows are sorted by time")
     order = order[np.argsort(times[order], kind="stable")]
+    if clock.openings:
+        inside = clock.is_open(times[order])
+        if inside.mean() < 0.5:
+            raise tl.UsageError(
+                f"{label} is outside the model's opening hours or days in "
+                f"{list_rows(rows[order[~inside]])}. Check the time zone, or train on these rows."
+            )
+        notes.add(f"{label} is outside the opening times in", rows[order[~inside]], "left out")
+        order = order[inside]
 
     spans = clock.steps_between(times[order])
     steps, later = np.rint(spans), rows[order[1:]]
     uneven = np.abs(spans - steps) > 0.05
     notes.add(f"{label} is off the step of {clock} in", later[uneven], "moved to the nearest step")
+    if clock.openings and not clock.counts_days:
+        days = np.diff(times[order].astype("datetime64[D]"))
+        closed = (steps > settings.max_gap + 1) & days.astype(bool) & (days <= _LONGEST_CLOSURE)
+        notes.add(f"{label} skips hours or days before", later[closed], "taken as closed")
+        steps[closed] = 1
+    if clock.gathering:
+        steps = steps.clip(max=_LONGEST_HOLD)
     skip, short = f"{label} skips steps before", steps <= settings.max_gap + 1
-    notes.add(skip, later[(steps > 1) & short], "the last value is carried forward")
+    if clock.gathering != "last":
+        notes.add(skip, later[(steps > 1) & short], "the last value is carried forward")
     notes.add(skip, later[~short], f"no window crosses a gap of over {settings.max_gap} steps")
     # No pair crosses a long gap, so its true length does not matter. Shortening it keeps one
     # mistyped year from filling memory with empty slots.

@@ -1,6 +1,6 @@
 """How far apart the steps of a series are, and the calendar cycles that follow from that."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import attrs
@@ -9,11 +9,17 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 
-_DAY = 86400.0
-_CYCLES = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
-_SECONDS = {"second": 1.0, "weekday": _DAY, "month": _CYCLES["year"] / 12}
+DAY = 86400.0
+WEEK = 7 * DAY
+_MONDAY = np.datetime64("1970-01-05")
+_CYCLES = {"day": DAY, "week": WEEK, "year": 365.2425 * DAY}
+_SECONDS = {"second": 1.0, "weekday": DAY, "month": _CYCLES["year"] / 12}
 _HARMONICS = np.arange(1, 4)
 _LONGEST_SEASON = 366
+
+
+def _floats(values: Iterable[float]) -> tuple[float, ...]:
+    return tuple(map(float, values))
 
 
 @attrs.frozen
@@ -21,10 +27,19 @@ class Clock(Picklable):
     """The time between two values of a series: `size` of `unit`, such as 15 minutes.
 
     The unit `"row"` is for a series without times, in which each row is a step.
+
+    Attributes:
+        openings: The seconds from Monday's start at which there are steps, if the series keeps
+            opening hours or days. The rest of the week is then no gap.
+        gathering: How the rows within a step become one, if they come at times of their own.
+        phase: The seconds from the start of 1970 to the first such step.
     """
 
     unit: Literal["row", "number", "second", "weekday", "month"] = "row"
     size: float = 1.0
+    openings: tuple[float, ...] = attrs.field(default=(), converter=_floats)
+    gathering: Literal["last", "mean"] | None = None
+    phase: float = 0.0
 
     @classmethod
     def infer(cls, times: Sequence[tl.Array | None]) -> "Clock":
@@ -35,9 +50,9 @@ class Clock(Picklable):
         every = np.concatenate(known)
         clock = cls("number" if every.dtype.kind == "f" else "second")._sized(known)
         if clock.unit == "second":
-            if clock.size >= 28 * _DAY and _keeps_its_place_in_the_month(every):
+            if clock.size >= 28 * DAY and _keeps_its_place_in_the_month(every):
                 return cls("month")._sized(known)
-            if clock.size == _DAY and len(every) > 10 and np.is_busday(_days(every)).all():
+            if clock.size == DAY and len(every) > 10 and np.is_busday(_days(every)).all():
                 return cls("weekday")
         return clock
 
@@ -60,6 +75,8 @@ class Clock(Picklable):
     def steps_between(self, times: tl.Array) -> tl.Array:
         """Return the distances between neighbouring times, in steps."""
         spans: tl.Array
+        if self.openings:
+            return np.diff(self._opening(times)).astype("float64")
         if self.unit == "month":
             spans = np.diff(times.astype("datetime64[M]")).astype("float64")
         elif self.unit == "weekday":
@@ -73,7 +90,10 @@ class Clock(Picklable):
     def advance(self, times: tl.Array, steps: tl.Array) -> tl.Array:
         """Return the times that many steps later."""
         later: tl.Array
-        if self.unit == "month":
+        if self.openings:
+            weeks, places = np.divmod(self._opening(times) + steps, len(self.openings))
+            later = _MONDAY + _duration(weeks * WEEK) + _duration(np.take(self.openings, places))
+        elif self.unit == "month":
             months, days = times.astype("datetime64[M]"), _days(times)
             month = months + (steps * self.size).astype("int64")
             same_day, last = _days(month) + (days - _days(months)), _last_day(month)
@@ -82,10 +102,31 @@ class Clock(Picklable):
         elif self.unit == "weekday":
             later = np.busday_offset(_days(times), steps, "backward") + (times - _days(times))
         elif self.unit == "second":
-            later = times + np.rint(steps * self.size * 1e6).astype("timedelta64[us]")
+            later = times + _duration(steps * self.size)
         else:
             later = times + steps * self.size
         return np.where(steps == 0, times, later)
+
+    def is_open(self, times: tl.Array) -> tl.Array:
+        """Return which times are within a step of the opening before them."""
+        late = times - self.advance(self.advance(times, np.array(1)), np.array(-1))
+        within: tl.Array = late < _duration(np.array(self.size))
+        return within
+
+    def _opening(self, times: tl.Array) -> tl.Array:
+        """Number each time by the latest opening that is not after it."""
+        weeks = (times - _MONDAY) // np.timedelta64(7, "D")
+        places = np.searchsorted(self.openings, seconds_into_week(times), "right") - 1
+        numbers: tl.Array = weeks * len(self.openings) + places
+        return numbers
+
+    def start_of_step(self, times: tl.Array) -> tl.Array:
+        """Return the time of the step into which each time is gathered."""
+        if self.unit == "month":
+            return times.astype("datetime64[M]").astype(times.dtype)
+        first = np.datetime64(0, "us") + _duration(np.array(self.phase))
+        starts: tl.Array = times - (times - first) % _duration(np.array(self.size))
+        return starts
 
     def season(self) -> int | None:
         """Return the steps in the natural cycle: a day for hours, a week for days, and so on."""
@@ -93,9 +134,14 @@ class Clock(Picklable):
             return None
         if self.unit == "weekday":
             return 5
-        cycles = (3600, 60) if _DAY / self._seconds > _LONGEST_SEASON else _CYCLES.values()
-        counts = (round(cycle / self._seconds) for cycle in cycles)
-        return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
+        if self.openings:
+            _, daily = np.unique(np.floor_divide(self.openings, DAY), return_counts=True)
+            same = daily.min() == daily.max() > 1
+            counts = (int(daily[0] if same else daily.sum()), int(daily.max()))
+            return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
+        cycles = (3600, 60) if DAY / self._seconds > _LONGEST_SEASON else _CYCLES.values()
+        spans = (round(cycle / self._seconds) for cycle in cycles)
+        return next((count for count in spans if 1 < count <= _LONGEST_SEASON), None)
 
     def cycles(self, steps: int) -> list[str]:
         """Return the calendar cycles, such as the week, that a series of `steps` can teach.
@@ -104,12 +150,18 @@ class Clock(Picklable):
         """
         if self.unit not in _SECONDS:
             return []
-        return [name for name, span in _CYCLES.items() if 2 <= span / self._seconds <= steps / 2]
+        covered = steps * (WEEK / len(self.openings) if self.openings else self._seconds)
+        return [name for name, span in _CYCLES.items() if 2 * self._seconds <= span <= covered / 2]
 
     @property
     def counts_days(self) -> bool:
         """Whether a step is a day or more. A day on which the clocks go forward has 23 hours."""
-        return self.unit in _SECONDS and self._seconds >= _DAY - 3600
+        return self.unit in _SECONDS and self._seconds >= DAY - 3600
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the steps follow a zone's clocks, and not UTC."""
+        return self.counts_days or bool(self.openings)
 
     @property
     def _seconds(self) -> float:
@@ -119,10 +171,10 @@ class Clock(Picklable):
         count, unit = self.size, str(self.unit)
         if unit == "number":
             return f"{count:g}"
-        for name, span in (("day", _DAY), ("hour", 3600), ("minute", 60)):
+        for name, span in (("day", DAY), ("hour", 3600), ("minute", 60)):
             if unit == "second" and not count % span:
                 count, unit = count / span, name
-        return f"{count:g} {unit}{'' if count == 1 else 's'}"
+        return f"{count:g} {unit}{'' if count == 1 else 's'}{' while open' * bool(self.openings)}"
 
 
 def calendar(times: tl.Array, cycle: str) -> tl.Array:
@@ -132,6 +184,12 @@ def calendar(times: tl.Array, cycle: str) -> tl.Array:
     return np.hstack([np.sin(angles), np.cos(angles)], dtype="float32")
 
 
+def seconds_into_week(times: tl.Array) -> tl.Array:
+    """Return the seconds since the latest start of a Monday."""
+    seconds: tl.Array = (times - _MONDAY) % np.timedelta64(7, "D") / np.timedelta64(1, "s")
+    return seconds
+
+
 def spell(times: tl.Array) -> list[str]:
     """Return times as text, with no more digits than they need."""
     if times.dtype.kind != "M":
@@ -139,6 +197,11 @@ def spell(times: tl.Array) -> list[str]:
     units: tuple[Literal["D", "s", "us"], ...] = ("D", "s", "us")
     unit = next(unit for unit in units if (times.astype(f"datetime64[{unit}]") == times).all())
     return [text.replace("T", " ") for text in np.datetime_as_string(times, unit).tolist()]
+
+
+def _duration(seconds: tl.Array) -> tl.Array:
+    duration: tl.Array = np.rint(seconds * 1e6).astype("timedelta64[us]")
+    return duration
 
 
 def _days(times: tl.Array) -> tl.Array:

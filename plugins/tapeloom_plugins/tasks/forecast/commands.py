@@ -9,11 +9,12 @@ import click
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
-from tapeloom_plugins.tasks.forecast.clock import spell
 from tapeloom_plugins.tasks.forecast.forecaster import Forecaster, check_destination
+from tapeloom_plugins.tasks.forecast.local_times import spelled_times
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Forecast
-from tapeloom_plugins.tasks.table_files import ReadingOptions, reading_options, write_csv
+from tapeloom_plugins.tasks.table_files import ReadingOptions, reading_options, wide, write_csv
+from tapeloom_plugins.tasks.table_files.options import wide_option
 
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _max_gap_option = click.option(
@@ -40,7 +41,7 @@ def _levels(context: click.Context, parameter: click.Parameter, text: str | None
 
 @forecast.command()
 @click.argument("file")
-@click.option("--target", required=True, metavar="COL", help="The column to forecast.")
+@click.option("--target", metavar="COL", help="The column to forecast. Needed without --wide.")
 @click.option("--horizon", required=True, type=click.IntRange(1), help="Steps to forecast.")
 @click.option("--run", required=True, metavar="DIR", help="The folder to save in and resume from.")
 @click.option("--time", multiple=True, metavar="COL", help="Or year,month,day. Found if not given.")
@@ -55,6 +56,7 @@ def _levels(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option("--validation", type=_SHARE, default=0.15, help="The share kept back, at the end.")
 @click.option("--max-gap", type=click.IntRange(0), default=3, help="Steps to fill in a gap.")
 @json_option
+@wide_option
 @reading_options
 @training_options
 def train(
@@ -72,6 +74,10 @@ def train(
     """Train on FILE, and report the errors on its last rows beside baselines."""
     if (time and no_time) or (covariates and no_covariates):
         raise tl.UsageError("--no-time and --no-covariates exclude --time and --covariates.")
+    if reading.wide == (settings["target"] is not None):
+        raise click.UsageError("Give either --target, or --wide if each row is a series.")
+    if reading.wide:
+        settings["target"] = wide.VALUE
     forecaster = Forecaster(
         time=() if no_time else time or None,
         covariates=() if no_covariates else covariates or None,
@@ -215,5 +221,8 @@ def _say(notes: Sequence[str]) -> None:
 
 def _write(result: Forecast) -> None:
     columns = result.columns()
-    cells = [spell(array) if name == "time" else array.tolist() for name, array in columns.items()]
+    cells = [
+        spelled_times(result) if name == "time" else array.tolist()
+        for name, array in columns.items()
+    ]
     write_csv(list(columns), zip(*cells, strict=True))

@@ -16,17 +16,19 @@ import tapeloom as tl
 from tapeloom.extend import Strategy, checked
 from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.tasks.forecast import rolling, training
-from tapeloom_plugins.tasks.forecast.cleaning import Track, clean, find_clock
+from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble, build_network
+from tapeloom_plugins.tasks.forecast.local_times import with_local_time
 from tapeloom_plugins.tasks.forecast.recipe import LONGEST_FOR_HORIZON, Recipe
 from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
 from tapeloom_plugins.tasks.forecast.series import as_series, in_utc
 from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.steps import find_clock
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
-from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table
+from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table, same_rules
 
 Column = str | int
 _SAVE_EVERY = 250
@@ -163,7 +165,8 @@ class Forecaster:
         settings, notes, begun = self._settings, [], _saved_run(checkpoints)
         _check_sizes(settings)
         if _is_table(data, settings):
-            table = read_table(data, reading, named=[str(settings.target)])
+            like = same_rules(begun.settings.habits) if begun else None
+            table = read_table(data, reading, like, named=[str(settings.target)])
             settings = assign_columns(table, settings)
             many = read_series(table, settings, begun.recipe.scalers if begun else ())
             notes = table.notes
@@ -177,7 +180,7 @@ class Forecaster:
             many = as_series(data)
         if begun and not begun.recipe.zoned:
             many = [in_utc(series) for series in many]
-        clock = find_clock(many)
+        clock = begun.recipe.clock if begun else find_clock(many)
         tracks, repairs = clean(many, clock, settings)
         recipe = Recipe.learn(tracks, clock, _with_window_of(begun, settings))
         split = training.Split.of(tracks, recipe, settings, notes + repairs)
@@ -207,13 +210,14 @@ class Forecaster:
     def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> Forecast:
         """Forecast the steps after each series' last value. Safe from any thread."""
         ensemble = self._ensemble
-        return rolling.predict(ensemble, *_tracks(data, ensemble, reading))
+        tracks, notes = _tracks(data, ensemble, reading)
+        return with_local_time(rolling.predict(ensemble, tracks, notes), tracks)
 
     def backtest(self, data: Any, start: int, *, reading: ReadingOptions | None = None) -> Backtest:
         """Forecast from row `start` and each later one, seeing only the rows before it."""
         ensemble, start = self._ensemble, checked("start", start, tl.NonNegative[int])
         tracks, notes = _tracks(data, ensemble, reading)
-        return rolling.backtest(ensemble, tracks, start, notes)
+        return with_local_time(rolling.backtest(ensemble, tracks, start, notes), tracks)
 
     def retrain(
         self,

@@ -111,10 +111,13 @@ class Forecast(Picklable):
     Attributes:
         series: The series' name.
         step: From 1 to the horizon.
-        time: The step's time, if the data has times.
+        time: The step's time, if the data has times. Those with a zone are in UTC.
         prediction: In the original units.
         quantiles: A column for each level. They never cross.
         notes: Repairs to the data, by row and column.
+        local_time: What the zone's clocks show at `time`, if the data has a zone.
+        on_local_calendar: Whether the steps follow those clocks, as days and opening hours do.
+            `columns` then gives the local time.
     """
 
     series: tl.Array
@@ -123,10 +126,13 @@ class Forecast(Picklable):
     prediction: tl.Array
     quantiles: dict[float, tl.Array]
     notes: list[str]
+    local_time: tl.Array | None = attrs.field(default=None, kw_only=True)
+    on_local_calendar: bool = attrs.field(default=False, kw_only=True)
 
     def columns(self) -> dict[str, tl.Array]:
         """Return the columns by name, as for a CSV file or a data frame."""
-        time = {} if self.time is None else {"time": self.time}
+        shown = self.local_time if self.on_local_calendar else self.time
+        time = {} if shown is None else {"time": shown}
         return {"step": self.step, **time, "prediction": self.prediction, **self._optional()}
 
     def _optional(self) -> dict[str, tl.Array]:

@@ -1,6 +1,7 @@
 """From a table to series: which column is what."""
 
 import collections
+import datetime
 from collections.abc import Collection
 
 import attrs
@@ -11,7 +12,8 @@ from tapeloom_plugins.tasks.forecast.names import rows_by_series
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.time_columns import find_time, read_time
-from tapeloom_plugins.tasks.table_files import Table
+from tapeloom_plugins.tasks.forecast.zones import RecordedZone
+from tapeloom_plugins.tasks.table_files import Table, wide
 
 _MOST_TEXTS = 100
 
@@ -22,8 +24,12 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     target = table.find(settings.target)
     _check_target(table, target)
     series = None if settings.series is None else table.find(settings.series)
+    if table.options.wide:  # Its other columns only label the rows.
+        series = series or table.names[0]
+        time = (wide.TIME,) if settings.time is None else settings.time
+        settings = attrs.evolve(settings, time=time, covariates=settings.covariates or ())
     if settings.time is None:
-        time = find_time(table, [target, series], repeats=series is not None)
+        time = find_time(table, target, series)
     else:
         time = _find_all(table, settings.time)
     taken = [target, *time, *filter(None, [series])]
@@ -58,10 +64,17 @@ def read_series(table: Table, settings: Settings, known: Collection[str] = ()) -
             name: (table.texts if name in categorical else table.numbers)(_require(table, name))
             for name in settings.covariates
         },
-        zone=table.zones.get(time[0]) if time else None,
     )
+
+    def zone(rows: list[int] | slice) -> datetime.tzinfo | None:
+        if whole.times is None:
+            return None
+        if (offsets := table.offsets.get(time[0])) is None:
+            return table.zones.get(time[0])
+        return RecordedZone(whole.times[rows], offsets[rows])
+
     if settings.series is None:
-        return [whole]
+        return [attrs.evolve(whole, zone=zone(slice(None)))]
     members = rows_by_series(table, _require(table, settings.series), whole.times, known)
     return [
         Series(
@@ -70,7 +83,7 @@ def read_series(table: Table, settings: Settings, known: Collection[str] = ()) -
             {key: values[rows] for key, values in whole.covariates.items()},
             name=name,
             rows=rows,
-            zone=whole.zone,
+            zone=zone(rows),
         )
         for name, rows in members.items()
     ]
@@ -112,8 +125,10 @@ def _find_all(table: Table, names: tuple[str, ...]) -> tuple[str, ...]:
 def _is_covariate(table: Table, name: str) -> bool:
     reason = {"empty": "it is empty", "date": "it holds dates"}.get(kind := table.kind(name))
     if kind == "text":
-        if len(set(table.texts(name))) > min(_MOST_TEXTS, len(table) / 2):
+        if (count := len(set(table.texts(name)))) > min(_MOST_TEXTS, len(table) / 2):
             reason = "too few of its texts repeat"
+        elif count == 1 and not table.first_rules:
+            reason = "it never changes"
     elif kind == "number":
         try:
             values = table.numbers(name)

@@ -2,12 +2,13 @@
 
 A CSV file is decoded and then cut into rows of text by `splitting`; `workbook` gives such rows for
 an xlsx file. `layout` finds the table among the rows. `columns` looks a column up by name, and
-`table` decides whether it holds numbers, dates or text, when it is first asked for.
+`table` decides whether it holds numbers, dates or text, when it is first asked for. `wide`
+turns a table with a row for each series into one with a row for each value.
 """
 
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions, reading_options
-from tapeloom_plugins.tasks.table_files.reader import read_table
+from tapeloom_plugins.tasks.table_files.reader import read_table, same_rules
 from tapeloom_plugins.tasks.table_files.table import Table
 from tapeloom_plugins.tasks.table_files.writing import write_csv
 
-__all__ = ["ReadingOptions", "Table", "read_table", "reading_options", "write_csv"]
+__all__ = ["ReadingOptions", "Table", "read_table", "reading_options", "same_rules", "write_csv"]

@@ -11,6 +11,11 @@ MISSING = frozenset(
 )
 # Among numbers or dates these mean "no value" too. Among words they may be real categories.
 PLACEHOLDERS = frozenset({"-", "--", "–", "—", ".", "None", "none"})
+# What a sensor or a statistics office writes in place of a number, in lower case.
+STATES = frozenset(
+    {"unavailable", "unknown", "undefined", "offline", "disconnected", "timeout", "error", "err"}
+    | {"invalid", "missing", "no data", "nodata", "not available", "n/e", "..", "...", ":", "---"}
+)
 
 _INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")
 

@@ -3,6 +3,7 @@
 import datetime
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,13 @@ _TIME = (
     r"(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
     r" ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
 )
+_COMPACT = (
+    rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)[t :_-](?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?"
+    r"(?P<half>)(?P<zone>z|[+-]\d{4})?"
+)
+_UNTIL = re.compile(r" ?[–—~] ?| - | to |(?<=:\d\d)-(?=\d+[-/.])|(?<=[\dz])/(?=\d{4}-)")
+_END = re.compile(r"\d\d?:\d\d(:\d\d)?( ?[ap]m)?")
+_ZONE_NAME = re.compile(r" \([a-z]{3,4}\)")
 _SPELLINGS = [
     re.compile(_WEEKDAY + date + _TIME, re.ASCII)
     for date in (
@@ -43,18 +51,41 @@ _SPELLINGS = [
         rf"{_YEAR}年{_MONTH}月(?:{_DAY}日)?",
         rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?=[t ])",
     )
-]
+] + [re.compile(_COMPACT, re.ASCII)]
 
 Parts = dict[str, str | None]
 
 
 def date_parts(cell: str) -> Parts | None:
-    """Return the named parts of a date, or None if the cell is not spelled like one."""
+    """Return the named parts of a date or of an interval's start, or None if it is neither."""
     cell = unicodedata.normalize("NFKC", cell).lower()
+    if parts := _moment(cell):
+        return parts
+    start, *ends = _UNTIL.split(_ZONE_NAME.sub("", cell), maxsplit=1)
+    return _moment(start) if ends and (_END.fullmatch(ends[0]) or _moment(ends[0])) else None
+
+
+def _moment(text: str) -> Parts | None:
     for spelling in _SPELLINGS:
-        if match := spelling.fullmatch(cell):
+        if match := spelling.fullmatch(text):
             return match.groupdict()
     return None
+
+
+def offset_minutes(parts: Parts) -> int:
+    """Return how far a time is ahead of UTC, or 0 if it does not say."""
+    if (zone := parts["zone"]) and zone[0] in "+-":
+        return int(zone[0] + "1") * (60 * int(zone[1:3]) + int(zone[3:].lstrip(":") or 0))
+    return 0
+
+
+def offsets_are_ends(column: Collection[Parts]) -> bool:
+    """Say whether times such as 13:00-14:00 are intervals: their "offset" moves with the hour."""
+    lengths = {
+        (-offset_minutes(parts) - 60 * int(parts["hour"] or 0) - int(parts["minute"] or 0)) % 1440
+        for parts in column
+    }
+    return len(lengths) == 1 and len({parts["zone"] for parts in column}) > 2
 
 
 def evident_order(parts: Parts) -> bool | None:
@@ -79,8 +110,7 @@ def to_datetime(parts: Parts, day_first: bool) -> datetime.datetime | None:
         return None
     if parts["half"]:
         hour = hour % 12 + 12 * (parts["half"] == "pm")
-    if (zone := parts["zone"]) and zone[0] in "+-":
-        minute -= int(zone[0] + "1") * (60 * int(zone[1:3]) + int(zone[3:].lstrip(":") or 0))
+    minute -= offset_minutes(parts)
     try:
         midnight = datetime.datetime(year, _MONTHS.get(month) or int(month), int(day))
         return midnight + datetime.timedelta(hours=hour, minutes=minute, seconds=seconds)
@@ -93,34 +123,52 @@ class _Count(NamedTuple):
     low: float
     high: float
     origin: str
-    milliseconds: int
+    per_tick: float
+    tick: str
 
 
+# A fraction of a day is good to about a second, and a float of Unix seconds to a millisecond.
 _COUNTS = (
-    _Count("spreadsheet serial dates", 1e4, 8e4, "1899-12-30", 86_400_000),
-    _Count("Unix seconds", 1e8, 5e9, "1970-01-01", 1000),
-    _Count("Unix milliseconds", 1e11, 5e12, "1970-01-01", 1),
+    _Count("spreadsheet serial dates", 1e4, 8e4, "1899-12-30", 1 / 86_400, "s"),
+    _Count("Unix seconds", 1e8, 5e9, "1970-01-01", 1e-3, "ms"),
+    _Count("Unix milliseconds", 1e11, 5e12, "1970-01-01", 1, "ms"),
+    _Count("Unix microseconds", 1e14, 5e15, "1970-01-01", 1, "us"),
+    _Count("Unix nanoseconds", 1e17, 5e18, "1970-01-01", 1e3, "us"),
 )
-_DIGITS = {4: "years", 6: "YYYYMM", 8: "YYYYMMDD"}
+_STAMP = "YYYYMMDDhhmmss"
 
 
-def dates_from_numbers(values: NDArray[np.float64]) -> tuple[NDArray[np.datetime64], str] | None:
-    """Return the dates that finite numbers stand for and the convention, if one fits them all."""
+class NumberedDates(NamedTuple):
+    """The dates that numbers stand for, and the name of the convention."""
+
+    dates: NDArray[np.datetime64]
+    convention: str
+
+
+def dates_from_counts(values: NDArray[np.float64]) -> NumberedDates | None:
+    """Read finite numbers as the time since some origin, if one convention fits them all."""
     low, high = values.min(), values.max()
     for count in _COUNTS:
         if count.low <= low and high < count.high:
-            elapsed = values * count.milliseconds
-            if count.milliseconds > 1000:  # A fraction of a day is good to about a second.
-                elapsed = elapsed.round(-3)
-            return np.datetime64(count.origin, "us") + elapsed.round().astype("m8[ms]"), count.name
-    digits = len(f"{high:.0f}")
-    if digits not in _DIGITS or (values % 1).any():
+            elapsed = (values / count.per_tick).round().astype(f"m8[{count.tick}]")
+            return NumberedDates(np.datetime64(count.origin, "us") + elapsed, count.name)
+    return None
+
+
+def dates_from_digits(values: NDArray[np.float64]) -> NumberedDates | None:
+    """Read finite numbers such as 2024, 20240131 or 2024013113, if all are real times."""
+    digits = len(f"{values.max():.0f}")
+    if digits not in range(4, 15, 2) or (values % 1).any() or values.min() < 0:
         return None
-    if not 1500 <= low / 10 ** (digits - 4) <= high / 10 ** (digits - 4) < 2300:
+    stamps = values.astype("int64") * 10 ** (14 - digits) + {4: 101, 6: 1}.get(digits, 0) * 10**6
+    year = stamps // 10**10
+    month, day, hour, minute, second = (stamps // 10**power % 100 for power in range(8, -1, -2))
+    months = ((year - 1970) * 12 + month - 1).astype("M8[M]")
+    days = months + (day - 1).astype("m8[D]")
+    earliest = 1500 if digits <= 8 else 1850  # Unix seconds of our time start with 15 to 18.
+    real = (earliest <= year) & (year < 2300) & (month >= 1) & (month <= 12)
+    real &= (days.astype("M8[M]") == months) & (hour <= 24) & (minute < 60) & (second < 60)
+    if not real.all():
         return None
-    padded = (f"{value:.0f}" + "0101"[digits - 4 :] for value in values)
-    try:
-        dates = np.array([f"{text[:4]}-{text[4:6]}-{text[6:]}" for text in padded], "M8[us]")
-    except ValueError:
-        return None
-    return dates, _DIGITS[digits]
+    dates = days + (hour * 3600 + minute * 60 + second).astype("m8[s]")
+    return NumberedDates(dates.astype("M8[us]"), "years" if digits == 4 else _STAMP[:digits])

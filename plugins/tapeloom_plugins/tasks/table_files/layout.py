@@ -17,8 +17,10 @@ from tapeloom_plugins.tasks.table_files.cells import (
     shown,
 )
 from tapeloom_plugins.tasks.table_files.date_spellings import date_parts
+from tapeloom_plugins.tasks.table_files.headers import full_names
 from tapeloom_plugins.tasks.table_files.number_spellings import is_number, parse_number
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
+from tapeloom_plugins.tasks.table_files.wide import time_headings
 
 _MARGIN = 50  # The most rows that may stand above or below a table.
 _SAMPLE = 300
@@ -68,6 +70,7 @@ class _Profile:
         columns, self.depth = list(zip(*bulk, strict=True)), len(bulk)
         self.width = max((at + 1 for at, cells in enumerate(columns) if any(cells)), default=1)
         self.counts = [collections.Counter(cells) for cells in columns[: self.width]]
+        self.unmarked = 2 * sum(cell.startswith("#") for cell in columns[0]) < len(bulk)
         self.typed = set()
         for position, cells in enumerate(columns):
             present = [cell for cell in cells[len(bulk) > 1 :] if cell not in self.absent]
@@ -105,11 +108,13 @@ def find_table(
     named: Sequence[str],
     origin: str,
     notes: list[str],
+    *,
+    join_headers: bool,
 ) -> tuple[Sequence[str] | None, list[Row]]:
     """Return the header, if any, and the data rows. Every other row is mentioned in `notes`.
 
     `known` are column names that the file is likely to have, and `named` those that the user
-    asked for.
+    asked for. With `join_headers`, a name that repeats is completed from the next header row.
     """
 
     def left_out(skipped: list[Row], what: str) -> None:
@@ -122,8 +127,11 @@ def find_table(
     rows = [row for row in rows if any(row.cells)]
     if not rows:
         raise tl.UsageError(f"{origin} is empty. It should hold a table with a row per example.")
-    profile = _Profile(rows, options.missing)
-    start, has_header = _find_start(rows, profile, options, known, named)
+    top = _find_times(rows) if options.wide else None
+    profile = _Profile(rows[top:], options.missing)
+    start, has_header = (
+        _find_start(rows, profile, options, known, named) if top is None else (top, True)
+    )
     if has_header is None:
         has_header = _guess_header(rows[start], profile, origin)
         if has_header:
@@ -134,11 +142,18 @@ def find_table(
     left_out(rows[:start], "text above the table (--skip-rows says where it starts)")
     header, body = (rows[start].cells, rows[start + 1 :]) if has_header else (None, rows[start:])
     if header:
-        if len(body) > 1 and _holds_units(body[0], profile):
-            left_out([body.pop(0)], "a second header row (--skip-rows says which to use)")
-        if repeats := [row for row in body if row.cells == header]:
-            left_out(repeats, f"{counted(len(repeats), 'repeat')} of the header")
-            body = [row for row in body if row.cells != header]
+        depth = 0
+        while depth < min(len(body) - 1, _MARGIN) and _extends_header(body[depth], profile):
+            depth += 1
+        below, body = body[:depth], body[depth:]
+        left_out(below, "a second header row (--skip-rows says which to use)")
+        body, repeats = _without_repeats(body, rows[: start + 1], below, profile)
+        left_out(repeats, f"{counted(len(repeats), 'repeat')} of the header or the rows beside it")
+        if join_headers:
+            header = full_names(rows[max(start - 1, 0) : start], header, below)
+    if comments := [row for row in body if _is_comment(row, profile)]:
+        left_out(comments, counted(len(comments), "comment"))
+        body = [row for row in body if not _is_comment(row, profile)]
     footer = options.skip_footer
     end = _find_end(body, profile) if footer is None else max(len(body) - footer, 0)
     left_out(body[end:], "totals or notes below the table (--skip-footer says how many)")
@@ -187,6 +202,14 @@ def _find_start(
     return start, None
 
 
+def _find_times(rows: list[Row]) -> int | None:
+    """Return the index of a wide table's header: the first long row with times in it."""
+    top = [list(filter(None, row.cells)) for row in rows[:_MARGIN]]
+    longest = max(map(len, top))
+    fit = (2 * len(cells) > longest and len(time_headings(cells)) > 1 for cells in top)
+    return next(itertools.compress(itertools.count(), fit), None)
+
+
 def _is_header(row: Row, profile: _Profile) -> bool:
     values, words = profile.values_and_words(row)
     recurring, new = profile.recurring_and_new(row)
@@ -222,11 +245,64 @@ def _guess_header(row: Row, profile: _Profile, origin: str) -> bool:
     )
 
 
-def _holds_units(row: Row, profile: _Profile) -> bool:
+def _extends_header(row: Row, profile: _Profile) -> bool:
+    """Say whether a row below the header holds units or further names, and no data."""
     values, words = profile.values_and_words(row)
     if values or profile.recurring_and_new(row).recurring or not profile.typed:
         return False
-    return words > 1 or all(_UNIT.fullmatch(cell) for cell in row.cells if cell)
+    if words and (len(profile.typed) > 1 or (profile.width > 1 and not any(row.cells[1:]))):
+        return True
+    return all(_UNIT.fullmatch(cell) for cell in row.cells if cell)
+
+
+def _is_comment(row: Row, profile: _Profile) -> bool:
+    first = row.cells[0]
+    if not first.startswith(("#", "//")) or first in profile.absent or not profile.typed:
+        return False
+    if 0 in profile.typed or len(row.cells) < profile.width:
+        return True
+    values, words = profile.values_and_words(row)
+    return not values and (words > 0 or profile.unmarked)
+
+
+def _without_repeats(
+    body: list[Row], top: list[Row], below: list[Row], profile: _Profile
+) -> tuple[list[Row], list[Row]]:
+    """Return the data rows of tables that follow one another, and the rows that head them.
+
+    `top` are the rows down to the first header, and `below` its further rows. The cells under a
+    later header are put in the order of the first.
+    """
+    *titles, (_, header) = top
+    names, openings = set(header) - {""}, {row.cells[0] for row in titles}
+    data: list[Row] = []
+    repeats: list[Row] = []
+    own, order, further = header, None, 0
+
+    def is_title(row: Row) -> bool:
+        if row.cells[0] and row.cells[0] in openings and not profile.is_data(row):
+            return True
+        return _is_remark(row, profile) or _is_comment(row, profile)
+
+    for row in body:
+        if row.cells == header or (
+            2 * len(names.intersection(row.cells)) > max(len(names), 2) and _is_header(row, profile)
+        ):
+            while data and is_title(data[-1]):
+                repeats.append(data.pop())
+            repeats.append(row)
+            own, further = row.cells, len(below)
+            places = {name: at for at, name in reversed(list(enumerate(own)))}
+            order = None if own == header else [places.get(name) for name in header]
+        elif further and _extends_header(row, profile):
+            repeats.append(row)
+            further -= 1
+        elif order and len(row.cells) == len(own) and not _is_comment(row, profile):
+            data.append(Row(row.line, tuple("" if at is None else row.cells[at] for at in order)))
+        else:
+            data.append(row)
+            further = 0
+    return data, sorted(repeats)
 
 
 def _is_remark(row: Row, profile: _Profile) -> bool:

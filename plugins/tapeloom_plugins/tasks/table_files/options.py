@@ -36,6 +36,8 @@ class ReadingOptions(Picklable):
     day_first: bool | None = None
     missing: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
     categorical: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
+    not_missing: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
+    wide: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.separator is not None and (len(self.separator) != 1 or self.separator in "\"'\r\n"):
@@ -51,6 +53,9 @@ class ReadingOptions(Picklable):
             checked(name, getattr(self, name), bool | None)
         for name in ("encoding", "sheet"):
             checked(name, getattr(self, name), str | None)
+        checked("wide", self.wide, bool)
+        if both := sorted({*self.missing} & {*self.not_missing}):
+            raise tl.UsageError(f"{both[0]!r} is given to both --missing and --not-missing.")
 
 
 _FLAGS = [
@@ -63,16 +68,19 @@ _FLAGS = [
     click.option("--sheet", metavar="NAME", help="The sheet of an xlsx file."),
     click.option("--day-first/--month-first", default=None, help="How to read 01/02/2024."),
     click.option("--missing", multiple=True, metavar="TEXT", help="Also means an empty cell."),
+    click.option("--not-missing", multiple=True, metavar="TEXT", help="Is a value, as NA may be."),
     click.option("--categorical", multiple=True, metavar="COL", help="Holds labels, not amounts."),
 ]
+wide_option = click.option("--wide", is_flag=True, help="Each row is a series, under its times.")
 
 
 def reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the reading flags to a command, which gets them as `reading`."""
+    """Add the reading flags to a command, which gets them as `reading`, with `wide_option`'s."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        given = {name: arguments.pop(name) for name in attrs.fields_dict(ReadingOptions)}
+        names = attrs.fields_dict(ReadingOptions).keys() & arguments.keys()
+        given = {name: arguments.pop(name) for name in names}
         command(reading=ReadingOptions(**given), **arguments)
 
     for flag in reversed(_FLAGS):

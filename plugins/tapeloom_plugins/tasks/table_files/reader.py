@@ -18,7 +18,8 @@ from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.layout import find_table
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 from tapeloom_plugins.tasks.table_files.splitting import split
-from tapeloom_plugins.tasks.table_files.table import Table
+from tapeloom_plugins.tasks.table_files.table import RULES, Table
+from tapeloom_plugins.tasks.table_files.wide import lengthened
 from tapeloom_plugins.tasks.table_files.workbook import read_sheet
 
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -39,8 +40,10 @@ def read_table(
     if isinstance(source, Table):
         return source
     pandas = import_extra("pandas", "tables", "Reading a table")
-    options, like = options or ReadingOptions(), like or {}
-    options = attrs.evolve(options, missing=sorted({*options.missing, *like.get("missing", ())}))
+    like = {"rules": 1, **like} if like else {"rules": RULES}
+    options = _with_habits(options or ReadingOptions(), like)
+    if options.wide:  # The names that training saw are those of the long table.
+        like, named = {**like, "names": ()}, ()
     if isinstance(source, str | os.PathLike):
         table = _read_file(pandas, os.fspath(source), options, like, named)
     else:
@@ -48,9 +51,27 @@ def read_table(
     known = like.get("names", ())
     if not table.has_header and len(known) == len(table.names):
         table = attrs.evolve(table, columns=dict(zip(known, table.columns.values(), strict=True)))
+    if options.wide:
+        table = lengthened(table)
     for name in options.categorical:
         table.find(name)
     return table
+
+
+def same_rules(habits: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a `like` with which a run's training file is read again as when the run began."""
+    return {"rules": (habits or {}).get("rules", 1)}
+
+
+def _with_habits(options: ReadingOptions, like: Mapping[str, Any]) -> ReadingOptions:
+    """Add what the user said in training, unless they now say the opposite."""
+    missing, kept = {*options.missing}, {*options.not_missing}
+    return attrs.evolve(
+        options,
+        missing=sorted(missing | {*like.get("missing", ())} - kept),
+        not_missing=sorted(kept | {*like.get("not_missing", ())} - missing),
+        wide=options.wide or like.get("wide", False),
+    )
 
 
 def _read_file(
@@ -81,7 +102,9 @@ def _read_file(
         text = text.removeprefix("\ufeff").removesuffix("\x1a")
         rows, separator = split(text, options.separator, skip, path)
     known = like.get("names", ())
-    header, body = find_table(rows, options, known, named, path, notes)
+    header, body = find_table(
+        rows, options, known, named, path, notes, join_headers=like["rules"] == RULES
+    )
     _note_empty_rows(rows, body, path, notes)
     texts = list(zip(*(row.cells for row in body), strict=False))
     # A separator at the end of every row makes a column with no name and no values.

@@ -10,7 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import checked
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
-from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
+from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table, same_rules
 from tapeloom_plugins.tasks.tables import training
 from tapeloom_plugins.tasks.tables.columns import choose_columns
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
@@ -44,7 +44,8 @@ class TableRun:
     ) -> None:
         self.folder, stored = folder, _stored_schema(folder)
         reading = checked("reading", reading, ReadingOptions | None)
-        table = read_table(data, reading, named=[str(target)])
+        like = same_rules(stored.habits) if stored else None
+        table = read_table(data, reading, like, named=[str(target)])
         name, ignored = table.find(target), [table.find(key) for key in ignore]
         if task is not None:
             self.reason = "as asked"

@@ -59,6 +59,7 @@ class Target(Picklable):
             table.note(
                 f"{table.where(int(present.argmin()), name)} has no target, so the row is left out "
                 f"({counted(int((~present).sum()), 'such row')})."
+                + (table.advice_on_missing(name) if self.classes else "")
             )
         return np.flatnonzero(present), values[present].astype("i8" if self.classes else "f8")
 

@@ -17,6 +17,7 @@ from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
 from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of
+from tapeloom._model.profile import Profile
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
@@ -37,6 +38,7 @@ __all__ = [
     "PassContext",
     "Passes",
     "Picklable",
+    "Profile",
     "Shared",
     "Strategy",
     "Summary",

@@ -77,6 +77,10 @@ class Backend(Extension):
         """Replace sites, or runs of them, with faster layers that give the same `outputs`."""
         return sites
 
+    def why_no_kernel(self, site: Site) -> str:
+        """Say why a site from `tune` runs its layer's own code, or return "" if it does not."""
+        return f"the {self.name} backend has no kernels" if type(self).tune is Backend.tune else ""
+
     def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
         """Return one call that runs all of `steps`, or None to have them called one by one.
 

@@ -21,6 +21,7 @@ from tapeloom._graph.building import TensorNames, build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter
+from tapeloom._model.profile import Profile, time_nodes
 from tapeloom._model.stream import Stream
 from tapeloom._model.streaming import StreamingPlan
 from tapeloom._model.summary import Summary, summarise
@@ -200,13 +201,15 @@ class Model:
             self._tapes += training and any(node.layer.stochastic for node in self.graph.nodes)
         return Tape(self._differentiating(training=training, tuned=tuned), self.seed, noise or 0)
 
-    def _differentiating(self, *, training: bool = True, tuned: bool = True) -> Binder:
-        """Return a binder for the gradients of every trainable parameter and float input."""
+    def _differentiating(
+        self, *, training: bool = True, tuned: bool = True, inputs: bool = True
+    ) -> Binder:
+        """Return a binder for the gradients of every trainable parameter, and of float `inputs`."""
         graph = self.graph
         trained = [str(p.name) for p in graph.parameters if p.trainable and not p.statistic]
         statistics = [str(p.name) for p in graph.parameters if p.statistic and training]
         floats = [s.name for s in graph.inputs if np.dtype(s.dtype or self.dtype).kind == "f"]
-        sources = frozenset([*trained, *floats]) - graph.deciding_values()
+        sources = frozenset([*trained, *floats] if inputs else trained) - graph.deciding_values()
         mode = Mode(training, sources=sources, seeded=range(len(graph.outputs)), tuned=tuned)
         return Binder(graph, Buffers.of(self.parameters, trained, statistics), self.backend, mode)
 
@@ -232,6 +235,18 @@ class Model:
     def summary(self, **sizes: int) -> Summary:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
         return summarise(self.graph, self._differentiating(), sizes)
+
+    def profile(self, inputs: Any, *, training: bool = False, repeats: int = 10) -> Profile:
+        """Time each node on these inputs, and say which run without a kernel and why.
+
+        With `training`, it times the backward pass too. No weight changes.
+        """
+        binder = Binder(self.graph, Buffers.of(self.parameters), self.backend, Mode())
+        if training:
+            binder = self._differentiating(inputs=False)
+        return time_nodes(
+            binder, self.graph.arrange(inputs), checked("repeats", repeats, Positive[int])
+        )
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{source.name}{source.shape}" for source in self.graph.inputs)

@@ -1,10 +1,10 @@
-"""How a training history and a model's summary look, in a terminal and in a notebook."""
+"""How a history, a summary and a profile look, in a terminal and in a notebook."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
 
 import tapeloom as tl
-from tapeloom.extend import Summary
+from tapeloom.extend import Profile, Summary
 from tapeloom_plugins.display.tables import as_html, as_text
 
 _MOST_RECORDS = 50  # A longer history would fill the screen, so it shows only its two ends.
@@ -38,6 +38,25 @@ def show_summary(summary: Summary, *, html: bool) -> str:
         sizes = ", ".join(f"{axis}={size}" for axis, size in summary.sizes.items())
         totals += f" Training arena{sizes and ' at '}{sizes}: {summary.arena_bytes:,} bytes"
         totals += f" ({summary.live_bytes:,} live at once)."
+    return _with_totals(cells, totals, html=html)
+
+
+def show_profile(profile: Profile, *, html: bool) -> str:
+    """Return a table with a row for each node that does work, followed by the total."""
+    total = sum(row.forward + row.backward for row in profile.rows)
+    cells = [["node", "layer", "forward, µs", "backward, µs", "share", "no kernel, because"]]
+    for row in profile.rows:
+        times = [
+            f"{seconds * 1e6:,.1f}" if seconds else "" for seconds in (row.forward, row.backward)
+        ]
+        share = f"{(row.forward + row.backward) / (total or 1):.0%}"
+        cells.append([row.name, row.layer, *times, share, row.without_kernel])
+    shapes = ", ".join(f"{name}{shape}" for name, shape in profile.shapes.items())
+    totals = f"{total * 1e6:,.1f} µs for {shapes} on the {profile.backend} backend."
+    return _with_totals(cells, totals, html=html)
+
+
+def _with_totals(cells: Sequence[Sequence[str]], totals: str, *, html: bool) -> str:
     if not html:
         return f"{as_text(cells)}\n{totals}"
     table = f'<div style="max-height:30em;overflow:auto">{as_html(cells)}</div>'

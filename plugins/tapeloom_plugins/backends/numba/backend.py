@@ -10,6 +10,9 @@ import tapeloom as tl
 from tapeloom.extend import delaying_forks, import_extra
 from tapeloom_plugins.backends.numpy.backend import NumpyBackend
 
+NO_KERNEL = "no kernel"
+"""The key under which a site's memo holds the reason why it runs on NumPy."""
+
 
 class NumbaBackend(NumpyBackend):
     """The NumPy backend, with compiled float32 kernels in place of the layers that have one."""
@@ -43,6 +46,9 @@ class NumbaBackend(NumpyBackend):
             from tapeloom_plugins.backends.numba.selection import tune
 
             return tune(sites, outputs, self.threads)
+
+    def why_no_kernel(self, site: tl.Site) -> str:
+        return str(site.memo.get(NO_KERNEL, ""))
 
     def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
         with delaying_forks():

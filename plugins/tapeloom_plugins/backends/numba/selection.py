@@ -11,7 +11,9 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import registry
+from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
+from tapeloom_plugins.backends.numba.kernels.base import is_single
 from tapeloom_plugins.companions import find_companion
 from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
 
@@ -43,8 +45,14 @@ def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
         from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
 
         kernel = for_every_length(kernel_for, site, threads)
+    elif kernel is None:
+        reason = "its kernel does not take these settings" if maker else "its layer has no kernel"
+        site.memo[NO_KERNEL] = reason
     if kernel is None:
+        if not is_single(site):
+            site.memo[NO_KERNEL] = "kernels take only float32 arrays that are not empty"
         return site
+    site.memo.pop(NO_KERNEL, None)
     if not isinstance(kernel, tl.Layer):
         raise tl.PluginError(
             f"{site.node} needs its function in tapeloom_kernels to return a tl.Layer or None, "

@@ -1,8 +1,11 @@
-"""Commands that look at, check and convert files."""
+"""Commands that look at, time, check and convert files."""
 
 import tapeloom as tl
 
 
 @tl.hookimpl
 def tapeloom_commands() -> dict[str, tl.Lazy]:
-    return {name: tl.Lazy(f"{__name__}.{name}:{name}") for name in ("convert", "inspect", "verify")}
+    return {
+        name: tl.Lazy(f"{__name__}.{name}:{name}")
+        for name in ("convert", "inspect", "profile", "verify")
+    }

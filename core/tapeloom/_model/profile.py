@@ -1,0 +1,77 @@
+"""Where the time of a model's pass goes, node by node."""
+
+import itertools
+import time
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from tapeloom._base.pickling import Picklable
+from tapeloom._execution.binder import Binder
+from tapeloom._graph.call import Array
+from tapeloom._plugins.registry import registry
+
+
+@attrs.frozen
+class NodeTime(Picklable):
+    """One node's median seconds in each pass, and why it has no kernel, or "" if it has one."""
+
+    name: str
+    layer: str
+    forward: float
+    backward: float
+    without_kernel: str
+
+
+@attrs.frozen(repr=False)
+class Profile(Picklable):
+    """What `Model.profile` finds. Print it, or show it in a notebook.
+
+    Attributes:
+        rows: The nodes that do work, slowest first. Views, constants and fused nodes do none.
+        shapes: The shapes of the inputs that were timed.
+        backend: The backend's name.
+    """
+
+    rows: tuple[NodeTime, ...]
+    shapes: dict[str, tuple[int, ...]]
+    backend: str
+
+    def __repr__(self) -> str:
+        return str(registry.find("services", "show_profile")(self, html=False))
+
+    def _repr_html_(self) -> str:
+        return str(registry.find("services", "show_profile")(self, html=True))
+
+
+def time_nodes(binder: Binder, arrays: Sequence[Array], repeats: int) -> Profile:
+    """Run a pass `repeats` times, after one to warm up, with a clock round each node."""
+    backend, binding = binder.backend, binder.bind(arrays)
+    marker = backend.zeros(1, "uint8")
+    passes = binding.forward_steps, binding.backward_steps
+    seconds = {call: np.zeros((1 + repeats, len(passes))) for call in binding.calls}
+    with backend.running():
+        binding.load(arrays)
+        binding.forward()  # This names the node in an error about the inputs.
+        for turn, (phase, steps) in itertools.product(range(1 + repeats), enumerate(passes)):
+            if steps is binding.forward_steps:
+                binding.load(arrays)
+            else:
+                for seed in binding.seeds.values():
+                    seed.fill(1)
+            owner = None
+            for call, step in steps:
+                start, owner = time.perf_counter(), call or owner  # Merges follow their node.
+                step()
+                backend.download(marker)  # A device works on its own until it is waited for.
+                if owner is not None:
+                    seconds[owner][turn, phase] += time.perf_counter() - start
+    rows = []
+    for call, times in seconds.items():
+        node, (forward, backward) = call.site.node, np.median(times[1:], axis=0).tolist()
+        reason = backend.why_no_kernel(call.site)
+        rows.append(NodeTime(node.name, type(node.layer).__name__, forward, backward, reason))
+    rows.sort(key=lambda row: -row.forward - row.backward)
+    shapes = {s.name: array.shape for s, array in zip(binder.graph.inputs, arrays, strict=True)}
+    return Profile(tuple(rows), shapes, backend.name)

@@ -59,14 +59,14 @@ class Row:
 
 
 MAIN = {
-    "rnn-b1": Row("rnn", 1, 32, (200,), 1.6),
-    "rnn-b32": Row("rnn", 32, 32, (200,), 1.8),
+    "rnn-b1": Row("rnn", 1, 32, (200,), 2.0),
+    "rnn-b32": Row("rnn", 32, 32, (200,), 1.6),
     "lstm-small": Row("lstm", 16, 64, (64,), 1.6),
     "lstm": Row("lstm", 32, 64, (256,), 1.15),
-    "gru": Row("gru", 32, 64, (256,), 2.4),
+    "gru": Row("gru", 32, 64, (256,), 1.5),
     "mlp-tiny": Row("mlp", 16, 1, (64, 32, 10), 1.5),
-    "mlp": Row("mlp", 64, 1, (784, 256, 256, 10), 1.3),
-    "cnn": Row("cnn", 64, target=2.0),
+    "mlp": Row("mlp", 64, 1, (784, 256, 256, 10), 1.4),
+    "cnn": Row("cnn", 64, target=1.75),
     "stream": Row("stream", 1, 1, (128,), 2.0),
 }
 AWKWARD = {

@@ -15,7 +15,8 @@ from rows import MAIN, ROWS
 
 OURS = ("tapeloom-numba", "tapeloom-numpy")
 ONE_THREAD = "tapeloom-numba on one thread"
-ENOUGH_OF_THE_LIMIT = 0.85
+COMPILED = "pytorch-compiled"
+ENOUGH_OF_THE_LIMIT = 0.9
 """Where a target would take more of the machine's matrix rate than this, this is the target."""
 HEADINGS = (
     *("row", "Numba", "NumPy", "PyTorch or ORT", "JAX", "Numba over the faster peer"),
@@ -28,6 +29,8 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
     row, peers = ROWS[name], ["pytorch", "jax"] if name in MAIN else ["pytorch"]
     if row.kind == "stream":
         peers = ["onnxruntime"]
+    elif not row.recurrent:  # torch.compile leaves PyTorch's recurrent layers as they are.
+        peers.append(COMPILED)
     contenders = [*OURS, *peers, *[ONE_THREAD] * (cores > 1)]
     weights, results = build(row, backend="numpy").parameters.copied(), []
     for who in contenders:
@@ -50,7 +53,7 @@ def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) ->
     """Return a row of the table. Unless `targeted`, the aim is only to be ahead."""
     row, ours, base = ROWS[name], *(seconds[who] for who in OURS)
     peer = min(value for who, value in seconds.items() if "tapeloom" not in who)
-    first_peer = seconds.get("pytorch", peer)
+    first_peer = min((seconds[who] for who in seconds if "pytorch" in who), default=peer)
     share = 0.0 if row.kind == "stream" else row.multiply_adds() / rate / ours
     target = row.target if targeted else 1.0
     verdict = "" if peer / ours >= target else " missed"
@@ -89,7 +92,7 @@ def main(
     for count in cores:
         workers.confine(count, avx2=avx2)
         with contextlib.ExitStack() as stack:
-            everyone = (*OURS, ONE_THREAD, "pytorch", "jax", "onnxruntime")
+            everyone = (*OURS, ONE_THREAD, "pytorch", COMPILED, "jax", "onnxruntime")
             processes = {who: stack.enter_context(workers.new_process()) for who in everyone}
             rate, blas = processes["tapeloom-numpy"].submit(workers.matrix_rate).result()
             print(f"\n{count} core(s). Limit: {2e-9 * rate:.0f} GFLOP/s ({blas}). Times in µs.\n")

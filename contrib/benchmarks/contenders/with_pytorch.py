@@ -1,4 +1,4 @@
-"""The rows in PyTorch: eager, with fused Adam."""
+"""The rows in PyTorch: with fused Adam, and images in the channels-last layout."""
 
 import itertools
 import types
@@ -99,13 +99,16 @@ class Network(nn.ModuleDict):
         return x
 
 
-def prepare(row: Row, weights: Any, threads: int) -> Callable[[Any], Any]:
+def prepare(row: Row, weights: Any, threads: int, backend: str = "eager") -> Callable[[Any], Any]:
     """Return a training step. Ragged rows are padded and masked, which beats packing on a CPU."""
     torch.set_num_threads(threads)
     network = Network(row)
     for name, tensor in network.named_parameters() if weights else ():
         layer, role = name.split(".")
         tensor.data.copy_(torch.from_numpy(weights[f"{layer}.{role.replace('_l0', '')}"]))
+    layout = torch.channels_last if row.kind == "cnn" else torch.preserve_format
+    network = network.to(memory_format=layout)
+    forward = torch.compile(network) if backend == "compiled" else network
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
 
     def step(batch: Any) -> float:
@@ -114,7 +117,7 @@ def prepare(row: Row, weights: Any, threads: int) -> Callable[[Any], Any]:
             padding = torch.arange(row.time) >= torch.from_numpy(batch["lengths"])[:, None]
             labels = labels.masked_fill(padding, -100)
         optimizer.zero_grad()
-        logits = network(torch.from_numpy(batch["x"]))
+        logits = forward(torch.from_numpy(batch["x"]).to(memory_format=layout))
         loss = nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
         loss.backward()
         optimizer.step()

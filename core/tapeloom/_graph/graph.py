@@ -200,7 +200,7 @@ def _has_mask(given: Any) -> bool:
     if isinstance(given, list | tuple):
         kinds = set(map(type, given))
         return not kinds <= {int, float, bool} and any(map(_has_mask, given))
-    return isinstance(given, np.ndarray) and bool(np.any(getattr(given, "mask", False)))
+    return isinstance(given, np.ndarray) and hasattr(given, "mask") and bool(np.any(given.mask))
 
 
 def _masked(given: Any) -> Any:

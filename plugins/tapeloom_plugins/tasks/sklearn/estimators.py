@@ -10,8 +10,8 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import import_extra
 from tapeloom_plugins.tasks.sklearn.learner import Learner, merged
+from tapeloom_plugins.tasks.tables.calibration import log_softmax
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
-from tapeloom_plugins.tasks.tables.training import log_softmax
 
 if not TYPE_CHECKING:
     import_extra("sklearn", "sklearn", "A scikit-learn estimator")
@@ -26,6 +26,8 @@ _VALUES = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
+    members, refit = 1, _DEFAULT.refit  # For the pickles of release 0.1.0, which lack them.
+
     def __init__(
         self,
         *,
@@ -44,11 +46,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         random_state: Any = 0,
         backend: str | None = None,
         threads: int | None = 1,
+        members: int = _DEFAULT.members,
+        refit: float = _DEFAULT.refit,
     ) -> None:
         self.units, self.layers, self.activation, self.dropout = units, layers, activation, dropout
         self.bins, self.batch_size, self.rate = bins, batch_size, rate
         self.weight_decay, self.averaging = weight_decay, averaging
         self.hold_out, self.rounds, self.patience = hold_out, rounds, patience
+        self.members, self.refit = members, refit
         self.random_state, self.backend, self.threads = random_state, backend, threads
 
     def __sklearn_tags__(self) -> Any:
@@ -85,7 +90,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 
 class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """A small dense network that scales its own inputs and accepts NaN among them.
+    """Small dense networks that scale their own inputs and accept NaN among them.
 
     It takes the fields of `TableRecipe`, a `random_state`, and the `backend` and `threads` of
     `tl.Model`. Once fitted it has `classes_`, `n_features_in_` and `n_steps_`.
@@ -139,7 +144,7 @@ class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
 
 class TapeloomRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """A small dense network that scales its own inputs and target, and accepts NaN inputs.
+    """Small dense networks that scale their own inputs and target, and accept NaN inputs.
 
     It takes the settings of `TapeloomClassifier`.
     """

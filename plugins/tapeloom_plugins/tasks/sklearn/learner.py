@@ -3,14 +3,16 @@
 import copy
 from typing import Any
 
+import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import take_snapshot
 from tapeloom_plugins.tasks.shared.averaging import average_weights
-from tapeloom_plugins.tasks.tables import training
+from tapeloom_plugins.tasks.tables import fitting, training
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
-from tapeloom_plugins.tasks.tables.recipe import TableRecipe
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer
+from tapeloom_plugins.training.monitoring import copied
 
 
 def merged(values: tl.Array, targets: tl.Array, weights: tl.Array) -> training.Examples:
@@ -42,22 +44,23 @@ class Learner:
         self._publish()
 
     def fit(self, rows: training.Examples) -> None:
-        """Find how long to train with some rows held out, and then train that long on all."""
-        recipe, rows = self._recipe, self._scaled(rows)
-        held = training.held_out(rows.targets, recipe.hold_out, self.trainer.model.seed)
-        steps = None
-        if held.any():
-            trial = training.Batches(self._features, recipe, rows[~held], rows[held])
-            steps = training.fit(self._new_trainer(), trial)
-        training.fit(self.trainer, training.Batches(self._features, recipe, rows), max_steps=steps)
+        """Train with some rows held out, and then refit on all."""
+        trainer, rows = self.trainer, self._scaled(rows)
+        held = training.held_out(rows.targets, self._recipe.hold_out, trainer.model.seed)
+        data = self._batches(rows[~held], rows[held] if held.any() else None)
+        fitting.fit(trainer, data, self._new_trainer)
+        # `partial_fit` carries on from the weights for use.
+        chosen = trainer.best_model().parameters
+        for name, array in chosen.items():
+            trainer.model.parameters[name] = array
+        trainer.kept = {"average": copied(chosen)}
         self._publish()
 
     def partial_fit(self, rows: training.Examples) -> None:
         """Train on each row once."""
         trainer = self.trainer
         random = np.random.default_rng([trainer.model.seed, trainer.progress.steps])
-        data = training.Batches(self._features, self._recipe, self._scaled(rows))
-        for batch in data.batches(0, random):
+        for batch in self._batches(self._scaled(rows)).batches(0, random):
             trainer.step(batch)
             average_weights(trainer, self._recipe.averaging)
         self._publish()
@@ -74,12 +77,20 @@ class Learner:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "head.weight" in state["trainer"]["parameters"]:  # As in all pickles of release 0.1.0.
+            self._recipe = attrs.evolve(self._recipe, members=1)
         self.trainer = self._new_trainer()
         self.trainer.restore(state["trainer"])
         self._publish()
 
     def _new_trainer(self) -> tl.Trainer:
-        return self._recipe.trainer(self._features.width, self._classes, **self._options)
+        return ensemble_trainer(self._recipe, self._features, self._classes, **self._options)
+
+    def _batches(
+        self, rows: training.Examples, held: training.Examples | None = None
+    ) -> training.Batches:
+        losses = tuple(self.trainer.losses)
+        return training.Batches(self._features, self._recipe, rows, held, losses)
 
     def _scaled(self, rows: training.Examples) -> training.Examples:
         if self._classes:

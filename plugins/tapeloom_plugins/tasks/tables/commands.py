@@ -74,23 +74,30 @@ def train(
         **options.for_model,
     )
     announcement = _Announcement(training, options)
-    training.fit(
+    outcome = training.fit(
         callbacks=[announcement, tl.callbacks.ProgressBar(_describe), options.stop],
         **options.for_fit,
     )
     if options.stop.event.is_set() or options.strategy.rank:
         return
-    steps, scores = training.trainer.progress.steps, training.scores()
-    if steps == announcement.first_step:
+    steps, scores = training.trainer.progress.steps, training.scores(outcome)
+    if steps == announcement.first_step and not outcome.refit_steps:
         options.say("The run had already reached its end. To train on, give a higher --max-steps.")
     goal = training.schema.target
     if as_json:
-        facts = {"run": run, "task": goal.task, "target": goal.name, "classes": goal.classes}
+        facts: dict[str, Any] = {
+            "run": run,
+            "task": goal.task,
+            "target": goal.name,
+            "classes": goal.classes,
+        }
+        facts["refitted"] = outcome.is_refitted
         print_json(facts | {"steps": steps, "validation": scores, "notes": training.notes})
     else:
         click.echo(
             f"Trained for {goal.task} in {counted(steps, 'step')}. "
             + (f"Validation: {verdict(scores)}" if scores else "No rows were held out to validate.")
+            + (" The model then trained on those rows too." if outcome.is_refitted else "")
         )
 
 

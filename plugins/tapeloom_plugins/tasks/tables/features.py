@@ -1,10 +1,10 @@
 """From one value for each cell to the network's inputs, a batch at a time.
 
 Values are float64 of shape (rows, columns): a number, or the index of a category. NaN stands for a
-missing number or an unseen category. Inputs are much wider, so they are never held for all rows.
+missing number or an unseen category. Inputs are much wider, so they are made in parts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,7 +14,8 @@ import tapeloom as tl
 from tapeloom.extend import Picklable
 
 _MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
-_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 200, 512
+_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 25, 512
+_RAMP_HEIGHT = 2.0  # A ramp then spreads about as widely as a standardised number.
 _CHUNK = 1024
 
 
@@ -25,7 +26,8 @@ class Features(Picklable):
     There are three sorts of input, in this order. Each is centred on its training mean.
 
     1. Ramps, clip((value - offset) / scale, low, high). A number has one that standardises it,
-       and one from 0 to 1 for each interval between its quantiles (Gorishniy et al., 2022).
+       and one that rises across each interval between its quantiles (Gorishniy et al., 2022).
+       The intervals of all numbers come first.
     2. One input for each category, which is 1 in the rows that have it.
     3. For each column in `gappy`, an input that is 1 where its number is missing.
 
@@ -53,6 +55,7 @@ class Features(Picklable):
         budget = min(len(values) // _ROWS_FOR_EACH_RAMP, _MOST_RAMPS)
         bins = min(bins, budget // max(len(numeric), 1))
         ramps = [(column, *ramp) for column in numeric for ramp in _ramps(values[:, column], bins)]
+        ramps.sort(key=lambda ramp: ramp[-1] != _RAMP_HEIGHT)
         table = np.array(ramps, np.float64).reshape(-1, 5).T
         gappy = np.array([at for at in numeric if np.isnan(values[:, at]).any()], np.int64)
         width = len(ramps) + sum(categories) + len(gappy)
@@ -75,6 +78,11 @@ class Features(Picklable):
         """The number of inputs."""
         return len(self.means)
 
+    @property
+    def intervals(self) -> int:
+        """The number of ramps that rise across an interval."""
+        return int((self.ramps[-1] < _MOST_DEVIATIONS).sum())
+
     def describe(self) -> dict[str, Any]:
         """Return the arrays from which `Features(**arrays)` is made again."""
         return attrs.asdict(self, recurse=False)
@@ -86,10 +94,13 @@ class Features(Picklable):
         np.copyto(inputs, 0, where=np.isnan(inputs))
         return inputs
 
+    def chunks(self, values: tl.Array) -> Iterator[tl.Array]:
+        """Yield the inputs of any number of rows, a part at a time."""
+        return (self.encode(values[at : at + _CHUNK]) for at in range(0, len(values), _CHUNK))
+
     def predict(self, model: tl.Model, values: tl.Array) -> tl.Array:
         """Return the network's outputs as float64."""
-        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
-        return np.concatenate([model.predict(self.encode(chunk)) for chunk in chunks], dtype="f8")
+        return np.concatenate([model.predict(chunk) for chunk in self.chunks(values)], dtype="f8")
 
     def _uncentred(self, values: tl.Array) -> tl.Array:
         inputs = np.zeros((len(values), self.width), np.float32)
@@ -135,7 +146,7 @@ def mean_and_scale(values: tl.Array) -> Scaler:
 
 
 def _ramps(column: tl.Array, bins: int) -> list[_Ramp]:
-    """Return the standardised value, and a ramp from 0 to 1 across each quantile interval."""
+    """Return the standardised value, and a ramp across each quantile interval."""
     present = column[~np.isnan(column)]
     ramps = [_Ramp(*mean_and_scale(present), -_MOST_DEVIATIONS, _MOST_DEVIATIONS)]
     # Quantiles of the distinct values, since those of a column that is mostly 0 are mostly 0.
@@ -143,6 +154,7 @@ def _ramps(column: tl.Array, bins: int) -> list[_Ramp]:
     if (bins := min(bins, len(distinct) - 1)) > 1:
         knots = distinct[np.linspace(0, len(distinct) - 1, bins + 1).round().astype(np.intp)]
         ramps += [
-            _Ramp(low, step, 0.0, 1.0) for low, step in zip(knots, np.diff(knots), strict=False)
+            _Ramp(low, step / _RAMP_HEIGHT, 0.0, _RAMP_HEIGHT)
+            for low, step in zip(knots, np.diff(knots), strict=False)
         ]
     return ramps

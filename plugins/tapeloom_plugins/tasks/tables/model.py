@@ -11,12 +11,12 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, checked
 from tapeloom_plugins.tasks.table_files import ReadingOptions
+from tapeloom_plugins.tasks.tables.calibration import log_softmax
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
 from tapeloom_plugins.tasks.tables.run import TableRun
 from tapeloom_plugins.tasks.tables.schema import Schema
 from tapeloom_plugins.tasks.tables.scores import score
 from tapeloom_plugins.tasks.tables.target import Task
-from tapeloom_plugins.tasks.tables.training import log_softmax
 
 _log = logging.getLogger("tapeloom")
 

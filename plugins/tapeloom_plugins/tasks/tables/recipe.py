@@ -9,12 +9,13 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
-from tapeloom_plugins.tasks.shared.sizes import check_network_fits
+from tapeloom_plugins.tasks.tables.features import Features
+from tapeloom_plugins.tasks.tables.network import new_trainer
 
 
 @attrs.frozen(kw_only=True)
 class TableRecipe(Picklable):
-    """Dense layers trained by AdamW at a constant rate, with averaged weights for use."""
+    """Small dense networks trained by AdamW at a constant rate, with averaged weights for use."""
 
     units: tl.Positive[int] = setting(64, "Units in each hidden layer.")
     layers: tl.NonNegative[int] = setting(2, "Hidden layers; 0 for a linear model.")
@@ -28,6 +29,8 @@ class TableRecipe(Picklable):
     hold_out: tl.NonNegative[int] = setting(10, "Validate on one row in this many; 0 for none.")
     rounds: tl.Positive[int] = setting(200, "Most rounds; each is an epoch, or 25 steps if more.")
     patience: tl.Positive[int] = setting(16, "Rounds with no gain that end the run.")
+    members: tl.Positive[int] = setting(2, "Networks whose outputs are averaged.")
+    refit: tl.NonNegative[float] = setting(0.25, "Final steps on all rows, as a share; 0 for none.")
 
     def __attrs_post_init__(self) -> None:
         check_fields(self, TableRecipe)
@@ -38,22 +41,30 @@ class TableRecipe(Picklable):
     def trainer(
         self, inputs: int, classes: int, strategy: Strategy | str | None = None, **options: Any
     ) -> tl.Trainer:
-        """Return a trainer of a new model; with no `classes`, for regression.
+        """Return a trainer of one new network; with no `classes`, for regression.
 
-        `options` are those of `tl.Model`.
+        `options` are those of `tl.Model`. If a subclass overrides this, its network trains
+        alone, with no calibration or refit.
         """
-        hidden = (inputs + (self.layers - 1) * self.units) * self.units if self.layers else 0
-        check_network_fits(f"units={self.units} and layers={self.layers}", hidden, self.layers)
-        features = tl.Input("features", ("batch", inputs))
-        value: Any = features
-        for index in range(self.layers):
-            value = tl.layers.Dense(self.units, self.activation)(value, name=f"hidden{index}")
-            if self.dropout:
-                value = tl.layers.Dropout(self.dropout)(value, name=f"dropout{index}")
-        outputs = tl.layers.Dense(classes or 1)(value, name="head")
-        return tl.Trainer(
-            tl.Model(features, outputs, **options),
-            "cross_entropy" if classes else "mse",
-            tl.optimizers.AdamW(lr=self.rate, weight_decay=self.weight_decay),
-            strategy=strategy,
-        )
+        return new_trainer(self, inputs, classes, strategy=strategy, **options)
+
+
+def ensemble_trainer(
+    recipe: TableRecipe, features: Features, classes: int, **options: Any
+) -> tl.Trainer:
+    """Return a trainer of all the recipe's members, or the one that a subclass makes itself."""
+    if has_own_trainer(recipe):
+        return recipe.trainer(features.width, classes, **options)
+    return new_trainer(
+        recipe,
+        features.width,
+        classes,
+        members=recipe.members,
+        intervals=features.intervals,
+        **options,
+    )
+
+
+def has_own_trainer(recipe: TableRecipe) -> bool:
+    """Whether a subclass builds the network, whose layers are then unknown."""
+    return type(recipe).trainer is not TableRecipe.trainer

@@ -1,5 +1,6 @@
 """A table run: from a table to a trainer that is ready to start or to resume."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +12,17 @@ import tapeloom as tl
 from tapeloom.extend import checked
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table, same_rules
-from tapeloom_plugins.tasks.tables import training
+from tapeloom_plugins.tasks.tables import fitting, training
 from tapeloom_plugins.tasks.tables.columns import choose_columns
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
-from tapeloom_plugins.tasks.tables.recipe import TableRecipe
-from tapeloom_plugins.tasks.tables.schema import Schema, read_values
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer, has_own_trainer
+from tapeloom_plugins.tasks.tables.schema import VERSION, Schema, read_values
 from tapeloom_plugins.tasks.tables.scores import cards, score
 from tapeloom_plugins.tasks.tables.target import Target, Task, find_classes, infer_task
 
 
 class TableRun:
-    """A schema, a trainer and its data. `options` are those of `TableRecipe.trainer`.
+    """A schema, a trainer and its data. `options` are `strategy` and those of `tl.Model`.
 
     Attributes:
         reason: Why the task is what it is.
@@ -73,17 +74,23 @@ class TableRun:
             present, self._actual = self.schema.targets(other)
             held_values = self.schema.values(other)[present]
             self.notes = [*table.notes, *other.notes]
+            recipe = attrs.evolve(recipe, refit=0.0)  # The user has set these rows aside.
+        if self.schema.version == 1:
+            recipe = attrs.evolve(recipe, members=1, refit=0.0)
+        self._new_trainer = functools.partial(
+            ensemble_trainer, recipe, self.schema.features, len(goal.classes), seed=seed, **options
+        )
+        self.trainer = self._new_trainer()
         self.data = training.Batches(
             self.schema.features,
             recipe,
             self._examples(values[rows[~held]], actual[~held]),
             self._examples(held_values, self._actual) if len(self._actual) else None,
+            tuple(self.trainer.losses),
         )
-        width, classes = self.schema.features.width, len(goal.classes)
-        self.trainer = recipe.trainer(width, classes, seed=seed, **options)
         self.trainer.model.metadata["table"] = self.schema.describe()
 
-    def fit(self, **options: Any) -> None:
+    def fit(self, **options: Any) -> fitting.Outcome:
         """Train. `options` are those of `Trainer.fit`."""
         model = self.trainer.model
 
@@ -93,14 +100,20 @@ class TableRun:
 
         if self.data.validation is None:
             model.metadata["report"] = {"notes": list(self.notes)}
-        training.fit(self.trainer, self.data, on_best=report, checkpoints=self.folder, **options)
+        return fitting.fit(
+            self.trainer,
+            self.data,
+            self._new_trainer,
+            calibrates=self.schema.version > 1 and not has_own_trainer(self.data.recipe),
+            on_best=report,
+            checkpoints=self.folder,
+            **options,
+        )
 
-    def scores(self) -> dict[str, float] | None:
-        """Return the validation scores of the weights for use, if any rows were held out."""
-        if (rows := self.data.validation) is None:
-            return None
-        outputs = self.schema.features.predict(self.trainer.best_model(), rows.values)
-        return score(self.schema.target, outputs, self._actual)
+    def scores(self, outcome: fitting.Outcome) -> dict[str, float] | None:
+        """Return the validation scores, if any rows were held out."""
+        outputs = outcome.outputs
+        return None if outputs is None else score(self.schema.target, outputs, self._actual)
 
     def _examples(self, values: tl.Array, actual: tl.Array) -> training.Examples:
         goal = self.schema.target
@@ -119,7 +132,8 @@ def _fit_schema(
         mean, scale = mean_and_scale(actual)
         goal = attrs.evolve(goal, mean=mean, scale=scale)
     habits = table.habits() | {"ignored": sorted(set(ignored))}
-    return Schema(columns, Features.fit(values[rows], sizes, bins), goal, habits), values
+    features = Features.fit(values[rows], sizes, bins)
+    return Schema(columns, features, goal, habits, VERSION), values
 
 
 def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:

@@ -14,7 +14,7 @@ from tapeloom_plugins.tasks.tables.columns import Column, locate
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.target import Target
 
-_VERSION = 1
+VERSION = 2
 
 
 @attrs.frozen(eq=False)
@@ -22,12 +22,14 @@ class Schema(Picklable):
     """What a table model knows about its table: the columns, their encoding and the target.
 
     `habits` says how the training file was written, so that later files are read alike.
+    `version` is 1 if release 0.1.0 began the run, which then carries on by that release's rules.
     """
 
     columns: Sequence[Column]
     features: Features
     target: Target
     habits: dict[str, Any]
+    version: int = 1
 
     @classmethod
     def of(cls, model: tl.Model) -> "Schema":
@@ -38,10 +40,10 @@ class Schema(Picklable):
                 "This is not a model of a table: it has no columns in metadata['table']. "
                 "Train one with `tapeloom table train`, in a run folder of its own."
             )
-        if stored.get("version") != _VERSION:
+        if stored.get("version") not in range(1, VERSION + 1):
             raise tl.FileError(
-                f"This table model has version {stored.get('version')!r}, but only {_VERSION} is "
-                f"known here. Upgrade Tapeloom."
+                f"This table model has version {stored.get('version')!r}, but the newest known "
+                f"here is {VERSION}. Upgrade Tapeloom."
             )
         try:
             return cls(
@@ -49,6 +51,7 @@ class Schema(Picklable):
                 Features(**{key: np.array(array) for key, array in stored["features"].items()}),
                 Target(**stored["target"]),
                 {**stored["habits"], "names": list(stored["habits"]["names"])},
+                stored["version"],
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise tl.FileError(f"The model's metadata['table'] is damaged: {error!r}.") from error
@@ -56,7 +59,7 @@ class Schema(Picklable):
     def describe(self) -> dict[str, Any]:
         """Return plain data and arrays."""
         return {
-            "version": _VERSION,
+            "version": self.version,
             "columns": [_plain(column) for column in self.columns],
             "features": self.features.describe(),
             "target": _plain(self.target),

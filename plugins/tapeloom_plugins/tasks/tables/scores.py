@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.tasks.tables.calibration import log_loss
 from tapeloom_plugins.tasks.tables.target import Target
-from tapeloom_plugins.tasks.tables.training import log_softmax
 
 _MOST_POINTS = 500
 
@@ -17,7 +17,7 @@ def score(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, floa
         return {
             "rows": len(actual),
             "accuracy": float((outputs.argmax(axis=1) == actual).mean()),
-            "log_loss": -float(log_softmax(outputs)[np.arange(len(actual)), actual].mean()),
+            "log_loss": log_loss(outputs, actual, None),
             "baseline_accuracy": int(np.bincount(actual).max()) / len(actual),
         }
     standard = (actual - target.mean) / target.scale

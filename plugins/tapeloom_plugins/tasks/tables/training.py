@@ -1,7 +1,8 @@
-"""Training on rows of values: batches, averaged weights and their validation."""
+"""The rows that a run trains and validates on, and their batches."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -9,14 +10,12 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, fingerprint
-from tapeloom_plugins.tasks.shared.averaging import average_weights, averaged_weights
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
-from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 
 _FEWEST_HELD_OUT = 5
 _SHORTEST_ROUND = 25
-_SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never end a run.
+_MOST_INPUTS_KEPT = 2**23  # 32 MB. Encoding a batch can take as long as training on it.
 
 
 @attrs.frozen(eq=False)
@@ -37,10 +36,6 @@ class Examples(Picklable):
     def __getitem__(self, rows: Any) -> "Examples":
         weights = None if self.weights is None else self.weights[rows]
         return Examples(self.values[rows], self.targets[rows], weights)
-
-    def batch(self, features: Features) -> tl.Batch:
-        """Return all the rows as one step's data."""
-        return tl.Batch(features.encode(self.values), self.targets, self.weights)
 
 
 def held_out(targets: tl.Array, one_in: int, seed: int) -> tl.Array:
@@ -64,39 +59,50 @@ def held_out(targets: tl.Array, one_in: int, seed: int) -> tl.Array:
     return marks if marks.sum() >= _FEWEST_HELD_OUT else np.zeros_like(marks)
 
 
-def log_softmax(logits: tl.Array) -> tl.Array:
-    """Return each row's log probabilities."""
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    result: tl.Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return result
-
-
 @attrs.frozen(eq=False)
 class Batches(tl.Source):
-    """The source of training batches: shuffled rows, encoded as they are drawn.
+    """The source of training batches: shuffled rows, encoded as they are drawn if they are many.
 
     Its identity includes the validation rows and the averaging, so that a run does not resume
     unnoticed with other ones.
+
+    Attributes:
+        losses: The names of the trainer's losses, each of which is given the targets.
     """
 
     features: Features
     recipe: TableRecipe
     training: Examples
     validation: Examples | None = None
+    losses: tuple[str, ...] = ("head",)
+
+    @property
+    def epoch(self) -> int:
+        """The steps in an epoch."""
+        return math.ceil(len(self.training) / self.recipe.batch_size)
 
     @property
     def round(self) -> int:
         """The steps in a round, which is the stretch of training between two validations."""
-        return max(math.ceil(len(self.training) / self.recipe.batch_size), _SHORTEST_ROUND)
+        return max(self.epoch, _SHORTEST_ROUND)
+
+    def with_all_rows(self) -> "Batches":
+        """Return a source that trains on the validation rows too."""
+        assert self.validation is not None
+        pairs = zip(
+            *(attrs.astuple(rows, recurse=False) for rows in (self.training, self.validation)),
+            strict=True,
+        )
+        joined: list[Any] = [None if pair[0] is None else np.concatenate(pair) for pair in pairs]
+        return attrs.evolve(self, training=Examples(*joined), validation=None)
 
     def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
         return self.resume(epoch, random, 0)
 
     def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
         # Even parts, because a last batch of two or three rows would jolt the weights.
-        count = len(self.training)
-        parts = np.array_split(random.permutation(count), math.ceil(count / self.recipe.batch_size))
-        return (self.training[rows].batch(self.features) for rows in parts[start:])
+        parts = np.array_split(random.permutation(len(self.training)), self.epoch)
+        return map(self._batch, parts[start:])
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -107,86 +113,28 @@ class Batches(tl.Source):
             "averaging": self.recipe.averaging,
         }
 
+    def validation_inputs(self) -> Iterable[tl.Array]:
+        """Return the inputs of the validation rows, in parts."""
+        assert self.validation is not None
+        return self._validation_inputs or self.features.chunks(self.validation.values)
 
-@attrs.define
-class Validation(ScoreKeeper):
-    """Average the weights, score them after each round, and keep the best.
+    @functools.cached_property
+    def _training_inputs(self) -> tl.Array | None:
+        parts = self._encoded_if_few(self.training)
+        return np.concatenate(parts) if parts else None
 
-    Attributes:
-        stops: Whether the recipe's `rounds` and `patience` end the run.
-        on_best: Called with the outputs on the validation rows whenever new weights are the best.
-    """
+    @functools.cached_property
+    def _validation_inputs(self) -> list[tl.Array]:
+        return self._encoded_if_few(self.validation) if self.validation else []
 
-    data: Batches
-    stops: bool
-    on_best: Callable[[tl.Array], None] | None = None
-    best_step: int = attrs.field(default=0, init=False)
-    _rounds: int = attrs.field(default=0, init=False)
-    _scored: tl.Model = attrs.field(init=False)
+    def _encoded_if_few(self, rows: Examples) -> list[tl.Array]:
+        are_few = len(rows) * self.features.width <= _MOST_INPUTS_KEPT
+        return list(self.features.chunks(rows.values)) if are_few else []
 
-    def state(self) -> dict[str, Any]:
-        return {"lowest": self._score, "rounds": self._rounds, "waited": self._waited}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._score, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
-
-    def on_start(self, trainer: tl.Trainer) -> None:
-        self._scored = trainer.model.clone()
-
-    def on_step(self, trainer: tl.Trainer, loss: float) -> None:
-        average_weights(trainer, self.data.recipe.averaging)
-
-    def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
-        self._rounds += 1
-        if (rows := self.data.validation) is None:
-            self._waited += 1  # No round can show a gain, so the run lasts `patience` rounds.
-            return
-        weights = averaged_weights(trainer)
-        outputs = self._outputs(weights, rows)
-        if rows.targets.dtype.kind == "i":
-            losses = -log_softmax(outputs)[np.arange(len(rows)), rows.targets]
-            right = outputs.argmax(axis=1) == rows.targets
-            record["validation_accuracy"] = float(np.average(right, weights=rows.weights))
-        else:
-            losses = (outputs[:, 0] - rows.targets) ** 2
-        record["validation_loss"] = loss = float(np.average(losses, weights=rows.weights))
-        if self._observe(loss, _SMALLEST_GAIN):
-            self.best_step = trainer.progress.steps
-            trainer.kept["best"] = copied(weights)
-            if self.on_best:
-                self.on_best(outputs)
-
-    def on_end(self, trainer: tl.Trainer) -> None:
-        if self.on_best and self.data.validation is not None and "best" not in trainer.kept:
-            self.on_best(self._outputs(trainer.best_model().parameters, self.data.validation))
-
-    def should_stop(self, trainer: tl.Trainer) -> bool:
-        recipe = self.data.recipe
-        return self.stops and (
-            self._out_of_patience(recipe.patience) or self._rounds >= recipe.rounds
+    def _batch(self, indices: tl.Array) -> tl.Batch:
+        rows, kept = self.training, self._training_inputs
+        return tl.Batch(
+            self.features.encode(rows.values[indices]) if kept is None else kept[indices],
+            dict.fromkeys(self.losses, rows.targets[indices]),
+            None if rows.weights is None else rows.weights[indices],
         )
-
-    def _outputs(self, weights: Any, rows: Examples) -> tl.Array:
-        for name, array in weights.items():
-            self._scored.parameters[name] = array
-        return self.data.features.predict(self._scored, rows.values)
-
-
-def fit(
-    trainer: tl.Trainer,
-    data: Batches,
-    *,
-    on_best: Callable[[tl.Array], None] | None = None,
-    callbacks: Sequence[tl.Callback] = (),
-    **options: Any,
-) -> int:
-    """Train, and return the step of this call's best round. `options` are `Trainer.fit`'s.
-
-    A total of steps or epochs takes the place of the recipe's `rounds` and `patience`.
-    """
-    stops = options.get("max_steps") is None and options.get("max_epochs") is None
-    validation = Validation(data, stops, on_best)
-    if options.get("checkpoints") is not None and options.get("save_every") is None:
-        options["save_every"] = data.round
-    trainer.fit(data, validate_every=data.round, callbacks=[validation, *callbacks], **options)
-    return validation.best_step

@@ -42,7 +42,9 @@ def test_weights_give_weighted_least_squares():
     random = np.random.default_rng(0)
     rows, first = random.normal(size=(100, 2)), np.arange(100) < 50
     targets, weights = np.where(first, rows[:, 0], 5 - rows[:, 1]), np.where(first, 9, 1)
-    model = TapeloomRegressor(layers=0, weight_decay=0, hold_out=0, rate=0.02, backend="numpy")
+    model = TapeloomRegressor(
+        layers=0, bins=0, weight_decay=0, hold_out=0, rate=0.02, backend="numpy"
+    )
     expected = LinearRegression().fit(rows, targets, weights).predict(rows)
     np.testing.assert_allclose(model.fit(rows, targets, weights).predict(rows), expected, atol=1e-3)
 

@@ -50,8 +50,8 @@ def test_features_by_hand():
 def test_ramps_rise_between_quantiles():
     features = Features.fit(np.arange(2001.0)[:, None], [0], bins=4)
     inputs = features.encode(np.array([[750.0], [1e300]])) + features.means
-    np.testing.assert_allclose(inputs[:, 1:], [[1, 0.5, 0, 0], [1, 1, 1, 1]], atol=1e-6)
-    assert np.isfinite(inputs).all()
+    np.testing.assert_allclose(inputs[:, :4], [[2, 1, 0, 0], [2, 2, 2, 2]], atol=1e-6)
+    assert np.isfinite(inputs).all() and features.intervals == 4
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_scalers_never_see_validation_rows(shop):
     rows[held] *= 1000
     stored = train(rows, "cost", max_steps=0).model.metadata["table"]
     assert stored["target"]["mean"] == pytest.approx(rows.cost[~held].mean())
-    assert stored["features"]["ramps"][0, 0] == pytest.approx(rows.length[~held].mean())
+    assert stored["features"]["ramps"][0, -1] == pytest.approx(rows.length[~held].mean())
 
 
 def test_holding_out_is_stratified_and_survives_appending():

@@ -1,0 +1,113 @@
+"""Choosing a run's best weights on held-out rows, and ending it when they stop improving."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.shared.averaging import average_weights, averaged_weights
+from tapeloom_plugins.tasks.tables.calibration import best_factor, brier_score, log_loss
+from tapeloom_plugins.tasks.tables.network import with_outputs_scaled
+from tapeloom_plugins.tasks.tables.training import Batches
+from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
+
+_SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never end a run.
+# The least gains that count, as shares of the score. Smaller ones cost time and do not carry over.
+_SMALLEST_BRIER_GAIN, _SMALLEST_SQUARED_ERROR_GAIN = 0.005, 0.002
+
+
+@attrs.define
+class Validation(ScoreKeeper):
+    """Average the weights, score them after each round, and keep the best.
+
+    `trainer.kept["best"]` holds the weights for use, which a refit replaces.
+    `trainer.kept["validated"]` holds the best average as it was, before any calibration.
+
+    Attributes:
+        stops: Whether the recipe's `rounds` and `patience` end the run.
+        on_best: Called with the outputs on the validation rows whenever new weights are the best.
+        calibrates: If not, as in the runs of release 0.1.0, the plain loss decides.
+        factor: What the best weights' outputs are multiplied by.
+    """
+
+    data: Batches
+    stops: bool
+    on_best: Callable[[tl.Array], None] | None = None
+    calibrates: bool = True
+    factor: float = attrs.field(default=1.0, init=False)
+    _rounds: int = attrs.field(default=0, init=False)
+    _scored: tl.Model = attrs.field(init=False)
+
+    @property
+    def best_step(self) -> int:
+        """How many steps led to the best weights."""
+        return (self._rounds - self._waited) * self.data.round
+
+    def state(self) -> dict[str, Any]:
+        state = {"lowest": self._score, "rounds": self._rounds, "waited": self._waited}
+        return state | {"factor": self.factor} if self.calibrates else state
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._score, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
+        self.factor = state.get("factor", 1.0)
+
+    def on_start(self, trainer: tl.Trainer) -> None:
+        self._scored = trainer.model.clone()
+
+    def on_step(self, trainer: tl.Trainer, loss: float) -> None:
+        average_weights(trainer, self.data.recipe.averaging)
+
+    def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
+        self._rounds += 1
+        for name in trainer.losses:
+            record.pop(f"{name}_loss", None)  # The members' mean says enough.
+        if (rows := self.data.validation) is None:
+            self._waited += 1  # No round can show a gain, so the run lasts `patience` rounds.
+            return
+        weights = averaged_weights(trainer)
+        outputs, factor, margin = self._outputs(weights), 1.0, _SMALLEST_GAIN
+        if rows.targets.dtype.kind == "i":
+            if self.calibrates:
+                factor = best_factor(outputs, rows.targets, rows.weights)
+                outputs *= factor
+            right = outputs.argmax(axis=1) == rows.targets
+            record["validation_accuracy"] = float(np.average(right, weights=rows.weights))
+            score = loss = log_loss(outputs, rows.targets, rows.weights)
+            if self.calibrates:
+                score = brier_score(outputs, rows.targets, rows.weights)
+                margin += _SMALLEST_BRIER_GAIN * score
+        else:
+            errors = outputs[:, 0] - rows.targets
+            score = loss = float(np.average(errors**2, weights=rows.weights))
+            if self.calibrates:
+                margin += _SMALLEST_SQUARED_ERROR_GAIN * score
+        record["validation_loss"] = loss
+        if self._observe(score, margin):
+            self.factor, trainer.kept["best"] = factor, with_outputs_scaled(weights, factor)
+            if self.calibrates:
+                trainer.kept["validated"] = copied(weights)
+            if self.on_best:
+                self.on_best(outputs)
+
+    def on_end(self, trainer: tl.Trainer) -> None:
+        if self.on_best and self.data.validation is not None and "best" not in trainer.kept:
+            self.on_best(self.best_outputs(trainer))
+
+    def should_stop(self, trainer: tl.Trainer) -> bool:
+        recipe = self.data.recipe
+        return self.stops and (
+            self._out_of_patience(recipe.patience) or self._rounds >= recipe.rounds
+        )
+
+    def best_outputs(self, trainer: tl.Trainer) -> tl.Array:
+        """Return the held-out rows' outputs from the best weights that never trained on them."""
+        weights = trainer.kept.get("validated") or trainer.best_model().parameters
+        return self._outputs(weights) * self.factor
+
+    def _outputs(self, weights: Mapping[str, tl.Array]) -> tl.Array:
+        for name, array in weights.items():
+            self._scored.parameters[name] = array
+        parts = [self._scored.predict(inputs) for inputs in self.data.validation_inputs()]
+        return np.concatenate(parts, dtype="f8")

@@ -124,7 +124,7 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
         if clock.gathering:
             notes.add(f"{label} is empty in", series.rows[np.isnat(series.times)], "left out")
             series = gathered(series, clock, label)
-            assert series.times is not None
+        assert series.times is not None
         order, slots = _place(series, clock, settings, notes, label)
         check_fits(f"Filling gaps of up to {settings.max_gap} steps", 64 * int(slots[-1]))
         every = np.arange(slots[-1] + 1)

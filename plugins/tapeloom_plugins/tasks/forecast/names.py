@@ -1,6 +1,7 @@
 """Which rows of a table belong to which series, when a name has several spellings."""
 
 import collections
+import unicodedata
 from collections.abc import Collection
 
 import numpy as np
@@ -17,8 +18,8 @@ def rows_by_series(
 ) -> dict[str, list[int]]:
     """Return the rows of each series, in the order of their first rows.
 
-    Names that differ only in case or spacing are one series if they share no time, unless the
-    model knows them apart. It goes by the spelling among `known`, or else by the commonest.
+    Names that differ only in case, spacing or a final stop are one series if they share no time,
+    unless the model knows them apart. It goes by the spelling among `known`, or the commonest.
     """
     members: dict[str, list[int]] = {}
     for index, name in enumerate(table.texts(column, keeping=_CODES)):
@@ -50,7 +51,8 @@ def rows_by_series(
 def _by_key(names: Collection[str]) -> dict[str, list[str]]:
     groups = collections.defaultdict(list)
     for name in names:
-        groups[" ".join(name.casefold().split())].append(name)
+        words = unicodedata.normalize("NFKC", name).casefold().split()
+        groups[" ".join(words).removesuffix(".")].append(name)
     return groups
 
 

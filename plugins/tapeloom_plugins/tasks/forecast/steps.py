@@ -72,13 +72,12 @@ def _openings(times: tl.Array, step: float) -> tuple[float, ...]:
         if not shares[5:].any() and (closes or weeks[5:].all()):
             open_days[5:] = False
         is_open = np.outer(open_days, shares.any(axis=0))
-    expected = (is_open * weeks[:, None]).sum()
-    if not 0 < is_open.sum() * step <= 0.9 * WEEK or counts[is_open].sum() < 0.75 * expected:
-        return ()
     if counts[is_open].sum() < 0.97 * len(times):  # Too many rows would be lost.
         is_open = counts > 0
-    openings = (DAY * np.arange(7)[:, None] + seconds)[is_open]
-    return tuple(openings.tolist()) if len(openings) * step <= 0.9 * WEEK else ()
+    expected = (is_open * weeks[:, None]).sum()
+    if is_open.sum() * step > 0.9 * WEEK or counts[is_open].sum() < 0.75 * expected:
+        return ()
+    return tuple((DAY * np.arange(7)[:, None] + seconds)[is_open].tolist())
 
 
 def _for_two_paces(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clock | None:
@@ -113,16 +112,19 @@ def _for_two_paces(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clo
 def _for_a_log(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clock | None:
     """Return a round step for a log, which has a row whenever its value changes.
 
-    Its times keep to no step, or they often skip steps while no value follows itself.
+    Its times keep to no step, or skip too many for gaps, or often skip one while no value follows
+    itself. Rows that are whole days apart are never a log: a day left out may mean no sales.
     """
-    if clock.size >= DAY / 2:
+    if clock.size >= DAY / 2 and (spans % 3600 == 0).mean() > 0.5:
         return None
     steps = spans / clock.size
     on_step = (np.abs(steps - np.rint(steps)) < 0.2) & (steps > 0.5)
-    if (on_step | (np.abs(steps - 1) < 0.4)).mean() > 0.75:
+    regular = (on_step | (np.abs(steps - 1) < 0.4)).mean() > 0.75
+    skipping = (steps > 1.5).mean()
+    if regular and not (skipping > 0.4 and (steps > 4.5).mean() > 0.05):
         values = np.concatenate([series.values for series in many])
         recur = len(np.unique(values)) < len(values) / 4
-        if (steps > 1.5).mean() < 0.1 or not recur or (np.diff(values) == 0).mean() > 0.005:
+        if skipping < 0.1 or not recur or (np.diff(values) == 0).mean() > 0.005:
             return None
     # The mean, unlike the median, keeps the steps about as many as the rows when these come in
     # bursts. The longest spans are outages.

@@ -109,7 +109,10 @@ def _from_numbers(table: Table, name: str) -> tl.Array:
     known = values[~np.isnan(values)]
     if ((known > 100_000) & (known < 300_000) & np.isin(known % 100, range(1, 13))).all():
         return _months(values // 100, values % 100).astype("datetime64[us]")
-    if (known >= 10_000_000).all() or "date" in name.lower():
+    # A late cut of a counter may look like a spreadsheet's days, so training decides.
+    serial = ((known > 30_000) & (known < 60_000)).all() and not table.first_rules
+    table.learn("serial", name, serial := table.habit("serial", name, bool(serial)))
+    if (known >= 10_000_000).all() or "date" in name.lower() or serial:
         table.check_digits(name)
         with contextlib.suppress(tl.UsageError):
             return table.dates(name)

@@ -39,16 +39,15 @@ class RecordedZone(datetime.tzinfo):
 
 def to_local(times: tl.Array, zone: datetime.tzinfo) -> tl.Array:
     """Return what the zone's clocks show at these times, which are in UTC."""
-    local: tl.Array
     if isinstance(zone, RecordedZone):
-        local = times + zone.offsets(times)
-        return local
+        recorded: tl.Array = times + zone.offsets(times)
+        return recorded
     distinct, places = np.unique(times, return_inverse=True)
     offsets = [
         time and time.replace(tzinfo=datetime.UTC).astimezone(zone).utcoffset()
         for time in distinct.tolist()
     ]
-    local = times + np.array(offsets, "timedelta64[us]")[places]
+    local: tl.Array = times + np.array(offsets, "timedelta64[us]")[places]
     return local
 
 

@@ -1,9 +1,9 @@
 """One reader for tables as people save them. Importing it needs no extra; reading needs pandas.
 
 A CSV file is decoded and then cut into rows of text by `splitting`; `workbook` gives such rows for
-an xlsx file. `layout` finds the table among the rows. `columns` looks a column up by name, and
-`table` decides whether it holds numbers, dates or text, when it is first asked for. `wide`
-turns a table with a row for each series into one with a row for each value.
+an xlsx file. `layout` finds the table among the rows, with `profile` and `headers`. `columns` looks
+a column up by name, `text_columns` and `number_columns` convert it, and `table` decides whether it
+holds numbers, dates or text. `wide` turns a row for each series into a row for each value.
 """
 
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions, reading_options

@@ -28,9 +28,10 @@ _TIME = (
     r"(?::(?P<second>\d\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
     r" ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?)?"
 )
-_COMPACT = (
+_COMPACT = re.compile(
     rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)[t :_-](?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?"
-    r"(?P<half>)(?P<zone>z|[+-]\d{4})?"
+    r"(?P<half>)(?P<zone>z|[+-]\d{4})?",
+    re.ASCII,
 )
 _UNTIL = re.compile(r" ?[–—~] ?| - | to |(?<=:\d\d)-(?=\d+[-/.])|(?<=[\dz])/(?=\d{4}-)")
 _END = re.compile(r"\d\d?:\d\d(:\d\d)?( ?[ap]m)?")
@@ -51,7 +52,7 @@ _SPELLINGS = [
         rf"{_YEAR}年{_MONTH}月(?:{_DAY}日)?",
         rf"{_YEAR}(?P<month>\d\d)(?P<day>\d\d)(?=[t ])",
     )
-] + [re.compile(_COMPACT, re.ASCII)]
+]
 
 Parts = dict[str, str | None]
 
@@ -65,8 +66,15 @@ def date_parts(cell: str) -> Parts | None:
     return _moment(start) if ends and (_END.fullmatch(ends[0]) or _moment(ends[0])) else None
 
 
-def _moment(text: str) -> Parts | None:
-    for spelling in _SPELLINGS:
+def plain_date_parts(cell: str) -> Parts | None:
+    """Like `date_parts`, for the spellings of release 0.1.0: no intervals or 20240131T1300."""
+    return _moment(unicodedata.normalize("NFKC", cell).lower(), _SPELLINGS)
+
+
+def _moment(
+    text: str, spellings: Collection[re.Pattern[str]] = (*_SPELLINGS, _COMPACT)
+) -> Parts | None:
+    for spelling in spellings:
         if match := spelling.fullmatch(text):
             return match.groupdict()
     return None

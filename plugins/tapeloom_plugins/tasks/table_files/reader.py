@@ -18,7 +18,8 @@ from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.layout import find_table
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 from tapeloom_plugins.tasks.table_files.splitting import split
-from tapeloom_plugins.tasks.table_files.table import RULES, Table
+from tapeloom_plugins.tasks.table_files.table import Table
+from tapeloom_plugins.tasks.table_files.text_columns import RULES
 from tapeloom_plugins.tasks.table_files.wide import lengthened
 from tapeloom_plugins.tasks.table_files.workbook import read_sheet
 

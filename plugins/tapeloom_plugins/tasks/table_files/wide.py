@@ -71,15 +71,15 @@ def _labels(table: Table, times: dict[str, str]) -> dict[str, Cells | tl.Array]:
         f"{name} (2)" if fold(name) in (TIME, VALUE) else name: table.columns[name]
         for name in names
     }
-    leading = table.names[: table.names.index(next(iter(times)))]
-    texts = [table.texts(name, keeping=["NA"]) for name in leading]
-    for name, cells in zip(labels, texts, strict=False):
-        if len(set(cells) - {None}) == len(table):
-            return {name: labels[name]} | labels
-    joined = [" / ".join(filter(None, row)) for row in zip(*texts, strict=True)]
+    first = table.names.index(next(iter(times)))
+    leading = dict(zip(labels, names[: first or None], strict=False))
+    texts = {label: table.texts(name, keeping=["NA"]) for label, name in leading.items()}
+    joined = [" / ".join(filter(None, row)) for row in zip(*texts.values(), strict=True)]
     if len(set(joined) - {""}) < len(table):
         joined = [f"{table.row_word} {row}" for row in table.rows]
-    return {" / ".join([*leading, "series"]): Cells(joined, np.arange(len(table)))} | labels
+    labels[whole := " / ".join([*leading, "series"])] = Cells(joined, np.arange(len(table)))
+    unique = (label for label, cells in texts.items() if len(set(cells) - {None}) == len(table))
+    return {(chosen := next(unique, whole)): labels[chosen]} | labels
 
 
 def _joined(table: Table, names: list[str]) -> Cells | tl.Array:

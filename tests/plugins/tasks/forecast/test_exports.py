@@ -44,6 +44,7 @@ QUARTERS = pandas.date_range(end="2022-05-20 23:45", periods=200, freq="15min")
     [
         {"station": 44, "measured": QUARTERS.strftime("%Y%m%d%H%M")},
         {"timestamp": QUARTERS.as_unit("us").astype("int64")},
+        {"time": (QUARTERS - pandas.Timestamp("1899-12-30")) / pandas.Timedelta(days=1)},
         {"exported": "01/06/2022", "at": QUARTERS},
         {"date": "2022-06-01", "time": QUARTERS},
         {"day": QUARTERS.strftime("%Y%m%d"), "time": QUARTERS.strftime("%I:%M %p")},
@@ -156,6 +157,18 @@ def test_a_polled_sensor_that_logs_only_changes():
     changed = np.flatnonzero(np.diff(values, prepend=0))
     clock, track, _ = tracked(Series(values[changed], seconds(changed * 60)))
     assert clock.gathering == "last" and not np.isnan(track.observed).any()
+
+
+def test_a_log_whose_seconds_were_dropped():
+    minutes = np.random.default_rng(0).exponential(3, 900).cumsum().round()
+    clock, track, _ = tracked(Series(wave(900), seconds(minutes * 60)))
+    assert clock.gathering == "last" and not np.isnan(track.observed).any()
+
+
+def test_a_few_dense_days_make_no_calendar():
+    times = seconds(np.append(np.arange(1200) * 3600, 1200 * 3600 + np.arange(4320) * 60))
+    clock, track, _ = tracked(Series(wave(5520), times))
+    assert (clock.size, clock.openings, len(track)) == (3600, (), 1272)
 
 
 def test_two_logs_in_one_column_are_refused():

@@ -1,0 +1,153 @@
+"""A table's columns as numbers: their decimal marks, units and sentinels."""
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.table_files import number_spellings, sentinels, units
+from tapeloom_plugins.tasks.table_files.cells import STATES, counted, shown
+from tapeloom_plugins.tasks.table_files.columns import Cells
+from tapeloom_plugins.tasks.table_files.text_columns import TextColumns
+
+_SAMPLE = 1000
+
+
+@attrs.define(eq=False, repr=False)
+class NumberColumns(TextColumns):
+    """Columns that can be read as numbers too."""
+
+    # It concerns every column, so it is worked out once, when it is first needed.
+    _evident_marks: set[str] | None = attrs.field(init=False, default=None)
+
+    def numbers(self, name: str) -> NDArray[np.float64]:
+        """Return a column as finite numbers, with NaN where a value is missing."""
+        column = self.columns[name]
+        marks = [number_spellings.parse_number(text, ".") for text in self.options.missing]
+        if isinstance(column, Cells):
+            values = self._parse_numbers(name, column)
+        elif column.dtype.kind == "M":
+            raise tl.UsageError(f"{self.origin}, column {name!r} holds dates, not numbers.")
+        else:
+            values = column.astype(np.float64)
+        values[np.isin(values, [mark for mark in marks if mark is not None])] = np.nan
+        if not self.first_rules:
+            values[np.isin(values, self._sentinels(name, values))] = np.nan
+        if len(infinite := np.flatnonzero(np.isinf(values))):
+            text = self.texts(name)[infinite[0]]
+            raise tl.UsageError(
+                f"{self.where(infinite[0], name)}: {shown(text)} is not a finite number. "
+                f"Correct it, or pass --missing={shown(text)} to read it as an empty cell."
+            )
+        return values
+
+    def _have_one_measure(self, present: dict[int, str]) -> bool:
+        """Say whether nearly all the cells are numbers, some with units that share a scale."""
+        if self.first_rules or all(map(number_spellings.is_number, present.values())):
+            return False
+        quantities = list(map(units.split_unit, present.values()))
+        if not (found := {each.unit for each in quantities} - {""}):
+            return False
+        numbers = sum(number_spellings.is_number(each.number) for each in quantities)
+        common = units.common_unit(quantities)
+        return numbers > 0.9 * len(present) and all(units.factor(unit, common) for unit in found)
+
+    def _sentinels(self, name: str, values: NDArray[np.float64]) -> list[float]:
+        """Return the numbers that stand for no value here, and note any others that might."""
+        kept = [number_spellings.parse_number(text, ".") for text in self.options.not_missing]
+        marks = []
+        for value in sorted({*self.habit("sentinels", name, ()), *sentinels.far_values(values)}):
+            if value in kept or not len(rows := np.flatnonzero(values == value)):
+                continue
+            text = f"{value:.15g}"
+            if sentinels.is_conventional(value):
+                marks.append(value)
+                self.learn("sentinels", name, marks)
+                advice = f"It was read as empty, as with --missing={text}; see --not-missing."
+            else:
+                advice = f"If it means no value, pass --missing={text}."
+            self.note(
+                f"{self.where(rows[0], name)}: {text} lies far from the other values "
+                f"({counted(len(rows), 'such row')}). {advice}"
+            )
+        return marks
+
+    def _parse_numbers(self, name: str, column: Cells) -> NDArray[np.float64]:
+        split = units.Quantity if self.first_rules else units.split_unit
+        quantities = {code: split(cell) for code, cell in self.present(column).items()}
+        decimal = self._decimal(name, {code: each.number for code, each in quantities.items()})
+        factors = self._factors(name, quantities)
+        values = np.full(len(column.distinct), np.nan)
+        for code, (number, unit, _) in quantities.items():
+            if (value := number_spellings.parse_number(number, decimal)) is None:
+                mark = f" with the decimal mark {decimal!r} (see --decimal)"
+                raise self._misfit(
+                    name, code, "a number" + mark * number_spellings.is_number(number)
+                )
+            # Rounded, so that 1.1 kW is 1100 W and not 1100.0000000000002.
+            values[code] = value if factors[unit] == 1 else float(f"{value * factors[unit]:.15g}")
+        for code, cell in self._labels(column).items():
+            if cell.lower() in STATES:
+                self.note(f"{self._cell(name, code)} was read as an empty cell, here and below.")
+        return values[column.codes]
+
+    def _factors(self, name: str, quantities: dict[int, units.Quantity]) -> dict[str, float]:
+        """Return for each unit in a column what brings it to the column's scale."""
+        codes = {each.unit: code for code, each in reversed(quantities.items()) if each.unit}
+        factors = {"": 1.0}
+        if not codes:
+            return factors
+        common = self.habit("units", name, None)
+        if common is None:
+            common = units.common_unit(quantities.values())
+            suffixed = sum(bool(each.unit) for each in quantities.values())
+            if common and 2 * suffixed < len(quantities):  # A slip such as 12x, among numbers.
+                raise self._misfit(name, min(codes.values()), "a number")
+        for unit, code in codes.items():
+            if (factor := units.factor(unit, common)) is None:
+                raise self._misfit(name, code, f"a number in {common}" if common else "a number")
+            factors[unit] = factor
+        self.learn("units", name, common)
+        changed = [f"1 {unit} is {size:,.15g}" for unit, size in factors.items() if size != 1]
+        said = [f"the numbers are in {common}"] * bool(common) + sorted(changed)
+        self.note(f"{self.origin}, column {name!r}: {'; '.join(said)}.")
+        return factors
+
+    def _decimal(self, name: str, present: dict[int, str]) -> str:
+        """Return the decimal mark of a column.
+
+        The first of these that tells decides: `--decimal`, the column's own cells, the other
+        columns, and the training file.
+        """
+        marked = {
+            code: cell
+            for code, cell in present.items()
+            if ("." in cell or "," in cell) and number_spellings.is_number(cell)
+        }
+        if not marked:
+            return "."
+        mark = self.options.decimal or next(
+            filter(None, map(number_spellings.evident_decimal, marked.values())), None
+        )
+        if mark is None:
+            mark = self._shared_decimal() or self.assumed.get("decimal")
+        code, cell = next(iter(marked.items()))
+        if mark is None and "," not in cell and self.assumed.get("separator") != ";":
+            mark = "."
+        if mark is None:
+            raise tl.UsageError(
+                f"{self._cell(name, code)} could be "
+                f"{number_spellings.parse_number(cell, '.'):g} or "
+                f"{number_spellings.parse_number(cell, ','):g}. Name the decimal mark with "
+                f"--decimal . or --decimal ,"
+            )
+        self._learned["decimal"] = mark
+        return mark
+
+    def _shared_decimal(self) -> str | None:
+        """Return the decimal mark that the table's cells show, unless they show both or none."""
+        if self._evident_marks is None:
+            columns = [column for column in self.columns.values() if isinstance(column, Cells)]
+            cells = {cell for column in columns for cell in column.distinct[:_SAMPLE]}
+            self._evident_marks = set(filter(None, map(number_spellings.evident_decimal, cells)))
+        return min(self._evident_marks) if len(self._evident_marks) == 1 else None

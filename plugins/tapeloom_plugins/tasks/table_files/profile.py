@@ -83,6 +83,7 @@ class Profile:
 
 
 def is_header(row: Row, profile: Profile) -> bool:
+    """Say whether a row has words where the others have numbers or dates."""
     values, words = profile.values_and_words(row)
     recurring, new = profile.recurring_and_new(row)
     return profile.is_full(row) and not values and words > 0 and recurring <= new + words
@@ -99,6 +100,7 @@ def extends_header(row: Row, profile: Profile) -> bool:
 
 
 def is_comment(row: Row, profile: Profile) -> bool:
+    """Say whether a row is an annotation, and not data that starts with a label such as #7."""
     first = row.cells[0]
     if not first.startswith(("#", "//")) or first in profile.absent or not profile.typed:
         return False

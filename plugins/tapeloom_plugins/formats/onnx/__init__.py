@@ -29,6 +29,7 @@ _OPERATORS = {
     "shapes:number_range": "Range",
     "shapes:pad": "Pad",
     "shapes:scatter": "ScatterND",
+    "shapes:tiled": "Tile",
     "shapes:sliced": "Slice",
     "shapes:split": "Split",
     "products:gemm": "Gemm",

@@ -56,6 +56,21 @@ def filled(operator: Operator) -> Any:
     return operator.add(tl.layers.Expand(setting), value, given)
 
 
+def tiled(operator: Operator) -> Any:
+    """Tile: put an axis of size 1 before each axis, expand those, and merge each pair again."""
+    add, layers, (x, repeats) = operator.add, tl.layers, operator.inputs
+    sizes = add(layers.Shape(), x)
+    ones = add(layers.Expand(), np.int64(1), add(layers.Shape(), sizes))
+
+    def before_each_size(counts: Any) -> Any:
+        columns = [add(layers.Unsqueeze((1,)), each) for each in (counts, sizes)]
+        return add(layers.Reshape((-1,)), add(layers.Concatenate(1), *columns))
+
+    apart = add(layers.Reshape(None, True), x, before_each_size(ones))
+    copies = add(layers.Expand(), apart, before_each_size(repeats))
+    return add(layers.Reshape(None, True), copies, add(layers.Multiply(), sizes, repeats))
+
+
 def number_range(operator: Operator) -> Any:
     """Range."""
     operator.attribute("stash_type")  # It only concerns 16-bit floats, which are refused.

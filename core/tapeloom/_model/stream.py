@@ -11,7 +11,7 @@ from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array, Shape
 from tapeloom._graph.graph import as_array
-from tapeloom._model.streaming import plan_streaming, without_padding
+from tapeloom._model.streaming import places_per_row, plan_unpadded
 
 if TYPE_CHECKING:
     from tapeloom._model.model import Model
@@ -40,7 +40,7 @@ class Stream:
     def __init__(self, model: "Model") -> None:
         self.model = model
         if model._streaming is None:
-            model._streaming = plan_streaming(without_padding(model.graph), model.dtype)
+            model._streaming = plan_unpadded(model.graph, model.dtype)
         self._plan = plan = model._streaming
         self._graph = plan.graph
         times = zip(plan.graph.inputs, plan.input_axes, strict=True)
@@ -98,20 +98,22 @@ class Stream:
     def state(self, state: Mapping[str, Any]) -> None:
         arrays = {name: as_array(repr(name), array).copy() for name, array in state.items()}
         if arrays:
-            rows = max(len(np.atleast_1d(array)) for array in arrays.values())
-            self._check_state(arrays, self._steps.bind(self._zeros(rows)))
+            _check_state(arrays, self._shapes_like(arrays))
         self._binding, self._given, self._shortcut = None, arrays, None
 
     def reset(self, rows: Any = None) -> None:
         """Start some rows afresh, by index or mask. With none, the batch size is free too."""
         state = {} if rows is None else self.state
-        for array in state.values():
+        for name, array in state.items():
+            places = places_per_row(self._plan, name)
+            fresh = np.zeros(len(array) // places, bool)
             try:
-                array[rows] = 0
+                fresh[rows] = True
             except IndexError:
                 raise UsageError(
-                    f"reset expects indices or a mask of {len(array)} rows, but got {rows!r}."
+                    f"reset expects indices or a mask of {len(fresh)} rows, but got {rows!r}."
                 ) from None
+            array[fresh.repeat(places)] = 0
         self.state = state
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +124,8 @@ class Stream:
         binding = binder.bind(arrays)
         if binding is not self._binding:
             if state := self.state:
-                self._check_state(state, binding)
+                blocks = {**binding.state, **self._held(binding)}
+                _check_state(state, {name: array.shape for name, array in blocks.items()})
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
             with self.model.backend.on_device():
@@ -137,31 +140,32 @@ class Stream:
             held = self._plan.read_held(binding.calls)
         return {name: self.model.backend.download(array) for name, array in held.items()}
 
-    def _zeros(self, rows: int) -> list[Any]:
-        """Return inputs for one step."""
-        arrays = []
-        for source, time in zip(self._graph.inputs, self._plan.input_axes, strict=True):
-            batch = source.shape.index("batch") if "batch" in source.shape else int(time == 0)
-            free = [rows if axis == batch else 1 for axis in range(len(source.shape))]
-            shape = [
-                a if isinstance(a, int) else n for a, n in zip(source.shape, free, strict=True)
-            ]
-            arrays.append(np.zeros(shape, source.dtype or self.model.dtype))
-        return arrays
+    def _shapes_like(self, state: Mapping[str, Array]) -> dict[str, Shape]:
+        """Return the shapes of a state with as many rows as this, and with its free sizes."""
+        blocks = self._plan.row_shapes
+        given = {name: np.atleast_1d(array).shape for name, array in state.items()}
+        counts = [given[name][0] // n for name, (n, *_) in blocks.items() if n and name in given]
+        rows = max(counts, default=1)
+        shapes = {}
+        for name, (places, *others) in blocks.items():
+            sizes, free = (places and rows * places, *others), dict(enumerate(given.get(name, ())))
+            shapes[name] = tuple(size or free.get(axis, 1) for axis, size in enumerate(sizes))
+        return shapes
 
-    def _check_state(self, state: Mapping[str, Array], binding: Binding) -> None:
-        shapes = {name: array.shape for name, array in state.items()}
-        expected = {
-            name: array.shape
-            for name, array in {**binding.state, **self._held(binding)}.items()
-            # A stream saved by 0.1.0 has only its cells' state. The rest starts afresh.
-            if name in shapes or not name.endswith((".history", ".started"))
-        }
-        if shapes != expected:
-            raise UsageError(
-                f"The stream's state should have shapes {expected}, but has {shapes}. "
-                "To change the batch size, call reset() first."
-            )
+
+def _check_state(state: Mapping[str, Array], blocks: Mapping[str, Shape]) -> None:
+    shapes = {name: array.shape for name, array in state.items()}
+    expected = {
+        name: shape
+        for name, shape in blocks.items()
+        # A stream saved by 0.1.0 has only its cells' state. The rest starts afresh.
+        if name in shapes or not name.endswith((".history", ".started"))
+    }
+    if shapes != expected:
+        raise UsageError(
+            f"The stream's state should have shapes {expected}, but has {shapes}. "
+            "To change the batch size, call reset() first."
+        )
 
 
 def _without_time(array: Array, axis: int | None) -> Array:

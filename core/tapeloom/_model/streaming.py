@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import attrs
 
+from tapeloom._base.errors import UsageError
+from tapeloom._contracts.cell import Cell
 from tapeloom._graph.call import Array, Call
 from tapeloom._graph.graph import Graph
 from tapeloom._plugins.registry import registry
@@ -27,6 +29,14 @@ class StreamingPlan(Protocol):
     input_axes: tuple[int | None, ...]
     output_axes: tuple[int | None, ...]
 
+    @property
+    def row_shapes(self) -> Mapping[str, tuple[int | None, ...]]:
+        """Each block of state's shape for one row, with None for a size that the inputs decide.
+
+        The first size is above 1 if the model merges another axis into the batch. It is None if
+        the rows cannot then be told apart.
+        """
+
     def read_held(self, calls: Sequence[Call]) -> dict[str, Array]:
         """Return the state that calls hold themselves, as `graph` would have it."""
 
@@ -40,11 +50,34 @@ def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> St
     return plan
 
 
-def without_padding(graph: Graph) -> Graph:
-    """Return a graph without the inputs that describe padding, such as lengths."""
+def places_per_row(plan: StreamingPlan, block: str) -> int:
+    """Return how many places on the first axis of a block of state belong to each row."""
+    if (places := plan.row_shapes.get(block, (1,))[0]) is None:
+        raise UsageError(
+            f"The state {block!r} cannot be split into the batch's rows. Where another axis is "
+            "merged into the batch, it must have a fixed size and come after the batch."
+        )
+    return places
+
+
+def plan_unpadded(graph: Graph, dtype: Any) -> StreamingPlan:
+    """Return the plan for a stream, which has no padding in time and so takes no lengths for it."""
+    plan = plan_streaming(_without_padding(graph), dtype)
+    # A cell along another axis, such as the encoder of a memory, still needs its lengths.
+    apart = {
+        node.name
+        for node in graph.nodes
+        if isinstance(node.layer, Cell)
+        and node.name not in plan.stateful
+        and node.layer.by_role(node.inputs).lengths
+    }
+    return plan_streaming(_without_padding(graph, but=apart), dtype) if apart else plan
+
+
+def _without_padding(graph: Graph, but: Collection[str] = ()) -> Graph:
     nodes = []
     for node in graph.nodes:
-        omitted = node.layer.padding_inputs
+        omitted = () if node.name in but else node.layer.padding_inputs
         inputs = tuple(None if at in omitted else name for at, name in enumerate(node.inputs))
         nodes.append(attrs.evolve(node, inputs=inputs))
     return attrs.evolve(graph, nodes=tuple(nodes)).pruned()

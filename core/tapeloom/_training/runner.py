@@ -15,7 +15,7 @@ from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
-from tapeloom._model.streaming import StreamingPlan, plan_streaming
+from tapeloom._model.streaming import StreamingPlan, places_per_row, plan_streaming
 from tapeloom._training.objective import Objective, Shard
 from tapeloom._training.parts import InTurn, Part, renumbered
 from tapeloom._training.totals import Total, Totals
@@ -237,17 +237,19 @@ class Runner:
             raise UsageError(f"reset must be one flag or {count}, but has shape {reset.shape}.")
         xp = self._model.backend.xp
         for name, buffer in binding.state.items():
+            places = places_per_row(self._streaming, name)
             if name not in carried or reset.all():
                 buffer.fill(0)
-            elif len(carried[name]) != count:
+            elif (rows := len(carried[name]) // places) != count:
                 raise UsageError(
-                    f"State is carried for {len(carried[name])} rows, but the batch has {count}. "
+                    f"State is carried for {rows} rows, but the batch has {count}. "
                     "Reset every row to change the number of streams."
                 )
             else:
-                buffer[...] = carried[name][shard.rows]
+                by_row = carried[name].reshape(count, places, *buffer.shape[1:])
+                buffer[...] = by_row[shard.rows].reshape(buffer.shape)
                 if reset.any():
-                    buffer[xp.asarray(np.flatnonzero(reset[shard.rows]))] = 0
+                    buffer[xp.asarray(np.flatnonzero(reset[shard.rows].repeat(places)))] = 0
 
     def _advance(self, binding: Binding, arrays: Sequence[Any], steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""
@@ -266,7 +268,9 @@ class Runner:
         """Return the state of every row, so that a run can resume on any number of ranks."""
         state, xp = {}, self._model.backend.xp
         for name, mine in binding.next_state.items():
-            state[name] = xp.zeros((shard.batch_size, *mine.shape[1:]), mine.dtype)
-            state[name][shard.rows] = mine
+            places, rest = places_per_row(self._streaming, name), mine.shape[1:]
+            by_row = xp.zeros((shard.batch_size, places, *rest), mine.dtype)
+            by_row[shard.rows] = mine.reshape(len(mine) // places, places, *rest)
+            state[name] = by_row.reshape(shard.batch_size * places, *rest)
             self._strategy.sum(state[name])
         return state

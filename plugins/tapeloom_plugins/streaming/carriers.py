@@ -22,7 +22,7 @@ class History(tl.Layer):
         axis: Where time is.
         batch_axis: Where the rows are. The state has them first.
         overlap: How many of the input's last steps the next chunk's input has again.
-        fill: A number, or `"edge"` for the first step.
+        fill: A number, `"edge"` for the first step, or `"given"` for the steps of a second input.
     """
 
     owner: str
@@ -30,15 +30,15 @@ class History(tl.Layer):
     axis: int
     batch_axis: int
     overlap: int
-    fill: float | Literal["edge"]
+    fill: float | Literal["edge", "given"]
 
     backward_reads = ()
     stochastic = True  # Even a constant input must not be folded: the state changes.
 
-    def output(self, x: tl.Spec) -> tl.Spec:
+    def output(self, x: tl.Spec, given: tl.Spec | None = None) -> tl.Spec:
         return x.with_shape(*self._resized(x, x.shape[self.axis] + self.length))
 
-    def state(self, x: tl.Spec) -> dict[str, tl.Shape]:
+    def state(self, x: tl.Spec, given: tl.Spec | None = None) -> dict[str, tl.Shape]:
         sizes = self._resized(x, self.length)
         rows = sizes.pop(self.batch_axis)
         started = {f"/{self.owner}.started": (rows, 1)} if self.fill != 0 else {}
@@ -60,6 +60,8 @@ class History(tl.Layer):
         history, following = self.by_time(xp, history), self.by_time(xp, following)
         started = [self.by_time(xp, f.reshape(-1, *[1] * (x.ndim - 1))) for f in flag]
         first = x[:1] if self.fill == "edge" else self.fill
+        if self.fill == "given":
+            first = call.inputs[1].swapaxes(0, self.axis)
 
         def forward() -> None:
             front[...] = xp.where(started[0], history, first) if started else history
@@ -69,8 +71,11 @@ class History(tl.Layer):
                 array.fill(1)
 
         def backward() -> None:
-            assert call.input_gradient is not None
             error = call.output_gradient.swapaxes(0, self.axis)
+            if self.fill == "given" and (given := call.input_gradients[1]) is not None:
+                given.swapaxes(0, self.axis)[...] = xp.where(started[0], 0, error[:length])
+            if call.input_gradient is None:
+                return
             gradient = call.input_gradient.swapaxes(0, self.axis)
             gradient[...] = error[length:]
             if self.fill == "edge":

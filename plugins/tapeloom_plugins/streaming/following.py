@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.streaming.probing import probe
-from tapeloom_plugins.streaming.rewriting import RULES, carry_cell
+from tapeloom_plugins.streaming.rewriting import carry_cell, rule_for
 from tapeloom_plugins.streaming.timing import LATEST, RefusalError, Steps, Timing
 from tapeloom_plugins.streaming.trials import TimeAxes, Trials
 
@@ -64,6 +64,7 @@ class Follower:
             self.stateful.update(new.name for new in nodes if not isinstance(new.layer, tl.Cell))
 
     def _follow(self, node: Node) -> list[Node]:
+        """Note how a node's outputs lie in time, and return the nodes that take its place."""
         layer, trials = node.layer, self.trials
         if trials.short[node.outputs[0]].value is not None:
             return [node]  # It is folded. What matters is whether anything reads it as data.
@@ -91,7 +92,7 @@ class Follower:
             return [node]
         if isinstance(layer, tl.Cell) and 0 in timed and timed[0].axis == 1:
             return self._follow_cell(node, timed)
-        if timed and layer.is_view(self._site(node)):
+        if timed and layer.is_view(trials.site(node)):
             self.stepwise.add(node.name)
             return self._settle(node, self._reshaped(node, timed[0]))
         return self._follow_declared(node, data, timed)
@@ -99,6 +100,7 @@ class Follower:
     def _follow_declared(
         self, node: Node, data: Mapping[int, Timing], timed: Mapping[int, Steps]
     ) -> list[Node]:
+        """Follow a layer by the axes that it mixes. `timed` is the part of `data` that has time."""
         mixing, specs = self._mixing(node, timed or data), self.trials.inputs_of(node)[0]
         first = next(iter(timed.values()), Steps(0))
         if any(steps.inner != first.inner for steps in timed.values()):
@@ -108,15 +110,9 @@ class Follower:
             return self._try(node, first)
         if not timed and any(mixing.values()):
             raise RefusalError(_POSITIONS)
-        if crossed := [at for at, steps in timed.items() if steps.axis in mixing[at]]:
-            rule = next((rule for cls, rule in RULES.items() if isinstance(node.layer, cls)), None)
-            is_channels = hasattr(node.layer, "window") and first.axis < 2
-            if rule is None or crossed != [0] or len(timed) > 1 or is_channels:
-                raise RefusalError(
-                    "mixes steps, so it looks ahead or needs more than can be carried. "
-                    "Only cells, causal convolutions and causal pools may reach across time"
-                )
-            self._refuse_merged(node, first)
+        if any(steps.axis in mixing[at] for at, steps in timed.items()):
+            rule = rule_for(node, timed)
+            self._refuse_merged(node.inputs[min(timed)], first)
             rewrite = rule(node, first, self.trials)
             self._settle(node, rewrite.timing)
             return list(rewrite.nodes)
@@ -130,7 +126,7 @@ class Follower:
 
     def _follow_cell(self, node: Node, timed: Mapping[int, Steps]) -> list[Node]:
         cell: tl.Cell = node.layer  # type: ignore[assignment]
-        self._refuse_merged(node, timed[0])
+        self._refuse_merged(node.inputs[0], timed[0])
         if timed[0].extra:
             raise RefusalError("runs over padding, which would enter its state. Cut that off first")
         learned = not self._from_data.intersection(cell.by_role(node.inputs).initial_state)
@@ -202,26 +198,25 @@ class Follower:
         if isinstance(steps, Steps) and steps.extra:
             raise RefusalError(f"gives {steps.extra} more steps than the input has. Cut them off")
 
-    def _refuse_merged(self, node: Node, steps: Steps) -> None:
-        size = self.trials.short[str(node.inputs[0])].shape[steps.axis]
+    def _refuse_merged(self, name: str | None, steps: Steps) -> None:
+        size = self.trials.short[str(name)].shape[steps.axis]
         if size != self.trials.lengths[0] + steps.extra:
             raise RefusalError("runs along an axis into which time has been merged with another")
 
     def _refuse_lengths(self, node: Node) -> None:
+        """Refuse a node with a setting, such as a bound or a size, that follows the length."""
         settings = [name for at, name in enumerate(node.inputs) if at in node.layer.value_inputs]
         if any(name and self.trials.follows_length(name) for name in settings):
             raise RefusalError(_POSITIONS)
 
     def _mixing(self, node: Node, positions: Collection[int]) -> dict[int, set[int]] | None:
+        """Return the axes that a layer mixes in each of these inputs, if it declares them all."""
         specs = self.trials.inputs_of(node)[0]
         found = {position: mixed_axes(node.layer, specs, position) for position in positions}
         known = {position: axes for position, axes in found.items() if axes is not None}
         return known if len(known) == len(found) and found else None
 
     def _settle(self, node: Node, timing: Timing) -> list[Node]:
+        """Give all of a node's outputs one timing, and keep the node as it is."""
         self.timings.update(dict.fromkeys(node.outputs, timing))
         return [node]
-
-    def _site(self, node: Node) -> tl.Site:
-        outputs = tuple(self.trials.short[name] for name in node.outputs)
-        return tl.Site(node, tuple(self.trials.inputs_of(node)[0]), outputs)

@@ -1,5 +1,6 @@
 """Choosing which axis of the inputs is time, and planning how the graph runs in chunks of it."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.streaming.following import Follower
 from tapeloom_plugins.streaming.rewriting import carry_cell
+from tapeloom_plugins.streaming.rows import RowShape, row_shapes
 from tapeloom_plugins.streaming.stepping import for_single_steps, read_rings, write_rings
 from tapeloom_plugins.streaming.timing import RefusalError, Steps
 from tapeloom_plugins.streaming.trials import TimeAxes, Trials
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, slots=False)
 class StreamingPlan:
     """How a graph runs in chunks. The core's protocol of the same name describes the fields."""
 
@@ -23,6 +25,11 @@ class StreamingPlan:
     stateful: frozenset[str]
     input_axes: TimeAxes
     output_axes: TimeAxes
+    dtype: Any
+
+    @functools.cached_property
+    def row_shapes(self) -> Mapping[str, RowShape]:
+        return row_shapes(Trials(self.graph, self.dtype, self.input_axes), self.stateful)
 
     def read_held(self, calls: Sequence[tl.Call]) -> dict[str, tl.Array]:
         return read_rings(calls)
@@ -50,6 +57,8 @@ def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> St
 
 @attrs.frozen
 class _Planner:
+    """The search for the inputs' time axes. `by_chunk` is as `Follower` takes it."""
+
     graph: Graph
     dtype: Any
     by_chunk: Collection[str]
@@ -76,12 +85,11 @@ class _Planner:
             except tl.UsageError as error:
                 errors.append(error)
         if plan is None:
-            raise errors[min(1, len(errors) - 1)]
+            raise errors[:2][-1]  # That of the likeliest single axis, if one was tried.
         # PyTorch puts time first by default. What passed for time may then have been the batch.
         first = tuple(0 if _is_free(source, 0) else None for source in inputs)
-        has_cells = any(isinstance(node.layer, tl.Cell) for node in self.graph.nodes)
         could_be = not named and not self.named("batch") and 0 in first
-        if could_be and has_cells and not _runs_cells(plan):
+        if could_be and _cells(self.graph) and not _runs_cells(plan):
             first = tuple(a if p is not None else None for a, p in zip(first, places, strict=True))
             other = self._along(first)
             return other if _runs_cells(other) else plan
@@ -94,16 +102,19 @@ class _Planner:
         for axis in range(1, len(shape)):
             axes = tuple(axis if s.shape[axis:][:1] == (shape[axis],) else None for s in inputs)
             try:
-                plan = self._along(axes)
-            except RefusalError:
-                raise
+                trials = Trials(self.graph, self.dtype, axes)
             except tl.UsageError:  # A weight or a reshape is made for this size.
                 continue
+            cells = _cells(self.graph)
+            if cells and not any(1 in trials.axes_of_time(str(c.inputs[0])) for c in cells):
+                continue
+            plan = self._along(axes)
             if _runs_cells(plan) or plan.graph.nodes != self.graph.nodes:
                 return plan
         return self._cells_only()
 
     def _single_axes(self, places: Sequence[int | None]) -> Iterable[TimeAxes]:
+        """Yield each input's likely time axis, along with the axes that share its name."""
         for position, (source, axis) in enumerate(zip(self.graph.inputs, places, strict=True)):
             if axis is not None:
                 alone = tuple(axis if at == position else None for at in range(len(places)))
@@ -119,15 +130,14 @@ class _Planner:
         output_axes = tuple(
             timing.axis if isinstance(timing, Steps) else None for timing in timings
         )
-        stepped = for_single_steps(chunked, graph, follower)
-        return StreamingPlan(chunked, stepped, frozenset(follower.stateful), axes, output_axes)
+        stepped, stateful = for_single_steps(chunked, graph, follower), frozenset(follower.stateful)
+        return StreamingPlan(chunked, stepped, stateful, axes, output_axes, self.dtype)
 
     def _cells_only(self) -> StreamingPlan:
         """Plan a graph that runs at one size only, where time cannot be told from other axes."""
         graph, untimed = self.graph, (None,) * len(self.graph.inputs)
         specs = Trials(graph, self.dtype, untimed).short
-        cells = [node for node in graph.nodes if isinstance(node.layer, tl.Cell)]
-        lengths = {specs[str(node.inputs[0])].shape[1] for node in cells} - {1}
+        lengths = {specs[str(node.inputs[0])].shape[1] for node in _cells(graph)} - {1}
         nodes: list[Node] = []
         for node in graph.nodes:
             window = getattr(node.layer, "window", None)
@@ -144,7 +154,7 @@ class _Planner:
                 raise RefusalError(f"{node} {reason}.") from None
         chunked, names = attrs.evolve(graph, nodes=tuple(nodes)), [node.name for node in nodes]
         outputs = (None,) * len(graph.outputs)
-        return StreamingPlan(chunked, chunked, frozenset(names), untimed, outputs)
+        return StreamingPlan(chunked, chunked, frozenset(names), untimed, outputs, self.dtype)
 
 
 def _is_free(source: tl.Input, axis: int) -> bool:
@@ -158,9 +168,13 @@ def _likely_time(source: tl.Input) -> int | None:
     return next(free, None)
 
 
+def _cells(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if isinstance(node.layer, tl.Cell)]
+
+
 def _runs_cells(plan: StreamingPlan) -> bool:
-    cells = (node for node in plan.graph.nodes if isinstance(node.layer, tl.Cell))
-    return any(node.name in plan.stateful for node in cells)
+    """Whether some cell runs along the axis that a plan takes for time."""
+    return any(node.name in plan.stateful for node in _cells(plan.graph))
 
 
 def _only_for(graph: Graph, losses: Collection[str]) -> set[str]:

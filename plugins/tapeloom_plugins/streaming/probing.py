@@ -1,12 +1,15 @@
 """Trying a layer that declares nothing: it must give in chunks what it gives on the whole."""
 
+import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Node
+from tapeloom.extend import Graph, Node
 from tapeloom_plugins.streaming.timing import RefusalError, Steps, Timing
 from tapeloom_plugins.streaming.trials import Specs, Trials
 
@@ -18,23 +21,55 @@ _TOLERANCE = 1e-3  # Of the largest value, since chunks add up their terms in an
 
 def probe(node: Node, timings: Mapping[str, Timing], trials: Trials) -> None:
     """Refuse a node that gives other values in chunks. `timings` has its inputs and outputs."""
-    with np.errstate(all="ignore"):
-        for length in _LENGTHS:
-            try:
-                specs = trials.at(length)
-                largest = max(specs[name].size for name in (*node.reads(), *node.outputs))
-                if largest <= _MOST_ELEMENTS or length == _LENGTHS[-1]:
-                    _compare(node, timings, trials, length)
-                    return
-            except RefusalError:
-                raise
-            except tl.UsageError:  # This length, or the made-up values, do not suit the layer.
-                continue
+    failure = None
+    for length, inputs_for in itertools.product(_LENGTHS, (_made_up_inputs, _computed_inputs)):
+        try:
+            specs = trials.at(length)
+            largest = max(specs[name].size for name in (*node.reads(), *node.outputs))
+            if largest <= _MOST_ELEMENTS or length == _LENGTHS[-1]:
+                with np.errstate(all="ignore"):
+                    _compare(node, inputs_for(node, trials.graph, specs), timings, trials, length)
+                return
+        except RefusalError:
+            raise
+        except Exception as error:  # A layer may reject this length or these values in any way.
+            failure = error
+    warnings.warn(
+        f"{node} is taken to stream unchecked, because it fails on made-up values: {failure!r}. "
+        "Declare its `mixed_axes`.",
+        tl.TapeloomWarning,
+        stacklevel=2,
+    )
 
 
-def _compare(node: Node, timings: Mapping[str, Timing], trials: Trials, length: int) -> None:
-    random, specs = np.random.default_rng(0), trials.at(length)
-    arrays = {name: _made_up(random, specs[name]) for name in node.reads()}
+def _made_up_inputs(node: Node, graph: Graph, specs: Specs) -> dict[str, tl.Array]:
+    random = np.random.default_rng(0)
+    return {name: _made_up(random, specs[name], least=0) for name in node.reads()}
+
+
+def _computed_inputs(node: Node, graph: Graph, specs: Specs) -> dict[str, tl.Array]:
+    """Run the nodes before this one, for a layer that takes only what they give."""
+    random, arrays = np.random.default_rng(0), dict[str, tl.Array]()
+    needed = attrs.evolve(graph, outputs={name: name for name in node.outputs}).pruned()
+    for earlier in needed.nodes:
+        for name in earlier.reads():
+            if name not in arrays:
+                arrays[name] = _made_up(random, specs[name], least=1)
+        if earlier.name != node.name and specs[earlier.outputs[0]].value is None:
+            call = _call(earlier, specs, arrays, {})
+            earlier.layer.prepare(call)[0]()
+            arrays.update(zip(earlier.outputs, call.outputs, strict=True))
+    return {name: arrays[name] for name in node.reads()}
+
+
+def _compare(
+    node: Node,
+    arrays: Mapping[str, tl.Array],
+    timings: Mapping[str, Timing],
+    trials: Trials,
+    length: int,
+) -> None:
+    specs = trials.at(length)
     whole = _call(node, specs, arrays, {})
     forward, _ = node.layer.prepare(whole)
     forward()
@@ -56,7 +91,8 @@ def _compare(node: Node, timings: Mapping[str, Timing], trials: Trials, length: 
         return chosen.reshape(*shape[:axis], -1, *shape[axis + 1 :])
 
     start, state = 0, dict[str, tl.Array]()
-    for count in (*_FIRST_CHUNKS, length - sum(_FIRST_CHUNKS)):
+    rest = length - sum(_FIRST_CHUNKS)  # Cut in two, so that a slow drift with the place shows.
+    for count in (*_FIRST_CHUNKS, rest // 2, rest - rest // 2):
         specs = trials.at(count)
         inputs = {
             name: part(name, array, start, count) if (known := specs[name].value) is None else known
@@ -74,11 +110,12 @@ def _compare(node: Node, timings: Mapping[str, Timing], trials: Trials, length: 
         start, state = start + count, call.next_state
 
 
-def _made_up(random: np.random.Generator, spec: tl.Spec) -> tl.Array:
+def _made_up(random: np.random.Generator, spec: tl.Spec, least: int) -> tl.Array:
+    """Return values for a spec. Whole numbers, which may be ids, are `least` or one more."""
     if spec.value is not None:
         return spec.value
     if spec.dtype.kind != "f":
-        return random.integers(2, size=spec.shape).astype(spec.dtype)
+        return random.integers(least, least + 2, size=spec.shape).astype(spec.dtype)
     # Positive, for logarithms, and small, so that sums over a row do not saturate what follows.
     scale = max(spec.shape[-1:], default=1) ** -0.5
     return np.asarray(random.uniform(0.05, 1, spec.shape) * scale, spec.dtype)

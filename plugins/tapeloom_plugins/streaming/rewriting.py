@@ -1,7 +1,7 @@
 """The layers that reach across time in a way that can be carried, and what stands in for each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import attrs
@@ -86,6 +86,26 @@ def carry_padding(node: Node, steps: Steps, trials: Trials) -> Rewrite:
     return Rewrite([history, Node(node.name, rest, history.outputs, node.outputs)], timing)
 
 
+def carry_joined(node: Node, steps: Steps, trials: Trials) -> Rewrite:
+    """Treat what is joined to the start of time as padding, which only a sequence's start has."""
+    *fronts, source = node.inputs
+    before = _settled(
+        [sum(spec.shape[steps.axis] for spec in each[:-1]) for each in trials.inputs_of(node)]
+    )
+    if not before:
+        return Rewrite([node], steps)
+    padded = attrs.evolve(node, inputs=(source,))
+    values = [spec.value for each in trials.inputs_of(node) for spec in each[:-1]]
+    if all(value is not None and not value.any() for value in values):
+        nodes = [_history(padded, before, 0.0, steps, trials)]
+    else:
+        front = _helper(node, "front", node.layer, *fronts)
+        history = _history(padded, before, "given", steps, trials)
+        nodes = [front, attrs.evolve(history, inputs=(source, front.name))]
+    renamed = Node(node.name, tl.layers.Identity(), nodes[-1].outputs, node.outputs)
+    return Rewrite([*nodes, renamed], steps.changed(before, 0))
+
+
 def follow_slice(node: Node, steps: Steps, trials: Trials) -> Rewrite:
     """Allow a cut of fixed amounts from the ends of time, or of its last step."""
     layer: Any = node.layer
@@ -120,7 +140,7 @@ def follow_gather(node: Node, steps: Steps, trials: Trials) -> Rewrite:
     return Rewrite([node], LATEST)
 
 
-RULES = {
+_RULES = {
     Conv: carry_window,
     MaxPool: carry_window,
     AveragePool: carry_window,
@@ -128,6 +148,21 @@ RULES = {
     Slice: follow_slice,
     Gather: follow_gather,
 }
+
+
+def rule_for(node: Node, timed: Mapping[int, Steps]) -> Callable[[Node, Steps, Trials], Rewrite]:
+    """Return how to carry a node that mixes the steps of its `timed` inputs, or refuse it."""
+    layer = node.layer
+    if isinstance(layer, tl.layers.Concatenate) and list(timed) == [len(node.inputs) - 1]:
+        return carry_joined
+    if list(timed) == [0] and not (hasattr(layer, "window") and timed[0].axis < 2):
+        for cls, rule in _RULES.items():
+            if isinstance(layer, cls):
+                return rule
+    raise RefusalError(
+        "mixes steps, so it looks ahead or needs more than can be carried. "
+        "Only cells, causal convolutions and causal pools may reach across time"
+    )
 
 
 def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
@@ -159,12 +194,13 @@ def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
 
 
 def _history(
-    node: Node, length: int, fill: float | Literal["edge"], steps: Steps, trials: Trials
+    node: Node, length: int, fill: float | Literal["edge", "given"], steps: Steps, trials: Trials
 ) -> Node:
     source = str(node.inputs[0])
     if trials.short[source].ndim < 2:
         raise RefusalError("pads a value that has no batch axis. Give it one")
-    batch = trials.batch_axis(source, steps.axis)
+    if (batch := trials.batch_axis(source)) is None:
+        batch = int(steps.axis == 0)
     layer = History(node.name, int(length), steps.axis, batch, steps.extra, fill)
     return _helper(node, "history", layer, source)
 

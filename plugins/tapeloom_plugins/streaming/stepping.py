@@ -130,8 +130,8 @@ def for_single_steps(graph: Graph, original: Graph, follower: Follower) -> Graph
         x, at = follower.trials.short[str(old.inputs[0])], steps.axis - 2
         window = list(old.layer.window(x))  # type: ignore[attr-defined]
         time = window[at]
-        fits = history.length == time.span - 1 and not history.overlap and history.fill != "edge"
-        if time.dilation == 1 or not fits:
+        fits = history.length == time.span - 1 and not history.overlap
+        if time.dilation == 1 or not fits or history.fill in ("edge", "given"):
             continue
         if time.after:  # Padding at both ends, with a cut after it, as PyTorch users write it.
             cut = beyond(node, after)

@@ -1,6 +1,7 @@
 """A graph's specs at a few sizes, which show where time and the batch are in each value."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,13 +32,14 @@ class Trials:
     """A graph at two lengths of time and, if it allows that, at other sizes of its other axes.
 
     Attributes:
+        graph: What is tried.
         short: The specs at the shorter of `lengths`.
         long: Those at the longer.
         wider: Those at the shorter, with more rows.
     """
 
     def __init__(self, graph: Graph, dtype: Any, time_axes: TimeAxes) -> None:
-        self._graph, self._dtype, self._time_axes = graph, dtype, time_axes
+        self.graph, self._dtype, self._time_axes = graph, dtype, time_axes
         self._deciding = graph.deciding_values()
         self._rows = 1 if graph.one_at_a_time else _ROWS
         self._known: dict[int, Specs] = {}
@@ -69,16 +71,30 @@ class Trials:
         trials = self.short, self.long, self.wider
         return [[specs[name] if name else None for name in node.inputs] for specs in trials]
 
+    def site(self, node: Node) -> tl.Site:
+        """Return a node with its specs in the short trial."""
+        outputs = tuple(self.short[name] for name in node.outputs)
+        return tl.Site(node, tuple(self.inputs_of(node)[0]), outputs)
+
     def axes_of_time(self, name: str) -> list[int]:
         """Return the axes of a value whose sizes follow the length of time."""
         pairs = zip(self.short[name].shape, self.long[name].shape, strict=False)
         return [axis for axis, (short, long) in enumerate(pairs) if short != long]
 
-    def batch_axis(self, name: str, time_axis: int) -> int:
-        """Return the axis of a value that follows the batch, or else the first that is not time."""
-        pairs = enumerate(zip(self.short[name].shape, self.wider[name].shape, strict=True))
+    def batch_axis(self, name: str) -> int | None:
+        """Return the axis of a value whose size follows the batch, if there is one."""
+        pairs = enumerate(zip(self.short[name].shape, self.wider[name].shape, strict=False))
         found = (axis for axis, (few, many) in pairs if few * _MORE_ROWS == many * _ROWS)
-        return next(found, int(time_axis == 0))
+        return next(found, None)
+
+    def rows(self, specs: Specs) -> int:
+        """Return the batch size of one of the trials."""
+        inputs = self.graph.inputs
+        for source, time in zip(inputs, self._time_axes, strict=True):
+            if time is not None and len(source.shape) > 1:
+                return specs[source.name].shape[batch_axis_of(source, time)]
+        largest = max(inputs, key=lambda source: len(source.shape))
+        return math.prod(specs[largest.name].shape[:1])
 
     def follows_length(self, name: str) -> bool:
         """Whether a value is known before running, and differs between the two lengths."""
@@ -87,7 +103,7 @@ class Trials:
 
     def _infer(self, length: int, rows: int, growth: int) -> Specs:
         inputs = {}
-        for source, time in zip(self._graph.inputs, self._time_axes, strict=True):
+        for source, time in zip(self.graph.inputs, self._time_axes, strict=True):
             batch = batch_axis_of(source, time)
             sizes = [
                 size if isinstance(size, int) else rows if axis == batch else self._other + growth
@@ -97,7 +113,7 @@ class Trials:
             dtype = source.dtype or self._dtype
             value = np.ones(shape, dtype) if source.name in self._deciding else None
             inputs[source.name] = tl.Spec(shape, dtype, value)
-        return infer(self._graph, inputs, self._dtype)[1]
+        return infer(self.graph, inputs, self._dtype)[1]
 
 
 def batch_axis_of(source: tl.Input, time_axis: int | None) -> int:

@@ -1,5 +1,6 @@
 """Particular models in chunks: memories, initial states, imports, and other people's layers."""
 
+import copy
 import warnings
 
 import attrs
@@ -290,3 +291,152 @@ def test_a_layer_that_declares_nothing_streams_if_it_is_right(layer):
 @pytest.mark.parametrize("layer", [Lag(3), Lag(-1), Lag(-2000), Smoothed(CHANNELS)])
 def test_a_layer_that_declares_nothing_is_refused_if_it_is_not(layer):
     assert_refused(model_of(lambda x: layer(x, name="culprit")), "culprit .* other values", None)
+
+
+def joined(start):
+    def wire(x):
+        size = layers.Concatenate(0)(layers.Shape(0, 1)(x), layers.Constant((4, CHANNELS))())
+        front = start(layers.Expand()(layers.Constant(0.0)(), size))
+        return swap(layers.Conv1d(CHANNELS, 3, dilation=2)(swap(layers.Concatenate(1)(front, x))))
+
+    return model_of(wire)
+
+
+def learned_steps(zeros):
+    return layers.Dense(CHANNELS)(zeros + 1, name="start")
+
+
+def test_learned_steps_in_front_of_time_train_as_in_the_whole():
+    whole, windowed, x = joined(learned_steps), joined(learned_steps), wave(8, 1)
+    tl.load_weights(windowed, whole)
+    first = whole.parameters["start.weight"].copy()
+    tl.Trainer(whole, "mse", tl.optimizers.SGD(lr=0.1)).step(x, x)
+    source = tl.sources.Streams(x[0], x[0], streams=1, interval=8, shuffle=False)
+    tl.Trainer(windowed, "mse", tl.optimizers.SGD(lr=0.1)).fit(source, max_steps=1)
+    assert (whole.parameters["start.weight"] != first).any()
+    assert_close(windowed.parameters.flat, whole.parameters.flat)
+
+
+@pytest.mark.parametrize("start", [layers.Identity(), learned_steps])
+def test_steps_joined_to_the_start_of_time_are_padding(start, tmp_path):
+    model, x = joined(start), wave()
+    assert_close(streamed(model.stream(), x, CUTS), model.predict(x))
+    assert windowed_error(model, x[:1], 5) < 1e-5
+    assert_close(exported(model, x, CUTS, tmp_path), model.predict(x))
+
+
+def test_a_memory_s_encoder_keeps_its_lengths_and_its_window():
+    x, memory = (
+        tl.Input(name, ("batch", axis, CHANNELS)) for name, axis in [("x", "time"), ("m", "source")]
+    )
+    lengths = tl.Input("lengths", ("batch",), "int64")
+    front = swap(layers.Conv1d(CHANNELS, 3)(swap(memory)))
+    encoded = layers.GRU(2, bidirectional=True)(front, lengths=lengths)
+    y = layers.MultiHeadAttention(2)(layers.GRU(CHANNELS)(x), encoded, lengths=lengths)
+    model = tl.Model([x, memory, lengths], y, backend="numpy")
+    others, x, stream = {"m": wave(7, seed=1), "lengths": np.array([5, 2])}, wave(6), model.stream()
+    first = stream.feed({"x": x[:, :3], **others})
+    second = copy.copy(stream).feed({"x": x[:, 3:], **others})
+    assert_close(np.concatenate([first, second], 1), model.predict({"x": x, **others}))
+
+
+def each_channel(order):
+    """A model that runs one convolution and cell over each channel, as rows of the batch."""
+
+    def wire(x):
+        apart = layers.Transpose(order)(x)
+        size = layers.Concatenate(0)(layers.Constant((-1, 1))(), layers.Shape(1, 2)(x))
+        front = layers.Conv1d(2, 2, padding="causal", dilation=2)(layers.Reshape()(apart, size))
+        merged = layers.Reshape()(layers.GRU(1)(swap(front)), layers.Shape()(apart))
+        return layers.Transpose(tuple(np.argsort(order).tolist()))(merged)
+
+    return model_of(wire)
+
+
+def test_rows_keep_their_own_state_when_channels_are_merged_into_the_batch():
+    model, x = each_channel((0, 2, 1)), wave(10)
+    stream = model.stream()
+    stream.feed(x[:, :5])
+    stream.reset([1])
+    later = streamed(copy.copy(stream), x[:, 5:], [1, 2])
+    assert_close(later[0], model.predict(x)[0, 5:])
+    assert_close(later[1], model.predict(x[:, 5:])[1])
+
+    rows = [wave(length, 1, length)[0] for length in (6, 15, 9)]
+    source = tl.sources.Streams(rows, model.predict(rows), streams=2, interval=3)
+    assert tl.Trainer(model, "mae").evaluate(source)["loss"] < 1e-5
+
+
+def test_rows_that_are_scattered_through_the_state_are_not_reset():
+    model, x = each_channel((2, 0, 1)), wave(10)
+    stream = model.stream()
+    first, second = stream.feed(x[:, :5]), copy.copy(stream).feed(x[:, 5:])
+    assert_close(np.concatenate([first, second], 1), model.predict(x))
+    with pytest.raises(tl.UsageError, match="cannot be split into the batch's rows"):
+        stream.reset([1])
+
+
+def test_a_fixed_length_model_may_convolve_each_frame():
+    x = tl.Input("x", ("batch", 5, 2, 6))
+    frames = layers.MaxPool1d(2)(layers.Conv1d(4, 3)(layers.Reshape((-1, 2, 6))(x)))
+    model = tl.Model(x, layers.GRU(4)(layers.Reshape((-1, 5, 8))(frames)), backend="numpy")
+    data = np.random.default_rng(0).standard_normal((5, 2, 6))
+    source = tl.sources.Streams(data, model.predict(data[None])[0], streams=1, interval=5)
+    assert tl.Trainer(model, "mae").evaluate(source)["loss"] < 1e-5
+
+
+@attrs.frozen
+class Choosy(tl.Layer):
+    """Takes only probabilities, of up to `most` steps, and sums them up along `axis`."""
+
+    axis: int
+    most: int = 512
+
+    def forward(self, call):
+        if call.input.shape[1] > self.most or not np.allclose(call.input.sum(-1), 1):
+            raise ValueError("not for me")
+        call.output[...] = call.input.cumsum(self.axis)
+
+
+def test_a_layer_that_rejects_made_up_values_is_tried_on_what_the_model_gives_it():
+    def model(layer):
+        return model_of(lambda x: layer(layers.Softmax()(layers.GRU(CHANNELS)(x))))
+
+    right, x = model(Choosy(2)), wave()
+    assert_close(streamed(right.stream(), x, CUTS), right.predict(x))
+    assert_refused(model(Choosy(1)), "other values in chunks", None)
+    with pytest.warns(tl.TapeloomWarning, match="unchecked.*not for me"):
+        model(Choosy(2, most=3)).stream()
+
+
+def test_a_start_that_pytorch_repeats_for_each_row_streams(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = torch.nn.GRU(CHANNELS, 3, 2, batch_first=True)
+            self.start = torch.nn.Parameter(torch.linspace(-1, 1, 6).reshape(2, 1, 3))
+
+        def forward(self, x):
+            return self.cell(x, self.start.repeat(1, x.shape[0], 1))[0]
+
+    net, x, path = Net(), wave(), tmp_path / "torch.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        axes = {"x": {0: "b", 1: "t"}}
+        torch.onnx.export(
+            net, (torch.tensor(x),), path, dynamo=False, input_names=["x"], dynamic_axes=axes
+        )
+    model, whole = tl.load(path, backend="numpy"), net(torch.tensor(x)).detach().numpy()
+    assert_close(streamed(model.stream(), x, CUTS), whole)
+    assert_close(exported(model, x, CUTS, tmp_path), whole)
+    assert tl.Trainer(model, "mse").gradients(x, 0 * whole)[1]["start"].all()
+
+
+def test_a_layer_that_drifts_slowly_with_the_place_is_refused():
+    @attrs.frozen
+    class Drift(tl.Layer):
+        def forward(self, call):
+            call.output[...] = call.input * (1 + 1e-4 * np.arange(call.input.shape[1]))[:, None]
+
+    assert_refused(model_of(Drift()), "other values in chunks", None)

@@ -56,6 +56,8 @@ def _history(node: Export, ports: Ports) -> list[str]:
         shape = [-1 if axis == layer.batch_axis else 1 for axis in range(rank)]
         started = add("Reshape", _started(node, ports, port.axes[0]), integers(*shape))
         first = steps(node.input, 0, 1) if layer.fill == "edge" else layer.fill
+        if layer.fill == "given":
+            first = add("CastLike", node.inputs[1], node.input)
         front = add("Where", started, front, first)
     joined = add("Concat", front, node.input, axis=layer.axis)
     kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)

@@ -8,6 +8,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
+from tapeloom_plugins.streaming.delays import padded_first
 from tapeloom_plugins.streaming.following import Follower
 from tapeloom_plugins.streaming.rewriting import carry_cell
 from tapeloom_plugins.streaming.rows import RowShape, row_shapes
@@ -121,8 +122,10 @@ class _Planner:
                 yield alone if source.shape[axis] is None else self.named(str(source.shape[axis]))
 
     def _along(self, axes: TimeAxes, *, memories: bool = False) -> StreamingPlan:
-        graph = self.graph
-        follower = Follower(graph, axes, Trials(graph, self.dtype, axes), self.by_chunk)
+        trials = Trials(self.graph, self.dtype, axes)
+        if (graph := padded_first(trials)).nodes != self.graph.nodes:
+            trials = Trials(graph, self.dtype, axes)
+        follower = Follower(graph, axes, trials, self.by_chunk)
         timings = [follower.timings.get(name) for name in graph.outputs.values()]
         if memories and not self.named("time") and not any(isinstance(t, Steps) for t in timings):
             raise RefusalError('no output follows time. Name the axis that streams "time".')

@@ -440,3 +440,17 @@ def test_a_layer_that_drifts_slowly_with_the_place_is_refused():
             call.output[...] = call.input * (1 + 1e-4 * np.arange(call.input.shape[1]))[:, None]
 
     assert_refused(model_of(Drift()), "other values in chunks", None)
+
+
+@pytest.mark.parametrize("way", ["constant", "edge", "joined"])
+def test_a_delay_may_cut_before_it_pads(way, tmp_path):
+    def wire(x):
+        if way != "joined":
+            return x - layers.Pad((2, 0), 1, way)(x[:, :-2])
+        size = layers.Concatenate(0)(layers.Shape(0, 1)(x), layers.Constant((2, CHANNELS))())
+        return x - layers.Concatenate(1)(layers.Expand()(layers.Constant(0.5)(), size), x[:, :-2])
+
+    model, x = model_of(wire), wave()
+    assert_close(streamed(model.stream(), x, CUTS), model.predict(x))
+    assert windowed_error(model, x[:1], 5) < 1e-5
+    assert_close(exported(model, x, CUTS, tmp_path), model.predict(x))

@@ -114,7 +114,8 @@ class Clock(Picklable):
         return within
 
     def _opening(self, times: tl.Array) -> tl.Array:
-        """Number each time by the latest opening that is not after it."""
+        """Number each time by the latest opening, which it may come a little before."""
+        times = times + _duration(np.array(min(self.size / 20, 30)))
         weeks = (times - _MONDAY) // np.timedelta64(7, "D")
         places = np.searchsorted(self.openings, seconds_into_week(times), "right") - 1
         numbers: tl.Array = weeks * len(self.openings) + places

@@ -28,15 +28,22 @@ def find_clock(many: Sequence[Series]) -> Clock:
     local = [on_local_calendar(series) for series in many]
     if clock.counts_days and any(series.zone for series in many):
         clock, many = Clock.infer([series.times for series in local]), local
-    if clock.unit != "second":
+    if clock.unit == "month":
         return clock
     spans = np.concatenate([np.diff(_distinct(series)) for series in many]) / np.timedelta64(1, "s")
     if len(spans) < _FEWEST_SPANS:
         return clock
-    every = np.unique(np.concatenate([_distinct(series) for series in local]))
+    if clock.unit == "weekday":
+        return _for_two_paces(spans, many) or clock
+    if abs(_round_step(clock.size) / clock.size - 1) < 0.01:  # The rest is jitter.
+        clock = attrs.evolve(clock, size=_round_step(clock.size))
+    every = np.concatenate([_distinct(series) for series in local])
+    if clock.size >= 600:
+        every = (every + np.timedelta64(30, "s")).astype("M8[m]")
+    every = np.unique(every)
     if openings := _openings(every, clock.size):
         return attrs.evolve(clock, openings=openings)
-    return _for_two_paces(spans, clock, many) or _for_a_log(spans, clock, many) or clock
+    return _for_two_paces(spans, many) or _for_a_log(spans, clock, many) or clock
 
 
 def _distinct(series: Series) -> tl.Array:
@@ -51,7 +58,7 @@ def _round_step(seconds: float) -> float:
 def _openings(times: tl.Array, step: float) -> tuple[float, ...]:
     """Return the seconds into the week at which there are rows, if these make a calendar.
 
-    They do if they leave out a tenth of the week, and the times hold most of the rest.
+    They do if they leave out an hour a day or more, and the times hold most of the rest.
     """
     days = np.arange(times[0].astype("M8[D]"), times[-1].astype("M8[D]") + np.timedelta64(1, "D"))
     weeks = np.bincount((seconds_into_week(days) // DAY).astype(int), minlength=7)
@@ -74,13 +81,15 @@ def _openings(times: tl.Array, step: float) -> tuple[float, ...]:
         is_open = np.outer(open_days, shares.any(axis=0))
     if counts[is_open].sum() < 0.97 * len(times):  # Too many rows would be lost.
         is_open = counts > 0
-    expected = (is_open * weeks[:, None]).sum()
-    if is_open.sum() * step > 0.9 * WEEK or counts[is_open].sum() < 0.75 * expected:
+    closed = 1 - is_open.sum() * step / WEEK
+    kept = counts[is_open].sum() / (is_open * weeks[:, None]).sum()
+    # Rows that are missing by chance leave some times of the week empty too, but fewer.
+    if closed < 0.04 or kept < max(0.75, 1 - 2 * closed):
         return ()
     return tuple((DAY * np.arange(7)[:, None] + seconds)[is_open].tolist())
 
 
-def _for_two_paces(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clock | None:
+def _for_two_paces(spans: tl.Array, many: Sequence[Series]) -> Clock | None:
     """Return a clock for rows that keep a long step for a while, and a shorter one otherwise.
 
     If the long step covers a quarter of the time, the denser rows are averaged to it. Otherwise
@@ -119,7 +128,9 @@ def _for_a_log(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clock |
         return None
     steps = spans / clock.size
     on_step = (np.abs(steps - np.rint(steps)) < 0.2) & (steps > 0.5)
-    regular = (on_step | (np.abs(steps - 1) < 0.4)).mean() > 0.75
+    if clock.size >= DAY / 2:  # A reading that is taken by hand may be hours late.
+        on_step |= np.abs(steps - 1) < 0.4
+    regular = on_step.mean() > 0.75
     skipping = (steps > 1.5).mean()
     if regular and not (skipping > 0.4 and (steps > 4.5).mean() > 0.05):
         values = np.concatenate([series.values for series in many])

@@ -8,10 +8,11 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files import Table
-from tapeloom_plugins.tasks.table_files.date_spellings import dates_from_digits
+from tapeloom_plugins.tasks.table_files.date_spellings import dates_from_counts, dates_from_digits
 
 _PARTS = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
 _COUNTERS = ("time", "timestamp", "date", "datetime", "year", "month")
+_UNIX_NAME = re.compile(r"time|date|epoch|unix|(^|[\W_])(ts|dt)($|[\W_])", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(  # Perhaps the start of an interval.
     r"([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d(?:\.\d+)?))?(?:\s?([ap])m)?"
     r"(?: ?(?:[-–]|to) ?\d\d?[:.][\d:.]+(?:\s?[ap]m)?)?",
@@ -27,7 +28,7 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
         return column if (column := table.get(name)) not in (target, series) else None
 
     dated = [name for name in free if table.kind(name) == "date"]
-    hour = next((c for c in map(named, ("time", "hour")) if c and c not in dated), None)
+    hour = next((c for c in map(named, ("time", "hour", "hh")) if c and c not in dated), None)
     if dated := dated[:1] if table.first_rules else _varying(table, dated, series, hour):
         dates = table.dates(dated[0])
         whole_days = not (dates > dates.astype("datetime64[D]")).any()
@@ -67,7 +68,7 @@ def _varying(table: Table, dated: list[str], series: str | None, hour: str | Non
 
 
 def _is_stamp(table: Table, name: str) -> bool:
-    """Say whether a column holds numbers such as 20240131 or 2024013113, which change."""
+    """Say whether a column holds numbers such as 2024013113, or by its name Unix time."""
     if table.kind(name) != "number":
         return False
     try:
@@ -75,7 +76,10 @@ def _is_stamp(table: Table, name: str) -> bool:
     except tl.UsageError:
         return False
     values = np.unique(values[~np.isnan(values)])
-    return len(values) > 9 and values[0] > 1e7 and dates_from_digits(values) is not None
+    if len(values) < 10 or values[0] < 1e7:
+        return False
+    unix = _UNIX_NAME.search(name) and values[0] > 9e8 and dates_from_counts(values)
+    return bool(unix or dates_from_digits(values))
 
 
 def read_time(table: Table, names: Sequence[str]) -> tl.Array | None:

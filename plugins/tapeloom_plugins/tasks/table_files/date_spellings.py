@@ -35,7 +35,27 @@ _COMPACT = re.compile(
 )
 _UNTIL = re.compile(r" ?[–—~] ?| - | to |(?<=:\d\d)-(?=\d+[-/.])|(?<=[\dz])/(?=\d{4}-)")
 _END = re.compile(r"\d\d?:\d\d(:\d\d)?( ?[ap]m)?")
-_ZONE_NAME = re.compile(r" \([a-z]{3,4}\)")
+_ZONE_NAME = re.compile(r" \([a-z]{3,4}\)|\[[a-z_/]+\]$| ?(gmt|utc)(?=[+-]\d\d)")
+# Only abbreviations that stand for one offset the world over.
+_OFFSETS = {
+    "wet": "+00",
+    "west": "+01",
+    "cet": "+01",
+    "cest": "+02",
+    "eet": "+02",
+    "eest": "+03",
+    "est": "-05",
+    "edt": "-04",
+    "mst": "-07",
+    "mdt": "-06",
+    "pst": "-08",
+    "pdt": "-07",
+    "jst": "+09",
+    "aest": "+10",
+    "aedt": "+11",
+    "nzst": "+12",
+    "nzdt": "+13",
+}
 _SPELLINGS = [
     re.compile(_WEEKDAY + date + _TIME, re.ASCII)
     for date in (
@@ -63,7 +83,14 @@ def date_parts(cell: str) -> Parts | None:
     if parts := _moment(cell):
         return parts
     start, *ends = _UNTIL.split(_ZONE_NAME.sub("", cell), maxsplit=1)
-    return _moment(start) if ends and (_END.fullmatch(ends[0]) or _moment(ends[0])) else None
+    if ends and not (_END.fullmatch(ends[0]) or _moment(_with_offset(ends[0]))):
+        return None
+    return None if (start := _with_offset(start)) == cell else _moment(start)
+
+
+def _with_offset(text: str) -> str:
+    time, _, zone = text.rpartition(" ")
+    return time + _OFFSETS[zone] if zone in _OFFSETS and ":" in time else text
 
 
 def plain_date_parts(cell: str) -> Parts | None:

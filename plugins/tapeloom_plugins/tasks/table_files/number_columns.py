@@ -43,7 +43,7 @@ class NumberColumns(TextColumns):
 
     def _have_one_measure(self, present: dict[int, str]) -> bool:
         """Say whether nearly all the cells are numbers, some with units that share a scale."""
-        if self.first_rules or all(map(number_spellings.is_number, present.values())):
+        if self.first_rules or not any(map(units.may_have_unit, present.values())):
             return False
         quantities = list(map(units.split_unit, present.values()))
         if not (found := {each.unit for each in quantities} - {""}):

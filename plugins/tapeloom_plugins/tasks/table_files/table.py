@@ -17,6 +17,7 @@ from tapeloom_plugins.tasks.table_files.number_columns import NumberColumns
 Kind = Literal["number", "date", "text", "empty"]
 
 _FEW = 10  # So few distinct values that they may be categories.
+_MOST_MILLISECONDS = 5e12
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
 
 
@@ -31,10 +32,16 @@ class Table(NumberColumns):
 
     zones: Mapping[str, datetime.tzinfo] = attrs.Factory(dict)
     offsets: dict[str, NDArray[np.timedelta64]] = attrs.field(init=False, factory=dict)
+    _kinds: dict[str, Kind] = attrs.field(init=False, factory=dict)
     _categorical: set[str] | None = attrs.field(init=False, default=None)
 
     def kind(self, name: str) -> Kind:
         """Say what a column holds. A few stray words among numbers don't make it text."""
+        if name not in self._kinds:
+            self._kinds[name] = self._find_kind(name)
+        return self._kinds[name]
+
+    def _find_kind(self, name: str) -> Kind:
         column = self.columns[name]
         if self._categorical is None:
             self._categorical = set(map(self.find, self.options.categorical))
@@ -147,7 +154,8 @@ class Table(NumberColumns):
             # 2024013113 is Unix seconds too, but a column of those is never all real stamps.
             readers = [date_spellings.dates_from_digits, date_spellings.dates_from_counts]
             readings = (read(values[present]) for read in readers[:: -1 if self.first_rules else 1])
-            if (found := next(filter(None, readings), None)) is None:
+            found = next(filter(None, readings), None)
+            if found is None or (self.first_rules and values[present].max() >= _MOST_MILLISECONDS):
                 index = int(np.argmax(present))
                 raise tl.UsageError(
                     f"{self.where(index, name)}: expected dates such as 2024-01-31, but the "

@@ -43,10 +43,14 @@ class Quantity(NamedTuple):
     spaced: bool = False
 
 
+def may_have_unit(cell: str) -> bool:
+    """Say cheaply whether a cell could end in a unit, such as kW or m3."""
+    return not cell[-1].isdecimal() or cell[-2:-1].isalpha()
+
+
 def split_unit(cell: str) -> Quantity:
     """Cut off a cell's unit. A cell that is no number with a unit stays whole."""
-    may_end_in_unit = not cell[-1].isdecimal() or cell[-2:-1].isalpha()  # As m3 does.
-    if may_end_in_unit and not is_number(cell):
+    if may_have_unit(cell) and not is_number(cell):
         found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell))
         if found and is_number(found[1]):
             return Quantity(found[1], found[3], bool(found[2]))

@@ -11,7 +11,9 @@ import tapeloom as tl
 from tapeloom_plugins.tasks.table_files.cells import counted, fold, spelled
 from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.date_spellings import date_parts
+from tapeloom_plugins.tasks.table_files.number_spellings import is_number
 from tapeloom_plugins.tasks.table_files.table import Table
+from tapeloom_plugins.tasks.table_files.units import split_unit
 
 TIME, VALUE = "time", "value"
 _NUMBERED = re.compile(r"(\D*)(\d+)(?:\.0+)?(?: ?\[.*\])?")  # 1960, Y1960, d_7, 1960 [YR1960]
@@ -38,6 +40,8 @@ def lengthened(table: Table) -> Table:
     times = time_headings(named)
     if len(times) < len(numbered := time_headings(table.names)) / 2:
         times = numbered
+    if table.names[0] in times and not _has_numbers(table, table.names[0]):  # As V1 may name ids.
+        del times[table.names[0]]
     if len(times) < 2:
         raise tl.UsageError(
             f"With --wide the headings should be times, such as 2023 or 2024-01, but those of "
@@ -64,6 +68,13 @@ def lengthened(table: Table) -> Table:
     return attrs.evolve(table, columns=columns, rows=table.rows[rows])
 
 
+def _has_numbers(table: Table, name: str) -> bool:
+    """Say whether a column holds any number, or else nothing at all."""
+    column = table.columns[name]
+    cells = table.present(column).values() if isinstance(column, Cells) else ()
+    return not cells or any(is_number(split_unit(cell).number) for cell in cells)
+
+
 def _labels(table: Table, times: dict[str, str]) -> dict[str, Cells | tl.Array]:
     """Return the columns that are not times, led by one in which every row differs."""
     names = [name for name in table.names if name not in times]
@@ -74,12 +85,18 @@ def _labels(table: Table, times: dict[str, str]) -> dict[str, Cells | tl.Array]:
     first = table.names.index(next(iter(times)))
     leading = dict(zip(labels, names[: first or None], strict=False))
     texts = {label: table.texts(name, keeping=["NA"]) for label, name in leading.items()}
+    # Measurements, such as a latitude, make poor names.
+    texts = {label: cells for label, cells in texts.items() if not any(map(_is_decimal, cells))}
     joined = [" / ".join(filter(None, row)) for row in zip(*texts.values(), strict=True)]
     if len(set(joined) - {""}) < len(table):
         joined = [f"{table.row_word} {row}" for row in table.rows]
-    labels[whole := " / ".join([*leading, "series"])] = Cells(joined, np.arange(len(table)))
+    labels[whole := " / ".join([*texts, "series"])] = Cells(joined, np.arange(len(table)))
     unique = (label for label, cells in texts.items() if len(set(cells) - {None}) == len(table))
     return {(chosen := next(unique, whole)): labels[chosen]} | labels
+
+
+def _is_decimal(text: str | None) -> bool:
+    return text is not None and not text.isdigit() and is_number(text)
 
 
 def _joined(table: Table, names: list[str]) -> Cells | tl.Array:

@@ -45,6 +45,7 @@ QUARTERS = pandas.date_range(end="2022-05-20 23:45", periods=200, freq="15min")
         {"station": 44, "measured": QUARTERS.strftime("%Y%m%d%H%M")},
         {"timestamp": QUARTERS.as_unit("us").astype("int64")},
         {"time": (QUARTERS - pandas.Timestamp("1899-12-30")) / pandas.Timedelta(days=1)},
+        {"ts": QUARTERS.as_unit("s").astype("int64")},
         {"exported": "01/06/2022", "at": QUARTERS},
         {"date": "2022-06-01", "time": QUARTERS},
         {"day": QUARTERS.strftime("%Y%m%d"), "time": QUARTERS.strftime("%I:%M %p")},
@@ -109,6 +110,7 @@ def opening(hours, days, weeks=6):
         ([8, 9, 10, 11, 14, 15, 16], range(6), 6, 7),
         (range(6, 22), range(7), 2, 16),
         (range(24), range(5), 4, 24),
+        (range(2, 24), range(7), 4, 22),
         ([0], range(6), 9, 6),
         ([0], [0, 1, 2, 3, 6], 9, 5),
     ],
@@ -119,6 +121,13 @@ def test_opening_times_are_a_calendar(hours, days, weeks, season):
     assert (len(track), clock.season(), notes) == (len(times), season, "")
     following = opening(hours, days, weeks + 1)[len(times) :]
     assert (clock.advance(times[-1:], np.arange(1, len(following) + 1)) == following).all()
+
+
+def test_opening_times_may_jitter():
+    times = opening(range(9, 17), range(5))
+    jitter = np.random.default_rng(0).integers(-9, 9, len(times)).astype("m8[s]")
+    clock, track, notes = tracked(Series(wave(len(times)), times + jitter))
+    assert (clock.size, len(clock.openings), len(track), notes) == (3600, 40, 240, "")
 
 
 def test_a_holiday_is_closed_and_a_stray_row_is_left_out():

@@ -30,6 +30,8 @@ def column(cells):
         *("1625061600000000", "1625061600000000000", "1.6250616e18"),
         *("30.06.2021 14:00 - 30.06.2021 14:15", "2021-06-30 14:00 – 14:30"),
         "30/06/2021 14:00:00 (CEST) - 30/06/2021 15:00:00 (CEST)",
+        *("2021-06-30 16:00:00 CEST", "2021-06-30T16:00+02:00[Europe/Rome]"),
+        "Wed Jun 30 2021 10:00:00 GMT-0400",
         *("2021-06-30T14:00Z/2021-06-30T15:00Z", "6/30/2021 2:00 PM to 6/30/2021 3:00 PM"),
     ],
 )
@@ -103,6 +105,8 @@ def test_a_model_of_the_first_release_reads_as_it_did(read):
     assert read(column([*range(20), -999, -999]), old).numbers("x")[-1] == -999
     assert read(column([f"{size} kg" for size in range(20)]), old).kind("x") == "text"
     assert read(column(["2021063014"]), old).dates("x")[0] == np.datetime64(2021063014, "s")
+    with pytest.raises(tl.UsageError, match="expected dates"):
+        read(column(["1625061600000000000"]), old).dates("x")
 
 
 def test_not_missing_keeps_a_label(tmp_path):

@@ -28,6 +28,7 @@ docs: $(VENV)/has-dev
 bench: $(VENV)/has-bench
 	$(BENCH)/steps.py
 	$(BENCH)/forward_only.py
+	$(BENCH)/cliffs.py
 	$(BENCH)/overheads.py
 	$(BENCH)/footprint.py
 	$(BENCH)/checkpoints.py

@@ -79,6 +79,7 @@ def with_pytorch(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     )
     for name, tensor in network.named_parameters():
         tensor.data.copy_(torch.from_numpy(weights[name.removesuffix("_l0")]))
+    network = network.to(memory_format=torch.channels_last)  # This moves only 4-D weights.
     optimizer = torch.optim.Adam(network.parameters(), fused=True)
 
     def step(x: Any, y: Any, rate: float) -> None:

@@ -125,7 +125,7 @@ def prepare(
 ) -> Callable[[dict[str, Any], Any], float]:
     """Return a function that takes one step of Adam on the modules named in `trained`."""
     torch.set_num_threads(1)
-    network = load(name, weights)
+    network = load(name, weights).to(memory_format=torch.channels_last)
     modules = nn.ModuleList(map(network.get_submodule, trained)).train().requires_grad_()
     optimizer = torch.optim.Adam(modules.parameters(), lr, fused=True)
     measure = {"cross_entropy": functional.cross_entropy, "mse": functional.mse_loss}[loss]

@@ -243,6 +243,19 @@ def assert_same_gradients(trainers, inputs, targets):
         np.testing.assert_allclose(fast[name], expected, atol=1e-6, err_msg=name)
 
 
+@settings(max_examples=40)
+@given(windows, st.integers(2, 7), st.integers(1, 3), st.integers(1, 3), hazards, threads)
+def test_grouped_convolution(agree, window, groups, channels, filters, hazard, threads):
+    shape, layer = (
+        (3, groups * channels, 17, 19),
+        tl.layers.Conv2d(groups * filters, groups=groups, **window),
+    )
+    model = chain(shape, layer, backend="numba", threads=threads)
+    x = with_hazard(normal(*shape), hazard)
+    assume(channels == 1 or model.predict(x)[0, 0].size >= 32)
+    agree(model, x)
+
+
 def test_convolution_with_a_transposed_weight():
     x, layer = tl.Input("x", (2, 3, 8, 8)), tl.layers.Conv2d(3, 3, padding=1)
     code = layer(x)

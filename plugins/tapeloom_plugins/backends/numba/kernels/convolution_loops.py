@@ -2,6 +2,8 @@
 
 The windows are never copied out into a matrix, as im2col does.
 Instead, a table tells each step of a product where its two operands start.
+
+Each group of channels of each image counts as a *sample*, and uses its own group's weights.
 """
 
 from typing import NamedTuple
@@ -35,6 +37,8 @@ class Job(NamedTuple):
     """One thread's share of a batch. Each of the three loops reads only the fields it needs."""
 
     samples: int
+    first_group: int
+    groups: int
     images: Side  # Or the images' gradients.
     responses: Side  # Or the responses' gradients.
     span: int
@@ -46,6 +50,7 @@ class Job(NamedTuple):
     phases: int = 0  # Rows of (first place, places, first step in the table, steps).
     phase_count: int = 0
     packed: int = 0
+    dot: int = 0  # A formula that sums the products of two rows, to use in place of matrices.
 
 
 @inlined
@@ -65,6 +70,12 @@ def _move(side: Side, sample: int, onto_grids: bool) -> None:
                 for at in range(length):
                     write(in_array + at * step, read(on_grid + at))
             on_grid, in_array = on_grid + grid, in_array + plane
+
+
+@inlined
+def _filters_before(job: Job, sample: int) -> int:
+    """Return how many filters belong to the groups before a sample's."""
+    return (job.first_group + sample) % job.groups * job.responses.channels
 
 
 @routine
@@ -91,11 +102,12 @@ def forward(job: Job) -> None:
     clear(images.grids, images.channels * images.grid)
     for sample in range(job.samples):
         _move(images, sample, True)
+        first = _filters_before(job, sample)
         for channel in range(responses.channels if job.bias else 0):
             row = responses.grids + channel * responses.grid
-            apply(job.formula, job.span, job.bias + channel, row, 0, 0, 0)
+            apply(job.formula, job.span, job.bias + first + channel, row, 0, 0, 0)
         multiply_listed(
-            responses.channels, job.span, depth, job.weights, depth, job.table,
+            responses.channels, job.span, depth, job.weights + first * depth, depth, job.table,
             images.grids, responses.grids, responses.grid, job.bias,
         )  # fmt: skip
         _move(responses, sample, False)
@@ -103,26 +115,35 @@ def forward(job: Job) -> None:
 
 @kernel
 def weight_gradients(job: Job) -> None:
-    """Fill `weights`, as (tap, channel, filter), and `bias`. The formula sums a row."""
+    """Fill `weights`, as (group, tap, channel, filter), and `bias`. The formula sums a row."""
     images, errors, filters = job.images, job.responses, job.responses.channels
     clear(images.grids, images.channels * images.grid)
     clear(errors.grids, filters * errors.grid)
-    clear(job.weights, job.taps * images.channels * filters)
-    clear(job.bias, filters)
+    clear(job.weights, job.groups * job.taps * images.channels * filters)
+    clear(job.bias, job.groups * filters)
     for sample in range(job.samples):
         _move(images, sample, True)
         _move(errors, sample, True)
-        pack(job.span, filters, 0, filters, errors.grids, 1, errors.grid, job.packed)
+        first = _filters_before(job, sample)
+        if not job.dot:
+            pack(job.span, filters, 0, filters, errors.grids, 1, errors.grid, job.packed)
         for tap in range(job.taps):
             shifted = images.grids + read_index(job.table + 2 * tap + 1)
-            total = job.weights + tap * images.channels * filters
-            multiply(
-                images.channels, filters, job.span, shifted, images.grid, 1,
-                job.packed, PACKED, PACKED, total, filters, total, filters,
-            )  # fmt: skip
+            total = job.weights + (first * job.taps + tap * filters) * images.channels
+            if job.dot:
+                for pair in range(images.channels * filters):
+                    image = shifted + pair // filters * images.grid
+                    error = errors.grids + pair % filters * errors.grid
+                    part = apply(job.dot, job.span, image, error, 0, 0, 0)
+                    write(total + pair, read(total + pair) + part)
+            else:
+                multiply(
+                    images.channels, filters, job.span, shifted, images.grid, 1,
+                    job.packed, PACKED, PACKED, total, filters, total, filters,
+                )  # fmt: skip
         for channel in range(filters):
             row = errors.grids + channel * errors.grid
-            bias = job.bias + channel
+            bias = job.bias + first + channel
             write(bias, read(bias) + apply(job.formula, job.span, row, 0, 0, 0, 0))
 
 
@@ -134,10 +155,11 @@ def image_gradients(job: Job) -> None:
     clear(errors.grids - margin, margin + errors.channels * errors.grid)
     for sample in range(job.samples):
         _move(errors, sample, True)
+        weights = job.weights + _filters_before(job, sample) * gradients.channels * job.taps
         for phase in range(job.phases, job.phases + 4 * job.phase_count, 4):
             multiply_listed(
                 gradients.channels, read_index(phase + 1), read_index(phase + 3),
-                job.weights, job.taps, job.table + 2 * read_index(phase + 2),
+                weights, job.taps, job.table + 2 * read_index(phase + 2),
                 errors.grids, gradients.grids + read_index(phase), gradients.grid, 0,
             )  # fmt: skip
         clear(gradients.array + sample * size, size)  # For elements that no window reads.

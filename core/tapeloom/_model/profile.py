@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -49,6 +50,7 @@ def time_nodes(binder: Binder, arrays: Sequence[Array], repeats: int) -> Profile
     """Run a pass `repeats` times, after one to warm up, with a clock round each node."""
     backend, binding = binder.backend, binder.bind(arrays)
     marker = backend.zeros(1, "uint8")
+    passes: Sequence[Sequence[tuple[Any, Callable[[], Any]]]]
     passes = binding.forward_steps, binding.backward_steps
     seconds = {call: np.zeros((1 + repeats, len(passes))) for call in binding.calls}
     with backend.running():

@@ -24,7 +24,7 @@ class Follower:
     """One pass over a graph, which raises a `RefusalError` at the first node that cannot stream.
 
     Args:
-        by_chunk: Nodes that may mix a chunk's steps, because only a loss reads what they give.
+        by_chunk: Nodes that may mix a chunk's steps, because only a loss or a shape reads them.
 
     Attributes:
         timings: How each value lies in time.

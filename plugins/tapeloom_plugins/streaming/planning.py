@@ -181,12 +181,12 @@ def _runs_cells(plan: StreamingPlan) -> bool:
 
 
 def _only_for(graph: Graph, losses: Collection[str]) -> set[str]:
-    """Return the nodes without parameters that lead only to these outputs, through no others."""
+    """Return the nodes without parameters that serve only these outputs, or only for a shape."""
     exact = {value for name, value in graph.outputs.items() if name not in losses}
     found = set()
     for node in reversed(graph.nodes):
         if node.parameters or exact.intersection(node.outputs):
-            exact.update(node.reads())
+            exact.update(node.reads(without=node.layer.shape_inputs))
         else:
             found.add(node.name)
     return found

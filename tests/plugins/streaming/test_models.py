@@ -454,3 +454,13 @@ def test_a_delay_may_cut_before_it_pads(way, tmp_path):
     assert_close(streamed(model.stream(), x, CUTS), model.predict(x))
     assert windowed_error(model, x[:1], 5) < 1e-5
     assert_close(exported(model, x, CUTS, tmp_path), model.predict(x))
+
+
+def test_a_step_that_is_taken_only_for_its_shape_does_not_count():
+    def wire(x):
+        start = np.zeros_like(x[:, 0, :1]) + tl.Parameter((3,), "normal")
+        delayed = np.concatenate([np.zeros_like(x[:, :1]), x], 1)[:, :-1]
+        return layers.GRU(3)(delayed, initial_state=start)
+
+    model = model_of(wire)
+    assert_close(streamed(model.stream(), wave(), CUTS), model.predict(wave()))

@@ -17,10 +17,10 @@ def full_names(above: list[Row], header: Sequence[str], below: list[Row]) -> lis
     """Return the header's names, completed from the rows next to it.
 
     A name that repeats is joined with the cell above or below, if that tells the columns apart.
-    A row that has only its first cell names the first column, as pandas writes its index.
+    A last row such as `Date,,,` names the first column, as pandas writes an index.
     """
     names = list(header)
-    if below and len(names) > 1 and not any(below[-1].cells[1:]) and below[-1].cells[0].isalpha():
+    if below and _names_the_index(below, first_has_name=bool(names[0]) and not above):
         names[0] = below[-1].cells[0]
     counts = collections.Counter(filter(None, names))
     if counts.total() == len(counts):
@@ -37,6 +37,15 @@ def full_names(above: list[Row], header: Sequence[str], below: list[Row]) -> lis
         if len(set(joined) - {""}) == counts.total():
             return joined
     return names
+
+
+def _names_the_index(below: list[Row], *, first_has_name: bool) -> bool:
+    first, *others = below[-1].cells
+    if len(below) == 1 and first_has_name:  # Then it may be a unit, as UTC is below Time.
+        return False
+    # A column that was added in a spreadsheet may be filled down through the header rows.
+    filled_down = below[-2].cells[-1:] if len(below) > 1 else ()
+    return first[:1].isalpha() and "" in others and set(others) <= {"", *filled_down}
 
 
 def without_repeats(

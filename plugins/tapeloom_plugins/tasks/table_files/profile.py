@@ -92,7 +92,7 @@ def is_header(row: Row, profile: Profile) -> bool:
 def extends_header(row: Row, profile: Profile) -> bool:
     """Say whether a row below the header holds units or further names, and no data."""
     values, words = profile.values_and_words(row)
-    if values or profile.recurring_and_new(row).recurring >= max(words, 1) or not profile.typed:
+    if values or profile.recurring_and_new(row).recurring > words or not profile.typed:
         return False
     if words and (len(profile.typed) > 1 or (profile.width > 1 and not any(row.cells[1:]))):
         return True

@@ -126,6 +126,7 @@ def test_not_missing_keeps_a_label(tmp_path):
         "Logger 7\nday,a,b\n,V,A\n2024-01-01,1,2\n\nLogger 8\nday,a,b\n,V,A\n2024-01-02,3,4\n",
         "#type,int,int\nday,a,b\n2024-01-01,1,2\n#type,int,int\nday,b,a\n2024-01-02,4,3\n",
         "day,a,b\nTS,volts,amps\n,Avg,Max\n2024-01-01,1,2\n2024-01-02,3,4\n",
+        "day,a,b\nUTC,,\n2024-01-01,1,2\n2024-01-02,3,4\n",
         "Field,a,b\nSite,north,north\nday,,\n2024-01-01,1,2\n2024-01-02,3,4\n",
     ],
 )
@@ -133,6 +134,11 @@ def test_annotations_and_headers_wherever_they_are(read, text):
     table = read(text)
     assert table.names == ["day", "a", "b"] and "left out" in table.notes[0]
     assert [table.numbers(name).tolist() for name in "ab"] == [[1, 3], [2, 4]]
+
+
+def test_a_column_filled_down_through_the_header_rows(read):
+    table = read("Field,a,b,note\nSite,x,x,ok\nday,,,ok\n2024-01-01,1,2,ok\n2024-01-02,3,4,ok\n")
+    assert (table.names, len(table)) == (["day", "a", "b", "note"], 2)
 
 
 @pytest.mark.parametrize(

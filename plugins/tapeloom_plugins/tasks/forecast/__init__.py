@@ -1,4 +1,4 @@
-"""Forecasting: a recurrent network averaged with ridge regression, from arrays or tables.
+"""Forecasting: small networks blended with ridge regression, from arrays or tables.
 
 These words have one meaning throughout the package:
 
@@ -6,7 +6,8 @@ These words have one meaning throughout the package:
 - An *origin* is the slot of a forecast's first step. The *window* is the slots just before it,
   which the model reads, and the *horizon* is the slots from it on, which the model predicts.
 - A *pair* is a window with its horizon: one example to train or validate on.
-- The *level* is the mean of a window's latest values. The model predicts *departures* from it.
+- The *level* is the mean of a window's last season, and the *spread* is the window's mean distance
+  from it. The model predicts *departures* from the level, in units of the spread.
 - A track's *split* is its first slot that is kept for validation.
 """
 

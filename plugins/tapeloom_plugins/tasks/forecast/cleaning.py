@@ -138,6 +138,10 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
 
     rows = spread(series.rows.astype("int64"), -1)
 
+    # The rows after the last value give what is known in advance, and nothing there is made up.
+    end = int(slots[~np.isnan(series.values[order])].max(initial=-1)) + 1
+    past = np.arange(len(times)) < (end if settings.future else len(times))
+
     def fill(label: str, column: tl.Array, otherwise: str) -> tuple[tl.Array, tl.Array]:
         text = column.dtype.kind == "O"
         if not text and (huge := np.abs(column) > 1e100).any():
@@ -149,8 +153,8 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
         empty = observed == "" if text else np.isnan(observed)
         every = np.arange(len(empty))
         latest = np.maximum.accumulate(np.where(empty, -1, every))
-        near = (latest >= 0) & (every - latest <= settings.max_gap)
-        problem, recorded = f"{label} is empty in", empty & (rows >= 0)
+        near = (latest >= 0) & (every - latest <= settings.max_gap) & past
+        problem, recorded = f"{label} is empty in", empty & (rows >= 0) & past
         notes.add(problem, rows[recorded & near], "the last value is carried forward")
         notes.add(problem, rows[recorded & ~near], otherwise)
         return observed, observed[np.where(near, latest, every)]

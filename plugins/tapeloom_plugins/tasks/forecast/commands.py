@@ -9,9 +9,9 @@ import click
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
+from tapeloom_plugins.tasks.forecast.clock import Clock
 from tapeloom_plugins.tasks.forecast.forecaster import Forecaster, check_destination
 from tapeloom_plugins.tasks.forecast.local_times import spelled_times
-from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Forecast
 from tapeloom_plugins.tasks.table_files import ReadingOptions, reading_options, wide, write_csv
 from tapeloom_plugins.tasks.table_files.options import wide_option
@@ -49,10 +49,11 @@ def _levels(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option("--series", metavar="COL", help="The column that tells several series apart.")
 @click.option("--covariates", multiple=True, metavar="COL,...", help="By default, all that fit.")
 @click.option("--no-covariates", is_flag=True, help="Use only the target and the time.")
+@click.option("--future", multiple=True, metavar="COL", help="A column that is known in advance.")
 @click.option("--quantiles", callback=_levels, metavar="Q,...", help="Intervals, as in 0.1,0.9.")
-@click.option("--window", type=click.IntRange(1), help="Steps to look back. By default up to 168.")
-@click.option("--season", type=click.IntRange(1), help="Steps in the seasonal baseline's cycle.")
-@click.option("--units", type=click.IntRange(1), default=32, help="The LSTM's size.")
+@click.option("--window", type=click.IntRange(1), help="Steps to look back. By default up to 384.")
+@click.option("--season", type=click.IntRange(1), help="Steps in a cycle. Found if not given.")
+@click.option("--units", type=click.IntRange(1), default=32, help="The network's size.")
 @click.option("--validation", type=_SHARE, default=0.15, help="The share kept back, at the end.")
 @click.option("--max-gap", type=click.IntRange(0), default=3, help="Steps to fill in a gap.")
 @json_option
@@ -204,13 +205,15 @@ class _Introduction(tl.Callback):
 
     def on_start(self, trainer: tl.Trainer) -> None:
         saved = trainer.model.metadata["forecast"]
-        settings, recipe = saved["settings"], Recipe.from_plain(saved["recipe"])
+        settings, recipe = saved["settings"], saved["recipe"]
         self.options.say(
-            f"Forecasting {settings['target']} in {len(recipe.scalers):,} series, "
-            f"{settings['horizon']} steps of {recipe.clock} from the last {recipe.window}.\n"
+            f"Forecasting {settings['target']} in {len(recipe['latest']):,} series, "
+            f"{settings['horizon']} steps of {Clock(**recipe['clock'])} "
+            f"from the last {recipe['window']}.\n"
             f"Time: {', '.join(settings['time']) or 'the order of the rows'}. "
-            f"Calendar: {', '.join(recipe.cycles) or 'none'}. "
+            f"Calendar: {', '.join(recipe['cycles']) or 'none'}. "
             f"Covariates: {', '.join(settings['covariates']) or 'none'}."
+            + (f" Known in advance: {', '.join(settings['future'])}." if settings["future"] else "")
         )
 
 

@@ -1,5 +1,6 @@
 """The network and the ridge together, and their saved form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -7,31 +8,18 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable
+from tapeloom_plugins.tasks.forecast.cleaning import Track
+from tapeloom_plugins.tasks.forecast.joining import chunks
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
-from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation
+from tapeloom_plugins.tasks.forecast.results import Evaluation
 from tapeloom_plugins.tasks.forecast.settings import Settings
-from tapeloom_plugins.tasks.forecast.windows import Windows, chunks
+from tapeloom_plugins.tasks.forecast.windows import Windows
 
-_VERSION = 1
-# The forecast is usually the average of the network and the ridge, which is the safer bet. One of
-# them is used alone only if its validation error is below this fraction of that average's error.
-_CLEARLY_BETTER = 0.9
-
-
-def build_network(example: dict[str, tl.Array], settings: Settings, **options: Any) -> tl.Model:
-    """Return the network: an LSTM, a hidden layer, and a head for each output.
-
-    The hidden layer reads the LSTM's last state together with the context.
-    """
-    history, context = (tl.Input(k, ("batch", *array.shape[1:])) for k, array in example.items())
-    state = tl.layers.LSTM(settings.units, return_sequences=False)(history, name="rnn")
-    joined = tl.layers.Concatenate()(state, context, name="join")
-    hidden = tl.layers.Dense(2 * settings.units, activation="relu")(joined, name="hidden")
-    outputs = {"prediction": tl.layers.Dense(settings.horizon)(hidden, name="head")}
-    for place in range(len(settings.quantiles)):
-        name = f"quantile_{place}"
-        outputs[name] = tl.layers.Dense(settings.horizon)(hidden, name=f"{name}_head")
-    return tl.Model([history, context], outputs, **options)
+VERSION = 2
+_SHARES = np.array([0.5, 0.75, 0.25, 1.0, 0.0])
+# An even blend is the safer bet, so one part alone must have an error that is lower by this share.
+# It shrinks with the root of the number of series, as the noise in validation does.
+_MARGIN = 0.02
 
 
 @attrs.frozen(eq=False)
@@ -39,12 +27,15 @@ class Ensemble(Picklable):
     """Everything that a forecast needs.
 
     Attributes:
-        network: The recurrent part.
+        network: The nonlinear part.
         settings: The user's choices.
-        recipe: How data is scaled.
+        recipe: How data is encoded.
         ridge: The linear part's weights, (features, horizon).
+        shortest: The fewest values from which the models learned to forecast. A window with fewer
+            repeats its last season, or its last value.
+        negative: The series that had a negative value in training.
         network_share: The network's weight in the forecast.
-        shifts: What validation added to each quantile, in scaled units.
+        shifts: What validation added to each quantile, in units of a window's spread.
         evaluation: The errors when training last ended.
     """
 
@@ -52,85 +43,116 @@ class Ensemble(Picklable):
     settings: Settings
     recipe: Recipe
     ridge: tl.Array
+    shortest: int
+    negative: list[str]
     network_share: float = 0.5
     shifts: list[float] = attrs.Factory(list)
     evaluation: Evaluation | None = None
 
-    def departures(self, windows: Windows, origins: tl.Array) -> dict[str, tl.Array]:
-        """Return scaled forecasts, (origins, horizon), by name, and the stacked `quantiles`."""
-        outputs = self.network.predict(windows.network_inputs(origins))
-        network, *heads = outputs.values() if isinstance(outputs, dict) else [outputs]
-        ridge = windows.ridge_inputs(origins) @ self.ridge
-        model = self.network_share * network + (1 - self.network_share) * ridge
-        quantiles = np.reshape(heads, (len(heads), *model.shape)) + (model - network)
-        if self.shifts:
-            quantiles += np.reshape(self.shifts, (-1, 1, 1))
-        parts = {"model": model, "network": network, "ridge": ridge}
-        return parts | windows.baselines(origins) | {"quantiles": np.sort(quantiles, axis=0)}
+    @property
+    def needed(self) -> int:
+        """How many unbroken steps must come before an origin."""
+        return 1
 
-    def forecast(
-        self, windows: Windows, origins: tl.Array, *, scaled: bool = False
-    ) -> dict[str, tl.Array]:
-        """Return `departures` for any number of origins, in the original units unless `scaled`."""
-        pieces: dict[str, list[tl.Array]] = {}
-        for chunk in chunks(origins):
-            for name, piece in self.departures(windows, chunk).items():
-                pieces.setdefault(name, []).append(
-                    piece if scaled else windows.restore(chunk, piece)
-                )
-        return {name: np.concatenate(pieces.pop(name), axis=-2) for name in list(pieces)}
+    def windows(self, tracks: Sequence[Track], known: Sequence[int]) -> Windows:
+        """Return the tracks' windows. Each is scaled by itself, whatever else is `known`."""
+        return Windows(tracks, self.recipe, self.settings)
 
-    def errors(self, windows: Windows, origins: tl.Array) -> Errors:
-        """Measure the forecasts from these origins."""
-        actual = windows.observed[windows.ahead(origins)]
-        return Errors.measure(self.forecast(windows, origins), actual)
+    def forecast(self, windows: Windows, origins: tl.Array) -> dict[str, tl.Array]:
+        """Return forecasts, (origins, horizon), by name, and the stacked `quantiles`."""
+        forecasts = self._unbounded(windows, origins)
+        forecasts["quantiles"].sort(axis=0)
+        names = set(self.negative)
+        signed = np.array([track.name in names for track in windows.tracks])
+        signed = signed[windows.owners(origins)] | windows.was_negative(origins)
+        floor = np.where(signed, -np.inf, 0)[:, None]
+        return {name: np.maximum(each, floor, out=each) for name, each in forecasts.items()}
 
-    def calibrated(self, windows: Windows, origins: tl.Array) -> "Ensemble":
-        """Return a copy that is tuned on these validation origins.
+    def _unbounded(self, windows: Windows, origins: tl.Array) -> dict[str, tl.Array]:
+        shape, levels = (len(origins), self.settings.horizon), self.settings.quantiles
+        forecasts = windows.baselines(origins)
+        forecasts |= {name: np.empty(shape) for name in ("model", "network", "ridge")}
+        forecasts["quantiles"] = np.empty((len(levels), *shape))
+        shifts = np.reshape(self.shifts or [0.0] * len(levels), (-1, 1, 1))
+        for rows in chunks(np.arange(len(origins))):
+            chunk = origins[rows]
+            scaled, short = windows.scaled(chunk), windows.history(chunk)[:, None] < self.shortest
+            outputs = self.network.predict(windows.network_inputs(chunk, scaled))
+            outputs = list(outputs.values()) if isinstance(outputs, dict) else [outputs]
+            heads = np.mean(outputs, axis=2, dtype="float64")
+            parts = {"network": heads[0], "ridge": windows.ridge_inputs(chunk, scaled) @ self.ridge}
+            parts["model"] = self._blend(parts, self.network_share)
+            for name, part in parts.items():
+                learned = scaled.level + scaled.spread * part
+                forecasts[name][rows] = np.where(short, forecasts["seasonal"][rows], learned)
+            offsets = scaled.spread * (heads[1:] - heads[0] + shifts)
+            forecasts["quantiles"][:, rows] = forecasts["model"][rows] + offsets
+        return forecasts
 
-        It uses the network, the ridge or their average, by their errors. Each quantile is then
+    @staticmethod
+    def _blend(parts: dict[str, tl.Array], share: float) -> tl.Array:
+        return share * parts["network"] + (1 - share) * parts["ridge"]
+
+    def notes(self, windows: Windows, origins: tl.Array) -> list[str]:
+        """Name the series whose forecast from one of these origins is a simple fallback."""
+        short = windows.history(origins) < self.shortest
+        flat = (
+            np.concatenate([windows.scaled(chunk).spread[:, 0] for chunk in chunks(origins)]) == 0
+        )
+        fallbacks = {
+            "Too few values in a row for the model, so the fallback repeats the last season, "
+            "or else the last value": short,
+            "The latest values never change, so the fallback repeats them": flat & ~short,
+        }
+        notes = []
+        for reason, chosen in fallbacks.items():
+            owners = np.unique(windows.owners(origins[chosen]))
+            if names := [windows.tracks[owner].name for owner in owners]:
+                which = f": {len(names):,} series, {names!r:.200}" if any(names) else ""
+                notes.append(f"{reason}{which}.")
+        return notes
+
+    def calibrated(self, windows: Windows, origins: tl.Array, weights: tl.Array) -> "Ensemble":
+        """Return a copy that is tuned on these validation origins, whose errors have `weights`.
+
+        The blend of the network and the ridge is chosen by its error. Each quantile is then
         shifted until the intended share of the actual values lies below it.
         """
-        even = attrs.evolve(self, network_share=0.5, shifts=[])
-        mae = even.errors(windows, origins).mae
-        errors = {0.5: _CLEARLY_BETTER * mae["model"], 0.0: mae["ridge"], 1.0: mae["network"]}
-        chosen = attrs.evolve(even, network_share=min(errors, key=errors.__getitem__))
-        if not self.settings.quantiles:
-            return chosen
-        known = ~np.isnan(windows.observed[windows.ahead(origins)])
-        misses = (
-            windows.targets(origins) - chosen.forecast(windows, origins, scaled=True)["quantiles"]
-        )
+        actual, plain = windows.actual(origins), attrs.evolve(self, shifts=[])
+        parts = plain._unbounded(windows, origins)
+        errors = [
+            np.nansum(np.abs(self._blend(parts, share) - actual) * weights[:, None])
+            for share in _SHARES
+        ]
+        margin = _MARGIN / np.sqrt(len(windows.tracks))
+        share = float(_SHARES[np.argmin(errors * (1 + 2 * margin * np.abs(_SHARES - 0.5)))])
+        spread = np.concatenate([windows.scaled(chunk).spread for chunk in chunks(origins)])
+        usable = ~np.isnan(actual) & (spread > 0)
+        bounds = parts["quantiles"] - parts["model"] + self._blend(parts, share)
+        misses = ((actual - bounds) / np.where(spread, spread, 1))[:, usable]
         levels = zip(misses, self.settings.quantiles, strict=True)
-        return attrs.evolve(chosen, shifts=[float(np.quantile(m[known], q)) for m, q in levels])
+        shifts = [float(np.quantile(miss, level)) for miss, level in levels if miss.size]
+        return attrs.evolve(self, network_share=share, shifts=shifts)
 
     def describe(self) -> dict[str, Any]:
         """Return all but the network, for `metadata["forecast"]`."""
-        fields = attrs.fields(Ensemble)
-        return {"version": _VERSION} | attrs.asdict(
-            self, filter=attrs.filters.exclude(fields.network)
-        )
+        without_network = attrs.filters.exclude(attrs.fields(Ensemble).network)
+        return {"version": VERSION} | attrs.asdict(self, filter=without_network)
 
     @classmethod
-    def from_model(cls, model: tl.Model, source: object) -> "Ensemble":
-        """Undo `describe`."""
-        saved = model.metadata.get("forecast")
-        if not isinstance(saved, dict):
-            raise tl.FileError(f"{source} is not a forecaster. Train one: tapeloom forecast train.")
-        if saved.get("version") != _VERSION:
-            raise tl.FileError(
-                f"{source} holds a forecaster of version {saved.get('version')}, but this "
-                f"Tapeloom reads version {_VERSION}. Upgrade Tapeloom."
-            )
-        try:
-            return cls(
-                model,
-                Settings(**saved["settings"]),
-                Recipe.from_plain(saved["recipe"]),
-                np.asarray(saved["ridge"]),
-                saved["network_share"],
-                saved["shifts"],
-                saved["evaluation"] and Evaluation(**saved["evaluation"]),
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            raise tl.FileError(f"The forecaster in {source} is damaged: {error!r}.") from error
+    def from_model(cls, model: tl.Model) -> "Ensemble":
+        """Undo `describe`, and take up the refitted weights that a run keeps beside its own."""
+        saved = model.metadata["forecast"]
+        for name, array in saved.pop("refitted", {}).items():
+            model.parameters[name] = array
+        return cls(
+            model,
+            Settings(**saved["settings"]),
+            Recipe.from_plain(saved["recipe"]),
+            np.asarray(saved["ridge"]),
+            saved["shortest"],
+            saved["negative"],
+            saved["network_share"],
+            saved["shifts"],
+            saved["evaluation"] and Evaluation(**saved["evaluation"]),
+        )

@@ -15,16 +15,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked
 from tapeloom_plugins.command_line.paths import check_output
-from tapeloom_plugins.tasks.forecast import rolling, training
+from tapeloom_plugins.tasks.forecast import rolling, versions
 from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
-from tapeloom_plugins.tasks.forecast.ensemble import Ensemble, build_network
 from tapeloom_plugins.tasks.forecast.local_times import with_local_time
-from tapeloom_plugins.tasks.forecast.recipe import LONGEST_FOR_HORIZON, Recipe
+from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT
 from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
 from tapeloom_plugins.tasks.forecast.series import as_series, in_utc
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.steps import find_clock
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
+from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
@@ -35,23 +35,25 @@ _SAVE_EVERY = 250
 
 
 class Forecaster:
-    """Forecasts the next `horizon` steps with an LSTM and a ridge regression, averaged.
+    """Forecasts the next `horizon` steps with a blend of small networks and a ridge regression.
 
     Data is an array, a `Series`, or a list or dict of either. With `target` it can also be a
     table: a CSV or xlsx file, a data frame, a dict of columns or a list of dicts.
 
     Args:
         horizon: How many steps to forecast.
-        window: How many steps to look back. By default 168, or less for short series.
-        season: The steps in the seasonal baseline's cycle. By default found from the data.
+        window: How many steps to look back. By default 168 to 384, or less for short series.
+        season: The steps in a cycle. By default found from the data.
         quantiles: Levels such as (0.1, 0.9), for prediction intervals.
-        units: The LSTM's size.
-        validation: The share at the end of each series that is not trained on.
+        units: The network's size. Its layers are six times as wide.
+        validation: The share at the end of each series that judges training, before a refit.
         max_gap: For how many steps a value is carried forward into a gap.
         target: The table's column to forecast.
         time: Its time column or columns. By default found; `()` takes each row as a step.
         series: Its column that tells several series apart.
         covariates: Its other columns to use. By default all that could help.
+        future: Columns or covariates that are known in advance. The rows after a series' last
+            value give them for the steps to forecast.
         seed: Decides the first weights and the order of batches.
         backend: As for `tapeloom.Model`.
         threads: Likewise.
@@ -74,6 +76,7 @@ class Forecaster:
         time: Column | Sequence[Column] | None = None,
         series: Column | None = None,
         covariates: Column | Sequence[Column] | None = None,
+        future: Column | Sequence[Column] | None = (),
         seed: int = 0,
         backend: str | None = None,
         threads: int | None = None,
@@ -90,9 +93,10 @@ class Forecaster:
             _names(time),
             None if series is None else str(series),
             _names(covariates),
+            future=_names(future) or (),
         )
         self._placement = {"seed": seed, "backend": backend, "threads": threads}
-        self._trained: Ensemble | None = None
+        self._trained: Trained | None = None
         self._training = threading.Lock()
         self.history = tl.History()
 
@@ -107,7 +111,7 @@ class Forecaster:
         cls, path: str | os.PathLike[str], *, max_gap: int | None = None, **options: Any
     ) -> "Forecaster":
         """Return the forecaster in a file or run folder. `options` are those of `tl.load`."""
-        trained = Ensemble.from_model(tl.load(path, **options), path)
+        trained = versions.from_model(tl.load(path, **options), path)
         if max_gap is not None:
             trained = attrs.evolve(
                 trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
@@ -127,7 +131,7 @@ class Forecaster:
 
     @property
     def model(self) -> tl.Model:
-        """The network. Its metadata holds the ridge, the scalers and the column names."""
+        """The network. Its metadata holds the ridge, the encodings and the column names."""
         return self._ensemble.network
 
     @property
@@ -136,7 +140,7 @@ class Forecaster:
         return self._ensemble.evaluation
 
     @property
-    def _ensemble(self) -> Ensemble:
+    def _ensemble(self) -> Trained:
         if self._trained is None:
             raise tl.UsageError("This forecaster is not trained. Call fit, or Forecaster.load.")
         return self._trained
@@ -157,8 +161,9 @@ class Forecaster:
     ) -> Evaluation:
         """Train from the start, or resume `checkpoints`, and return the validation errors.
 
-        Training ends when validation stops improving, or by default after 2,000 steps. `reading`
-        says how to read a file. The other arguments are those of `Trainer` and `Trainer.fit`.
+        Training ends when validation stops improving, or by default after at most 2,000 steps.
+        The model is then refitted on all rows. `reading` says how to read a file.
+        The other arguments are those of `Trainer` and `Trainer.fit`.
 
         If a `Cancellation` ends a fit that has no `checkpoints`, a model that was there stays.
         """
@@ -168,7 +173,7 @@ class Forecaster:
             like = same_rules(begun.settings.habits) if begun else None
             table = read_table(data, reading, like, named=[str(settings.target)])
             settings = assign_columns(table, settings)
-            many = read_series(table, settings, begun.recipe.scalers if begun else ())
+            many = read_series(table, settings, begun.recipe.latest if begun else ())
             notes = table.notes
             settings = attrs.evolve(settings, habits=table.habits())
         elif settings.time or settings.series or settings.covariates:
@@ -182,15 +187,14 @@ class Forecaster:
             many = [in_utc(series) for series in many]
         clock = begun.recipe.clock if begun else find_clock(many)
         tracks, repairs = clean(many, clock, settings)
-        recipe = Recipe.learn(tracks, clock, _with_window_of(begun, settings))
-        split = training.Split.of(tracks, recipe, settings, notes + repairs)
-        example = split.windows.network_inputs(split.training[:1])
         with self._training:
-            trained, history = training.train(
-                build_network(example, settings, **self._placement),
+            outcome = versions.fit(
+                begun,
+                tracks,
+                clock,
                 settings,
-                split,
-                training.FRESH,
+                notes + repairs,
+                self._placement,
                 callbacks=callbacks,
                 strategy=strategy,
                 max_steps=max_steps,
@@ -200,11 +204,12 @@ class Forecaster:
                 save_every=_SAVE_EVERY if checkpoints and save_every is None else save_every,
                 allow_changes=allow_changes,
             )
+            trained = outcome.ensemble
             if self._trained is not None and checkpoints is None and was_cancelled(callbacks):
                 message = "The fit was cancelled, so the forecaster keeps the model that it had."
                 warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
                 return self._trained.evaluation or _evaluation_of(trained)
-            self._trained, self.history = trained, history
+            self._trained, self.history = trained, outcome.history
         return _evaluation_of(trained)
 
     def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> Forecast:
@@ -240,14 +245,10 @@ class Forecaster:
         with self._training:
             old = self._ensemble
             tracks, notes = _tracks(data, old, reading)
-            before = training.Split.of(tracks, old.recipe, old.settings, notes)
-            errors = old.errors(before.windows, before.measured)
-            recipe = old.recipe.extended(tracks, old.settings)
-            new, history = training.train(
-                old.network.clone(),
-                old.settings,
-                training.Split.of(tracks, recipe, old.settings, notes),
-                training.CONTINUED,
+            errors, outcome = versions.retrain(
+                old,
+                tracks,
+                notes,
                 callbacks=[tl.callbacks.Cancellation(cancel), *callbacks],
                 max_steps=max_steps,
                 max_epochs=max_epochs,
@@ -255,9 +256,10 @@ class Forecaster:
             )
             if cancel.is_set():
                 return Retraining(False, errors, None)
-            if replaced := _evaluation_of(new).mae["model"] <= errors.mae["model"]:
+            new = outcome.ensemble
+            if replaced := _evaluation_of(new).deciding["model"] <= errors.deciding["model"]:
                 # One assignment, so that no forecast mixes parts of two models.
-                self._trained, self.history = new, history
+                self._trained, self.history = new, outcome.history
             return Retraining(replaced, errors, new.evaluation)
 
     def __repr__(self) -> str:
@@ -271,7 +273,7 @@ class Forecaster:
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    """Refuse any path but a `.tape` file. Other formats may drop the scalers and the ridge."""
+    """Refuse any path but a `.tape` file. Other formats may drop the encodings and the ridge."""
     if Path(path).suffix.lower() != ".tape" or Path(path).is_dir():
         raise tl.UsageError(
             f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."
@@ -279,30 +281,24 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     check_output(path)
 
 
-def _evaluation_of(trained: Ensemble) -> Evaluation:
+def _evaluation_of(trained: Trained) -> Evaluation:
     assert trained.evaluation is not None
     return trained.evaluation
 
 
 def _check_sizes(settings: Settings) -> None:
     units, horizon = settings.units, settings.horizon
-    weights = 6 * units**2 + 2 * units * horizon * (1 + len(settings.quantiles))
+    width = WIDTH_PER_UNIT * units
+    weights = MEMBERS * width * (2 * width + horizon * (1 + len(settings.quantiles)))
     check_network_fits(f"units={units} and horizon={horizon}", weights)
     for name, steps in (("window", settings.window), ("season", settings.season)):
         check_fits(f"A {name} of {steps} steps", 8 * (steps or 0))
 
 
-def _saved_run(folder: str | os.PathLike[str] | None) -> Ensemble | None:
+def _saved_run(folder: str | os.PathLike[str] | None) -> Trained | None:
     """Return the forecaster whose run is in `folder`, so that data is read as it was then."""
     model = saved_model(folder)
-    return Ensemble.from_model(model, folder) if model and "forecast" in model.metadata else None
-
-
-def _with_window_of(begun: Ensemble | None, settings: Settings) -> Settings:
-    """Keep the window of a run with a long horizon, for which release 0.1.0 chose a longer one."""
-    if begun is None or settings.window or 2 * settings.horizon <= LONGEST_FOR_HORIZON:
-        return settings
-    return settings if begun.settings.window else attrs.evolve(settings, window=begun.recipe.window)
+    return versions.from_model(model, folder) if model and "forecast" in model.metadata else None
 
 
 def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
@@ -324,12 +320,12 @@ def _is_table(data: Any, settings: Settings) -> bool:
 
 
 def _tracks(
-    data: Any, ensemble: Ensemble, reading: ReadingOptions | None
+    data: Any, ensemble: Trained, reading: ReadingOptions | None
 ) -> tuple[list[Track], list[str]]:
     settings, notes = ensemble.settings, []
     if _is_table(data, settings):
         table = read_table(data, reading, settings.habits)
-        many, notes = read_series(table, settings, ensemble.recipe.scalers), table.notes
+        many, notes = read_series(table, settings, ensemble.recipe.latest), table.notes
     else:
         many = as_series(data)
     tracks, repairs = clean(many, ensemble.recipe.clock, settings)

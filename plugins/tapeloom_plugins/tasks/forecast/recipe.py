@@ -1,8 +1,8 @@
-"""What is learned from the training rows before any model: the window, scalers and categories."""
+"""What is learned from the training rows before any model: the window, season and categories."""
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -14,52 +14,59 @@ from tapeloom_plugins.tasks.forecast.clock import Clock, calendar
 from tapeloom_plugins.tasks.forecast.settings import Settings
 
 _WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
-_SHORT_WINDOW = 16
+_SEASONS = 14  # Two weeks of hours, so that each hour of the week is there twice.
+_VOTING_SERIES = 100
+_UNIT_SLOTS = 24
 # A year of days, or two weeks of hours. The ridge has a weight for each lag and step ahead, so a
 # window that kept growing with the horizon would cost the horizon's square.
-LONGEST_FOR_HORIZON = 384
+_LONGEST = 384
 _CATEGORIES = 24
 _OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
 
 
 @attrs.frozen(eq=False)
 class Recipe(Picklable):
-    """What training learned about the data, with which tracks are scaled and encoded.
+    """What training learned about the data, with which tracks are encoded.
 
     Attributes:
         clock: The time from one step to the next.
         window: How many steps a forecast looks back.
         season: The steps in a cycle, or 1 if there is none.
         cycles: The calendar cycles that are features.
-        scalers: The mean and deviation of each series.
         numbers: The mean and deviation of each numeric covariate.
         categories: The commonest texts of each other covariate, with their shares.
-        anchor: How many of the latest values make the level, which a forecast departs from.
-        levels: The lowest and highest scaled value.
-        latest: The time, as a number, and the value at which each series ended. Nothing is
-            computed from it: it tells whether a backtest is on rows that training saw.
+        latest: The time, as a number, and the value at which each series ended. No forecast is
+            computed from it: it tells which rows training saw.
         zoned: Whether the series had time zones that training took account of.
+        unit: For a single long series, the spread of its first values, or else 0. It lets the
+            model learn effects of a fixed size, which a window's own scale hides.
+        unit_slots: How many values that took. No pair starts among them: it would see its future.
     """
 
     clock: Clock
     window: int
     season: int
     cycles: list[str]
-    scalers: dict[str, list[float]]
     numbers: dict[str, list[float]]
     categories: dict[str, dict[str, float]]
-    anchor: int = 1
-    levels: list[float] = attrs.Factory(lambda: [0.0, 0.0])
     latest: dict[str, list[float]] = attrs.Factory(dict)
     zoned: bool = False
+    unit: float = 0.0
+    unit_slots: int = 0
 
     @classmethod
     def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
         """Return the recipe for these tracks, learned only from the slots before their splits."""
-        parts = [(track, track.split(settings)) for track in tracks]
-        longest, length = max(parts, key=lambda part: part[1])
-        season = settings.season or clock.season() or _find_season(longest.filled[:length])
+        if not any(track.end() for track in tracks):
+            raise tl.UsageError("There is nothing to train on: the fullest series has 0 values.")
+        parts = [(track, split_of(track, settings)) for track in tracks]
+        season = settings.season or clock.season() or _commonest_season(parts)
         window = settings.window or _choose_window(parts, settings.horizon, season)
+        if unknown := [name for name in settings.future if name not in tracks[0].covariates]:
+            raise tl.UsageError(
+                f"future names {unknown}, but the covariates are {list(tracks[0].covariates)}. "
+                "Give them as Series(values, covariates={name: column})."
+            )
         numbers, categories = {}, {}
         for name in tracks[0].covariates:
             column = np.concatenate([_covariate(track, name)[:end] for track, end in parts])
@@ -69,25 +76,22 @@ class Recipe(Picklable):
                 categories[name] = {text: count / counts.total() for text, count in common}
             else:
                 numbers[name] = scaler(column)
-        recipe = cls(clock, window, season, clock.cycles(length), {}, numbers, categories)
-        recipe = recipe.extended(tracks, settings)
-        anchor = recipe._choose_anchor(parts, settings.horizon)
-        return attrs.evolve(recipe, anchor=anchor, zoned=any(track.zone for track in tracks))
+        cycles = clock.cycles(max(end for _, end in parts))
+        zoned = any(track.zone for track in tracks)
+        recipe = cls(clock, window, season, cycles, numbers, categories, zoned=zoned)
+        first = tracks[0].observed[: max(window, _UNIT_SLOTS)]
+        if len(tracks) == 1 and 2 * len(first) <= parts[0][1] and not np.isnan(first).all():
+            unit = float(np.nanmean(np.abs(first - np.nanmean(first))))
+            recipe = attrs.evolve(recipe, unit=unit, unit_slots=len(first))
+        return recipe.extended(tracks)
 
-    def extended(self, tracks: Sequence[Track], settings: Settings) -> "Recipe":
-        """Return a recipe that also covers these tracks, for retraining.
-
-        A known series keeps its scaler, because the trained weights rely on it.
-        """
-        scalers, levels, latest = dict(self.scalers), list(self.levels), dict(self.latest)
+    def extended(self, tracks: Sequence[Track]) -> Self:
+        """Return a recipe that has also seen these tracks."""
+        latest = dict(self.latest)
         for track in tracks:
-            values = track.observed[: track.split(settings)]
-            if (values := values[~np.isnan(values)]).size:
-                mean, deviation = scalers.setdefault(track.name, scaler(values))
-                levels += [float(end - mean) / deviation for end in (values.min(), values.max())]
-                last = track.end() - 1
+            if (last := track.end() - 1) >= 0:
                 latest[track.name] = [track.moments[last].item(), track.observed[last].item()]
-        return attrs.evolve(self, scalers=scalers, levels=[min(levels), max(levels)], latest=latest)
+        return attrs.evolve(self, latest=latest)
 
     def has_seen(self, track: Track) -> tl.Array:
         """Return which of a track's slots were trained or validated on."""
@@ -98,24 +102,9 @@ class Recipe(Picklable):
         seen: tl.Array = (moments <= moment) & same
         return seen
 
-    def _choose_anchor(self, parts: Sequence[tuple[Track, int]], horizon: int) -> int:
-        """Return how many of the latest values to average for the level.
-
-        It is the count whose mean, repeated over the horizon, forecasts best. That is 1 for a
-        random walk, and large for noise around a constant.
-        """
-        spans = sorted({min(span, self.window) for span in (1, 4, 16, 64, self.season)})
-        errors = np.zeros(len(spans))
-        for track, end in parts:
-            origins = track.origins(self.window, horizon)
-            if (origins := origins[origins + horizon <= end]).size:
-                values = track.filled[:end] / self.scalers[track.name][1]
-                sums = np.concatenate([[0], np.nancumsum(values)])
-                ahead = values[origins + origins % horizon]
-                for place, span in enumerate(spans):
-                    level = (sums[origins] - sums[origins - span]) / span
-                    errors[place] += np.abs(ahead - level).sum()
-        return spans[errors.argmin()]
+    def encoded_names(self) -> list[str]:
+        """Return the covariate that each feature of `encode` comes from."""
+        return [*self.numbers, *(name for name, texts in self.categories.items() for _ in texts)]
 
     def encode(self, track: Track) -> tl.Array:
         """Return the covariates, (slots, features), with 0 for the mean and for unknown texts."""
@@ -139,7 +128,7 @@ class Recipe(Picklable):
         return np.hstack([nothing, *(calendar(track.times, cycle) for cycle in self.cycles)])
 
     @classmethod
-    def from_plain(cls, saved: dict[str, Any]) -> "Recipe":
+    def from_plain(cls, saved: dict[str, Any]) -> Self:
         """Undo `attrs.asdict`."""
         fields: dict[str, Any] = saved | {"clock": Clock(**saved["clock"])}
         return cls(**fields)
@@ -161,36 +150,29 @@ def _covariate(track: Track, name: str) -> tl.Array:
     return track.covariates[name]
 
 
-class _Supply(NamedTuple):
-    """How many pairs of a window and its horizon there are, and how many series have any."""
-
-    training: int
-    validation: int
-    series: int
+def split_of(track: Track, settings: Settings) -> int:
+    """Return the first slot that is kept for validation. A short track keeps half for training."""
+    return max(track.split(settings), (track.end() + 1) // 2)
 
 
 def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int) -> int:
-    """Return a long window, shortened until two thirds of the possible pairs are left.
+    """Return a long window, but one that leaves most rows a whole window before them.
 
     `parts` has each track with the slot at which its validation starts.
     """
+    wanted = max(_WINDOW, 2 * season, min(max(_SEASONS * season, 2 * horizon), _LONGEST))
+    lengths = np.array([end for _, end in parts])
+    usual = int(np.square(lengths).sum() / max(1, lengths.sum()))  # As seen from a random row.
+    window = min(wanted, max(1, usual * 3 // 5))
+    return window - window % season if window > season else window
 
-    def supply(window: int) -> _Supply:
-        ahead = [track.origins(window, horizon) - end for track, end in parts]
-        counts = np.array([[(a <= -horizon).sum(), (a >= 0).sum()] for a in ahead])
-        training, validation = counts.sum(axis=0)
-        return _Supply(training, validation, counts.any(axis=1).sum())
 
-    window, most = max(_WINDOW, 2 * season, min(2 * horizon, LONGEST_FOR_HORIZON)), supply(1)
-    if not most.training or not most.validation:
-        return 1  # No window will do, and the error should ask for the fewest rows.
-    # Nine series in ten should keep a pair too. Those too short for even a short window are not
-    # counted, or they would shrink the window of all the others.
-    most = most._replace(series=supply(_SHORT_WINDOW).series)
-    needed = np.multiply(most, (2 / 3, 2 / 3, 0.9))
-    while window > 1 and np.less(supply(window), needed).any():
-        window = window * 3 // 4
-    return window
+def _commonest_season(parts: Sequence[tuple[Track, int]]) -> int:
+    """Return the season that the longest tracks show most often, if a tenth of them do, or 1."""
+    longest = sorted(parts, key=lambda part: -part[1])[:_VOTING_SERIES]
+    found = [_find_season(track.filled[:end]) for track, end in longest]
+    votes = collections.Counter(season for season in found if season > 1).most_common(1)
+    return votes[0][0] if votes and votes[0][1] >= len(found) / 10 else 1
 
 
 def _find_season(values: tl.Array) -> int:

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import attrs
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.display.tables import as_figures
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
 
 _LABELS = {
     "model": "model",
@@ -19,6 +20,8 @@ _LABELS = {
     "seasonal": "seasonal",
 }
 _BASELINES = {"last_value": "the last value", "seasonal": "the last season"}
+_WORST = 5
+_Trained = TypeVar("_Trained")
 
 
 @attrs.frozen
@@ -28,25 +31,61 @@ class Errors(Picklable):
     Attributes:
         mae: Mean absolute errors.
         rmse: Root mean squared errors.
+        mase: With several series, the mean of their mean absolute scaled errors. A series' error
+            is divided by its mean change over a season, so each counts alike. One that never
+            changed is left out.
+        worst: The series on which the model's MASE is highest, with that figure.
     """
 
     mae: dict[str, float]
     rmse: dict[str, float]
+    mase: dict[str, float] = attrs.field(factory=dict, kw_only=True)
+    worst: dict[str, float] = attrs.field(factory=dict, kw_only=True)
 
     @classmethod
     def measure(cls, forecasts: Mapping[str, tl.Array], actual: tl.Array) -> "Errors":
         """Compare forecasts by name with the actual values that are not NaN."""
         known = ~np.isnan(actual)
+        if not known.any():
+            return cls(dict.fromkeys(_LABELS, np.nan), dict.fromkeys(_LABELS, np.nan))
         misses = {name: np.abs(forecasts[name] - actual)[known] for name in _LABELS}
         return cls(
             {name: float(miss.mean()) for name, miss in misses.items()},
             {name: float(np.sqrt(np.square(miss).mean())) for name, miss in misses.items()},
         )
 
+    def with_mase(
+        self,
+        forecasts: Mapping[str, tl.Array],
+        actual: tl.Array,
+        owners: tl.Array,
+        divisors: Mapping[str, float],
+    ) -> "Errors":
+        """Add MASE. `owners` gives each row's series, as a place among `divisors`."""
+        counts = np.bincount(owners, (~np.isnan(actual)).sum(axis=1), len(divisors))
+        totals = counts * list(divisors.values())
+        if not (scored := np.flatnonzero(totals)).size:
+            return self
+        each = {}
+        for name in _LABELS:
+            misses = np.nansum(np.abs(forecasts[name] - actual), axis=1)
+            each[name] = np.bincount(owners, misses)[scored] / totals[scored]
+        names, order = list(divisors), np.argsort(-each["model"], kind="stable")[:_WORST]
+        return attrs.evolve(
+            self,
+            mase={name: float(figures.mean()) for name, figures in each.items()},
+            worst={names[scored[place]]: float(each["model"][place]) for place in order},
+        )
+
+    @property
+    def deciding(self) -> dict[str, float]:
+        """The figures by which forecasts are compared: MASE if there is one, or else MAE."""
+        return self.mase or self.mae
+
     @property
     def loses_to(self) -> list[str]:
-        """The baselines with a lower mean absolute error than the model."""
-        return [name for name in _BASELINES if self.mae[name] < self.mae["model"]]
+        """The baselines with a lower error than the model."""
+        return [name for name in _BASELINES if self.deciding[name] < self.deciding["model"]]
 
     @property
     def verdict(self) -> str:
@@ -54,22 +93,34 @@ class Errors(Picklable):
         if self.loses_to:
             better = " and ".join(_BASELINES[name] for name in self.loses_to)
             return f"The model loses to a baseline: repeating {better} has a lower error."
-        best = min(self.mae[name] for name in _BASELINES)
-        if best == self.mae["model"]:
+        own, best = self.deciding["model"], min(self.deciding[name] for name in _BASELINES)
+        if np.isnan(own):
+            return "There are too few values to measure errors on."
+        if best == own:
             return "The model is no better than a baseline."
-        return f"The model's error is {1 - self.mae['model'] / best:.0%} below the best baseline's."
+        return f"The model's error is {1 - own / best:.0%} below the best baseline's."
+
+    @property
+    def summary(self) -> str:
+        """The verdict, and the worst series if there are several."""
+        worst = ", ".join(f"{name!r} ({figure:.3g})" for name, figure in self.worst.items())
+        return self.verdict + (f"\nThe worst series by MASE: {worst}." if worst else "")
 
     def cells(self) -> list[list[str]]:
         """Return the table, heading first."""
-        rows = [[text, f"{self.mae[k]:.4g}", f"{self.rmse[k]:.4g}"] for k, text in _LABELS.items()]
-        return [["forecast", "MAE", "RMSE"], *rows]
+        columns = {"MAE": self.mae, "RMSE": self.rmse} | ({"MASE": self.mase} if self.mase else {})
+        rows = [
+            [label, *(f"{column[name]:.4g}" for column in columns.values())]
+            for name, label in _LABELS.items()
+        ]
+        return [["forecast", *columns], *rows]
 
     def as_dict(self) -> dict[str, Any]:
         """Return plain data."""
         return attrs.asdict(self) | {"loses_to": self.loses_to, "verdict": self.verdict}
 
     def __str__(self) -> str:
-        return f"{as_figures(self.cells())}\n{self.verdict}"
+        return f"{as_figures(self.cells())}\n{self.summary}"
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"
@@ -83,8 +134,8 @@ class Evaluation(Errors):
         window: How many steps a forecast looks back.
         season: The steps in the seasonal baseline's cycle.
         network_share: The network's weight in the model. The ridge has the rest.
-        training_pairs: Windows whose whole horizon lies before the split.
-        validation_pairs: Windows whose whole horizon lies after it.
+        training_pairs: The origins before the split that training drew from.
+        validation_pairs: The origins from the split on.
         notes: Repairs to the data, by row and column.
     """
 
@@ -95,13 +146,35 @@ class Evaluation(Errors):
     validation_pairs: int
     notes: list[str]
 
+    @classmethod
+    def of(
+        cls,
+        errors: Errors,
+        recipe: Recipe,
+        network_share: float,
+        training_pairs: int,
+        validation_pairs: int,
+        notes: list[str],
+    ) -> "Evaluation":
+        """Return the errors with what was trained."""
+        trained = recipe.window, recipe.season, network_share, training_pairs, validation_pairs
+        return cls(errors.mae, errors.rmse, *trained, notes, mase=errors.mase, worst=errors.worst)
+
     def __str__(self) -> str:
-        parts = {0.0: "its ridge alone", 1.0: "its network alone"}
+        blends = {0.0: "its ridge alone", 0.5: "the mean of its parts", 1.0: "its network alone"}
+        blend = blends.get(self.network_share, f"{self.network_share:.0%} its network")
         return (
             f"Errors over {self.validation_pairs:,} validation windows, with a season of "
-            f"{self.season}. The model is {parts.get(self.network_share, 'the mean of its parts')}."
-            f"\n{super().__str__()}"
+            f"{self.season}. The model is {blend}.\n{super().__str__()}"
         )
+
+
+@attrs.frozen(eq=False)
+class Outcome(Picklable, Generic[_Trained]):
+    """What training leaves: the ensemble and its learning curve."""
+
+    ensemble: _Trained
+    history: tl.History
 
 
 @attrs.frozen(eq=False)
@@ -182,6 +255,7 @@ class Retraining(Picklable):
         if self.new is None:
             return "Kept the old model: retraining was cancelled."
         return (
-            f"{'Took the new' if self.replaced else 'Kept the old'} model: validation MAE is "
-            f"{self.old.mae['model']:.4g} for the old and {self.new.mae['model']:.4g} for the new."
+            f"{'Took the new' if self.replaced else 'Kept the old'} model: validation "
+            f"{'MASE' if self.new.mase else 'MAE'} is {self.old.deciding['model']:.4g} for the old "
+            f"and {self.new.deciding['model']:.4g} for the new."
         )

@@ -1,40 +1,36 @@
 """Ridge regression from a window to the whole horizon, solved from sums over batches."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.forecast.windows import Windows, chunks, sample
 
 _PENALTIES = np.logspace(-7, 1, 25)
 _DECAYS = (0.0, 0.5, 1.0)
-_MOST_PAIRS = 100_000
 _OWN_WEIGHTS = _SHARED_WEIGHTS = 384
 
 
-def fit_ridge(windows: Windows, origins: tl.Array) -> tl.Array:
+def fit_ridge(batches: Iterable[tuple[tl.Array, tl.Array]], window: int) -> tl.Array:
     """Return W, (features, horizon), that minimises ‖Y - XW‖² + nλ·Σ lag^2d·‖W_lag‖².
 
+    Each batch is (X, Y), and the first `window` columns of X are the values, oldest first.
     Older values are held back more, as in Litterman's prior. The penalty λ and the decay d are
     those with the least generalised cross-validation error (Golub, Heath and Wahba, 1979).
 
     In a very long window, neighbours among the older values share a weight. A group of k enters as
     its sum over √k, which keeps the penalty as it is and the system small.
     """
-    origins = sample(origins, _MOST_PAIRS)
-    window, features = windows.recipe.window, windows.ridge_inputs(origins[:1]).shape[1]
     older = max(0, window - _OWN_WEIGHTS)
     shared = np.linspace(0, older, min(older, _SHARED_WEIGHTS), endpoint=False).astype("int64")
-    starts = np.concatenate([shared, np.arange(older, features)])
-    sizes = np.diff(starts, append=features)
-    count, width = len(origins), len(starts)
-    gram, moments, energy = np.zeros((width, width)), np.zeros((width, windows.horizon)), 0.0
-    for chunk in chunks(origins):
-        inputs, targets = windows.ridge_inputs(chunk), windows.targets(chunk)
-        if width < features:
+    count, energy, gram, moments = 0, 0.0, np.zeros(()), np.zeros(())
+    for inputs, targets in batches:
+        starts = np.concatenate([shared, np.arange(older, inputs.shape[1])])
+        sizes = np.diff(starts, append=inputs.shape[1])
+        if len(shared) < older:
             inputs = np.add.reduceat(inputs, starts, axis=1) / np.sqrt(sizes)
-        gram += inputs.T @ inputs
-        moments += inputs.T @ targets
-        energy += float(np.square(targets).sum())
+        gram, moments = gram + inputs.T @ inputs, moments + inputs.T @ targets
+        count, energy = count + len(inputs), energy + float(np.square(targets).sum())
 
     lags = np.maximum(window - starts, 1.0)
     least, weights = np.inf, np.zeros_like(moments)

@@ -1,21 +1,24 @@
 """Forecasting from the end of the data, and from each origin within it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.cleaning import Track, list_rows
-from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
-from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
-from tapeloom_plugins.tasks.forecast.windows import Windows
+from tapeloom_plugins.tasks.forecast.clock import spell
+from tapeloom_plugins.tasks.forecast.results import Backtest, Forecast
+from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.forecast.zones import to_utc
 
 
-def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Forecast:
+def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> Forecast:
     """Forecast the steps after each track's last observed value."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
-    problems = {track.name: text for track in tracks if (text := _too_short(track, recipe.window))}
+    problems = {
+        track.name: text for track in tracks if (text := _too_short(track, ensemble.needed))
+    }
     if len(problems) == len(tracks):
         raise tl.UsageError(problems[tracks[0].name])
     if problems:  # One new or broken series should not cost the others their forecasts.
@@ -26,12 +29,14 @@ def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Fo
     ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
     times, notes = [], list(notes)
     for track, end in zip(tracks, ends, strict=True):
-        if end < len(track):
+        if end < len(track) and not ensemble.settings.future:
             row = track.rows[end - 1]
             notes.append(f"The last value of {_label(track)} is in data row {row}.")
         times.append(to_utc(recipe.clock.advance(track.times[end - 1 : end], steps), track.zone))
-    windows = Windows(tracks, recipe, horizon, ends)
-    forecasts = ensemble.forecast(windows, windows.starts + ends)
+        _check_future(track, ensemble.settings.future, times[-1])
+    windows: Any = ensemble.windows(tracks, ends)
+    origins = windows.starts + ends
+    forecasts = ensemble.forecast(windows, origins)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
     return Forecast(
         np.repeat(_names(tracks), horizon),
@@ -39,29 +44,29 @@ def predict(ensemble: Ensemble, tracks: Sequence[Track], notes: list[str]) -> Fo
         None if recipe.clock.unit == "row" else np.concatenate(times),
         forecasts["model"].ravel(),
         {level: bound.ravel() for level, bound in bounds},
-        notes + _unfamiliar(ensemble, tracks),
+        notes + ensemble.notes(windows, origins) + _unfamiliar(ensemble, tracks),
     )
 
 
-def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: list[str]) -> Backtest:
+def backtest(ensemble: Trained, tracks: Sequence[Track], start: int, notes: list[str]) -> Backtest:
     """Forecast from each row at or after the time of row `start`, using earlier rows only."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
     chosen, skipped, seen = [], [], []
     for track, first in zip(tracks, _first_slots(tracks, start), strict=True):
         slots = np.arange(first, len(track) - horizon + 1)
         slots = slots[track.rows[slots] >= 0]
-        usable = np.isin(slots, track.origins(recipe.window, 0))
+        usable = np.isin(slots, track.origins(ensemble.needed, 0))
         chosen.append(slots[usable])
         skipped.append(track.rows[slots[~usable]])
         seen.append(track.rows[slots[usable & recipe.has_seen(track)[slots]]])
     if not any(map(len, chosen)):
         raise tl.UsageError(
-            f"No row from {start} on has {recipe.window} unbroken steps before it and {horizon} "
+            f"No row from {start} on has {ensemble.needed} unbroken steps before it and {horizon} "
             f"from it on. The last row is {max(track.rows.max() for track in tracks)}. "
             "Choose another start, or give more rows."
         )
     if (rows := np.concatenate(skipped)).size:
-        reason = f"fewer than {recipe.window} unbroken steps come before"
+        reason = f"fewer than {ensemble.needed} unbroken steps come before"
         notes = [*notes, f"No forecast starts at {list_rows(rows)}: {reason}."]
     if (rows := np.concatenate(seen)).size:
         notes = [
@@ -69,7 +74,8 @@ def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: lis
             f"The model was trained or validated on the times of {list_rows(rows)}, so these "
             "errors are too hopeful. Train on earlier rows, or start later.",
         ]
-    windows = Windows(tracks, recipe, horizon, [own[0] if own.size else 0 for own in chosen])
+    firsts = [own[0] if own.size else 0 for own in chosen]
+    windows: Any = ensemble.windows(tracks, firsts)
     origins = windows.join(chosen)
     slots = windows.ahead(origins)
     actual = windows.observed[slots]
@@ -86,11 +92,27 @@ def backtest(ensemble: Ensemble, tracks: Sequence[Track], start: int, notes: lis
         None if recipe.clock.unit == "row" else times[slots[known]],
         forecasts["model"][known],
         {level: bound[known] for level, bound in bounds},
-        notes + _unfamiliar(ensemble, tracks),
+        notes + ensemble.notes(windows, origins) + _unfamiliar(ensemble, tracks),
         np.concatenate([track.rows for track in tracks])[origins][which],
         actual[known],
-        Errors.measure(forecasts, actual),
+        windows.errors(forecasts, origins, windows.starts + firsts),
     )
+
+
+def _check_future(track: Track, columns: Sequence[str], times: tl.Array) -> None:
+    """Refuse a track that lacks a column known in advance at one of the `times` to forecast."""
+    for name in columns:
+        given = track.covariates[name][track.end() :][: len(times)]
+        missing = np.ones(len(times), bool)
+        missing[: len(given)] = given == "" if given.dtype.kind == "O" else np.isnan(given)
+        if missing.any():
+            needed, lacking = spell(times), spell(times[missing])
+            raise tl.UsageError(
+                f"The forecast of {_label(track)} needs {', '.join(map(repr, columns))} for the "
+                f"{len(times)} steps from {needed[0]} to {needed[-1]}, but {name!r} is missing for "
+                f"{len(lacking)} of them, first at {lacking[0]}. Add those rows after the last "
+                "value, with the target left empty."
+            )
 
 
 def _label(track: Track) -> str:
@@ -103,6 +125,8 @@ def _too_short(track: Track, window: int) -> str | None:
     unbroken = end - 1 - np.flatnonzero(np.isnan(track.filled[:end])).max(initial=-1)
     if unbroken >= window:
         return None
+    if not end:
+        return f"There is no value in {_label(track)}."
     problem = f"A forecast needs the latest {window} steps, but {_label(track)} has {unbroken}"
     if unbroken == end:
         return f"{problem}. Give more rows, or train with a shorter window."
@@ -133,11 +157,9 @@ def _names(tracks: Sequence[Track]) -> tl.Array:
     return np.array([track.name for track in tracks], object)
 
 
-def _unfamiliar(ensemble: Ensemble, tracks: Sequence[Track]) -> list[str]:
-    """Note the series and texts that training did not see."""
+def _unfamiliar(ensemble: Trained, tracks: Sequence[Track]) -> list[str]:
+    """Note the texts that training did not see."""
     recipe, notes = ensemble.recipe, []
-    if new := [track.name for track in tracks if track.name not in recipe.scalers]:
-        notes.append(f"Not seen in training, so scaled by their own past: series {new!r:.200}.")
     for name, shares in recipe.categories.items():
         rows = [
             row

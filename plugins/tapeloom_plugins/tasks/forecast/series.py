@@ -104,7 +104,7 @@ class Series(Picklable):
         values: (rows,), with NaN where there is none.
         times: Datetimes, ISO dates or numbers, in any order. By default a row is a step.
         covariates: Other columns, of numbers or text: a dict by name, or (rows, columns).
-            A forecast reads them only up to its origin.
+            A forecast reads them only up to its origin, unless `future` names them.
         name: What tells this series from others. By default, its place in the list.
         rows: The numbers by which to report the rows. By default they count from 0.
         zone: The time zone whose calendar days and months follow. By default, that of the times

@@ -13,7 +13,7 @@ from tapeloom_plugins.tasks.shared.settings import check_fields
 class Settings(Picklable):
     """The saved arguments of `Forecaster`, which describes them.
 
-    Training on a table settles the columns, and adds the last two attributes.
+    Training on a table settles the columns, and adds two attributes.
 
     Attributes:
         categorical: The covariates that hold text.
@@ -33,6 +33,7 @@ class Settings(Picklable):
     covariates: tuple[str, ...] | None
     categorical: tuple[str, ...] = ()
     habits: dict[str, Any] | None = None
+    future: tuple[str, ...] = ()
 
     def __attrs_post_init__(self) -> None:
         check_fields(self, Settings)

@@ -33,10 +33,13 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     else:
         time = _find_all(table, settings.time)
     taken = [target, *time, *filter(None, [series])]
+    future = tuple(dict.fromkeys(_find_all(table, settings.future)))
     if settings.covariates is None:
-        covariates = tuple(n for n in table.names if n not in taken and _is_covariate(table, n))
+        others = [name for name in table.names if name not in (*taken, *future)]
+        covariates = tuple(name for name in others if _is_covariate(table, name))
     else:
         covariates = _find_all(table, settings.covariates)
+    covariates += tuple(name for name in future if name not in covariates)
     for name, count in collections.Counter([*taken, *covariates]).items():
         if count > 1:
             raise tl.UsageError(
@@ -48,6 +51,7 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
         time=time,
         series=series,
         covariates=covariates,
+        future=future,
         categorical=tuple(name for name in covariates if table.kind(name) == "text"),
     )
 

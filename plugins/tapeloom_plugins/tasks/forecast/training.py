@@ -1,175 +1,233 @@
-"""Dividing the data into training and validation, and fitting the network and the ridge."""
+"""Training: fit on the rows before the splits, let validation choose, then refit on all rows."""
 
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, Strategy
+from tapeloom.extend import Strategy
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.clock import spell
+from tapeloom_plugins.tasks.forecast.clock import Clock
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.loss import Quantile
-from tapeloom_plugins.tasks.forecast.recipe import Recipe
-from tapeloom_plugins.tasks.forecast.results import Evaluation
+from tapeloom_plugins.tasks.forecast.network import build_network
+from tapeloom_plugins.tasks.forecast.pairs import Pairs, Split
+from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
+from tapeloom_plugins.tasks.forecast.reporting import report_of
+from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation, Outcome
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.settings import Settings
-from tapeloom_plugins.tasks.forecast.windows import Pairs, Windows, sample
+from tapeloom_plugins.tasks.forecast.windows import Windows
+from tapeloom_plugins.training.callbacks.cancellation import Cancellation
 
-_BATCH_SIZE = 64
-_VALIDATE_EVERY = 50
-_PATIENCE = 10
-_WATCHED_PAIRS = 2048
-_MEASURED_PAIRS = 20_000
-_PLOTTED_STEPS = 360
-
-
-@attrs.frozen
-class Pace(Picklable):
-    """The first learning rate, and the steps over which it falls."""
-
-    rate: float
-    steps: int
+_RATE, _CONTINUED_RATE = 2e-3, 1e-3
+_FEWEST_STEPS, _MOST_STEPS, _PAIRS_PER_STEP = 400, 2000, 20
+_VALIDATE_EVERY, _PATIENCE, _WATCHED_PAIRS = 50, 12, 2048
+# Weight decay times the number of pairs: the fewer there are, the sooner they are learned by heart.
+_DECAY, _MOST_DECAY = 20_000, 10.0
+_REFIT_SHARE = 0.6
+_SHORTEST_SHARE = 0.02
+_ENOUGH_TO_CALIBRATE = 30
 
 
-FRESH, CONTINUED = Pace(3e-3, 2000), Pace(1e-3, 1000)
-
-
-@attrs.frozen(eq=False)
-class Split(Picklable):
-    """The origins to train on and those to validate on, with the windows that they index.
-
-    A training origin's whole horizon lies before its track's split, and a validation origin's lies
-    after it, so no value is a target on both sides.
-    """
-
-    windows: Windows
-    training: tl.Array
-    validation: tl.Array
-    notes: list[str]
-
-    @classmethod
-    def of(
-        cls, tracks: Sequence[Track], recipe: Recipe, settings: Settings, notes: list[str]
-    ) -> "Split":
-        """Divide the tracks. If they are too short, the error says how many rows are needed."""
-        horizon, cuts = settings.horizon, [track.split(settings) for track in tracks]
-        training, validation = [], []
-        for track, cut in zip(tracks, cuts, strict=True):
-            origins = track.origins(recipe.window, horizon)
-            training.append(origins[origins + horizon <= cut])
-            validation.append(origins[(origins >= cut) & (origins + horizon <= track.end())])
-        if not any(map(len, training)) or not any(map(len, validation)):
-            part = "validate" if any(map(len, training)) else "train"
-            raise tl.UsageError(
-                f"There is nothing to {part} on: a window of {recipe.window} and a horizon of "
-                f"{horizon} need {recipe.window + horizon} steps in a row before the last "
-                f"{settings.validation:.0%}, and {horizon} within it. The fullest series has "
-                f"{max(np.isfinite(track.observed).sum() for track in tracks)} values, at steps "
-                f"of {recipe.clock}. Give more rows, shorten the horizon or window, or fill "
-                "longer gaps with max_gap (--max-gap)."
-            )
-        if unused := [t.name for t, own in zip(tracks, training, strict=True) if not own.size]:
-            notes = [*notes, f"Too short or broken to train on: series {unused!r:.200}."]
-        windows = Windows(tracks, recipe, horizon, cuts)
-        return cls(windows, windows.join(training), windows.join(validation), notes)
-
-    @property
-    def measured(self) -> tl.Array:
-        """The validation origins on which errors are reported: a sample, if there are many."""
-        return sample(self.validation, _MEASURED_PAIRS)
-
-
-@attrs.define(eq=False)
-class _Conclusion(tl.Callback):
-    """Evaluates the best weights when `fit` ends, in time for the run's last checkpoint."""
-
-    ensemble: Ensemble
-    split: Split
-
-    def on_end(self, trainer: tl.Trainer) -> None:
-        split, windows, origins = self.split, self.split.windows, self.split.measured
-        best = attrs.evolve(self.ensemble, network=trainer.best_model())
-        best = best.calibrated(windows, origins)
-        errors = best.errors(windows, origins)
-        evaluation = Evaluation(
-            errors.mae,
-            errors.rmse,
-            best.recipe.window,
-            best.recipe.season,
-            best.network_share,
-            len(split.training),
-            len(split.validation),
-            split.notes,
-        )
-        self.ensemble = best = attrs.evolve(best, evaluation=evaluation)
-        report = {
-            "forecast": _plotted(best, split),
-            "scores": {"cells": evaluation.cells(), "verdict": evaluation.verdict},
-            "notes": split.notes,
-        }
-        for model in (trainer.model, best.network):
-            model.metadata |= {"forecast": best.describe(), "report": report}
-        # A model saved without its trainer would lose the learning curve.
-        history = [dict(record) for record in trainer.progress.history]
-        best.network.metadata["report"] = report | {"history": history}
-
-
-def train(
-    network: tl.Model,
+def fit(
+    tracks: Sequence[Track],
+    clock: Clock,
     settings: Settings,
+    notes: list[str],
+    placement: dict[str, Any],
+    **options: Any,
+) -> Outcome[Ensemble]:
+    """Train a new forecaster. `placement` is for `tl.Model`, and `options` for `Trainer.fit`."""
+    windows = Windows(tracks, Recipe.learn(tracks, clock, settings), settings)
+    split = Split.at(windows, [split_of(track, settings) for track in tracks])
+    origin = split.last_origins[:1]
+    example = windows.network_inputs(origin, windows.scaled(origin))
+    network = build_network(example, settings, **placement)
+    untrained = Ensemble(network, settings, windows.recipe, np.empty(0), 0, [])
+    return _train(untrained, split, notes, _RATE, **options)
+
+
+def retrain(
+    old: Ensemble, tracks: Sequence[Track], notes: list[str], **options: Any
+) -> tuple[Errors, Outcome[Ensemble]]:
+    """Train a copy of `old` further. Return the old errors too, on the same validation rows.
+
+    The old model was refitted on all its rows, so only rows that are new to it can judge the two.
+    At least half of those are trained on, or the copy would have nothing to gain.
+    """
+    splits = [split_of(track, old.settings) for track in tracks]
+    seen = [old.recipe.has_seen(track)[: track.end()] for track in tracks]
+    if all(own.all() for own in seen):
+        notes = [*notes, "The old model was trained on all these rows: the errors are too hopeful."]
+    else:
+        halves = [(len(own) + int(own.sum())) // 2 for own in seen]
+        splits = list(map(max, splits, halves))
+    windows = Windows(tracks, old.recipe.extended(tracks), old.settings)
+    split = Split.at(windows, splits)
+    needed = min(old.shortest, old.recipe.window) + 1
+    if old.ridge.any() and (max(splits) < needed or not split.validation.size):
+        raise tl.UsageError(
+            f"There is nothing to train on: retraining needs {needed} steps before the last "
+            f"{old.settings.validation:.0%}, and a value after them. Give the old rows together "
+            "with the new ones."
+        )
+    errors = windows.errors(old.forecast(windows, split.measured), split.measured, split.cuts)
+    copy = attrs.evolve(old, network=old.network.clone(), recipe=windows.recipe)
+    return errors, _train(copy, split, notes, _CONTINUED_RATE, **options)
+
+
+def _train(
+    start: Ensemble,
     split: Split,
-    pace: Pace,
+    notes: list[str],
+    rate: float,
     *,
     callbacks: Sequence[tl.Callback],
     strategy: Strategy | str | None = None,
     **options: Any,
-) -> tuple[Ensemble, tl.History]:
-    """Fit a ridge, and train `network` in place. `options` are those of `Trainer.fit`."""
-    windows, outputs = split.windows, list(network.graph.outputs)
-    with network.backend.running():  # For its limit on threads.
-        ensemble = Ensemble(network, settings, windows.recipe, fit_ridge(windows, split.training))
+) -> Outcome[Ensemble]:
+    network, outputs = start.network, list(start.network.graph.outputs)
+    pairs = split.training(outputs)
+    ensemble = _with_ridge(attrs.evolve(start, evaluation=None), pairs)
     # With this in place from the start, any checkpoint of the run can forecast.
     network.metadata["forecast"] = ensemble.describe()
-    losses = [tl.losses.Huber(), *map(Quantile, settings.quantiles)]
-    trainer = tl.Trainer(
-        network,
-        dict(zip(outputs, losses, strict=True)),
-        tl.optimizers.Adam(lr=pace.rate),
-        schedule=tl.schedules.Cosine(pace.steps, final=0.05),
-        clip_norm=1.0,
-        strategy=strategy,
-    )
+    steps = min(_FEWEST_STEPS + len(pairs.origins) // _PAIRS_PER_STEP, _MOST_STEPS)
     if options.get("max_steps") is None and options.get("max_epochs") is None:
-        options["max_steps"] = pace.steps
-    conclusion = _Conclusion(ensemble, split)
-    history = trainer.fit(
-        Pairs(windows, split.training, outputs, _BATCH_SIZE),
-        validation=Pairs(windows, sample(split.validation, _WATCHED_PAIRS), outputs, 256),
+        options["max_steps"] = steps
+    conclusion = _Conclusion(ensemble, split, len(pairs.origins), notes, start.evaluation is None)
+    history = _trainer(ensemble, pairs, rate, steps, strategy).fit(
+        pairs,
+        validation=split.validating(outputs, _WATCHED_PAIRS),
         validate_every=_VALIDATE_EVERY,
         callbacks=[tl.callbacks.EarlyStopping(_PATIENCE), *callbacks, conclusion],
         **options,
     )
-    return conclusion.ensemble, history
+    return Outcome(conclusion.ensemble, history)
 
 
-def _plotted(ensemble: Ensemble, split: Split) -> dict[str, Any]:
-    """Return the latest validation forecasts of one series, with their horizons end to end."""
-    windows, horizon = split.windows, ensemble.settings.horizon
-    owners = windows.owners(split.validation)
-    track, origins = windows.tracks[owners[0]], split.validation[owners == owners[0]]
-    behind = origins[-1] - origins
-    origins = origins[(behind % horizon == 0) & (behind <= max(0, _PLOTTED_STEPS - horizon))]
-    forecasts, slots = ensemble.forecast(windows, origins), windows.ahead(origins).ravel()
-    levels = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
-    return {
-        "target": ensemble.settings.target or "value",
-        "series": track.name,
-        "horizon": horizon,
-        "times": spell(track.times[slots - windows.starts[owners[0]]]),
-        "actual": windows.observed[slots],
-        "predicted": forecasts["model"].ravel(),
-        "quantiles": {f"{level:g}": bound.ravel() for level, bound in levels},
-    }
+def _trainer(
+    ensemble: Ensemble, pairs: Pairs, rate: float, steps: int, strategy: Strategy | str | None
+) -> tl.Trainer:
+    losses = [tl.losses.MAE(), *map(Quantile, ensemble.settings.quantiles)]
+    return tl.Trainer(
+        ensemble.network,
+        dict(zip(ensemble.network.graph.outputs, losses, strict=True)),
+        tl.optimizers.AdamW(lr=rate, weight_decay=min(_DECAY / len(pairs.origins), _MOST_DECAY)),
+        schedule=tl.schedules.Cosine(steps, final=0.02),
+        clip_norm=1.0,
+        strategy=strategy,
+    )
+
+
+def _with_ridge(ensemble: Ensemble, pairs: Pairs) -> Ensemble:
+    """Return a copy with a ridge that is fitted on the pairs, and with what else they show."""
+    windows = pairs.windows
+    with ensemble.network.backend.running():  # For its limit on threads.
+        ridge = fit_ridge(pairs.for_ridge(), windows.recipe.window)
+    shortest = int(np.quantile(windows.history(pairs.origins), _SHORTEST_SHARE))
+    if not ridge.any():  # No pair had anything to teach.
+        shortest = windows.recipe.window + 1
+    signed = windows.was_negative(np.maximum(pairs.stops, 1))
+    names = {track.name for track, was in zip(windows.tracks, signed, strict=True) if was}
+    negative = sorted(names.union(ensemble.negative))
+    return attrs.evolve(ensemble, ridge=ridge, shortest=shortest, negative=negative)
+
+
+@attrs.define(eq=False)
+class _Conclusion(tl.Callback):
+    """Evaluates the best weights when `fit` ends and refits them, in time for the last checkpoint.
+
+    The refit trains a copy, so the run can still be carried on exactly, with a higher limit.
+    """
+
+    ensemble: Ensemble
+    split: Split
+    training_pairs: int
+    notes: list[str]
+    is_fresh: bool
+
+    def on_start(self, trainer: tl.Trainer) -> None:
+        # A resumed run must not keep the refit of its earlier end.
+        trainer.model.metadata["forecast"] = self.ensemble.describe()
+
+    def on_end(self, trainer: tl.Trainer) -> None:
+        split, windows = self.split, self.split.windows
+        best = attrs.evolve(self.ensemble, network=trainer.best_model())
+        with best.network.backend.running():
+            best = self._calibrated(best)
+            errors = windows.errors(
+                best.forecast(windows, split.measured), split.measured, split.cuts
+            )
+        evaluation = Evaluation.of(
+            errors,
+            best.recipe,
+            best.network_share,
+            self.training_pairs,
+            len(split.validation),
+            self.notes,
+        )
+        report = report_of(
+            evaluation,
+            best.settings,
+            windows,
+            split.validation,
+            lambda at: best.forecast(windows, at),
+        )
+        final = self._refitted(best, trainer)
+        notes = self.notes + final.notes(windows, split.last_origins)
+        self.ensemble = final = attrs.evolve(
+            final, evaluation=attrs.evolve(evaluation, notes=notes)
+        )
+        report["notes"], refitted = notes, dict(final.network.parameters)
+        trainer.model.metadata |= {
+            "forecast": final.describe() | {"refitted": refitted},
+            "report": report,
+        }
+        # A model saved without its trainer would lose the learning curve.
+        history = [dict(record) for record in trainer.progress.history]
+        final.network.metadata |= {
+            "forecast": final.describe(),
+            "report": report | {"history": history},
+        }
+
+    def _calibrated(self, best: Ensemble) -> Ensemble:
+        windows, origins = self.split.windows, self.split.measured
+        if len(origins) < (1 if self.is_fresh else _ENOUGH_TO_CALIBRATE):
+            return best
+        divisors = windows.naive_errors(self.split.cuts)
+        weights = 1 / np.where(divisors, divisors, np.inf if divisors.any() else 1)
+        return best.calibrated(windows, origins, weights[windows.owners(origins)])
+
+    def _refitted(self, best: Ensemble, run: tl.Trainer) -> Ensemble:
+        """Train `best` on all rows, for a share of the steps that validation found useful.
+
+        The run's time limit and cancellation hold for the network's refit too.
+        """
+        assert run.fitting is not None
+        pairs = self.split.training(list(best.network.graph.outputs), refit=True)
+        final, records = _with_ridge(best, pairs), run.progress.history
+        useful = run.progress.steps
+        if records:
+            lowest = min(records, key=lambda record: record["validation_loss"])["step"]
+            useful = min(useful, max(int(lowest), _FEWEST_STEPS))
+        seconds = run.fitting.limits.seconds
+        if steps := round(_REFIT_SHARE * useful):
+            trainer = _trainer(final, pairs, _CONTINUED_RATE, steps, run.strategy)
+            trainer.fit(
+                pairs,
+                max_steps=steps,
+                max_seconds=seconds and max(0, run.fitting.started + seconds - monotonic()),
+                callbacks=[
+                    each for each in run.fitting.callbacks if isinstance(each, Cancellation)
+                ],
+            )
+            if trainer.progress.steps < steps:
+                self.notes = [
+                    *self.notes,
+                    "Training was stopped before the network had learned from the newest rows.",
+                ]
+        return final

@@ -1,177 +1,172 @@
-"""Windows as views of the series. Only a batch of them is ever gathered."""
+"""What the models read. Each window is scaled by itself, so it holds nothing of its own future."""
 
 import hashlib
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.recipe import Recipe, scaler
+from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
+from tapeloom_plugins.tasks.forecast.settings import Settings
 
-_RECURRENT_STEPS = 28
-_CHUNK = 512
-_FURTHEST = 1e6  # In standard deviations. A wilder value could overflow the network's float32.
+_COVARIATE_INPUTS, _COVARIATE_ROWS = 64, 24
+_RIDGE_KNOWN_INPUTS = 256
+_SHARE_MARKS = np.array([0.25, 0.5, 0.75])
+_ROUNDING = 1e-12  # A spread below this share of the level is only the error of taking a mean.
+_FURTHEST = 20.0  # In spreads. A lone spike in a flat window would swamp the other inputs.
 
 
-class Windows:
-    """All the tracks, scaled and joined into one array, from which model inputs are cut.
-
-    Slots and origins here are indices into that joined array.
+class Scaled(NamedTuple):
+    """Windows in their own units.
 
     Attributes:
-        starts: Each track's first slot.
-        values: The filled and scaled values, (slots,).
-        observed: The values as they were given, (slots,).
-        past: A view whose row `origin - window` is the window before that origin.
+        past: (value - level) / spread, (origins, window), with 0 where there is no value.
+        level: The mean of the last season, (origins, 1).
+        spread: The mean distance from the level, (origins, 1). It is 0 for a flat window.
     """
 
-    def __init__(
-        self, tracks: Sequence[Track], recipe: Recipe, horizon: int, known: Sequence[int]
-    ) -> None:
-        """Scale the tracks. One that is new to the recipe is scaled by its first `known` slots."""
-        self.tracks, self.recipe, self.horizon = tracks, recipe, horizon
-        self.starts = np.cumsum([0, *map(len, tracks)])[:-1]
-        self._scalers = np.array(
-            [
-                recipe.scalers.get(track.name) or scaler(track.observed[:end])
-                for track, end in zip(tracks, known, strict=True)
-            ]
-        )
-        self.observed = np.concatenate([track.observed for track in tracks])
-        self.values = np.concatenate(
-            [
-                (t.filled - mean) / size
-                for t, (mean, size) in zip(tracks, self._scalers, strict=True)
-            ]
-        )
-        self.past = sliding_window_view(self.values, recipe.window)
-        self._covariates = np.concatenate([recipe.encode(track) for track in tracks])
-        self._calendar = np.concatenate([recipe.calendar(track) for track in tracks])
+    past: tl.Array
+    level: tl.Array
+    spread: tl.Array
 
-    def join(self, origins: Sequence[tl.Array]) -> tl.Array:
-        """Return indices into the joined array, given each track's origins as its own slots."""
-        return np.concatenate(
-            [own + start for own, start in zip(origins, self.starts, strict=True)]
-        )
-
-    def owners(self, origins: tl.Array) -> tl.Array:
-        """Return the index of each origin's track. An origin may be one past its track's end."""
-        return np.searchsorted(self.starts, origins - 1, "right") - 1
-
-    def _level(self, origins: tl.Array) -> tl.Array:
-        window, anchor = self.recipe.window, self.recipe.anchor
-        level: tl.Array = self.past[origins - window, -anchor:].mean(axis=1, keepdims=True)
-        return level
-
-    def _gather(self, origins: tl.Array) -> tuple[tl.Array, tl.Array]:
-        """Return each window minus its level, and its context: the level and the calendar."""
-        level = self._level(origins)
-        # Models extrapolate badly, so a level beyond those of training is shown as the nearest.
-        lowest, highest = self.recipe.levels
-        context = np.hstack([level.clip(lowest, highest), self._calendar[origins - 1]])
-        return self.past[origins - self.recipe.window] - level, context
-
-    def network_inputs(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Return the network's `history` and `context` for these origins.
-
-        A long window is folded so that the LSTM takes few steps: each step reads several
-        neighbouring values, and the covariates of the last of them.
-        """
-        past, context = self._gather(origins)
-        past = past.clip(-_FURTHEST, _FURTHEST)
-        fold = math.ceil(self.recipe.window / _RECURRENT_STEPS)
-        folded = np.pad(past, ((0, 0), (-past.shape[1] % fold, 0))).reshape(len(past), -1, fold)
-        ends = origins[:, None] - 1 - fold * np.arange(folded.shape[1])[::-1]
-        history = np.concatenate([folded, self._covariates[ends]], axis=2, dtype="float32")
-        return {"history": history, "context": context.astype("float32")}
-
-    def ridge_inputs(self, origins: tl.Array) -> tl.Array:
-        """Return the window, the context, the latest covariates and a 1, side by side."""
-        ones = np.ones((len(origins), 1))
-        return np.hstack([*self._gather(origins), self._covariates[origins - 1], ones])
-
-    def ahead(self, origins: tl.Array) -> tl.Array:
-        """Return the slots that are forecast, (origins, horizon)."""
-        return origins[:, None] + np.arange(self.horizon)
-
-    def targets(self, origins: tl.Array) -> tl.Array:
-        """Return the scaled departures from the level, (origins, horizon)."""
-        departures: tl.Array = self.values[self.ahead(origins)] - self._level(origins)
+    def departures(self, values: tl.Array) -> tl.Array:
+        """Return values, (origins, steps), in each window's units."""
+        departures: tl.Array = (values - self.level) / np.where(self.spread, self.spread, 1)
         return departures
 
-    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Return the departures if the last value or the last season were to repeat."""
-        level, last = self._level(origins), self.values[origins - 1, None]
-        season, first = self.recipe.season, self.starts[self.owners(origins), None]
-        slots = origins[:, None] - season + np.arange(self.horizon) % season
-        seasonal = np.where(slots >= first, self.values[np.maximum(slots, 0)], np.nan)
-        return {
-            "last_value": np.repeat(last - level, self.horizon, axis=1),
-            "seasonal": np.where(np.isnan(seasonal), last, seasonal) - level,
-        }
 
-    def restore(self, origins: tl.Array, departures: tl.Array) -> tl.Array:
-        """Return departures, (..., origins, horizon), in the original units."""
-        mean, deviation = self._scalers[self.owners(origins)].T[:, :, None]
-        restored: tl.Array = (departures + self._level(origins)) * deviation + mean
-        return restored
+class Windows(Joined):
+    """Cuts model inputs from the tracks. Only a batch of windows is ever gathered.
+
+    A window reaches back to its track's start or to an unfilled gap, and is padded beyond that.
+    """
+
+    def __init__(self, tracks: Sequence[Track], recipe: Recipe, settings: Settings) -> None:
+        super().__init__(tracks, recipe, settings.horizon)
+        self._filled = filled = np.concatenate([track.filled for track in tracks])
+        self._past = sliding_window_view(np.pad(filled, (recipe.window, 0)), recipe.window)
+        slots = np.arange(len(filled))
+        breaks = np.where(np.isnan(filled), slots + 1, 0)
+        breaks[self.starts] = np.maximum(breaks[self.starts], self.starts)
+        self._unbroken = slots + 1 - np.maximum.accumulate(breaks)
+        self._negative = np.concatenate(
+            [np.logical_or.accumulate(track.observed < 0) for track in tracks]
+        )
+        self._known = self.covariates[:, np.isin(recipe.encoded_names(), settings.future)]
+
+    def history(self, origins: tl.Array) -> tl.Array:
+        """Return how many slots of each origin's window hold a value."""
+        history: tl.Array = np.minimum(self._unbroken[origins - 1], self.recipe.window)
+        return history
+
+    def was_negative(self, origins: tl.Array) -> tl.Array:
+        """Return whether each origin's track had a negative value before it."""
+        negative: tl.Array = self._negative[origins - 1]
+        return negative
+
+    def scaled(self, origins: tl.Array) -> Scaled:
+        """Return the windows before these origins."""
+        window, season = self.recipe.window, self.recipe.season
+        history = self.history(origins)[:, None]
+        real = np.arange(window) >= window - history
+        past = np.where(real, self._past[origins], 0)
+        level = past[:, -season:].sum(axis=1, keepdims=True) / history.clip(1, season)
+        past -= level
+        past *= real
+        spread = np.abs(past).sum(axis=1, keepdims=True) / history.clip(1)
+        spread[spread <= _ROUNDING * np.abs(level)] = 0
+        if window == 1:  # One value has no spread.
+            spread[:] = self.recipe.unit
+        past /= np.where(spread, spread, np.inf)
+        return Scaled(past.clip(-_FURTHEST, _FURTHEST).astype("float32"), level, spread)
+
+    def network_inputs(self, origins: tl.Array, scaled: Scaled) -> dict[str, tl.Array]:
+        """Return `window`, (origins, features), and `steps` if any column is known in advance."""
+        inputs = {"window": np.hstack([scaled.past, self._context(origins, scaled)])}
+        return inputs | ({"steps": self._steps(origins, scaled)} if self._known.shape[1] else {})
+
+    def ridge_inputs(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
+        """Return the window, its context, the values known in advance and a 1, side by side."""
+        stride = 1 + self.horizon * self._known.shape[1] // _RIDGE_KNOWN_INPUTS
+        known = self._known[self.ahead(origins)[:, ::stride]].reshape(len(origins), -1)
+        ones = np.ones((len(origins), 1))
+        causes = [known, self.calendar[origins - 1], self._latest_covariates(origins)]
+        resized = self._gain(scaled) * np.hstack(causes)
+        return np.hstack([scaled.past, self._context(origins, scaled), known, resized, ones])
+
+    def _gain(self, scaled: Scaled) -> tl.Array:
+        """Return a size that does not follow the window's spread, in units of that spread.
+
+        A covariate times this has an effect of a fixed size, or else in proportion to the level.
+        """
+        size = self.recipe.unit or np.abs(scaled.level) / 4
+        gain: tl.Array = size / np.where(scaled.spread, scaled.spread, np.inf)
+        return gain.clip(1 / _FURTHEST, _FURTHEST)
+
+    def _latest_covariates(self, origins: tl.Array) -> tl.Array:
+        """Return the last few rows of covariates side by side: the more columns, the fewer rows."""
+        rows = np.clip(_COVARIATE_INPUTS // max(1, self.covariates.shape[1]), 1, _COVARIATE_ROWS)
+        slots = self._within_window(origins, origins[:, None] - 1 - np.arange(rows))
+        return self.covariates[slots].reshape(len(origins), -1)
+
+    def _context(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
+        """Return how full the window is, its spread beside its level, the date and covariates."""
+        share = self.history(origins)[:, None] / self.recipe.window
+        # This tells a small wobble on a high level from counts near zero, in any unit.
+        size = scaled.spread + np.abs(scaled.level)
+        relative = np.log(scaled.spread / np.where(size, size, 1) + 1e-3) / 2 + 1
+        sizes = [relative, np.log(self._gain(scaled))] if self.recipe.unit else [relative]
+        parts = [1 - share, share < _SHARE_MARKS, *sizes, self.calendar[origins - 1]]
+        return np.hstack([*parts, self._latest_covariates(origins)], dtype="float32")
+
+    def _steps(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
+        """Return what bears on each step of the horizon, (origins, horizon, features).
+
+        That is its date and known values, and the steps like it in the window with their known
+        values: from these the network can tell how much a holiday or a hot day changes.
+        """
+        window, season, steps = self.recipe.window, self.recipe.season, np.arange(self.horizon)
+        slots = self.ahead(origins)
+        parts = [self.calendar[slots], self._known[slots]]
+        for lag in sorted({1, 1 + season // 8, 1 + season // 4}):
+            parts.append(self._known[self._within_window(origins, slots - lag)])
+        for cycle in (min(season, window), min(7 * season, window)):
+            # (horizon, cycles): the places in the window that are whole cycles before each step.
+            back = cycle * np.arange(1, min(window // cycle, 7) + 1)
+            places = window + (steps % cycle)[:, None] - back
+            alike = scaled.past[:, places]
+            latest = self._within_window(origins, origins[:, None] - window + places[:, 0])
+            summaries = [alike[..., 0], alike.mean(axis=2), alike.max(axis=2), alike.min(axis=2)]
+            parts += [np.stack(summaries, axis=2), self._known[latest]]
+        recent = self._within_window(origins, origins[:, None] - 1 - np.arange(season))
+        zero = scaled.departures(np.zeros(1)).clip(-_FURTHEST, _FURTHEST) / 4
+        shared = np.hstack([self._known[recent].mean(axis=1), zero])
+        parts.append(np.repeat(shared[:, None], self.horizon, axis=1))
+        parts.append(np.broadcast_to((steps / self.horizon)[:, None], (*slots.shape, 1)))
+        return np.concatenate(parts, axis=2, dtype="float32")
+
+    def _within_window(self, origins: tl.Array, slots: tl.Array) -> tl.Array:
+        """Replace slots from before each window's first value with that value's slot."""
+        within: tl.Array = np.maximum(slots, (origins - self.history(origins).clip(1))[:, None])
+        return within
+
+    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
+        """Return the forecasts that repeat the last value, and the last season if it is whole."""
+        season, last = self.recipe.season, self._filled[origins - 1, None]
+        slots = origins[:, None] - season + np.arange(self.horizon) % season
+        whole = self._unbroken[origins - 1, None] >= season
+        return {
+            "last_value": np.repeat(last, self.horizon, axis=1),
+            "seasonal": np.where(whole, self._filled[slots.clip(0)], last),
+        }
 
     def digest(self) -> str:
         """Return a hash of everything that a batch is made from."""
-        digest = hashlib.sha256(self._scalers.tobytes())
-        for array in (self.observed, self._covariates, self._calendar):
+        digest = hashlib.sha256(self.starts.tobytes())
+        for array in (self.observed, self._filled, self.covariates, self.calendar):
             digest.update(array.tobytes())
         return digest.hexdigest()[:16]
-
-
-def chunks(origins: tl.Array) -> Iterator[tl.Array]:
-    """Yield origins in groups whose windows are small enough to gather."""
-    return (origins[start : start + _CHUNK] for start in range(0, len(origins), _CHUNK))
-
-
-def sample(origins: tl.Array, count: int) -> tl.Array:
-    """Return a random but repeatable choice of at most `count` origins.
-
-    Evenly spaced ones could all fall on the same hour of the day, and so bias a figure.
-    """
-    if len(origins) <= count:
-        return origins
-    return np.sort(np.random.default_rng(0).choice(origins, count, replace=False))
-
-
-@attrs.frozen(eq=False)
-class Pairs(tl.Source):
-    """Batches of windows and what followed them. Filled values are inputs but never targets."""
-
-    windows: Windows
-    origins: tl.Array
-    outputs: Sequence[str]
-    batch_size: int
-
-    def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
-        return self.resume(epoch, random, 0)
-
-    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
-        windows, order, size = self.windows, random.permutation(self.origins), self.batch_size
-        for first in range(start * size, len(order), size):
-            origins = order[first : first + size]
-            targets = windows.targets(origins).clip(-_FURTHEST, _FURTHEST)
-            yield tl.Batch(
-                windows.network_inputs(origins),
-                dict.fromkeys(self.outputs, targets.astype("float32")),
-                mask=~np.isnan(windows.observed[windows.ahead(origins)]),
-            )
-
-    def identity(self) -> dict[str, Any]:
-        recipe = self.windows.recipe
-        return {
-            "contents": self.windows.digest(),
-            "pairs": len(self.origins),
-            "window": recipe.window,
-            "anchor": recipe.anchor,
-        }

@@ -48,11 +48,12 @@ def test_a_mistyped_year_costs_only_its_row():
     assert "goes back in data row 50" in outcome(Series(VALUES, times))[1]
 
 
-def test_a_long_gap_in_the_last_window_stops_a_forecast(tmp_path):
+def test_a_long_gap_in_the_last_window_leaves_the_values_since(tmp_path):
     model, values = trained(VALUES), VALUES.copy()
     values[90:95] = np.nan
-    with pytest.raises(tl.UsageError, match=r"has 5 since the gap before data row 95.*max_gap"):
-        model.predict(values)
+    result = model.predict(values)
+    assert result.prediction.tolist() == model.predict(values[95:]).prediction.tolist()
+    assert "the fallback repeats" in result.notes[-1]
     model.save(tmp_path / "a.tape")
     patient = tl.tasks.Forecaster.load(tmp_path / "a.tape", max_gap=5, backend="numpy")
     filled = np.where(np.isnan(values), values[89], values)

@@ -43,7 +43,14 @@ def test_both_models_are_judged_on_the_new_validation_rows():
     before = model.backtest(CHANGED, 544).errors
     result = model.retrain(CHANGED, max_steps=50)
     assert result.replaced and result.old == before and "Took the new" in str(result)
-    assert result.new.mae == model.backtest(CHANGED, 544).errors.mae == model.evaluation.mae
+    assert result.new == model.evaluation
+
+
+def test_rows_that_the_old_model_learned_from_do_not_judge_it():
+    model, longer = trained(OLD), np.concatenate([OLD, wave(20, 1)])
+    before = model.backtest(longer, 250).errors
+    assert model.retrain(longer, max_steps=1).old == before
+    assert "too hopeful" in trained(OLD).retrain(OLD, max_steps=1).new.notes[0]
 
 
 def test_a_worse_model_is_dropped():

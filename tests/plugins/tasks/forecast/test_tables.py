@@ -114,8 +114,9 @@ def test_the_commands(tmp_path):
     retrained = forecast("retrain", "run", "all.csv", "--out", "b.tape", "--max-steps", 5, "--json")
     result = json.loads(retrained.stdout)
     saved = tl.tasks.Forecaster.load(tmp_path / "b.tape", backend="numpy")
-    better = min(result[which]["mae"]["model"] for which in ("old", "new"))
-    assert saved.backtest(table, 204).errors.mae["model"] == pytest.approx(better)
+    assert result["replaced"] == (result["new"]["mae"]["model"] <= result["old"]["mae"]["model"])
+    kept = result["new"]["mae"] if result["replaced"] else model.evaluation.mae
+    assert saved.evaluation.mae == kept
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,168 @@
+"""Which pairs are trained and validated on, and how they are drawn and weighed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Picklable
+from tapeloom_plugins.tasks.forecast.joining import chunks, sample
+from tapeloom_plugins.tasks.forecast.network import MEMBERS
+from tapeloom_plugins.tasks.forecast.windows import Scaled, Windows
+
+_BATCH_SIZE = 128
+_RECENT_HORIZONS, _RECENT_PAIRS = 10, 100_000
+_NEWEST_SHARE = 0.25
+_MEASURED_PAIRS, _RIDGE_PAIRS = 20_000, 50_000
+_HEAVIEST = 50.0
+_FURTHEST = 1e6  # In spreads. A wilder target could overflow the network's float32.
+
+
+@attrs.frozen(eq=False)
+class Pairs(tl.Source):
+    """Batches of windows and what followed them. Filled values are inputs but never targets.
+
+    Attributes:
+        windows: What the origins index.
+        origins: Those to draw from.
+        stops: Each track's first slot that is no target. A horizon is masked from there on.
+        divisors: Each track's divisor in MASE. The loss is weighted so that it is that figure.
+        outputs: The network's outputs, which all have the same target.
+        chances: The running total of each origin's chance. Without it they are taken in order.
+    """
+
+    windows: Windows
+    origins: tl.Array
+    stops: tl.Array
+    divisors: tl.Array
+    outputs: Sequence[str]
+    chances: tl.Array | None = None
+
+    def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
+        return self.resume(epoch, random, 0)
+
+    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
+        size = _BATCH_SIZE
+        count = size * math.ceil(len(self.origins) / size)
+        order = self.origins if self.chances is None else self._draw(random.random(count))
+        for first in range(start * size, len(order), size):
+            origins = order[first : first + size]
+            scaled, targets, weights = self._gather(origins)
+            targets = np.repeat(targets[:, None].astype("float32"), MEMBERS, axis=1)
+            yield tl.Batch(
+                self.windows.network_inputs(origins, scaled),
+                dict.fromkeys(self.outputs, np.nan_to_num(targets)),
+                weights[:, None].astype("float32") * ~np.isnan(targets),
+            )
+
+    def for_ridge(self) -> Iterator[tuple[tl.Array, tl.Array]]:
+        """Yield weighted inputs and targets, of whole pairs unless those are rare."""
+        windows, origins = self.windows, self.origins
+        if len(origins) > _RIDGE_PAIRS:
+            origins = self._draw(np.random.default_rng(0).random(_RIDGE_PAIRS))
+        whole = origins + windows.horizon <= self.stops[windows.owners(origins)]
+        full = whole & (windows.history(origins) == windows.recipe.window)
+        chosen = full if full.mean() >= 0.5 else whole if whole.mean() >= 0.1 else slice(None)
+        for chunk in chunks(origins[chosen]):
+            scaled, targets, weights = self._gather(chunk)
+            # A missing target is taken to be the one before it, or else the level.
+            steps = np.maximum.accumulate(np.arange(windows.horizon) * ~np.isnan(targets), axis=1)
+            targets = np.nan_to_num(np.take_along_axis(targets, steps, axis=1))
+            yield weights * windows.ridge_inputs(chunk, scaled), weights * targets
+
+    def _draw(self, uniform: tl.Array) -> tl.Array:
+        assert self.chances is not None
+        return self.origins[np.searchsorted(self.chances, uniform * self.chances[-1])]
+
+    def _gather(self, origins: tl.Array) -> tuple[Scaled, tl.Array, tl.Array]:
+        """Return the windows, their scaled targets with NaN for none, and their weights."""
+        scaled = self.windows.scaled(origins)
+        targets = scaled.departures(self.windows.actual(origins, self.stops))
+        divisors = self.divisors[self.windows.owners(origins), None]
+        weights = scaled.spread / np.maximum(divisors, scaled.spread / _HEAVIEST).clip(1e-300)
+        weights = np.where(divisors, weights, scaled.spread > 0)
+        return scaled, targets.clip(-_FURTHEST, _FURTHEST), weights
+
+    def identity(self) -> dict[str, Any]:
+        recipe = self.windows.recipe
+        return {
+            "contents": self.windows.digest(),
+            "pairs": len(self.origins),
+            "window": recipe.window,
+            "season": recipe.season,
+        }
+
+
+@attrs.frozen(eq=False)
+class Split(Picklable):
+    """The tracks, each divided at its split. No value is a target on both sides.
+
+    Attributes:
+        windows: The tracks.
+        cuts: Each track's split, as a joined slot.
+        ends: The slot after each track's last value.
+        validation: The origins from the split on, with a whole horizon where a track has room.
+    """
+
+    windows: Windows
+    cuts: tl.Array
+    ends: tl.Array
+    validation: tl.Array
+
+    @classmethod
+    def at(cls, windows: Windows, splits: Sequence[int]) -> "Split":
+        """Divide each track at one of its own slots."""
+        cuts = windows.starts + splits
+        ends = windows.starts + [track.end() for track in windows.tracks]
+        lasts = np.minimum(np.maximum(cuts, ends - windows.horizon), ends - 1)
+        origins = np.concatenate(
+            list(map(np.arange, np.maximum(cuts, windows.starts + 1), lasts + 1))
+        )
+        return cls(windows, cuts, ends, origins[windows.history(origins) > 0])
+
+    @property
+    def last_origins(self) -> tl.Array:
+        """The origin after the last value of each track that has any."""
+        origins: tl.Array = self.ends[self.ends > self.windows.starts]
+        return origins
+
+    @property
+    def measured(self) -> tl.Array:
+        """The validation origins on which errors are reported: a sample, if there are many."""
+        return sample(self.validation, _MEASURED_PAIRS)
+
+    def validating(self, outputs: Sequence[str], count: int) -> Pairs:
+        """Return at most `count` validation pairs. If there are none, one without a target."""
+        origins = sample(self.validation, count) if self.validation.size else self.last_origins[:1]
+        return Pairs(
+            self.windows, origins, self.ends, self.windows.naive_errors(self.cuts), outputs
+        )
+
+    def training(self, outputs: Sequence[str], *, refit: bool = False) -> Pairs:
+        """Return the pairs before the splits, or with `refit` those up to the very last value.
+
+        Where there is plenty, only each track's recent origins are used. A long track is drawn
+        from no more often than a fairly short one. A refit favours the rows that are new to it.
+        """
+        windows, stops = self.windows, self.ends if refit else self.cuts
+        recent = max(_RECENT_HORIZONS * windows.horizon, _RECENT_PAIRS // len(stops))
+        earliest = windows.starts + max(1, windows.recipe.unit_slots)
+        firsts = np.maximum(earliest, np.minimum(stops - recent, self.cuts))
+        origins = np.concatenate(list(map(np.arange, firsts, stops)))
+        history = windows.history(origins)
+        origins = origins[
+            history >= max(min(2, windows.recipe.window), history.max(initial=0) // 4)
+        ]
+        if not origins.size:  # A pair without a target lets a run with nothing to learn be saved.
+            origins = self.last_origins[:1]
+        owners = windows.owners(origins)
+        counts = np.bincount(owners)
+        chances = np.minimum(1, counts.max() / 4 / counts[owners])
+        if 0 < (share := chances[newest := origins >= self.cuts[owners]].sum() / chances.sum()) < 1:
+            chances[newest] *= max(1, _NEWEST_SHARE / (1 - _NEWEST_SHARE) * (1 - share) / share)
+        return Pairs(
+            windows, origins, stops, windows.naive_errors(stops), outputs, chances.cumsum()
+        )

@@ -1,0 +1,43 @@
+"""What a trained forecaster keeps in its metadata for the HTML report."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.forecast.clock import spell
+from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.results import Evaluation
+from tapeloom_plugins.tasks.forecast.settings import Settings
+
+_PLOTTED_STEPS = 360
+
+
+def report_of(
+    evaluation: Evaluation,
+    settings: Settings,
+    windows: Joined,
+    origins: tl.Array,
+    forecast: Callable[[tl.Array], dict[str, tl.Array]],
+) -> dict[str, Any]:
+    """Return the scores, and one series' latest forecasts from the validation `origins`."""
+    scores = {"cells": evaluation.cells(), "verdict": evaluation.summary}
+    report = {"scores": scores, "notes": evaluation.notes}
+    if not origins.size:
+        return report
+    horizon, owners = settings.horizon, windows.owners(origins)
+    track, origins = windows.tracks[owners[0]], origins[owners == owners[0]]
+    behind = origins[-1] - origins
+    origins = origins[(behind % horizon == 0) & (behind <= max(0, _PLOTTED_STEPS - horizon))]
+    forecasts, slots = forecast(origins), windows.ahead(origins).ravel()
+    levels = zip(settings.quantiles, forecasts["quantiles"], strict=True)
+    inside = slice(slots.argmax() + 1)
+    plotted = {
+        "target": settings.target or "value",
+        "series": track.name,
+        "horizon": horizon,
+        "times": spell(track.times[slots[inside] - windows.starts[owners[0]]]),
+        "actual": windows.observed[slots[inside]],
+        "predicted": forecasts["model"].ravel()[inside],
+        "quantiles": {f"{level:g}": bound.ravel()[inside] for level, bound in levels},
+    }
+    return report | {"forecast": plotted}

@@ -19,7 +19,7 @@ VERSION = 2
 _SHARES = np.array([0.5, 0.75, 0.25, 1.0, 0.0])
 # An even blend is the safer bet, so one part alone must have an error that is lower by this share.
 # It shrinks with the root of the number of series, as the noise in validation does.
-_MARGIN = 0.02
+_MARGIN = 0.01
 
 
 @attrs.frozen(eq=False)

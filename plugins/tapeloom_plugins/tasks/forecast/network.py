@@ -29,7 +29,7 @@ def build_network(example: dict[str, tl.Array], settings: Settings, **options: A
 
 
 def _member(
-    name: str, settings: Settings, window: tl.Tensor, steps: tl.Tensor | None = None
+    name: str, settings: Settings, window: tl.Input, steps: tl.Input | None = None
 ) -> list[tl.Tensor]:
     """Return one member's prediction and quantiles, each (batch, 1, horizon).
 
@@ -38,11 +38,11 @@ def _member(
     """
     width, horizon = WIDTH_PER_UNIT * settings.units, settings.horizon
 
-    def dense(units: int, value: tl.Tensor, part: str) -> tl.Tensor:
+    def dense(units: int, value: tl.Input | tl.Tensor, part: str) -> tl.Tensor:
         output: tl.Tensor = tl.layers.Dense(units, "relu")(value, name=f"{name}_{part}")
         return output
 
-    def head(units: int, value: tl.Tensor, part: str) -> tl.Tensor:
+    def head(units: int, value: tl.Input | tl.Tensor, part: str) -> tl.Tensor:
         # From small weights, so that an untrained network forecasts about the level.
         layer = tl.layers.Dense(units, initializer=tl.initializers.Normal(deviation=1e-3))
         output: tl.Tensor = layer(value, name=f"{name}_{part}")

@@ -75,7 +75,8 @@ class Pairs(tl.Source):
 
     def _draw(self, uniform: tl.Array) -> tl.Array:
         assert self.chances is not None
-        return self.origins[np.searchsorted(self.chances, uniform * self.chances[-1])]
+        drawn: tl.Array = self.origins[np.searchsorted(self.chances, uniform * self.chances[-1])]
+        return drawn
 
     def _gather(self, origins: tl.Array) -> tuple[Scaled, tl.Array, tl.Array]:
         """Return the windows, their scaled targets with NaN for none, and their weights."""

@@ -25,10 +25,12 @@ from tapeloom_plugins.training.callbacks.cancellation import Cancellation
 
 _RATE, _CONTINUED_RATE = 2e-3, 1e-3
 _FEWEST_STEPS, _MOST_STEPS, _PAIRS_PER_STEP = 400, 2000, 20
+_STEPS_WITH_FUTURE = 800  # Each step of a horizon is then an example, and costs as one.
 _VALIDATE_EVERY, _PATIENCE, _WATCHED_PAIRS = 50, 12, 2048
 # Weight decay times the number of pairs: the fewer there are, the sooner they are learned by heart.
-_DECAY, _MOST_DECAY = 20_000, 10.0
+_DECAY, _MOST_DECAY = 20_000, 3.0
 _REFIT_SHARE = 0.6
+_SURPRISE = 1.5  # A validation loss this many times the training loss means that the data changed.
 _SHORTEST_SHARE = 0.02
 _ENOUGH_TO_CALIBRATE = 30
 
@@ -96,6 +98,8 @@ def _train(
     # With this in place from the start, any checkpoint of the run can forecast.
     network.metadata["forecast"] = ensemble.describe()
     steps = min(_FEWEST_STEPS + len(pairs.origins) // _PAIRS_PER_STEP, _MOST_STEPS)
+    if start.settings.future:
+        steps = _STEPS_WITH_FUTURE
     if options.get("max_steps") is None and options.get("max_epochs") is None:
         options["max_steps"] = steps
     conclusion = _Conclusion(ensemble, split, len(pairs.origins), notes, start.evaluation is None)
@@ -113,10 +117,13 @@ def _trainer(
     ensemble: Ensemble, pairs: Pairs, rate: float, steps: int, strategy: Strategy | str | None
 ) -> tl.Trainer:
     losses = [tl.losses.MAE(), *map(Quantile, ensemble.settings.quantiles)]
+    # The layers that all steps share are small and see many examples, so they need no holding back.
+    groups = {"*_steps*": {"weight_decay": 0.1, "lr": 2 * rate}}
     return tl.Trainer(
         ensemble.network,
         dict(zip(ensemble.network.graph.outputs, losses, strict=True)),
         tl.optimizers.AdamW(lr=rate, weight_decay=min(_DECAY / len(pairs.origins), _MOST_DECAY)),
+        plan=tl.Plan(groups=groups if ensemble.settings.future else {}),
         schedule=tl.schedules.Cosine(steps, final=0.02),
         clip_norm=1.0,
         strategy=strategy,
@@ -135,6 +142,21 @@ def _with_ridge(ensemble: Ensemble, pairs: Pairs) -> Ensemble:
     names = {track.name for track, was in zip(windows.tracks, signed, strict=True) if was}
     negative = sorted(names.union(ensemble.negative))
     return attrs.evolve(ensemble, ridge=ridge, shortest=shortest, negative=negative)
+
+
+def _refit_pace(run: tl.Trainer) -> tuple[int, float]:
+    """Return the refit's steps and learning rate.
+
+    It usually takes a share of the steps that validation found useful, since more would overfit.
+    If the validation rows were unlike the earlier ones, there is something new to learn.
+    """
+    if not (records := run.progress.history):
+        return round(_REFIT_SHARE * run.progress.steps), _CONTINUED_RATE
+    best = min(records, key=lambda record: record["validation_loss"])
+    steps = round(_REFIT_SHARE * best["step"])
+    if best["validation_loss"] > _SURPRISE * best["loss"]:
+        return max(steps, min(run.progress.steps, _FEWEST_STEPS)), _RATE
+    return steps, _CONTINUED_RATE
 
 
 @attrs.define(eq=False)
@@ -203,20 +225,17 @@ class _Conclusion(tl.Callback):
         return best.calibrated(windows, origins, weights[windows.owners(origins)])
 
     def _refitted(self, best: Ensemble, run: tl.Trainer) -> Ensemble:
-        """Train `best` on all rows, for a share of the steps that validation found useful.
+        """Train `best` on all rows, in place.
 
         The run's time limit and cancellation hold for the network's refit too.
         """
         assert run.fitting is not None
         pairs = self.split.training(list(best.network.graph.outputs), refit=True)
-        final, records = _with_ridge(best, pairs), run.progress.history
-        useful = run.progress.steps
-        if records:
-            lowest = min(records, key=lambda record: record["validation_loss"])["step"]
-            useful = min(useful, max(int(lowest), _FEWEST_STEPS))
+        final = _with_ridge(best, pairs)
         seconds = run.fitting.limits.seconds
-        if steps := round(_REFIT_SHARE * useful):
-            trainer = _trainer(final, pairs, _CONTINUED_RATE, steps, run.strategy)
+        steps, rate = _refit_pace(run)
+        if steps:
+            trainer = _trainer(final, pairs, rate, steps, run.strategy)
             trainer.fit(
                 pairs,
                 max_steps=steps,

@@ -1,6 +1,6 @@
 """The saved versions of a forecaster, and the code that each is used with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tapeloom as tl
@@ -13,7 +13,7 @@ from tapeloom_plugins.tasks.forecast.version_1 import ensemble as first_ensemble
 from tapeloom_plugins.tasks.forecast.version_1 import training as first_training
 
 Trained = ensemble.Ensemble | first_ensemble.Ensemble
-_READERS = {
+_READERS: dict[int, Callable[[tl.Model], Trained]] = {
     first_ensemble.VERSION: first_ensemble.Ensemble.from_model,
     ensemble.VERSION: ensemble.Ensemble.from_model,
 }

@@ -120,7 +120,9 @@ class Windows(Joined):
         size = scaled.spread + np.abs(scaled.level)
         relative = np.log(scaled.spread / np.where(size, size, 1) + 1e-3) / 2 + 1
         sizes = [relative, np.log(self._gain(scaled))] if self.recipe.unit else [relative]
-        parts = [1 - share, share < _SHARE_MARKS, *sizes, self.calendar[origins - 1]]
+        spans = np.maximum(1, self.recipe.window // np.array([1, 2, 4, 8]))
+        means = np.stack([scaled.past[:, -span:].mean(axis=1) for span in spans], axis=1)
+        parts = [means, 1 - share, share < _SHARE_MARKS, *sizes, self.calendar[origins - 1]]
         return np.hstack([*parts, self._latest_covariates(origins)], dtype="float32")
 
     def _steps(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
@@ -144,7 +146,9 @@ class Windows(Joined):
             parts += [np.stack(summaries, axis=2), self._known[latest]]
         recent = self._within_window(origins, origins[:, None] - 1 - np.arange(season))
         zero = scaled.departures(np.zeros(1)).clip(-_FURTHEST, _FURTHEST) / 4
-        shared = np.hstack([self._known[recent].mean(axis=1), zero])
+        last = scaled.past[:, -season:]
+        extremes = np.stack([last.min(axis=1), last.max(axis=1)], axis=1)
+        shared = np.hstack([self._known[recent].mean(axis=1), extremes, zero])
         parts.append(np.repeat(shared[:, None], self.horizon, axis=1))
         parts.append(np.broadcast_to((steps / self.horizon)[:, None], (*slots.shape, 1)))
         return np.concatenate(parts, axis=2, dtype="float32")

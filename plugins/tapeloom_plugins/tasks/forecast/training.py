@@ -30,7 +30,8 @@ _VALIDATE_EVERY, _PATIENCE, _WATCHED_PAIRS = 50, 12, 2048
 # Weight decay times the number of pairs: the fewer there are, the sooner they are learned by heart.
 _DECAY, _MOST_DECAY = 20_000, 3.0
 _REFIT_SHARE = 0.6
-_SURPRISE = 1.5  # A validation loss this many times the training loss means that the data changed.
+# If a refitted ridge has less than this share of the validation error, those rows held a change.
+_CHANGED = 0.6
 _SHORTEST_SHARE = 0.02
 _ENOUGH_TO_CALIBRATE = 30
 
@@ -144,19 +145,10 @@ def _with_ridge(ensemble: Ensemble, pairs: Pairs) -> Ensemble:
     return attrs.evolve(ensemble, ridge=ridge, shortest=shortest, negative=negative)
 
 
-def _refit_pace(run: tl.Trainer) -> tuple[int, float]:
-    """Return the refit's steps and learning rate.
-
-    It usually takes a share of the steps that validation found useful, since more would overfit.
-    If the validation rows were unlike the earlier ones, there is something new to learn.
-    """
-    if not (records := run.progress.history):
-        return round(_REFIT_SHARE * run.progress.steps), _CONTINUED_RATE
-    best = min(records, key=lambda record: record["validation_loss"])
-    steps = round(_REFIT_SHARE * best["step"])
-    if best["validation_loss"] > _SURPRISE * best["loss"]:
-        return max(steps, min(run.progress.steps, _FEWEST_STEPS)), _RATE
-    return steps, _CONTINUED_RATE
+def _best_step(run: tl.Trainer) -> int:
+    records = run.progress.history
+    best = min(records, key=lambda record: record["validation_loss"], default=None)
+    return int(best["step"]) if best else run.progress.steps
 
 
 @attrs.define(eq=False)
@@ -199,10 +191,11 @@ class _Conclusion(tl.Callback):
             split.validation,
             lambda at: best.forecast(windows, at),
         )
-        final = self._refitted(best, trainer)
+        final = self._refitted(best, errors, trainer)
         notes = self.notes + final.notes(windows, split.last_origins)
         self.ensemble = final = attrs.evolve(
-            final, evaluation=attrs.evolve(evaluation, notes=notes)
+            final,
+            evaluation=attrs.evolve(evaluation, notes=notes, network_share=final.network_share),
         )
         report["notes"], refitted = notes, dict(final.network.parameters)
         trainer.model.metadata |= {
@@ -224,16 +217,24 @@ class _Conclusion(tl.Callback):
         weights = 1 / np.where(divisors, divisors, np.inf if divisors.any() else 1)
         return best.calibrated(windows, origins, weights[windows.owners(origins)])
 
-    def _refitted(self, best: Ensemble, run: tl.Trainer) -> Ensemble:
-        """Train `best` on all rows, in place.
+    def _refitted(self, best: Ensemble, errors: Errors, run: tl.Trainer) -> Ensemble:
+        """Train `best` on all rows, in place, given its validation errors.
 
+        That takes a share of the steps that validation found useful, since more would overfit. But
+        if the series changed in the validation rows, they could not judge what is still to be
+        learned. The refit is then longer, and the blend is chosen again after it.
         The run's time limit and cancellation hold for the network's refit too.
         """
         assert run.fitting is not None
         pairs = self.split.training(list(best.network.graph.outputs), refit=True)
         final = _with_ridge(best, pairs)
         seconds = run.fitting.limits.seconds
-        steps, rate = _refit_pace(run)
+        steps, rate = round(_REFIT_SHARE * _best_step(run)), _CONTINUED_RATE
+        windows, origins = self.split.windows, self.split.measured
+        with final.network.backend.running():
+            refit = windows.errors(final.forecast(windows, origins), origins, self.split.cuts)
+        if changed := refit.deciding["ridge"] < _CHANGED * errors.deciding["model"]:
+            steps, rate = max(steps, min(run.progress.steps, _FEWEST_STEPS)), _RATE
         if steps:
             trainer = _trainer(final, pairs, rate, steps, run.strategy)
             trainer.fit(
@@ -249,4 +250,6 @@ class _Conclusion(tl.Callback):
                     *self.notes,
                     "Training was stopped before the network had learned from the newest rows.",
                 ]
+        if changed:
+            return attrs.evolve(final, network_share=self._calibrated(final).network_share)
         return final

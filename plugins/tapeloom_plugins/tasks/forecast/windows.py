@@ -56,6 +56,9 @@ class Windows(Joined):
         self._negative = np.concatenate(
             [np.logical_or.accumulate(track.observed < 0) for track in tracks]
         )
+        # One series has too few pairs to weigh every old value, so those enter the network smaller.
+        lags = np.arange(recipe.window, 0, -1, dtype="float32")
+        self._fading = lags ** (-0.5 if recipe.unit and not settings.future else 0)
         self._known = self.covariates[:, np.isin(recipe.encoded_names(), settings.future)]
 
     def history(self, origins: tl.Array) -> tl.Array:
@@ -86,7 +89,7 @@ class Windows(Joined):
 
     def network_inputs(self, origins: tl.Array, scaled: Scaled) -> dict[str, tl.Array]:
         """Return `window`, (origins, features), and `steps` if any column is known in advance."""
-        inputs = {"window": np.hstack([scaled.past, self._context(origins, scaled)])}
+        inputs = {"window": np.hstack([scaled.past * self._fading, self._context(origins, scaled)])}
         return inputs | ({"steps": self._steps(origins, scaled)} if self._known.shape[1] else {})
 
     def ridge_inputs(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
@@ -114,7 +117,7 @@ class Windows(Joined):
         return self.covariates[slots].reshape(len(origins), -1)
 
     def _context(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
-        """Return how full the window is, its spread beside its level, the date and covariates."""
+        """Return the window's means, how full it is, its sizes, the date and the covariates."""
         share = self.history(origins)[:, None] / self.recipe.window
         # This tells a small wobble on a high level from counts near zero, in any unit.
         size = scaled.spread + np.abs(scaled.level)

@@ -39,6 +39,7 @@ bench: $(VENV)/has-bench
 # These need data: see docs/performance.md.
 bench-long: $(VENV)/has-bench
 	$(BENCH)/text_quality.py
+	$(BENCH)/table_accuracy.py
 	$(BENCH)/fashion_mnist.py
 	$(BENCH)/real_size.py
 

@@ -4,6 +4,7 @@ Values are float64 of shape (rows, columns): a number, or the index of a categor
 missing number or an unseen category. Inputs are much wider, so they are made in parts.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import tapeloom as tl
 from tapeloom.extend import Picklable
 
 _MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
-_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 25, 512
+_ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 12, 512
 _RAMP_HEIGHT = 2.0  # A ramp then spreads about as widely as a standardised number.
 _CHUNK = 1024
 
@@ -52,7 +53,8 @@ class Features(Picklable):
         A number gets up to `bins` ramps, and fewer if there are few rows or many columns.
         """
         numeric = [column for column, count in enumerate(categories) if not count]
-        budget = min(len(values) // _ROWS_FOR_EACH_RAMP, _MOST_RAMPS)
+        # Few rows cannot support many ramps, and with many rows each ramp costs more time.
+        budget = min(len(values) // _ROWS_FOR_EACH_RAMP, 2 * math.isqrt(len(values)), _MOST_RAMPS)
         bins = min(bins, budget // max(len(numeric), 1))
         ramps = [(column, *ramp) for column in numeric for ramp in _ramps(values[:, column], bins)]
         ramps.sort(key=lambda ramp: ramp[-1] != _RAMP_HEIGHT)

@@ -48,8 +48,8 @@ def new_trainer(
     )
 
 
-def _member(recipe: "TableRecipe", features: tl.Tensor, outputs: int, prefix: str) -> tl.Tensor:
-    value: Any = features
+def _member(recipe: "TableRecipe", features: Any, outputs: int, prefix: str) -> tl.Tensor:
+    value = features
     for index in range(recipe.layers):
         hidden = tl.layers.Dense(recipe.units, recipe.activation)
         value = hidden(value, name=f"{prefix}hidden{index}")

@@ -14,8 +14,11 @@ from tapeloom_plugins.tasks.tables.training import Batches
 from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 
 _SMALLEST_GAIN = 1e-5  # Without it, a loss that creeps towards 0 would never end a run.
-# The least gains that count, as shares of the score. Smaller ones cost time and do not carry over.
-_SMALLEST_BRIER_GAIN, _SMALLEST_SQUARED_ERROR_GAIN = 0.005, 0.002
+# The least gains that renew the patience, as shares of the score.
+_SMALLEST_BRIER_GAIN, _SMALLEST_SQUARED_ERROR_GAIN = 0.01, 0.002
+# n held-out rows cannot tell apart two scores that differ by a share of _TIE / √n. The later
+# weights then tend to be the better ones.
+_TIE = 0.2
 
 
 @attrs.define
@@ -29,6 +32,7 @@ class Validation(ScoreKeeper):
         stops: Whether the recipe's `rounds` and `patience` end the run.
         on_best: Called with the outputs on the validation rows whenever new weights are the best.
         calibrates: If not, as in the runs of release 0.1.0, the plain loss decides.
+        best_step: How many steps led to the best weights.
         factor: What the best weights' outputs are multiplied by.
     """
 
@@ -36,22 +40,19 @@ class Validation(ScoreKeeper):
     stops: bool
     on_best: Callable[[tl.Array], None] | None = None
     calibrates: bool = True
+    best_step: int = attrs.field(default=0, init=False)
     factor: float = attrs.field(default=1.0, init=False)
     _rounds: int = attrs.field(default=0, init=False)
     _scored: tl.Model = attrs.field(init=False)
 
-    @property
-    def best_step(self) -> int:
-        """How many steps led to the best weights."""
-        return (self._rounds - self._waited) * self.data.round
-
     def state(self) -> dict[str, Any]:
         state = {"lowest": self._score, "rounds": self._rounds, "waited": self._waited}
-        return state | {"factor": self.factor} if self.calibrates else state
+        best = {"best_step": self.best_step, "factor": self.factor}
+        return state | best if self.calibrates else state
 
     def restore(self, state: dict[str, Any]) -> None:
         self._score, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
-        self.factor = state.get("factor", 1.0)
+        self.best_step, self.factor = state.get("best_step", 0), state.get("factor", 1.0)
 
     def on_start(self, trainer: tl.Trainer) -> None:
         self._scored = trainer.model.clone()
@@ -67,25 +68,27 @@ class Validation(ScoreKeeper):
             self._waited += 1  # No round can show a gain, so the run lasts `patience` rounds.
             return
         weights = averaged_weights(trainer)
-        outputs, factor, margin = self._outputs(weights), 1.0, _SMALLEST_GAIN
+        outputs, factor = self._outputs(weights), 1.0
         if rows.targets.dtype.kind == "i":
             if self.calibrates:
                 factor = best_factor(outputs, rows.targets, rows.weights)
                 outputs *= factor
             right = outputs.argmax(axis=1) == rows.targets
             record["validation_accuracy"] = float(np.average(right, weights=rows.weights))
-            score = loss = log_loss(outputs, rows.targets, rows.weights)
-            if self.calibrates:
-                score = brier_score(outputs, rows.targets, rows.weights)
-                margin += _SMALLEST_BRIER_GAIN * score
+            loss = log_loss(outputs, rows.targets, rows.weights)
+            score, share = brier_score(outputs, rows.targets, rows.weights), _SMALLEST_BRIER_GAIN
         else:
-            errors = outputs[:, 0] - rows.targets
-            score = loss = float(np.average(errors**2, weights=rows.weights))
-            if self.calibrates:
-                margin += _SMALLEST_SQUARED_ERROR_GAIN * score
+            loss = float(np.average((outputs[:, 0] - rows.targets) ** 2, weights=rows.weights))
+            score, share = loss, _SMALLEST_SQUARED_ERROR_GAIN
         record["validation_loss"] = loss
-        if self._observe(score, margin):
-            self.factor, trainer.kept["best"] = factor, with_outputs_scaled(weights, factor)
+        if self.calibrates:
+            self._observe(score, _SMALLEST_GAIN + share * score)
+            is_best = score <= self._score * (1 + _TIE / len(rows) ** 0.5)
+        else:
+            is_best = self._observe(loss, _SMALLEST_GAIN)
+        if is_best:
+            self.best_step, self.factor = trainer.progress.steps, factor
+            trainer.kept["best"] = with_outputs_scaled(weights, factor)
             if self.calibrates:
                 trainer.kept["validated"] = copied(weights)
             if self.on_best:

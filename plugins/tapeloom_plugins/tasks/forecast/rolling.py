@@ -33,8 +33,9 @@ def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> For
             row = track.rows[end - 1]
             notes.append(f"The last value of {_label(track)} is in data row {row}.")
         times.append(to_utc(recipe.clock.advance(track.times[end - 1 : end], steps), track.zone))
-        _check_future(track, ensemble.settings.future, times[-1])
     windows: Any = ensemble.windows(tracks, ends)
+    for track in tracks if ensemble.settings.future else ():
+        _check_future(track, ensemble)
     origins = windows.starts + ends
     forecasts = ensemble.forecast(windows, origins)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
@@ -99,19 +100,23 @@ def backtest(ensemble: Trained, tracks: Sequence[Track], start: int, notes: list
     )
 
 
-def _check_future(track: Track, columns: Sequence[str], times: tl.Array) -> None:
-    """Refuse a track that lacks a column known in advance at one of the `times` to forecast."""
+def _check_future(track: Track, ensemble: Trained) -> None:
+    """Refuse a track that lacks a column known in advance at one of the steps to forecast."""
+    columns, end = ensemble.settings.future, track.end()
+    steps = np.arange(1, ensemble.settings.horizon + 1)
+    times = ensemble.recipe.clock.advance(track.times[end - 1 : end], steps)
+    zone = " UTC" if track.home is not None and track.zone is None else ""
     for name in columns:
-        given = track.covariates[name][track.end() :][: len(times)]
+        given = track.covariates[name][end : end + len(times)]
         missing = np.ones(len(times), bool)
         missing[: len(given)] = given == "" if given.dtype.kind == "O" else np.isnan(given)
         if missing.any():
-            needed, lacking = spell(times), spell(times[missing])
+            needed = [time + zone for time in spell(times)]
             raise tl.UsageError(
                 f"The forecast of {_label(track)} needs {', '.join(map(repr, columns))} for the "
                 f"{len(times)} steps from {needed[0]} to {needed[-1]}, but {name!r} is missing for "
-                f"{len(lacking)} of them, first at {lacking[0]}. Add those rows after the last "
-                "value, with the target left empty."
+                f"{missing.sum()} of them, first at {needed[missing.argmax()]}. Add those rows "
+                "after the last value, with the target left empty."
             )
 
 

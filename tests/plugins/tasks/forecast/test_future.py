@@ -52,6 +52,12 @@ def test_an_empty_future_cell_is_not_filled(model):
         model.predict(table(520, 530, offer))
 
 
+def test_data_without_the_column_is_refused():
+    model = trained(tl.tasks.Series(SALES, covariates={"offer": OFFER}), future="offer")
+    with pytest.raises(tl.UsageError, match="needs the covariate 'offer'"):
+        model.predict(SALES)
+
+
 def test_an_unknown_name_is_refused():
     with pytest.raises(tl.UsageError, match=r"future names \['price'\]"):
         forecaster(future="price").fit(SALES)

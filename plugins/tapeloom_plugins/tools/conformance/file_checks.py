@@ -61,7 +61,11 @@ def _written(serializer: tl.Serializer, snapshot: tl.Snapshot, folder: Path) -> 
 
 
 def _readable(example: Example, folder: Path) -> Path:
-    if example.inputs and callable(example.inputs[0]):
+    if (
+        example.inputs
+        and callable(example.inputs[0])
+        and not isinstance(example.inputs[0], tl.Model)
+    ):
         return Path(example.inputs[0](folder))
     return _written(example.component, take_snapshot(_model(example)), folder)
 

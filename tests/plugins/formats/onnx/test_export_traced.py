@@ -1,6 +1,7 @@
 """Layers, activations and cells with no exporter, against ONNX Runtime."""
 
 import runpy
+import tracemalloc
 from pathlib import Path
 
 import attrs
@@ -206,3 +207,14 @@ def test_a_traced_file_can_be_imported_again(tmp_path, register):
     tl.save(model, tmp_path / "m.onnx")
     again = tl.load(tmp_path / "m.onnx", backend="numpy")
     np.testing.assert_allclose(again.predict(x), model.predict(x), atol=1e-5)
+
+
+def test_causal_attention_is_exported_without_a_vast_mask(tmp_path):
+    x, lengths = tl.Input("x", ("batch", "time", 6)), tl.Input("n", ("batch",), "int64")
+    model = tl.Model([x, lengths], tl.layers.MultiHeadAttention(3, causal=True)(x, lengths=lengths))
+    tracemalloc.start()
+    try:
+        tl.save(model, tmp_path / "model.onnx")
+        assert tracemalloc.get_traced_memory()[1] < 2**30
+    finally:
+        tracemalloc.stop()

@@ -1,8 +1,8 @@
 """Exporters of any layer or activation, which trace its forward code."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -23,6 +23,7 @@ from tapeloom_plugins.formulas.recording import TraceError, is_kept_whole
 # Windows and slices that reach past a short axis change the structure a few times. A loop over
 # the axis changes it at every size.
 _MOST_STRUCTURES = 4
+_Way: TypeAlias = Callable[[tl.Layer, tl.Call], None]
 
 
 @contextlib.contextmanager
@@ -112,15 +113,19 @@ def _formulas(layer: tl.Layer, trials: Sequence[Trial]) -> dict[Trial, Formula]:
     """Trace each trial. A layer may well fail at some sizes, such as those past its table."""
     formulas: dict[Trial, Formula] = {}
     failures: dict[Trial, TraceError] = {}
-    structures = set()
+    structures, ways = set(), set[_Way]()
     for trial in trials:
         if trial.role == "vast" and _has_growing_constants(formulas.values()):
             continue
+        # Plain positions are tried at a vast size only if they were needed, and stayed small.
+        allowed = [way for way in _WAYS if way in ways or trial.role != "vast" or not ways]
         try:
-            formulas[trial] = formula = _trace(layer, trial.site)
+            formula, way = _trace(layer, trial.site, allowed)
         except TraceError as error:
             failures[trial] = error
             continue
+        formulas[trial] = formula
+        ways.add(way)
         if trial.role == "usual":
             structures.add(structure(formula))
         if len(structures) > _MOST_STRUCTURES:
@@ -138,15 +143,19 @@ def _has_growing_constants(formulas: Iterable[Formula]) -> bool:
     return len({max((node.size for node in nodes), default=1) for nodes in constants}) > 2
 
 
-def _trace(layer: tl.Layer, site: tl.Site) -> Formula:
-    def run_with_positions(layer: tl.Layer, call: tl.Call) -> None:
-        call.xp = _TracedPositions()
-        run_forward(layer, call)
+def _run_with_positions(layer: tl.Layer, call: tl.Call) -> None:
+    call.xp = _TracedPositions()
+    run_forward(layer, call)
 
-    try:
-        return tracing.trace_layer(layer, site, through=run_with_positions)
-    except TraceError:  # The code may need its positions as plain numbers.
-        return tracing.trace_layer(layer, site, through=run_forward)
+
+_WAYS = (_run_with_positions, run_forward)  # The code may need its positions as plain numbers.
+
+
+def _trace(layer: tl.Layer, site: tl.Site, ways: Sequence[_Way]) -> tuple[Formula, _Way]:
+    for way in ways[:-1]:
+        with contextlib.suppress(TraceError):
+            return tracing.trace_layer(layer, site, through=way), way
+    return tracing.trace_layer(layer, site, through=ways[-1]), ways[-1]
 
 
 class _TracedPositions:

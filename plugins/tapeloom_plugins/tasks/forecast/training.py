@@ -195,7 +195,7 @@ class _Conclusion(tl.Callback):
         notes = self.notes + final.notes(windows, split.last_origins)
         self.ensemble = final = attrs.evolve(
             final,
-            evaluation=attrs.evolve(evaluation, notes=notes, network_share=final.network_share),
+            evaluation=attrs.evolve(evaluation, notes=notes),
         )
         report["notes"], refitted = notes, dict(final.network.parameters)
         trainer.model.metadata |= {
@@ -233,7 +233,8 @@ class _Conclusion(tl.Callback):
         windows, origins = self.split.windows, self.split.measured
         with final.network.backend.running():
             refit = windows.errors(final.forecast(windows, origins), origins, self.split.cuts)
-        if changed := refit.deciding["ridge"] < _CHANGED * errors.deciding["model"]:
+        bar = _CHANGED * errors.deciding["model"]
+        if refit.deciding["ridge"] < bar:
             steps, rate = max(steps, min(run.progress.steps, _FEWEST_STEPS)), _RATE
         if steps:
             trainer = _trainer(final, pairs, rate, steps, run.strategy)
@@ -250,6 +251,12 @@ class _Conclusion(tl.Callback):
                     *self.notes,
                     "Training was stopped before the network had learned from the newest rows.",
                 ]
-        if changed:
-            return attrs.evolve(final, network_share=self._calibrated(final).network_share)
+        # A ridge with few pairs for each weight fits any rows, so its error proves nothing.
+        if refit.deciding["ridge"] < bar * (1 - 2 * len(final.ridge) / len(pairs.origins)):
+            final = attrs.evolve(final, network_share=self._calibrated(final).network_share)
+            self.notes = [
+                *self.notes,
+                "The data changed within the validation rows, so the blend was chosen again after "
+                f"the refit: it is {final.network_share:.0%} the network.",
+            ]
         return final

@@ -25,6 +25,11 @@ def test_a_pattern_that_began_in_the_last_tenth_shows_in_the_forecast():
     )
 
 
+def test_a_ridge_that_learns_few_rows_by_heart_is_not_taken_for_a_change():
+    walk = np.random.default_rng(0).normal(size=200).cumsum()
+    assert trained(walk, 7, window=100).evaluation.notes == []
+
+
 def test_growth_and_a_season_that_scales_need_no_logarithm():
     values = wave(156, noise=0.05) * 1.03 ** np.arange(156)
     model = trained(values[:144], 12, steps=50, window=None, season=12)

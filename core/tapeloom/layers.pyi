@@ -1,6 +1,7 @@
 # Shows the built-ins to type checkers. Written by tests/test_public_surface.py.
 from tapeloom_plugins.formats.recur.cell import RecurCell as RecurCell
 from tapeloom_plugins.formats.recur.cell import RecurClockwork as RecurClockwork
+from tapeloom_plugins.layers.attention.layer import MultiHeadAttention as MultiHeadAttention
 from tapeloom_plugins.layers.basic.activation import Activation as Activation
 from tapeloom_plugins.layers.basic.dropout import Dropout as Dropout
 from tapeloom_plugins.layers.basic.embedding import Embedding as Embedding

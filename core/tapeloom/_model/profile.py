@@ -56,14 +56,14 @@ def time_nodes(binder: Binder, arrays: Sequence[Array], repeats: int) -> Profile
     with backend.running():
         binding.load(arrays)
         binding.forward()  # This names the node in an error about the inputs.
-        for turn, (phase, steps) in itertools.product(range(1 + repeats), enumerate(passes)):
-            if steps is binding.forward_steps:
+        for turn, phase in itertools.product(range(1 + repeats), range(len(passes))):
+            if phase == 0:
                 binding.load(arrays)
             else:
                 for seed in binding.seeds.values():
                     seed.fill(1)
             owner = None
-            for call, step in steps:
+            for call, step in passes[phase]:
                 start, owner = time.perf_counter(), call or owner  # Merges follow their node.
                 step()
                 backend.download(marker)  # A device works on its own until it is waited for.

@@ -17,12 +17,27 @@ def built_in(kind):
 
 
 def test_every_built_in_has_an_exporter_and_a_case():
-    assert set(built_in("layers") + built_in("activations")) == set(built_in("onnx_exporters"))
-    wired = [node.layer for node in tl.Model(*several_inputs()).graph.nodes]
+    traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
+    assert set(built_in("layers") + built_in("activations")) == {
+        *built_in("onnx_exporters"),
+        *traced,
+    }
+    models = tl.Model(*several_inputs()), tl.Model(*forward_only_layers())
+    wired = [node.layer for model in models for node in model.graph.nodes]
     cases = {
         type(layer) for layer in (*SEQUENCE_LAYERS, *IMAGE_LAYERS, *SIGNAL_LAYERS, *CELLS, *wired)
     }
     assert [name for name in built_in("layers") if getattr(L, name) not in cases] == []
+
+
+def forward_only_layers():
+    x = tl.Input("x", ("batch", "time", 6))
+    single = L.CRFScores(), L.GroupNorm(2, axis=2), L.MultiHeadAttention(2), L.RMSNorm()
+    return x, [*(layer(x) for layer in single), L.GaussianSample()(x, -x)]
+
+
+def test_built_ins_that_are_exported_by_tracing():
+    assert_exports(*forward_only_layers(), normal(3, 5, 6), normal(1, 9, 6))
 
 
 def test_activations():

@@ -1,7 +1,6 @@
 """Layers, activations and cells with no exporter, against ONNX Runtime."""
 
 import runpy
-import tracemalloc
 from pathlib import Path
 
 import attrs
@@ -12,6 +11,7 @@ import tapeloom as tl
 from support import chain, forward_only, normal
 from support.array_functions import CASES, Function, function_of
 from support.onnx_exports import assert_exports, export_model, session
+from tapeloom_plugins.layers.attention import layer as attention
 
 FREE = ("batch", "time", 4)
 SIZES = [(1, 1), (3, 1), (1, 2), (2, 9), (5, 5), (2, 150)]
@@ -209,12 +209,17 @@ def test_a_traced_file_can_be_imported_again(tmp_path, register):
     np.testing.assert_allclose(again.predict(x), model.predict(x), atol=1e-5)
 
 
-def test_causal_attention_is_exported_without_a_vast_mask(tmp_path):
+def test_causal_attention_is_exported_without_building_a_vast_mask(monkeypatch):
+    allowed_pairs = attention._allowed_pairs
+
+    def checked(call, causal):
+        is_real = isinstance(call.xp.arange(2), np.ndarray)
+        if is_real and call.input.shape[1] > 10_000:
+            pytest.fail("A real mask of every pair of steps was asked for.")
+        return allowed_pairs(call, causal)
+
+    monkeypatch.setattr(attention, "_allowed_pairs", checked)
     x, lengths = tl.Input("x", ("batch", "time", 6)), tl.Input("n", ("batch",), "int64")
-    model = tl.Model([x, lengths], tl.layers.MultiHeadAttention(3, causal=True)(x, lengths=lengths))
-    tracemalloc.start()
-    try:
-        tl.save(model, tmp_path / "model.onnx")
-        assert tracemalloc.get_traced_memory()[1] < 2**30
-    finally:
-        tracemalloc.stop()
+    attended = tl.layers.MultiHeadAttention(3, causal=True)(x, lengths=lengths)
+    feed = {"x": normal(2, 5, 6), "n": np.array([5, 3])}
+    assert_exports([x, lengths], attended, feed)

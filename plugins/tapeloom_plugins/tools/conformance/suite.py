@@ -18,6 +18,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Backend, Component, import_extra, registry, suggest
+from tapeloom_plugins import streaming
 from tapeloom_plugins.companions import find_companion
 from tapeloom_plugins.tools.conformance import migrator_checks, training_checks
 from tapeloom_plugins.tools.conformance.comparing import ConformanceError, require
@@ -26,7 +27,10 @@ from tapeloom_plugins.tools.conformance.guessing import guess
 from tapeloom_plugins.tools.conformance.selection import select
 from tapeloom_plugins.tools.conformance.surroundings import temporary_folder
 
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (tl.__file__, np.__file__, __file__))
+_LIBRARIES = tuple(
+    f"{Path(file).parent}{os.sep}"
+    for file in (tl.__file__, np.__file__, streaming.__file__, __file__)
+)
 
 
 @attrs.frozen(eq=False)

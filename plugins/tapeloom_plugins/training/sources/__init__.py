@@ -11,7 +11,7 @@ def tapeloom_sources() -> dict[str, tl.Lazy]:
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        "ragged_source": tl.Lazy(f"{__name__}.ragged:RaggedSource"),
+        "ragged_source": tl.Lazy(f"{__name__}.ragged:ragged_source"),
         "ragged_parts": tl.Lazy(f"{__name__}.ragged:split"),
         "ragged_predict": tl.Lazy(f"{__name__}.ragged:predict"),
     }

@@ -25,7 +25,14 @@ class _CheckedBatch(tl.Batch):
     table: Rows = attrs.field(kw_only=True)
 
 
-class RaggedSource(tl.Source):
+def ragged_source(
+    data: tl.Batch, graph: Graph, losses: Mapping[str, Any], size: int, shuffle: bool
+) -> tl.Source:
+    """Return batches of `size` rows from lists of sequences, for a graph and its losses."""
+    return _RaggedSource(data, graph, losses, size, shuffle)
+
+
+class _RaggedSource(tl.Source):
     """The source behind `fit` on lists of sequences.
 
     Shuffled rows are sorted by length in pools of some batches, which then come in random order.

@@ -52,9 +52,13 @@ def test_convert_writes_a_model_trained_elsewhere(original, tmp_path):
     np.testing.assert_allclose(found, model.predict(images), atol=1e-5)
 
 
-def test_external_data_comes_inside(original, tmp_path):
+@pytest.mark.parametrize("link", [None, "hardlink_to", "symlink_to"])
+def test_external_data_comes_inside(original, tmp_path, link):
     (folder := tmp_path / "apart").mkdir()
-    onnx.save(onnx.load(original), folder / "m.onnx", save_as_external_data=True, size_threshold=0)
+    options = {"save_as_external_data": True, "size_threshold": 0, "location": "m.data"}
+    onnx.save(onnx.load(original), folder / "m.onnx", **options)
+    if link:
+        getattr(folder / "m.data", link)((folder / "m.data").rename(folder / "other.data"))
     model, images = trained(folder / "m.onnx", freeze="norm"), labelled_images(4)[0]
     tl.save(model, tmp_path / "out.onnx", into=folder / "m.onnx")
     found = run_onnx(tmp_path / "out.onnx", images)

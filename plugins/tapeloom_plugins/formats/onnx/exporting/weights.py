@@ -1,12 +1,14 @@
 """Writing trained weights back into a copy of the file that a model was imported from."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.reading import read_file
 
 _MOST_LISTED = 4
 _VALUE_FIELDS = ("float_data", "double_data", "int32_data")
@@ -19,7 +21,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     """
     # Importing applies the reader's checks, and says which tensors a model of this file has.
     expected = tl.load(original_path, format="onnx", backend="numpy").graph.parameters
-    original = onnx.load(original_path, format="protobuf")
+    original = read_file(Path(original_path))
     stored, weights = _stored(original.graph), model.parameters.on_host()
     problems = [
         f"{parameter.name!r} is not in the model"

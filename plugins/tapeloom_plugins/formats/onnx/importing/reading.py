@@ -16,6 +16,15 @@ _SUPPORTED = "FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT6
 
 def read_proto(path: Path) -> onnx.ModelProto:
     """Return the model with its external data loaded and its functions inlined."""
+    proto = read_file(path)
+    try:
+        return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+    except (onnx.checker.ValidationError, RuntimeError) as error:
+        raise tl.FileError(f"{path} has functions that cannot be expanded: {error}") from error
+
+
+def read_file(path: Path) -> onnx.ModelProto:
+    """Return the model as the file has it, but with its external data inside."""
     try:
         proto = onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
@@ -27,10 +36,16 @@ def read_proto(path: Path) -> onnx.ModelProto:
     for tensor in _tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, path)
-    try:
-        return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-    except (onnx.checker.ValidationError, RuntimeError) as error:
-        raise tl.FileError(f"{path} has functions that cannot be expanded: {error}") from error
+    return proto
+
+
+def graphs_in(owner: Any) -> Iterator[Any]:
+    """Yield a graph or a function, and then its branches and loop bodies at any depth."""
+    yield owner
+    for node in owner.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
 
 
 def _is_text(message: Any) -> bool:
@@ -49,8 +64,8 @@ def _is_text(message: Any) -> bool:
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from proto.graph.initializer
-    for owner in (proto.graph, *proto.functions):
+    for owner in (inner for outer in (proto.graph, *proto.functions) for inner in graphs_in(outer)):
+        yield from getattr(owner, "initializer", ())
         for node in owner.node:
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 

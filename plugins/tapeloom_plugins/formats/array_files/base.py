@@ -27,7 +27,7 @@ class ArrayFile(tl.Serializer):
     def weights_for(
         self, model: tl.Model, weights: Mapping[str, tl.Array]
     ) -> Mapping[str, tl.Array]:
-        return rename(weights, {name: array.shape for name, array in model.parameters.items()})
+        return rename(weights, model.graph)
 
 
 def split(snapshot: tl.Snapshot) -> tuple[dict[str, Any], str]:

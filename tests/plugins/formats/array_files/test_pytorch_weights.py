@@ -3,6 +3,7 @@ import pytest
 
 import tapeloom as tl
 from support import chain, normal
+from tapeloom.extend import Graph
 from tapeloom_plugins.formats.array_files.pytorch_names import rename
 
 
@@ -74,6 +75,54 @@ def test_half_precision_is_widened_exactly(torch, tmp_path, dtype):
 )
 def test_layers_of_one_shape_are_placed_by_name_or_number_or_not_at_all(stored, needed, expected):
     weights = {f"{name}.weight": np.full(2, at) for at, name in enumerate(stored.split())}
-    renamed = rename(weights, {f"{name}.weight": (2,) for name in needed.split()})
+    parameters = tuple(tl.Parameter((2,), name=f"{name}.weight") for name in needed.split())
+    renamed = rename(weights, Graph((), parameters, (), {}))
     found = {name.removesuffix(".weight"): array[0] for name, array in renamed.items()}
     assert found == {name: at for at, name in enumerate(expected.split())}
+
+
+TABLE, BIAS = normal(9, 4), normal(9)
+
+
+def tied_model():
+    ids = tl.Input("ids", ("batch", "time"), "int64")
+    embedded = tl.layers.Embedding(9, 4)(ids, name="embed")
+    scores = tl.layers.Dense(9)(embedded, name="decode", parameters=embedded.parameters)
+    return tl.Model(ids, scores, backend="numpy")
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "module._orig_mod."])
+@pytest.mark.parametrize("layers", [("embed", "decode"), ("0", "2"), ("wte", "head")])
+@pytest.mark.parametrize("holders", [(0,), (1,), (0, 1)])
+def test_tied_weights_are_stored_once_or_twice(tmp_path, prefix, layers, holders):
+    weights = {f"{layers[at]}.weight": TABLE for at in holders} | {f"{layers[1]}.bias": BIAS}
+    np.savez(tmp_path / "a.npz", **{prefix + name: array for name, array in weights.items()})
+    tl.load_weights(model := tied_model(), tmp_path / "a.npz")
+    found = model.predict(np.arange(9)[None])
+    np.testing.assert_allclose(found[0], TABLE @ TABLE.T + BIAS, atol=1e-5)
+
+
+def test_copies_of_a_tied_weight_must_agree(tmp_path):
+    weights = {"embed.weight": TABLE, "decode.weight": TABLE + 1, "decode.bias": BIAS}
+    np.savez(tmp_path / "a.npz", **weights)
+    with pytest.raises(tl.UsageError, match="the copies differ"):
+        tl.load_weights(tied_model(), tmp_path / "a.npz")
+
+
+def test_a_weight_that_is_tied_transposed(tmp_path):
+    x = tl.Input("x", ("batch", 4))
+    code = tl.layers.Dense(9, bias=False)(x, name="encode")
+    tied = {"weight": code.parameters["weight"].share(transposed=True)}
+    model = tl.Model(x, tl.layers.Dense(4, bias=False)(code, name="decode", parameters=tied))
+    np.savez(tmp_path / "a.npz", **{"decode.weight": TABLE.T})
+    tl.load_weights(model, tmp_path / "a.npz")
+    np.testing.assert_allclose(model.parameters["encode.weight"], TABLE, atol=1e-6)
+
+
+def test_a_prefix_does_not_hide_the_names_that_tell_layers_apart(tmp_path):
+    x = tl.Input("x", ("batch", 4))
+    parts = [tl.layers.Dense(9, bias=False)(x, name=name) for name in ("query", "key")]
+    model = tl.Model(x, parts, backend="numpy")
+    np.savez(tmp_path / "a.npz", **{"module.key.weight": TABLE, "module.query.weight": -TABLE})
+    tl.load_weights(model, tmp_path / "a.npz")
+    np.testing.assert_allclose(model.parameters["key.weight"], TABLE, atol=1e-6)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import attrs
 
@@ -21,19 +21,29 @@ class Onnx(tl.Serializer):
     Attributes:
         into: Write a copy of this ONNX file with the model's weights in it, and no new graph.
         state: Make the recurrent state inputs and outputs of the new graph.
+        graph: Write a trainer's whole step, or its loss and gradients, in place of the model.
+        example: A batch, whose kinds of targets, weights and mask that `graph` is to take.
     """
 
     into: str | None = attrs.field(default=None, converter=_optional_path)
     state: bool = False
+    graph: Literal["train_step", "gradients"] | None = attrs.field(default=None, kw_only=True)
+    example: tl.Batch | None = attrs.field(default=None, kw_only=True)
 
     suffixes = (".onnx",)
+
+    def _chosen(self) -> list[str]:
+        """Return the names of the options that were given."""
+        return [f.name for f in attrs.fields(type(self)) if getattr(self, f.name) is not f.default]
 
     def outline(self, path: Path) -> tl.Snapshot:
         import_extra("onnx", "onnx", "Reading an ONNX file")
         from tapeloom_plugins.formats.onnx.importing.model import import_snapshot
 
-        if self.into is not None or self.state:
-            raise tl.UsageError("The options into and state apply to saving, not to loading.")
+        if options := self._chosen():
+            raise tl.UsageError(
+                f"The options for ONNX apply to saving, not to loading. Leave out {options[0]}."
+            )
         try:
             snapshot, problems = import_snapshot(path)
         except MemoryError as error:
@@ -53,6 +63,9 @@ class Onnx(tl.Serializer):
         import_extra("onnx", "onnx", "Writing an ONNX file")
         from tapeloom_plugins.formats.onnx.exporting import export_model, write_back
 
+        if self.graph is not None or self.example is not None:
+            file.write(self._training_file(snapshot).SerializeToString())
+            return
         if self.into is not None and self.state:
             raise tl.UsageError("Write-back keeps the original inputs. Leave out into or state.")
         model = model_from_snapshot(snapshot, backend="numpy")
@@ -61,3 +74,15 @@ class Onnx(tl.Serializer):
         else:
             proto = write_back(model, self.into)
         file.write(proto.SerializeToString())
+
+    def _training_file(self, snapshot: tl.Snapshot) -> Any:
+        from tapeloom_plugins.formats.onnx.training import export_training
+
+        if self.graph is None:
+            raise tl.UsageError('An example is for graph="train_step" or graph="gradients".')
+        if others := [name for name in self._chosen() if name not in ("graph", "example")]:
+            raise tl.UsageError(
+                f"graph={self.graph!r} writes a new graph that trains on whole, encoded batches "
+                f"from zero state. Leave out {' and '.join(others)}."
+            )
+        return export_training(snapshot, self.graph, self.example)

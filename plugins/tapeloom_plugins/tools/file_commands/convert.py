@@ -28,10 +28,20 @@ from tapeloom_plugins.tools.file_commands.options import version_option
     type=NamedPath(path_type=Path, exists=True, dir_okay=False),
     help="Write a copy of this ONNX file, with the source's weights in it.",
 )
+@click.option(
+    "--graph",
+    type=click.Choice(["train_step", "gradients"]),
+    help="Write the source's training step, or its loss and gradients, as an ONNX file.",
+)
 @click.option("--model-only", is_flag=True, help="Keep the weights for use, and no training state.")
 @version_option
 def convert(
-    source: Path, target: Path, into: Path | None, model_only: bool, reading: dict[str, Any]
+    source: Path,
+    target: Path,
+    into: Path | None,
+    graph: str | None,
+    model_only: bool,
+    reading: dict[str, Any],
 ) -> None:
     """Write a file or run folder in another format, or at today's version.
 
@@ -41,6 +51,8 @@ def convert(
     for original in [*originals, *filter(None, [into])]:
         if target.exists() and original.exists() and target.samefile(original):
             raise tl.UsageError(f"That would overwrite {original}. Give the target another name.")
+    if graph and model_only:
+        raise tl.UsageError("--graph needs the training state. Leave out --model-only.")
     check_output(target)
     snapshot = read_snapshot(source, **reading)
     snapshot.pop("run", None)
@@ -54,6 +66,8 @@ def convert(
             "and save that."
         )
     options: dict[str, Any] = {} if into is None else {"into": str(into)}
+    if graph:
+        options["graph"] = graph
     write_snapshot(snapshot, target, **options)
     click.echo(f"Wrote {target}.", err=True)
 

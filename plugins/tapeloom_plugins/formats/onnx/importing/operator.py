@@ -67,6 +67,10 @@ class Operator:
         """Return an input's contents, if it is an initializer or a Constant node."""
         return self._values.stored.get(self.input(position) or "")
 
+    def known_contents(self, position: int) -> tuple[Any, ...] | None:
+        """Return a vector that follows from constants and shapes, with None for what can vary."""
+        return self._values.contents(self.input(position) or "")
+
     def is_data(self, position: int) -> bool:
         """Whether an input depends on what the model's inputs hold."""
         return self.input(position) in self._values.data

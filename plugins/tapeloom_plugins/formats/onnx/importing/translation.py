@@ -125,7 +125,7 @@ class Translation:
         if (key := _key(proto)) not in self._converters:
             self._converters[key] = _converter(key)
         converter, built_in = self._converters[key]
-        if built_in:
+        if built_in and proto.domain in _STANDARD:
             _check_version(proto, operator.opset)
         try:
             results = converter(operator)

@@ -73,6 +73,14 @@ class Values:
         dtype, shape = declared_type(self._inferred[name])
         return dtype, shape and tuple(size if isinstance(size, int) else None for size in shape)
 
+    def contents(self, name: str) -> tuple[Any, ...] | None:
+        """Return a value's elements if they are known, with None for those that free axes move."""
+        found = [specs[name].value for specs in self._trials if name in specs]
+        if len(found) < min(2, len(self._trials)) or any(value is None for value in found):
+            return None
+        columns = zip(*(np.ravel(np.asarray(value)).tolist() for value in found), strict=False)
+        return tuple(column[0] if len(set(column)) == 1 else None for column in columns)
+
     @functools.cached_property
     def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
         """ONNX's own inference, for values behind a run-time shape or an unknown operator."""

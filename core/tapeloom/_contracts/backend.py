@@ -36,6 +36,8 @@ class Backend(Extension):
     """The installed built-in with the highest priority is the default. None is never chosen."""
     xp: Any = np
     """The array module that layers, losses and optimizers are handed."""
+    mixed_precision: bool = False
+    """Whether its model asks for 16-bit matrix products."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or 1
@@ -48,6 +50,10 @@ class Backend(Extension):
     def processor(self) -> str:
         """Name the kind of hardware, which checkpoints record because it affects rounding."""
         return platform.machine()
+
+    def why_no_mixed_precision(self) -> str:
+        """Say why it has no faster products on 16-bit numbers, or return "" if it has."""
+        return f"the {self.name} backend has no 16-bit products"
 
     def zeros(self, size: int, dtype: Any) -> Array:
         """Return a flat array that starts on a cache line."""

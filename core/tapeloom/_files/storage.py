@@ -87,15 +87,22 @@ def save(
 
 
 def load(
-    path: PathLike, *, backend: str | None = None, threads: int | None = None, **options: Any
+    path: PathLike,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    **options: Any,
 ) -> Model:
     """Return the model in a file or run folder (`version=`), with the weights meant for use."""
-    return model_from_snapshot(read_snapshot(path, **options), backend=backend, threads=threads)
+    snapshot = read_snapshot(path, **options)
+    return model_from_snapshot(snapshot, precision=precision, backend=backend, threads=threads)
 
 
 def load_trainer(
     path: PathLike,
     *,
+    precision: str | None = None,
     backend: str | None = None,
     threads: int | None = None,
     strategy: Strategy | str | None = None,
@@ -106,20 +113,22 @@ def load_trainer(
     if "trainer" not in snapshot:
         raise FileError(f"{path} holds no training state. Use tapeloom.load, and make a Trainer.")
     snapshot = upgrade(snapshot)
-    model = model_from_snapshot(snapshot, live=True, backend=backend, threads=threads)
+    model = model_from_snapshot(
+        snapshot, live=True, precision=precision, backend=backend, threads=threads
+    )
     if isinstance(strategy, str):  # A mistake in this name is not the file's.
         strategy = registry.find("strategies", strategy)()
     with well_formed():
         settings = rebuild(snapshot["trainer"]["settings"])
         settings["plan"] = Plan(**settings["plan"])
         trainer = Trainer(model, **settings, strategy=strategy)
-    trainer.restore(snapshot)
+    trainer.restore(snapshot | {"precision": precision} if precision else snapshot)
     return trainer
 
 
 def load_stream(path: PathLike, **options: Any) -> Stream:
     """Return a saved stream, with its model and state. It takes the options of `load`."""
-    placement = {key: options.pop(key, None) for key in ("backend", "threads")}
+    placement = {key: options.pop(key, None) for key in ("precision", "backend", "threads")}
     snapshot = read_snapshot(path, **options)
     if "stream" not in snapshot:
         raise FileError(f"{path} holds no stream. Use tapeloom.load(path).stream().")

@@ -2,13 +2,14 @@
 
 import copy
 import functools
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from tapeloom._base.errors import UsageError
+from tapeloom._base.errors import TapeloomWarning, UsageError
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
@@ -28,6 +29,11 @@ from tapeloom._model.summary import Summary, summarise
 from tapeloom._plugins.registry import registry
 
 
+@functools.cache
+def _say_once(message: str) -> None:
+    warnings.warn(message, TapeloomWarning, stacklevel=4)
+
+
 class Model:
     """A network from `inputs` to `outputs`: one each, lists, or a dict that names the outputs.
 
@@ -38,6 +44,8 @@ class Model:
     Args:
         seed: Decides the first weights and a trainer's randomness.
         dtype: `"float32"` or `"float64"`. By default float32, unless an input is float64.
+        precision: `"mixed"` for 16-bit matrix products with 32-bit sums, where the processor is
+            faster at those. By default, that of `dtype`.
         backend: By default the fastest that is installed for the CPU.
         threads: By default as many as the process may use.
 
@@ -66,11 +74,13 @@ class Model:
         *,
         seed: int = 0,
         dtype: Any = None,
+        precision: str | None = None,
         backend: str | None = None,
         threads: int | None = None,
     ) -> None:
         graph, self._tensor_names = build_graph(inputs, outputs)
         self._start(graph, {}, seed, dtype, choose_backend(backend, threads))
+        self._set_precision(precision)
 
     @classmethod
     def from_graph(
@@ -80,12 +90,14 @@ class Model:
         *,
         seed: int = 0,
         dtype: Any = None,
+        precision: str | None = None,
         backend: str | None = None,
         threads: int | None = None,
     ) -> "Model":
         """Return a model of `graph` with a copy of `weights`. Other parameters start afresh."""
         model = cls.__new__(cls)
         model._start(graph, weights or {}, seed, dtype, choose_backend(backend, threads))
+        model._set_precision(precision)
         return model
 
     def _start(
@@ -104,6 +116,23 @@ class Model:
             self.parameters[name] = weights[name] if name in weights else self._draw(parameter)
         self._idle: list[Binder] = []
         self._streaming: StreamingPlan | None = None
+
+    def _set_precision(self, precision: str | None) -> None:
+        allowed = ("float32", "mixed") if self.dtype == np.float32 else ("float64",)
+        if precision is not None and precision not in allowed:
+            raise UsageError(
+                f"A {self.dtype} model's precision must be {' or '.join(map(repr, allowed))}, "
+                f"but got {precision!r}."
+            )
+        self.backend.mixed_precision = precision == "mixed"
+        if precision == "mixed" and (reason := self.backend.why_no_mixed_precision()):
+            _say_once(f"precision='mixed' runs in float32 here, because {reason}.")
+
+    @property
+    def precision(self) -> str:
+        """`"mixed"` if that was asked for, and otherwise the name of `dtype`."""
+        is_mixed = self.backend.mixed_precision and self.dtype == np.float32
+        return "mixed" if is_mixed else self.dtype.name
 
     def _draw(self, parameter: Parameter) -> Any:
         if not isinstance(parameter.initial, Initializer | str | type):
@@ -217,6 +246,7 @@ class Model:
         """Return an independent copy, with the same ties between its own parameters."""
         twin = type(self).__new__(type(self))
         chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
+        chosen.mixed_precision = self.backend.mixed_precision
         twin._start(self.graph, self.parameters.on_host(), self.seed, dtype or self.dtype, chosen)
         twin.metadata, twin._tapes = copy.deepcopy(self.metadata), self._tapes
         twin._tensor_names = self._tensor_names
@@ -228,6 +258,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Let a model pass to another process. To keep one, use `tapeloom.save`."""
         backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
+        backend["precision"] = self.precision
         build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
         state = {"metadata": self.metadata, "_tapes": self._tapes}
         return build, (self.graph, self.parameters.on_host()), state

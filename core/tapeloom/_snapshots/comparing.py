@@ -24,7 +24,7 @@ class RunChanges:
 
     Attributes:
         graph: In the layers, their wiring or the dtype. A run cannot carry on across these.
-        settings: In the seed or the trainer's settings.
+        settings: In the seed, the precision or the trainer's settings.
         data: In the training or validation data.
         start: In the weights that the run began from.
     """
@@ -55,7 +55,7 @@ def compare_runs(saved: Snapshot, live: Snapshot) -> RunChanges:
     with well_formed():
         # Rebuilding fills in settings that were added, with defaults, since the save.
         graph = describe_graph(rebuild_graph(saved["graph"])) | {"dtype": saved["dtype"]}
-        settings = describe(rebuild(saved["trainer"]["settings"])) | {"seed": saved["seed"]}
+        settings = describe(rebuild(saved["trainer"]["settings"])) | _model_settings(saved)
         data = saved["trainer"]["progress"].get("data")
     live_graph = live["graph"] | {"dtype": live["dtype"]}
     # Parameters' shapes follow from the layers' settings, and would only bury the cause.
@@ -63,12 +63,16 @@ def compare_runs(saved: Snapshot, live: Snapshot) -> RunChanges:
     structure = causes or differences(graph, live_graph, "graph")
     return RunChanges(
         structure,
-        differences(settings, live["trainer"]["settings"] | {"seed": live["seed"]}),
+        differences(settings, live["trainer"]["settings"] | _model_settings(live)),
         [] if data is None else differences(data, live["trainer"]["progress"]["data"], "data"),
         []
         if structure or _may_carry_on(saved, live)
         else ["the model's first weights are other ones"],
     )
+
+
+def _model_settings(snapshot: Snapshot) -> dict[str, Any]:
+    return {"seed": snapshot["seed"], "precision": snapshot.get("precision", "float32")}
 
 
 def _may_carry_on(saved: Snapshot, live: Snapshot) -> bool:

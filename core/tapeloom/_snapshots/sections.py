@@ -22,6 +22,7 @@ class Snapshot(TypedDict, total=False):
         seed: The seed behind all randomness.
         parameters: The live weights by name.
         metadata: `Model.metadata`.
+        precision: `"mixed"`, if the model asks for that.
         tapes: How many tapes have drawn noise, if any have.
         trainer: A trainer's settings, counters and history.
         optimizer: The optimizer's state, by slot and then by parameter.
@@ -39,6 +40,7 @@ class Snapshot(TypedDict, total=False):
     seed: int
     parameters: Arrays
     metadata: dict[str, Any]
+    precision: str
     tapes: int
     trainer: dict[str, Any]
     optimizer: dict[str, Arrays]

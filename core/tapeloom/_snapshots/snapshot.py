@@ -91,6 +91,8 @@ def model_snapshot(model: Model) -> Snapshot:
         "parameters": model.parameters.on_host(),
         "metadata": model.metadata,
     }
+    if model.precision == "mixed":
+        snapshot["precision"] = model.precision
     if model._tapes:
         snapshot["tapes"] = model._tapes
     return snapshot
@@ -123,10 +125,14 @@ def model_from_snapshot(
     snapshot: Snapshot,
     *,
     live: bool = False,
+    precision: str | None = None,
     backend: str | None = None,
     threads: int | None = None,
 ) -> Model:
-    """Build a model with the weights meant for use, or the `live` ones."""
+    """Build a model with the weights meant for use, or the `live` ones.
+
+    Its precision is by default the saved one.
+    """
     if "graph" not in snapshot:
         raise FileError("This holds weights but no graph. Build the model, and use load_weights.")
     snapshot = upgrade_model(snapshot)
@@ -136,10 +142,19 @@ def model_from_snapshot(
         check_arrays("parameters", weights, {str(p.name): p.shape for p in graph.parameters})
         seed = checked("seed", snapshot["seed"], NonNegative[int])
         dtype = checked("dtype", snapshot["dtype"], Literal["float32", "float64"])
+        saved = checked("precision", snapshot.get("precision"), Literal["mixed"] | None)
         metadata = dict(snapshot["metadata"])
         tapes = checked("tapes", snapshot.get("tapes", 0), NonNegative[int])
     model = Model.from_graph(
-        graph, weights, seed=seed, dtype=dtype, backend=backend, threads=threads
+        graph,
+        weights,
+        seed=seed,
+        dtype=dtype,
+        precision=precision,
+        backend=backend,
+        threads=threads,
     )
+    if precision is None:  # With no warning: whoever only reads a file has asked for nothing.
+        model.backend.mixed_precision = saved == "mixed"
     model.metadata, model._tapes = copy.deepcopy(metadata), tapes
     return model

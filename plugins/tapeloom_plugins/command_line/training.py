@@ -29,11 +29,19 @@ class TrainingOptions:
     allow_changes: bool = False
     strategy: Strategy = attrs.Factory(Strategy)
     stop: "tl.callbacks.Cancellation" = attrs.Factory(lambda: tl.callbacks.Cancellation())
+    precision: str | None = None
+
+    @property
+    def for_load(self) -> dict[str, Any]:
+        """The flags that `tl.load` takes."""
+        return {"precision": self.precision, "backend": self.backend, "threads": self.threads}
 
     @property
     def for_model(self) -> dict[str, Any]:
         """The flags that `tl.Model` takes."""
-        return {"seed": self.seed, "backend": self.backend, "threads": self.threads}
+        # A released plugin may pass these to a function of its own, which knows no precision.
+        given = {} if self.precision is None else {"precision": self.precision}
+        return {"seed": self.seed, "backend": self.backend, "threads": self.threads, **given}
 
     @property
     def for_fit(self) -> dict[str, Any]:
@@ -47,6 +55,11 @@ class TrainingOptions:
             click.echo(message, err=True)
 
 
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "mixed"]),
+    help="mixed, for faster 16-bit matrix products with 32-bit sums.",
+)
 _FLAGS = [
     click.option("--max-steps", type=click.IntRange(0), help="Stop at this total of steps."),
     click.option("--max-epochs", type=click.IntRange(0), help="Stop at this total of epochs."),
@@ -55,6 +68,7 @@ _FLAGS = [
     click.option("--seed", type=click.IntRange(0), default=0, help="Decides all randomness."),
     click.option("--threads", type=click.IntRange(1), help="By default, every usable core."),
     click.option("--backend", help="numpy, numba or cupy. By default, the fastest for the CPU."),
+    precision_option,
     click.option("--strategy", help="mpi, to share the run among the ranks of mpiexec."),
     click.option("--allow-changes", is_flag=True, help="Resume although data or settings differ."),
 ]

@@ -36,6 +36,7 @@ def submodel(model: tl.Model, inputs: Any, outputs: Any, name_of: _NameOf) -> tl
         dtype=model.dtype,
         backend=model.backend.name,
         threads=model.backend.threads,
+        precision=model.precision,
     )
 
 

@@ -136,7 +136,6 @@ def finetune(
 def _trainer(
     source: Path, arrays: dict[str, Any], settings: dict[str, Any], options: TrainingOptions
 ) -> tl.Trainer:
-    placement: dict[str, Any] = {"backend": options.backend, "threads": options.threads}
     if not any(settings[name] for name in ("loss", "loss_node", "config")):
         changes = [name for name, value in settings.items() if value not in (None, ())]
         if set(changes) - {"lr"} or task.is_onnx(source) or "trainer" not in read_snapshot(source):
@@ -144,12 +143,12 @@ def _trainer(
                 "Give --loss (such as cross_entropy or mse), --loss-node or --config. "
                 "Only a prepared .tape, with no setting changed but --lr, needs none."
             )
-        trainer = tl.load_trainer(source, strategy=options.strategy, **placement)
+        trainer = tl.load_trainer(source, strategy=options.strategy, **options.for_load)
         trainer.model.seed = options.seed or trainer.model.seed
         if changes:
             trainer.groups["default"].lr = settings["lr"]
         return trainer
-    model = tl.load(source, **placement)
+    model = tl.load(source, **options.for_load)
     model.seed = options.seed
     model = _edited(model, arrays, settings)
     first = next(iter(model.graph.outputs))

@@ -24,6 +24,7 @@ def with_graph(model: tl.Model, graph: Graph, weights: Mapping[str, Any] | None 
         dtype=model.dtype,
         backend=model.backend.name,
         threads=model.backend.threads,
+        precision=model.precision,
     )
     edited.metadata = copy.deepcopy(model.metadata)
     return edited

@@ -173,9 +173,7 @@ def retrain(
             "--seed or --strategy."
         )
     check_destination(out)
-    forecaster = Forecaster.load(
-        model, max_gap=max_gap, backend=options.backend, threads=options.threads
-    )
+    forecaster = Forecaster.load(model, max_gap=max_gap, **options.for_load)
     result = forecaster.retrain(
         file,
         reading=reading,

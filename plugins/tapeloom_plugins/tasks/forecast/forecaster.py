@@ -55,7 +55,8 @@ class Forecaster:
         future: Columns or covariates that are known in advance. The rows after a series' last
             value give them for the steps to forecast.
         seed: Decides the first weights and the order of batches.
-        backend: As for `tapeloom.Model`.
+        precision: As for `tapeloom.Model`.
+        backend: Likewise.
         threads: Likewise.
 
     Attributes:
@@ -78,6 +79,7 @@ class Forecaster:
         covariates: Column | Sequence[Column] | None = None,
         future: Column | Sequence[Column] | None = (),
         seed: int = 0,
+        precision: str | None = None,
         backend: str | None = None,
         threads: int | None = None,
     ) -> None:
@@ -95,7 +97,12 @@ class Forecaster:
             _names(covariates),
             future=_names(future) or (),
         )
-        self._placement = {"seed": seed, "backend": backend, "threads": threads}
+        self._placement = {
+            "seed": seed,
+            "precision": precision,
+            "backend": backend,
+            "threads": threads,
+        }
         self._trained: Trained | None = None
         self._training = threading.Lock()
         self.history = tl.History()
@@ -117,7 +124,8 @@ class Forecaster:
                 trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
             )
         placement: dict[str, Any] = {key: options.get(key) for key in ("backend", "threads")}
-        forecaster = cls(trained.settings.horizon, seed=trained.network.seed, **placement)
+        placement |= {"seed": trained.network.seed, "precision": trained.network.precision}
+        forecaster = cls(trained.settings.horizon, **placement)
         forecaster._settings, forecaster._trained = trained.settings, trained
         forecaster.history = tl.History(
             trained.network.metadata.get("report", {}).get("history", ())

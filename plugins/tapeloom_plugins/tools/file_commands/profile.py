@@ -12,6 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import suggest
 from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
+from tapeloom_plugins.command_line.training import precision_option
 from tapeloom_plugins.tools.file_commands.options import version_option
 
 _USUAL_SIZE = 32
@@ -37,6 +38,7 @@ def _sizes(context: click.Context, option: click.Parameter, given: Sequence[str]
 )
 @click.option("--training", is_flag=True, help="Time the backward pass too.")
 @click.option("--backend", help="By default the fastest that is installed.")
+@precision_option
 @click.option("--threads", type=click.IntRange(1), help="By default all that may be used.")
 @version_option
 @json_option

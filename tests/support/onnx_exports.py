@@ -9,7 +9,7 @@ from support import normal
 onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
 runtime = pytest.importorskip("onnxruntime", reason="ONNX Runtime, the reference, is not installed")
 
-from tapeloom_plugins.formats.onnx.exporting import export_model  # noqa: E402
+from tapeloom_plugins.formats.onnx.exporting import export_model, fold_layouts  # noqa: E402
 
 
 def session(proto):
@@ -23,6 +23,7 @@ def assert_exports(inputs, outputs, *feeds, dtype="float32"):
     for seed, (name, array) in enumerate(model.parameters.items()):
         array[...] += 0.2 * normal(*array.shape, seed=seed) ** (2 if name.endswith("var") else 1)
     proto = export_model(model)
+    fold_layouts(proto)
     onnx.checker.check_model(proto, full_check=True)
     loaded = session(proto)
     for feed in feeds:

@@ -61,7 +61,7 @@ class Onnx(tl.Serializer):
 
     def write(self, snapshot: tl.Snapshot, file: BinaryIO) -> None:
         import_extra("onnx", "onnx", "Writing an ONNX file")
-        from tapeloom_plugins.formats.onnx.exporting import export_model, write_back
+        from tapeloom_plugins.formats.onnx.exporting import export_model, fold_layouts, write_back
 
         if self.graph is not None or self.example is not None:
             file.write(self._training_file(snapshot).SerializeToString())
@@ -71,6 +71,7 @@ class Onnx(tl.Serializer):
         model = model_from_snapshot(snapshot, backend="numpy")
         if self.into is None:
             proto = export_model(model, state=self.state)
+            fold_layouts(proto)
         else:
             proto = write_back(model, self.into)
         file.write(proto.SerializeToString())

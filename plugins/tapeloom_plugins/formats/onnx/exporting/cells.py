@@ -80,14 +80,16 @@ def _operator(
     name: str, node: Export, x: str, lengths: str, initial: Sequence[str], activations: list[str]
 ) -> tuple[str, list[str]]:
     add, integers, cell = node.add, node.integers, node.layer
-    rows = np.arange(cell.gates * cell.units).reshape(cell.gates, -1)[list(_GATE_ORDERS[name])]
 
     def joined(names: list[str]) -> str:
         return names[0] if len(names) == 1 else add("Concat", *names, axis=0)
 
     def reordered(role: str) -> str:
         given = node.parameters[role]
-        return given if cell.gates == 1 else add("Gather", given, integers(*rows.ravel()))
+        if cell.gates == 1:
+            return given
+        gates = node.add_many("Split", cell.gates, given, num_outputs=cell.gates)
+        return joined([gates[at] for at in _GATE_ORDERS[name]])
 
     def stacked(*roles: str) -> str:
         parts = [joined([reordered(role + suffix) for role in roles]) for suffix in cell.directions]

@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.reading import read_file
+from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
 
 _MOST_LISTED = 4
 _VALUE_FIELDS = ("float_data", "double_data", "int32_data")
@@ -23,6 +24,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     expected = tl.load(original_path, format="onnx", backend="numpy").graph.parameters
     original = read_file(Path(original_path))
     stored, weights = _stored(original.graph), model.parameters.on_host()
+    stored |= (layouts := StoredLayouts(original)).parameters
     problems = [
         f"{parameter.name!r} is not in the model"
         for parameter in expected
@@ -49,6 +51,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
             if (np.isfinite(array) & ~np.isfinite(after)).any():
                 raise tl.UsageError(f"{name!r} has grown too large for the file's {before.dtype}.")
             _write(stored[name], after)
+    layouts.store()
     return original
 
 

@@ -12,6 +12,7 @@ from tapeloom_plugins.formats.onnx.importing.operator import constant_layer
 from tapeloom_plugins.formats.onnx.importing.reading import read_proto
 from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
+from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
 
 
 def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
@@ -20,6 +21,7 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     If the list is not empty, the snapshot is incomplete: it can be shown, but not run.
     """
     proto = read_proto(path)
+    StoredLayouts(proto).restore()
     translation = Translation(proto)
     initializers = {tensor.name for tensor in proto.graph.initializer}
     # What an unsupported node reads is kept, so that a listing shows all of the weights.

@@ -23,12 +23,14 @@ class Onnx(tl.Serializer):
         state: Make the recurrent state inputs and outputs of the new graph.
         graph: Write a trainer's whole step, or its loss and gradients, in place of the model.
         example: A batch, whose kinds of targets, weights and mask that `graph` is to take.
+        whole_task: Write a table, forecast or text model's encoding and decoding with it.
     """
 
     into: str | None = attrs.field(default=None, converter=_optional_path)
     state: bool = False
     graph: Literal["train_step", "gradients"] | None = attrs.field(default=None, kw_only=True)
     example: tl.Batch | None = attrs.field(default=None, kw_only=True)
+    whole_task: bool = attrs.field(default=False, kw_only=True)
 
     suffixes = (".onnx",)
 
@@ -62,16 +64,22 @@ class Onnx(tl.Serializer):
     def write(self, snapshot: tl.Snapshot, file: BinaryIO) -> None:
         import_extra("onnx", "onnx", "Writing an ONNX file")
         from tapeloom_plugins.formats.onnx.exporting import export_model, fold_layouts, write_back
+        from tapeloom_plugins.formats.onnx.whole import export_task, warn_of_encoding
 
         if self.graph is not None or self.example is not None:
             file.write(self._training_file(snapshot).SerializeToString())
             return
-        if self.into is not None and self.state:
-            raise tl.UsageError("Write-back keeps the original inputs. Leave out into or state.")
+        if self.into is not None and (others := self._chosen()[1:]):
+            raise tl.UsageError(
+                f"Write-back keeps the original inputs. Leave out into or {others[0]}."
+            )
         model = model_from_snapshot(snapshot, backend="numpy")
-        if self.into is None:
+        if self.whole_task:
+            proto = export_task(model, state=self.state)
+        elif self.into is None:
             proto = export_model(model, state=self.state)
             fold_layouts(proto)
+            warn_of_encoding(model)
         else:
             proto = write_back(model, self.into)
         file.write(proto.SerializeToString())

@@ -16,7 +16,7 @@ from tapeloom_plugins.tasks.shared.sizes import check_fits
 
 _LISTED = 8
 _LONGEST_HOLD = 1000  # A longer silence in a log is shortened, so that it cannot fill memory.
-_LONGEST_CLOSURE = np.timedelta64(7, "D")
+LONGEST_CLOSURE = np.timedelta64(7, "D")
 _GATHERED = {"last": "the last value within it, or else before it", "mean": "the mean of its rows"}
 
 
@@ -201,7 +201,7 @@ def _place(
     notes.add(f"{label} is off the step of {clock} in", later[uneven], "moved to the nearest step")
     if clock.openings and not clock.counts_days:
         days = np.diff(times[order].astype("datetime64[D]"))
-        closed = (steps > settings.max_gap + 1) & days.astype(bool) & (days <= _LONGEST_CLOSURE)
+        closed = (steps > settings.max_gap + 1) & days.astype(bool) & (days <= LONGEST_CLOSURE)
         notes.add(f"{label} skips hours or days before", later[closed], "taken as closed")
         steps[closed] = 1
     if clock.gathering:

@@ -12,9 +12,9 @@ from tapeloom.extend import Picklable
 DAY = 86400.0
 WEEK = 7 * DAY
 _MONDAY = np.datetime64("1970-01-05")
-_CYCLES = {"day": DAY, "week": WEEK, "year": 365.2425 * DAY}
-_SECONDS = {"second": 1.0, "weekday": DAY, "month": _CYCLES["year"] / 12}
-_HARMONICS = np.arange(1, 4)
+CYCLES = {"day": DAY, "week": WEEK, "year": 365.2425 * DAY}
+_SECONDS = {"second": 1.0, "weekday": DAY, "month": CYCLES["year"] / 12}
+HARMONICS = np.arange(1, 4)
 _LONGEST_SEASON = 366
 
 
@@ -115,7 +115,7 @@ class Clock(Picklable):
 
     def _opening(self, times: tl.Array) -> tl.Array:
         """Number each time by the latest opening, which it may come a little before."""
-        times = times + _duration(np.array(min(self.size / 20, 30)))
+        times = times + _duration(np.array(self.earliness))
         weeks = (times - _MONDAY) // np.timedelta64(7, "D")
         places = np.searchsorted(self.openings, seconds_into_week(times), "right") - 1
         numbers: tl.Array = weeks * len(self.openings) + places
@@ -140,7 +140,7 @@ class Clock(Picklable):
             same = daily.min() == daily.max() > 1
             counts = (int(daily[0] if same else daily.sum()), int(daily.max()))
             return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
-        cycles = (3600, 60) if DAY / self._seconds > _LONGEST_SEASON else _CYCLES.values()
+        cycles = (3600, 60) if DAY / self._seconds > _LONGEST_SEASON else CYCLES.values()
         spans = (round(cycle / self._seconds) for cycle in cycles)
         return next((count for count in spans if 1 < count <= _LONGEST_SEASON), None)
 
@@ -152,7 +152,7 @@ class Clock(Picklable):
         if self.unit not in _SECONDS:
             return []
         covered = steps * (WEEK / len(self.openings) if self.openings else self._seconds)
-        return [name for name, span in _CYCLES.items() if 2 * self._seconds <= span <= covered / 2]
+        return [name for name, span in CYCLES.items() if 2 * self._seconds <= span <= covered / 2]
 
     @property
     def counts_days(self) -> bool:
@@ -163,6 +163,11 @@ class Clock(Picklable):
     def is_local(self) -> bool:
         """Whether the steps follow a zone's clocks, and not UTC."""
         return self.counts_days or bool(self.openings)
+
+    @property
+    def earliness(self) -> float:
+        """The seconds by which a row may come before its opening."""
+        return min(self.size / 20, 30)
 
     @property
     def _seconds(self) -> float:
@@ -181,7 +186,7 @@ class Clock(Picklable):
 def calendar(times: tl.Array, cycle: str) -> tl.Array:
     """Return sines and cosines of the first harmonics of a cycle, (times, 6)."""
     seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    angles = 2 * np.pi * (seconds / _CYCLES[cycle] % 1)[:, None] * _HARMONICS
+    angles = 2 * np.pi * (seconds / CYCLES[cycle] % 1)[:, None] * HARMONICS
     return np.hstack([np.sin(angles), np.cos(angles)], dtype="float32")
 
 

@@ -284,7 +284,8 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     """Refuse any path but a `.tape` file. Other formats may drop the encodings and the ridge."""
     if Path(path).suffix.lower() != ".tape" or Path(path).is_dir():
         raise tl.UsageError(
-            f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}."
+            f"A forecaster is saved in a file such as model.tape, but got {os.fspath(path)!r}. "
+            "For ONNX, use tapeloom.save(forecaster.model, path, whole_task=True)."
         )
     check_output(path)
 

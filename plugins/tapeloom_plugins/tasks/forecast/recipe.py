@@ -21,7 +21,7 @@ _UNIT_SLOTS = 24
 # window that kept growing with the horizon would cost the horizon's square.
 _LONGEST = 384
 _CATEGORIES = 24
-_OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
+OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
 
 
 @attrs.frozen(eq=False)
@@ -112,7 +112,7 @@ class Recipe(Picklable):
         for name, (mean, deviation) in self.numbers.items():
             if (column := _covariate(track, name)).dtype.kind == "O":
                 raise tl.UsageError(f"Covariate {name!r} had numbers in training, but has text.")
-            columns.append(np.nan_to_num((column - mean) / deviation).clip(-_OUTLIER, _OUTLIER))
+            columns.append(np.nan_to_num((column - mean) / deviation).clip(-OUTLIER, OUTLIER))
         for name, shares in self.categories.items():
             column = _covariate(track, name)
             if column.dtype.kind != "O" and not np.isnan(column).all():

@@ -1,7 +1,7 @@
 """What the models read. Each window is scaled by itself, so it holds nothing of its own future."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,48 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 
 _COVARIATE_INPUTS, _COVARIATE_ROWS = 64, 24
 _RIDGE_KNOWN_INPUTS = 256
-_SHARE_MARKS = np.array([0.25, 0.5, 0.75])
-_ROUNDING = 1e-12  # A spread below this share of the level is only the error of taking a mean.
-_FURTHEST = 20.0  # In spreads. A lone spike in a flat window would swamp the other inputs.
+SHARE_MARKS = np.array([0.25, 0.5, 0.75])
+ROUNDING = 1e-12  # A spread below this share of the level is only the error of taking a mean.
+FURTHEST = 20.0  # In spreads. A lone spike in a flat window would swamp the other inputs.
+
+
+def fading(recipe: Recipe, settings: Settings) -> tl.Array:
+    """Return the factor with which each value of a window enters the network.
+
+    One series has too few pairs to weigh every old value, so those enter smaller.
+    """
+    lags = np.arange(recipe.window, 0, -1, dtype="float32")
+    return lags ** (-0.5 if recipe.unit and not settings.future else 0)
+
+
+def spans(window: int) -> list[int]:
+    """Return the lengths of the window's ends whose means are inputs."""
+    return [max(1, window // parts) for parts in (1, 2, 4, 8)]
+
+
+def covariate_rows(features: int) -> int:
+    """Return how many of the latest rows of covariates are inputs: fewer, if they are wide."""
+    return min(max(_COVARIATE_INPUTS // max(1, features), 1), _COVARIATE_ROWS)
+
+
+def ridge_stride(horizon: int, features: int) -> int:
+    """Return the distance between the steps whose known values the ridge reads."""
+    return 1 + horizon * features // _RIDGE_KNOWN_INPUTS
+
+
+def known_lags(season: int) -> list[int]:
+    """Return how far before a step lie the other known values that bear on it."""
+    return sorted({1, 1 + season // 8, 1 + season // 4})
+
+
+def places_alike(window: int, season: int, horizon: int) -> Iterator[tl.Array]:
+    """Yield the places in the window that are whole cycles before each step, (horizon, cycles).
+
+    The first cycle is the season, and the second is seven of them.
+    """
+    for cycle in (min(season, window), min(7 * season, window)):
+        back = cycle * np.arange(1, min(window // cycle, 7) + 1)
+        yield window + (np.arange(horizon) % cycle)[:, None] - back
 
 
 class Scaled(NamedTuple):
@@ -56,9 +95,7 @@ class Windows(Joined):
         self._negative = np.concatenate(
             [np.logical_or.accumulate(track.observed < 0) for track in tracks]
         )
-        # One series has too few pairs to weigh every old value, so those enter the network smaller.
-        lags = np.arange(recipe.window, 0, -1, dtype="float32")
-        self._fading = lags ** (-0.5 if recipe.unit and not settings.future else 0)
+        self._fading = fading(recipe, settings)
         self._known = self.covariates[:, np.isin(recipe.encoded_names(), settings.future)]
 
     def history(self, origins: tl.Array) -> tl.Array:
@@ -81,11 +118,11 @@ class Windows(Joined):
         past -= level
         past *= real
         spread = np.abs(past).sum(axis=1, keepdims=True) / history.clip(1)
-        spread[spread <= _ROUNDING * np.abs(level)] = 0
+        spread[spread <= ROUNDING * np.abs(level)] = 0
         if window == 1:  # One value has no spread.
             spread[:] = self.recipe.unit
         past /= np.where(spread, spread, np.inf)
-        return Scaled(past.clip(-_FURTHEST, _FURTHEST).astype("float32"), level, spread)
+        return Scaled(past.clip(-FURTHEST, FURTHEST).astype("float32"), level, spread)
 
     def network_inputs(self, origins: tl.Array, scaled: Scaled) -> dict[str, tl.Array]:
         """Return `window`, (origins, features), and `steps` if any column is known in advance."""
@@ -94,7 +131,7 @@ class Windows(Joined):
 
     def ridge_inputs(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
         """Return the window, its context, the values known in advance and a 1, side by side."""
-        stride = 1 + self.horizon * self._known.shape[1] // _RIDGE_KNOWN_INPUTS
+        stride = ridge_stride(self.horizon, self._known.shape[1])
         known = self._known[self.ahead(origins)[:, ::stride]].reshape(len(origins), -1)
         ones = np.ones((len(origins), 1))
         causes = [known, self.calendar[origins - 1], self._latest_covariates(origins)]
@@ -108,11 +145,11 @@ class Windows(Joined):
         """
         size = self.recipe.unit or np.abs(scaled.level) / 4
         gain: tl.Array = size / np.where(scaled.spread, scaled.spread, np.inf)
-        return gain.clip(1 / _FURTHEST, _FURTHEST)
+        return gain.clip(1 / FURTHEST, FURTHEST)
 
     def _latest_covariates(self, origins: tl.Array) -> tl.Array:
-        """Return the last few rows of covariates side by side: the more columns, the fewer rows."""
-        rows = np.clip(_COVARIATE_INPUTS // max(1, self.covariates.shape[1]), 1, _COVARIATE_ROWS)
+        """Return the last few rows of covariates side by side."""
+        rows = covariate_rows(self.covariates.shape[1])
         slots = self._within_window(origins, origins[:, None] - 1 - np.arange(rows))
         return self.covariates[slots].reshape(len(origins), -1)
 
@@ -123,9 +160,9 @@ class Windows(Joined):
         size = scaled.spread + np.abs(scaled.level)
         relative = np.log(scaled.spread / np.where(size, size, 1) + 1e-3) / 2 + 1
         sizes = [relative, np.log(self._gain(scaled))] if self.recipe.unit else [relative]
-        spans = np.maximum(1, self.recipe.window // np.array([1, 2, 4, 8]))
-        means = np.stack([scaled.past[:, -span:].mean(axis=1) for span in spans], axis=1)
-        parts = [means, 1 - share, share < _SHARE_MARKS, *sizes, self.calendar[origins - 1]]
+        lasts = [scaled.past[:, -span:] for span in spans(self.recipe.window)]
+        means = np.stack([last.mean(axis=1) for last in lasts], axis=1)
+        parts = [means, 1 - share, share < SHARE_MARKS, *sizes, self.calendar[origins - 1]]
         return np.hstack([*parts, self._latest_covariates(origins)], dtype="float32")
 
     def _steps(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
@@ -137,18 +174,15 @@ class Windows(Joined):
         window, season, steps = self.recipe.window, self.recipe.season, np.arange(self.horizon)
         slots = self.ahead(origins)
         parts = [self.calendar[slots], self._known[slots]]
-        for lag in sorted({1, 1 + season // 8, 1 + season // 4}):
+        for lag in known_lags(season):
             parts.append(self._known[self._within_window(origins, slots - lag)])
-        for cycle in (min(season, window), min(7 * season, window)):
-            # (horizon, cycles): the places in the window that are whole cycles before each step.
-            back = cycle * np.arange(1, min(window // cycle, 7) + 1)
-            places = window + (steps % cycle)[:, None] - back
+        for places in places_alike(window, season, self.horizon):
             alike = scaled.past[:, places]
             latest = self._within_window(origins, origins[:, None] - window + places[:, 0])
             summaries = [alike[..., 0], alike.mean(axis=2), alike.max(axis=2), alike.min(axis=2)]
             parts += [np.stack(summaries, axis=2), self._known[latest]]
         recent = self._within_window(origins, origins[:, None] - 1 - np.arange(season))
-        zero = scaled.departures(np.zeros(1)).clip(-_FURTHEST, _FURTHEST) / 4
+        zero = scaled.departures(np.zeros(1)).clip(-FURTHEST, FURTHEST) / 4
         last = scaled.past[:, -season:]
         extremes = np.stack([last.min(axis=1), last.max(axis=1)], axis=1)
         shared = np.hstack([self._known[recent].mean(axis=1), extremes, zero])

@@ -13,5 +13,10 @@ def tapeloom_tasks() -> dict[str, tl.Lazy]:
 
 
 @tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"whole_task_table": tl.Lazy(f"{__name__}.whole_task:write")}
+
+
+@tl.hookimpl
 def tapeloom_commands() -> dict[str, tl.Lazy]:
     return {"table": tl.Lazy(f"{__name__}.commands:table")}

@@ -12,6 +12,11 @@ def tapeloom_tasks() -> dict[str, tl.Lazy]:
 
 
 @tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"whole_task_text": tl.Lazy(f"{__name__}.whole_task:write")}
+
+
+@tl.hookimpl
 def tapeloom_commands() -> dict[str, tl.Lazy]:
     return {
         "text": tl.Lazy(f"{__name__}.commands:text"),

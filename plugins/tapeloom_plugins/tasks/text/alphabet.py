@@ -82,10 +82,19 @@ class Alphabet(Picklable):
             text = text.lower()
         return text.encode(errors="surrogateescape").decode("latin-1") if self.per_byte else text
 
+    @property
+    def placeholder(self) -> int | None:
+        """The id that stands only for unseen characters, and so is never written, if any does."""
+        return self.unknown if self.symbols[self.unknown] == PLACEHOLDER else None
+
+    def ids(self) -> dict[str, int]:
+        """Return the id of each symbol and alias."""
+        known = {symbol: index for index, symbol in enumerate(self.symbols)}
+        return {alias: known[symbol] for alias, symbol in self.aliases.items()} | known
+
     def encode(self, text: str) -> tuple[tl.Array, int]:
         """Return the ids of `text`, and how many of its characters were unseen."""
-        known = {symbol: index for index, symbol in enumerate(self.symbols)}
-        known = {alias: known[symbol] for alias, symbol in self.aliases.items()} | known
+        known = self.ids()
         table = np.full(max(map(ord, known)) + 2, -1, np.int32)
         table[[ord(character) for character in known]] = list(known.values())
         codes = np.frombuffer(self.folded(text).encode("utf-32-le", "surrogatepass"), "<u4")

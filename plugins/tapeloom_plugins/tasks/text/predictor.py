@@ -9,7 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import checked, migrate
-from tapeloom_plugins.tasks.text.alphabet import PLACEHOLDER, Alphabet
+from tapeloom_plugins.tasks.text.alphabet import Alphabet
 
 _VERSION = 1
 _CHUNK_LOGITS = 1 << 18  # Bounds memory, however long the text is.
@@ -49,11 +49,16 @@ class Predictor:
             raise tl.FileError(f"The model's text settings are not valid: {error}") from error
         self._blocks = len(self.classes) or 1
 
+    def one_hot_ids(self) -> tl.Array | None:
+        """Return the id that sets each input, or None if the model takes the ids themselves."""
+        if np.dtype(self._input.dtype or self.model.dtype).kind != "f":
+            return None
+        return np.arange(int(self._input.shape[-1] or 0)) + self._shift
+
     def inputs(self, ids: tl.Array) -> tl.Array:
         """Return what the model takes for these ids."""
-        if np.dtype(self._input.dtype or self.model.dtype).kind != "f":
+        if (positions := self.one_hot_ids()) is None:
             return ids
-        positions = np.arange(int(self._input.shape[-1] or 0)) + self._shift
         return np.equal(ids[..., None], positions).astype(self.model.dtype)
 
     def bits(self, ids: tl.Array, *, skip: int = 0, rows: int = 1) -> tl.Array:
@@ -82,8 +87,8 @@ class Predictor:
         while True:
             for _, logits in self._feed(stream, ids):
                 last = logits[0, -1, block].astype(np.float64)
-            if alphabet.symbols[alphabet.unknown] == PLACEHOLDER:
-                last[alphabet.unknown] = -np.inf
+            if alphabet.placeholder is not None:
+                last[alphabet.placeholder] = -np.inf
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
             choice = int(np.argmax(last + temperature * random.gumbel(size=len(last))))
             yield choice

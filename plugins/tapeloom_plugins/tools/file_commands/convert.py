@@ -33,6 +33,11 @@ from tapeloom_plugins.tools.file_commands.options import version_option
     type=click.Choice(["train_step", "gradients"]),
     help="Write the source's training step, or its loss and gradients, as an ONNX file.",
 )
+@click.option(
+    "--whole-task",
+    is_flag=True,
+    help="Write a table, forecast or text model as an ONNX file from raw values to answers.",
+)
 @click.option("--model-only", is_flag=True, help="Keep the weights for use, and no training state.")
 @version_option
 def convert(
@@ -40,6 +45,7 @@ def convert(
     target: Path,
     into: Path | None,
     graph: str | None,
+    whole_task: bool,
     model_only: bool,
     reading: dict[str, Any],
 ) -> None:
@@ -68,6 +74,8 @@ def convert(
     options: dict[str, Any] = {} if into is None else {"into": str(into)}
     if graph:
         options["graph"] = graph
+    if whole_task:
+        options["whole_task"] = True
     write_snapshot(snapshot, target, **options)
     click.echo(f"Wrote {target}.", err=True)
 

@@ -48,15 +48,19 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         for p in graph.parameters
         if p.name not in unread
     ]
+    return checked_model(writer.write(model.dtype), {"": OPSET})
+
+
+def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    """Return the file for a graph. A domain that `opsets` lacks is at version 1."""
+    domains = sorted({node.domain for node in graph.node} | {""})
     proto = helper.make_model(
-        writer.write(model.dtype),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        graph,
+        opset_imports=[helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in domains],
         ir_version=_IR_VERSION,
         producer_name="tapeloom",
         producer_version=tl.__version__,
     )
-    domains = sorted({node.domain for node in proto.graph.node} - {""})
-    proto.opset_import.extend(helper.make_opsetid(domain, 1) for domain in domains)
     try:
         onnx.checker.check_model(proto)
     except onnx.checker.ValidationError as error:

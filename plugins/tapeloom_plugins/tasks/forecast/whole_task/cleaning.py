@@ -1,0 +1,161 @@
+"""The file's inputs, and how their rows become the slots around the origin."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate, where
+from tapeloom_plugins.tasks.forecast.cleaning import LONGEST_CLOSURE
+from tapeloom_plugins.tasks.forecast.clock import DAY, WEEK, Clock
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
+from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.shared.onnx_dates import month_number
+from tapeloom_plugins.tasks.table_files import onnx_columns
+
+_UNKNOWN_TEXT = -1
+_FIRST_MONDAY = 4 * DAY
+
+
+class Slots(NamedTuple):
+    """A track's slots around its origin. The last `horizon` of them are those to forecast.
+
+    Attributes:
+        values: With short gaps filled, and NaN in the others and before the track's start.
+        covariates: Likewise. A text is its place among the categories, or -1.
+        times: The time of the latest row at or before each slot, if the rows have times.
+        was_negative: Whether any value of the whole track is below 0.
+    """
+
+    values: Value
+    covariates: dict[str, Value]
+    times: Value | None
+    was_negative: Value
+
+
+def read_slots(file: TaskFile, recipe: Recipe, settings: Settings) -> Slots:
+    """Add the inputs, and return the window or season before the origin, with the horizon."""
+    target, habits = settings.target or "history", settings.habits
+    values, times = onnx_columns.number_input(file, target, habits), None
+    columns = {name: onnx_columns.number_input(file, name, habits) for name in recipe.numbers}
+    columns |= {
+        name: _codes(file, name, list(s), settings) for name, s in recipe.categories.items()
+    }
+    if recipe.clock.unit != "row":
+        name = settings.time[0] if settings.time and len(settings.time) == 1 else "time"
+        times = file.input(name, "float64", _meaning_of_times(recipe.clock))
+    for other in [*columns.values(), *filter(None, [times])]:
+        unequal = ~other.length().equals(values.length())
+        values = values.unless(unequal, "Every input needs the same number of rows.")
+    if times is None:
+        slots = (values.is_nan() | True).cumsum()[:-1]
+    else:
+        order, slots = _place(times, values, recipe.clock, settings)
+        values, times = values[order], times[order]
+        columns = {name: column[order] for name, column in columns.items()}
+    present = ~values.is_nan()
+    slots = slots.unless(present.count().equals(0), "There is no value in the series.")
+    # From here on the origin is slot 0.
+    slots = slots - slots[present].max() - 1
+    wanted = np.arange(-max(recipe.window, recipe.season), settings.horizon)
+    rows = _rows_up_to(slots, wanted[0], len(wanted))
+
+    def filled(column: Value) -> Value:
+        given = ~column.is_nan()
+        latest = given.cumsum()[rows]
+        age = wanted - concatenate([[-np.inf], slots[given]])[latest]
+        near = age <= np.where(wanted < 0, float(settings.max_gap), 0)
+        return where(near, concatenate([[np.nan], column[given]])[latest], np.nan)
+
+    covariates = {name: filled(column) for name, column in columns.items()}
+    for name in settings.future:
+        covariates[name] = covariates[name].unless(
+            covariates[name][-settings.horizon :].is_nan(),
+            f"The forecast needs {name!r} for the {settings.horizon} steps after the last value. "
+            f"Add those rows, with NaN in {target!r}.",
+        )
+    return Slots(
+        filled(values),
+        covariates,
+        None if times is None else concatenate([[np.nan], times])[rows],
+        (values < 0).count() > 0,
+    )
+
+
+def _codes(file: TaskFile, name: str, categories: list[str], settings: Settings) -> Value:
+    """Add an input of texts, and return their places among `categories`, or NaN for none."""
+    codes = {text: float(place) for place, text in enumerate(categories)} | {"": np.nan}
+    if settings.habits is not None:
+        spellings, table = onnx_columns.spellings_table(name, categories, settings.habits)
+        read = zip(spellings, table.texts(name), strict=True)
+        codes = {given: codes[text or ""] for given, text in read if (text or "") in codes}
+    return onnx_columns.text_input(file, name).look_up(codes, _UNKNOWN_TEXT)
+
+
+def _meaning_of_times(clock: Clock) -> str:
+    if clock.unit == "number":
+        return f"The rows' times, in steps of {clock}."
+    zone = "on the local clock" if clock.is_local else "in UTC"
+    return f"Seconds since 1970 {zone}, in steps of {clock}."
+
+
+def _rows_up_to(slots: Value, first: int, count: int) -> Value:
+    """Return how many rows lie at or before each of `count` slots, from `first` on."""
+    bins = (slots - first).clip(0, count).astype("int64")
+    empty = slots.constant(np.zeros(count + 1))
+    return empty.apply("ScatterElements", bins, slots * 0 + 1, reduction="add").cumsum()[1:-1]
+
+
+def _place(times: Value, values: Value, clock: Clock, settings: Settings) -> tuple[Value, Value]:
+    """Return which rows to use, in time order, and their slots."""
+    known = abs(times) < np.inf
+    times = times.unless(known.count().equals(0), "The time is empty in every row.")
+    order = where(known, times, np.inf).sorted()[1]
+    order = order[known[order]]
+    if clock.openings:
+        inside = times[order] - _opening(clock, times[order])[1] < clock.size
+        order = order[inside].unless(
+            2 * inside.count() < inside.length(),
+            "Most times are outside the model's opening hours or days. Check the time zone.",
+        )
+    times, values = times[order], values[order]
+    spans = _steps_between(clock, times)
+    steps = spans.apply("Round")
+    if clock.openings and not clock.counts_days:
+        days, longest = _differences(times // DAY), LONGEST_CLOSURE / np.timedelta64(1, "D")
+        steps = where((steps > settings.max_gap + 1) & (days > 0) & (days <= longest), 1, steps)
+    repeats = steps.equals(0)
+    steps = steps.unless(
+        2 * (repeats & (spans > 0)).count() > steps.length(),
+        f"The time has shorter steps than the model's, which are {clock}.",
+    )
+    conflicts = (repeats & (abs(_differences(values)) > 0)).count()
+    steps = steps.unless(
+        conflicts > (times.length() / 3).maximum(3),
+        "The time repeats with other values. Give one series at a time.",
+    )
+    last = concatenate([~repeats, [True]])
+    return order[last], steps.cumsum()[last]
+
+
+def _differences(values: Value) -> Value:
+    return values[1:] - values[:-1]
+
+
+def _steps_between(clock: Clock, times: Value) -> Value:
+    if clock.openings:
+        return _differences(_opening(clock, times)[0])
+    if clock.unit == "month":
+        times = month_number(times // DAY)
+    elif clock.unit == "weekday":
+        days = (times - _FIRST_MONDAY) // DAY
+        times = days // 7 * 5 + (days % 7).minimum(5)
+    return _differences(times) / clock.size
+
+
+def _opening(clock: Clock, times: Value) -> tuple[Value, Value]:
+    """Return the number and the time of the latest opening, as `Clock` finds it."""
+    since = times + clock.earliness - _FIRST_MONDAY
+    passed = ((since % WEEK)[:, None] >= clock.openings).astype("float64").sum(1)
+    starts = times.constant([clock.openings[-1] - WEEK, *clock.openings])
+    weeks = since // WEEK
+    return weeks * len(clock.openings) + passed, _FIRST_MONDAY + weeks * WEEK + starts[passed]

@@ -1,0 +1,68 @@
+"""The blend of the network and the ridge, and the file's outputs."""
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, stack, where
+from tapeloom_plugins.tasks.forecast import versions
+from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
+from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots
+from tapeloom_plugins.tasks.forecast.whole_task.windows import Window
+from tapeloom_plugins.tasks.table_files.onnx_columns import warn_if_coarse
+
+
+def write(model: tl.Model, file: TaskFile) -> None:
+    """Write an input for each column, and the outputs `prediction` and `quantiles`."""
+    ensemble = _writable(versions.from_model(model, "this model"))
+    recipe, settings, share = ensemble.recipe, ensemble.settings, ensemble.network_share
+    if recipe.unit:
+        latest = [value for _, value in recipe.latest.values()]
+        warn_if_coarse(settings.target or "history", latest, recipe.unit)
+    for name, (mean, deviation) in recipe.numbers.items():
+        warn_if_coarse(name, mean, deviation)
+
+    slots = read_slots(file, recipe, settings)
+    window = Window(slots, recipe, settings)
+    floor = where(_is_signed(file, ensemble, slots.was_negative), -np.inf, 0)
+    outputs = file.network(ensemble.network, window.network_inputs())
+    network, *heads = (output[0].astype("float64").mean() for output in outputs)
+    ridge = (window.ridge_inputs()[None] @ ensemble.ridge)[0]
+    learned = window.level + window.spread * (share * network + (1 - share) * ridge)
+    forecast = where(window.history < ensemble.shortest, window.seasonal, learned)
+    meaning = "The steps after the last value."
+    file.output(
+        "prediction", forecast.maximum(floor).astype("float32"), [settings.horizon], meaning
+    )
+    if heads:
+        shifts = np.reshape(ensemble.shifts or [0.0] * len(heads), (-1, 1))
+        bounds = forecast + window.spread * (stack(heads) - network + shifts)
+        file.output(
+            "quantiles",
+            bounds.maximum(floor).astype("float32").sorted()[0],
+            [len(heads), settings.horizon],
+            "In the order of `quantiles` in the metadata.",
+        )
+        file.metadata["quantiles"] = list(settings.quantiles)
+
+
+def _writable(trained: versions.Trained) -> Ensemble:
+    if not isinstance(trained, Ensemble):
+        raise tl.UsageError(
+            "--whole-task cannot write a forecaster of release 0.1.0, whose recipe differs. "
+            "Train it again, in a new run folder."
+        )
+    if (clock := trained.recipe.clock).gathering:
+        raise tl.UsageError(
+            f"--whole-task cannot write the gathering of irregular rows into steps of {clock}, "
+            "which this forecaster was trained with. Resample the rows to that step, and train "
+            "again."
+        )
+    return trained
+
+
+def _is_signed(file: TaskFile, ensemble: Ensemble, was_negative: Value) -> Value:
+    """Return whether the forecast may be negative. Only that can depend on a series' name."""
+    if not ensemble.negative or len(ensemble.recipe.latest) == 1:
+        return was_negative | bool(ensemble.negative)
+    names = file.input(ensemble.settings.series or "series", object, "The series' name.")
+    return was_negative | (names.look_up(dict.fromkeys(ensemble.negative, 1), 0).sum() > 0)

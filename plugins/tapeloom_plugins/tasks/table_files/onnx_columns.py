@@ -1,0 +1,62 @@
+"""A table's columns as the inputs of a whole-task file, with the reader's marks for no value."""
+
+import unicodedata
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, where
+from tapeloom_plugins.tasks.table_files.cells import MISSING
+from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
+from tapeloom_plugins.tasks.table_files.reader import read_table
+from tapeloom_plugins.tasks.table_files.table import Table
+
+_COARSE = 0.01  # Of the differences that a model tells apart.
+
+
+def number_input(file: TaskFile, name: str, habits: Mapping[str, Any] | None) -> Value:
+    """Add an input of float32, and return it as float64 with NaN for each mark such as -999."""
+    given, habits = file.input(name, "float32", "Numbers, with NaN for none."), habits or {}
+    marks = {parse_number(text, ".") for text in habits.get("missing", ())}
+    marks.update(habits.get("sentinels", {}).get(name, ()))
+    for mark in sorted(mark for mark in marks if mark is not None):
+        given = where(given.equals(mark), np.nan, given)
+    given = given.unless(abs(given).equals(np.inf), f"Column {name!r} holds an infinite number.")
+    return given.astype("float64")
+
+
+def text_input(file: TaskFile, name: str) -> Value:
+    """Add an input of strings."""
+    return file.input(name, object, "Categories, with the empty string for none.")
+
+
+def spellings_table(
+    name: str, categories: Iterable[str | None], habits: Mapping[str, Any]
+) -> tuple[list[str], Table]:
+    """Return likely spellings of the categories and of no value, and a table with them as rows.
+
+    ONNX cannot tidy a string. So a file lists these, each with what the task makes of its row.
+    """
+    texts = [*filter(None, categories), *sorted(MISSING), *habits.get("missing", ())]
+    forms = []
+    for text in texts:
+        forms += [text, text.lower(), text.upper(), text.title(), text.capitalize()]
+        forms += [text.removesuffix("."), unicodedata.normalize("NFD", text)]
+        if (number := parse_number(text, ".")) is not None:
+            forms += [str(number), str(number).removesuffix(".0")]
+    edges = ("{}", "{}.", " {}", "{} ")
+    spellings = list(dict.fromkeys(edge.format(form) for form in forms for edge in edges))
+    return spellings, read_table({name: spellings}, None, {**habits, "wide": False})
+
+
+def warn_if_coarse(name: str, sizes: Any, differences: Any) -> None:
+    """Warn if float32 cannot hold the `differences` that matter among numbers of these `sizes`."""
+    if np.any(np.abs(sizes) * np.finfo("float32").eps > _COARSE * np.asarray(differences)):
+        message = (
+            f"Column {name!r} has more digits than the file's float32 input holds, so the answers "
+            "will differ from those of predict. Subtract a constant from it, and train again."
+        )
+        warnings.warn(message, tl.TapeloomWarning, stacklevel=2)

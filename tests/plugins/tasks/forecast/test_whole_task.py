@@ -1,0 +1,147 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tapeloom as tl
+from support.forecasting import HOURS, forecaster, trained, wave
+from support.whole_tasks import whole_file
+
+pytest.importorskip("onnx")
+RELEASE = Path(__file__).parents[3] / "release" / "version_0_1_0"
+DAYS = np.datetime64("2023-01-02") + np.arange(1000)
+
+
+def rounded(values):
+    return np.asarray(values, "float32").astype("float64")
+
+
+def assert_same(found, expected):
+    np.testing.assert_allclose(found["prediction"], expected.prediction, rtol=2e-6, atol=2e-6)
+    if expected.quantiles:
+        bounds = list(expected.quantiles.values())
+        np.testing.assert_allclose(found["quantiles"], bounds, rtol=2e-6, atol=2e-6)
+
+
+def shaken(model):
+    """Give the heads weights with which each input moves the forecast."""
+    random = np.random.default_rng(0)
+    for name, array in model.model.parameters.items():
+        model.model.parameters[name] = random.normal(0, 0.15, array.shape).astype("float32")
+    saved = model._ensemble.describe() | {"network_share": 0.5}
+    model.model.metadata["forecast"] = saved | {
+        "ridge": random.normal(0, 0.1, saved["ridge"].shape)
+    }
+    return model
+
+
+def pair(model, folder):
+    """Return a forecaster and its whole-task file, after a trip through a .tape."""
+    shaken(model).save(folder / "a.tape")
+    model = tl.tasks.Forecaster.load(folder / "a.tape", backend="numpy")
+    return model, whole_file(model.model, folder)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quantiles": (0.1, 0.5, 0.9)}, {"window": 5, "season": 12}, {"window": 1}]
+)
+def test_any_history_gives_what_predict_does(tmp_path, settings):
+    model, run = pair(trained(wave(), steps=1, **settings), tmp_path)
+    values, nan = rounded(wave(40, seed=1)), [np.nan]
+    for history in (
+        values,
+        values[:1],
+        values[:8],
+        [*values[:30], *nan * 3, *values[:4], *nan * 2],
+        [*nan * 2, *values, *nan * 5, *values[:9]],
+        [0.0] * 20,
+        [7.5] * 20,
+        [0.0] * 19 + [1.0],
+        [-1.0, *[9.0] * 30, 0.0, 0.0, 0.0],
+        -values,
+    ):
+        assert_same(run({"history": history}), model.predict(np.array(history)))
+    with pytest.raises(Exception, match="There is no value in the series"):
+        run({"history": nan * 3})
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        HOURS[:400],
+        DAYS[np.is_busday(DAYS)][:400],
+        np.datetime64("1950-01") + 3 * np.arange(400),
+        HOURS[(np.arange(2000) % 24 >= 9) & (np.arange(2000) % 24 < 17)][:400],
+        np.arange(400) * 2.5,
+    ],
+    ids=["hours", "weekdays", "quarters", "opening hours", "numbers"],
+)
+def test_rows_are_placed_by_their_times(tmp_path, times):
+    times, values = times.astype("M8[s]") if times.dtype.kind == "M" else times, rounded(wave(400))
+    model, run = pair(trained(tl.tasks.Series(values, times), steps=1, window=24), tmp_path)
+    every = np.arange(400)
+    for rows in (
+        every,
+        every[:1],
+        np.delete(every, [390, 395, 396]),
+        np.delete(every, range(378, 391)),
+        np.append(every[::-1], [397, 398]),
+    ):
+        given = values[rows] + (np.arange(len(rows)) >= 400)
+        expected = model.predict(tl.tasks.Series(rounded(given), times[rows]))
+        assert_same(run({"history": given, "time": times[rows]}), expected)
+    with pytest.raises(Exception, match="Give one series at a time"):
+        run({"history": values[:60], "time": np.tile(times[:30], 2)})
+    with pytest.raises(Exception, match="the same number of rows"):
+        run({"history": values[:60], "time": times})
+
+
+@pytest.mark.parametrize("future", [(), ("heat", "day")])
+def test_a_table_with_covariates_and_several_series(tmp_path, future):
+    pandas, random = pytest.importorskip("pandas"), np.random.default_rng(0)
+    rows = pandas.DataFrame(
+        {
+            "shop": np.repeat(["north", "south"], 120),
+            "when": np.tile(HOURS[:120], 2).astype("M8[s]"),
+            "load": rounded(np.append(wave(120), wave(120) - 20)),
+            "heat": rounded(random.normal(10, 3, 240)),
+            "wind": rounded(random.normal(size=240)),
+            "day": random.choice(["work", "rest"], 240),
+        }
+    )
+    model = forecaster(target="load", series="shop", future=future, window=30, quantiles=(0.2,))
+    model.fit(rows, max_steps=1, reading=tl.tasks.ReadingOptions(missing=["-1"]))
+    model, run = pair(model, tmp_path)
+    later = rows[:60].copy()
+    later.loc[57:, "load"] = np.nan
+    later.loc[50, "load"] = -1
+    later.loc[45:52, ["heat", "wind"]] = np.nan
+    later.loc[51:56, "day"] = ["strike", "", " rest", "NA", "Work", "work"]
+    falling = later.assign(load=np.where(later.index % 9 == 0, 90, later["load"] * 0))[:58]
+    for table in (later, later[54:], later.drop(range(40, 48)), falling.reindex(range(58))):
+        if future and len(table) == 58:
+            table = pandas.concat([falling, later[58:]])
+        for shop in ("north", "south", "new"):
+            assert_same(run(table.assign(shop=shop)), model.predict(table.assign(shop=shop)))
+    if future:
+        with pytest.raises(Exception, match=r"needs '(heat|day)' for the 3 steps after the last"):
+            run(later[:-1])
+
+
+def test_a_run_folder_gives_its_refitted_weights(tmp_path):
+    model, values = forecaster(), rounded(wave())
+    model.fit(values, max_steps=20, checkpoints=tmp_path / "run")
+    run = whole_file(tl.load(tmp_path / "run"), tmp_path)
+    assert_same(run({"history": values}), model.predict(values))
+    with pytest.warns(tl.TapeloomWarning, match="--whole-task"):
+        tl.save(model.model, tmp_path / "plain.onnx")
+
+
+def test_what_cannot_be_written_is_named(tmp_path):
+    with pytest.raises(tl.UsageError, match=r"a forecaster of release 0\.1\.0"):
+        tl.save(tl.load(RELEASE / "forecaster.tape"), tmp_path / "a.onnx", whole_task=True)
+    gaps = np.random.default_rng(0).exponential(600, 600).cumsum().astype("m8[s]")
+    model = trained(tl.tasks.Series(wave(600), HOURS[0] + gaps), steps=1)
+    with pytest.raises(tl.UsageError, match="the gathering of irregular rows"):
+        tl.save(model.model, tmp_path / "a.onnx", whole_task=True)
+    assert not list(tmp_path.iterdir())

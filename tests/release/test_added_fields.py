@@ -12,7 +12,8 @@ from tapeloom_plugins import tasks, training
 
 def attrs_classes(package):
     for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if found.name.endswith("sklearn.estimators"):  # Needs an extra, and has no attrs class.
+        # These need an extra, and have no attrs class.
+        if any(part in found.name for part in ("sklearn.estimators", ".whole_task", ".onnx_")):
             continue
         for value in vars(importlib.import_module(found.name)).values():
             if isinstance(value, type) and attrs.has(value) and value.__module__ == found.name:

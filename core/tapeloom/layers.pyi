@@ -37,6 +37,7 @@ from tapeloom_plugins.layers.elementwise.logic import Not as Not
 from tapeloom_plugins.layers.elementwise.logic import Or as Or
 from tapeloom_plugins.layers.elementwise.logic import Where as Where
 from tapeloom_plugins.layers.elementwise.matmul import MatMul as MatMul
+from tapeloom_plugins.layers.elementwise.named import Elementwise as Elementwise
 from tapeloom_plugins.layers.elementwise.unary import Abs as Abs
 from tapeloom_plugins.layers.elementwise.unary import Ceil as Ceil
 from tapeloom_plugins.layers.elementwise.unary import Cos as Cos
@@ -67,10 +68,12 @@ from tapeloom_plugins.layers.recurrent.gru import GRU as GRU
 from tapeloom_plugins.layers.recurrent.lstm import LSTM as LSTM
 from tapeloom_plugins.layers.recurrent.rnn import RNN as RNN
 from tapeloom_plugins.layers.reductions.layers import ArgMax as ArgMax
+from tapeloom_plugins.layers.reductions.layers import ArgSort as ArgSort
 from tapeloom_plugins.layers.reductions.layers import CumSum as CumSum
 from tapeloom_plugins.layers.reductions.layers import ReduceMax as ReduceMax
 from tapeloom_plugins.layers.reductions.layers import ReduceMean as ReduceMean
 from tapeloom_plugins.layers.reductions.layers import ReduceMin as ReduceMin
+from tapeloom_plugins.layers.reductions.layers import ReduceProd as ReduceProd
 from tapeloom_plugins.layers.reductions.layers import ReduceSum as ReduceSum
 from tapeloom_plugins.layers.shapes.arranging import Expand as Expand
 from tapeloom_plugins.layers.shapes.arranging import Identity as Identity

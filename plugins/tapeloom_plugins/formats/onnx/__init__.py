@@ -9,36 +9,72 @@ from tapeloom.extend import hookspec
 # Each importing function, and the operators that it converts.
 _OPERATORS = {
     "plain:one_layer": (
-        "Abs Add And Ceil Cos Div Equal Erf Exp Floor GlobalAveragePool Greater GreaterOrEqual "
-        "IsNaN Less LessOrEqual Log Mul Neg Not Or Reciprocal Sin Sqrt Sub Where"
+        "Abs Add And Ceil Cos Div Equal Erf Exp Expm1 Floor GlobalAveragePool Greater "
+        "GreaterOrEqual IsNaN Less LessOrEqual Log Log1p Mul Neg Not Or Reciprocal Sin Sqrt Sub "
+        "Where"
     ),
     "plain:activation": "Elu Gelu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Softplus Tanh",
     "plain:chained": "Max Min Sum",
-    "plain:reduction": "ReduceMax ReduceMean ReduceMin ReduceSum",
-    "plain:arg_max": "ArgMax",
-    "plain:running_sum": "CumSum",
     "plain:cast": "Cast CastLike",
     "plain:clip": "Clip",
     "plain:dropout": "Dropout",
     "plain:modulo": "Mod",
     "plain:power": "Pow",
+    "functions:named": "Acos Acosh Asin Asinh Atan Atanh Cosh Round Sign Sinh Tan",
+    "functions:mean": "Mean",
+    "functions:formula": (
+        "Celu GeGLU IsInf Mish Selu Shrink Softsign SwiGLU Swish ThresholdedRelu Xor"
+    ),
+    "reductions:reduction": "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
+    "reductions:summed": "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare",
+    "reductions:arg_extreme": "ArgMax ArgMin",
+    "reductions:running_sum": "CumSum",
+    "reductions:hard_max": "Hardmax",
+    "reductions:top_k": "TopK",
+    "indexing:gather_elements": "GatherElements",
+    "indexing:gather_nd": "GatherND",
+    "indexing:scatter": "Scatter ScatterElements ScatterND",
+    "indexing:one_hot": "OneHot",
+    "indexing:triangle": "Trilu",
+    "indexing:eye": "EyeLike",
+    "indexing:reverse_sequence": "ReverseSequence",
+    "resizing:resize": "Resize Upsample",
+    "resizing:blocks": "DepthToSpace SpaceToDepth",
+    "attention:attention": "Attention",
+    "attention:rotary_embedding": "RotaryEmbedding",
+    "spectra:fourier": "DFT",
+    "spectra:short_time_fourier": "STFT",
+    "machine_learning:scaler": "ai.onnx.ml.Scaler",
+    "machine_learning:normalizer": "ai.onnx.ml.Normalizer",
+    "machine_learning:binarizer": "ai.onnx.ml.Binarizer",
+    "machine_learning:imputer": "ai.onnx.ml.Imputer",
+    "machine_learning:feature_extractor": "ai.onnx.ml.ArrayFeatureExtractor",
+    "machine_learning:zip_map": "ai.onnx.ml.ZipMap",
     "shapes:rearrangement": "Concat Gather Identity Shape Transpose",
     "shapes:with_sizes": "Expand Reshape Squeeze Unsqueeze",
     "shapes:filled": "ConstantOfShape",
     "shapes:flatten": "Flatten",
     "shapes:number_range": "Range",
     "shapes:pad": "Pad",
-    "shapes:scatter": "ScatterND",
+    "shapes:size": "Size",
     "shapes:tiled": "Tile",
     "shapes:sliced": "Slice",
     "shapes:split": "Split",
     "products:gemm": "Gemm",
     "products:matmul": "MatMul",
+    "products:einsum": "Einsum",
     "products:prelu": "PRelu",
     "windows:convolution": "Conv ConvTranspose",
     "windows:pool": "AveragePool MaxPool",
+    "windows:norm_pool": "LpPool",
+    "windows:global_pool": "GlobalLpPool GlobalMaxPool",
     "normalization:batch_norm": "BatchNormalization",
-    "normalization:layer_norm": "LayerNormalization",
+    "normalization:layer_norm": "LayerNormalization RMSNormalization",
+    "normalization:group_norm": "GroupNormalization",
+    "normalization:instance_norm": "InstanceNormalization",
+    "normalization:standardised": "MeanVarianceNormalization",
+    "normalization:unit_norm": "LpNormalization",
+    "normalization:local_response": "LRN",
     "normalization:softmax": "LogSoftmax Softmax",
     "recurrent:recurrent": "GRU LSTM RNN",
 }
@@ -52,7 +88,7 @@ _EXPORTERS = {
         "Abs Add And ArgMax Cast Ceil Clip Cos Divide Equal Erf Exp Floor Greater GreaterOrEqual "
         "IsNaN Less LessOrEqual Log MatMul Maximum Minimum Multiply Negate Not Or PReLU Power "
         "Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Remainder Sin Sqrt Subtract "
-        "SumOfSquares Where CumSum Expm1 Log1p"
+        "SumOfSquares Where CumSum Expm1 Log1p ReduceProd ArgSort"
     ),
     "cells": ("GRU LSTM RNN RecurCell RecurClockwork"),
     "images": (

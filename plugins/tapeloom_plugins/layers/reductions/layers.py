@@ -89,6 +89,24 @@ def _count(call: tl.Call, axes: tuple[int, ...]) -> int:
 
 
 @attrs.frozen
+class ReduceProd(ReduceSum):
+    """The product over `axes`."""
+
+    backward_reads = ("inputs",)
+
+    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
+        call.input.prod(axis=axes, dtype=y.dtype, keepdims=True, out=y)
+
+    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
+        # An element's slope is the product of the others, which a division cannot give at a zero.
+        xp, zeros = call.xp, call.input == 0
+        factors = xp.where(zeros, 1, call.input)
+        others = factors.prod(axis=axes, keepdims=True) / factors
+        beside_zero = zeros.sum(axis=axes, keepdims=True) > zeros
+        xp.multiply(error, xp.where(beside_zero, 0, others), out=call.input_gradient)
+
+
+@attrs.frozen
 class ReduceMax(Reduction):
     """The largest value over `axes`. Elements that tie share the gradient."""
 
@@ -132,6 +150,29 @@ class ArgMax(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         call.output[...] = call.xp.argmax(call.input, axis=self.axis, keepdims=self.keepdims)
+
+
+@attrs.frozen
+class ArgSort(tl.Layer):
+    """The positions that sort `axis`, as int64. Equal values keep their order."""
+
+    axis: int = -1
+    descending: bool = False
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        checked_axes([self.axis], x.ndim)
+        if x.dtype.kind == "b":
+            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
+        return tl.Spec(x.shape, "int64")
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
+    def forward(self, call: tl.Call) -> None:
+        x = call.input
+        if self.descending:  # Inverting the bits reverses the order of integers of any type.
+            x = -x if x.dtype.kind == "f" else ~x
+        call.output[...] = call.xp.argsort(x, axis=self.axis, kind="stable")
 
 
 @attrs.frozen

@@ -89,16 +89,12 @@ class ScatterND(tl.Layer):
     """Called on (x, indices, updates): x with `updates[i]` written at `x[*indices[i]]`.
 
     With a `reduction`, updates are combined with what is there, and positions may repeat.
-    Of the reductions, only `"add"` has a gradient.
+    Values that tie for `"max"` or `"min"` share the gradient.
     """
 
     reduction: Literal["add", "multiply", "max", "min"] | None = None
 
     backward_reads = ("inputs",)
-
-    @property
-    def differentiable(self) -> bool:  # type: ignore[override]
-        return self.reduction in (None, "add")
 
     def output(self, x: tl.Spec, indices: tl.Spec, updates: tl.Spec) -> tl.Spec:
         _check_dtype(indices)
@@ -117,13 +113,7 @@ class ScatterND(tl.Layer):
         for indices, size in zip(place, x.shape, strict=False):
             _check_range(indices, size)
         call.output[...] = x
-        if self.reduction is None:
-            call.output[place] = updates
-        elif call.xp is np:
-            getattr(np, _COMBINERS[self.reduction]).at(call.output, place, updates)
-        elif updates.size:
-            combine = getattr(call.xp, _COMBINERS[self.reduction])
-            _combine_at(call.xp, combine, call.output, place, updates)
+        self._write(call, self.reduction, call.output, updates)
 
     def backward(self, call: tl.Call) -> None:
         (gradient, _, updates_gradient), place = call.input_gradients, self._place(call)
@@ -133,6 +123,41 @@ class ScatterND(tl.Layer):
                 gradient[place] = 0
         if updates_gradient is not None:
             updates_gradient[...] = call.output_gradient[place]
+        if self.reduction not in (None, "add"):
+            for found, slope in zip((gradient, updates_gradient), self._slopes(call), strict=True):
+                if found is not None:
+                    found *= slope
+
+    def _slopes(self, call: tl.Call) -> tuple[tl.Array, tl.Array]:
+        """Return the slope of the result in each element of x, and in each update."""
+        (x, _, updates), place, xp = call.inputs, self._place(call), call.xp
+
+        def count(in_x: tl.Array, in_updates: tl.Array) -> tl.Array:
+            return self._write(call, "add", in_x.astype(x.dtype), in_updates.astype(x.dtype))
+
+        if self.reduction != "multiply":
+            y = self._write(call, self.reduction, x.copy(), updates)
+            kept, written = x == y, updates == y[place]
+            ties = xp.maximum(count(kept, written), 1)
+            return kept / ties, written / ties[place]
+        # A factor's slope is the product of the others, which a division cannot give at a zero.
+        zeros = count(x == 0, updates == 0)
+        own, given = xp.where(x == 0, 1, x), xp.where(updates == 0, 1, updates)
+        product = self._write(call, "multiply", own.copy(), given)
+        return (
+            xp.where(zeros > (x == 0), 0, product / own),
+            xp.where(zeros[place] > (updates == 0), 0, product[place] / given),
+        )
+
+    def _write(self, call: tl.Call, reduction: str | None, y: tl.Array, new: tl.Array) -> tl.Array:
+        place = self._place(call)
+        if reduction is None:
+            y[place] = new
+        elif call.xp is np:
+            getattr(np, _COMBINERS[reduction]).at(y, place, new)
+        elif new.size:
+            _combine_at(call.xp, getattr(call.xp, _COMBINERS[reduction]), y, place, new)
+        return y
 
     def _place(self, call: tl.Call) -> tuple[tl.Array, ...]:
         indices = _widened(call.inputs[1])

@@ -1,8 +1,6 @@
 """Sums, means, extremes and norms along axes."""
 
-import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,6 @@ from tapeloom_plugins.layers.tensor_maths.operands import (
     axis_of,
     count,
     dtype_of,
-    fixed_length,
     floating,
     implements,
     tensor,
@@ -83,11 +80,7 @@ def _all(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
 
 @implements("prod")
 def _prod(x: Wired, axis: Axes = None, *, keepdims: bool = False) -> Wired:
-    x, axes = _widened(x), axes_of(x, axis)
-    for one in axes:
-        size = fixed_length(x, one, "multiply along", "Write np.exp(np.log(x).sum(axis)).")
-        x = functools.reduce(operator.mul, xp.split(x, size, one))
-    return x if keepdims else x.squeeze(axes)
+    return tl.layers.ReduceProd(axes_of(x, axis), bool(keepdims))(_widened(x))
 
 
 @implements("var")
@@ -99,7 +92,7 @@ def _var(x: Wired, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False
     return _sum(squares, axis, keepdims=keepdims) / floating(freedom)
 
 
-def _root(x: Wired, degree: float = 2) -> Any:
+def root(x: Wired, degree: float = 2) -> Any:
     """Return a root whose slope at 0 is 0, as PyTorch's norms have, and not infinite."""
     zero = x <= 0
     safe = xp.where(zero, 1, x)
@@ -108,14 +101,14 @@ def _root(x: Wired, degree: float = 2) -> Any:
 
 @implements("std")
 def _std(x: Wired, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    return _root(_var(x, axis, ddof=ddof, keepdims=keepdims))
+    return root(_var(x, axis, ddof=ddof, keepdims=keepdims))
 
 
 @implements("norm")
 def _norm(x: Wired, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
     x, axes = floating(x), axes_of(x, axis)
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return _root(_sum(x * x, axes, keepdims=keepdims))
+        return root(_sum(x * x, axes, keepdims=keepdims))
     if len(axes) != 1 or isinstance(ord, str):
         raise tl.UsageError(
             f"On tensors, norm takes a number as ord along one axis, or 'fro' along two, "
@@ -125,7 +118,7 @@ def _norm(x: Wired, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
         return (_max if ord > 0 else _min)(abs(x), axes, keepdims=keepdims)
     if ord in (0, 1):
         return _sum(abs(x) if ord else as_tensor(x, bool), axes, FLOAT, keepdims=keepdims)
-    return _root(_sum(abs(x) ** ord, axes, keepdims=keepdims), ord)
+    return root(_sum(abs(x) ** ord, axes, keepdims=keepdims), ord)
 
 
 @implements("argmax")

@@ -15,8 +15,9 @@ from tapeloom.extend import registry
 
 PAGE = Path(__file__).parents[4] / "docs" / "onnx.md"
 TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL")}
-# These spell out log(sum(exp(x))) and expect digits that their own nodes round away.
-UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded")
+# The first spell out log(sum(exp(x))) and expect digits that their own nodes round away. The
+# second expect their author's rounding error, 1.9e-7, where the answer is 0.
+UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded|test_dft_inverse")
 
 
 def as_array(value):
@@ -36,13 +37,22 @@ def cases():
         case
         for case in found
         if not UNREACHABLE.match(case.name)
-        and {node.op_type for node in case.model.graph.node} <= operators
+        and {f"{n.domain}.{n.op_type}".lstrip(".") for n in case.model.graph.node} <= operators
         and {
             info.type.tensor_type.elem_type
             for info in (*case.model.graph.input, *case.model.graph.output)
         }
         <= TYPES
     ]
+
+
+@pytest.fixture(scope="module")
+def single(cases):
+    """The cases of one node that are not refused, without most of Attention's many variations."""
+    chosen = [c for c in cases if len(c.model.graph.node) == 1]
+    chosen = [c for c in chosen if not documented_as_refused(c.name)]
+    attention = [c for c in chosen if c.model.graph.node[0].op_type == "Attention"]
+    return [c for c in chosen if c.model.graph.node[0].op_type != "Attention"] + attention[::12]
 
 
 def feed_of(case):
@@ -90,19 +100,17 @@ def with_stored_inputs(case):
     return proto
 
 
-def test_cases_pass_with_their_inputs_stored(cases, tmp_path):
-    for case in cases:
-        if len(case.model.graph.node) == 1 and not documented_as_refused(case.name):
-            check(case, load(with_stored_inputs(case), tmp_path))
+def test_cases_pass_with_their_inputs_stored(single, tmp_path):
+    for case in single:
+        check(case, load(with_stored_inputs(case), tmp_path))
 
 
 @pytest.mark.parametrize("opset", [7, 12])
-def test_cases_pass_in_older_opsets(cases, tmp_path, opset):
+def test_cases_pass_in_older_opsets(single, tmp_path, opset):
     checked = 0
-    for case in cases:
+    for case in single:
         # The converter misses that Softmax's axis meant something else before opset 13.
-        unsuited = len(case.model.graph.node) > 1 or "softmax" in case.name
-        if unsuited or documented_as_refused(case.name):
+        if "softmax" in case.name:
             continue
         try:
             older = onnx.version_converter.convert_version(with_stored_inputs(case), opset)
@@ -113,22 +121,25 @@ def test_cases_pass_in_older_opsets(cases, tmp_path, opset):
     assert checked > 100
 
 
-def test_cases_have_the_gradients_of_their_differences(cases, tmp_path):
+def test_cases_have_the_gradients_of_their_differences(single, tmp_path):
     checked, random = set(), np.random.default_rng(0)
-    for case in cases:
+    for case in single:
         nodes, feed = case.model.graph.node, feed_of(case)
-        skipped = len(nodes) > 1 or nodes[0].op_type in ("Range", "Cast", "Mod")
-        floats = [name for name, array in feed.items() if array.dtype == "float32" and array.size]
-        if skipped or not floats or documented_as_refused(case.name):
+        floats = [name for name, array in feed.items() if array.dtype.kind == "f" and array.size]
+        if nodes[0].op_type in ("Range", "Cast", "Mod", "Floor", "Ceil") or not floats:
             continue
-        model = load(case.model, tmp_path).clone(dtype="float64")
-        smooth = all(node.layer.differentiable for node in model.graph.nodes)
-        if not smooth or any(a.dtype != "float64" for a in predictions(model, feed).values()):
+        proto = case.model
+        if "crop" in case.name:  # The region is rounded to positions, and so has no gradient.
+            proto, feed, floats = with_stored_inputs(case), {"X": feed["X"]}, ["X"]
+        model = load(proto, tmp_path).clone(dtype="float64")
+        outputs = predictions(model, feed).values()
+        masked = nodes[0].op_type == "Attention" and not all(np.isfinite(a).all() for a in outputs)
+        if masked or not any(array.dtype == "float64" for array in outputs):
             continue
         # New positive values, away from the ties, poles and infinities that the cases probe.
-        for name in floats:
+        for name in sorted({*floats} - model.graph.deciding_values()):
             values = np.linspace(random.uniform(0.2, 0.3), random.uniform(0.9, 1), feed[name].size)
             feed[name] = random.permutation(values).reshape(feed[name].shape)
         assert_gradients_match_differences(model, feed, probes=1)
         checked.add(nodes[0].op_type)
-    assert len(checked) > 55
+    assert len(checked) > 110

@@ -19,7 +19,7 @@ _OPERATORS = {
     **{name: name for name in (*_SAME_NAME, "MatMul", "And", "Or", "Not")},
 }
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
+_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 
 
 def _operands(node: Export, start: int = 0) -> list[str]:
@@ -55,6 +55,12 @@ def _reduction(operator: str, node: Export) -> str:
     )
 
 
+def _arg_sort(node: Export) -> str:
+    axis, largest = node.layer.axis % node.specs[0].ndim, int(node.layer.descending)
+    count = node.add("Shape", node.input, start=axis, end=axis + 1)
+    return node.add_many("TopK", 2, node.input, count, axis=axis, largest=largest)[1]
+
+
 def _sum_of_squares(node: Export) -> str:
     sums = [node.add("ReduceSumSquare", name, keepdims=0) for name in node.inputs]
     return node.add("Reshape", node.add("Sum", *sums), node.integers(1))
@@ -84,6 +90,7 @@ EXPORTERS = exporters(
         "ArgMax": lambda node: node.add(
             "ArgMax", node.input, axis=node.layer.axis, keepdims=int(node.layer.keepdims)
         ),
+        "ArgSort": _arg_sort,
         "SumOfSquares": _sum_of_squares,
     }
 )

@@ -26,7 +26,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
 def read_file(path: Path) -> onnx.ModelProto:
     """Return the model as the file has it, but with its external data inside."""
     try:
-        proto = onnx.ModelProto.FromString(path.read_bytes())
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
         raise tl.FileError(f"{path} is not an ONNX file, or is damaged: {error}.") from error
     if not proto.graph.output or not proto.opset_import:

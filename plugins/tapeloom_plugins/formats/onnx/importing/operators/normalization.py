@@ -1,9 +1,15 @@
-"""Batch norm, layer norm and softmax."""
+"""Norms and softmax."""
 
 from typing import Any
 
+import attrs
+import numpy as np
+
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.layers.tensor_maths.operands import axes_of, length, xp
+from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 _MOST_AXES = 64  # NumPy's limit.
 
@@ -23,7 +29,7 @@ def batch_norm(operator: Operator) -> Any:
 
 
 def layer_norm(operator: Operator) -> Any:
-    """LayerNormalization, over the axes from `axis` on."""
+    """LayerNormalization and RMSNormalization, over the axes from `axis` on."""
     x, weight, bias = (operator.input(position) for position in range(3))
     first, epsilon = operator.attribute("axis", -1), operator.attribute("epsilon", 1e-5)
     operator.attribute("stash_type")  # The moments always have the input's precision.
@@ -34,11 +40,13 @@ def layer_norm(operator: Operator) -> Any:
         raise tl.UsageError(f"has axis={first}, which its input lacks.")
     axes = tuple(range(first if first < 0 else first - len(shape or ()), 0))
     affine = [operator.known_shape(at) for at in (1, 2) if operator.input(at)]
+    layer: Any = tl.layers.LayerNorm(axes=axes, epsilon=epsilon, bias=bias is not None)
+    if operator.type == "RMSNormalization":
+        layer = tl.layers.RMSNorm(axes=axes, epsilon=epsilon)
     if shape is not None and all(found == shape[first:] for found in affine):
-        layer = tl.layers.LayerNorm(axes=axes, epsilon=epsilon, bias=bias is not None)
         y = operator.add(layer, x, weight=weight, bias=bias)
     else:  # The scale and the bias broadcast.
-        y = operator.add(tl.layers.LayerNorm(axes=axes, epsilon=epsilon, affine=False), x)
+        y = operator.add(attrs.evolve(layer, affine=False), x)
         y = operator.add(tl.layers.Multiply(), y, weight)
         y = operator.add(tl.layers.Add(), y, bias) if bias else y
     if operator.used <= {0}:
@@ -49,6 +57,63 @@ def layer_norm(operator: Operator) -> Any:
     variance = operator.add(average, operator.add(tl.layers.Multiply(), centred, centred))
     variance = operator.add(tl.layers.Add(), variance, operator.dtype(0).type(epsilon))
     return y, mean, operator.add(tl.layers.Reciprocal(), operator.add(tl.layers.Sqrt(), variance))
+
+
+def group_norm(operator: Operator) -> Any:
+    """GroupNormalization. Before opset 21, its scale and bias have one element for each group."""
+    operator.attribute("stash_type")
+    x, weight, bias = operator.inputs
+    layer = tl.layers.GroupNorm(
+        operator.attribute("num_groups"), operator.attribute("epsilon", 1e-5)
+    )
+    if operator.opset < 21:
+        wiring = Wiring(operator)
+        members = length(wiring.input(0, (1, layer.groups)), 1) // layer.groups
+        weight, bias = (wiring.name(xp.repeat(wiring.input(at), members)) for at in (1, 2))
+    return operator.add(layer, x, weight=weight, bias=bias)
+
+
+@wired
+def instance_norm(operator: Operator, wiring: Wiring) -> Any:
+    """InstanceNormalization.
+
+    PyTorch also writes group norms with it, and then its scale and bias are Constant nodes that
+    were never learned. As plain operands and not a layer's weights, those stay fixed.
+    """
+    x, epsilon = wiring.input(0), operator.attribute("epsilon", 1e-5)
+    layer = tl.layers.LayerNorm(axes=tuple(range(2, x.ndim)), epsilon=epsilon, affine=False)
+    weight, bias = (wiring.input(at)[(..., *[None] * (x.ndim - 2))] for at in (1, 2))
+    return layer(x) * weight + bias
+
+
+@wired
+def standardised(operator: Operator, wiring: Wiring) -> Any:
+    """MeanVarianceNormalization."""
+    x = wiring.input(0)
+    axes = axes_of(x, operator.attribute("axes", (0, 2, 3)) or None)
+    deviation = x.std(axes, keepdims=True) + operator.attribute("epsilon", 1e-9)
+    return (x - x.mean(axes, keepdims=True)) / deviation
+
+
+@wired
+def unit_norm(operator: Operator, wiring: Wiring) -> Any:
+    """LpNormalization. A vector of zeros stays so."""
+    x, degree = wiring.input(0, ()), operator.attribute("p", 2)
+    if degree not in (1, 2):
+        operator.refuse(f"p={degree}")
+    layer = tl.layers.ReduceSum(operator.attribute("axis", -1), keepdims=True)
+    norm = wiring.apply(layer, abs(x)) if degree == 1 else root(wiring.apply(layer, x * x))
+    return x / xp.where(np.equal(norm, 0), 1, norm)
+
+
+@wired
+def local_response(operator: Operator, wiring: Wiring) -> Any:
+    """LRN: a division by the mean square of the neighbouring channels."""
+    x, size, attribute = wiring.input(0), operator.attribute("size"), operator.attribute
+    squares = tl.layers.Pad(((size - 1) // 2, size // 2), (1,))(x * x)
+    total = sum(squares[:, at : at + 1 - size or None] for at in range(size))
+    base = attribute("bias", 1.0) + attribute("alpha", 1e-4) / size * total
+    return x / base ** attribute("beta", 0.75)
 
 
 def softmax(operator: Operator) -> Any:

@@ -1,4 +1,4 @@
-"""Element-wise operators and reductions."""
+"""Element-wise operators that layers match."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
-from tapeloom_plugins.formats.onnx.importing.operators.shapes import integers
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
 _RENAMED = {
@@ -19,6 +18,7 @@ _RENAMED = {
     "Max": "Maximum",
     "Min": "Minimum",
     "Sum": "Add",
+    "Mean": "Add",
 }
 ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "Elu": ("ELU", {"alpha": 1.0}),
@@ -54,9 +54,7 @@ def activation(operator: Operator) -> Any:
         if operator.type == "Relu" and operator.dtype(0).kind != "f":
             return operator.add(tl.layers.Maximum(), *operator.inputs, operator.dtype(0).type(0))
     if operator.type == "Gelu":
-        if (form := operator.attribute("approximate", "none")) not in ("none", "tanh"):
-            operator.refuse(f"approximate={form!r}")
-        function = tl.activations.GELU(form == "tanh")
+        function = gelu(operator)
     else:
         name, defaults = ACTIVATIONS[operator.type]
         settings = [operator.attribute(*pair) for pair in defaults.items()]
@@ -64,34 +62,11 @@ def activation(operator: Operator) -> Any:
     return operator.add(tl.layers.Activation(function), *operator.inputs)
 
 
-def reduction(operator: Operator) -> Any:
-    """A reduction. No axes means all of them, unless `noop_with_empty_axes`."""
-    keepdims = bool(operator.attribute("keepdims", 1))
-    axes, given = integers(operator, "axes", 1)
-    if given and operator.known_shape(1) == (0,):
-        given = None
-    none = () if operator.attribute("noop_with_empty_axes", 0) else None
-    layer = _layer(operator)(None if given else axes or none, keepdims)
-    return operator.add(layer, operator.input(0), given)
-
-
-def running_sum(operator: Operator) -> Any:
-    """CumSum."""
-    flags = {name: bool(operator.attribute(name, 0)) for name in ("exclusive", "reverse")}
-    if (axis := operator.constant(1)) is None:
-        return operator.add(tl.layers.CumSum(**flags), *operator.inputs)
-    return operator.add(tl.layers.CumSum(int(axis.item()), **flags), operator.input(0))
-
-
-def arg_max(operator: Operator) -> Any:
-    """ArgMax."""
-    x, axis = operator.input(0), operator.attribute("axis", 0)
-    layer = tl.layers.ArgMax(axis, bool(operator.attribute("keepdims", 1)))
-    if not operator.attribute("select_last_index", 0):
-        return operator.add(layer, x)
-    from_end = operator.add(layer, operator.add(tl.layers.Slice(axes=axis, steps=-1), x))
-    size = operator.add(tl.layers.Gather(), operator.add(tl.layers.Shape(), x), axis)
-    return operator.add(tl.layers.Subtract(), operator.add(tl.layers.Subtract(), size, 1), from_end)
+def gelu(operator: Operator) -> tl.Activation:
+    """Return the form of GELU that an operator asks for."""
+    if (form := operator.attribute("approximate", "none")) not in ("none", "tanh"):
+        operator.refuse(f"approximate={form!r}")
+    return tl.activations.GELU(form == "tanh")
 
 
 def cast(operator: Operator) -> Any:

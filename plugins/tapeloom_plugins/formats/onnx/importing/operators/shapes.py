@@ -14,13 +14,6 @@ _REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Shape": ("Shape", {"start": 0, "end": None}),
     "Transpose": ("Transpose", {"perm": None}),
 }
-_REDUCTIONS: dict[str, Any] = {
-    "none": None,
-    "add": "add",
-    "mul": "multiply",
-    "max": "max",
-    "min": "min",
-}
 
 
 def integers(operator: Operator, attribute: str, position: int) -> tuple[Any, str | None]:
@@ -117,9 +110,6 @@ def pad(operator: Operator) -> Any:
     return operator.add(layer, operator.input(0), given_pads, given_axes, given_value)
 
 
-def scatter(operator: Operator) -> Any:
-    """ScatterND."""
-    if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
-        operator.refuse(f"reduction={reduction!r}")
-    layer = tl.layers.ScatterND(_REDUCTIONS.get(reduction))
-    return operator.add(layer, *operator.inputs)
+def size(operator: Operator) -> Any:
+    """Size."""
+    return operator.add(tl.layers.ReduceProd(), operator.add(tl.layers.Shape(), *operator.inputs))

@@ -1,9 +1,12 @@
 """Convolution and pooling."""
 
+import math
 from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 _AUTOMATIC = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -69,3 +72,24 @@ def pool(operator: Operator) -> Any:
         # ONNX's own case counts a window's overhang, and ONNX Runtime does not.
         operator.refuse("ceil_mode and count_include_pad together with dilations")
     return operator.add(tl.layers.AveragePool(**settings), *operator.inputs)
+
+
+@wired
+def norm_pool(operator: Operator, wiring: Wiring) -> Any:
+    """LpPool."""
+    kernel, degree = operator.attribute("kernel_shape"), operator.attribute("p", 2)
+    if operator.attribute("ceil_mode", 0):
+        operator.refuse("ceil_mode=1")
+    layer = tl.layers.AveragePool(**_geometry(operator, kernel), count_include_pad=True)
+    return root(wiring.apply(layer, abs(wiring.input(0, ())) ** degree) * math.prod(kernel), degree)
+
+
+@wired
+def global_pool(operator: Operator, wiring: Wiring) -> Any:
+    """GlobalMaxPool and GlobalLpPool."""
+    x = wiring.input(0)
+    axes = tuple(range(2, x.ndim))
+    if operator.type == "GlobalMaxPool":
+        return x.max(axes, keepdims=True)
+    degree = operator.attribute("p", 2)
+    return root((abs(x) ** degree).sum(axes, keepdims=True), degree)

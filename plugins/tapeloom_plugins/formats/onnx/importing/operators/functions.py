@@ -1,0 +1,58 @@
+"""Element-wise operators that no single layer matches."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.plain import chained, gelu
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, xp
+
+
+def named(operator: Operator) -> Any:
+    """An operator that is one of NumPy's functions."""
+    name: Any = "rint" if operator.type == "Round" else operator.type.replace("A", "arc").lower()
+    return operator.add(tl.layers.Elementwise(name), *operator.inputs)
+
+
+def mean(operator: Operator) -> Any:
+    """Mean."""
+    return operator.add(tl.layers.Divide(), chained(operator), np.int64(len(operator.inputs)))
+
+
+@wired
+def formula(operator: Operator, wiring: Wiring) -> Any:
+    """An operator that is a short formula of its inputs."""
+    x, other, attribute = wiring.input(0, ()), wiring.input(1, ()), operator.attribute
+    activation = tl.layers.Activation
+    match operator.type:
+        case "Celu":
+            alpha = attribute("alpha", 1.0)
+            return alpha * activation("elu")(x / alpha)
+        case "Selu":
+            function = tl.activations.ELU(attribute("alpha", 1.6732632423543772))
+            return attribute("gamma", 1.0507009873554805) * activation(function)(x)
+        case "Mish":
+            return x * np.tanh(activation("softplus")(x))
+        case "Softsign":
+            return x / (1 + abs(x))
+        case "ThresholdedRelu":
+            return xp.where(x > attribute("alpha", 1.0), x, 0)
+        case "Shrink":
+            bias, limit = attribute("bias", 0.0), attribute("lambd", 0.5)
+            shrunk = xp.where(x < -limit, x + bias, xp.where(x > limit, x - bias, 0))
+            return as_tensor(shrunk, x.dtype)
+        case "Swish" | "SwiGLU":
+            gate = x * activation("sigmoid")(attribute("alpha", 1.0) * x)
+            return gate if other is None else gate * other
+        case "GeGLU":
+            return activation(gelu(operator))(x) * other
+        case "Xor":
+            return x ^ other
+    # IsInf. Nothing equals NaN, which so stands for a sign that is not looked for.
+    low = -math.inf if attribute("detect_negative", 1) else math.nan
+    high = math.inf if attribute("detect_positive", 1) else math.nan
+    return np.equal(x, low) | np.equal(x, high)

@@ -1,0 +1,125 @@
+"""Operators that read, write and mark positions."""
+
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.formats.onnx.importing.reading import element_type
+from tapeloom_plugins.layers.tensor_maths.arranging import positions
+from tapeloom_plugins.layers.tensor_maths.operands import alike, as_tensor, axis_of, xp
+
+_REDUCTIONS: dict[str, Any] = {
+    "none": None,
+    "add": "add",
+    "mean": "add",
+    "mul": "multiply",
+    "max": "max",
+    "min": "min",
+}
+
+
+def _grid(x: Any, axis: int) -> Any:
+    """Return the positions along an axis, shaped to broadcast against `x`."""
+    return positions(x, axis)[(..., *[None] * (x.ndim - axis - 1))]
+
+
+def _places(indices: Any, axis: int) -> tuple[Any, ...]:
+    """Return the subscript that is `indices` on `axis`, and their own position on the others."""
+    indices = as_tensor(indices, "int64")
+    return tuple(indices if at == axis else _grid(indices, at) for at in range(indices.ndim))
+
+
+def along_axis(x: Any, indices: Any, axis: int) -> Any:
+    """Return `take_along_axis`, for indices that may be shorter than `x` on the other axes."""
+    if indices.ndim != x.ndim:
+        raise tl.UsageError(f"needs indices with {x.ndim} axes, but they have {indices.ndim}.")
+    return x[_places(indices, axis)]
+
+
+@wired
+def gather_elements(operator: Operator, wiring: Wiring) -> Any:
+    """GatherElements."""
+    x = wiring.input(0)
+    return along_axis(x, wiring.input(1), axis_of(x, operator.attribute("axis", 0)))
+
+
+@wired
+def gather_nd(operator: Operator, wiring: Wiring) -> Any:
+    """GatherND."""
+    if (depth := (operator.known_shape(1) or (None,))[-1]) is None:
+        raise UnknownValueError(f"needs the last axis of {operator.input(1)!r} to be fixed.")
+    x, indices = wiring.input(0), wiring.input(1, (*[1] * (wiring.rank(1) - 1), depth))
+    columns = [indices[..., at] for at in range(depth)]
+    batch = [_grid(columns[0], at) for at in range(operator.attribute("batch_dims", 0))]
+    return x[(*batch, *columns)]
+
+
+@wired
+def scatter(operator: Operator, wiring: Wiring) -> Any:
+    """ScatterND, and ScatterElements with its old name Scatter."""
+    if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
+        operator.refuse(f"reduction={reduction!r}")
+    if operator.type == "ScatterND":
+        rows = operator.input(1)
+    else:
+        indices = wiring.input(1)
+        places = _places(indices, axis_of(indices, operator.attribute("axis", 0)))
+        shape = tl.layers.Shape()(indices)
+        rows = wiring.name(xp.stack([tl.layers.Expand()(place, shape) for place in places], -1))
+    layer, x = tl.layers.ScatterND(_REDUCTIONS.get(reduction)), wiring.input(0, ())
+    y = wiring.apply(layer, x, rows, operator.input(2))
+    if reduction != "mean":
+        return y
+    counts = wiring.apply(
+        layer, xp.ones_like(x), rows, wiring.name(xp.ones_like(wiring.input(2, ())))
+    )
+    return y / counts if x.dtype is None else y // xp.maximum(counts, 1)
+
+
+@wired
+def one_hot(operator: Operator, wiring: Wiring) -> Any:
+    """OneHot. An index that is out of range marks nothing."""
+    values = wiring.setting(2, (2,))
+    indices = as_tensor(wiring.input(0), "int64")
+    depth = as_tensor(wiring.input(1, (), fill=1), "int64").reshape(())
+    if operator.opset >= 11:
+        indices = xp.where(indices < 0, indices + depth, indices)
+    marks = xp.equal(indices[..., None], tl.layers.Range()(*alike(0, depth, 1)))
+    marks = xp.moveaxis(marks, -1, operator.attribute("axis", -1))
+    return xp.where(marks, values[1], values[0])
+
+
+@wired
+def triangle(operator: Operator, wiring: Wiring) -> Any:
+    """Trilu."""
+    x, offset = wiring.input(0), wiring.input(1, ())
+    keep = xp.triu if operator.attribute("upper", 1) else xp.tril
+    return keep(x, 0 if offset is None else offset)
+
+
+def eye(operator: Operator) -> Any:
+    """EyeLike."""
+    wiring, code = Wiring(operator), operator.attribute("dtype")
+    x = wiring.input(0, (1, 1))
+    marks = np.equal(_grid(x, 1) - _grid(x, 0), operator.attribute("k", 0))
+    dtype = operator.dtype(0) if code is None else element_type(code)
+    return operator.add(tl.layers.Cast(operator.type_name(dtype)), wiring.name(marks))
+
+
+@wired
+def reverse_sequence(operator: Operator, wiring: Wiring) -> Any:
+    """ReverseSequence."""
+    x, lengths = wiring.input(0), wiring.input(1, (1,))
+    batch, time = operator.attribute("batch_axis", 1), operator.attribute("time_axis", 0)
+    if {batch, time} != {0, 1}:
+        raise tl.UsageError(f"needs the axes 0 and 1, but has {batch} and {time}.")
+    rows, steps = positions(x, batch), positions(x, time)
+    rows, steps, lengths = (
+        xp.expand_dims(vector, axis)
+        for vector, axis in ((rows, time), (steps, batch), (lengths, time))
+    )
+    steps = xp.where(steps < lengths, lengths - 1 - steps, steps)
+    return x[steps, rows] if time == 0 else x[rows, steps]

@@ -1,0 +1,104 @@
+"""Writing an operator as NumPy code on tensors, whose layers then become the operator's nodes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import origin_of
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+
+
+class Wiring:
+    """Tensors that stand for an operator's values.
+
+    Each is a tiny example with the value's dtype and number of axes, so its `shape` means nothing.
+    Maths on tensors reads sizes when the model is bound, and so holds at the real ones.
+
+    Attributes:
+        precision: The dtype of the floats that the code brings in, or None for the model's own.
+    """
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._names: dict[Any, str] = {}
+        self.precision: Any = None
+
+    def input(self, position: int, shape: tl.Shape | None = None, fill: int = 0) -> Any:
+        """Return an input, or None if it is left out.
+
+        The example has `shape`, by default 1 on every axis, and holds `fill`. Element-wise code
+        passes `()`, and then works even if the number of axes is unknown.
+        """
+        operator = self._operator
+        if (name := operator.input(position)) is None:
+            return None
+        dtype = operator.dtype(position)
+        if not self._names and dtype.kind == "f" and operator.type_name(dtype) != "float":
+            self.precision = self.precision or dtype.name
+        shape = (1,) * self.rank(position) if shape is None else shape
+        return self._standing_for(name, np.full(shape, fill, dtype))
+
+    def setting(self, position: int, shape: tl.Shape | None = None, fill: int = 0) -> Any:
+        """Return an input that is never learned. A stored one is kept out of the parameters."""
+        if (stored := self._operator.constant(position)) is None:
+            given = self.input(position, shape, fill)
+            is_float = given is not None and self._operator.dtype(position).kind == "f"
+            return tl.layers.Cast("float")(given) if is_float and self.precision else given
+        shape = (1,) * stored.ndim if shape is None else shape
+        name = self.name(tl.layers.Constant(stored)())
+        return self._standing_for(name, np.full(shape, fill, stored.dtype))
+
+    def rank(self, position: int) -> int:
+        """Return an input's number of axes."""
+        if (shape := self._operator.known_shape(position)) is None:
+            name = self._operator.input(position)
+            raise UnknownValueError(f"needs the number of axes of {name!r} to be known.")
+        return len(shape)
+
+    def apply(self, layer: tl.Layer, x: Any, *others: str | None) -> Any:
+        """Apply a layer that the example would not suit. The result has the example of `x`."""
+        name = self._operator.add(layer, self.name(x), *others)
+        return self._standing_for(name, np.zeros(x.shape, x.dtype))
+
+    def name(self, tensor: tl.Tensor) -> str:
+        """Add the nodes that compute a tensor, and return the name of its value."""
+        waiting = [tensor]
+        while waiting:
+            layer, inputs = origin_of(waiting[-1])
+            missing: Any = [x for x in inputs if x is not None and x not in self._names]
+            if waiting[-1] in self._names:
+                waiting.pop()
+            elif missing:
+                waiting += missing
+            else:
+                read = [None if x is None else self._names[x] for x in inputs]
+                self._names[waiting.pop()] = self._operator.add(self._at_precision(layer), *read)
+        return self._names[tensor]
+
+    def _standing_for(self, name: str, example: tl.Array) -> tl.Tensor:
+        # Identity keeps the example's value from the rules that simplify maths on constants.
+        tensor = tl.layers.Identity()(tl.layers.Constant(example)())
+        self._names[tensor] = name
+        return tensor
+
+    def _at_precision(self, layer: Any) -> Any:
+        is_float = (isinstance(layer, tl.layers.Constant) and layer.value.dtype.kind == "f") or (
+            isinstance(layer, tl.layers.Cast) and layer.dtype == "float"
+        )
+        return attrs.evolve(layer, dtype=self.precision) if self.precision and is_float else layer
+
+
+def wired(function: Callable[[Operator, Wiring], Any]) -> Callable[[Operator], Any]:
+    """Make a converter of a function that returns a tensor, or a tuple of tensors and None."""
+
+    @functools.wraps(function)
+    def converter(operator: Operator) -> Any:
+        results = function(operator, wiring := Wiring(operator))
+        results = results if isinstance(results, tuple) else (results,)
+        return [None if result is None else wiring.name(result) for result in results]
+
+    return converter

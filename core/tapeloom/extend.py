@@ -12,7 +12,13 @@ from tapeloom._contracts.pass_context import PassContext
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import fingerprint
 from tapeloom._files.serializer import reader_for
-from tapeloom._files.storage import WeightReport, read_snapshot, take_snapshot, write_snapshot
+from tapeloom._files.storage import (
+    WeightReport,
+    read_snapshot,
+    take_snapshot,
+    trainer_from_snapshot,
+    write_snapshot,
+)
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
@@ -26,6 +32,7 @@ from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.comparing import compare_runs, differences
 from tapeloom._snapshots.snapshot import model_from_snapshot
 from tapeloom._snapshots.upgrade import upgrade
+from tapeloom._training.trainer import training_graph
 
 __all__ = [
     "Backend",
@@ -65,6 +72,8 @@ __all__ = [
     "suggest",
     "sync_folder",
     "take_snapshot",
+    "trainer_from_snapshot",
+    "training_graph",
     "upgrade",
     "upgrade_component",
     "write_snapshot",

@@ -112,6 +112,20 @@ def load_trainer(
     snapshot = read_snapshot(path, **options)
     if "trainer" not in snapshot:
         raise FileError(f"{path} holds no training state. Use tapeloom.load, and make a Trainer.")
+    return trainer_from_snapshot(
+        snapshot, precision=precision, backend=backend, threads=threads, strategy=strategy
+    )
+
+
+def trainer_from_snapshot(
+    snapshot: Snapshot,
+    *,
+    precision: str | None = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    strategy: Strategy | str | None = None,
+) -> Trainer:
+    """Build the trainer that a snapshot holds, with its live weights, state and progress."""
     snapshot = upgrade(snapshot)
     model = model_from_snapshot(
         snapshot, live=True, precision=precision, backend=backend, threads=threads

@@ -28,6 +28,7 @@ from tapeloom._execution.binder import Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.tape import Gradients
 from tapeloom._graph.call import Array
+from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Tensor
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe
@@ -40,7 +41,7 @@ from tapeloom._training.fit import Fit, Limits
 from tapeloom._training.gradients import BatchGradients, take_in
 from tapeloom._training.groups import Group
 from tapeloom._training.objective import Objective, Term
-from tapeloom._training.plan import Plan, select
+from tapeloom._training.plan import Plan, Selection, select
 from tapeloom._training.progress import History, Progress
 from tapeloom._training.runner import Runner
 from tapeloom._training.state import RunState
@@ -471,3 +472,15 @@ class Trainer:
         whole = as_arrays(whole)
         count = count_rows(self._objective.arrange(whole), self._objective.axes)
         return ArraySource(whole, count, size, bool(shuffle))
+
+
+def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:
+    """Return what a trainer differentiates, and what its plan comes to for that graph.
+
+    The graph's inputs are the model's, then a target, weights and a mask for each of
+    `trainer.losses`. It has an output for each of those too: [Σ weight·loss, Σ weight].
+    The selection lists the parameters that are `trained`, the `statistics` that are updated and
+    the nodes that are `stopped`.
+    """
+    graph = trainer._objective.loss_graph
+    return graph, select(trainer.plan, graph)

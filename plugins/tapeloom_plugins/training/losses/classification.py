@@ -111,11 +111,15 @@ class BinaryCrossEntropy(tl.Loss):
     class_weights: tuple[tl.NonNegative[float], tl.NonNegative[float]] | None = None
     label_smoothing: tl.Fraction = attrs.field(default=0.0, kw_only=True)
 
-    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        xp, logits = call.xp, call.input
+    def check_targets(self, target: tl.Array) -> None:
+        """Refuse a target that is no probability."""
         low, high = float(target.min()), float(target.max())
         if low < 0 or high > 1:
             raise tl.UsageError(f"expects targets from 0 to 1, but got {low if low < 0 else high}.")
+
+    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
+        xp, logits = call.xp, call.input
+        self.check_targets(target)
         xp.logaddexp(logits, 0, out=losses)
         losses -= logits * self._smoothed(target)
         if self.class_weights is not None:

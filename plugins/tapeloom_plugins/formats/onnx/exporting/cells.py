@@ -188,6 +188,8 @@ def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
     add, cell = node.add, node.layer
     sums = add("MatMul", x, add("Transpose", weights["weight_ih"]))
     sums = add("Add", sums, weights["bias_ih"]) if "bias_ih" in weights else sums
+    if cell.noise and node.hints is not None:  # Only a training graph has hints.
+        sums = add("Add", sums, add("RandomNormalLike", sums, scale=float(cell.noise)))
     blocks = add("Reshape", sums, node.integers(0, 0, cell.gates, cell.units))
     return add("Transpose", blocks, perm=[0, 2, 1, 3])
 

@@ -36,6 +36,7 @@ def expected_of(site: tl.Site) -> tl.Call | None:
     def empty(specs: Mapping[str, Any]) -> dict[str, tl.Array]:
         return {k: np.zeros(s.shape, s.dtype or site.outputs[0].dtype) for k, s in specs.items()}
 
+    declared = layer.parameters(*site.inputs) if site.updating else {}
     inputs = tuple(spec and made_up(spec) for spec in site.inputs)
     try:
         call = tl.Call(
@@ -47,6 +48,7 @@ def expected_of(site: tl.Site) -> tl.Call | None:
             empty(layer.scratch(site)),
             {role: made_up(spec) for role, spec in site.state.items()},
             empty(site.state),
+            empty({role: site.parameters[role] for role in declared if declared[role].statistic}),
             input_gradients=(None,) * len(inputs),
         )
         with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tapeloom_plugins.formats.onnx.exporting.writing import Export
 
-_OPERATORS = {
+OPERATORS = {
     "subtract": "Sub",
     "multiply": "Mul",
     "divide": "Div",
@@ -95,8 +95,11 @@ def _operator(operator: str, node: Export, *operands: str) -> str:
     return node.add(operator, *operands)
 
 
-ELEMENTS: dict[str, Callable[..., str]] = {
-    **{name: functools.partial(_operator, operator) for name, operator in _OPERATORS.items()},
+def _whole(name: str, node: Export, *operands: str) -> str:
+    return node.whole(_SPELLED_OUT[name](node, *operands), name, *operands)
+
+
+_SPELLED_OUT: dict[str, Callable[..., str]] = {
     "not_equal": lambda node, a, b: node.add("Not", node.add("Equal", a, b)),
     "clip": lambda node, x, low, high: node.add("Min", node.add("Max", x, low), high),
     "stop": lambda node, x: x,
@@ -107,4 +110,8 @@ ELEMENTS: dict[str, Callable[..., str]] = {
     "logaddexp": _log_add_exp,
     "arctan2": _arctan2,
     "where": _where,
+}
+ELEMENTS: dict[str, Callable[..., str]] = {
+    **{name: functools.partial(_operator, operator) for name, operator in OPERATORS.items()},
+    **{name: functools.partial(_whole, name) for name in _SPELLED_OUT},
 }

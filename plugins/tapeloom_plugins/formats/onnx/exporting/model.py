@@ -34,13 +34,13 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
     With `state`, each block of carried state is an input `node.block` and an output
     `node.block.next`.
     """
-    graph = _exported_graph(model.graph)
+    graph = exported_graph(model.graph)
     if model.parameters.flat.nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights. Save a .tape instead.")
     stateful = None
     if checked("state", state, bool):
         plan = plan_streaming(graph, model.dtype)
-        graph, stateful = _exported_graph(plan.graph), plan.stateful
+        graph, stateful = exported_graph(plan.graph), plan.stateful
     writer = _Writer(graph, find_sizes(graph, model.dtype), stateful)
     weights, unread = model.parameters.on_host(), adapted_thresholds(graph)
     writer.draft.initializers += [
@@ -68,7 +68,7 @@ def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.Mod
     return proto
 
 
-def _exported_graph(graph: Graph) -> Graph:
+def exported_graph(graph: Graph) -> Graph:
     """Drop what no output needs, and fix the batch at 1 where no other size is right."""
     inputs = []
     for source, axis in zip(graph.inputs, graph.batch_axes(), strict=True):

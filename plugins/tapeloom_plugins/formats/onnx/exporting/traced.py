@@ -18,7 +18,7 @@ from tapeloom_plugins.formulas.arranging import xp
 from tapeloom_plugins.formulas.calls import precision_of
 from tapeloom_plugins.formulas.expressions import Expression, dtype_of, in_order, kind_of
 from tapeloom_plugins.formulas.formula import Formula
-from tapeloom_plugins.formulas.recording import TraceError, is_kept_whole
+from tapeloom_plugins.formulas.recording import TraceError, has_own_slope, is_kept_whole
 
 # Windows and slices that reach past a short axis change the structure a few times. A loop over
 # the axis changes it at every size.
@@ -29,7 +29,11 @@ _Way: TypeAlias = Callable[[tl.Layer, tl.Call], None]
 @contextlib.contextmanager
 def tracing_for(draft: Draft) -> Iterator[None]:
     """Make traces hold at other sizes, and leave an activation to its exporter if it has one."""
-    whole = is_kept_whole.set(lambda activation: bool(draft.exporter("activations", activation)))
+
+    def is_whole(activation: tl.Activation) -> bool:
+        return has_own_slope(activation) or bool(draft.exporter("activations", activation))
+
+    whole = is_kept_whole.set(is_whole)
     changing = operations.sizes_may_change.set(True)
     try:
         yield
@@ -70,6 +74,10 @@ def traced_layer(node: Export, trials: Sequence[Trial]) -> list[str]:
             name if held == spec.dtype else node.add("Cast", name, to=tensor_type(spec.dtype))
         ]
     node.next_state.update({role: names[f"next state {role}"] for role in node.state})
+    updates = (name for name in names if name.startswith("update of "))
+    node.updates.update({name.removeprefix("update of "): names[name] for name in updates})
+    if any(each.operation == "random" for each in _operations(formulas[fitted[0]])):
+        return results  # Other draws would give other results.
     for trial in sorted((trial for trial in formulas if trial not in fitted), key=_elements):
         if trial.role != "vast":
             confirm(node, node.written[start:], results, trial.site)

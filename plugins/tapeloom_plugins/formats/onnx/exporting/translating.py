@@ -15,13 +15,16 @@ from tapeloom_plugins.formulas.formula import Formula
 
 _Aligned: TypeAlias = tuple[Expression, ...]
 """The expression at one place of a formula, in each trial."""
+_DRAWS = {"random": "RandomUniformLike", "standard_normal": "RandomNormalLike"}
 
 
 def structure(formula: Formula) -> int:
     """Return a hash of a formula that leaves out its sizes and the values of its constants."""
     hashes: dict[Expression, int] = {}
     for node in in_order(formula.outputs.values()):
-        setting = None if node.operation in ("constant", "random") else node.setting
+        setting = None if node.operation == "constant" else node.setting
+        if node.operation == "random":
+            setting = node.setting.order, node.setting.method
         if node.operation == "slice":
             setting = node.setting.axis, str(node.setting.positions.step)  # -1 hashes as -2 does.
         operands = [hashes[operand] for operand in node.operands]
@@ -70,7 +73,15 @@ def translate(
         else:
             operands = [names[operand] for operand in needs[aligned]]
             names[aligned] = _write(body if aligned in moving else node, aligned, operands, free)
+            if node.hints is not None and len(trials) > 1:
+                node.hints.types.setdefault(names[aligned], _type_of(node, aligned))
     return {name: names[root] for name, root in roots.items()}
+
+
+def _type_of(node: Export, aligned: _Aligned) -> tuple[np.dtype[Any], list[int | None]]:
+    axes = zip(*(each.shape for each in aligned), strict=True)
+    shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in axes]
+    return dtype_of(aligned[0].kind, node.dtype), shape
 
 
 def _write(node: Export, aligned: _Aligned, operands: list[str], free: FreeAxes) -> str:
@@ -114,6 +125,8 @@ def _write(node: Export, aligned: _Aligned, operands: list[str], free: FreeAxes)
             zeros = add("Expand", node.constant(0, dtype), free.shape(shapes))
             rows = _index_rows(node, aligned, operands, free)
             return add("ScatterND", zeros, rows, operands[0], reduction="add")
+        case "random" if node.hints is not None:
+            return _draw(node, setting.method, free.shape(shapes))
         case "random":
             raise tl.UsageError(
                 "draws random numbers when it predicts, which a file cannot repeat. Draw them "
@@ -125,6 +138,16 @@ def _write(node: Export, aligned: _Aligned, operands: list[str], free: FreeAxes)
             operands = _as_numbers(node, first, operands)
     typed = node.with_dtype(dtype_of(first.operands[-1].kind, node.dtype))
     return ELEMENTS[first.operation](typed, *operands)
+
+
+def _draw(node: Export, method: str, shape: str) -> str:
+    """Return new random numbers in each run, as a method of NumPy's generator would give them."""
+    if method not in _DRAWS:
+        raise tl.UsageError(
+            f"draws from call.random.{method}, which ONNX lacks. Use random, uniform, normal or "
+            "standard_normal."
+        )
+    return node.add(_DRAWS[method], node.add("Expand", 0, shape))
 
 
 def _are_ones(aligned: _Aligned) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
@@ -23,12 +23,37 @@ def exporters(by_name: dict[str, Exporter]) -> SimpleNamespace:
     return SimpleNamespace(**by_name)
 
 
+class Whole(NamedTuple):
+    """An operation of a formula that took several operators, and is differentiated as one."""
+
+    operation: str
+    operands: tuple[str, ...]
+    setting: Any = None
+
+
+@attrs.define
+class Hints:
+    """What differentiation needs to know of values besides their operators, by ONNX name.
+
+    Attributes:
+        wholes: The operation that gave the value.
+        types: Its dtype and shape, with None or a name for each size that can vary.
+    """
+
+    wholes: dict[str, Whole] = attrs.Factory(dict)
+    types: dict[str, tuple[np.dtype[Any], Sequence[int | str | None]]] = attrs.Factory(dict)
+
+
 @attrs.define
 class Draft:
-    """An ONNX graph that is being written. A loop's body shares the names of the graph outside."""
+    """An ONNX graph that is being written. A loop's body shares the names of the graph outside.
+
+    It keeps `hints` only if it is written for training.
+    """
 
     names: Names
     trace_activation: Exporter
+    hints: Hints | None = attrs.field(default=None, kw_only=True)
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
     _found: dict[type, Exporter | None] = attrs.field(factory=dict, init=False)
@@ -70,6 +95,7 @@ class Export:
         outputs: The outputs' specs, at the same size as `specs`.
         state: With `state=True`, the ONNX names of the layer's carried state, by role.
         next_state: For the exporter to fill, with the same keys.
+        updates: In a training graph, the new values of statistics by role, for it to fill too.
     """
 
     _draft: Draft
@@ -82,6 +108,7 @@ class Export:
     outputs: tuple[tl.Spec, ...]
     state: dict[str, str] = attrs.Factory(dict)
     next_state: dict[str, str] = attrs.Factory(dict)
+    updates: dict[str, str] = attrs.field(factory=dict, kw_only=True)
 
     @property
     def input(self) -> str:
@@ -97,6 +124,18 @@ class Export:
     def written(self) -> Sequence[NodeProto]:
         """The graph's operators so far."""
         return self._draft.nodes
+
+    @property
+    def hints(self) -> Hints | None:
+        """The graph's hints, if it is written for training."""
+        return self._draft.hints
+
+    def whole(self, result: str, operation: str, *operands: str, setting: Any = None) -> str:
+        """Return `result`, whose gradient is to be that of one operation on `operands`."""
+        if self.hints is not None:
+            result = self.add("Identity", result) if result in operands else result
+            self.hints.wholes[result] = Whole(operation, operands, setting)
+        return result
 
     def with_dtype(self, dtype: Any) -> "Export":
         """Return an export to the same graph, whose numbers become constants of `dtype`."""
@@ -140,11 +179,12 @@ class Export:
             return value
         function = tl.Activation.resolve(activation)
         exporter = self._draft.exporter("activations", function) or self._draft.trace_activation
-        return str(exporter(attrs.evolve(self, layer=function, inputs=(value,), parameters={})))
+        result = exporter(attrs.evolve(self, layer=function, inputs=(value,), parameters={}))
+        return self.whole(str(result), "activate", value, setting=function)
 
     def inside(self) -> tuple["Export", Draft]:
         """Return an export that adds to the body of a loop, and that body."""
-        body = Draft(self._draft.names, self._draft.trace_activation)
+        body = Draft(self._draft.names, self._draft.trace_activation, hints=self.hints)
         return attrs.evolve(self, draft=body), body
 
 

@@ -1,10 +1,9 @@
-"""Writing a trainer's step, or its gradients, as an ONNX graph of standard operators."""
+"""Writing a trainer's step, or its gradients, as an ONNX graph of standard operators.
 
-from typing import Any
+The model and its losses are written as they train (`passes`). Those operators are then
+differentiated one by one (`backward`), and the optimizer's traced code follows (`updating`).
+"""
 
-import tapeloom as tl
+from tapeloom_plugins.formats.onnx.training.file import export_training
 
-
-def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) -> Any:
-    """Return the file for a saved trainer."""
-    raise tl.UsageError(f"graph={kind!r} cannot be written yet.")
+__all__ = ["export_training"]

@@ -1,0 +1,158 @@
+"""The targets, weights and masks that a training file takes, and the shapes that it gives them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node, checked, infer
+from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
+from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
+
+_FIELDS = {"target": "targets", "weights": "weights", "mask": "mask"}
+_FROM_EXAMPLE = "Pass a batch as example=tapeloom.Batch(inputs, targets)."
+
+
+@attrs.frozen
+class Feed(tl.Layer):
+    """An input of the file, as a node on the prediction, so that its sizes follow that one's.
+
+    Attributes:
+        shared: How many of the prediction's axes it starts with.
+        rest: The sizes of its further axes.
+        dtype: Its dtype.
+        name: What the file calls it.
+    """
+
+    shared: int
+    rest: tl.Shape
+    dtype: Any
+    name: str = ""
+
+    shape_inputs = (0,)
+    stochastic = True  # It is not known in advance.
+
+    @classmethod
+    def like(cls, shape: tuple[Any, ...], dtype: Any, prediction: tuple[Any, ...]) -> Self:
+        """Return the feed that has this shape beside a prediction of that one."""
+        same = [own == other for own, other in zip(shape, prediction, strict=False)]
+        shared = [*same, False].index(False)
+        kind = {"f": tl.Spec.FLOAT, "b": "bool"}.get(np.dtype(dtype or "f").kind, "int64")
+        return cls(shared, shape[shared:], kind)
+
+    def output(self, prediction: tl.Spec) -> tl.Spec:
+        return tl.Spec((*prediction.shape[: self.shared], *self.rest), self.dtype)
+
+
+def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> Graph:
+    """Return a trainer's graph, with a `Feed` for each input of a loss that is to be given."""
+    inputs, dtype, losses = trainer.model.graph.inputs, trainer.model.dtype, trainer.losses
+    readers = {name: _reader(graph, name) for name in losses}
+    predictions = {name: str(node.inputs[0]) for name, node in readers.items()}
+    model = attrs.evolve(graph, outputs=predictions).pruned()
+    model = attrs.evolve(model, inputs=inputs)
+    if example is None:
+        specs, given = find_sizes(model, dtype).specs, {}
+    else:
+        given = _given(checked("example", example, tl.Batch), trainer)
+        specs = infer(model, _input_specs(model, example, dtype), dtype)[1]
+
+    feeds: dict[str, Node] = {}
+    for name, term in losses.items():
+        prediction = specs[predictions[name]]
+        for role in _FIELDS:
+            if (array := given.get((role, name))) is not None:
+                feed = Feed.like(array.shape, array.dtype, prediction.shape)
+            elif role == "target" and term.loss.needs_target:
+                feed = _usual_target(term.loss, readers[name], prediction)
+            else:
+                continue
+            value, public = f"{role} of {name}", role if len(losses) == 1 else f"{name}.{role}"
+            feed = attrs.evolve(feed, name=public)
+            feeds[value] = Node(value, feed, (predictions[name],), (value,))
+
+    absent = {source.name for source in graph.inputs[len(inputs) :]} - feeds.keys()
+    nodes = []
+    for node in graph.nodes:
+        nodes += [feeds.pop(name) for name in node.inputs if name and name in feeds]
+        reads = tuple(None if name in absent else name for name in node.inputs)
+        nodes.append(attrs.evolve(node, inputs=reads))
+    return attrs.evolve(graph, inputs=inputs, nodes=tuple(nodes)).with_gradient_scales()
+
+
+def _reader(graph: Graph, name: str) -> Node:
+    """Return the first node of a loss, which reads (prediction, target, weights, mask)."""
+    return next(node for node in graph.nodes if f"target of {name}" in node.inputs)
+
+
+def _input_specs(graph: Graph, example: tl.Batch, dtype: Any) -> dict[str, tl.Spec]:
+    deciding, specs = graph.deciding_values(), {}
+    for source, array in zip(graph.inputs, graph.arrange(example.inputs), strict=True):
+        value = np.asarray(array, source.dtype) if source.name in deciding else None
+        specs[source.name] = tl.Spec(array.shape, source.dtype or dtype, value)
+    return specs
+
+
+def _given(example: tl.Batch, trainer: tl.Trainer) -> dict[tuple[str, str], tl.Array]:
+    """Return the example's arrays by role and loss."""
+    if example.reset is not None or example.advance is not None:
+        raise tl.UsageError(
+            "A training file starts each batch from zero state. Leave out the example's reset "
+            "and advance."
+        )
+    arrays = {}
+    for role, field in _FIELDS.items():
+        given = getattr(example, field)
+        names = [
+            k for k, term in trainer.losses.items() if term.loss.needs_target or role != "target"
+        ]
+        for name, array in (
+            given if isinstance(given, Mapping) else dict.fromkeys(names, given)
+        ).items():
+            if name not in names:
+                raise tl.UsageError(
+                    f"The example has {field} for {name!r}, but only {names} take any."
+                )
+            if array is not None:
+                arrays[role, name] = _plain(array, field)
+    return arrays
+
+
+def _plain(array: Any, field: str) -> tl.Array:
+    is_ragged = isinstance(array, list | tuple) and len({np.shape(row) for row in array}) > 1
+    if is_ragged or np.ma.isMaskedArray(array):
+        raise tl.UsageError(
+            f"A training file takes plain, rectangular arrays, but the example's {field} are "
+            "masked or of different lengths. Fill them, and give the example a mask."
+        )
+    return np.asarray(array)
+
+
+def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed:
+    """Return the first kind of target that a loss can run on."""
+    if not isinstance(loss, tl.Loss):
+        wired, target = loss.graph.inputs
+        return Feed.like(target.shape, target.dtype, wired.shape)
+    if type(loss) is tl.losses.CrossEntropy:
+        return Feed(prediction.ndim - 1, (), "int64")
+    for feed in _possible_targets(prediction):
+        site = tl.Site(
+            node,
+            (prediction, feed.output(prediction), None, None),
+            (prediction.with_shape(2),),
+            {
+                k: prediction.with_shape(*p.shape)
+                for k, p in loss.parameters(prediction, prediction, None, None).items()
+            },
+        )
+        # Made-up floats need not suit a loss that takes a target for each element.
+        if type(loss).items is tl.Loss.items or expected_of(site) is not None:
+            return feed
+    raise tl.UsageError(f"Cannot tell which targets {node} takes. {_FROM_EXAMPLE}")
+
+
+def _possible_targets(prediction: tl.Spec) -> Iterator[Feed]:
+    for shared in range(prediction.ndim, -1, -1):
+        yield from (Feed(shared, (), dtype) for dtype in (prediction.dtype, "int64"))

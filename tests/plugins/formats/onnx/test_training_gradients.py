@@ -1,0 +1,292 @@
+"""`graph="gradients"` in ONNX Runtime, against the trainer's own, at several sizes of free axes."""
+
+import attrs
+import numpy as np
+import pytest
+
+import tapeloom as tl
+from support import normal
+from support.onnx_training import File, assert_gradients_match, trainer_of
+
+L, LOSSES = tl.layers, tl.losses
+SEQUENCE, SIGNAL, IMAGE = (
+    ("batch", "time", 4),
+    ("batch", 4, "time"),
+    ("batch", 4, "height", "width"),
+)
+SIZES = (
+    {"batch": 3, "time": 7, "height": 6, "width": 9},
+    {"batch": 1, "time": 10, "height": 7, "width": 6},
+)
+RANDOM = np.random.default_rng(0)
+
+
+@attrs.frozen
+class Gated(tl.Layer):
+    """It has a count that follows a free axis, and a branch that is not finite."""
+
+    def parameters(self, x):
+        return {"gain": tl.Parameter(x.shape[-1:], 0.7)}
+
+    def forward(self, call):
+        xp, x = call.xp, call.input
+        root = xp.where(x > 0, xp.sqrt(x), x) * call.parameters["gain"]
+        call.output[...] = root - x.mean(axis=1, keepdims=True) + x[:, ::-1].max(-1, keepdims=True)
+
+
+@attrs.frozen
+class Minimal(tl.Cell):
+    gates = 2
+
+    def step(self, step):
+        share = 1 / (1 + step.xp.exp(-step.gates[0]))
+        step.next[0] = step.previous[0] + share * (step.xp.tanh(step.gates[1]) - step.previous[0])
+
+
+@attrs.frozen
+class Mish(tl.Activation):
+    def forward(self, xp, x):
+        return x * xp.tanh(xp.log1p(xp.exp(x)))
+
+
+@attrs.frozen
+class Spread(tl.Loss):
+    """A forward-only loss on rows, with a parameter, that scales its weights."""
+
+    def items(self, prediction, target):
+        return prediction.shape[:-1]
+
+    def parameters(self, prediction, *others):
+        return {"width": tl.Parameter(prediction.shape[-1:], 0.3)}
+
+    def measure(self, call, target, losses, weights):
+        width = call.parameters["width"]
+        losses[...] = ((call.input - target) ** 2 * call.xp.exp(-width) + width).sum(-1)
+        weights *= 1 + abs(target[..., 0])
+
+
+@attrs.frozen
+class Reversal(tl.Layer):
+    def forward(self, call):
+        call.output[...] = call.input
+
+    def backward(self, call):
+        call.input_gradient[...] = -call.output_gradient
+
+
+class Plugin:
+    @tl.hookimpl
+    def tapeloom_layers(self):
+        return {"Gated": Gated, "Minimal": Minimal, "Reversal": Reversal}
+
+    @tl.hookimpl
+    def tapeloom_activations(self):
+        return {"Mish": Mish}
+
+    @tl.hookimpl
+    def tapeloom_losses(self):
+        return {"Spread": Spread}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugin():
+    tl.register(Plugin(), "training-files")
+    yield
+    tl.extend.registry.unregister("training-files")
+
+
+def check(shape, *layers):
+    """Put the layers after a trained one, so that their inputs' gradients count too."""
+    x = tl.Input("x", shape)
+    y = x * tl.Parameter((1,), 0.9, name="gain") + tl.Parameter((1,), 0.1, name="shift")
+    for layer in layers:
+        y = layer(y)
+    trainer, batches = trainer_of(x, y), []
+    for sizes in SIZES:
+        inputs = normal(*(sizes.get(axis, axis) for axis in shape))
+        batches.append(tl.Batch(inputs, normal(*trainer.model.predict(inputs).shape, seed=1)))
+    assert_gradients_match(trainer, *batches)
+
+
+def tied(x):
+    weight = tl.Parameter((3, 4), "normal", name="tied")
+    hidden = L.Dense(3, bias=False)(x, parameters={"weight": weight.share(gradient_scale=0.25)})
+    shared = weight.share(transposed=True, gradient_scale="1/sqrt(uses)")
+    return L.Dense(4)(hidden, parameters={"weight": shared})
+
+
+CASES = {
+    "dense": (SEQUENCE, L.Dense(5, "gelu"), L.Dense(3, "relu"), lambda y: y[:, -1], L.Dense(2)),
+    "tied weights": (SEQUENCE, tied),
+    "convolution": (
+        IMAGE,
+        L.Conv2d(6, 3, stride=2, padding="same", groups=2),
+        L.Conv2d(2, (2, 1), dilation=2, padding=1),
+        L.ConvTranspose2d(3, 3, stride=2, padding=1),
+    ),
+    "causal": (SIGNAL, L.Conv1d(3, 3, dilation=2, padding="causal"), L.Conv1d(2, 2, stride=3)),
+    "pooling": (
+        IMAGE,
+        L.MaxPool2d(3, stride=2, padding=1, ceil_mode=True),
+        L.AveragePool2d(2, stride=1, padding="same", count_include_pad=False),
+        L.AveragePool2d(2, padding=1),
+        L.GlobalAveragePool(),
+    ),
+    "batch norm": (
+        IMAGE,
+        L.BatchNorm(momentum=0.3),
+        L.GlobalAveragePool(),
+        L.Flatten(),
+        lambda y: y + tl.Parameter((4,), "normal", name="offset"),
+    ),
+    "batch norm of rows": (("batch", 4), L.Dense(3), L.BatchNorm(biased_variance=True)),
+    "batch norm last": (SEQUENCE, L.Dense(3, "tanh"), L.BatchNorm(axis=-1, affine=False)),
+    "other norms": (SEQUENCE, L.LayerNorm(), L.Dense(3), L.RMSNorm(), L.Softmax(), L.LogSoftmax(1)),
+    "norms of channels": (SIGNAL, L.GroupNorm(2), L.LayerNorm(axes=1), L.PReLU((4, 1))),
+    "stacked cells": (
+        SEQUENCE,
+        L.LSTM(3, bidirectional=True),
+        L.GRU(3, bidirectional=True),
+        L.RNN(2, activation="relu", bidirectional=True, return_sequences=False),
+    ),
+    "other cells": (SEQUENCE, L.GRU(3, reset_after=False, reverse=True), Minimal(2, bias=False)),
+    "attention": (SEQUENCE, L.MultiHeadAttention(2, causal=True)),
+    "forward-only": (SEQUENCE, Gated(), L.Dense(2, Mish())),
+    "arithmetic": (
+        SEQUENCE,
+        lambda y: np.maximum(y, y[:, :1]) / (2 + np.sin(y)) - abs(y).sum(1, keepdims=True) ** 0.5,
+        lambda y: np.concatenate([y[:, ::2, 1:], np.cumsum(y, 1)[..., [0, 0, 2]]], 1),
+        lambda y: y @ y.transpose(0, 2, 1) @ y,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_layers(case):
+    check(*CASES[case])
+
+
+def test_every_built_in_activation():
+    names = [entry.name for entry in tl.extend.registry.entries("activations", third_party=False)]
+    check(SEQUENCE, lambda y: np.concatenate([L.Activation(name)(3 * y) for name in names], -1))
+
+
+def test_lengths_initial_state_and_resets_with_nan_in_the_padding():
+    x, lengths = tl.Input("x", SEQUENCE), tl.Input("lengths", ("batch",), "int64")
+    start, resets = tl.Input("start", ("batch", 2)), tl.Input("resets", SEQUENCE[:2], "bool")
+    state = [L.Dense(6)(start), L.Dense(6)(start)]
+    y, _, cell = L.LSTM(3, bidirectional=True, return_state=True)(
+        x, lengths=lengths, initial_state=state
+    )
+    y = L.GRU(6, return_sequences=False)(y, lengths=lengths, initial_state=cell, resets=resets)
+    feed = {"x": normal(3, 5, 4), "lengths": np.array([5, 2, 3]), "start": normal(3, 2)}
+    feed["x"][1, 2:], feed["resets"] = np.nan, np.arange(15).reshape(3, 5) % 7 == 1
+    trainer = trainer_of([x, lengths, start, resets], y)
+    assert_gradients_match(trainer, tl.Batch(feed, normal(3, 6)))
+
+
+def test_an_embedding_with_repeated_ids():
+    x = tl.Input("x", ("batch", "time"), "int32")
+    trainer = trainer_of(x, L.Dense(5)(L.Embedding(5, 3)(x)), "cross_entropy")
+    ids = RANDOM.integers(4, size=(3, 6))
+    assert_gradients_match(trainer, tl.Batch(ids.astype("int32"), ids + 1))
+    with pytest.raises(Exception, match="GatherElements"):
+        File(trainer).run(tl.Batch(ids.astype("int32"), ids - 1))
+
+
+IDS, REALS = RANDOM.integers(3, size=(4, 5)), normal(4, 5, 3, seed=2)
+SHARES = RANDOM.random((4, 5, 3), "float32") * (REALS > -1)
+SMOOTH = LOSSES.CrossEntropy((1, 2, 0.5), label_smoothing=0.2, scale=3)
+LOSS_CASES = {
+    "ids": (SMOOTH, IDS),
+    "a column of ids": (LOSSES.CrossEntropy(reduction="sum"), IDS[..., None]),
+    "probabilities": (SMOOTH, SHARES),
+    "binary": (LOSSES.BinaryCrossEntropy((1, 3), label_smoothing=0.1), SHARES),
+    "flags": ("binary_cross_entropy", REALS > 0),
+    "huber": (LOSSES.Huber(0.5), REALS),
+    "mae": ("mae", REALS),
+    "value": ("value", None),
+    "forward-only": (Spread(), REALS),
+    "function": (lambda y, target: np.log((y - target) ** 2 / abs(target)).sum(-1), REALS),
+}
+
+
+@pytest.mark.parametrize("case", LOSS_CASES)
+def test_losses_with_weights_and_a_mask_over_nonsense(case):
+    (loss, target), x = LOSS_CASES[case], tl.Input("x", SEQUENCE)
+    mask = np.arange(20).reshape(4, 5) % 3 > 0
+    if target is not None and target.dtype != bool:
+        target = target.copy()
+        target[~mask] = -7 if target.dtype.kind == "i" else np.nan
+    batch = tl.Batch(normal(4, 5, 4), target, np.array([1, 0, 2, 0.5], "float32"), mask)
+    smaller = tl.Batch(
+        *(a if a is None else a[2:] for a in attrs.astuple(batch, recurse=False)[:4])
+    )
+    assert_gradients_match(trainer_of(x, L.Dense(3)(x), loss), batch, smaller, example=batch)
+
+
+def test_the_losses_that_are_written_by_hand_have_no_other_options():
+    options = {field.name for field in attrs.fields(LOSSES.CrossEntropy)}
+    assert options == {"class_weights", "label_smoothing", "reduction", "scale"}
+
+
+def test_several_losses_and_a_stopped_node():
+    x = tl.Input("x", SEQUENCE)
+    hidden = L.Dense(4, "tanh")(x)
+    outputs = {"a": L.Dense(3)(hidden), "b": L.Dense(3)(L.Dense(2)(hidden, name="stopped"))}
+    losses = {"a": "cross_entropy", "b": lambda y, target: (y - target) ** 4}
+    trainer = trainer_of(x, outputs, losses, plan=tl.Plan(stop_gradient="stopped"))
+    trainer.losses["b"].scale = 0.3
+    assert_gradients_match(trainer, tl.Batch(normal(4, 5, 4), {"a": IDS, "b": REALS}))
+
+
+def noisy_gradients(layer, runs=2):
+    """Return the layer's outputs for ones, read from the gradient of a parameter after it."""
+    x = tl.Input("x", (20, 6, 50))
+    y = layer(x, name="noisy")
+    y = y * tl.Parameter((20, 6, 50), 1.0, name="probe")
+    trainer = trainer_of(x, y, LOSSES.Value(reduction="sum"), plan=tl.Plan(train_only="probe"))
+    file, batch = File(trainer, "gradients"), tl.Batch(np.ones((20, 6, 50), "float32"))
+    return trainer, [file.run(batch)["probe::grad"] for _ in range(runs)]
+
+
+def test_dropout_draws_a_new_shared_mask_in_each_run():
+    _, (first, second) = noisy_gradients(L.Dropout(0.2, shared_axes=1))
+    assert set(np.unique(first)) == {0, 1.25}
+    assert (first == first[:, :1]).all()
+    assert (first == 0).mean() == pytest.approx(0.2, abs=0.08)
+    assert (first != second).any()
+
+
+def test_dropout_has_the_same_mask_in_both_passes():
+    x = tl.Input("x", ("batch", 200))
+    y = L.Dropout(0.5)(x * tl.Parameter((200,), 1.0, name="probe"))
+    file = File(trainer_of(x, y, LOSSES.Value(reduction="sum")), "gradients")
+    found = file.run(tl.Batch(normal(1, 200)))
+    assert found["loss"] == pytest.approx(found["probe::grad"].sum(), abs=1e-4)
+
+
+def test_a_cells_noise_has_its_deviation():
+    trainer, (found,) = noisy_gradients(L.RNN(50, activation="identity", noise=0.5), runs=1)
+    quiet = trainer.model.predict(np.ones((20, 6, 50), "float32"))
+    assert (found - quiet)[:, 0].std() == pytest.approx(0.5, rel=0.15)
+
+
+def test_all_that_cannot_be_written_is_listed_by_node():
+    x = tl.Input("x", SEQUENCE)
+    y = L.GRU(3, vanishing_threshold=1e-6)(Reversal()(x, name="harmless"), name="short")
+    y = L.Floor()(Reversal()(y, name="reversed"), name="floor")
+    outputs = {"tags": L.CRFScores()(y), "labels": L.Dense(3)(y)}
+    losses = {"tags": "crf", "labels": "ctc"}
+    with pytest.raises(tl.UsageError) as caught:
+        File(trainer_of(x, outputs, losses, schedule=tl.schedules.ReduceOnPlateau()))
+    lines = [line.strip() for line in str(caught.value).splitlines()[1:]]
+    starts = [
+        "loss of tags (CRF) works on whole sequences",
+        "loss of labels (CTC) works on whole sequences",
+        "floor (Floor) has no gradient",
+        "reversed (Reversal) has a backward pass that is written by hand",
+        "short (GRU) cuts its backward pass short, which a file cannot. Leave out vanishing_thr",
+        "The schedule has a ReduceOnPlateau",
+    ]
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts

@@ -35,6 +35,7 @@ nav:
       - tape-format.md
       - onnx.md
       - onnx-export.md
+      - onnx-training.md
       - table-files.md
       - recur.md
   - Speed:

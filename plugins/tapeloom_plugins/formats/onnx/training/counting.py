@@ -12,19 +12,19 @@ import numpy as np
 import tapeloom as tl
 
 
-def factor(schedule: tl.Schedule | str, update: Any, state: Mapping[str, Any]) -> Any:
-    """Return a schedule's factor for an update, counted from 0."""
-    schedule = tl.Schedule.resolve(schedule)
-    if type(schedule) is tl.schedules.WarmUp:
-        later = factor(schedule.then, np.maximum(update - schedule.steps, 0), state)
-        return later * np.minimum((update + 1) / schedule.steps, 1)
-    if type(schedule).observe is not tl.Schedule.observe:
+def factor_of(schedule: tl.Schedule | str, state: Mapping[str, Any]) -> Callable[[Any], Any]:
+    """Return the function that gives a schedule's factor for an update, counted from 0."""
+    chosen = tl.Schedule.resolve(schedule)
+    if type(chosen) is tl.schedules.WarmUp:
+        later, steps = factor_of(chosen.then, state), chosen.steps
+        return lambda n: later(np.maximum(n - steps, 0)) * np.minimum((n + 1) / steps, 1)
+    if type(chosen).observe is not tl.Schedule.observe:
         raise tl.UsageError(
-            f"has a {type(schedule).__name__}, which follows a history that a file does not have. "
+            f"has a {type(chosen).__name__}, which follows a history that a file does not have. "
             "Set trainer.schedule = None, and feed the file its learning_rate."
         )
-    own = _FACTORS.get(type(schedule))
-    return own(schedule, update) if own else schedule.factor(update, state)
+    own = _FACTORS.get(type(chosen))
+    return lambda update: own(chosen, update) if own else chosen.factor(update, state)
 
 
 def _step(schedule: Any, update: Any) -> Any:

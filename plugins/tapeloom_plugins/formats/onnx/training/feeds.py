@@ -10,9 +10,9 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node, checked, infer
 from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
 from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
+from tapeloom_plugins.formulas.overriding import overriding
 
 _FIELDS = {"target": "targets", "weights": "weights", "mask": "mask"}
-_FROM_EXAMPLE = "Pass a batch as example=tapeloom.Batch(inputs, targets)."
 
 
 @attrs.frozen
@@ -63,11 +63,12 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
     for name, term in losses.items():
         prediction = specs[predictions[name]]
         for role in _FIELDS:
+            feed = None
             if (array := given.get((role, name))) is not None:
                 feed = Feed.like(array.shape, array.dtype, prediction.shape)
             elif role == "target" and term.loss.needs_target:
                 feed = _usual_target(term.loss, readers[name], prediction)
-            else:
+            if feed is None:
                 continue
             value, public = f"{role} of {name}", role if len(losses) == 1 else f"{name}.{role}"
             feed = attrs.evolve(feed, name=public)
@@ -78,7 +79,11 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
     for node in graph.nodes:
         nodes += [feeds.pop(name) for name in node.inputs if name and name in feeds]
         reads = tuple(None if name in absent else name for name in node.inputs)
-        nodes.append(attrs.evolve(node, inputs=reads))
+        layer = node.layer
+        if isinstance(layer, tl.Loss) and layer.needs_target and reads[1] is None:
+            # Its shape rule would stop the export, before the other nodes had been looked at.
+            layer = overriding(layer, output=lambda prediction, *_: prediction.with_shape(2))
+        nodes.append(attrs.evolve(node, layer=layer, inputs=reads))
     return attrs.evolve(graph, inputs=inputs, nodes=tuple(nodes)).with_gradient_scales()
 
 
@@ -130,8 +135,8 @@ def _plain(array: Any, field: str) -> tl.Array:
     return np.asarray(array)
 
 
-def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed:
-    """Return the first kind of target that a loss can run on."""
+def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed | None:
+    """Return the first kind of target that a loss can run on, if there is one."""
     if not isinstance(loss, tl.Loss):
         wired, target = loss.graph.inputs
         return Feed.like(target.shape, target.dtype, wired.shape)
@@ -150,7 +155,7 @@ def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed:
         # Made-up floats need not suit a loss that takes a target for each element.
         if type(loss).items is tl.Loss.items or expected_of(site) is not None:
             return feed
-    raise tl.UsageError(f"Cannot tell which targets {node} takes. {_FROM_EXAMPLE}")
+    return None
 
 
 def _possible_targets(prediction: tl.Spec) -> Iterator[Feed]:

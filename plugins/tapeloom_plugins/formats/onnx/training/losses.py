@@ -37,15 +37,8 @@ class _Items(NamedTuple):
 def write_loss(node: Export, trials: Callable[[], Sequence[Trial]]) -> Total:
     """Do what `Loss.forward` does, on a node that reads (prediction, target, weights, mask)."""
     add, loss, prediction = node.add, node.layer, node.input
-    site = tl.Site(None, node.specs, node.outputs)  # type: ignore[arg-type]
-    requests = loss.scratch(site)
+    requests = _requests(node)
     items, full = requests["losses"].shape, node.specs[0].shape
-    is_own = any(getattr(type(loss), k) is not getattr(tl.Loss, k) for k in ("weigh", "forward"))
-    if is_own or items != full[: len(items)] or type(loss) is tl.losses.CRF:
-        raise tl.UsageError(
-            "works on whole sequences or weighs its items in its own way, which cannot be written. "
-            "Use a loss that is measured item by item."
-        )
     weights = add("Expand", 1, add("Shape", prediction, end=len(items)))
     for position in _weightings(node):
         factors = _leading(
@@ -78,6 +71,30 @@ def write_loss(node: Export, trials: Callable[[], Sequence[Trial]]) -> Total:
     weighted = add("Mul", losses, weights)
     weighted = add("Where", ignored, 0, weighted) if ignored else weighted
     return Total(*(add("ReduceSum", each, keepdims=0) for each in (weighted, weights)))
+
+
+def _requests(node: Export) -> dict[str, tl.Scratch]:
+    """Return a loss's scratch, which shows its items and its target, if it can be written."""
+    loss = node.layer
+    is_own = any(getattr(type(loss), k) is not getattr(tl.Loss, k) for k in ("weigh", "forward"))
+    if is_own or isinstance(loss, tl.losses.CRF):
+        raise tl.UsageError(
+            "works on whole sequences or weighs its items in its own way, which cannot be written. "
+            "Use a loss that is measured item by item."
+        )
+    if loss.needs_target and not node.inputs[1]:
+        raise tl.UsageError(
+            "takes targets of a shape that cannot be guessed. Show them with "
+            "example=tapeloom.Batch(inputs, targets)."
+        )
+    requests: dict[str, tl.Scratch] = loss.scratch(tl.Site(None, node.specs, node.outputs))  # type: ignore[arg-type]
+    items, full = requests["losses"].shape, node.specs[0].shape
+    if items != full[: len(items)]:
+        raise tl.UsageError(
+            f"has items of shape {items} for a prediction of {full}, but a file needs them to lie "
+            "along its leading axes. Transpose the prediction in the model."
+        )
+    return requests
 
 
 def write_gate(node: Export, position: int) -> str:

@@ -132,9 +132,10 @@ class Step:
             # The optimizer's count starts again if a run changes it, but the schedule's goes on.
             offset, memory = trainer.progress.updates - done - 1, trainer.progress.schedule
             with self._passes.noting("The schedule"):
+                function = counting.factor_of(schedule, memory)
                 factor = calculate(
                     export,
-                    lambda count: {"factor": counting.factor(schedule, count + offset, memory)},
+                    lambda count: {"factor": function(count + offset)},
                     count,
                     like=schedule.factor,
                 )["factor"]

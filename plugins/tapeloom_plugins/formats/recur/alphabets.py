@@ -4,6 +4,7 @@ import json
 import re
 import string
 import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 
 _LINES = re.compile(
@@ -49,10 +50,17 @@ def text_metadata(
         and len(symbols) - shifted <= inputs
     ):
         return None
-    aliases = dict.fromkeys(collapsed, symbols[0])
+    alphabet = alphabet_of(settings)
+    return {"version": 1, "alphabet": alphabet, "classes": classes, "input_shift": int(shifted)}
+
+
+def alphabet_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of the alphabet that folds text as recur does with these settings."""
+    symbols = settings["alphabet"]
+    aliases = dict.fromkeys(settings.get("collapse_chars") or "", symbols[0])
     if settings.get("case_insensitive"):
         aliases |= {small.upper(): small for small in string.ascii_lowercase if small in symbols}
-    alphabet = {
+    return {
         "symbols": symbols,
         "normalize": False,
         "lowercase": False,
@@ -61,4 +69,29 @@ def text_metadata(
         "unknown": max(0, symbols.find(" ")),
         "collapse_space": bool(settings.get("collapse_space")),
     }
-    return {"version": 1, "alphabet": alphabet, "classes": classes, "input_shift": int(shifted)}
+
+
+def folds_capitals(symbols: str, aliases: Mapping[str, str]) -> bool | None:
+    """Whether an alphabet is what recur calls case-insensitive, or None if no letter shows it."""
+    # The capital of symbol 0 may count as that symbol just because it is rare.
+    letters = set(symbols[1:]).intersection(string.ascii_lowercase)
+    return any(aliases.get(small.upper()) == small for small in letters) if letters else None
+
+
+def as_lines(text: dict[str, Any], inputs: int, outputs: int, *, shifted: bool) -> str | None:
+    """Return the line form from which `text_metadata` makes `text` again, or None if none does."""
+    alphabet = text["alphabet"]
+    symbols, aliases, utf8 = alphabet["symbols"], alphabet["aliases"], not alphabet["per_byte"]
+    collapsed = "".join(alias for alias, symbol in aliases.items() if symbol == symbols[0])
+
+    def quoted(characters: str) -> str:
+        raw = characters.encode("utf-8" if utf8 else "latin-1", "replace")
+        return "".join(chr(b) if 32 < b < 127 and b != ord("%") else f"%{b:02x}" for b in raw)
+
+    lines = (
+        f"alphabet {quoted(symbols)}\ncollapse_chars {quoted(collapsed)}\nutf8 {utf8:d}\n"
+        f"collapse_space {alphabet['collapse_space']:d}\n"
+        f"case_insensitive {bool(folds_capitals(symbols, aliases)):d}\n"
+    )
+    again = text_metadata(stored_settings(lines), inputs, outputs, shifted=shifted)
+    return lines if again == text else None

@@ -1,5 +1,6 @@
 """Converting a snapshot to the keys of a version 10 net."""
 
+import warnings
 from typing import Any
 
 import attrs
@@ -9,12 +10,14 @@ import tapeloom as tl
 from tapeloom.extend import Node, model_from_snapshot, rebuild, upgrade
 from tapeloom_plugins.formats.recur import fields as keys
 from tapeloom_plugins.formats.recur.adagrad import RecurAdagrad
+from tapeloom_plugins.formats.recur.alphabets import as_lines
 from tapeloom_plugins.formats.recur.cell import RecurCell, RecurClockwork
 from tapeloom_plugins.formats.recur.layout import join
 from tapeloom_plugins.formats.recur.training import DEFAULT_DEPTH, RATES
 
 _PRESENCE_FLAGS = keys.HAS_TRAINING | keys.HAS_BOTTOM_LAYER
 _ADAPTIVE_FLAG = 64
+_TEXT_ADVICE = "For a text model that recur can read, use `tapeloom text train --recur`."
 
 
 def export_net(snapshot: tl.Snapshot, *, approximate: bool) -> keys.Fields:
@@ -51,6 +54,8 @@ def export_net(snapshot: tl.Snapshot, *, approximate: bool) -> keys.Fields:
         "net.ih_weights": ih.ravel(),
         "net.ho_weights": ho.ravel(),
     }
+    if record["metadata"] is None and "text" in model.metadata:
+        record["metadata"] = _alphabet(model, fields["net.output_size"], shifted=bool(bottom))
     if (text := record["metadata"]) is not None:
         raw = text.encode() if isinstance(text, str) else text
         fields["net.metadata"] = np.frombuffer(raw + b"\0", np.uint8)
@@ -62,27 +67,40 @@ def export_net(snapshot: tl.Snapshot, *, approximate: bool) -> keys.Fields:
     return fields
 
 
-def _refuse(reason: str) -> tl.UsageError:
-    return tl.UsageError(f"recur cannot express this model: {reason}. Save it as .tape.")
+def _alphabet(model: tl.Model, outputs: int, *, shifted: bool) -> str | None:
+    """Return the metadata string of a text model that did not come from recur."""
+    inputs = int(model.graph.inputs[0].shape[-1] or 0)
+    if (lines := as_lines(model.metadata["text"], inputs, outputs, shifted=shifted)) is None:
+        message = f"This net leaves out the alphabet, whose rules are not recur's. {_TEXT_ADVICE}"
+        warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
+    return lines
+
+
+def _refuse(reason: str, *advice: str) -> tl.UsageError:
+    refusal = f"recur cannot express this model: {reason}. Save it as .tape."
+    return tl.UsageError(" ".join([refusal, *advice]))
 
 
 def _chain(model: tl.Model) -> tuple[Node, ...]:
     """Return the bottom layer if there is one, the hidden layer and the output layer."""
     graph = model.graph.pruned()
     nodes, dense = graph.nodes, tl.layers.Dense
-    kinds: list[Any] = [type(node.layer) for node in nodes]
     sources = [tuple(source.name for source in graph.inputs), *(node.outputs for node in nodes)]
+    in_a_row = sources == [*(node.inputs for node in nodes), tuple(graph.outputs.values())]
+    nodes = tuple(node for node in nodes if type(node.layer) is not tl.layers.Dropout)
+    kinds: list[Any] = [type(node.layer) for node in nodes]
     if RecurClockwork in kinds:
         raise _refuse("version 10 has no clockwork")
     if (
         kinds[:-2] not in ([], [dense])
         or kinds[-2:] not in ([RecurCell, dense], [tl.layers.RNN, dense])
-        or sources != [*(node.inputs for node in nodes), tuple(graph.outputs.values())]
+        or not in_a_row
         or any(len(names) != 1 for names in sources)
     ):
         raise _refuse(
             "it takes an optional Dense, an RNN or RecurCell and a Dense, in a row, "
-            f"but this has {', '.join(map(str, nodes)):.200}"
+            f"but this has {', '.join(map(str, nodes)):.200}",
+            *([_TEXT_ADVICE] if "text" in model.metadata else []),
         )
     layers: list[Any] = [node.layer for node in nodes]
     if layers[-1].activation not in (None, tl.activations.Identity()):

@@ -28,7 +28,7 @@ class _Announcement(tl.Callback):
         self.options.say(
             f"Text: {len(run.training):,} characters to train on, {len(run.validation):,} to "
             f"validate on, {len(run.alphabet)} symbols\n"
-            f"Model: {run.recipe.cell}, {sum(a.size for a in model.parameters.values()):,} "
+            f"Model: {run.recipe.cell_name}, {sum(a.size for a in model.parameters.values()):,} "
             f"parameters, on the {model.backend.name} backend\n"
             + (f"Resuming {run.folder} at step {steps:,}" if steps else f"Starting {run.folder}")
         )

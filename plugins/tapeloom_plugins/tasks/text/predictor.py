@@ -19,7 +19,7 @@ _SURPRISE, _SURPRISE_COST = -math.log2(1e-30), 100.0
 
 
 def describe_text(alphabet: Alphabet) -> dict[str, Any]:
-    """Return `metadata["text"]` for a model that takes ids and has one class."""
+    """Return `metadata["text"]` for a model that has one class."""
     return {
         "version": _VERSION,
         "alphabet": attrs.asdict(alphabet),

@@ -12,6 +12,7 @@ from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import describe_text
+from tapeloom_plugins.tasks.text.recur_alphabet import discover_for_recur
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +24,9 @@ class TextRecipe(Picklable):
     """
 
     cell: str = setting("LSTM", "LSTM, GRU, RNN or a plugin's cell.")
+    recur: bool = setting(
+        False, "Use recur's cell and alphabet, so that the model exports as .net."
+    )
     units: tl.Positive[int] = setting(256, "Units in each recurrent layer.")
     layers: tl.Positive[int] = setting(1, "Recurrent layers.")
     width: tl.Positive[int] = setting(32, "Width of the embedding.")
@@ -51,9 +55,25 @@ class TextRecipe(Picklable):
         if self.max_symbols < 2:
             raise tl.UsageError(f"max_symbols must be 2 or more, but got {self.max_symbols}.")
         self._cell()
+        if self.recur and (self.layers > 1 or self.cell not in ("LSTM", "RecurCell")):
+            raise tl.UsageError(
+                f"A recur net is one layer of recur's own cell, but got cell={self.cell!r} and "
+                f"layers={self.layers}. Leave out those, or recur."
+            )
+
+    @property
+    def cell_name(self) -> str:
+        """The cell that the model has."""
+        return "RecurCell" if self.recur else self.cell
+
+    def alphabet(self, text: str) -> Alphabet:
+        """Return the alphabet of a new model of `text`."""
+        discover = discover_for_recur if self.recur else Alphabet.discover
+        rules = {"lowercase": self.lowercase, "collapse_space": self.collapse_space}
+        return discover(text, limit=self.max_symbols, **rules)
 
     def _cell(self) -> tl.Cell:
-        found = registry.find("layers", self.cell)
+        found = registry.find("layers", self.cell_name)
         if not issubclass(found, tl.Cell):
             raise tl.UsageError(f"{self.cell!r} is not a recurrent cell. Try LSTM or GRU.")
         return found(self.units)  # type: ignore[no-any-return]
@@ -66,13 +86,17 @@ class TextRecipe(Picklable):
             self._cell().gates * self.units * fan_in + len(alphabet) * (self.width + self.units),
             self.layers,
         )
-        ids = tl.Input("ids", ("batch", "time"), "int64")
-        value = tl.layers.Embedding(len(alphabet), self.width)(ids, name="embedding")
+        value: tl.Input | tl.Tensor
+        if self.recur:  # An embedding would change the sum of the inputs, which the cell limits.
+            source = value = tl.Input("x", ("batch", "time", len(alphabet)))
+        else:
+            source = tl.Input("ids", ("batch", "time"), "int64")
+            value = tl.layers.Embedding(len(alphabet), self.width)(source, name="embedding")
         for index in range(self.layers):
             value = self._cell()(value, name=f"rnn{index}")
             if self.dropout:
                 value = tl.layers.Dropout(self.dropout)(value, name=f"dropout{index}")
-        model = tl.Model(ids, tl.layers.Dense(len(alphabet))(value, name="head"), **options)
+        model = tl.Model(source, tl.layers.Dense(len(alphabet))(value, name="head"), **options)
         model.metadata["text"] = describe_text(alphabet)
         return model
 

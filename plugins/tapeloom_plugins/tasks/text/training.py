@@ -3,13 +3,15 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy
+from tapeloom_plugins.formats.recur.alphabets import folds_capitals
 from tapeloom_plugins.tasks.shared.averaging import GrowingAverage, averaged_weights
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
@@ -43,12 +45,7 @@ class TextRun:
         **model_options: Any,
     ) -> None:
         self.recipe, self.folder = recipe, folder
-        self.alphabet = _stored_alphabet(folder, recipe) or Alphabet.discover(
-            text,
-            limit=recipe.max_symbols,
-            lowercase=recipe.lowercase,
-            collapse_space=recipe.collapse_space,
-        )
+        self.alphabet = _stored_alphabet(folder, recipe) or recipe.alphabet(text)
         ids, _ = self.alphabet.encode(text)
         if len(ids) < _SHORTEST_TEXT:
             raise tl.UsageError(
@@ -79,7 +76,7 @@ class TextRun:
         every = min(recipe.validate_every, max(epoch, _FEWEST_STEPS_BETWEEN_RECORDS))
         validation = TextValidation(self.validation, recipe.patience if unlimited else None)
         self.trainer.fit(
-            _TextStreams(self.training, self.validation, recipe),
+            _TextStreams(self.training, self.validation, recipe, len(self.alphabet)),
             max_steps=max(recipe.steps, recipe.epochs * epoch) if unlimited else max_steps,
             max_epochs=max_epochs,
             max_seconds=max_seconds,
@@ -100,11 +97,14 @@ def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) 
         return None
     if "text" not in model.metadata:
         raise tl.UsageError(f"{folder} holds a run that is not of text. Use another run folder.")
-    alphabet = Predictor(model).alphabet
-    for rule in ("lowercase", "collapse_space"):
-        if getattr(alphabet, rule) != getattr(recipe, rule):
+    predictor = Predictor(model)
+    alphabet, recur = predictor.alphabet, predictor.one_hot_ids() is not None
+    lowercase = folds_capitals(alphabet.symbols, alphabet.aliases) if recur else alphabet.lowercase
+    rules = {"recur": recur, "lowercase": lowercase, "collapse_space": alphabet.collapse_space}
+    for rule, stored in rules.items():
+        if stored not in (None, getattr(recipe, rule)):
             raise tl.UsageError(
-                f"The run in {folder} has {rule}={getattr(alphabet, rule)}, which is part of its "
+                f"The run in {folder} has {rule}={stored}, which is part of its "
                 "alphabet and cannot change. To start afresh, use another run folder."
             )
     return alphabet
@@ -117,10 +117,13 @@ class _TextStreams(Streams):
     unnoticed with other ones.
     """
 
-    def __init__(self, training: tl.Array, validation: tl.Array, recipe: TextRecipe) -> None:
+    def __init__(
+        self, training: tl.Array, validation: tl.Array, recipe: TextRecipe, symbols: int
+    ) -> None:
         shape = {"streams": recipe.streams, "interval": recipe.interval}
         sizes = {name: min(size, _BEYOND_ANY_TEXT) for name, size in shape.items()}
         super().__init__(training[:-1], training[1:], **sizes, shuffle=True)
+        self._one_hot = np.eye(symbols, dtype="float32") if recipe.recur else None
         self._identity = {
             "text": _digest(training),
             "validation_text": _digest(validation),
@@ -130,6 +133,12 @@ class _TextStreams(Streams):
 
     def identity(self) -> dict[str, Any]:
         return self._identity
+
+    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
+        batches, one_hot = super().resume(epoch, random, start), self._one_hot
+        if one_hot is None:
+            return batches
+        return (attrs.evolve(batch, inputs=one_hot[batch.inputs]) for batch in batches)
 
 
 def _digest(ids: tl.Array) -> str:

@@ -35,6 +35,8 @@ nav:
       - tape-format.md
       - onnx.md
       - onnx-export.md
+      - whole-task.md
+      - deploying.md
       - onnx-training.md
       - table-files.md
       - recur.md

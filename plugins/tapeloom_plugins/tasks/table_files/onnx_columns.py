@@ -47,7 +47,7 @@ def spellings_table(
         forms += [text.removesuffix("."), unicodedata.normalize("NFD", text)]
         if (number := parse_number(text, ".")) is not None:
             forms += [str(number), str(number).removesuffix(".0")]
-    edges = ("{}", "{}.", " {}", "{} ")
+    edges = ("{}", "{}.", " {}", "{} ", " {} ")
     spellings = list(dict.fromkeys(edge.format(form) for form in forms for edge in edges))
     return spellings, read_table({name: spellings}, None, {**habits, "wide": False})
 

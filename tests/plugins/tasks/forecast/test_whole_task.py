@@ -23,30 +23,36 @@ def assert_same(found, expected):
         np.testing.assert_allclose(found["quantiles"], bounds, rtol=2e-6, atol=2e-6)
 
 
-def shaken(model):
+def shaken(model, share):
     """Give the heads weights with which each input moves the forecast."""
     random = np.random.default_rng(0)
     for name, array in model.model.parameters.items():
         model.model.parameters[name] = random.normal(0, 0.15, array.shape).astype("float32")
-    saved = model._ensemble.describe() | {"network_share": 0.5}
+    saved = model._ensemble.describe() | {"network_share": share}
     model.model.metadata["forecast"] = saved | {
         "ridge": random.normal(0, 0.1, saved["ridge"].shape)
     }
     return model
 
 
-def pair(model, folder):
+def pair(model, folder, share=0.75):
     """Return a forecaster and its whole-task file, after a trip through a .tape."""
-    shaken(model).save(folder / "a.tape")
+    shaken(model, share).save(folder / "a.tape")
     model = tl.tasks.Forecaster.load(folder / "a.tape", backend="numpy")
     return model, whole_file(model.model, folder)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"quantiles": (0.1, 0.5, 0.9)}, {"window": 5, "season": 12}, {"window": 1}]
+    ("settings", "share"),
+    [
+        ({"quantiles": (0.1, 0.5, 0.9)}, 0.25),
+        ({"window": 5, "season": 12}, 1.0),
+        ({"window": 1}, 0.5),
+        ({}, 0.0),
+    ],
 )
-def test_any_history_gives_what_predict_does(tmp_path, settings):
-    model, run = pair(trained(wave(), steps=1, **settings), tmp_path)
+def test_any_history_gives_what_predict_does(tmp_path, settings, share):
+    model, run = pair(trained(wave(), steps=1, **settings), tmp_path, share)
     values, nan = rounded(wave(40, seed=1)), [np.nan]
     for history in (
         values,

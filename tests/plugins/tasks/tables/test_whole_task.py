@@ -48,7 +48,7 @@ def test_gaps_marks_and_unseen_categories_are_treated_as_predict_does(shop, tmp_
     ]
     later = {
         "length": [1500, np.nan, -1e30, 1e30, 1200, 1999, 7, 1000.5, 1],
-        "colour": ["red", None, "pink", "RED", " blue", "Green.", "NA", "void", "None"],
+        "colour": ["red", None, "pink", "RED", " blue ", "Green.", "NA", "void", "None"],
         "features": [-999, 7, np.nan, 3, 40, 2, 1, 0, 5],
         "grade": ["0", "1.0", "2", "3", None, "x", "1", "2", "0"],
     }

@@ -73,7 +73,7 @@ class TaskFile:
         return [Value(self._node, each.name, model.dtype) for each in graph.output[:count]]
 
     def finished(self) -> onnx.ModelProto:
-        """Return the file, without the nodes that no output needs."""
+        """Return the file, without the nodes and weights that no output needs."""
         outputs, nodes = [*self._outputs, *self._states], []
         needed = {each.name for each in outputs}
         for node in reversed(self._draft.nodes):
@@ -81,9 +81,8 @@ class TaskFile:
                 nodes.append(node)
                 inner = (each for attribute in node.attribute for each in attribute.g.node)
                 needed.update(name for each in (node, *inner) for name in each.input)
-        graph = helper.make_graph(
-            nodes[::-1], "tapeloom", self._inputs, outputs, self._draft.initializers
-        )
+        weights = [each for each in self._draft.initializers if each.name in needed]
+        graph = helper.make_graph(nodes[::-1], "tapeloom", self._inputs, outputs, weights)
         proto = checked_model(graph, _OPSETS)
         helper.set_model_props(proto, {k: json.dumps(each) for k, each in self.metadata.items()})
         return proto

@@ -27,7 +27,9 @@ def write(model: tl.Model, file: TaskFile) -> None:
     outputs = file.network(ensemble.network, window.network_inputs())
     network, *heads = (output[0].astype("float64").mean() for output in outputs)
     ridge = (window.ridge_inputs()[None] @ ensemble.ridge)[0]
-    learned = window.level + window.spread * (share * network + (1 - share) * ridge)
+    # A part that has no share is left out, and its weights with it.
+    blend = {0.0: ridge, 1.0: network}.get(share, share * network + (1 - share) * ridge)
+    learned = window.level + window.spread * blend
     forecast = where(window.history < ensemble.shortest, window.seasonal, learned)
     meaning = "The steps after the last value."
     file.output(

@@ -69,7 +69,9 @@ def trace_gradients(
     """Mark the gradients on a path from `sources` to `outputs`, and return their values' names."""
 
     def passing(site: Site) -> set[str]:
-        return set() if site.node.name in stopped else site.node.differentiable_reads()
+        name = site.node.name  # An inlined node is stopped with the one that it came from.
+        is_stopped = name in stopped or name.partition(" > ")[0] in stopped
+        return set() if is_stopped else site.node.differentiable_reads()
 
     varying = set(sources)
     for site in sites:

@@ -1,13 +1,14 @@
 """The contracts for layers."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, cast
 
 import attrs
 
 from tapeloom._base.errors import MissingMethodError
 from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.graph import Node
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
 from tapeloom._plugins.component import Component
 from tapeloom._plugins.registry import registry
@@ -81,6 +82,13 @@ class Layer(Component):
     def is_view(self, site: Site) -> bool:
         """Whether the output is the first input's memory reshaped, so that nothing need run."""
         return False
+
+    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+        """Return nodes that take this one's place at these specs, such as the branch it picks.
+
+        They give `node`'s outputs, and are named `f"{node.name} > {part}"`.
+        """
+        return None
 
     def forward(self, call: Call) -> None:
         """Fill `call.outputs`."""

@@ -92,12 +92,15 @@ def infer(
     """
     specs = {name: spec for name, spec in inputs.items() if spec is not None}
     specs.update({str(source.name): Spec(source.shape, dtype) for source in graph.parameters})
-    sites = []
-    for node in graph.nodes:
+    sites, waiting = [], list(reversed(graph.nodes))
+    while waiting:
+        node = waiting.pop()
         node = attrs.evolve(node, inputs=tuple(n if n in specs else None for n in node.inputs))
-        site = place(
-            node, [specs[name] if name else None for name in node.inputs], dtype, training=training
-        )
+        given = [specs[name] if name else None for name in node.inputs]
+        if (parts := node.layer.inlined_nodes(node, given, dtype)) is not None:
+            waiting += reversed(parts)
+            continue
+        site = place(node, given, dtype, training=training)
         if len(site.outputs) != len(node.outputs):
             raise UsageError(f"{node} gives {len(site.outputs)} outputs, not {len(node.outputs)}.")
         folded = fold(site)

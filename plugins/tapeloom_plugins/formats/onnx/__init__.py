@@ -77,6 +77,16 @@ _OPERATORS = {
     "normalization:local_response": "LRN",
     "normalization:softmax": "LogSoftmax Softmax",
     "recurrent:recurrent": "GRU LSTM RNN",
+    "branches:branch": "If",
+    "loops:loop": "Loop",
+    "loops:scan": "Scan",
+    "lists:empty": "SequenceEmpty",
+    "lists:construct": "SequenceConstruct",
+    "lists:append": "SequenceInsert",
+    "lists:entry": "SequenceAt",
+    "lists:length": "SequenceLength",
+    "lists:from_tensor": "SplitToSequence",
+    "lists:to_tensor": "ConcatFromSequence",
 }
 # The names in each exporting module's `EXPORTERS`. Listing them here spares importing onnx.
 _EXPORTERS = {

@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.reading import read_file
+from tapeloom_plugins.formats.onnx.importing.scopes import scopes
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
 
 _MOST_LISTED = 4
@@ -23,7 +24,9 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     # Importing applies the reader's checks, and says which tensors a model of this file has.
     expected = tl.load(original_path, format="onnx", backend="numpy").graph.parameters
     original = read_file(Path(original_path))
-    stored, weights = _stored(original.graph), model.parameters.on_host()
+    weights, stored = model.parameters.on_host(), {}
+    for graph, renamed in scopes(original.graph):
+        stored |= {renamed.get(name, name): place for name, place in _stored(graph).items()}
     stored |= (layouts := StoredLayouts(original)).parameters
     problems = [
         f"{parameter.name!r} is not in the model"

@@ -5,9 +5,10 @@ samples, concatenated along one axis. That is shown node by node: the shapes at 
 say where the axis goes, and a table says along which axes each layer mixes elements.
 """
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,6 +17,8 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, infer
 from tapeloom_plugins.formats.onnx.importing.values import output_specs
+from tapeloom_plugins.layers.control.body import Nesting
+from tapeloom_plugins.layers.control.loop import Loop
 from tapeloom_plugins.streaming.declarations import mixed_axes
 
 _BATCH = 13
@@ -30,23 +33,24 @@ class _UnprovenError(Exception):
 
 def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     """Return the graph with its batch axes named "batch", if it has any that can be told."""
-    if not graph.inputs or graph.deciding_values() & {source.name for source in graph.inputs}:
+    deciding = graph.deciding_values()
+    if not (inputs := [source for source in graph.inputs if source.name not in deciding]):
         return graph
-    guesses = list(itertools.islice(_guesses(graph), _MOST_GUESSES))
+    guesses = list(itertools.islice(_guesses(graph, inputs), _MOST_GUESSES))
     runnable = []
     for axes in guesses:
         if (single := _single_specs(graph, axes, dtype)) is None:
             continue
         runnable.append((axes, single))
         try:
-            return _Resizing(graph, axes, single, dtype).graph
+            return _Resizing(graph, inputs[0], axes, single, dtype).graph
         except (_UnprovenError, tl.UsageError):
             continue
     if not runnable:
         return graph
-    lead, (axes, single) = graph.inputs[0], runnable[0]
+    lead, (axes, single) = inputs[0], runnable[0]
     if lead.shape[axes[lead.name]] != 1:  # A first axis not fixed at 1 is trusted as the batch.
-        return graph if axes[lead.name] else attrs.evolve(graph, inputs=_renamed(graph, axes))
+        return graph if axes[lead.name] else _trusted(graph, axes, single, dtype)
     # A state that goes out has its batch where the state that comes in has it.
     like = {single[name].shape: axis for name, axis in axes.items()}
     shapes = {name: single[value].shape for name, value in graph.outputs.items()}
@@ -62,6 +66,29 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     )
 
 
+def _trusted(
+    graph: Graph, axes: Mapping[str, int], single: dict[str, tl.Spec], dtype: Any
+) -> Graph:
+    """Return the graph with these batch axes, and each output's where its size follows them."""
+    specs, found = {source.name: single[source.name] for source in graph.inputs}, {}
+    with contextlib.suppress(tl.UsageError):
+        many = infer(graph, _with_batch(specs, axes, _BATCH), dtype)[1]
+        for name, value in graph.outputs.items():
+            pairs = enumerate(zip(single[value].shape, many[value].shape, strict=False))
+            found[name] = next((axis for axis, sizes in pairs if sizes == (1, _BATCH)), 0)
+    moved = {name: axis for name, axis in found.items() if axis}
+    return attrs.evolve(graph, inputs=_renamed(graph, axes), output_batch_axes=moved)
+
+
+def _with_batch(
+    specs: Mapping[str, tl.Spec], axes: Mapping[str, int], size: int
+) -> dict[str, tl.Spec]:
+    resized = {
+        k: specs[k].with_shape(*_replaced(specs[k].shape, at, size)) for k, at in axes.items()
+    }
+    return {**specs, **resized}
+
+
 def _unit_axes(shape: tuple[Any, ...]) -> list[int]:
     """Return the axes of size 1, ordered by how likely each is to be the batch axis.
 
@@ -71,14 +98,14 @@ def _unit_axes(shape: tuple[Any, ...]) -> list[int]:
     return sorted(axes, key=lambda axis: (axis != 0, axis == len(shape) - 1, -axis))
 
 
-def _guesses(graph: Graph) -> Iterator[dict[str, int]]:
+def _guesses(graph: Graph, inputs: Sequence[tl.Input]) -> Iterator[dict[str, int]]:
     """Yield the batch axis of each input that has one, likeliest first."""
-    lead, *others = graph.inputs
-    if any("batch" in source.shape for source in graph.inputs):
+    lead, *others = inputs
+    if any("batch" in source.shape for source in inputs):
         if "batch" in lead.shape:
-            yield {s.name: s.shape.index("batch") for s in graph.inputs if "batch" in s.shape}
+            yield {s.name: s.shape.index("batch") for s in inputs if "batch" in s.shape}
         return
-    time_may_lead = any(isinstance(node.layer, tl.Cell) for node in graph.nodes)
+    time_may_lead = any(isinstance(node.layer, tl.Cell | Loop) for node in graph.nodes)
     for axis, size in enumerate(lead.shape[: 1 + time_may_lead]):
         if isinstance(size, int) and size != 1:
             continue
@@ -106,10 +133,8 @@ def _single_specs(graph: Graph, axes: Mapping[str, int], dtype: Any) -> dict[str
     """Return every value's spec for one sample."""
     for size in _OTHER_SIZES:
         specs = {source.name: source.at(size, dtype) for source in graph.inputs}
-        for name, axis in axes.items():
-            specs[name] = specs[name].with_shape(*_replaced(specs[name].shape, axis, 1))
         try:
-            return infer(graph, specs, dtype)[1]
+            return infer(graph, _with_batch(specs, axes, 1), dtype)[1]
         except tl.UsageError:
             continue
     return None
@@ -122,13 +147,17 @@ class _Resizing:
     """
 
     def __init__(
-        self, graph: Graph, axes: Mapping[str, int], single: dict[str, tl.Spec], dtype: Any
+        self,
+        graph: Graph,
+        lead: tl.Input,
+        axes: Mapping[str, int],
+        single: dict[str, tl.Spec],
+        dtype: Any,
     ) -> None:
-        self._single, self._many, self._axes = single, dict(single), dict(axes)
+        self._single, self._many = dict(single), _with_batch(single, axes, _BATCH)
+        self._axes, self._dtype = dict(axes), dtype
         self._varying: set[str] = set()  # Values, such as shapes, that vary with batch size.
-        for name, axis in axes.items():
-            self._many[name] = single[name].with_shape(*_replaced(single[name].shape, axis, _BATCH))
-        inputs, lead = _renamed(graph, axes), graph.inputs[0]
+        inputs = _renamed(graph, axes)
         # Where the file leaves the axis free, it already says what a batch gives.
         rewriting = lead.shape[axes[lead.name]] == 1
         self._fixed = all(isinstance(n, int) or n == "batch" for s in inputs for n in s.shape)
@@ -177,6 +206,9 @@ class _Resizing:
 
     def _follow(self, node: Node) -> None:
         layer, single, many = node.layer, self._single, self._many
+        if isinstance(layer, Nesting) and (outlines := layer.outlines(node)):
+            self._follow_inside(node, outlines)
+            return
         sizing = isinstance(layer, tl.layers.Reshape | tl.layers.Expand)
         read = node.reads(without=(*layer.shape_inputs, *([1] if sizing else [])))
         batched, varying = self._axes.keys() & read, self._varying.intersection(read)
@@ -200,6 +232,33 @@ class _Resizing:
                 source = str(node.inputs[0])
                 leading = single[source].shape[: self._axes[source]]
                 _require(math.prod(leading) == math.prod(single[name].shape[:axis]))
+
+    def _follow_inside(self, node: Node, outlines: list[list[Node]]) -> None:
+        """Follow each branch that fits, or a loop's first step, which the others must be like."""
+        layer, count, found = node.layer, len(node.outputs), []
+        if not isinstance(layer, Loop):  # All samples must take the same branch.
+            _require(node.inputs[0] not in self._axes and node.inputs[0] not in self._varying)
+        for outline in outlines:
+            parts, results = outline[:-count], [str(view.inputs[0]) for view in outline[-count:]]
+            try:
+                for part in parts:
+                    self._single.update(output_specs(part, self._single, self._dtype))
+            except tl.UsageError:
+                continue
+            for part in parts:
+                self._many.update(output_specs(part, self._many, self._dtype))
+                if any(name in self._axes or name in self._varying for name in part.reads()):
+                    self._follow(part)
+            found.append([(self._axes.get(name), name in self._varying) for name in results])
+        _require(bool(found) and found[0] == found[-1])
+        if isinstance(layer, Loop):
+            before = [(self._axes.get(str(n)), n in self._varying) for n in node.inputs]
+            _require(found[0][: layer.states] == before[: layer.states])
+            sequences = before[layer.states :][: layer.sequences]
+            _require(all(axis != 0 and not varies for axis, varies in sequences))
+        for name, (axis, varies) in zip(node.outputs, found[0], strict=True):
+            self._axes.update({} if axis is None else {name: axis})
+            self._varying.update([name] * varies)
 
 
 def _same(first: tl.Spec, second: tl.Spec) -> bool:

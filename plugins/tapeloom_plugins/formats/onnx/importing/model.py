@@ -1,5 +1,6 @@
 """From an ONNX file to a model."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import attrs
@@ -9,10 +10,12 @@ from tapeloom.extend import Graph, Node, take_snapshot
 from tapeloom_plugins.formats.onnx.importing.batching import with_batch_axis
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
 from tapeloom_plugins.formats.onnx.importing.operator import constant_layer
-from tapeloom_plugins.formats.onnx.importing.reading import read_proto
+from tapeloom_plugins.formats.onnx.importing.reading import graphs_in, read_proto
+from tapeloom_plugins.formats.onnx.importing.scopes import names_read
 from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
+from tapeloom_plugins.layers.control.body import Nesting
 
 
 def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
@@ -23,13 +26,13 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     proto = read_proto(path)
     StoredLayouts(proto).restore()
     translation = Translation(proto)
-    initializers = {tensor.name for tensor in proto.graph.initializer}
+    initializers = {tensor.name for each in graphs_in(proto.graph) for tensor in each.initializer}
     # What an unsupported node reads is kept, so that a listing shows all of the weights.
     stranded = {
         name
         for node in proto.graph.node
         if translation.missing.intersection(node.output)
-        for name in node.input
+        for name in names_read(node)
     }
     del proto
     try:
@@ -63,5 +66,25 @@ def _assemble(translation: Translation, initializers: set[str], stranded: set[st
         elif name in read:
             label = f"{name}.constant" if name in node_names else name
             constants.append(Node(label, constant_layer(array, translation.dtype), (), (name,)))
-    parameters = declare_parameters(weights, graph, initializers)
+    # A batch norm in a branch or a loop does not run once a step, so its statistics stay fixed.
+    nested = {n for node in graph.nodes if isinstance(node.layer, Nesting) for n in node.reads()}
+    outlined = attrs.evolve(graph, nodes=tuple(_outlined(graph.nodes)))
+    parameters = tuple(
+        attrs.evolve(p, statistic=False, trainable=False) if p.statistic and p.name in nested else p
+        for p in declare_parameters(weights, outlined, initializers)
+    )
     return attrs.evolve(graph, parameters=parameters, nodes=(*constants, *graph.nodes))
+
+
+def _outlined(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Yield nodes that use each value as these do, with branches and loops opened up."""
+    for node in nodes:
+        if not (outlines := node.layer.outlines(node) if isinstance(node.layer, Nesting) else []):
+            yield node
+            continue
+        # Each outline ends in a view for each output. A sum stands for the choice between them.
+        count = len(node.outputs)
+        yield from _outlined(part for outline in outlines for part in outline[:-count])
+        for views in zip(*(outline[-count:] for outline in outlines), strict=True):
+            inputs = tuple(view.inputs[0] for view in views)
+            yield Node(f"{views[0].name} > either", tl.layers.Add(), inputs, views[0].outputs)

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -12,12 +12,44 @@ import onnx
 import tapeloom as tl
 from tapeloom.extend import Names, Node, registry
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
-from tapeloom_plugins.formats.onnx.importing.reading import declared_type, to_array
+from tapeloom_plugins.formats.onnx.importing.reading import declared_type, graphs_in, to_array
+from tapeloom_plugins.formats.onnx.importing.scopes import make_names_distinct, names_read
 from tapeloom_plugins.formats.onnx.importing.values import Values
+from tapeloom_plugins.layers.control.body import Nesting
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD = ("", "ai.onnx")
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+
+class Inner(NamedTuple):
+    """A translated branch or loop body.
+
+    Attributes:
+        nodes: They may read values from outside.
+        results: The values behind its outputs.
+        tried: The specs of those, as `Values.tried` gives them.
+    """
+
+    nodes: list[Node]
+    results: list[str]
+    tried: list[list[tl.Spec | None]]
+
+
+class ScopedOperator(Operator):
+    """An operator with the translation that it is part of, for those that hold graphs."""
+
+    scope: "Translation"
+
+    def flush(self, *, must_run: bool = False) -> None:
+        """Put the nodes so far into the graph, so that their values can be asked about."""
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            try:
+                self.scope.values.follow(node, must_run=must_run)
+            except tl.UsageError as error:
+                raise tl.UsageError(str(error).removeprefix(f"{node} ")) from None
+            self.scope.nodes.append(node)
 
 
 class Translation:
@@ -30,33 +62,75 @@ class Translation:
         outputs: The value behind each output.
         missing: The values that could not be translated.
         problems: One sentence each.
+        values: What is known about each value.
+        makers: The type of the ONNX node that gives each value.
     """
 
     def __init__(self, proto: onnx.ModelProto) -> None:
-        graph = proto.graph
+        make_names_distinct(graph := proto.graph)
+        every_node = [node for each in graphs_in(graph) for node in each.node]
+        self.makers = {name: _key(node) for node in every_node for name in node.output}
         self.nodes: list[Node] = []
         self.stored: dict[str, tl.Array] = {}
         self.missing: set[str] = set()
         self.problems: list[str] = []
         self._aliases: dict[str, str] = {}
         self._opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-        self._read = {name for node in graph.node for name in node.input}
+        self._read = {name for node in graph.node for name in names_read(node)}
         self._read.update(output.name for output in graph.output)
-        self._names = Names(self._read | {name for node in graph.node for name in node.output})
-        self._names.taken.update(x.name for x in (*graph.node, *graph.input, *graph.initializer))
+        self._names = Names([*self._read, *self.makers])
+        for each in graphs_in(graph):
+            self._names.taken.update(x.name for x in (*each.node, *each.input, *each.initializer))
         self._node_names: set[str] = set()
         self._converters: dict[str, tuple[Any, bool]] = {}
+        self._depth = 0
 
-        operators = self._read_tensors(graph)
+        for each in graphs_in(graph):
+            self._read_tensors(each)
         self.inputs = self._read_inputs(graph)
-        self._values = Values(proto, self.inputs, self.stored, self.dtype)
+        self.values = Values(proto, self.inputs, self.stored, self.dtype)
         self._given = {*self.stored, *self.missing, *(source.name for source in self.inputs)}
-        for node in operators:
-            self._translate(node)
+        self.inline(graph.node, ())
         self.outputs = {out.name: self._aliases.get(out.name, out.name) for out in graph.output}
         for name in self.outputs.keys() - self._given:
             self.problems.append(f"No node gives the output {name!r}.")
             self.missing.add(name)
+        for output in graph.output:
+            if output.type.sequence_type.elem_type.HasField("tensor_type"):
+                self.problems.append(f"The output {output.name!r} is a list. Stack its entries.")
+
+    def inline(self, nodes: Iterable[onnx.NodeProto], outputs: Iterable[str]) -> list[str]:
+        """Translate nodes into the present graph, and return the values behind `outputs`."""
+        for node in nodes:
+            if _key(node) != "Constant":
+                self._translate(node)
+        results = [self._aliases.get(name, name) for name in outputs]
+        if undefined := [name for name in outputs if name not in self._given]:
+            raise tl.UsageError(f"has a graph in which nothing gives {undefined}.")
+        if self.missing.intersection(results):
+            raise UnknownValueError("holds a node that is unsupported.")
+        return results
+
+    def apart(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        outputs: Sequence[str],
+        given: Mapping[str, Sequence[tl.Spec | None]],
+        aliases: Mapping[str, str],
+    ) -> Inner:
+        """Translate a branch or a body into nodes of its own.
+
+        Each of its inputs is either `given`, with its specs, or an alias of a value from outside.
+        """
+        outer, self.nodes, self._depth = self.nodes, [], self._depth + 1
+        self._given.update(given, aliases)
+        self._aliases.update(aliases)
+        try:
+            with self.values.inside(given):
+                results = self.inline(nodes, outputs)
+                return Inner(self.nodes, results, list(map(self.values.tried, results)))
+        finally:
+            self.nodes, self._depth = outer, self._depth - 1
 
     @contextlib.contextmanager
     def _reporting(self, subject: str, *values: str) -> Iterator[None]:
@@ -66,22 +140,18 @@ class Translation:
             self.problems.append(f"{subject} {error}")
             self.missing.update(values)
 
-    def _read_tensors(self, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-        """Fill `stored`, and return the nodes that compute something."""
+    def _read_tensors(self, graph: onnx.GraphProto) -> None:
+        """Fill `stored`."""
         for tensor in graph.initializer:
             with self._reporting(f"The initializer {tensor.name!r}", tensor.name):
                 self.stored[tensor.name] = to_array(tensor)
         for sparse in graph.sparse_initializer:
             with self._reporting(f"The initializer {sparse.values.name!r}", sparse.values.name):
                 raise tl.UsageError("is sparse, which is unsupported.")
-        others = []
         for node in graph.node:
             if _key(node) == "Constant":
                 with self._reporting(f"The constant {', '.join(node.output)!r}", *node.output):
                     self.stored[node.output[0]] = _constant(node)
-            else:
-                others.append(node)
-        return others
 
     def _read_inputs(self, graph: onnx.GraphProto) -> list[tl.Input]:
         """Return the inputs, and set `dtype` by the largest float tensor or else the first."""
@@ -108,12 +178,14 @@ class Translation:
         inputs = [self._aliases.get(given, given) or None for given in proto.input]
         undefined = [given for given in proto.input if given and given not in self._given]
         self._given.update(proto.output)
-        if _key(proto) == "Identity" and len(inputs) == 1 and inputs[0] in self.stored:
+        is_copy = _key(proto) == "Identity" and len(inputs) == 1 and inputs[0] and not undefined
+        if is_copy and (self._depth or inputs[0] in self.stored):
             self._aliases.update(dict.fromkeys(proto.output, str(inputs[0])))
             return
         opset = self._opsets.get(_domain(proto.domain), 0)
         part = functools.partial(self._fresh, name)
-        operator = Operator(proto, inputs, opset, self._read, self._values, part)
+        operator = ScopedOperator(proto, inputs, opset, self._read, self.values, part)
+        operator.scope = self
         subject = f"{name} ({_key(proto)})"
         with self._reporting(subject, *proto.output):
             if undefined:
@@ -155,7 +227,7 @@ class Translation:
                     self._aliases[output] = renamed.get(value, value)
         for node in _named(operator.nodes, name, renamed):
             try:
-                self._values.follow(node)
+                self.values.follow(node)
             except tl.UsageError as error:
                 operator.problems.append(str(error).removeprefix(f"{node} "))
             self.nodes.append(node)
@@ -166,7 +238,7 @@ class Translation:
 
 def _named(nodes: list[Node], name: str, renamed: dict[str, str]) -> Iterator[Node]:
     """Give the file's names to an operator's outputs, and to the node that all of them pass."""
-    cells = [node for node in nodes if isinstance(node.layer, tl.Cell)]
+    cells = [node for node in nodes if isinstance(node.layer, tl.Cell | Nesting)]
     givers = [node for node in nodes if next(iter(renamed), None) in node.outputs]
     main = next(iter(cells + givers), None)
     for node in nodes:

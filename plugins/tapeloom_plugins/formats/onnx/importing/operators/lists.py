@@ -1,0 +1,96 @@
+"""ONNX's sequences, as scripted PyTorch uses them for lists of time steps.
+
+A list is held as its entries stacked along a new first axis, so they must have one shape.
+"""
+
+from typing import Any
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
+
+
+def moved(operator: Operator, value: str, source: int, target: int, rank: int | None) -> str:
+    """Return a value with one axis moved to another place."""
+    if source == target:
+        return value
+    if rank is None:
+        raise UnknownValueError(f"needs the number of axes of {value!r} to be known.")
+    if not -rank <= min(source, target) <= max(source, target) < rank:
+        raise tl.UsageError(f"asks for axis {source or target} of a value with {rank} axes.")
+    order = list(range(rank))
+    order.insert(target % rank, order.pop(source))
+    return str(operator.add(tl.layers.Transpose(tuple(order)), value))
+
+
+def rank_of(operator: ScopedOperator, value: str) -> int | None:
+    """Return a value's number of axes, if that is known."""
+    shape = operator.scope.values.describe(value)[1]
+    return None if shape is None else len(shape)
+
+
+def extended(operator: ScopedOperator, entries: str, more: str) -> str:
+    """Return one list after another."""
+    if operator.scope.makers.get(entries) == "SequenceEmpty":
+        return more
+    return str(operator.add(tl.layers.Concatenate(0), entries, more))
+
+
+def empty(operator: Operator) -> Any:
+    """SequenceEmpty."""
+    operator.attribute("dtype")  # The first entry decides it.
+    return operator.add(tl.layers.Constant(np.zeros(0)))
+
+
+def construct(operator: Operator) -> Any:
+    """SequenceConstruct."""
+    entries = [operator.add(tl.layers.Unsqueeze(0), value) for value in operator.inputs]
+    return operator.add(tl.layers.Concatenate(0), *entries)
+
+
+def append(operator: ScopedOperator) -> Any:
+    """SequenceInsert."""
+    if operator.input(2):
+        operator.refuse("a position")
+    more = operator.add(tl.layers.Unsqueeze(0), operator.input(1))
+    return extended(operator, str(operator.input(0)), more)
+
+
+def entry(operator: Operator) -> Any:
+    """SequenceAt."""
+    position = operator.input(1)
+    if operator.known_shape(1) != ():
+        position = operator.add(tl.layers.Reshape(()), position)
+    return operator.add(tl.layers.Gather(0), operator.input(0), position)
+
+
+def length(operator: Operator) -> Any:
+    """SequenceLength."""
+    return operator.add(tl.layers.Squeeze(0), operator.add(tl.layers.Shape(0, 1), *operator.inputs))
+
+
+def from_tensor(operator: ScopedOperator) -> Any:
+    """SplitToSequence, into entries of size 1."""
+    x, axis, size = str(operator.input(0)), operator.attribute("axis", 0), operator.constant(1)
+    if operator.input(1) and (size is None or size.ndim or size != 1):
+        operator.refuse("a split other than 1")
+    entries = moved(operator, x, axis, 0, rank_of(operator, x))
+    if not operator.attribute("keepdims", 1):
+        return entries
+    return operator.add(tl.layers.Unsqueeze(axis + (axis >= 0)), entries)
+
+
+def to_tensor(operator: ScopedOperator) -> Any:
+    """ConcatFromSequence."""
+    entries, axis = str(operator.input(0)), operator.attribute("axis")
+    rank, add, layers = rank_of(operator, entries), operator.add, tl.layers
+    if operator.attribute("new_axis", 0):
+        return moved(operator, entries, 0, axis, rank)
+    at = axis - (axis < 0)  # The list's axis goes just before the one that it is merged with.
+    apart = moved(operator, entries, 0, at, rank)
+    first, second = (add(layers.Shape(n, n + 1 or None), apart) for n in (at, at + 1))
+    sizes = [add(layers.Shape(0, at), apart), add(layers.Multiply(), first, second)]
+    sizes += [add(layers.Shape(at + 2), apart)] if at + 2 else []
+    return add(layers.Reshape(None, True), apart, add(layers.Concatenate(0), *sizes))

@@ -1,0 +1,194 @@
+"""Loop and Scan: reading their bodies, and giving their outputs."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
+from tapeloom_plugins.formats.onnx.importing.operators.counting import counted
+from tapeloom_plugins.formats.onnx.importing.operators.lists import extended, moved, rank_of
+from tapeloom_plugins.formats.onnx.importing.operators.repeating import Repetition
+from tapeloom_plugins.formats.onnx.importing.scopes import names_read
+from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
+
+_BACKWARD = {"axes": 0, "steps": -1}
+
+
+def loop(operator: ScopedOperator) -> Any:
+    """Loop."""
+    graph, initial = operator.attribute("body"), list(map(str, operator.inputs[2:]))
+    count, outputs = len(initial), [value.name for value in graph.output]
+    if len(graph.input) != 2 + count or len(outputs) < 1 + max(count, operator.output_count):
+        raise tl.UsageError(f"has a body whose inputs and outputs do not fit its {count} states.")
+    step, going, *names = (value.name for value in graph.input)
+    true = operator.add(tl.layers.Constant(True))
+    operator.flush()
+
+    # A state that is only handed on is a weight, and one that is only appended to is an output.
+    condition, *outputs = _originals(graph, outputs)
+    before, after = dict(zip(names, initial, strict=True)), dict(zip(names, outputs, strict=False))
+    handed_on = {name: before[name] for name in names if after[name] == name}
+    appends = _appends(graph, after)
+    states = {
+        name: (before[name], after[name]) for name in names if name not in handed_on | appends
+    }
+    shown = {at: outputs[at] for at in sorted(operator.used) if at >= count}
+    shown |= {
+        at: appends[names[at]].input[1]
+        for at in operator.used - shown.keys()
+        if names[at] in appends
+    }
+
+    lists = {node.output[0] for node in appends.values()}
+    nodes = [node for node in graph.node if not lists.intersection(node.output)]
+    nodes = [node for node in nodes if not lists.intersection(_originals(graph, node.output))]
+    numbers = [
+        tl.Spec((), "int64", np.array(at)) for at, _ in enumerate(operator.scope.values.tried(true))
+    ]
+    repetition, (*results, condition), _ = _translated(
+        operator,
+        nodes,
+        states,
+        [*shown.values(), condition],
+        {step: numbers},
+        handed_on | {going: true},
+    )
+    repetition.shown = results
+    wanted = [names[at] for at in operator.used if at < count and names[at] in states]
+    finals = counted(repetition, step, condition, true, wanted)
+    last, stacks = repetition.add([name for name in wanted if name not in finals])
+    found = dict(enumerate(map((handed_on | finals | last).get, names)))
+    for at, stack in zip(shown, stacks, strict=True):
+        found[at] = extended(operator, initial[at], stack) if at < count else stack
+    return [found.get(at) for at in range(operator.output_count)]
+
+
+def _originals(graph: onnx.GraphProto, names: Sequence[str]) -> list[str]:
+    """Return the values that these are copies of."""
+    copies: dict[str, str] = {}
+    for node in graph.node:
+        if node.op_type == "Identity" and not node.domain:
+            copies[node.output[0]] = copies.get(node.input[0], node.input[0])
+    return [copies.get(name, name) for name in names]
+
+
+def _appends(graph: onnx.GraphProto, after: Mapping[str, str]) -> dict[str, onnx.NodeProto]:
+    """Return each list that the body appends to and does not read, with the node that appends."""
+    readers = collections.Counter(_originals(graph, [value.name for value in graph.output]))
+    for node in graph.node:
+        readers.update(_originals(graph, list(names_read(node))) * (node.op_type != "Identity"))
+    return {
+        node.input[0]: node
+        for node in graph.node
+        if node.op_type == "SequenceInsert" and not any(node.input[2:])
+        if after.get(node.input[0]) == node.output[0]
+        if readers[node.input[0]] == readers[node.output[0]] == 1
+    }
+
+
+def _translated(
+    operator: ScopedOperator,
+    nodes: Sequence[onnx.NodeProto],
+    states: Mapping[str, tuple[str, str]],
+    outputs: Sequence[str],
+    entries: Mapping[str, Sequence[tl.Spec | None]],
+    aliases: Mapping[str, str],
+) -> tuple[Repetition, list[str], list[int | None]]:
+    """Translate a body. Also return the values behind `outputs`, and their numbers of axes.
+
+    `states` has each one's initial value and the body's output for it.
+    """
+    scope, asked = operator.scope, [*(after for _, after in states.values()), *outputs]
+    given = {
+        name: [spec and _as_state(spec, at) for at, spec in enumerate(scope.values.tried(initial))]
+        for name, (initial, _) in states.items()
+    }
+    problems = len(scope.problems)
+    inner = scope.apart(nodes, asked, {**given, **entries}, aliases)
+    growing = {
+        name: [given[name][0], *(spec and spec.with_shape(*spec.shape) for spec in later[1:])]
+        for name, later in zip(states, inner.tried, strict=False)
+        if any(old and new and old != new for old, new in zip(given[name], later, strict=True))
+    }
+    if growing:  # No converter may take such a state's first shape for a fixed one.
+        del scope.problems[problems:]
+        inner = scope.apart(nodes, asked, {**given, **growing, **entries}, aliases)
+    repetition = Repetition(
+        operator, list(fuse_gelu(inner.nodes, scope.stored)), {*given, *entries}
+    )
+    for (name, (initial, _)), result in zip(states.items(), inner.results, strict=False):
+        repetition.states[name] = initial, result
+    ranks = [
+        next((spec.ndim for spec in specs if spec), rank_of(operator, name))
+        for name, specs in zip(inner.results, inner.tried, strict=True)
+    ]
+    return repetition, inner.results[len(states) :], ranks[len(states) :]
+
+
+def _as_state(initial: tl.Spec, trial: int) -> tl.Spec:
+    """Return a state's spec in a trial. A counter gets a value, in case that decides shapes."""
+    if initial.value is None or initial.dtype.kind != "i" or initial.size != 1:
+        return initial.with_shape(*initial.shape)
+    return tl.Spec(initial.shape, initial.dtype, np.asarray(initial.value + trial, initial.dtype))
+
+
+def scan(operator: ScopedOperator) -> Any:
+    """Scan."""
+    graph, scanned = operator.attribute("body"), operator.attribute("num_scan_inputs")
+    inputs = list(map(str, operator.inputs))
+    if operator.opset < 9:
+        raise tl.UsageError(
+            "has the form of opset 8, with a batch axis of its own. Export the model with opset 9 "
+            "or later."
+        )
+    count, outputs = len(inputs) - scanned, [value.name for value in graph.output]
+    names = [value.name for value in graph.input]
+    if not 0 <= count < len(inputs) == len(names) or len(outputs) < max(
+        count, operator.output_count
+    ):
+        raise tl.UsageError(f"has a body whose inputs and outputs do not fit its {count} states.")
+
+    def listed(name: str, size: int) -> Sequence[int]:
+        return operator.attribute(name) or (0,) * size
+
+    sequences = {}
+    settings = (listed(f"scan_input_{name}", scanned) for name in ("axes", "directions"))
+    for name, value, axis, backward in zip(names[count:], inputs[count:], *settings, strict=True):
+        leading = moved(operator, value, axis, 0, rank_of(operator, value))
+        sequences[name] = (
+            operator.add(tl.layers.Slice(**_BACKWARD), leading) if backward else leading
+        )
+    operator.flush()
+    entries = {
+        name: [
+            spec and spec.with_shape(*spec.shape[1:]) for spec in operator.scope.values.tried(value)
+        ]
+        for name, value in sequences.items()
+    }
+    triples = list(zip(names[:count], inputs, _originals(graph, outputs), strict=False))
+    handed_on = {name: before for name, before, after in triples if after == name}
+    states = {name: (before, after) for name, before, after in triples if after != name}
+    shown = sorted(at for at in operator.used if at >= count)
+    repetition, results, ranks = _translated(
+        operator, graph.node, states, [outputs[at] for at in shown], entries, handed_on
+    )
+    repetition.sequences, repetition.shown = sequences, results
+    last, stacks = repetition.add(
+        [names[at] for at in operator.used if at < count and names[at] in states]
+    )
+    found = dict(enumerate(map((handed_on | last).get, names[:count])))
+    axes, directions = (
+        listed(f"scan_output_{n}", len(outputs) - count) for n in ("axes", "directions")
+    )
+    for at, stack, rank in zip(shown, stacks, ranks, strict=True):
+        ordered = (
+            operator.add(tl.layers.Slice(**_BACKWARD), stack) if directions[at - count] else stack
+        )
+        found[at] = moved(
+            operator, ordered, 0, axes[at - count], None if rank is None else rank + 1
+        )
+    return [found.get(at) for at in range(operator.output_count)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ def layers() -> Iterator[Example]:
     yield from _shapes()
     yield from _noise_and_norms()
     yield from _sequences()
+    yield from _control()
 
 
 def _dense_and_windowed() -> Iterator[Example]:
@@ -106,6 +108,20 @@ def _sequences() -> Iterator[Example]:
     yield Example(tl.losses.CTC(5), SEQUENCES, Values(("batch", 1), -1, 5, "int64"), None, mask)
     tags = Values(("batch", "time"), 0, 3, "int64")
     yield Example(tl.losses.CRF(), ("batch", "time", 4, 4), tags, weights, mask)
+
+
+def _control() -> Iterator[Example]:
+    known = tl.layers
+
+    def body(inputs: str, layer: tl.Layer, outputs: str) -> Any:
+        """Return a body whose one node makes `y` from `a` and `b`. Each letter names a value."""
+        return tuple(inputs), (("node", layer, ("a", "b"), ("y",), ()),), tuple(outputs)
+
+    choice = known.If(body("ab", known.Multiply(), "y"), body("ab", known.Subtract(), "y"))
+    yield Example(choice, Values((), 0, 2, "bool"), ROWS, ROWS)
+    yield Example(known.Loop(body("ab", known.Multiply(), "yy"), 1, 1), (3, 6), (4, 3, 6))
+    counter = known.LoopCounter(body("ab", known.Less(), "ya"))
+    yield Example(counter, np.array(9), np.array(True), np.array(3))
 
 
 def training() -> Iterator[Example]:

@@ -24,7 +24,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     # Importing applies the reader's checks, and says which tensors a model of this file has.
     expected = tl.load(original_path, format="onnx", backend="numpy").graph.parameters
     original = read_file(Path(original_path))
-    weights, stored = model.parameters.on_host(), {}
+    weights, stored = model.parameters.on_host(), dict[str, TensorProto | AttributeProto]()
     for graph, renamed in scopes(original.graph):
         stored |= {renamed.get(name, name): place for name, place in _stored(graph).items()}
     stored |= (layouts := StoredLayouts(original)).parameters

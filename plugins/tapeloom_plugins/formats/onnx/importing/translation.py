@@ -63,6 +63,7 @@ class Translation:
         missing: The values that could not be translated.
         problems: One sentence each.
         values: What is known about each value.
+        read: The values that something reads.
         makers: The type of the ONNX node that gives each value.
     """
 
@@ -76,9 +77,9 @@ class Translation:
         self.problems: list[str] = []
         self._aliases: dict[str, str] = {}
         self._opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-        self._read = {name for node in graph.node for name in names_read(node)}
-        self._read.update(output.name for output in graph.output)
-        self._names = Names([*self._read, *self.makers])
+        self.read = {name for node in graph.node for name in names_read(node)}
+        self.read.update(output.name for output in graph.output)
+        self._names = Names([*self.read, *self.makers])
         for each in graphs_in(graph):
             self._names.taken.update(x.name for x in (*each.node, *each.input, *each.initializer))
         self._node_names: set[str] = set()
@@ -173,7 +174,7 @@ class Translation:
 
     def _translate(self, proto: onnx.NodeProto) -> None:
         name = proto.name or next(filter(None, proto.output), proto.op_type)
-        name = self._fresh(name) if name in self._node_names else name
+        name = self.fresh(name) if name in self._node_names else name
         self._node_names.add(name)
         inputs = [self._aliases.get(given, given) or None for given in proto.input]
         undefined = [given for given in proto.input if given and given not in self._given]
@@ -183,8 +184,8 @@ class Translation:
             self._aliases.update(dict.fromkeys(proto.output, str(inputs[0])))
             return
         opset = self._opsets.get(_domain(proto.domain), 0)
-        part = functools.partial(self._fresh, name)
-        operator = ScopedOperator(proto, inputs, opset, self._read, self.values, part)
+        part = functools.partial(self.fresh, name)
+        operator = ScopedOperator(proto, inputs, opset, self.read, self.values, part)
         operator.scope = self
         subject = f"{name} ({_key(proto)})"
         with self._reporting(subject, *proto.output):
@@ -232,7 +233,8 @@ class Translation:
                 operator.problems.append(str(error).removeprefix(f"{node} "))
             self.nodes.append(node)
 
-    def _fresh(self, *parts: str) -> str:
+    def fresh(self, *parts: str) -> str:
+        """Return a name that nothing else has."""
         return self._names.fresh(".".join(parts))
 
 

@@ -140,11 +140,11 @@ def scan(operator: ScopedOperator) -> Any:
     """Scan."""
     graph, scanned = operator.attribute("body"), operator.attribute("num_scan_inputs")
     inputs = list(map(str, operator.inputs))
-    if operator.opset < 9:
-        raise tl.UsageError(
-            "has the form of opset 8, with a batch axis of its own. Export the model with opset 9 "
-            "or later."
-        )
+    if operator.opset < 9 and operator.attribute("scan_input_directions") is None:
+        if operator.input(0):
+            operator.refuse("sequence_lens")
+        graph = _for_one_sample(operator, graph, scanned)
+        inputs, scanned = inputs[1:], len(inputs) - 1
     count, outputs = len(inputs) - scanned, [value.name for value in graph.output]
     names = [value.name for value in graph.input]
     if not 0 <= count < len(inputs) == len(names) or len(outputs) < max(
@@ -192,3 +192,21 @@ def scan(operator: ScopedOperator) -> Any:
             operator, ordered, 0, axes[at - count], None if rank is None else rank + 1
         )
     return [found.get(at) for at in range(operator.output_count)]
+
+
+def _for_one_sample(operator: ScopedOperator, body: onnx.GraphProto, scanned: int) -> Any:
+    """Return a graph that scans one sample as opset 9 does. Opset 8 does that for a batch."""
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=operator.scope.fresh(value.name, "sample")) for value in values]
+        for values in (body.input, body.output)
+    )
+    operator.scope.read.update(value.name for value in outputs)
+    node = onnx.helper.make_node(
+        "Scan",
+        [value.name for value in inputs],
+        [value.name for value in outputs],
+        body=body,
+        num_scan_inputs=scanned,
+        scan_input_directions=operator.attribute("directions") or (0,) * scanned,
+    )
+    return onnx.helper.make_graph([node], "sample", inputs, outputs)

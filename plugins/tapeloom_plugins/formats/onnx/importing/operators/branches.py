@@ -46,19 +46,22 @@ def branch(operator: ScopedOperator) -> Any:
         taken = int(not known.item())
         return scope.inline(graphs[taken].node, outputs[taken])
 
-    branches, failures = [], []
+    branches, tried, failures = [], [], []
     for graph, names in zip(graphs, outputs, strict=True):
         try:
             inner = scope.apart(graph.node, names, {}, {})
             branches.append((fuse_gelu(inner.nodes, scope.stored), inner.results))
+            tried.append([spec for at in sorted(operator.used) for spec in inner.tried[at]])
         except tl.UsageError as error:  # The other branch's problems are to be listed too.
             failures.append(error)
     if failures:
         raise failures[0]
 
-    # Sizes get a node of their own, since all that goes into a size must be known at binding.
+    # An input with many possible values is worth a binding for each only if shapes depend on it.
     origin = scope.values.origin
-    at_binding = origin(condition) <= Origin.SWITCHES
+    differ = any(one and other and one != other for one, other in zip(*tried, strict=True))
+    at_binding = origin(condition) <= (Origin.NUMBERS if differ else Origin.SWITCHES)
+    # Sizes get a node of their own, since all that goes into a size must be known at binding.
     sizes = {
         at
         for at in operator.used

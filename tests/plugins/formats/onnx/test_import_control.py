@@ -217,7 +217,7 @@ def test_a_counter_that_never_stops_is_refused(tmp_path, monkeypatch):
 def test_a_trip_count_can_be_an_input(tmp_path):
     text = """(float[N, 4] h, int64 n) => (float[N, 4] last) {
         last = Loop(n, "", h) <body = step (int64 i, bool c, float[N, 4] s)
-            => (bool more, float[N, 4] next) { more = Identity(c) b = MatMul(s, u) next = Sin(b) }> }"""
+            => (bool c, float[N, 4] next) { b = MatMul(s, u)  next = Sin(b) }> }"""
     path = write_model(tmp_path / "m.onnx", text, **WEIGHTS)
     model = check(path, *({"h": SEQUENCES["h"], "n": np.array(n)} for n in (3, 0)))
     with pytest.raises(tl.UsageError, match=r"last.* does not stop within"):

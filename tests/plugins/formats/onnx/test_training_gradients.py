@@ -132,6 +132,18 @@ CASES = {
         L.AveragePool2d(2, padding=1),
         L.GlobalAveragePool(),
     ),
+    "a window that ceil_mode drops": (
+        ("batch", 4, "height", 7),
+        L.MaxPool2d(2, padding=1, ceil_mode=True),
+        L.AveragePool2d(1, stride=2, ceil_mode=True),
+    ),
+    "padding and slices between transposes": (
+        SEQUENCE,
+        lambda y: L.Pad((2, 1), axes=(2,))(y.transpose(0, 2, 1)).transpose(0, 2, 1),
+        lambda y: y.transpose(0, 2, 1)[:, 1:, 1:-1].transpose(2, 0, 1).sum(0),
+    ),
+    "products": (SEQUENCE, lambda y: L.ReduceProd(axes=2)(L.Activation("relu")(y + 1))),
+    "a loss as a layer": (SEQUENCE, lambda y: y * LOSSES.Huber()(y, y[:, ::-1])[0] / 20),
     "batch norm": (
         IMAGE,
         L.BatchNorm(momentum=0.3),
@@ -225,9 +237,26 @@ def test_losses_with_weights_and_a_mask_over_nonsense(case):
     assert_gradients_match(trainer_of(x, L.Dense(3)(x), loss), batch, smaller, example=batch)
 
 
-def test_the_losses_that_are_written_by_hand_have_no_other_options():
-    options = {field.name for field in attrs.fields(LOSSES.CrossEntropy)}
-    assert options == {"class_weights", "label_smoothing", "reduction", "scale"}
+def test_what_is_written_apart_from_its_own_code_has_no_other_options():
+    """A new option of one of these must be written too, or refused."""
+    known = {
+        LOSSES.CrossEntropy: "class_weights label_smoothing reduction scale",
+        L.BatchNorm: "affine axis biased_variance epsilon momentum",
+        tl.Cell: "adaptive_depth bias bidirectional noise return_sequences return_state reverse "
+        "units vanishing_threshold",
+        tl.optimizers.Adam: "betas eps form lr weight_decay",
+        tl.optimizers.SGD: "lr momentum momentum_weight nesterov soft_start weight_decay",
+    }
+    assert {cls: " ".join(sorted(attrs.fields_dict(cls))) for cls in known} == known
+
+
+def test_an_imported_model(tmp_path):
+    x = tl.Input("x", SIGNAL)
+    y = L.BatchNorm()(L.Conv1d(3, 2)(x)).transpose(0, 2, 1)
+    y = L.Dense(2)(L.LayerNorm()(L.GRU(3, bidirectional=True)(y)))
+    tl.save(tl.Model(x, y), tmp_path / "model.onnx")
+    trainer = tl.Trainer(tl.load(tmp_path / "model.onnx", backend="numpy"), "mse")
+    assert_gradients_match(trainer, tl.Batch(normal(3, 4, 6), normal(3, 5, 2)))
 
 
 def test_several_losses_and_a_stopped_node():

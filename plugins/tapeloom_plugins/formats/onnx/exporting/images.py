@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, exporters
-from tapeloom_plugins.layers.convolution.window import Window
+from tapeloom_plugins.layers.convolution.window import Axis, Window
 
 _AUTO_PAD = {"same": "SAME_UPPER", "same_lower": "SAME_LOWER"}
 
@@ -48,10 +48,10 @@ def _padded(node: Export, window: Window, source: str, value: float) -> str:
         total = add("Max", total, integers(0))
         half = add("Div", total, integers(2))
         ends = [half, add("Sub", total, half)][:: 1 if node.layer.padding == "same" else -1]
-        pads = add("Concat", *ends, axis=0)
+        pads = add("Concat", integers(0, 0), ends[0], integers(0, 0), ends[1], axis=0)
     else:
-        pads = integers(*_pads(window))
-    return add("Pad", source, pads, value, integers(*range(2, 2 + len(window))))
+        pads = integers(0, 0, *_pads(window)[: len(window)], 0, 0, *_pads(window)[len(window) :])
+    return add("Pad", source, pads, value)
 
 
 def _convolution(node: Export) -> str:
@@ -92,17 +92,35 @@ def _transposed_convolution(node: Export) -> str:
     return node.add("Add", result, node.add("Reshape", bias, node.integers(-1, *[1] * len(window))))
 
 
+def _overhang(axis: Axis) -> int:
+    """Return how far the last window goes past the input's end."""
+    return (axis.positions - 1) * axis.stride + axis.span - axis.before - axis.size
+
+
+def _without_remainders(node: Export, window: Window) -> tuple[Export, Window]:
+    """End each fixed axis with its last window.
+
+    With `ceil_mode`, shape inference at this opset would count one more there, which runtimes drop.
+    """
+    x, axes = node.input, list(window)
+    for at, axis in enumerate(window):
+        if isinstance(node.shapes[0][at + 2], int):
+            axes[at] = attrs.evolve(axis, after=min(axis.after, max(_overhang(axis), 0)))
+            if _overhang(axis) < 0:
+                x = node.add("Slice", x, *map(node.integers, (0, _overhang(axis), at + 2)))
+    return attrs.evolve(node, inputs=(x,)), tuple(axes)
+
+
 def _pool(operator: str, node: Export) -> str:
     layer, window = node.layer, node.layer.window(node.specs[0])
-    padding, settings = _padding(node, window), _geometry(window)
-    floored = attrs.evolve(layer, ceil_mode=False)
+    settings = _geometry(window)
     if layer.ceil_mode and layer.padding not in _AUTO_PAD:
-        settings["ceil_mode"] = 1
-        if all(isinstance(size, int) for size in node.shapes[0][2:]) and all(
-            axis.before + axis.size + axis.after >= axis.span for axis in window
-        ):
-            # Shape inference at this opset keeps a last window that runtimes drop.
-            settings["ceil_mode"] = int(floored.window(node.specs[0]) != window)
+        node, window = _without_remainders(node, window)
+        sizes = zip(window, node.shapes[0][2:], strict=True)
+        settings["ceil_mode"] = int(
+            any(not isinstance(size, int) or _overhang(axis) > axis.after for axis, size in sizes)
+        )
+    padding = _padding(node, window)
     averaging = operator == "AveragePool"
     if padding and all(max(axis.before, axis.after) < axis.kernel for axis in window):
         counting = int(layer.count_include_pad) if averaging else None

@@ -70,7 +70,12 @@ def _scalar(node: Export, position: int) -> str:
 def _pad(node: Export) -> str:
     layer, given = node.layer, len(node.inputs) > 3 and node.inputs[3]
     value = _scalar(node, 3) if given else layer.value
-    pads, axes = argument(node, 1, layer.pads), argument(node, 2, layer.axes)
+    if layer.axes is None or layer.pads is None or any(node.inputs[1:3]):
+        pads, axes = argument(node, 1, layer.pads), argument(node, 2, layer.axes)
+    else:  # ONNX Runtime misreads `axes` when it moves a Transpose past a Pad, so list them all.
+        amounts = np.zeros((2, node.specs[0].ndim), int)
+        amounts[:, np.atleast_1d(layer.axes)] = np.reshape(layer.pads, (2, -1))
+        pads, axes = node.integers(*amounts.flat), ""
     return node.add("Pad", node.input, pads, value, axes, mode=layer.mode)
 
 

@@ -80,7 +80,7 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
         nodes += [feeds.pop(name) for name in node.inputs if name and name in feeds]
         reads = tuple(None if name in absent else name for name in node.inputs)
         layer = node.layer
-        if isinstance(layer, tl.Loss) and layer.needs_target and reads[1] is None:
+        if isinstance(layer, tl.Loss) and layer.needs_target and not any(reads[1:2]):
             # Its shape rule would stop the export, before the other nodes had been looked at.
             layer = overriding(layer, output=lambda prediction, *_: prediction.with_shape(2))
         nodes.append(attrs.evolve(node, layer=layer, inputs=reads))

@@ -82,7 +82,7 @@ def _requests(node: Export) -> dict[str, tl.Scratch]:
             "works on whole sequences or weighs its items in its own way, which cannot be written. "
             "Use a loss that is measured item by item."
         )
-    if loss.needs_target and not node.inputs[1]:
+    if loss.needs_target and not any(node.inputs[1:2]):
         raise tl.UsageError(
             "takes targets of a shape that cannot be guessed. Show them with "
             "example=tapeloom.Batch(inputs, targets)."
@@ -184,11 +184,11 @@ class _Measuring(tl.Layer):
     loss: tl.Loss
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        return self.loss.scratch(attrs.evolve(site, inputs=site.inputs[:4]))
+        return self.loss.scratch(attrs.evolve(site, inputs=site.inputs[:-2]))
 
     def forward(self, call: tl.Call) -> None:
         inner, (losses, weights) = copy.copy(call), call.outputs
-        inner.inputs, (weights[...], target) = call.inputs[:4], call.inputs[4:]
+        inner.inputs, (weights[...], target) = call.inputs[:-2], call.inputs[-2:]
         inner.scratch.update(losses=losses, weights=weights, target=target)
         loss = self.loss if call.xp is np else with_whole_activations(self.loss)
         loss.measure(inner, target, losses, weights)

@@ -79,7 +79,7 @@ class Passes:
                 reads = [self._names[name] for name in sorted(node.differentiable_reads())]
                 results = export.add_many(_UNWRITTEN, len(node.outputs), *reads, domain=_UNWRITTEN)
                 self.totals[node.name] = Total(results[0], results[0])
-            for value, name in zip(node.outputs, results, strict=False):
+            for value, name in zip(node.outputs, results, strict=True):
                 self._bind(value, name)
             self._spans.append((node, slice(start, len(self.draft.nodes))))
 
@@ -162,9 +162,10 @@ class Passes:
             (value,), name = node.outputs, self.draft.fresh(layer.name)
             self.inputs.append(declare(name, export.dtype, self._sizes.shapes[value]))
             return [name]
-        if node.name in self._graph.outputs:
-            self.totals[node.name] = write_loss(export, trials)
-            return []
+        if isinstance(layer, tl.Loss):
+            total = self.totals[node.name] = write_loss(export, trials)
+            parts = (export.add("Unsqueeze", part, export.integers(0)) for part in total)
+            return [export.add("Concat", *parts, axis=0)]
         label, _, gate = node.name.rpartition(".")
         if label in self._graph.outputs and gate in ("prediction", "target"):
             return [write_gate(export, int(gate == "target"))]

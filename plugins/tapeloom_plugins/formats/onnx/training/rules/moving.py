@@ -72,7 +72,10 @@ def _slice(back: Back, position: int) -> str:
     starts = add("Where", add("Less", starts, integers(0)), add("Add", starts, sizes), starts)
     room = add("Sub", sizes, kept)
     before = add("Min", add("Max", starts, integers(0)), room)
-    return add("Pad", back.gradient, back.sizes(before, add("Sub", room, before)), "", axes)
+    # Not Pad's own `axes`, which ONNX Runtime misreads when it moves a Transpose past it.
+    missing = add("Sub", back.shape(back.x), back.shape(back.y))
+    before = add("ScatterElements", missing, axes, before)
+    return add("Pad", back.gradient, back.sizes(before, add("Sub", missing, before)))
 
 
 def _gather(back: Back, position: int) -> str:

@@ -10,11 +10,17 @@ from tapeloom.extend import hookspec
 _KERNELS = {
     "batch_norm:BatchNorm": "BatchNorm",
     "convolution:Conv": "Conv Conv1d Conv2d",
+    "convolution:ConvTranspose": "ConvTranspose ConvTranspose1d ConvTranspose2d",
     "cross_entropy:CrossEntropy": "CrossEntropy",
-    "dense:Activation": "Activation",
+    "dense:Activation": "Activation Clip",
     "dense:Dense": "Dense",
+    "dense:MatMul": "MatMul",
+    "elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
+    "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil",
+    "elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",
     "embedding:Embedding": "Embedding",
     "pooling:MaxPool": "MaxPool MaxPool1d MaxPool2d",
+    "softmax:Softmax": "Softmax",
 }
 
 

@@ -13,7 +13,8 @@ import tapeloom as tl
 from tapeloom.extend import registry
 from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
-from tapeloom_plugins.backends.numba.kernels.base import is_single
+from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
+from tapeloom_plugins.backends.numba.moves import compose_moves
 from tapeloom_plugins.companions import find_companion
 from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
 
@@ -21,7 +22,8 @@ _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
 
 def tune(sites: list[tl.Site], outputs: Collection[str], threads: int) -> list[tl.Site]:
-    """Swap in a kernel wherever one fits, and fuse the pairs that run faster as one."""
+    """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
+    sites = compose_moves(sites, outputs)
     classes = dict.fromkeys(type(site.node.layer) for site in sites)
     makers = {cls: _find_maker(cls) for cls in classes}
     return fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
@@ -38,6 +40,8 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
 
 def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     layer = site.node.layer
+    if isinstance(layer, Kernel):
+        return site
     if isinstance(layer, tl.Cell) and (layer.adaptive_depth or layer.by_role(site.inputs).resets):
         maker = None  # A plugin's kernel has its own loop over time, which may not know of these.
     kernel = None if maker is None else maker(site, threads)

@@ -8,7 +8,7 @@ import tapeloom as tl
 from tapeloom_plugins.layers.elementwise.broadcasting import broadcast, promoted, sum_into
 
 
-def _as_matrices(a: tl.Shape, b: tl.Shape) -> tuple[tl.Shape, tl.Shape, tl.Shape]:
+def as_matrices(a: tl.Shape, b: tl.Shape) -> tuple[tl.Shape, tl.Shape, tl.Shape]:
     """Return the shapes of both factors and of their product, each with two axes or more."""
     a, b = (1, *a) if len(a) == 1 else a, (*b, 1) if len(b) == 1 else b
     if len(b) == 2:  # One large product is faster than a batch of small ones.
@@ -35,7 +35,7 @@ class MatMul(tl.Layer):
         return (-2,) if position and b.ndim > 1 else (-1,)
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        *factors, product = _as_matrices(*(spec.shape for spec in site.inputs))
+        *factors, product = as_matrices(*(spec.shape for spec in site.inputs))
         return {
             f"full_{position}": tl.Scratch((*product[:-2], *shape[-2:]), "backward")
             for position, shape in enumerate(factors)
@@ -59,5 +59,5 @@ class MatMul(tl.Layer):
                 sum_into(full, gradient.reshape(factor.shape))
 
     def _matrices(self, call: tl.Call, result: tl.Array) -> list[tl.Array]:
-        shapes = _as_matrices(*(x.shape for x in call.inputs))
+        shapes = as_matrices(*(x.shape for x in call.inputs))
         return [x.reshape(shape) for x, shape in zip((*call.inputs, result), shapes, strict=True)]

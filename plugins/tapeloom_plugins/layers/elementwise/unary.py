@@ -37,6 +37,10 @@ class Unary(tl.Layer):
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return ()
 
+    def value(self, xp: Any, x: Any) -> Any:
+        """Return y."""
+        return getattr(xp, self.function)(x)
+
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         """Return dy/dx."""
         return table_slope(self.function, 0, xp, y, x)
@@ -127,13 +131,15 @@ class Cos(Unary):
 class Erf(Unary):
     """The error function."""
 
+    def value(self, xp: Any, x: Any) -> Any:
+        # Near 0 the subtraction would cancel most digits, so the series takes over.
+        square = x * x
+        series = x * (2 / math.sqrt(math.pi)) * (1 - square * (1 / 3 - square / 10))
+        return xp.where(square < 1e-4, series, 2 * normal_cdf(xp, x * math.sqrt(2)) - 1)
+
     def forward(self, call: tl.Call) -> None:
-        xp = call.xp
-        for x, y in blocks(xp, call.input, call.output):
-            # Near 0 the subtraction would cancel most digits, so the series takes over.
-            square = x * x
-            series = x * (2 / math.sqrt(math.pi)) * (1 - square * (1 / 3 - square / 10))
-            y[...] = xp.where(square < 1e-4, series, 2 * normal_cdf(xp, x * math.sqrt(2)) - 1)
+        for x, y in blocks(call.xp, call.input, call.output):
+            y[...] = self.value(call.xp, x)
 
     def slope(self, xp: Any, x: Any, y: Any) -> Any:
         return xp.exp(-x * x) * (2 / math.sqrt(math.pi))

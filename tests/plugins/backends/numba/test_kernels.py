@@ -13,50 +13,10 @@ from tapeloom.extend import registry
 
 pytest.importorskip("numba")
 
-from tapeloom_plugins.backends.numba import selection
-from tapeloom_plugins.backends.numba.kernels.base import Kernel
 
 ACTIVATIONS = [entry.name for entry in registry.entries("activations", third_party=False)]
 small, odd, threads = st.integers(1, 9), st.integers(1, 70), st.integers(1, 3)
 hazards = st.sampled_from([None, None, 1e4, np.nan])
-
-
-@pytest.fixture
-def agree(monkeypatch, eager_threads):
-    """Check that kernels run, stay in bounds, and give the layers' own results."""
-    used = []
-    tune = selection.tune
-    monkeypatch.setattr(selection, "tune", lambda *given: used.append(tune(*given)) or used[-1])
-
-    def named(value):
-        return value if isinstance(value, dict) else {"": value}
-
-    def check(model, inputs, training=True):
-        results = []
-        for tuned in (True, False):
-            with guarded_arenas(monkeypatch):
-                tape = model.tape(tuned=tuned, training=training, noise=0)
-                outputs = tape.forward(inputs)
-                seeds = {
-                    name: normal(*value.shape, seed=5) for name, value in named(outputs).items()
-                }
-                gradients = tape.backward(seeds.get("", seeds))
-                results.append({**named(outputs), **gradients.parameters, **gradients.inputs})
-        for layer in (site.node.layer for site in used[-1]):  # A fused layer has its own `prepare`.
-            assert isinstance(layer, Kernel) or "prepare" in getattr(layer, "__dict__", ())
-        spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
-        for name, expected in results[1].items():
-            if name in named(outputs) or not spoiled:
-                scale = np.abs(np.nan_to_num(expected)).max()
-                np.testing.assert_allclose(
-                    results[0][name], expected, atol=2e-4 * scale + 2e-5, err_msg=name
-                )
-        if not training:
-            with guarded_arenas(monkeypatch):
-                for name, value in named(model.predict(inputs)).items():
-                    np.testing.assert_allclose(value, results[0][name], rtol=1e-5, atol=1e-5)
-
-    return check
 
 
 def with_hazard(x, hazard):
@@ -201,6 +161,35 @@ def test_convolution(agree, window, shape, channels, bias, hazard, threads):
 )
 def test_convolution_with_other_ranks_and_elements_that_no_window_reads(agree, layer, shape):
     agree(chain(shape, layer, backend="numba", threads=2), normal(*shape))
+
+
+@settings(max_examples=25)
+@given(images, st.integers(1, 20), st.sampled_from([1, 3]), st.booleans(), hazards, threads)
+def test_convolution_with_its_activation(agree, shape, channels, size, bias, hazard, threads):
+    layers = (
+        tl.layers.Conv2d(channels, size, padding="same", bias=bias),
+        tl.layers.Activation("relu"),
+    )
+    model = chain(shape, *layers, backend="numba", threads=threads)
+    assert len(agree(model, with_hazard(normal(*shape), hazard))) == 1
+
+
+@settings(max_examples=50)
+@given(windows, st.data(), st.sampled_from(["Conv2d", "ConvTranspose2d"]), hazards, threads)
+def test_predicting_with_small_and_transposed_convolutions(
+    monkeypatch, eager_threads, window, data, name, hazard, threads
+):
+    groups, channels, filters = (data.draw(st.integers(1, 3)) for _ in range(3))
+    window = data.draw(st.sampled_from([window, window, {"kernel_size": 1}]))
+    shape = 1, groups * channels, data.draw(st.integers(5, 9)), data.draw(st.integers(7, 20))
+    layer = getattr(tl.layers, name)(groups * filters, groups=groups, **window)
+    fast, plain = (
+        chain(shape, layer, tl.layers.Activation("silu"), backend=backend, threads=threads)
+        for backend in ("numba", "numpy")
+    )
+    x = with_hazard(normal(*shape), hazard)
+    with guarded_arenas(monkeypatch):
+        np.testing.assert_allclose(fast.predict(x), plain.predict(x), rtol=1e-3, atol=1e-5)
 
 
 @given(small, odd, odd, threads)

@@ -108,6 +108,7 @@ def power(x: Any, exponent: Any) -> Any:
     """Multiply out a small whole exponent, and take any other through logarithms."""
     if not isinstance(exponent.value, ir.Constant):
         size = np.where((exponent == 0) | (x == 1), 1.0, exp(log(abs(x)) * exponent))
+        size = np.where(exponent == 2, x * x, size)  # Squares are common, and should be exact.
         signed = np.where(np.floor(exponent / 2) * 2 == exponent, size, -size)
         return np.where(x < 0, np.where(np.floor(exponent) == exponent, signed, math.nan), size)
     number = exponent.value.constant[0].constant

@@ -107,7 +107,7 @@ def _value_key(setting: Any) -> object:
         return kind, *map(_value_key, setting.items())
     if kind is FunctionType and not setting.__closure__:
         return kind, setting
-    if isinstance(setting, tl.Activation):
+    if isinstance(setting, tl.Activation | tl.Layer):
         return kind, _value_key(object.__getstate__(setting))  # Every attribute and slot.
     raise TypeError(f"a {kind.__name__} is not plain data")
 

@@ -89,26 +89,37 @@ def restore(emitter: Emitter, mode: Any) -> None:
         _control(emitter, "ldmxcsr", mode)
 
 
-@instructions()
-def copy_run(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
-    """Copy a short run of floats, with no call and no mask."""
-    builder = emitter.builder
-    source, target = emitter.pointer(source), emitter.pointer(target)
+def _run_copier(step: int) -> Any:
+    @instructions()
+    def copy(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+        builder = emitter.builder
+        source, target = emitter.pointer(source), emitter.pointer(target)
 
-    def cover(lanes: int) -> None:
-        """Use the widest vectors that fit. The last one overlaps the one before."""
-        wide = Emitter(builder, lanes)
+        def cover(lanes: int) -> None:
+            """Use the widest vectors that fit. The last one overlaps the one before."""
+            wide = Emitter(builder, lanes)
 
-        def move(index: Any) -> None:
-            wide.store(wide.load(wide.offset(source, index)), wide.offset(target, index))
+            def move(index: Any) -> None:
+                start = wide.offset(source, index, step)
+                values = wide.load(start)
+                if step == 2:  # The second vector ends at the last float that is wanted.
+                    picks = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
+                    values = wide.shuffle(values, wide.load(wide.offset(start, lanes - 1)), picks)
+                wide.store(values, wide.offset(target, index))
 
-        for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
-            if fits:
-                move(INDEX(0))
-                with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
-                    move(index)
-                move(builder.sub(count, INDEX(lanes)))
-            elif lanes > 1:
-                cover(lanes // 2)
+            for fits in emitter.either(builder.icmp_signed(">=", count, INDEX(lanes))):
+                if fits:
+                    move(INDEX(0))
+                    with wide.loop(INDEX(lanes), builder.sub(count, INDEX(1)), lanes, []) as index:
+                        move(index)
+                    move(builder.sub(count, INDEX(lanes)))
+                elif lanes > 1:
+                    cover(lanes // 2)
 
-    cover(8)
+        cover(8)
+
+    return copy
+
+
+copy_run, copy_alternate = _run_copier(1), _run_copier(2)
+"""Copy `count` floats to a run, with no call and no mask: all the source's, or every second one."""

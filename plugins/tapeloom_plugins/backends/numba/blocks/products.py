@@ -154,14 +154,18 @@ class _Product(NamedTuple):
     c_row: int
     start: int
     start_row: int
+    batch: int = 1  # So many products, whose a, b and c each follow the last without a gap.
 
 
 @kernel
 def _product(job: _Product) -> None:
-    multiply(
-        job.rows, job.columns, job.depth, job.a, job.a_row, job.a_step,
-        job.b, job.b_step, job.b_column, job.c, job.c_row, job.start, job.start_row,
-    )  # fmt: skip
+    rows, columns, depth = job.rows, job.columns, job.depth
+    for at in range(job.batch):
+        multiply(
+            rows, columns, depth, job.a + at * rows * depth, job.a_row, job.a_step,
+            job.b + at * depth * columns, job.b_step, job.b_column,
+            job.c + at * rows * columns, job.c_row, job.start, job.start_row,
+        )  # fmt: skip
 
 
 def product(
@@ -187,6 +191,18 @@ def product(
         jobs.append(
             _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
         )
+    return at_once(map(_product, jobs))
+
+
+def batched_product(c: tl.Array, a: tl.Array, b: tl.Array, threads: int) -> Program:
+    """Prepare c[i] = a[i]·b[i]. The arrays are contiguous, but a and b may be seen transposed."""
+    (batch, rows, depth), columns = a.shape, b.shape[2]
+    if batch == 1:
+        return product(c[0], a[0], b[0], None, threads)
+    jobs = []
+    for part in split(batch, c.size * depth, threads):
+        operands = *_matrix(a[part.start]), *_matrix(b[part.start]), address(c[part]), columns
+        jobs.append(_Product(rows, columns, depth, *operands, 0, 0, part.stop - part.start))
     return at_once(map(_product, jobs))
 
 

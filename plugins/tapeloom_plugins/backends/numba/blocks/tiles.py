@@ -15,6 +15,8 @@ SQUARE = 8
 """The side of the blocks that are transposed, and the number of dot products done at once."""
 _UNROLL = 4
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
+STRIP = _SUMS_IN_FLIGHT * LANES
+"""Columns in a tile of one row."""
 
 
 def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
@@ -71,6 +73,22 @@ Meanwhile it fetches memory for later into the cache, from `ahead` in strides of
 """
 listed_tile = _tile(_from_table)
 """Likewise, where `steps` is a table of int32 offsets into a and into b."""
+
+
+@instructions()
+def listed_strip(
+    emitter: Emitter, columns: Any, depth: Any, a: Any, table: Any, b: Any, c: Any
+) -> None:
+    """Set c = a·b for one row a, like `listed_tile`. It reads and writes up to `STRIP` too many."""
+    builder, reached = emitter.builder, INDEX(0)
+    place = functools.partial(_from_table, emitter, table)
+    for width, slack in ((STRIP, STRIP // 2), (STRIP // 2, STRIP // 2)):
+        with emitter.loop(reached, builder.add(columns, INDEX(slack - 1)), width, []) as column:
+            right, target = (emitter.offset(emitter.pointer(each), column) for each in (b, c))
+            sums = _accumulate(emitter, [emitter.pointer(a)], right, place, width // LANES, depth)
+            for at, value in enumerate(sums):
+                emitter.store(value, emitter.offset(target, at * LANES))
+        reached = emitter.reached
 
 
 def _accumulate(

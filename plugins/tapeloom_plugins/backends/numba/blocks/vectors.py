@@ -69,6 +69,7 @@ class Vector(NDArrayOperatorsMixin):
         result = self.__array_function__(ufunc, (), inputs, options)
         if isinstance(target, Vector):
             target.value = result.value
+            return target
         return result
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:

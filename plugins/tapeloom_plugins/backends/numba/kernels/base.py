@@ -32,7 +32,7 @@ class Kernel(Generic[_Original], tl.Layer):
     @classmethod
     def for_site(cls, site: tl.Site, threads: int) -> Self | None:
         """Return a kernel for the site, or None if it is not float32, is empty or is refused."""
-        if not is_single(site):
+        if not is_single(site) or site.node.layer.is_view(site):
             return None
         original: Any = site.node.layer
         kernel = named_after(cls, original)(original, threads)
@@ -41,6 +41,10 @@ class Kernel(Generic[_Original], tl.Layer):
     def accepts(self, site: tl.Site) -> bool:
         """Whether it can do this float32 site's work."""
         return True
+
+    def followed_by(self, function: tl.Activation, site: tl.Site) -> Self | None:
+        """Return a kernel that also applies an activation to its output, or None if it cannot."""
+        return None
 
 
 def is_single(site: tl.Site) -> bool:

@@ -1,7 +1,7 @@
 """Batch normalisation, with any activation that follows it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import attrs
 import numpy as np
@@ -10,9 +10,10 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address, write
-from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, kernel
+from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, in_turn, kernel
 from tapeloom_plugins.backends.numba.blocks.rows import element
 from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.blocks.walks import walk
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, activate
 from tapeloom_plugins.layers.normalization import batch_norm
 
@@ -45,6 +46,14 @@ def _gradient(function: tl.Activation, x: Row, error: Row, gradient: Row, factor
     centred, _, slope = _normalised(function, x, factors)
     _, scale, _, mean_error, mean_moment = factors.scalars(_FACTORS)
     gradient[0] = scale * (error[0] * slope - mean_error - centred * mean_moment)
+
+
+def _scale(epsilon: float, variance: Any, weight: Any) -> Any:
+    return weight / np.sqrt(variance + epsilon)
+
+
+def _predicted(function: tl.Activation, x: Any, mean: Any, scale: Any, bias: Any) -> Any:
+    return activate(function, (x - mean) * scale + bias)[0]
 
 
 class _Job(NamedTuple):
@@ -83,12 +92,20 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
 
     function: tl.Activation = attrs.Factory(lambda: tl.activations.Identity())
 
+    def followed_by(self, function: tl.Activation, site: tl.Site) -> Self | None:
+        is_free = type(self.function) is tl.activations.Identity
+        return attrs.evolve(self, function=function) if is_free else None
+
     def accepts(self, site: tl.Site) -> bool:
+        if not site.wanted and not site.updating:
+            return True
         shape, uses = site.inputs[0].shape, site.node.parameters
         trained = any(uses[role].name in site.wanted for role in ("running_mean", "running_var"))
         return self.original.axis == 1 and math.prod(shape[2:]) >= _SMALLEST_PLANE and not trained
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        if not site.wanted and not site.updating:
+            return {"scale": tl.Scratch(site.parameters["running_var"].shape, "forward")}
         batch, channels = site.inputs[0].shape[:2]
         return {
             "factors": tl.Scratch((channels, _FACTORS)),
@@ -114,7 +131,21 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         )
         return at_once(map(_each_plane, jobs))
 
+    def _predicting(self, call: tl.Call) -> Work:
+        """Return the pass with the running statistics, on any axis."""
+        x, parameters, threads = call.input, call.parameters, self.threads
+        one, shape = np.ones(1, np.float32), (-1, *[1] * len(x.shape[self.original.axis :][1:]))
+        scale, bias = call.scratch["scale"], parameters.get("bias", 0 * one)
+        given = parameters["running_var"], parameters.get("weight", one)
+        by_channel = [each.reshape(shape) for each in (parameters["running_mean"], scale, bias)]
+        return in_turn(
+            walk(scale, _scale, given, self.original.epsilon, threads=1)
+            + walk(call.output, _predicted, [x, *by_channel], self.function, threads=threads)
+        )
+
     def prepare(self, call: tl.Call) -> Passes:
+        if "scale" in call.scratch:
+            return self._predicting(call), in_turn([])
         x, parameters, scratch, function = call.input, call.parameters, call.scratch, self.function
         factors, reciprocal, means = scratch["factors"], scratch["reciprocal"], scratch["means"]
         plane, momentum = x[0, 0].size, self.original.momentum

@@ -5,7 +5,7 @@ A *tap* is one position within a filter's window. `grids` explains grids and pha
 
 import functools
 import math
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -15,14 +15,14 @@ from tapeloom.extend import Passes
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address
 from tapeloom_plugins.backends.numba.blocks.products import packed_size
-from tapeloom_plugins.backends.numba.blocks.programs import Program, Work, at_once, in_turn
-from tapeloom_plugins.backends.numba.blocks.rows import element, spread
-from tapeloom_plugins.backends.numba.blocks.target import LANES
+from tapeloom_plugins.backends.numba.blocks.programs import at_once, in_turn
 from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.blocks.tiles import STRIP
 from tapeloom_plugins.backends.numba.kernels import convolution_loops as loops
-from tapeloom_plugins.backends.numba.kernels.base import Kernel
+from tapeloom_plugins.backends.numba.kernels.base import Kernel, activate
 from tapeloom_plugins.backends.numba.kernels.grids import Grid, lay_out
 from tapeloom_plugins.layers.convolution import layers
+from tapeloom_plugins.layers.convolution.window import Window
 
 # Past these, one image is too little work for each pass over the weights, and BLAS wins.
 _FEWEST_POSITIONS = 32
@@ -59,108 +59,193 @@ def _backward_tables(grid: Grid, channels: int, filters: int) -> tuple[tl.Array,
 
 
 @attrs.frozen(eq=False)
-class Conv(Kernel[layers.Conv]):
-    """Convolution over any number of axes."""
+class _Convolution(Kernel[layers.Convolution]):
+    """What the plain and the transposed kernel share. The names are those of the plain one."""
 
-    def accepts(self, site: tl.Site) -> bool:
-        wide = math.prod(site.outputs[0].shape[2:]) >= _FEWEST_POSITIONS
-        small = site.parameters["weight"].size <= _MOST_TRAINED_WEIGHTS or not site.wanted
+    function: tl.Activation | None = None
+
+    def _is_usable(self, site: tl.Site) -> bool:
         padded = math.prod(axis.padded for axis in self.original.window(site.inputs[0]))
         indexable = padded * max(site.parameters["weight"].shape[:2]) < 2**28  # Tables are int32.
-        plain = not site.node.parameters["weight"].transposed
-        is_depthwise = self.original.groups > 1 == site.parameters["weight"].shape[1]
-        return plain and indexable and (is_depthwise or (wide and small))
+        return indexable and not site.node.parameters["weight"].transposed
+
+    def _is_faster(self, site: tl.Site) -> bool:
+        window, weight = self.original.window(site.inputs[0]), site.parameters["weight"]
+        small = weight.size <= _MOST_TRAINED_WEIGHTS
+        if self.original.groups > 1 == weight.shape[1]:
+            return True
+        if math.prod(axis.positions for axis in window) >= _FEWEST_POSITIONS:
+            return small or not site.wanted
+        return small and not site.wanted and site.inputs[0].shape[0] == 1
+
+    def accepts(self, site: tl.Site) -> bool:
+        return self._is_usable(site) and self._is_faster(site)
+
+    def followed_by(self, function: tl.Activation, site: tl.Site) -> Self | None:
+        # Going back, only the output is at hand, and that gives the slope of few functions.
+        fits = not site.wanted or type(function) is tl.activations.ReLU
+        return attrs.evolve(self, function=function) if fits and not self.function else None
 
     def _parts(self, site: tl.Site) -> list[slice]:
         depth = math.prod(site.parameters["weight"].shape[1:]) + _MOVING_COST
-        return split(
-            site.inputs[0].shape[0] * self.original.groups,
-            site.outputs[0].size * depth,
-            self.threads,
-        )
+        samples = site.inputs[0].shape[0] * self.original.groups
+        return split(samples, site.outputs[0].size * depth, self.threads)
 
-    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        grid, parts = lay_out(self.original.window(site.inputs[0])), len(self._parts(site))
-        weight = site.parameters["weight"]
+    def _grids(self, site: tl.Site) -> dict[str, tl.Shape]:
+        """Return the shapes of the buffers of grids, with a row for each thread."""
+        window, parts = self.original.window(site.inputs[0]), len(self._parts(site))
+        if _is_pointwise(window):
+            return dict.fromkeys(("images", "responses"), (parts, 0))
+        grid, weight = lay_out(window), site.parameters["weight"]
         filters, channels = weight.shape[0] // self.original.groups, weight.shape[1]
-        images = parts, channels * grid.channel + LANES
-        responses = parts, grid.size - grid.span + filters * grid.size + LANES
         return {
-            "images_forward": tl.Scratch(images, "forward"),
-            "responses_forward": tl.Scratch(responses, "forward"),
-            "images_backward": tl.Scratch(images, "backward"),
-            "responses_backward": tl.Scratch(responses, "backward"),
-            "packed": tl.Scratch((parts, packed_size(grid.span, filters)), "backward"),
-            "sums": tl.Scratch((parts, weight.size + weight.shape[0]), "backward"),
+            "images": (parts, channels * grid.channel + STRIP),
+            "responses": (parts, grid.size - grid.span + filters * grid.size + STRIP),
         }
 
-    def prepare(self, call: tl.Call) -> Passes:
-        window = self.original.window(call.site.inputs[0])
-        scratch, weight = call.scratch, call.parameters["weight"]
-        grid, groups = lay_out(window), self.original.groups
-        filters, channels = len(weight) // groups, weight.shape[1]
-        table, parts = _forward_table(grid, channels), self._parts(call.site)
+    def _jobs(
+        self, call: tl.Call, when: str, images: tl.Array, responses: tl.Array
+    ) -> list[loops.Job]:
+        """Return each thread's job, as far as all the loops agree on it."""
+        window, groups = self.original.window(call.site.inputs[0]), self.original.groups
+        grid, weight, jobs = lay_out(window), call.parameters["weight"], []
+        images, responses = (
+            a.reshape(len(a) * groups, -1, a[0, 0].size) for a in (images, responses)
+        )
+        # As scratch, the tables outlive their caches.
+        table = call.scratch.setdefault("table", _forward_table(grid, weight.shape[1]))
+        image_runs = call.scratch.setdefault("image_runs", grid.image_runs)
+        output_runs = call.scratch.setdefault("output_runs", grid.output_runs)
 
         def side(array: tl.Array, step: int, grids: tl.Array, size: int, runs: tl.Array) -> Any:
-            place = address(array), array[0, 0].size, step, address(grids), size
+            place = address(array), array.shape[2], step, address(grids), size
             return loops.Side(array.shape[1], *place, address(runs), len(runs))
 
-        def job(part: int, when: str, images: tl.Array, responses: tl.Array) -> loops.Job:
-            rows, margin = parts[part], grid.size - grid.span
-            images, responses = (
-                a.reshape(len(a) * groups, -1, a[0, 0].size) for a in (images, responses)
-            )
-            inward = scratch[f"images_{when}"][part], grid.channel, grid.image_runs
-            outward = scratch[f"responses_{when}"][part, margin:], grid.size, grid.output_runs
-            return loops.Job(
+        for part, rows in enumerate(self._parts(call.site)):
+            inward = call.scratch[f"images_{when}"][part], grid.channel, image_runs
+            outward = call.scratch[f"responses_{when}"][part, grid.size - grid.span :]
+            job = loops.Job(
                 samples=rows.stop - rows.start,
                 first_group=rows.start % groups,
                 groups=groups,
                 images=side(images[rows], window[-1].stride, *inward),
-                responses=side(responses[rows], 1, *outward),
+                responses=side(responses[rows], 1, outward, grid.size, output_runs),
+                is_pointwise=_is_pointwise(window),
                 span=grid.span,
                 taps=len(grid.shifts),
                 weights=address(weight),
-                bias=address(call.parameters.get("bias")),
-                formula=compiled(spread),
                 table=address(table),
             )
+            jobs.append(job)
+        return jobs
 
-        def together(loop: Any, jobs: list[loops.Job], *tables: tl.Array) -> Program:
-            return at_once(loop(job, grid.image_runs, grid.output_runs, *tables) for job in jobs)
+    def _finishing(self, call: tl.Call) -> dict[str, Any]:
+        bias = call.parameters.get("bias")
+        if bias is None and self.function is None:
+            return {}
+        return {"bias": address(bias), "finish": compiled(_finish, self.function, bias is not None)}
 
-        jobs = [job(part, "forward", call.input, call.output) for part in range(len(parts))]
-        forward = together(loops.forward, jobs, table)
-        backward: list[Work] = []
-        if call.parameter_gradients:
-            has_few_pairs = filters * channels <= _MOST_PAIRS_FOR_DOTS
-            jobs = [
-                job(part, "backward", call.input, call.output_gradient)._replace(
-                    weights=address(sums),
-                    bias=address(sums[weight.size :]),
-                    formula=compiled(element, unroll=2),
-                    packed=address(scratch["packed"][part]),
-                    dot=compiled(_product, unroll=2) if has_few_pairs else 0,
-                )
-                for part, sums in enumerate(scratch["sums"])
-            ]
-            backward += (
-                together(loops.weight_gradients, jobs, table),
-                lambda: _hand_over(call, groups),
+    def _spreading(self, call: tl.Call, job: loops.Job, grids: tl.Array) -> loops.Job:
+        """Return a job that fills its images from its responses."""
+        grid = lay_out(self.original.window(call.site.inputs[0]))
+        tables = _backward_tables(grid, job.images.channels, job.responses.channels)
+        steps, phases = map(call.scratch.setdefault, ("steps", "phases"), tables)
+        return job._replace(
+            gradient_grids=address(grids),
+            has_gaps=int(grid.image_runs[:, 2].sum() < job.images.plane),
+            steps=address(steps),
+            phases=address(phases),
+            phase_count=len(phases),
+        )
+
+
+@attrs.frozen(eq=False)
+class Conv(_Convolution):
+    """Convolution over any number of axes, with any activation that follows it."""
+
+    @property
+    def backward_reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("inputs", "outputs") if self.function else ("inputs",)
+
+    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        grids, weight = self._grids(site), site.parameters["weight"]
+        parts, filters = len(self._parts(site)), weight.shape[0] // self.original.groups
+        span = lay_out(self.original.window(site.inputs[0])).span
+        backward = {f"{name}_backward": shape for name, shape in grids.items()} | {
+            "gradient_grids": grids["images"],
+            "errors": (parts, filters * math.prod(site.outputs[0].shape[2:])),
+            "packed": (parts, packed_size(span, filters)),
+            "sums": (parts, weight.size + weight.shape[0]),
+        }
+        requests = {
+            f"{name}_forward": tl.Scratch(shape, "forward") for name, shape in grids.items()
+        }
+        return requests | {name: tl.Scratch(shape, "backward") for name, shape in backward.items()}
+
+    def prepare(self, call: tl.Call) -> Passes:
+        jobs = self._jobs(call, "forward", call.input, call.output)
+        forward = at_once(loops.forward(job._replace(**self._finishing(call))) for job in jobs)
+        if not call.site.wanted:
+            return forward, in_turn([])
+        scratch, weights, backward = call.scratch, call.parameters["weight"].size, []
+        for part, job in enumerate(self._jobs(call, "backward", call.input, call.output_gradient)):
+            job = job._replace(
+                outputs=job.responses.array - address(call.output_gradient) + address(call.output),
+                errors=address(scratch["errors"][part]),
+                chain=compiled(_chain, self.function, unroll=2),
+                bias_sums=address(scratch["sums"][part, weights:]),
             )
-        if call.input_gradient is not None:
-            steps, phases = _backward_tables(grid, channels, filters)
-            listed: dict[str, Any] = {
-                "table": address(steps),
-                "phases": address(phases),
-                "phase_count": len(phases),
-            }
-            jobs = [
-                job(part, "backward", call.input_gradient, call.output_gradient)._replace(**listed)
-                for part in range(len(parts))
-            ]
-            backward.append(together(loops.image_gradients, jobs, steps, phases))
-        return forward, in_turn(backward)
+            if "weight" in call.parameter_gradients:
+                has_few_pairs = job.responses.channels * job.images.channels <= _MOST_PAIRS_FOR_DOTS
+                job = job._replace(
+                    weight_sums=address(scratch["sums"][part]),
+                    packed=address(scratch["packed"][part]),
+                    dot=compiled(_product, unroll=4) if has_few_pairs else 0,
+                )
+            if call.input_gradient is not None:
+                gradients = job.images.array - address(call.input) + address(call.input_gradient)
+                job = self._spreading(call, job, scratch["gradient_grids"][part])
+                job = job._replace(gradients=gradients)
+            backward.append(loops.backward(job))
+        hand_over = functools.partial(_hand_over, call, self.original.groups)
+        return forward, in_turn([at_once(backward), *[hand_over] * bool(call.parameter_gradients)])
+
+
+@attrs.frozen(eq=False)
+class ConvTranspose(_Convolution):
+    """Transposed convolution, where no gradient is wanted."""
+
+    def accepts(self, site: tl.Site) -> bool:
+        return not site.wanted and super().accepts(site)
+
+    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        grids = self._grids(site).items()
+        return {f"{name}_forward": tl.Scratch(shape, "forward") for name, shape in grids}
+
+    def prepare(self, call: tl.Call) -> Passes:
+        jobs = self._jobs(call, "forward", call.output, call.input)
+        return at_once(
+            loops.backward(
+                self._spreading(call, job, grids)._replace(
+                    gradients=job.images.array, **self._finishing(call)
+                )
+            )
+            for job, grids in zip(jobs, call.scratch["images_forward"], strict=True)
+        ), in_turn([])
+
+
+def _is_pointwise(window: Window) -> bool:
+    return all(a.kernel == a.stride == 1 and a.positions == a.size and not a.before for a in window)
+
+
+def _finish(function: tl.Activation | None, has_bias: bool, y: Row, bias: Row) -> None:
+    total = y[0] + bias.scalars(1)[0] if has_bias else y[0]
+    y[0] = total if function is None else activate(function, total)[0]
+
+
+def _chain(function: tl.Activation | None, error: Row, y: Row, result: Row) -> Any:
+    result[0] = value = error[0] if function is None else error[0] * function.slope(np, y[0], y[0])
+    return value
 
 
 def _product(first: Row, second: Row) -> Any:

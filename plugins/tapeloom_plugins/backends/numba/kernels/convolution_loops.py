@@ -3,18 +3,26 @@
 The windows are never copied out into a matrix, as im2col does.
 Instead, a table tells each step of a product where its two operands start.
 
-Each group of channels of each image counts as a *sample*, and uses its own group's weights.
+Each group of channels of each image counts as a *sample*, and uses its own group's weights. A
+*pointwise* convolution, whose window is one element, needs no grid.
 """
 
 from typing import NamedTuple
 
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine
 from tapeloom_plugins.backends.numba.blocks.formulas import apply
-from tapeloom_plugins.backends.numba.blocks.memory import clear, copy_run, read, read_index, write
+from tapeloom_plugins.backends.numba.blocks.memory import (
+    clear,
+    copy_alternate,
+    copy_run,
+    read,
+    read_index,
+    write,
+)
 from tapeloom_plugins.backends.numba.blocks.products import PACKED, multiply, pack, tile_rows
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 from tapeloom_plugins.backends.numba.blocks.target import PANEL
-from tapeloom_plugins.backends.numba.blocks.tiles import listed_tile
+from tapeloom_plugins.backends.numba.blocks.tiles import listed_strip, listed_tile
 
 
 class Side(NamedTuple):
@@ -34,133 +42,187 @@ class Side(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One thread's share of a batch. Each of the three loops reads only the fields it needs."""
+    """One thread's share of a batch. An address of 0 leaves out the work that would need it."""
 
     samples: int
     first_group: int
     groups: int
-    images: Side  # Or the images' gradients.
-    responses: Side  # Or the responses' gradients.
+    images: Side
+    responses: Side  # Or, going back, their gradients.
+    is_pointwise: int
     span: int
     taps: int
     weights: int
-    bias: int
-    formula: int
     table: int
-    phases: int = 0  # Rows of (first place, places, first step in the table, steps).
-    phase_count: int = 0
+    bias: int = 0
+    finish: int = 0  # The formula that adds a bias to a row, and applies the activation.
+    outputs: int = 0  # The responses, where the activation's slope is found from them.
+    errors: int = 0  # Room for one sample's gradients before the activation.
+    chain: int = 0  # The formula that fills a row of those, and returns its sum.
+    weight_sums: int = 0  # As (group, tap, channel, filter).
+    bias_sums: int = 0
     packed: int = 0
     dot: int = 0  # A formula that sums the products of two rows, to use in place of matrices.
+    gradients: int = 0  # Those of the images.
+    gradient_grids: int = 0
+    has_gaps: int = 0  # Whether there are elements that no window reads.
+    steps: int = 0  # The table for the images' gradients.
+    phases: int = 0  # Rows of (first place, places, first step in that table, steps).
+    phase_count: int = 0
 
 
 @inlined
-def _move(side: Side, sample: int, onto_grids: bool) -> None:
+def _move(side: Side, array: int, grids: int, onto_grids: bool) -> None:
     step, grid, plane = side.step, side.grid, side.plane
-    for run in range(side.runs, side.runs + 3 * side.run_count, 3):
-        on_grid, length = side.grids + read_index(run), read_index(run + 2)
-        in_array = side.array + sample * side.channels * plane + read_index(run + 1)
-        for _ in range(side.channels):
+    first, end = side.runs, side.runs + 3 * side.run_count
+    for _ in range(side.channels):
+        for run in range(first, end, 3):
+            on_grid, in_array = grids + read_index(run), array + read_index(run + 1)
+            length = read_index(run + 2)
             if step == 1:
                 source, target = (in_array, on_grid) if onto_grids else (on_grid, in_array)
                 copy_run(source, target, length)
+            elif onto_grids and step == 2:
+                copy_alternate(in_array, on_grid, length)
             elif onto_grids:
                 for at in range(length):
                     write(on_grid + at, read(in_array + at * step))
             else:
                 for at in range(length):
                     write(in_array + at * step, read(on_grid + at))
-            on_grid, in_array = on_grid + grid, in_array + plane
+        grids, array = grids + grid, array + plane
 
 
 @inlined
-def _filters_before(job: Job, sample: int) -> int:
-    """Return how many filters belong to the groups before a sample's."""
-    return (job.first_group + sample) % job.groups * job.responses.channels
+def _offset(side: Side, sample: int) -> int:
+    return sample * side.channels * side.plane
 
 
 @routine
 def multiply_listed(
-    rows: int, columns: int, depth: int, a: int, a_row: int, table: int,
-    b: int, c: int, c_row: int, adding: int,
-) -> None:  # fmt: skip
-    """Set c to a·b or add that to it. Up to a vector is read past the end of each row of b."""
+    rows: int, columns: int, depth: int, a: int, a_row: int, table: int, b: int, c: int, c_row: int
+) -> None:
+    """Set c = a·b. Up to `STRIP` floats are read past the end of b, and written past that of c."""
+    if rows == 1:
+        listed_strip(columns, depth, a, table, b, c)
+        return
     for column in range(0, columns, PANEL):
         row = 0
         while row < rows:
             count, target = tile_rows(rows - row), c + row * c_row + column
             listed_tile(
                 count, min(PANEL, columns - column), depth, a + row * a_row, a_row, table,
-                b + column, target, c_row, target if adding else 0, c_row, target, 0,
+                b + column, target, c_row, 0, 0, target, 0,
             )  # fmt: skip
             row += count
 
 
+@inlined
+def _finish(job: Job, group: int, rows: int, start: int, row_stride: int, width: int) -> None:
+    for row in range(rows if job.finish else 0):
+        apply(job.finish, width, start + row * row_stride, job.bias + group * rows + row, 0, 0, 0)
+
+
 @kernel
 def forward(job: Job) -> None:
-    """Fill the responses. The formula fills a row with a bias."""
-    images, responses, depth = job.images, job.responses, job.images.channels * job.taps
-    clear(images.grids, images.channels * images.grid)
+    """Fill the responses."""
+    images, responses, span = job.images, job.responses, job.span
+    filters, depth = responses.channels, images.channels * job.taps
+    if not job.is_pointwise:
+        clear(images.grids, images.channels * images.grid)
     for sample in range(job.samples):
-        _move(images, sample, True)
-        first = _filters_before(job, sample)
-        for channel in range(responses.channels if job.bias else 0):
-            row = responses.grids + channel * responses.grid
-            apply(job.formula, job.span, job.bias + first + channel, row, 0, 0, 0)
+        group = (job.first_group + sample) % job.groups
+        weights, image = (
+            job.weights + group * filters * depth,
+            images.array + _offset(images, sample),
+        )
+        output = responses.array + _offset(responses, sample)
+        if job.is_pointwise:
+            multiply(filters, span, depth, weights, depth, 1, image, span, 1, output, span, 0, 0)
+            _finish(job, group, filters, output, span, span)
+            continue
+        _move(images, image, images.grids, True)
         multiply_listed(
-            responses.channels, job.span, depth, job.weights + first * depth, depth, job.table,
-            images.grids, responses.grids, responses.grid, job.bias,
+            filters, span, depth, weights, depth, job.table,
+            images.grids, responses.grids, responses.grid,
         )  # fmt: skip
-        _move(responses, sample, False)
+        _finish(job, group, filters, responses.grids, responses.grid, span)
+        _move(responses, output, responses.grids, False)
 
 
-@kernel
-def weight_gradients(job: Job) -> None:
-    """Fill `weights`, as (group, tap, channel, filter), and `bias`. The formula sums a row."""
-    images, errors, filters = job.images, job.responses, job.responses.channels
-    clear(images.grids, images.channels * images.grid)
-    clear(errors.grids, filters * errors.grid)
-    clear(job.weights, job.groups * job.taps * images.channels * filters)
-    clear(job.bias, job.groups * filters)
-    for sample in range(job.samples):
-        _move(images, sample, True)
-        _move(errors, sample, True)
-        first = _filters_before(job, sample)
+@inlined
+def _add_weight_gradients(job: Job, sample: int, group: int, errors: int) -> None:
+    images, filters, error_row = job.images, job.responses.channels, job.responses.grid
+    image = images.array + _offset(images, sample)
+    if not job.is_pointwise:
+        _move(images, image, images.grids, True)
+        image = images.grids
+    if not job.dot:
+        pack(job.span, filters, 0, filters, errors, 1, error_row, job.packed)
+    for tap in range(job.taps):
+        shifted = image + read_index(job.table + 2 * tap + 1)
+        total = job.weight_sums + (group * job.taps + tap) * filters * images.channels
         if not job.dot:
-            pack(job.span, filters, 0, filters, errors.grids, 1, errors.grid, job.packed)
-        for tap in range(job.taps):
-            shifted = images.grids + read_index(job.table + 2 * tap + 1)
-            total = job.weights + (first * job.taps + tap * filters) * images.channels
-            if job.dot:
-                for pair in range(images.channels * filters):
-                    image = shifted + pair // filters * images.grid
-                    error = errors.grids + pair % filters * errors.grid
-                    part = apply(job.dot, job.span, image, error, 0, 0, 0)
-                    write(total + pair, read(total + pair) + part)
-            else:
-                multiply(
-                    images.channels, filters, job.span, shifted, images.grid, 1,
-                    job.packed, PACKED, PACKED, total, filters, total, filters,
-                )  # fmt: skip
-        for channel in range(filters):
-            row = errors.grids + channel * errors.grid
-            bias = job.bias + first + channel
-            write(bias, read(bias) + apply(job.formula, job.span, row, 0, 0, 0, 0))
+            multiply(
+                images.channels, filters, job.span, shifted, images.grid, 1,
+                job.packed, PACKED, PACKED, total, filters, total, filters,
+            )  # fmt: skip
+            continue
+        for row in range(shifted, shifted + images.channels * images.grid, images.grid):
+            for error in range(errors, errors + filters * error_row, error_row):
+                write(total, read(total) + apply(job.dot, job.span, row, error, 0, 0, 0))
+                total += 1
 
 
-@kernel
-def image_gradients(job: Job) -> None:
-    """Fill the images' gradients, each phase from the taps that read it."""
-    gradients, errors = job.images, job.responses
-    margin, size = errors.grid - job.span, gradients.channels * gradients.plane
-    clear(errors.grids - margin, margin + errors.channels * errors.grid)
-    for sample in range(job.samples):
-        _move(errors, sample, True)
-        weights = job.weights + _filters_before(job, sample) * gradients.channels * job.taps
+@inlined
+def _fill_image_gradients(job: Job, sample: int, group: int, errors: int) -> None:
+    """Fill one sample's gradients, each phase from the taps that read it."""
+    images, filters, span = job.images, job.responses.channels, job.span
+    channels, gradient = images.channels, job.gradients + _offset(images, sample)
+    weights = job.weights + group * filters * channels * job.taps
+    if job.is_pointwise:
+        multiply(
+            channels, span, filters, weights, 1, channels, errors, span, 1, gradient, span, 0, 0
+        )
+    else:
         for phase in range(job.phases, job.phases + 4 * job.phase_count, 4):
             multiply_listed(
-                gradients.channels, read_index(phase + 1), read_index(phase + 3),
-                weights, job.taps, job.table + 2 * read_index(phase + 2),
-                errors.grids, gradients.grids + read_index(phase), gradients.grid, 0,
+                channels, read_index(phase + 1), read_index(phase + 3),
+                weights, job.taps, job.steps + 2 * read_index(phase + 2),
+                errors, job.gradient_grids + read_index(phase), images.grid,
             )  # fmt: skip
-        clear(gradients.array + sample * size, size)  # For elements that no window reads.
-        _move(gradients, sample, False)
+        if job.has_gaps:
+            clear(gradient, channels * images.plane)
+        _move(images, gradient, job.gradient_grids, False)
+    _finish(job, group, channels, gradient, images.plane, images.plane)
+
+
+@kernel
+def backward(job: Job) -> None:
+    """Fill the gradients. That of the images is also the forward pass of a transposed layer."""
+    images, responses, filters = job.images, job.responses, job.responses.channels
+    if not job.is_pointwise:
+        margin = responses.grid - job.span
+        clear(images.grids, images.channels * images.grid)
+        clear(responses.grids - margin, margin + filters * responses.grid)
+    if job.weight_sums:
+        clear(job.weight_sums, job.groups * job.taps * images.channels * filters)
+    if job.chain:
+        clear(job.bias_sums, job.groups * filters)
+    for sample in range(job.samples):
+        group, offset = (job.first_group + sample) % job.groups, _offset(responses, sample)
+        errors = responses.array + offset
+        if job.chain:
+            for row in range(filters):
+                at, total = row * responses.plane, job.bias_sums + group * filters + row
+                output, target = job.outputs + offset + at, job.errors + at
+                part = apply(job.chain, responses.plane, errors + at, output, target, 0, 0)
+                write(total, read(total) + part)
+            errors = job.errors
+        if not job.is_pointwise:
+            _move(responses, errors, responses.grids, True)
+            errors = responses.grids
+        if job.weight_sums:
+            _add_weight_gradients(job, sample, group, errors)
+        if job.gradients:
+            _fill_image_gradients(job, sample, group, errors)

@@ -30,3 +30,12 @@ def guarded_arenas(monkeypatch):
     for memory in memories.values():
         assert (memory[:GUARD] == POISON).all(), "a kernel wrote before its buffer"
         assert (memory[-GUARD:] == POISON).all(), "a kernel wrote past its buffer"
+
+
+def framed(matrix, transposed):
+    """Return `matrix` as a view, in either order, with NaNs all round it."""
+    stored = matrix.T if transposed else matrix
+    frame = np.full((stored.shape[0] + 2, stored.shape[1] + 70), np.nan, np.float32)
+    view = frame[1:-1, 3:-67]
+    view[...] = stored
+    return frame, view.T if transposed else view

@@ -109,6 +109,8 @@ def prepare(row: Row, weights: Any, threads: int, backend: str = "eager") -> Cal
     layout = torch.channels_last if row.kind == "cnn" else torch.preserve_format
     network = network.to(memory_format=layout)
     forward = torch.compile(network) if backend == "compiled" else network
+    if backend == "autocast":
+        forward = torch.autocast("cpu", torch.bfloat16)(forward)
     optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True)
 
     def step(batch: Any) -> float:
@@ -117,7 +119,7 @@ def prepare(row: Row, weights: Any, threads: int, backend: str = "eager") -> Cal
             padding = torch.arange(row.time) >= torch.from_numpy(batch["lengths"])[:, None]
             labels = labels.masked_fill(padding, -100)
         optimizer.zero_grad()
-        logits = forward(torch.from_numpy(batch["x"]).to(memory_format=layout))
+        logits = forward(torch.from_numpy(batch["x"]).to(memory_format=layout)).float()
         loss = nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
         loss.backward()
         optimizer.step()

@@ -81,7 +81,8 @@ def build(row: Row, activation: Any = "relu", **options: Any) -> tl.Model:
 
 def prepare(row: Row, weights: Any, threads: int, backend: str = "numba") -> Callable[[Any], Any]:
     """Return a training step, or for the stream row one step of inference."""
-    model = build(row, backend=backend, threads=threads)
+    options = {"precision": "mixed"} if backend == "mixed" else {"backend": backend}
+    model = build(row, threads=threads, **options)
     if row.kind == "stream":
         stream = model.stream()
         return lambda batch: stream.step(batch["x"])

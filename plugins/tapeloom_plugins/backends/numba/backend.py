@@ -39,13 +39,23 @@ class NumbaBackend(NumpyBackend):
         with delaying_forks():
             from tapeloom_plugins.backends.numba.blocks.target import LANES
 
-        return f"{super().processor()}, {LANES} lanes"
+        return f"{super().processor()}, {LANES} lanes{', 16-bit products' * self._is_mixed}"
+
+    def why_no_mixed_precision(self) -> str:
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.blocks import target
+
+        return "" if target.FAST_PAIRS else "this processor has no fast 16-bit products"
+
+    @property
+    def _is_mixed(self) -> bool:
+        return self.mixed_precision and not self.why_no_mixed_precision()
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
         with delaying_forks():
             from tapeloom_plugins.backends.numba.selection import tune
 
-            return tune(sites, outputs, self.threads)
+            return tune(sites, outputs, self.threads, mixed=self._is_mixed)
 
     def why_no_kernel(self, site: tl.Site) -> str:
         return str(site.memo.get(NO_KERNEL, ""))

@@ -21,12 +21,24 @@ from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
 
-def tune(sites: list[tl.Site], outputs: Collection[str], threads: int) -> list[tl.Site]:
+def tune(
+    sites: list[tl.Site], outputs: Collection[str], threads: int, *, mixed: bool
+) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
     sites = compose_moves(sites, outputs)
     classes = dict.fromkeys(type(site.node.layer) for site in sites)
     makers = {cls: _find_maker(cls) for cls in classes}
-    return fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
+    sites = fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
+    return list(map(_in_mixed_precision, sites)) if mixed else sites
+
+
+def _in_mixed_precision(site: tl.Site) -> tl.Site:
+    from tapeloom_plugins.backends.numba.blocks.mixed_products import MIXED
+
+    if not isinstance(site.node.layer, Kernel):
+        return site
+    kernel = attrs.evolve(site.node.layer, mixed=MIXED)
+    return attrs.evolve(site, node=attrs.evolve(site.node, layer=kernel))
 
 
 def _find_maker(cls: type[tl.Layer]) -> _Maker | None:

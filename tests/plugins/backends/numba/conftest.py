@@ -21,7 +21,7 @@ def agree(monkeypatch, eager_threads):
 
     used = []
     tune = selection.tune
-    monkeypatch.setattr(selection, "tune", lambda *given: used.append(tune(*given)) or used[-1])
+    monkeypatch.setattr(selection, "tune", lambda *a, **k: used.append(tune(*a, **k)) or used[-1])
 
     def named(value):
         return value if isinstance(value, dict) else {"": value}

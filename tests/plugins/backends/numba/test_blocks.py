@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import normal
+from support.guarded import framed
 
 pytest.importorskip("numba")
 
@@ -18,15 +19,6 @@ from tapeloom_plugins.backends.numba.blocks import formulas, products, rows
 from tapeloom_plugins.backends.numba.blocks.target import X86
 
 sizes = st.integers(1, 40) | st.sampled_from([63, 64, 65, 129, 257, 300, 530])
-
-
-def framed(matrix, transposed):
-    """Return `matrix` as a view, in either order, with NaNs all round it."""
-    stored = matrix.T if transposed else matrix
-    frame = np.full((stored.shape[0] + 2, stored.shape[1] + 70), np.nan, np.float32)
-    view = frame[1:-1, 3:-67]
-    view[...] = stored
-    return frame, view.T if transposed else view
 
 
 @settings(max_examples=150)

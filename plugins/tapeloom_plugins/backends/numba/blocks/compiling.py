@@ -84,14 +84,18 @@ def external(name: str, location: int, arguments: int) -> Any:
     return numba.types.ExternalFunction(f"tapeloom_{name}", _of_integers(arguments))
 
 
+def routine_address(function: Callable[..., None]) -> int:
+    """Compile a function of integers, and return the address of its code."""
+    return compile_function(function, _of_integers(function.__code__.co_argcount))
+
+
 def routine(function: Callable[..., None]) -> Any:
     """Decorate a large function of integers, so that it is compiled once and not per caller."""
-    count = function.__code__.co_argcount
-    return external(function.__name__, compile_function(function, _of_integers(count)), count)
+    return external(function.__name__, routine_address(function), function.__code__.co_argcount)
 
 
 def entry_point(function: Callable[..., None]) -> Any:
     """Compile a function of integers for Python to call, with the interpreter lock released."""
     count = function.__code__.co_argcount
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)
-    return prototype(compile_function(function, _of_integers(count)))
+    return prototype(routine_address(function))

@@ -8,9 +8,19 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from tapeloom_plugins.backends.numba.blocks.target import LANES
+from tapeloom_plugins.backends.numba.blocks.target import LANES, SLOW_MASKS
 
 FLOAT, INDEX, WORD, BYTE = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(8)
+
+
+class _KnownLanes(ir.Constant):  # type: ignore[misc]
+    """The mask of the first `count` lanes, where that is known as the code is written."""
+
+    def __init__(self, count: int, lanes: int) -> None:
+        super().__init__(ir.VectorType(ir.IntType(1), lanes), [at < count for at in range(lanes)])
+        sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+        self.pieces = [(sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+        """The first lane and the size of each of the plain vectors that cover those lanes."""
 
 
 class Emitter:
@@ -65,11 +75,21 @@ class Emitter:
 
     def first_lanes(self, count: Any) -> Any:
         """Return the mask of the first `count` lanes."""
+        if SLOW_MASKS and isinstance(count, ir.Constant):
+            return _KnownLanes(count.constant, self.lanes)
         numbers = ir.Constant(ir.VectorType(WORD, self.lanes), list(range(self.lanes)))
         return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, WORD)))
 
     def load(self, pointer: Any, mask: Any = None) -> Any:
         """Read a vector. Lanes outside `mask` are zero, and their memory is not touched."""
+        if isinstance(mask, _KnownLanes):
+            value, lanes = self.constant(0), range(self.lanes)
+            for first, size in mask.pieces:
+                piece = Emitter(self.builder, size).load(self.offset(pointer, first))
+                piece = self.shuffle(piece, piece, [lane % size for lane in lanes])
+                picks = [at + self.lanes * (first <= at < first + size) for at in lanes]
+                value = self.shuffle(value, piece, picks)
+            return value
         pointer = self.builder.bitcast(pointer, self.vector.as_pointer())
         if mask is None:
             return self.builder.load(pointer, align=4)
@@ -88,6 +108,11 @@ class Emitter:
 
     def store(self, value: Any, pointer: Any, mask: Any = None) -> None:
         """Write a vector, or only the lanes in `mask`."""
+        if isinstance(mask, _KnownLanes):
+            for first, size in mask.pieces:
+                piece = self.shuffle(value, value, range(first, first + size))
+                Emitter(self.builder, size).store(piece, self.offset(pointer, first))
+            return
         pointer = self.builder.bitcast(pointer, self.vector.as_pointer())
         if mask is None:
             self.builder.store(value, pointer, align=4)

@@ -112,11 +112,11 @@ def _value_key(setting: Any) -> object:
     raise TypeError(f"a {kind.__name__} is not plain data")
 
 
-def new_function() -> tuple[Any, Emitter]:
-    """Return an empty function that `apply` can call, and an emitter for its body."""
+def new_function(signature: Any = _SIGNATURE) -> tuple[Any, Emitter]:
+    """Return an empty function, by default one that `apply` can call, and its body's emitter."""
     module = ir.Module()
     module.triple = binding.get_process_triple()
-    function = ir.Function(module, _SIGNATURE, FUNCTION_NAME)
+    function = ir.Function(module, signature, FUNCTION_NAME)
     return function, Emitter(ir.IRBuilder(function.append_basic_block()))
 
 

@@ -4,10 +4,14 @@ The right operand is copied, a cache-sized block at a time, into panels of `PANE
 tile reads straight through. One that is used many times can be packed once, beforehand.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
 
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine
+from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, Emitter, instructions
 from tapeloom_plugins.backends.numba.blocks.memory import (
     address,
     read,
@@ -25,18 +29,33 @@ from tapeloom_plugins.backends.numba.blocks.tiles import (
     tile,
     transpose_square,
 )
-from tapeloom_plugins.backends.numba.blocks.workspaces import WORKSPACE, workspace
+from tapeloom_plugins.backends.numba.blocks.workspaces import workspace
 
-_DEPTH = 256
-_BLOCK = WORKSPACE - _DEPTH * SQUARE
+DEPTH = 256
+"""The most steps of the depth in a block."""
+_BLOCK = 34 * 1024
 """Floats in a block of the right operand, which stays in the second-level cache."""
 _PACKING_COST = 8
 PACKED = 0
 """In place of both strides of a right operand, says that it is packed already."""
 
 
+class Mixed(NamedTuple):
+    """Products on 16-bit numbers, which are compiled only for the models that ask for them.
+
+    Attributes:
+        multiply: The address of the stand-in for `multiply`.
+        packing: The kernel that packs a right operand for that.
+        repays: Whether a product of (rows, columns, depth) gains more than converting costs.
+    """
+
+    multiply: int
+    packing: Callable[..., Program]
+    repays: Callable[[int, int, int], bool]
+
+
 @inlined
-def _block_depth(depth: int, most: int) -> int:
+def equal_depth(depth: int, most: int) -> int:
     """Return the depth of equal blocks, so that no last one is too thin to repay its stores."""
     blocks = max(1, -(-depth // most))
     return max(1, -(-depth // (blocks * SQUARE))) * SQUARE
@@ -69,7 +88,7 @@ def pack(
     depth: int, columns: int, left: int, right: int, b: int, b_step: int, b_column: int, packed: int
 ) -> None:
     """Pack the columns from `left` to `right` of b, for `multiply` to take as `PACKED`."""
-    block_depth, padded = _block_depth(depth, _DEPTH), -(-columns // PANEL) * PANEL
+    block_depth, padded = equal_depth(depth, DEPTH), -(-columns // PANEL) * PANEL
     for top in range(0, depth, block_depth):
         height, source = min(block_depth, depth - top), b + top * b_step + left * b_column
         panels = packed + top * padded + left * height
@@ -105,14 +124,14 @@ def multiply(
     lines, packed = workspace(), b_step == PACKED and b_column == PACKED
     scattered = a_row == 1 and a_step > 4 * SQUARE and not packed
     # Shallower blocks are wider, so that scattered columns are gathered less often.
-    block_depth = _block_depth(depth, _DEPTH // 2 if scattered else _DEPTH)
+    block_depth = equal_depth(depth, DEPTH // 2 if scattered else DEPTH)
     padded = -(-columns // PANEL) * PANEL
     blocks = -(-padded // (_BLOCK // block_depth // PANEL * PANEL))
     block_width = -(-padded // (blocks * PANEL)) * PANEL
     for left in range(0, columns, block_width):
         width = min(block_width, columns - left)
         for top in range(0, max(1, depth), block_depth):
-            height, panels = min(block_depth, depth - top), lines + _DEPTH * SQUARE
+            height, panels = min(block_depth, depth - top), lines + DEPTH * SQUARE
             if packed:
                 panels = b + top * padded + left * height
             else:
@@ -140,7 +159,35 @@ def multiply(
                 row += count
 
 
+MULTIPLY = ir.FunctionType(ir.VoidType(), [INDEX] * 13)
+"""The type of `multiply`, and of any routine that stands in for it."""
+
+
+@instructions()
+def _call_multiply(
+    emitter: Emitter, code: Any, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any,
+    a_step: Any, b: Any, b_step: Any, b_column: Any, c: Any, c_row: Any, start: Any, start_row: Any,
+) -> None:  # fmt: skip
+    operands = [a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row]
+    function = emitter.builder.inttoptr(code, MULTIPLY.as_pointer())
+    emitter.builder.call(function, [rows, columns, depth, *operands])
+
+
+@inlined
+def multiply_with(
+    code: int, rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Call the stand-in for `multiply` at the address `code`, or for 0, `multiply` itself."""
+    given = rows, columns, depth, a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row
+    if code and depth:
+        _call_multiply(code, *given)
+    else:
+        multiply(*given)
+
+
 class _Product(NamedTuple):
+    code: int
     rows: int
     columns: int
     depth: int
@@ -161,19 +208,25 @@ class _Product(NamedTuple):
 def _product(job: _Product) -> None:
     rows, columns, depth = job.rows, job.columns, job.depth
     for at in range(job.batch):
-        multiply(
-            rows, columns, depth, job.a + at * rows * depth, job.a_row, job.a_step,
+        multiply_with(
+            job.code, rows, columns, depth, job.a + at * rows * depth, job.a_row, job.a_step,
             job.b + at * depth * columns, job.b_step, job.b_column,
             job.c + at * rows * columns, job.c_row, job.start, job.start_row,
         )  # fmt: skip
 
 
 def product(
-    c: tl.Array, a: tl.Array, b: tl.Array, start: tl.Array | None = None, threads: int = 1
+    c: tl.Array,
+    a: tl.Array,
+    b: tl.Array,
+    start: tl.Array | None = None,
+    threads: int = 1,
+    mixed: Mixed | None = None,
 ) -> Program:
     """Prepare c = start + a·b, where `start` is a matrix, a row or None."""
     (rows, depth), columns = a.shape, b.shape[1]
     assert c.shape == (rows, columns) and len(b) == depth and (columns == 1 or stride(c, 1) == 1)
+    code = mixed.multiply if mixed and mixed.repays(rows, columns, depth) else 0
     whole, cost = slice(None), c.size * depth
     if rows >= columns:
         parts = [(part, whole) for part in split(rows, cost, threads, TILE_ROWS)]
@@ -189,7 +242,9 @@ def product(
         result = _matrix(target)
         operands = (*_matrix(a[down]), *_matrix(b[:, across]), result.address, result.row_stride)
         jobs.append(
-            _Product(len(target), target.shape[1], depth, *operands, address(begin), start_row)
+            _Product(
+                code, len(target), target.shape[1], depth, *operands, address(begin), start_row
+            )
         )
     return at_once(map(_product, jobs))
 
@@ -202,7 +257,7 @@ def batched_product(c: tl.Array, a: tl.Array, b: tl.Array, threads: int) -> Prog
     jobs = []
     for part in split(batch, c.size * depth, threads):
         operands = *_matrix(a[part.start]), *_matrix(b[part.start]), address(c[part]), columns
-        jobs.append(_Product(rows, columns, depth, *operands, 0, 0, part.stop - part.start))
+        jobs.append(_Product(0, rows, columns, depth, *operands, 0, 0, part.stop - part.start))
     return at_once(map(_product, jobs))
 
 
@@ -218,7 +273,9 @@ def _matrix(array: tl.Array) -> _Matrix:
     return _Matrix(address(array), down, across)
 
 
-class _Packing(NamedTuple):
+class Packing(NamedTuple):
+    """The arguments of `pack`."""
+
     depth: int
     columns: int
     left: int
@@ -230,7 +287,7 @@ class _Packing(NamedTuple):
 
 
 @kernel
-def _packing(job: _Packing) -> None:
+def _packing(job: Packing) -> None:
     pack(job.depth, job.columns, job.left, job.right, job.b, job.b_step, job.b_column, job.packed)
 
 
@@ -239,11 +296,11 @@ def packed_size(depth: int, columns: int) -> int:
     return depth * -(-columns // PANEL) * PANEL
 
 
-def packing(packed: tl.Array, b: tl.Array, threads: int) -> Program:
-    """Pack `b`, for `multiply` to take with `PACKED` strides."""
-    depth, columns = b.shape
+def packing(packed: tl.Array, b: tl.Array, threads: int, mixed: Mixed | None = None) -> Program:
+    """Pack `b`, for `multiply` or that of `mixed` to take with `PACKED` strides."""
+    (depth, columns), prepare = b.shape, mixed.packing if mixed else _packing
     assert packed.size >= packed_size(depth, columns)
     return at_once(
-        _packing(_Packing(depth, columns, part.start, part.stop, *_matrix(b), address(packed)))
+        prepare(Packing(depth, columns, part.start, part.stop, *_matrix(b), address(packed)))
         for part in split(columns, _PACKING_COST * b.size, threads, PANEL)
     )

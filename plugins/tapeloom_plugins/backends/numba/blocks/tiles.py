@@ -8,7 +8,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD, Emitter, instructions
+from tapeloom_plugins.backends.numba.blocks.emitting import (
+    FLOAT,
+    INDEX,
+    WORD,
+    Emitter,
+    instructions,
+)
 from tapeloom_plugins.backends.numba.blocks.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
 SQUARE = 8
@@ -19,21 +25,17 @@ STRIP = _SUMS_IN_FLIGHT * LANES
 """Columns in a tile of one row."""
 
 
-def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
-    """Return a tile whose operands at each step of the depth are where `locate` says."""
+def tile_of(total: Callable[..., list[Any]]) -> Any:
+    """Return a tile whose sums are `total(emitter, lefts, b, width, depth, steps, *extras)`."""
 
     @instructions()
     def tile(
         emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, steps: Any,
-        b: Any, c: Any, c_row: Any, start: Any, start_row: Any, ahead: Any, ahead_step: Any,
+        b: Any, c: Any, c_row: Any, start: Any, start_row: Any, extra: Any, other_extra: Any,
     ) -> None:  # fmt: skip
         builder = emitter.builder
         spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
         tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
-
-        def place(index: Any) -> tuple[Any, Any]:
-            emitter.prefetch(emitter.offset(emitter.pointer(ahead), index, ahead_step), level=2)
-            return locate(emitter, steps, index)
 
         done = builder.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
@@ -47,7 +49,9 @@ def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
             )
             for target in targets:
                 emitter.prefetch(emitter.offset(target, width * LANES - 1))
-            sums = _accumulate(emitter, lefts, emitter.pointer(b), place, width, depth)
+            sums = total(
+                emitter, lefts, emitter.pointer(b), width, depth, steps, extra, other_extra
+            )
             _finish(emitter, sums, targets, starts, start, tail)
             builder.branch(done)
         builder.position_at_end(done)
@@ -55,7 +59,8 @@ def _tile(locate: Callable[[Emitter, Any, Any], tuple[Any, Any]]) -> Any:
     return tile
 
 
-def _evenly(emitter: Emitter, a_step: Any, index: Any) -> tuple[Any, Any]:
+def evenly(emitter: Emitter, a_step: Any, index: Any) -> tuple[Any, Any]:
+    """Return the offsets into a and into a panel, at one step of the depth."""
     return emitter.builder.mul(index, a_step), emitter.builder.mul(index, INDEX(PANEL))
 
 
@@ -66,13 +71,36 @@ def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
     return first, second
 
 
-tile = _tile(_evenly)
+def _even_sums(
+    emitter: Emitter, lefts: list[Any], b: Any, width: int, depth: Any, a_step: Any,
+    ahead: Any, ahead_step: Any,
+) -> list[Any]:  # fmt: skip
+    def place(index: Any) -> tuple[Any, Any]:
+        emitter.prefetch(emitter.offset(emitter.pointer(ahead), index, ahead_step), level=2)
+        return evenly(emitter, a_step, index)
+
+    return accumulate(emitter, lefts, vectors(emitter, b, width), place, depth)
+
+
+def _listed_sums(
+    emitter: Emitter, lefts: list[Any], b: Any, width: int, depth: Any, table: Any, *_: Any
+) -> list[Any]:
+    place = functools.partial(_from_table, emitter, table)
+    return accumulate(emitter, lefts, vectors(emitter, b, width), place, depth)
+
+
+def vectors(emitter: Emitter, start: Any, count: int) -> list[Any]:
+    """Return pointers to the first vectors of a row."""
+    return [emitter.offset(start, at * LANES) for at in range(count)]
+
+
+tile = tile_of(_even_sums)
 """Set c = start + a·b, for up to `TILE_ROWS` rows and a panel b. `steps` is a's stride.
 
-Meanwhile it fetches memory for later into the cache, from `ahead` in strides of `ahead_step`.
+Meanwhile it fetches memory for later into the cache. The extras are its address and stride.
 """
-listed_tile = _tile(_from_table)
-"""Likewise, where `steps` is a table of int32 offsets into a and into b."""
+listed_tile = tile_of(_listed_sums)
+"""Set c = start + a·b, where `steps` is a table of int32 offsets into a and into b."""
 
 
 @instructions()
@@ -81,37 +109,48 @@ def listed_strip(
 ) -> None:
     """Set c = a·b for one row a, like `listed_tile`. It reads and writes up to `STRIP` too many."""
     builder, reached = emitter.builder, INDEX(0)
-    place = functools.partial(_from_table, emitter, table)
-    for width, slack in ((STRIP, STRIP // 2), (STRIP // 2, STRIP // 2)):
-        with emitter.loop(reached, builder.add(columns, INDEX(slack - 1)), width, []) as column:
+    end = builder.add(columns, INDEX(STRIP // 2 - 1))
+    for width in (STRIP, STRIP // 2):
+        with emitter.loop(reached, end, width, []) as column:
             right, target = (emitter.offset(emitter.pointer(each), column) for each in (b, c))
-            sums = _accumulate(emitter, [emitter.pointer(a)], right, place, width // LANES, depth)
+            sums = _listed_sums(emitter, [emitter.pointer(a)], right, width // LANES, depth, table)
             for at, value in enumerate(sums):
                 emitter.store(value, emitter.offset(target, at * LANES))
         reached = emitter.reached
 
 
-def _accumulate(
-    emitter: Emitter, lefts: list[Any], b: Any, place: Any, width: int, depth: Any
+def accumulate(
+    emitter: Emitter,
+    lefts: list[Any],
+    rights: list[Any],
+    place: Callable[[Any], tuple[Any, Any]],
+    depth: Any,
+    multiply_pairs: Callable[[Emitter, Any, Any, Any], Any] | None = None,
 ) -> list[Any]:
-    """Return a tile's sums, row by row. A small tile keeps several sets, to hide latency."""
-    size = len(lefts) * width
+    """Return a tile's sums, row by row. A small tile keeps several sets, to hide latency.
+
+    With `multiply_pairs`, which takes two operands and a sum, the sums are integers.
+    """
+    builder, size = emitter.builder, len(lefts) * len(rights)
     sets = min(_UNROLL, -(-_SUMS_IN_FLIGHT // size))
-    sums = [emitter.constant(0)] * (size * sets)
+    sums = [emitter.constant(0, WORD if multiply_pairs else FLOAT)] * (size * sets)
 
     def add_step(index: Any, first: int) -> None:
         into_a, into_b = place(index)
-        line = emitter.offset(b, into_b)
-        rights = [emitter.load(emitter.offset(line, column * LANES)) for column in range(width)]
+        line = [emitter.load(emitter.offset(right, into_b)) for right in rights]
         for row, left in enumerate(lefts):
-            factor = emitter.spread(emitter.builder.load(emitter.offset(left, into_a)))
-            for at, right in enumerate(rights, first + row * width):
-                sums[at] = emitter.math("fmuladd", factor, right, sums[at])
+            factor = emitter.spread(builder.load(emitter.offset(left, into_a)))
+            for at, right in enumerate(line, first + row * len(line)):
+                if multiply_pairs:
+                    sums[at] = multiply_pairs(emitter, factor, right, sums[at])
+                else:
+                    sums[at] = emitter.math("fmuladd", factor, right, sums[at])
 
     with emitter.loop(INDEX(0), depth, _UNROLL, sums) as index:
         for step in range(_UNROLL):
-            add_step(emitter.builder.add(index, INDEX(step)), step % sets * size)
-    sums[:] = [functools.reduce(emitter.builder.fadd, sums[at::size]) for at in range(size)]
+            add_step(builder.add(index, INDEX(step)), step % sets * size)
+    add = builder.add if multiply_pairs else builder.fadd
+    sums[:] = [functools.reduce(add, sums[at::size]) for at in range(size)]
     with emitter.loop(emitter.reached, depth, 1, sums) as index:
         add_step(index, 0)
     return sums

@@ -16,8 +16,8 @@ from numba.core import cgutils
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD, Emitter, instructions
 from tapeloom_plugins.backends.numba.blocks.memory import address
 
-WORKSPACE = 36 * 1024
-"""Floats in a workspace."""
+WORKSPACE = 96 * 1024
+"""Floats in a workspace. Only the pages that are used take up memory."""
 _LINE = 16  # Floats in a cache line.
 
 _key = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_tss_alloc", ctypes.pythonapi))()

@@ -1,5 +1,6 @@
 """A compiled formula on the arrays of one call: its prelude, its tables and its gradients."""
 
+import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address, stride
-from tapeloom_plugins.backends.numba.blocks.products import product
+from tapeloom_plugins.backends.numba.blocks.products import Mixed, product
 from tapeloom_plugins.backends.numba.blocks.programs import Work
 from tapeloom_plugins.backends.numba.blocks.rows import add_to, copy, each_row, zero
 from tapeloom_plugins.backends.numba.compiler.machine_code import Code
@@ -122,9 +123,11 @@ class SharedArrays:
         call: tl.Call,
         given: Mapping[str, tl.Array],
         threads: int,
+        mixed: Mixed | None = None,
     ) -> None:
         self._prelude, self.arrays = prelude.bind(call, given)
-        self._halves, self._given, self._threads = halves, given, threads
+        self._halves, self._given = halves, given
+        self._product = functools.partial(product, threads=threads, mixed=mixed)
         self.setup: list[Work] = list(self._prelude.forward)
         for name in halves.body.leaves.keys() & given.keys():
             if not given[name].flags.c_contiguous:  # A parameter that is used transposed.
@@ -170,7 +173,7 @@ class SharedArrays:
         for share in shares:
             if isinstance(share, _Product):
                 start = share.target if adding else None
-                work.append(product(share.target, share.left, share.right, start, self._threads))
+                work.append(self._product(share.target, share.left, share.right, start))
             elif adding:
                 work.append(each_row(compiled(add_to), share.source, share.target))
             else:

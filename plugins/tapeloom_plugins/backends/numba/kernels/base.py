@@ -10,6 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
+from tapeloom_plugins.backends.numba.blocks.products import Mixed
 from tapeloom_plugins.formulas.activations import activation_value
 from tapeloom_plugins.formulas.recording import has_own_slope
 
@@ -19,10 +20,14 @@ _Kernel = TypeVar("_Kernel")
 
 @attrs.frozen(eq=False)
 class Kernel(Generic[_Original], tl.Layer):
-    """A compiled layer that runs in place of `original`, on up to `threads` threads."""
+    """A compiled layer that runs in place of `original`, on up to `threads` threads.
+
+    With `mixed`, its large matrix products may be of 16-bit numbers.
+    """
 
     original: _Original
     threads: int
+    mixed: Mixed | None = attrs.field(default=None, kw_only=True)
 
     backward_reads: ClassVar[tuple[str, ...]] = ("inputs",)
 

@@ -112,7 +112,7 @@ def multiply_listed(
             count, target = tile_rows(rows - row), c + row * c_row + column
             listed_tile(
                 count, min(PANEL, columns - column), depth, a + row * a_row, a_row, table,
-                b + column, target, c_row, 0, 0, target, 0,
+                b + column, target, c_row, 0, 0, 0, 0,
             )  # fmt: skip
             row += count
 

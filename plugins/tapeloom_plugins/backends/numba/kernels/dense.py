@@ -1,5 +1,6 @@
 """Kernels for Dense, MatMul and activations."""
 
+import functools
 from typing import Any, Self
 
 import attrs
@@ -44,7 +45,8 @@ class Dense(Kernel[layer.Dense]):
         threads, gradients = self.threads, call.parameter_gradients
         x, y, weight = rows_of(call.input), rows_of(call.output), call.parameters["weight"]
         slopes = call.scratch.get("slopes")
-        forward, backward = [product(y, x, weight.T, call.parameters.get("bias"), threads)], []
+        multiply = functools.partial(product, threads=threads, mixed=self.mixed)
+        forward, backward = [multiply(y, x, weight.T, call.parameters.get("bias"))], []
         if self.original.activation:
             code = compiled(activation_formula, self.original.activation, slopes is not None)
             forward.append(
@@ -60,9 +62,9 @@ class Dense(Kernel[layer.Dense]):
             if "bias" in gradients:
                 backward += column_sums(gradients["bias"], error, threads)
             if call.input_gradient is not None:
-                backward.append(product(rows_of(call.input_gradient), error, weight, None, threads))
+                backward.append(multiply(rows_of(call.input_gradient), error, weight))
             if "weight" in gradients:
-                backward.append(product(gradients["weight"], error.T, x, None, threads))
+                backward.append(multiply(gradients["weight"], error.T, x))
         return in_turn(forward), in_turn(backward)
 
 

@@ -1,5 +1,6 @@
 """The work of one direction of a cell: the products and copies around the loops in `sweeps`."""
 
+import functools
 from typing import Any
 
 import attrs
@@ -8,9 +9,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address
-from tapeloom_plugins.backends.numba.blocks.products import PACKED, packed_size, packing, product
+from tapeloom_plugins.backends.numba.blocks.products import (
+    PACKED,
+    Mixed,
+    packed_size,
+    packing,
+    product,
+)
 from tapeloom_plugins.backends.numba.blocks.programs import Program, Work, at_once
 from tapeloom_plugins.backends.numba.blocks.rows import add_to, copy, each_row, zero
+from tapeloom_plugins.backends.numba.blocks.single_rows import single_row_product
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.compiler.binding import SharedArrays, locate, table_for
 from tapeloom_plugins.backends.numba.compiler.lines import Product
@@ -49,15 +57,24 @@ class Direction:
     """
 
     def __init__(
-        self, cell: tl.Cell, code: CompiledCell, call: tl.Call, suffix: str, threads: int
+        self,
+        cell: tl.Cell,
+        code: CompiledCell,
+        call: tl.Call,
+        suffix: str,
+        threads: int,
+        mixed: Mixed | None,
     ) -> None:
         self.cell, self.code, self.call, self.threads = cell, code, call, threads
+        self.mixed, self.product = mixed, functools.partial(product, threads=threads, mixed=mixed)
         self.index, self.reverse = list(cell.directions).index(suffix), cell.directions[suffix]
         self.columns, self.scratch = self._blocks(self.index), call.scratch
         self.records = call.scratch["records" + suffix]
         self.gates = rows_of(self.records)[:, self._blocks(0, cell.gates)]
         self.given = direction_arrays(cell, call, suffix, code.features)
-        self.shared = SharedArrays(code.halves, code.preludes[suffix], call, self.given, threads)
+        self.shared = SharedArrays(
+            code.halves, code.preludes[suffix], call, self.given, threads, mixed
+        )
         self.embedding = call.parameters.get("embedding")
         self.depth = Depth(cell, call, suffix, self.columns)
         self.resets = call.scratch.get("resets" + suffix)
@@ -70,7 +87,7 @@ class Direction:
         if self.embedding is not None:
             source, sums = self.embedding, self.scratch["table"]
         weight, bias = self.given["parameter weight_ih"], self.given.get("parameter bias_ih")
-        work: list[Work] = [*self.shared.setup, product(sums, source, weight.T, bias, self.threads)]
+        work: list[Work] = [*self.shared.setup, self.product(sums, source, weight.T, bias)]
         if "noise" in self.scratch:
             work.append(self._add_noise)
         blocks = self._state_blocks("forward")
@@ -238,7 +255,7 @@ class Direction:
             if self.resets is not None:
                 restart = address(self.scratch["restart"][rows])
                 sweep = sweep._replace(resets=address(self.resets[rows]), restart=restart)
-            jobs.append(_Job(sweep, (instructions, tables, *shared.values())))
+            jobs.append(_Job(sweep, (instructions, tables, products, *shared.values())))
         return packing_work, jobs
 
     def _products(
@@ -252,11 +269,19 @@ class Direction:
             matrix, end = step.matrix, step.target if step.adds else step.source
             weights = matrix.within(shared[matrix.buffer])
             strides = matrix.depth_stride, matrix.column_stride
+            routine = 0
             if free.size:
-                work.append(packing(free, weights, self.threads))
+                sizes = len(self.gates), matrix.columns, matrix.depth
+                mixed = self.mixed if self.mixed and self.mixed.repays(*sizes) else None
+                if len(self.parts) == len(self.records):
+                    routine = single_row_product(matrix.depth, matrix.columns, step.adds)
+                    mixed = None if routine else mixed
+                routine = mixed.multiply if mixed else routine
+                work.append(packing(free, weights, self.threads, mixed))
                 weights, strides = free, (PACKED, PACKED)
                 free = free[packed_size(matrix.depth, matrix.columns) :]
             instructions[step] = sweeps.Instruction(
+                routine=routine,
                 depth=matrix.depth,
                 columns=matrix.columns,
                 weights=address(weights),
@@ -281,7 +306,7 @@ class Direction:
         if target is not None:
             # The second direction adds to the first, and either to what the step has added.
             start = target if self.index or self.code.reads_input else None
-            work.append(product(target, errors, self.given["parameter weight_ih"], start, threads))
+            work.append(self.product(target, errors, self.given["parameter weight_ih"], start))
         return work
 
 

@@ -38,7 +38,7 @@ def _partial(layer: Any, position: int, error: Any, y: Any, *inputs: Any) -> Any
         x, weight = inputs
         return error * np.minimum(x, 0) if position else np.where(x > 0, error, error * weight)
     if isinstance(layer, Unary):
-        return error * layer.slope(np, *inputs, y)
+        return error * layer.slope(np, inputs[0], y)
     call, result = SimpleNamespace(xp=np, inputs=inputs, output=y, output_gradient=error), +error
     layer.partial(call, position, result)
     return result

@@ -76,7 +76,9 @@ class Recurrent(Kernel[tl.Cell]):
         if self.compiled.reads_input and call.input_gradient is not None:
             backward.append(zero(rows_of(call.input_gradient)))
         for suffix in self.original.directions:
-            direction = Direction(self.original, self.compiled, call, suffix, self.threads)
+            direction = Direction(
+                self.original, self.compiled, call, suffix, self.threads, self.mixed
+            )
             forward += direction.forward()
             if call.site.wanted:
                 backward += direction.backward()

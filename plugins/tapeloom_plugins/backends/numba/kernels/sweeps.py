@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined
 from tapeloom_plugins.backends.numba.blocks.formulas import apply
 from tapeloom_plugins.backends.numba.blocks.memory import clear, copy_run, read, read_long, write
-from tapeloom_plugins.backends.numba.blocks.products import multiply
+from tapeloom_plugins.backends.numba.blocks.products import multiply_with
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 
 
@@ -20,6 +20,7 @@ class Instruction(NamedTuple):
 
     code: int = 0
     table: int = 0
+    routine: int = 0  # For `multiply_with`.
     depth: int = 0
     columns: int = 0
     weights: int = 0
@@ -37,7 +38,7 @@ class Instruction(NamedTuple):
 
 _FIELDS = len(Instruction._fields)
 (
-    _CODE, _TABLE, _DEPTH, _COLUMNS, _WEIGHTS, _WEIGHTS_STEP, _WEIGHTS_COLUMN,
+    _CODE, _TABLE, _ROUTINE, _DEPTH, _COLUMNS, _WEIGHTS, _WEIGHTS_STEP, _WEIGHTS_COLUMN,
     _SOURCE, _SOURCE_ROW, _SOURCE_TIME, _TARGET, _TARGET_ROW, _TARGET_TIME, _ADDS, _ON_STATE,
 ) = range(_FIELDS)  # fmt: skip
 
@@ -81,8 +82,9 @@ def _multiply(job: Sweep, entry: int, time: int, depth: int) -> None:
     source = read_long(entry, _SOURCE) + time * read_long(entry, _SOURCE_TIME)
     target = read_long(entry, _TARGET) + time * read_long(entry, _TARGET_TIME)
     target_row = read_long(entry, _TARGET_ROW)
-    multiply(
-        job.rows, read_long(entry, _COLUMNS), depth, source, read_long(entry, _SOURCE_ROW), 1,
+    multiply_with(
+        read_long(entry, _ROUTINE), job.rows, read_long(entry, _COLUMNS), depth,
+        source, read_long(entry, _SOURCE_ROW), 1,
         read_long(entry, _WEIGHTS), read_long(entry, _WEIGHTS_STEP),
         read_long(entry, _WEIGHTS_COLUMN),
         target, target_row, target * read_long(entry, _ADDS), target_row,

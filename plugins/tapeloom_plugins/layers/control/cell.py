@@ -137,6 +137,8 @@ def _run(layer: tl.Layer, site: tl.Site, xp: Any, arrays: Mapping[str, Any]) -> 
         role: arrays[use.name].T if use.transposed else arrays[use.name]
         for role, use in site.node.parameters.items()
     }
+    if isinstance(layer, tl.Cell):
+        return _one_step(layer, xp, read, parameters)
     scratch = {
         name: xp.empty(request.shape, request.dtype or outputs[0].dtype)
         for name, request in layer.scratch(site).items()
@@ -145,3 +147,29 @@ def _run(layer: tl.Layer, site: tl.Site, xp: Any, arrays: Mapping[str, Any]) -> 
     call = tl.Call(xp, site, read, outputs, parameters, scratch, input_gradients=unwanted)
     layer.prepare(call)[0]()
     return outputs
+
+
+def _one_step(
+    cell: tl.Cell, xp: Any, inputs: Sequence[Any], parameters: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Run a cell on one time step, as an exported `LSTMCell` or `GRUCell` asks."""
+    given, count, step = cell.by_role(inputs), cell.recurrent_gates, tl.Step()
+    step.xp, step.input, step.parameters = xp, given.x[:, 0], parameters
+    block, dtype = (len(given.x), cell.units), given.x.dtype
+
+    def product(x: Any, role: str, rows: slice) -> Any:
+        sums = x @ parameters[f"weight_{role}"][rows].T
+        sums = sums + parameters[f"bias_{role}"][rows] if cell.bias else sums
+        return sums.reshape(block[0], -1, cell.units).swapaxes(0, 1).copy()
+
+    zeros = [xp.zeros(block, dtype)] * len(cell.states)
+    step.previous = xp.stack(given.initial_state or zeros)
+    step.gates = product(step.input, "ih", slice(None))
+    step.recurrent = product(step.previous[0], "hh", slice(count * cell.units))
+    if cell.additive:
+        step.gates += step.recurrent
+    step.next = xp.empty(step.previous.shape, dtype)
+    step.saved = xp.empty((cell.saved_blocks, *block), dtype)
+    cell.step(step)
+    output = step.next[0][:, None] if cell.return_sequences else step.next[0]
+    return (output, *list(step.next) * cell.return_state)

@@ -37,7 +37,7 @@ def swept(
         for spec in inputs[states + sequences :]
     )
     found = _cell_for(body, states, tuple(moving), fixed, np.dtype(dtype))
-    return None if found is None else _wired(node, body, inputs[states].shape[0], dtype, *found)
+    return found and _wired(node, body, states, inputs[states].shape[0], dtype, *found)
 
 
 def _carried(dtype: np.dtype[Any]) -> Any:
@@ -71,7 +71,7 @@ def _cell_for(
         and all(specs[name].dtype in (dtype, bool, "int64") for name in (*entries, *computed))
         and all(specs[name].dtype == dtype for name in weights)
         and all(specs[name].size for name in read)
-        and all(_is_traceable(site.node.layer) for site in sites)
+        and all(_is_traceable(site) for site in sites)
     ):
         return None
     batch = _batch_size([specs[name].shape for name in (*body.outputs, *entries)])
@@ -81,9 +81,14 @@ def _cell_for(
 
     known = {name: value for name in read if (value := specs[name].value) is not None}
     shown = () if states and shown == after[:1] else shown
-    shapes = {name: specs[name].shape for name in weights}
-    bound = BoundStep(sites, known, rows(before), rows(after), rows(entries), rows(shown), shapes)
-    units = max([sum(each.width for each in bound.shown), *(r.width for r in bound.previous)])
+    units = max([sum(each.width for each in rows(shown)), *(each.width for each in rows(before))])
+    # What has a row for each sample, such as a decoder's context, travels as a state does.
+    factors = {use.name for site in sites for use in site.node.parameters.values()}
+    rowed = [n for n in weights if specs[n].shape[:-1][:1] == (batch,) != (1,) and n not in factors]
+    kept = [each for each in rows(rowed) if each.width <= units]
+    shapes = {name: specs[name].shape for name in weights if all(name != r.name for r in kept)}
+    previous, following = rows(before) + kept, rows(after) + kept
+    bound = BoundStep(sites, known, previous, following, rows(entries), rows(shown), shapes)
     if product := _input_product(bound, units):
         (projected,) = rows(product.node.outputs)
         others = [site for site in sites if site is not product]
@@ -99,8 +104,14 @@ def _cell_for(
     return cell, batch, product
 
 
-def _is_traceable(layer: tl.Layer) -> bool:
-    """Whether the gradient that is derived from a layer's forward code is sure to be its own."""
+def _is_traceable(site: tl.Site) -> bool:
+    """Whether the gradient that is derived from a node's forward code is sure to be its own."""
+    layer = site.node.layer
+    if isinstance(layer, tl.Cell):
+        given = layer.by_role(site.inputs)
+        is_whole = layer.recurrent_gates == layer.gates and not (layer.bidirectional or layer.noise)
+        is_usual = type(layer) in (tl.layers.RNN, tl.layers.GRU, tl.layers.LSTM) and is_whole
+        return is_usual and given.x.shape[1] == 1 and not (given.lengths or given.resets)
     is_ours = type(layer).__module__.startswith("tapeloom_plugins.")
     is_plain = layer.differentiable and not layer.stochastic and not layer.constant_inputs
     return is_plain and not isinstance(layer, Nesting) and (is_ours or is_forward_only(layer))
@@ -134,6 +145,7 @@ def _input_product(bound: "BoundStep", units: int) -> tl.Site | None:
 def _wired(
     node: Node,
     body: Body,
+    states: int,
     length: int,
     dtype: Any,
     cell: "LoopCell",
@@ -179,7 +191,8 @@ def _wired(
         roles["weight_ih"] = Use(outer[use.name], use.transposed)
     sequence, *final = parts.add_many(cell, 1 + len(initial), x, None, *initial, **roles)
     blocks = final[bool(bound.shown) :]
-    results = [unpacked(rows, block, 0) for rows, block in zip(bound.previous, blocks, strict=True)]
+    pairs = zip(bound.previous[:states], blocks, strict=False)
+    results = [unpacked(rows, block, 0) for rows, block in pairs]
     start = 0
     for rows in bound.shown or bound.following[: len(node.outputs) - len(results)]:
         results.append(unpacked(rows, sequence, start, length))

@@ -1,6 +1,6 @@
 """From an ONNX file to a model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import attrs
@@ -16,6 +16,7 @@ from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
 from tapeloom_plugins.layers.control.body import Nesting
+from tapeloom_plugins.layers.control.loop import Loop
 
 
 def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
@@ -66,14 +67,27 @@ def _assemble(translation: Translation, initializers: set[str], stranded: set[st
         elif name in read:
             label = f"{name}.constant" if name in node_names else name
             constants.append(Node(label, constant_layer(array, translation.dtype), (), (name,)))
-    # A batch norm in a branch or a loop does not run once a step, so its statistics stay fixed.
-    nested = {n for node in graph.nodes if isinstance(node.layer, Nesting) for n in node.reads()}
-    outlined = attrs.evolve(graph, nodes=tuple(_outlined(graph.nodes)))
-    parameters = tuple(
-        attrs.evolve(p, statistic=False, trainable=False) if p.statistic and p.name in nested else p
-        for p in declare_parameters(weights, outlined, initializers)
-    )
+    parameters = _parameters(weights, graph, initializers)
     return attrs.evolve(graph, parameters=parameters, nodes=(*constants, *graph.nodes))
+
+
+def _parameters(
+    weights: Mapping[str, tl.Array], graph: Graph, initializers: set[str]
+) -> tuple[tl.Parameter, ...]:
+    """Declare the parameters, by their uses inside branches and loops too."""
+    outlined = attrs.evolve(graph, nodes=tuple(_outlined(graph.nodes)))
+    nested = {n for node in graph.nodes if isinstance(node.layer, Nesting) for n in node.reads()}
+    loops = [(node, node.layer.states) for node in graph.nodes if isinstance(node.layer, Loop)]
+    states = {name for node, count in loops for name in node.inputs[:count]}
+
+    def settled(parameter: tl.Parameter) -> tl.Parameter:
+        # A batch norm in there does not run once in each training step, so it gathers nothing.
+        is_statistic = parameter.statistic and parameter.name in nested
+        is_blank = parameter.name in states and not weights[str(parameter.name)].any()
+        fixed = attrs.evolve(parameter, statistic=False, trainable=False)
+        return fixed if is_statistic or is_blank else parameter
+
+    return tuple(map(settled, declare_parameters(weights, outlined, initializers)))
 
 
 def _outlined(nodes: Iterable[Node]) -> Iterator[Node]:

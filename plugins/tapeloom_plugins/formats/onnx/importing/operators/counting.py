@@ -11,6 +11,7 @@ from tapeloom_plugins.formats.onnx.importing.operators.branches import if_layer,
 from tapeloom_plugins.formats.onnx.importing.operators.repeating import Repetition
 from tapeloom_plugins.formats.onnx.importing.values import Origin
 from tapeloom_plugins.layers.control.body import Body
+from tapeloom_plugins.layers.control.branch import If
 from tapeloom_plugins.layers.control.counter import LoopCounter
 
 _MOST_UNCERTAIN_STEPS = 10_000
@@ -140,6 +141,14 @@ def _bound(loop: Repetition, step: str, condition: str) -> str | None:
     if condition in loop.moving and _only_counts(loop, step, condition, Origin.NUMBERS):
         return condition
     maker = next((node for node in loop.nodes if condition in node.outputs), None)
-    if maker is None or not isinstance(maker.layer, tl.layers.And):
+    if maker is None:
         return None
-    return next(filter(None, (_bound(loop, step, str(name)) for name in maker.inputs)), None)
+    layer, terms = maker.layer, list[Any]()
+    if isinstance(layer, tl.layers.And):
+        terms = list(maker.inputs)
+    elif isinstance(layer, If):  # PyTorch writes `a and b` as `b if a else False`.
+        outer = dict(zip(layer.otherwise.inputs, maker.inputs[1:], strict=True))
+        other = outer.get(layer.otherwise.outputs[maker.outputs.index(condition)])
+        known = loop.operator.scope.values.certain(other) if other else None
+        terms = [maker.inputs[0]] if known is not None and not known.any() else []
+    return next(filter(None, (_bound(loop, step, name) for name in terms)), None)

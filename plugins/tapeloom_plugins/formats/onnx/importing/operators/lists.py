@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Node
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
+from tapeloom_plugins.layers.control.body import Body
+from tapeloom_plugins.layers.control.branch import If
 
 
 def moved(operator: Operator, value: str, source: int, target: int, rank: int | None) -> str:
@@ -35,7 +38,11 @@ def extended(operator: ScopedOperator, entries: str, more: str) -> str:
     """Return one list after another."""
     if operator.scope.makers.get(entries) == "SequenceEmpty":
         return more
-    return str(operator.add(tl.layers.Concatenate(0), entries, more))
+    # An empty list does not know the shape of its entries, so it cannot be concatenated.
+    joined = Node("join", tl.layers.Concatenate(0), ("entries", "more"), ("both",))
+    both, only = Body.of(joined.reads(), [joined], ["both"]), Body.of(joined.reads(), [], ["more"])
+    has_any = operator.add(tl.layers.Cast("bool"), operator.add(tl.layers.Shape(0, 1), entries))
+    return str(operator.add(If(both, only, at_binding=True), has_any, entries, more))
 
 
 def empty(operator: Operator) -> Any:

@@ -84,7 +84,7 @@ def _cell_for(
     units = max([sum(each.width for each in rows(shown)), *(each.width for each in rows(before))])
     # What has a row for each sample, such as a decoder's context, travels as a state does.
     factors = {use.name for site in sites for use in site.node.parameters.values()}
-    rowed = [n for n in weights if specs[n].shape[:-1][:1] == (batch,) != (1,) and n not in factors]
+    rowed = [n for n in weights if specs[n].shape[:-1] == (batch,) != (1,) and n not in factors]
     kept = [each for each in rows(rowed) if each.width <= units]
     shapes = {name: specs[name].shape for name in weights if all(name != r.name for r in kept)}
     previous, following = rows(before) + kept, rows(after) + kept

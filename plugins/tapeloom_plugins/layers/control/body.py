@@ -105,6 +105,11 @@ def as_body(given: Any) -> Body:
     return body
 
 
+def cache_key(specs: Iterable[tl.Spec]) -> tuple[tuple[Any, bytes | None], ...]:
+    """Return each spec with its value's bytes, since specs are equal whatever their values."""
+    return tuple((spec, None if spec.value is None else spec.value.tobytes()) for spec in specs)
+
+
 def float_type(specs: Iterable[tl.Spec]) -> np.dtype[Any]:
     """Return the dtype of the largest float, which stands for that of the model."""
     floats = [spec for spec in specs if spec.dtype.kind == "f"]

@@ -9,7 +9,14 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Node, Passes
 from tapeloom_plugins.layers.control.apart import passes_apart
-from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting, as_body, float_type
+from tapeloom_plugins.layers.control.body import (
+    Body,
+    Inlining,
+    Nesting,
+    as_body,
+    cache_key,
+    float_type,
+)
 
 
 @attrs.frozen
@@ -61,21 +68,7 @@ class If(Nesting):
     def output(self, condition: tl.Spec, *values: tl.Spec) -> tuple[tl.Spec, ...]:
         if condition.size != 1 or condition.dtype.kind != "b":
             raise tl.UsageError(f"expects one boolean as its condition, but got {condition}.")
-        fitting, reasons = [], []
-        for body in (self.then, self.otherwise):
-            try:
-                fitting.append(body.output_specs(values, float_type(values)))
-            except tl.UsageError as error:
-                reasons.append(error)
-        if not fitting:
-            raise tl.UsageError(f"has no branch that fits its inputs. In the first, {reasons[0]}")
-        if fitting[0] != fitting[-1]:
-            first, second = ([f"{s.dtype}{s.shape}" for s in specs] for specs in fitting)
-            raise tl.UsageError(
-                f"gives {first} in one branch and {second} in the other. They must agree, since "
-                "its condition is known only at run time."
-            )
-        return fitting[0]
+        return _outputs(self, cache_key(values))
 
     def prepare(self, call: tl.Call) -> Passes:
         @functools.cache
@@ -83,3 +76,22 @@ class If(Nesting):
             return passes_apart(self.then if taken else self.otherwise, call, first=1)
 
         return lambda: passes(bool(call.input))[0](), lambda: passes(bool(call.input))[1]()
+
+
+@functools.lru_cache(64)  # Every step of a loop asks the same.
+def _outputs(layer: If, key: tuple[Any, ...]) -> tuple[tl.Spec, ...]:
+    values, fitting, reasons = [spec for spec, _ in key], [], []
+    for body in (layer.then, layer.otherwise):
+        try:
+            fitting.append(body.output_specs(values, float_type(values)))
+        except tl.UsageError as error:
+            reasons.append(error)
+    if not fitting:
+        raise tl.UsageError(f"has no branch that fits its inputs. In the first, {reasons[0]}")
+    if fitting[0] != fitting[-1]:
+        first, second = ([f"{s.dtype}{s.shape}" for s in specs] for specs in fitting)
+        raise tl.UsageError(
+            f"gives {first} in one branch and {second} in the other. They must agree, since "
+            "its condition is known only at run time."
+        )
+    return fitting[0]

@@ -10,9 +10,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Node, Passes
 from tapeloom_plugins.layers.control.apart import in_order, model_of, passes_apart
-from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting, as_body, float_type
+from tapeloom_plugins.layers.control.body import (
+    Body,
+    Inlining,
+    Nesting,
+    as_body,
+    cache_key,
+    float_type,
+)
 
-MOST_STEPS = 10_000_000
+MOST_STEPS = 1_000_000
 """The bound on a loop that only counts."""
 MOST_TESTS = 100_000
 """The bound on a loop whose condition has to be worked out after each step."""
@@ -44,8 +51,7 @@ class LoopCounter(Nesting):
                 raise tl.UsageError(
                     "needs its number of steps to follow from constants and shapes."
                 )
-            known = tuple((spec, spec.value.tobytes()) for spec in inputs)
-            results = _counted(self, known, np.dtype(dtype))
+            results = _counted(self, cache_key(inputs), np.dtype(dtype))
         except tl.UsageError as error:
             raise tl.UsageError(f"{node} {error}") from None
         parts = Inlining(node)

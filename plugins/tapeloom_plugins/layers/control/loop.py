@@ -50,6 +50,10 @@ class Loop(Nesting):
     def stochastic(self) -> bool:  # type: ignore[override]
         return self.body.draws_noise()
 
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...] | None:
+        is_sequence = self.states <= position < self.states + self.sequences
+        return tuple(range(inputs[position].ndim)) if self.states and is_sequence else None
+
     def outlines(self, node: Node) -> list[list[Node]]:
         return [self._steps(node, 1)]
 

@@ -14,7 +14,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Node, Use, delaying_forks
 from tapeloom_plugins.formulas.sites import is_forward_only
-from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting
+from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting, cache_key
 
 if TYPE_CHECKING:
     from tapeloom_plugins.layers.control.cell import BoundStep, LoopCell, Rows
@@ -32,10 +32,7 @@ def swept(
     for spec in inputs[states : states + sequences]:
         is_small = spec.value is not None and np.abs(spec.value).max(initial=0) < _LARGEST_EXACT
         moving.append(tl.Spec(spec.shape[1:], spec.dtype if is_small else _carried(spec.dtype)))
-    fixed = tuple(
-        (spec, None if spec.value is None else spec.value.tobytes())
-        for spec in inputs[states + sequences :]
-    )
+    fixed = cache_key(inputs[states + sequences :])
     found = _cell_for(body, states, tuple(moving), fixed, np.dtype(dtype))
     return found and _wired(node, body, states, inputs[states].shape[0], dtype, *found)
 

@@ -1,11 +1,13 @@
 """If, Loop and Scan: against ONNX Runtime and finite differences, and written back."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 import tapeloom as tl
 from support import assert_gradients_match_differences, normal
-from support.onnx_files import assert_matches_runtime, trainable, write_model
+from support.onnx_files import assert_matches_runtime, runtime_outputs, trainable, write_model
 from tapeloom.extend import infer
 
 
@@ -109,7 +111,7 @@ LENGTH = "one = Constant<value_int = 1>()  sizes = Shape(x)  length = Gather(siz
 
 def looping(tmp_path, step, bounds='length, ""', outputs="float[N, 4] last, float[T, N, ?] all"):
     text = f"""(float[N, T, 3] x, float[N, 4] h) => ({outputs}) {{
-        {LENGTH}  yes = Constant<value = bool {{1}}>()
+        {LENGTH}  six = Constant<value_int = 6>()  yes = Constant<value = bool {{1}}>()
         last, all = Loop({bounds}, h) <body = step (int64 i, bool c, float[N, 4] s)
             => (bool more, float[N, 4] next, float[N, ?] shown) {{ {step} }}>
     }}"""
@@ -198,7 +200,7 @@ def test_a_bounded_loop_stops_on_a_computed_value(tmp_path):
             "next = Neg(s)  shown = Neg(s)  more = Identity(c)",
             '"", yes',
             "float[N, 4] last",
-            "does not stop within 10,000,000 steps",
+            "does not stop within 1,000,000 steps",
         ),
     ],
 )
@@ -252,3 +254,117 @@ def test_our_own_scans_load(tmp_path, cell):
     model = check(path, feed)
     assert trainable(model) == set(original.parameters)
     assert layers_run(model, feed).count("LoopCell") == len(cell.directions)
+
+
+def test_more_steps_than_the_sequence_has_are_an_error(tmp_path):
+    model = tl.load(looping(tmp_path, f"{FORWARD} more = Identity(c) shown = Neg(s)", "six, yes"))
+    with pytest.raises(tl.UsageError, match=r"last \(Loop\) expects sequences of one length"):
+        model.predict(SEQUENCES)
+
+
+def test_noise_in_a_run_time_branch_has_its_gradient(tmp_path):
+    text = f"""(float[N, 3] x) => (float[N, 4] y) {{ {POSITIVE}  a = MatMul(x, w)
+        y = If(c) <then_branch = yes () => (float[N, 4] p) {{ p = Dropout(a) }},
+                   else_branch = no () => (float[N, 4] q) {{ q = Neg(a) }}> }}"""
+    text = text.replace("value_float = 0.0", "value = float {0}")
+    path, x = write_model(tmp_path / "m.onnx", text, 11, **WEIGHTS), abs(normal(9, 3)).astype(float)
+    model = tl.load(path).clone(dtype="float64")
+    tape = model.tape(training=True)
+    assert ((tape.forward(x) == 0) != (tape.forward(x) == 0)).any()
+    assert model.predict(x).all()
+    assert_gradients_match_differences(model, x, probes=1)
+
+
+def test_the_standard_voice_detector(shared_data, tmp_path):
+    path = shared_data / "onnx" / "silero_vad.onnx"
+    model = tl.load(path, backend="numpy")
+    feeds = [
+        {"input": floats(3, size) / 9, "state": floats(2, 3, 128) / 9, "sr": np.array(rate)}
+        for rate, size in ((16000, 576), (8000, 288))
+    ]
+    assert model.predict(feeds[0], batch_size=2)["stateN"].shape == (2, 3, 128)
+    trainer = tl.Trainer(model, {"output": "mse"}, tl.optimizers.Adam(1e-5))
+    for feed in feeds:
+        assert_matches_runtime(tl.load(path, backend="numpy"), path, feed, 1e-4)
+        losses = [trainer.step(feed, np.ones((3, 1))) for _ in range(3)]
+        assert losses[-1] < losses[0]
+    tl.save(model, tmp_path / "out.onnx", into=path)
+    for feed in feeds:
+        assert_matches_runtime(model, tmp_path / "out.onnx", feed, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def scripts():
+    """PyTorch modules with control flow, from (batch, time, 3), by name."""
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+
+    class Base(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.outer = torch.nn.Linear(3, 4), torch.nn.Linear(4, 4)
+            self.cell, self.norm = torch.nn.LSTMCell(3, 4), torch.nn.BatchNorm1d(4)
+
+    class Stacking(Base):
+        def forward(self, x):
+            h, c, steps = torch.zeros(x.size(0), 4), torch.zeros(x.size(0), 4), []
+            for time in range(x.size(1)):
+                h, c = self.cell(x[:, time], (h, c))
+                steps.append(h)
+            return torch.stack(steps, 1)
+
+    class Counting(Base):
+        def forward(self, x):
+            context, time = self.inner(x).mean(1), 0
+            h = context
+            while time < x.size(1):
+                h = torch.tanh(self.norm(self.outer(h)) + self.inner(x[:, time])) * context
+                time += 2
+            return h / time
+
+    class Nested(Base):
+        def forward(self, x):
+            h, steps = self.inner(x[:, 0]), []
+            for each in x.split(1, 1):
+                for _ in range(x.size(2)):
+                    h = torch.tanh(self.outer(h) + self.inner(each[:, 0]))
+                    steps.append(h)
+            return torch.cat(steps, -1)
+
+    class Stopping(Base):
+        def forward(self, x):
+            h, count = self.inner(x[:, 0]), 0
+            while count < 6 and bool(h.abs().max() > 0.7):
+                h, count = torch.tanh(self.outer(h)), count + 1
+            return h
+
+    modules = {cls.__name__: cls for cls in (Stacking, Counting, Nested, Stopping)}
+
+    def export(name, path, axes):
+        torch.manual_seed(0)
+        module = modules[name]()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            script, example = torch.jit.script(module.eval()), (torch.zeros(1, 5, 3),)
+            torch.onnx.export(
+                script, example, path, dynamo=False, input_names=["x"], dynamic_axes=axes
+            )
+        return path
+
+    return export
+
+
+@pytest.mark.parametrize("name", ["Stacking", "Counting", "Nested", "Stopping"])
+def test_scripted_pytorch(scripts, tmp_path, name):
+    feed = {"x": 2 * floats(2, 3, 3)}
+    model = check(scripts(name, tmp_path / "m.onnx", {"x": {0: "rows", 1: "time"}}), feed)
+    assert ("LoopCell" in layers_run(model, feed)) == (name != "Stopping")
+    assert not any(parameter.statistic for parameter in model.graph.parameters)
+
+
+def test_a_loop_that_was_exported_for_one_sample_takes_a_batch(scripts, tmp_path):
+    path, x = scripts("Stacking", tmp_path / "m.onnx", None), floats(3, 5, 3)
+    model = tl.load(path, backend="numpy")
+    assert not model.graph.one_at_a_time
+    assert all(name.startswith("cell.") for name in trainable(model))
+    rows = [next(iter(runtime_outputs(path, {"x": row[None]}).values())) for row in x]
+    np.testing.assert_allclose(model.predict(x), np.concatenate(rows), 1e-5, 1e-6)

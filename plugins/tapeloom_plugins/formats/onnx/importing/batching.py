@@ -159,11 +159,14 @@ class _Resizing:
         self._varying: set[str] = set()  # Values, such as shapes, that vary with batch size.
         inputs = _renamed(graph, axes)
         # Where the file leaves the axis free, it already says what a batch gives.
-        rewriting = lead.shape[axes[lead.name]] == 1
+        self._rewriting = rewriting = lead.shape[axes[lead.name]] == 1
         self._fixed = all(isinstance(n, int) or n == "batch" for s in inputs for n in s.shape)
         nodes = []
         for node in graph.nodes:
             if any(name in self._axes or name in self._varying for name in node.reads()):
+                if rewriting and isinstance(node.layer, Loop):
+                    *repeating, node = self._with_states_repeated(node, node.layer, lead)
+                    nodes += repeating
                 node = self._rewritten(node) if rewriting else node
                 self._many.update(output_specs(node, self._many, dtype))
                 self._follow(node)
@@ -176,6 +179,39 @@ class _Resizing:
             nodes=tuple(nodes),
             output_batch_axes={name: axis for name, axis in found.items() if axis},
         )
+
+    def _with_states_repeated(self, node: Node, loop: Loop, lead: tl.Input) -> list[Node]:
+        """Return nodes that give each sample a copy of a loop's stored start, and then the loop."""
+        inputs, nodes, axis = list(node.inputs), [], self._axes[lead.name]
+        for at, name in enumerate(map(str, inputs[: loop.states])):
+            shape = self._single[name].shape
+            if name in self._axes or name in self._varying or not (units := _unit_axes(shape)):
+                continue
+            rows, sizes, copies = (
+                f"{node.name}.{part}_{at}" for part in ("rows", "sizes", "start")
+            )
+            with_ones = tl.layers.Pad((0, len(shape) - 1 - units[0]), value=1.0)
+            nodes += [
+                Node(rows, tl.layers.Shape(axis, axis + 1), (lead.name,), (rows,)),
+                Node(sizes, with_ones, (rows,), (sizes,)),
+                Node(copies, tl.layers.Expand(), (name, sizes), (copies,)),
+            ]
+            inputs[at] = copies
+        _require(self._follow_parts(nodes))
+        return [*nodes, attrs.evolve(node, inputs=tuple(inputs))]
+
+    def _follow_parts(self, nodes: Sequence[Node]) -> bool:
+        """Follow nodes that are not the graph's own. Return whether they fit a single sample."""
+        try:
+            for node in nodes:
+                self._single.update(output_specs(node, self._single, self._dtype))
+        except tl.UsageError:
+            return False
+        for node in nodes:
+            self._many.update(output_specs(node, self._many, self._dtype))
+            if any(name in self._axes or name in self._varying for name in node.reads()):
+                self._follow(node)
+        return True
 
     def _rewritten(self, node: Node) -> Node:
         layer, source = node.layer, str(node.inputs[0])
@@ -239,17 +275,11 @@ class _Resizing:
         if not isinstance(layer, Loop):  # All samples must take the same branch.
             _require(node.inputs[0] not in self._axes and node.inputs[0] not in self._varying)
         for outline in outlines:
-            parts, results = outline[:-count], [str(view.inputs[0]) for view in outline[-count:]]
-            try:
-                for part in parts:
-                    self._single.update(output_specs(part, self._single, self._dtype))
-            except tl.UsageError:
-                continue
-            for part in parts:
-                self._many.update(output_specs(part, self._many, self._dtype))
-                if any(name in self._axes or name in self._varying for name in part.reads()):
-                    self._follow(part)
-            found.append([(self._axes.get(name), name in self._varying) for name in results])
+            if self._follow_parts(outline[:-count]):
+                results = [str(view.inputs[0]) for view in outline[-count:]]
+                found.append([(self._axes.get(name), name in self._varying) for name in results])
+            else:  # At other sizes it might run, and on a batch that the file never allowed.
+                _require(self._fixed or not self._rewriting)
         _require(bool(found) and found[0] == found[-1])
         if isinstance(layer, Loop):
             before = [(self._axes.get(str(n)), n in self._varying) for n in node.inputs]

@@ -57,7 +57,8 @@ class Repetition:
             if (more := [name for name in self.states if name in (*states, *read)]) == states:
                 break
             states = more
-        entries = [name for name in self.sequences if name in read] or [next(iter(self.sequences))]
+        # The first sequence says how many steps there are, even if nothing reads it.
+        entries = [name for at, name in enumerate(self.sequences) if name in read or not at]
         values = [name for name in read if name not in (*states, *entries)]
         layer = Loop(
             Body.of([*states, *entries, *values], nodes, results), len(states), len(entries)

@@ -1,6 +1,7 @@
 """Exporting a model as a new ONNX graph."""
 
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -15,17 +16,20 @@ from tapeloom_plugins.formats.onnx.exporting.cells import (
     has_resets,
     traced_cell,
 )
-from tapeloom_plugins.formats.onnx.exporting.sizes import Axes, Sizes, find_sizes
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
+from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import (
     traced_activation,
     traced_layer,
     tracing_for,
 )
-from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, tensor_type
+from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
+from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.streaming.planning import plan_streaming
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
+_EXPORTER_ADVICE = " Or a plugin can give an exporter through the hook tapeloom_onnx_exporters."
 
 
 def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
@@ -41,14 +45,14 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
     if checked("state", state, bool):
         plan = plan_streaming(graph, model.dtype)
         graph, stateful = exported_graph(plan.graph), plan.stateful
-    writer = _Writer(graph, find_sizes(graph, model.dtype), stateful)
+    writer = _Writer(graph, model.dtype, stateful)
     weights, unread = model.parameters.on_host(), adapted_thresholds(graph)
     writer.draft.initializers += [
         numpy_helper.from_array(weights[str(p.name)], p.name)
         for p in graph.parameters
         if p.name not in unread
     ]
-    return checked_model(writer.write(model.dtype), {"": OPSET})
+    return checked_model(writer.write(), {"": OPSET})
 
 
 def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
@@ -80,37 +84,38 @@ def exported_graph(graph: Graph) -> Graph:
     return attrs.evolve(graph.pruned(), inputs=tuple(inputs))
 
 
-class _Writer:
-    def __init__(self, graph: Graph, sizes: Sizes, stateful: Collection[str] | None) -> None:
-        self._graph, self._sizes, self._stateful = graph, sizes, stateful
+class _Writer(NodeWriter):
+    def __init__(self, graph: Graph, dtype: Any, stateful: Collection[str] | None) -> None:
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
-        self._names = {name: name for name in sources}
-        self.draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
+        draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
+        super().__init__(draft, find_sizes(graph, dtype), dtype)
+        self._graph, self._stateful = graph, stateful
+        self.names |= {name: name for name in sources}
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._ports = Ports(self.draft)
 
-    def write(self, dtype: Any) -> onnx.GraphProto:
+    def write(self) -> onnx.GraphProto:
         problems = []
         for node in self._graph.nodes:
             try:
                 with tracing_for(self.draft):
-                    results = self._write_node(node, dtype)
+                    results = self.write_node(node)
             except tl.UsageError as error:
-                reason = _untraced(error) if isinstance(error, TraceError) else error
-                problems.append(f"{node} {reason}")
+                advice = _EXPORTER_ADVICE if isinstance(error, TraceError) else ""
+                problems.append(f"{node} {reason_for(error)}{advice}")
                 results = list(node.outputs)
-            self._names.update(zip(node.outputs, results, strict=True))
+            self.names.update(zip(node.outputs, results, strict=True))
         if self._stateful is not None and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
         outputs = [
-            (self._declared(name, value), self._names[value])
+            (self._declared(name, value), self.names[value])
             for name, value in self._graph.outputs.items()
         ]
         for port in self._ports.by_key.values():
-            self._inputs.append(_declare(port.name, dtype, port.axes))
-            following = _declare(self.draft.fresh(f"{port.name}.next"), dtype, port.axes)
+            self._inputs.append(declare(port.name, self.dtype, port.axes))
+            following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)
             outputs.append((following, port.following))
         self._name_outputs({declared.name: value for declared, value in outputs})
         draft = self.draft
@@ -118,21 +123,7 @@ class _Writer:
             draft.nodes, "tapeloom", self._inputs, [d for d, _ in outputs], draft.initializers
         )
 
-    def _write_node(self, node: Node, dtype: Any) -> list[str]:
-        specs, shapes = self._sizes.specs, self._sizes.shapes
-        export = Export(
-            self.draft,
-            node.name,
-            node.layer,
-            inputs=tuple(self._names[name] if name else "" for name in node.inputs),
-            parameters={},
-            specs=tuple(specs[name] if name else None for name in node.inputs),
-            shapes=tuple(shapes[name] if name else None for name in node.inputs),
-            outputs=tuple(specs[name] for name in node.outputs),
-        )
-        for role, use in node.parameters.items():
-            name = self._names[use.name]
-            export.parameters[role] = export.add("Transpose", name) if use.transposed else name
+    def write_layer(self, node: Node, export: Export) -> list[str]:
         if carrier := CARRIERS.get(type(node.layer)):
             return carrier(export, self._ports)
         is_stateful = node.name in (self._stateful or ())
@@ -147,7 +138,9 @@ class _Writer:
         elif isinstance(node.layer, tl.Cell):
             results = traced_cell(export)
         else:
-            results = traced_layer(export, self._sizes.trials(node, dtype, stateful=is_stateful))
+            results = traced_layer(
+                export, self.sizes.trials(node, self.dtype, stateful=is_stateful)
+            )
         results = [results] if isinstance(results, str) else list(results or ())
         if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
             raise tl.UsageError(
@@ -159,7 +152,7 @@ class _Writer:
         return results
 
     def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:
-        return _declare(name, self._sizes.specs[value].dtype, self._sizes.shapes[value])
+        return declare(name, self.sizes.specs[value].dtype, self.sizes.shapes[value])
 
     def _name_outputs(self, outputs: Mapping[str, str]) -> None:
         """Give each output its public name. `outputs` maps that name to the value behind it.
@@ -171,9 +164,8 @@ class _Writer:
         # A loop's body reads values from outside by name.
         renamable = {name for node in nodes for name in node.output} - {
             name
-            for node in nodes
-            for attribute in node.attribute
-            for inner in attribute.g.node
+            for body in list(graphs_in(SimpleNamespace(node=nodes)))[1:]
+            for inner in body.node
             for name in inner.input
         }
         renamed: dict[str, str] = {}
@@ -185,14 +177,3 @@ class _Writer:
         for node in nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
-
-
-def _untraced(error: TraceError) -> str:
-    return (
-        f"needs {error.method} to be traced, which fails. {error.cause} Or a plugin can give "
-        "an exporter through the hook tapeloom_onnx_exporters."
-    )
-
-
-def _declare(name: str, dtype: Any, shape: Axes) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, tensor_type(dtype), shape)

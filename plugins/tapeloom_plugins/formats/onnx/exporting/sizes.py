@@ -11,6 +11,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, infer
+from tapeloom_plugins.formats.onnx.exporting.bodies import WRITE_BACK, bodies_of, specs_inside
 
 Axes: TypeAlias = tuple[int | str | None, ...]
 _Specs: TypeAlias = dict[str, tl.Spec]
@@ -55,6 +56,18 @@ class Sizes:
     specs: _Specs
     shapes: dict[str, Axes]
     _spread: Callable[[], list[tuple[_Role, _Specs]]]
+    _others: Callable[[], Iterator[_Specs]]
+
+    def inside(self, value: str) -> "Sizes":
+        """Return the sizes at a trial at which the body that has this value can run."""
+        for specs in itertools.chain([self.specs], self._others()):
+            if value in specs:
+                unknown = {name: (None,) * spec.ndim for name, spec in specs.items()}
+                return attrs.evolve(self, specs=specs, shapes=unknown | self.shapes)
+        raise tl.UsageError(
+            "has a branch or step that fits none of the sizes that were tried, or whose shapes "
+            f"follow the step's number. {WRITE_BACK}"
+        )
 
     def trials(self, node: Node, dtype: Any, *, stateful: bool) -> list[Trial]:
         """Return a node at many different sizes, or at its one size if it has no free axis."""
@@ -62,6 +75,7 @@ class Sizes:
         is_free = any(not isinstance(size, int) for name in names for size in self.shapes[name])
         spread = self._spread() if is_free or node.layer.value_inputs else []
         trials: dict[Any, Trial] = {}
+        spread = [(role, specs) for role, specs in spread if node.outputs[0] in specs]
         for role, specs in spread or [("usual", self.specs)]:
             inputs = tuple(specs[name] if name else None for name in node.inputs)
             outputs = tuple(specs[name] for name in node.outputs)
@@ -110,6 +124,7 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
         dict.fromkeys(a for shape in axes.values() for a in shape if not isinstance(a, int))
     )
     deciding = graph.deciding_values() & axes.keys()
+    nesting = [node for node in graph.nodes if bodies_of(node)]
 
     def attempt(sizes: Mapping[Any, int], guess: Callable[[int], Any]) -> _Specs:
         inputs = {}
@@ -120,7 +135,19 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
                 value = np.asarray(guess(spec.size), spec.dtype).reshape(shape)
                 spec = attrs.evolve(spec, value=value)
             inputs[source.name] = spec
-        return infer(graph, inputs, dtype)[1]
+        specs = infer(graph, inputs, dtype)[1]
+        return specs | specs_inside(nesting, specs, dtype)
+
+    def others() -> Iterator[_Specs]:
+        """Yield further trials, for a branch that the first does not fit."""
+        batches = {
+            axes[s.name][at]
+            for s, at in zip(graph.inputs, graph.batch_axes(), strict=True)
+            if at is not None
+        }
+        for other in (*_SIZES, 128, 256, 512):
+            with contextlib.suppress(tl.UsageError):
+                yield attempt(dict.fromkeys(free, other) | dict.fromkeys(batches, size), guess)
 
     errors = []
     for size, guess in itertools.product(_SIZES, _GUESSES if deciding else _GUESSES[:1]):
@@ -136,18 +163,24 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
             "Fix the inputs' sizes with tapeloom.tasks.set_input_shapes."
         )
 
-    settled = not deciding
     for varied in [*([axis] for axis in free), free]:
         for other in (2 * size, 1, _LONG)[: 3 if len(varied) == 1 else 2]:
             with contextlib.suppress(tl.UsageError):
                 sizes = base | dict.fromkeys(varied, other)
                 trials.append((sizes, attempt(sizes, guess)))
-    settled = settled and all(len({sizes[axis] for sizes, _ in trials}) > 1 for axis in free)
+
+    @functools.cache
+    def is_settled(chosen: tuple[int, ...]) -> bool:
+        return not deciding and all(
+            len({trials[at][0][axis] for at in chosen}) > 1 for axis in free
+        )
 
     def describe(name: str, position: int) -> int | str | None:
-        if not settled:
+        chosen = tuple(at for at, (_, specs) in enumerate(trials) if name in specs)
+        if not is_settled(chosen):
             return None
-        alike = [(s, specs[name]) for s, specs in trials if specs[name].ndim == first[name].ndim]
+        found = [(trials[at][0], trials[at][1][name]) for at in chosen]
+        alike = [(sizes, spec) for sizes, spec in found if spec.ndim == first[name].ndim]
         if len({spec.shape[position] for _, spec in alike}) == 1:
             return int(first[name].shape[position])
         named = (axis for axis in free if isinstance(axis, str))
@@ -177,4 +210,6 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
 
     first = trials[0][1]
     shapes = {k: tuple(describe(k, at) for at in range(spec.ndim)) for k, spec in first.items()}
-    return Sizes(first, shapes | {source.name: source.shape for source in graph.inputs}, spread)
+    return Sizes(
+        first, shapes | {source.name: source.shape for source in graph.inputs}, spread, others
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Names, registry
@@ -191,3 +191,8 @@ class Export:
 def tensor_type(dtype: Any) -> int:
     """Return ONNX's number for a dtype."""
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def declare(name: str, dtype: Any, shape: Sequence[int | str | None] | None) -> ValueInfoProto:
+    """Return a value's declaration. A shape of None leaves even the rank open."""
+    return helper.make_tensor_value_info(name, tensor_type(dtype), shape)

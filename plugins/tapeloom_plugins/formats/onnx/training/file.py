@@ -9,11 +9,11 @@ from onnx import helper, numpy_helper
 import tapeloom as tl
 from tapeloom.extend import take_snapshot, trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
-from tapeloom_plugins.formats.onnx.exporting.writing import OPSET
+from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
 from tapeloom_plugins.formats.onnx.training.feeds import with_feeds
 from tapeloom_plugins.formats.onnx.training.passes import Passes
 from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step
-from tapeloom_plugins.formats.onnx.training.values import declare, needed, reads
+from tapeloom_plugins.formats.onnx.training.values import needed, reads
 
 
 def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) -> onnx.ModelProto:

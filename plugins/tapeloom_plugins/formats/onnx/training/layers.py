@@ -39,7 +39,18 @@ def check_gradient_is_plain(layer: tl.Layer) -> None:
         )
 
 
-def write_layer(
+def check_in_body(layer: tl.Layer) -> None:
+    """Refuse a layer that cannot be in a branch or loop, whose backward pass repeats the body."""
+    if layer.noise if isinstance(layer, tl.Cell) else layer.stochastic:
+        raise tl.UsageError(
+            "draws noise, which the backward pass of a branch or loop would draw anew. Export the "
+            "original model without it."
+        )
+    if layer.differentiable:
+        check_gradient_is_plain(layer)
+
+
+def write_as_it_trains(
     node: Export,
     exporter: Exporter | None,
     trials: Callable[[], Sequence[Trial]],

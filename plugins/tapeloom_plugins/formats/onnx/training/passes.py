@@ -9,25 +9,28 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
 from tapeloom_plugins.formats.onnx.exporting.sizes import Trial, find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation, tracing_for
-from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, Hints
+from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, Hints, declare
 from tapeloom_plugins.formats.onnx.training.backward import Backward
 from tapeloom_plugins.formats.onnx.training.feeds import Feed
-from tapeloom_plugins.formats.onnx.training.layers import check_gradient_is_plain, write_layer
+from tapeloom_plugins.formats.onnx.training.layers import (
+    check_gradient_is_plain,
+    check_in_body,
+    write_as_it_trains,
+)
 from tapeloom_plugins.formats.onnx.training.losses import Total, write_gate, write_loss
 from tapeloom_plugins.formats.onnx.training.rules import RULES
-from tapeloom_plugins.formats.onnx.training.values import Values, declare
-from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formats.onnx.training.values import Values
 
 _UNWRITTEN = "Unwritten"
 
 
-class Passes:
+class Passes(NodeWriter):
     """A graph that is being written as it trains. A node that fails does not hide later ones.
 
     Attributes:
-        draft: The operators so far.
         inputs: The declarations of the model's inputs, and of the losses'.
         totals: Each loss's, by its node's name.
         updates: The new values of statistics, by parameter.
@@ -37,57 +40,54 @@ class Passes:
     def __init__(
         self, graph: Graph, dtype: Any, statistics: Collection[str], stopped: Collection[str]
     ) -> None:
-        self._graph, self._dtype = graph, dtype
-        self._statistics, self._stopped = set(statistics), stopped
-        self._sizes, self._hints = find_sizes(graph, dtype), Hints()
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
-        self._names = {name: name for name in sources}
+        self._hints = Hints()
+        draft = Draft(Names(sources), traced_activation, hints=self._hints)
+        super().__init__(draft, find_sizes(graph, dtype), dtype)
+        self._graph, self._statistics, self._stopped = graph, set(statistics), stopped
         self._spans: list[tuple[Node, slice]] = []
-        self.draft = Draft(Names(sources), traced_activation, hints=self._hints)
         self.totals: dict[str, Total] = {}
         self.updates: dict[str, str] = {}
         self.problems: dict[str, str] = {}
         for name in sources:
-            self._bind(name, name)
+            self.bind(name, name)
         for parameter in graph.parameters:
             self._hints.types[str(parameter.name)] = dtype, parameter.shape
         self.inputs = [declare(s.name, *self._hints.types[s.name]) for s in graph.inputs]
 
     def export(self, name: str) -> Export:
         """Return a place to write floats that belong to no node."""
-        return Export(self.draft, name, None, (), {}, (), (), (tl.Spec((), self._dtype),))
+        return Export(self.draft, name, None, (), {}, (), (), (tl.Spec((), self.dtype),))
 
     @contextlib.contextmanager
     def noting(self, place: object) -> Iterator[None]:
         """Add a refusal to the problems, and carry on."""
         try:
             yield
-        except TraceError as error:
-            self.problems.setdefault(str(place), f"has code that cannot be traced. {error.cause}")
         except tl.UsageError as error:
-            self.problems.setdefault(str(place), str(error))
+            self.problems.setdefault(str(place), reason_for(error))
 
     def forward(self) -> None:
         """Write every node."""
         for node in self._graph.nodes:
             start, results = len(self.draft.nodes), None
-            export = self._export_of(node)
             with self.noting(node), tracing_for(self.draft):
-                results = self._write(node, export)
+                results = self.write_node(node)
             if results is None:
                 del self.draft.nodes[start:]
-                reads = [self._names[name] for name in sorted(node.differentiable_reads())]
+                reads = [self.names[name] for name in sorted(node.differentiable_reads())]
+                export = self.export(node.name)
                 results = export.add_many(_UNWRITTEN, len(node.outputs), *reads, domain=_UNWRITTEN)
                 self.totals[node.name] = Total(results[0], results[0])
             for value, name in zip(node.outputs, results, strict=True):
-                self._bind(value, name)
+                self.bind(value, name)
             self._spans.append((node, slice(start, len(self.draft.nodes))))
 
     def backward(self, seeds: Mapping[str, str], trained: Sequence[str]) -> dict[str, str]:
         """Go back from the gradients of some values, and return those of the parameters."""
         nodes = self.draft.nodes
         forward = nodes[: self._spans[-1][1].stop]
-        values = Values(forward, self._hints, self._dtype)
+        values = Values(forward, self._hints, self.dtype)
         backward = Backward(RULES, values, values.varying(forward, trained), dict(seeds))
         reached = self._reached(trained)
         for node, span in reversed(self._spans):
@@ -100,7 +100,7 @@ class Passes:
                 is_written = True
             if not is_written:  # No file will come of it, but earlier nodes are still checked.
                 for name in node.differentiable_reads():
-                    backward.give(export, self._names[name], self._names[name])
+                    backward.give(export, self.names[name], self.names[name])
         return {name: backward.gradient_of(self.export(name), name) for name in trained}
 
     def _reached(self, trained: Collection[str]) -> set[str]:
@@ -109,58 +109,48 @@ class Passes:
         varying, wanted, reached = set(trained), set(self._graph.outputs.values()), set()
         for node in nodes:
             if node.differentiable_reads() & varying:
-                varying.update(k for k in node.outputs if self._sizes.specs[k].dtype.kind == "f")
+                varying.update(k for k in node.outputs if self.sizes.specs[k].dtype.kind == "f")
         for node in reversed(nodes):
             if any(name in wanted and name in varying for name in node.outputs):
                 wanted |= node.differentiable_reads()
                 reached.add(node.name)
         return reached
 
-    def _bind(self, value: str, name: str) -> None:
-        self._names[value] = name
-        self._hints.types.setdefault(
-            name, (self._sizes.specs[value].dtype, self._sizes.shapes[value])
-        )
+    def export_of(self, node: Node) -> Export:
+        """Return a node whose inputs pass on only the gradients that they do in a trainer."""
+        export, is_stopped = super().export_of(node), node.name in self._stopped
 
-    def _export_of(self, node: Node) -> Export:
-        specs, shapes = self._sizes.specs, self._sizes.shapes
-        export = Export(
-            self.draft,
-            node.name,
-            node.layer,
-            inputs=(),
-            parameters={},
-            specs=tuple(specs[name] if name else None for name in node.inputs),
-            shapes=tuple(shapes[name] if name else None for name in node.inputs),
-            outputs=tuple(specs[name] for name in node.outputs),
-        )
-
-        def read(value: str, *, passes: bool) -> str:
-            name = self._names[value]
-            if passes and node.name not in self._stopped:
-                return name
+        def stopped(name: str) -> str:
             copy = export.whole(name, "stop", name)
-            self._hints.types[copy] = self._hints.types[name]
+            if name in self._hints.types:
+                self._hints.types[copy] = self._hints.types[name]
             return copy
 
         for role, use in node.parameters.items():
-            name = read(use.name, passes=True)
-            if use.gradient_scale != 1:
-                name = export.whole(name, "scale gradient", name, setting=use.gradient_scale)
-            export.parameters[role] = export.add("Transpose", name) if use.transposed else name
-        closed = node.layer.constant_inputs
-        inputs = (read(k, passes=at not in closed) if k else "" for at, k in enumerate(node.inputs))
+            name, scale = export.parameters[role], use.gradient_scale
+            if is_stopped:
+                export.parameters[role] = stopped(name)
+            elif scale != 1:
+                export.parameters[role] = export.whole(name, "scale gradient", name, setting=scale)
+        inputs = (
+            stopped(name) if name and (is_stopped or at in node.layer.constant_inputs) else name
+            for at, name in enumerate(export.inputs)
+        )
         return attrs.evolve(export, inputs=tuple(inputs))
 
-    def _write(self, node: Node, export: Export) -> list[str]:
+    def write_layer(self, node: Node, export: Export) -> list[str]:
+        """Write a layer, a loss or one of a loss's inputs."""
+        if self.is_inner:
+            check_in_body(node.layer)
         layer = node.layer
+        # A batch norm in a body keeps its statistics, since the names there are the body's own.
         updated = {
             k: use.name for k, use in node.parameters.items() if use.name in self._statistics
         }
         trials = functools.partial(self._trials, node, updating=bool(updated))
         if isinstance(layer, Feed):
             (value,), name = node.outputs, self.draft.fresh(layer.name)
-            self.inputs.append(declare(name, export.dtype, self._sizes.shapes[value]))
+            self.inputs.append(declare(name, export.dtype, self.sizes.shapes[value]))
             return [name]
         if isinstance(layer, tl.Loss):
             total = self.totals[node.name] = write_loss(export, trials)
@@ -170,12 +160,12 @@ class Passes:
         if label in self._graph.outputs and gate in ("prediction", "target"):
             return [write_gate(export, int(gate == "target"))]
         exporter = self.draft.exporter("layers", layer)
-        results = write_layer(export, exporter, trials, updating=bool(updated))
+        results = write_as_it_trains(export, exporter, trials, updating=bool(updated))
         self.updates |= {updated[k]: name for k, name in export.updates.items() if k in updated}
         return results
 
     def _trials(self, node: Node, *, updating: bool) -> list[Trial]:
         return [
             attrs.evolve(trial, site=attrs.evolve(trial.site, training=True, updating=updating))
-            for trial in self._sizes.trials(node, self._dtype, stateful=False)
+            for trial in self.sizes.trials(node, self.dtype, stateful=False)
         ]

@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Hints, tensor_type
+from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Hints, declare
+from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
 
 Axes: TypeAlias = tuple[int | str | None, ...]
 
@@ -65,19 +66,6 @@ def needed(nodes: Sequence[onnx.NodeProto], results: Iterable[str]) -> list[onnx
     return kept[::-1]
 
 
-def every_graph(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Yield a graph and all those inside it."""
-    yield graph
-    for node in graph.node:
-        for body in bodies(node):
-            yield from every_graph(body)
-
-
-def declare(name: str, dtype: Any, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
-    """Return a value's declaration. A shape of None leaves even the rank open."""
-    return helper.make_tensor_value_info(name, tensor_type(dtype), shape)
-
-
 class Values:
     """The values of a forward graph, with ONNX's own inference filling in between the hints."""
 
@@ -88,7 +76,7 @@ class Values:
         self._constants: dict[str, onnx.TensorProto] = {}
         graph = helper.make_graph(nodes, "forward", [], [])
         computed = set()
-        for each in every_graph(graph):
+        for each in graphs_in(graph):
             for node in each.node:
                 computed.update(node.output)
                 each.value_info.extend(
@@ -98,9 +86,9 @@ class Values:
                     self._constants[node.output[0]] = node.attribute[0].t
         graph.input.extend(declare(k, *v) for k, v in hints.types.items() if k not in computed)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
-        domains = {node.domain for each in every_graph(graph) for node in each.node} - {""}
+        domains = {node.domain for each in graphs_in(graph) for node in each.node} - {""}
         model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in domains)
-        for each in every_graph(onnx.shape_inference.infer_shapes(model, data_prop=True).graph):
+        for each in graphs_in(onnx.shape_inference.infer_shapes(model, data_prop=True).graph):
             for value in (*each.input, *each.value_info, *each.output):
                 self._learn(value.name, value.type.tensor_type)
 

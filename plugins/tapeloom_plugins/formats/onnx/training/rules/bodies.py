@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import onnx
 from onnx import helper
 
+from tapeloom_plugins.formats.onnx.exporting.writing import declare
 from tapeloom_plugins.formats.onnx.training.backward import Back, Backward, Rule
-from tapeloom_plugins.formats.onnx.training.values import declare, needed
+from tapeloom_plugins.formats.onnx.training.values import needed
 
 
 class _Body:

@@ -1,0 +1,146 @@
+"""What every writer of a graph's nodes shares, which includes writing branches and loops."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx import GraphProto, helper
+
+import tapeloom as tl
+from tapeloom.extend import Node
+from tapeloom_plugins.formats.onnx.exporting.bodies import WRITE_BACK, Inner, bodies_of
+from tapeloom_plugins.formats.onnx.exporting.sizes import Sizes
+from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
+from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.layers.control.counter import LoopCounter
+from tapeloom_plugins.layers.control.loop import Loop
+
+
+class NodeWriter:
+    """The writer of a graph's nodes, or of a body's.
+
+    Attributes:
+        draft: The operators so far.
+        sizes: What is known of the graph's values.
+        dtype: That of the model's floats.
+        names: Each value's ONNX name.
+        is_inner: Whether it writes a body.
+    """
+
+    def __init__(self, draft: Draft, sizes: Sizes, dtype: Any) -> None:
+        self.draft, self.sizes, self.dtype = draft, sizes, dtype
+        self.names: dict[str, str] = {}
+        self.is_inner = False
+
+    def write_layer(self, node: Node, export: Export) -> list[str]:
+        """Write a node that has no body, and return its outputs."""
+        raise NotImplementedError
+
+    def bind(self, value: str, name: str) -> None:
+        """Note a value's ONNX name."""
+        self.names[value] = name
+        if (hints := self.draft.hints) is not None:
+            hints.types.setdefault(name, (self.sizes.specs[value].dtype, self.sizes.shapes[value]))
+
+    def export_of(self, node: Node) -> Export:
+        """Return a node as its exporter sees it."""
+        specs, shapes = self.sizes.specs, self.sizes.shapes
+        export = Export(
+            self.draft,
+            node.name,
+            node.layer,
+            inputs=tuple(self.names[name] if name else "" for name in node.inputs),
+            parameters={},
+            specs=tuple(specs[name] if name else None for name in node.inputs),
+            shapes=tuple(shapes[name] if name else None for name in node.inputs),
+            outputs=tuple(specs[name] for name in node.outputs),
+        )
+        for role, use in node.parameters.items():
+            name = self.names[use.name]
+            export.parameters[role] = export.add("Transpose", name) if use.transposed else name
+        return export
+
+    def write_node(self, node: Node) -> list[str]:
+        """Write a node, and return its outputs."""
+        export, layer = self.export_of(node), node.layer
+        if not (bodies := bodies_of(node)):
+            return self.write_layer(node, export)
+        if isinstance(layer, Loop):
+            return self._scan(export, *bodies)
+        if isinstance(layer, LoopCounter):
+            return self._counter(export, *bodies)
+        then, otherwise = (self._graph_of(export, each, 0, each.results) for each in bodies)
+        for inner in bodies:
+            self._check_branch(node, inner)
+        count = len(node.outputs)
+        return export.add_many("If", count, export.input, then_branch=then, else_branch=otherwise)
+
+    def _check_branch(self, node: Node, inner: Inner) -> None:
+        """Later nodes are written for the shapes that the trials gave, so keep to those."""
+        inside = self.sizes.inside(inner.results[0]).shapes
+        for output, result in zip(node.outputs, inner.results, strict=True):
+            wanted, own = self.sizes.shapes[output], inside[result]
+            pairs = zip(wanted, own, strict=False)
+            if len(wanted) != len(own) or any(
+                None not in pair and len(set(pair)) > 1 for pair in pairs
+            ):
+                raise tl.UsageError(
+                    f"gives {own} in one branch and {wanted} in the other. {WRITE_BACK}"
+                )
+
+    def _scan(self, export: Export, inner: Inner) -> list[str]:
+        states, sequences = export.layer.states, export.layer.sequences
+        body = self._graph_of(export, inner, states + sequences, inner.results)
+        specs = self.sizes.inside(inner.inputs[0]).specs
+        if any(specs[inner.inputs[at]] != specs[inner.results[at]] for at in range(states)):
+            raise tl.UsageError(f"has a state whose shape changes from step to step. {WRITE_BACK}")
+        moving, count = export.inputs[: states + sequences], len(inner.results)
+        return export.add_many("Scan", count, *moving, body=body, num_scan_inputs=sequences)
+
+    def _counter(self, export: Export, inner: Inner) -> list[str]:
+        """ONNX's Loop also hands its body the condition, and gives the steps' numbers last."""
+        count, scalar = export.layer.counters, export.integers()
+        body = self._graph_of(export, inner, 1 + count, [*inner.results, inner.inputs[0]])
+        body.input[0].CopyFrom(declare(body.input[0].name, "int64", ()))
+        body.input.insert(1, declare(self.draft.fresh(f"{export.name}/going"), bool, ()))
+        bounds = (
+            export.add("Reshape", v, scalar) for v in (export.cast(0, "int64"), export.inputs[1])
+        )
+        given = export.inputs[2 : 2 + count]
+        *others, steps = export.add_many("Loop", len(inner.results), *bounds, *given, body=body)
+        return [steps, *others]
+
+    def _graph_of(
+        self, export: Export, inner: Inner, own: int, results: Sequence[str]
+    ) -> GraphProto:
+        """Write a body. Only its first `own` values are inputs; it reads the rest from outside."""
+        writer, (inside, draft) = copy.copy(self), export.inside()
+        known = [*inner.inputs, *inner.results]
+        writer.draft, writer.sizes, writer.is_inner = draft, self.sizes.inside(known[0]), True
+        for at, (value, source) in enumerate(zip(inner.inputs, inner.sources, strict=True)):
+            writer.bind(value, draft.fresh(value) if at < own else export.inputs[source])
+        for node in inner.nodes:
+            try:
+                names = writer.write_node(node)
+            except tl.UsageError as error:
+                raise tl.UsageError(f"holds {node}, which {reason_for(error)}") from error
+            for value, name in zip(node.outputs, names, strict=True):
+                writer.bind(value, name)
+        inputs = {self.names[value]: value for value in inner.inputs[:own]}
+        outputs = {inside.add("Identity", self.names[value]): value for value in results}
+
+        def declared(values: Mapping[str, str]) -> list[Any]:
+            return [
+                declare(k, writer.sizes.specs[value].dtype, None) for k, value in values.items()
+            ]
+
+        return helper.make_graph(
+            draft.nodes, draft.fresh(f"{export.name}/body"), declared(inputs), declared(outputs)
+        )
+
+
+def reason_for(error: tl.UsageError) -> str:
+    """Return why a node cannot be written, as words that follow its name."""
+    if isinstance(error, TraceError):
+        return f"needs {error.method} to be traced, which fails. {error.cause}"
+    return str(error)

@@ -18,22 +18,25 @@ def built_in(kind):
 
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
+    traced |= {"Elementwise"}
+    imported = {"If", "Loop", "LoopCounter"}  # test_training_imported.py exports these.
     assert set(built_in("layers") + built_in("activations")) == {
         *built_in("onnx_exporters"),
         *traced,
+        *imported,
     }
     models = tl.Model(*several_inputs()), tl.Model(*forward_only_layers())
     wired = [node.layer for model in models for node in model.graph.nodes]
     cases = {
         type(layer) for layer in (*SEQUENCE_LAYERS, *IMAGE_LAYERS, *SIGNAL_LAYERS, *CELLS, *wired)
     }
-    assert [name for name in built_in("layers") if getattr(L, name) not in cases] == []
+    assert {name for name in built_in("layers") if getattr(L, name) not in cases} == imported
 
 
 def forward_only_layers():
     x = tl.Input("x", ("batch", "time", 6))
     single = L.CRFScores(), L.GroupNorm(2, axis=2), L.MultiHeadAttention(2), L.RMSNorm()
-    return x, [*(layer(x) for layer in single), L.GaussianSample()(x, -x)]
+    return x, [*(layer(x) for layer in single), L.GaussianSample()(x, -x), L.Elementwise("sinh")(x)]
 
 
 def test_built_ins_that_are_exported_by_tracing():
@@ -48,6 +51,8 @@ def test_activations():
 
 
 SEQUENCE_LAYERS = [
+    L.ArgSort(axis=1),
+    L.ReduceProd(axes=2),
     L.Dense(3, "gelu"),
     L.Dense(3, bias=False),
     L.Dropout(),

@@ -74,10 +74,38 @@ class Reversal(tl.Layer):
         call.input_gradient[...] = -call.output_gradient
 
 
+@attrs.frozen
+class Centred(tl.Layer):
+    """It keeps a statistic of its own."""
+
+    def parameters(self, x):
+        return {"centre": tl.Parameter(x.shape[-1:], 0.5, statistic=True)}
+
+    def forward(self, call):
+        centre = call.parameters["centre"]
+        if call.updates:
+            call.updates["centre"][...] = centre = (centre + call.input.mean(axis=(0, 1))) / 2
+        call.output[...] = call.input - centre
+
+
+@attrs.frozen
+class Opaque(tl.Layer):
+    """It cannot be traced, but has an exporter."""
+
+    in_training: float = 2.0
+
+    def forward(self, call):
+        call.output[...] = np.asarray(call.input) * (self.in_training if call.training else 2)
+
+
 class Plugin:
     @tl.hookimpl
+    def tapeloom_onnx_exporters(self):
+        return {"Opaque": lambda node: node.add("Mul", node.input, 2)}
+
+    @tl.hookimpl
     def tapeloom_layers(self):
-        return {"Gated": Gated, "Minimal": Minimal, "Reversal": Reversal}
+        return {cls.__name__: cls for cls in (Gated, Minimal, Reversal, Centred, Opaque)}
 
     @tl.hookimpl
     def tapeloom_activations(self):
@@ -163,7 +191,7 @@ CASES = {
     ),
     "other cells": (SEQUENCE, L.GRU(3, reset_after=False, reverse=True), Minimal(2, bias=False)),
     "attention": (SEQUENCE, L.MultiHeadAttention(2, causal=True)),
-    "forward-only": (SEQUENCE, Gated(), L.Dense(2, Mish())),
+    "forward-only": (SEQUENCE, Gated(), Centred(), L.Dense(2, Mish())),
     "arithmetic": (
         SEQUENCE,
         lambda y: np.maximum(y, y[:, :1]) / (2 + np.sin(y)) - abs(y).sum(1, keepdims=True) ** 0.5,
@@ -176,6 +204,14 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_layers(case):
     check(*CASES[case])
+
+
+def test_an_exporter_serves_only_if_training_changes_nothing():
+    x = tl.Input("x", ("batch", 4))
+    trainer = trainer_of(x, L.Dense(2)(Opaque()(x)))
+    assert_gradients_match(trainer, tl.Batch(normal(3, 4), normal(3, 2)))
+    with pytest.raises(tl.UsageError, match=r"\(Opaque\) needs Opaque.forward to be traced"):
+        File(trainer_of(x, L.Dense(2)(Opaque(3.0)(x))))
 
 
 def test_every_built_in_activation():

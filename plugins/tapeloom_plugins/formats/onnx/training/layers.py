@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.cells import traced_cell
+from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
 from tapeloom_plugins.formats.onnx.exporting.sizes import Trial
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_layer
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, tensor_type
+from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.formulas.sites import is_forward_only
 
 _PASSES = {"forward", "backward", "prepare", "step", "step_backward", "measure", "differentiate"}
@@ -67,8 +70,26 @@ def write_as_it_trains(
     elif exporter and is_built_in(type(layer)) and not (layer.stochastic or updating):
         results = exporter(node)
     else:
-        results = traced_layer(node, trials())
+        results = _traced_or_exported(node, exporter, trials())
     return [results] if isinstance(results, str) else list(results)
+
+
+def _traced_or_exported(
+    node: Export, exporter: Exporter | None, trials: Sequence[Trial]
+) -> str | Sequence[str]:
+    """Prefer a trace, which shows training mode. An exporter will do if the mode is no matter."""
+    try:
+        return traced_layer(node, trials)
+    except TraceError:
+        site = trials[0].site
+        if exporter is None or node.layer.stochastic or site.updating:
+            raise
+        trained, predicted = map(expected_of, (site, attrs.evolve(site, training=False)))
+        if not trained or not predicted:
+            raise
+        if not all(map(np.array_equal, trained.outputs, predicted.outputs)):
+            raise
+        return exporter(node)
 
 
 def _without_padding(node: Export) -> Export:

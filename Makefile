@@ -27,6 +27,7 @@ docs: $(VENV)/has-dev
 
 bench: $(VENV)/has-bench
 	$(BENCH)/steps.py
+	$(BENCH)/mixed.py
 	$(BENCH)/forward_only.py
 	$(BENCH)/cliffs.py
 	$(BENCH)/overheads.py

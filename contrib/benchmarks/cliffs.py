@@ -3,6 +3,7 @@
 The two published models are read from `onnx` in the folder that `TAPELOOM_TEST_DATA` names.
 """
 
+import functools
 import itertools
 import os
 import tempfile
@@ -117,13 +118,22 @@ def recurrent(features: int, units: int) -> tl.Model:
     return tl.Model(x, {"y": tl.layers.Dense(features)(tl.layers.LSTM(units)(x))}, threads=1)
 
 
-def many_lengths(_: Path) -> Race:
-    """Race 200 steps at 200 lengths against as many at their mean, both after one such round."""
+def many_lengths(_: Path, *, is_new: bool = False) -> Race:
+    """Race 200 steps at 200 lengths against as many at their mean.
+
+    If `is_new`, each round has a new trainer, which has seen none of the lengths.
+    """
     x, lengths = noise(16, 220, 16), random.permutation(np.arange(20, 220))
 
     def round_at(sizes: Any) -> Callable[[], Any]:
-        trainer, batches = tl.Trainer(recurrent(16, 64), "mse"), [x[:, :n].copy() for n in sizes]
-        return lambda: [trainer.step(batch, batch) for batch in batches]
+        kept, batches = tl.Trainer(recurrent(16, 64), "mse"), [x[:, :n].copy() for n in sizes]
+
+        def run() -> None:
+            trainer = tl.Trainer(kept.model, "mse") if is_new else kept
+            for batch in batches:
+                trainer.step(batch, batch)
+
+        return run
 
     return Race(round_at(lengths), round_at([120] * 200))
 
@@ -160,6 +170,7 @@ def mobile(folder: Path) -> Race:
 
 ROWS: dict[str, tuple[Callable[[Path], Race], str, float]] = {
     "lengths": (many_lengths, "one length", 0.8),
+    "new-lengths": (functools.partial(many_lengths, is_new=True), "one length", 0.8),
     "separable": (
         lambda folder: training(
             separable([16, 32, 64, 64, 128], [1, 2, 1, 2], 10), noise(32, 3, 64, 64), folder

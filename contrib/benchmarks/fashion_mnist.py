@@ -48,20 +48,23 @@ class RowReader(torch.nn.Module):
         return self.head(self.l0(x)[1][0])
 
 
-def our_model(kind: str) -> tl.Model:
+def our_model(kind: str, **options: Any) -> tl.Model:
     """Return the model in Tapeloom."""
     if kind != "gru":
-        return build(ROWS[kind])
+        return build(ROWS[kind], **options)
     x = tl.Input("x", ("batch", 28, 28))
     return tl.Model(
         x,
         tl.layers.Dense(10)(tl.layers.GRU(128, return_sequences=False)(x, name="l0"), name="head"),
+        **options,
     )
 
 
-def with_tapeloom(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def with_tapeloom(
+    kind: str, seed: int, precision: str = "float32"
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Return functions that take a step at a rate, and that predict."""
-    trainer = tl.Trainer(our_model(kind), "cross_entropy")
+    trainer = tl.Trainer(our_model(kind, seed=seed, precision=precision), "cross_entropy")
 
     def step(x: Any, y: Any, rate: float) -> None:
         if trainer.groups["default"].optimizer.lr != rate:
@@ -71,11 +74,16 @@ def with_tapeloom(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return step, lambda x: trainer.model.predict(x, batch_size=256)
 
 
-def with_pytorch(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def in_mixed_precision(kind: str, seed: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the same two functions as `with_tapeloom`, with 16-bit products."""
+    return with_tapeloom(kind, seed, "mixed")
+
+
+def with_pytorch(kind: str, seed: int) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Return the same two functions as `with_tapeloom`, in PyTorch."""
     network, weights = (
         RowReader() if kind == "gru" else Network(ROWS[kind]),
-        our_model(kind).parameters,
+        our_model(kind, seed=seed).parameters,
     )
     for name, tensor in network.named_parameters():
         tensor.data.copy_(torch.from_numpy(weights[name.removesuffix("_l0")]))
@@ -99,11 +107,13 @@ def with_pytorch(kind: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return step, predict
 
 
-def train(contender: Callable[[str], Any], kind: str, folder: Path) -> tuple[float, float, int]:
+def train(
+    contender: Callable[..., Any], kind: str, folder: Path, seed: int
+) -> tuple[float, float, int]:
     """Return the training seconds, accuracy and epochs at which the goal was first reached."""
     goal, shape = GOALS[kind]
     (x, y), (test_x, test_y) = read(folder, "train", shape), read(folder, "t10k", shape)
-    (step, predict), random, seconds = contender(kind), np.random.default_rng(0), 0.0
+    (step, predict), random, seconds = contender(kind, seed), np.random.default_rng(seed), 0.0
     for epoch in range(MOST_EPOCHS):
         order, start = random.permutation(len(x)), time.perf_counter()
         for rows in np.split(order, range(BATCH, len(x), BATCH)):
@@ -119,7 +129,8 @@ def train(contender: Callable[[str], Any], kind: str, folder: Path) -> tuple[flo
 @click.option(
     "--data", type=Path, default="/usr/share/datasets/fashion-mnist", help="The data's folder."
 )
-def main(kinds: tuple[str, ...], data: Path) -> None:
+@click.option("--seed", default=0, help="Of the weights and the order of the batches.")
+def main(kinds: tuple[str, ...], data: Path, seed: int) -> None:
     """Train the named models, or all three, on one core."""
     if not data.is_dir():
         raise click.ClickException(
@@ -127,9 +138,11 @@ def main(kinds: tuple[str, ...], data: Path) -> None:
         )
     workers.confine(1)
     for kind in kinds or GOALS:
-        for contender in (with_tapeloom, with_pytorch):
+        for contender in (with_tapeloom, in_mixed_precision, with_pytorch):
             with workers.new_process() as process:
-                seconds, accuracy, epochs = process.submit(train, contender, kind, data).result()
+                seconds, accuracy, epochs = process.submit(
+                    train, contender, kind, data, seed
+                ).result()
             verdict = "reached" if accuracy >= GOALS[kind][0] else "MISSED"
             print(
                 f"{kind} {contender.__name__}: {verdict} {GOALS[kind][0]} with {accuracy:.4f}",

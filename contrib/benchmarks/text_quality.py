@@ -38,9 +38,11 @@ class Budget(tl.Callback):
         return time.process_time() >= self.end
 
 
-def run_tapeloom(training: str, validation: str, seconds: float, seed: int) -> tuple[float, int]:
+def run_tapeloom(
+    training: str, validation: str, seconds: float, seed: int, precision: str
+) -> tuple[float, int]:
     """Return the validation bits per character, and the steps taken."""
-    options = {"validation": validation, "seed": seed, "threads": 1}
+    options = {"validation": validation, "seed": seed, "threads": 1, "precision": precision}
     tl.tasks.TextModel.train(training, max_steps=2, **options)
     budget = Budget(seconds)
     with tempfile.TemporaryDirectory() as run:
@@ -107,13 +109,15 @@ def main() -> None:
     ]
     print("Validation bits per character (steps). A ratio under 1 favours Tapeloom.")
     for seconds in arguments.seconds:
-        ours, our_steps = run_tapeloom(*texts, seconds, arguments.seed)
+        ours, our_steps = run_tapeloom(*texts, seconds, arguments.seed, "float32")
+        mixed, mixed_steps = run_tapeloom(*texts, seconds, arguments.seed, "mixed")
         theirs, their_steps, units = min(
             (*run_pytorch(*texts, seconds, arguments.seed, units), units)
             for units in arguments.units
         )
         print(
             f"{seconds:4g} s  Tapeloom {ours:.3f} ({our_steps:,})  "
+            f"mixed {mixed:.3f} ({mixed_steps:,})  "
             f"PyTorch, {units} units {theirs:.3f} ({their_steps:,})  ratio {ours / theirs:.3f}"
         )
 

@@ -26,8 +26,11 @@ def tune(
 ) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
     sites = compose_moves(sites, outputs)
-    classes = dict.fromkeys(type(site.node.layer) for site in sites)
-    makers = {cls: _find_maker(cls) for cls in classes}
+    classes = {type(site.node.layer): site.memo for site in sites}
+    for cls, memo in classes.items():
+        if (_find_maker, cls) not in memo:
+            memo[_find_maker, cls] = _find_maker(cls)
+    makers = {cls: memo[_find_maker, cls] for cls, memo in classes.items()}
     sites = fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
     return list(map(_in_mixed_precision, sites)) if mixed else sites
 

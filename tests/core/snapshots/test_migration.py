@@ -78,7 +78,7 @@ def test_convert_upgrades_a_file_so_that_it_needs_no_migrator(tmp_path, register
     register(layers={"Scale": FIRST})
     trainer = fit(tied_trainer(FIRST, "w", (3,)), tmp_path / "run", 5)
     register(layers={"Scale": THIRD}, migrators=STEPS)
-    convert.callback(tmp_path / "run", tmp_path / "a.tape", None, False, {})
+    convert([str(tmp_path / "run"), str(tmp_path / "a.tape")], standalone_mode=False)
     register(layers={"Scale": THIRD})
     model = tl.load_trainer(tmp_path / "a.tape", backend="numpy").model
     np.testing.assert_array_equal(model.predict(DATA[0]), trainer.model.predict(DATA[0]))
@@ -147,7 +147,7 @@ def test_convert_upgrades_components_inside_others(tmp_path, register):
     model = chain(("batch", 3), tl.layers.Dense(2, old(3.0)), backend="numpy")
     tl.save(tl.Trainer(model, "mse"), tmp_path / "a.tape")
     register(activations={"Gain": new}, migrators={"a": tl.Migrator(new, 1, rename_setting)})
-    convert.callback(tmp_path / "a.tape", tmp_path / "b.tape", None, False, {})
+    convert([str(tmp_path / "a.tape"), str(tmp_path / "b.tape")], standalone_mode=False)
     register(activations={"Gain": new})
     loaded = tl.load_trainer(tmp_path / "b.tape", backend="numpy").model
     np.testing.assert_array_equal(loaded.predict(DATA[0]), model.predict(DATA[0]))

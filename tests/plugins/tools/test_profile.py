@@ -22,8 +22,8 @@ class Sorted(tl.Layer):
 def model_with(**options):
     x = tl.Input("x", ("batch", "time", 3))
     hidden = tl.layers.GRU(8)(Sorted()(x, name="sorted"), name="gru")
-    hidden = tl.layers.BatchNorm(axis=-1)(tl.layers.Identity()(hidden, name="view"), name="norm")
-    return tl.Model(x, tl.layers.Softmax()(hidden, name="softmax"), **options)
+    hidden = tl.layers.Softmax(axis=1)(tl.layers.Identity()(hidden, name="view"), name="norm")
+    return tl.Model(x, tl.layers.LogSoftmax()(hidden, name="softmax"), **options)
 
 
 def test_each_working_node_is_timed_and_nothing_changes(backend):

@@ -100,7 +100,8 @@ class TaskFile:
 
 def _task_of(model: tl.Model) -> str | None:
     offered = {entry.name for entry in registry.entries("services", third_party=False)}
-    return next((key for key in model.metadata if f"{_SERVICE}{key}" in offered), None)
+    described = (key for key, value in model.metadata.items() if isinstance(value, dict))
+    return next((key for key in described if f"{_SERVICE}{key}" in offered), None)
 
 
 def export_task(model: tl.Model, *, state: bool) -> onnx.ModelProto:

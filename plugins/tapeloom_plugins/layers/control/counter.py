@@ -20,9 +20,9 @@ from tapeloom_plugins.layers.control.body import (
 )
 
 MOST_STEPS = 1_000_000
-"""The bound on a loop that only counts."""
-MOST_TESTS = 100_000
-"""The bound on a loop whose condition has to be worked out after each step."""
+"""The largest trip count that is taken for a bound. Exporters write a vast one for "none"."""
+MOST_TESTS = 50_000
+"""The bound on a loop that only its condition can stop."""
 
 
 @attrs.frozen
@@ -77,15 +77,15 @@ def _counted(layer: LoopCounter, known: tuple[Any, ...], dtype: Any) -> list[tl.
         raise tl.UsageError("needs one condition, and counters that keep their shapes.")
     if condition.value is not None and not condition.value.item():
         most = min(most, 1)
-    elif condition.value is not None and most > (bound := MOST_TESTS if results else MOST_STEPS):
-        raise _unbounded(bound)
+    elif condition.value is not None and most > MOST_STEPS:
+        raise _unbounded(MOST_STEPS)
     if condition.value is not None and not results:
         return [np.arange(most, dtype="int64")]
 
     model = model_of(body, (*moving, *given[count:]), dtype, "numpy")
     counters, rows, is_going = [spec.value for spec in given[:count]], list[Any](), True
     while is_going and len(rows) < most:
-        if len(rows) == MOST_TESTS:
+        if len(rows) == MOST_TESTS and most > MOST_STEPS:
             raise _unbounded(MOST_TESTS)
         feed = dict(zip(body.inputs, (np.int64(len(rows)), *counters), strict=False))
         found = in_order(model.predict(feed))
@@ -101,5 +101,5 @@ def _counted(layer: LoopCounter, known: tuple[Any, ...], dtype: Any) -> list[tl.
 def _unbounded(bound: int) -> tl.UsageError:
     return tl.UsageError(
         f"does not stop within {bound:,} steps, and no loop runs without a bound. Give it a "
-        "smaller trip count, or a shorter sequence."
+        f"trip count of at most {MOST_STEPS:,}."
     )

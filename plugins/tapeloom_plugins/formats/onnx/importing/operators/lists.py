@@ -79,14 +79,19 @@ def length(operator: Operator) -> Any:
 
 
 def from_tensor(operator: ScopedOperator) -> Any:
-    """SplitToSequence, into entries of size 1."""
-    x, axis, size = str(operator.input(0)), operator.attribute("axis", 0), operator.constant(1)
-    if operator.input(1) and (size is None or size.ndim or size != 1):
-        operator.refuse("a split other than 1")
-    entries = moved(operator, x, axis, 0, rank_of(operator, x))
-    if not operator.attribute("keepdims", 1):
-        return entries
-    return operator.add(tl.layers.Unsqueeze(axis + (axis >= 0)), entries)
+    """SplitToSequence, into entries of one size."""
+    x, axis, split = str(operator.input(0)), operator.attribute("axis", 0), operator.constant(1)
+    rank, add, layers = rank_of(operator, x), operator.add, tl.layers
+    sizes = {1} if split is None else set(split.reshape(-1).tolist())
+    if (operator.input(1) and split is None) or len(sizes) != 1:
+        raise tl.UsageError("needs to split into entries of one constant size.")
+    # ONNX Runtime also drops the axis if the size is given as a scalar, which PyTorch relies on.
+    if not operator.attribute("keepdims", 1) and sizes == {1} and not np.ndim(split):
+        return moved(operator, x, axis, 0, rank)
+    parts = [add(layers.Shape(0, axis), x), [-1, *sizes]]
+    parts += [add(layers.Shape(axis + 1), x)] if axis + 1 else []
+    entries = add(layers.Reshape(), x, add(layers.Concatenate(0), *parts))
+    return moved(operator, entries, axis - (axis < 0), 0, rank and rank + 1)
 
 
 def to_tensor(operator: ScopedOperator) -> Any:

@@ -368,3 +368,12 @@ def test_a_loop_that_was_exported_for_one_sample_takes_a_batch(scripts, tmp_path
     assert all(name.startswith("cell.") for name in trainable(model))
     rows = [next(iter(runtime_outputs(path, {"x": row[None]}).values())) for row in x]
     np.testing.assert_allclose(model.predict(x), np.concatenate(rows), 1e-5, 1e-6)
+
+
+def test_a_loop_s_gradients_file_declares_the_ranks_that_a_runtime_needs(scripts, tmp_path):
+    path = scripts("Counting", tmp_path / "m.onnx", {"x": {0: "rows", 1: "time"}})
+    trainer = tl.Trainer(tl.load(path, backend="numpy"), "mse")
+    tl.save(trainer, path, graph="gradients")
+    x, target = floats(2, 3, 3), floats(2, 4)
+    found = runtime_outputs(path, {"x": x, "target": target})
+    np.testing.assert_allclose(found["loss"], trainer.step(x, target), 1e-5)

@@ -130,9 +130,8 @@ class NodeWriter:
         outputs = {inside.add("Identity", self.names[value]): value for value in results}
 
         def declared(values: Mapping[str, str]) -> list[Any]:
-            return [
-                declare(k, writer.sizes.specs[value].dtype, None) for k, value in values.items()
-            ]
+            specs = writer.sizes.specs  # ONNX Runtime's Scan needs ranks, and may not infer them.
+            return [declare(k, specs[v].dtype, [None] * specs[v].ndim) for k, v in values.items()]
 
         return helper.make_graph(
             draft.nodes, draft.fresh(f"{export.name}/body"), declared(inputs), declared(outputs)

@@ -37,12 +37,13 @@ class _Body:
         self, inputs: Mapping[str, str], outputs: Sequence[tuple[str, str]]
     ) -> onnx.GraphProto:
         """Return the graph. Each input and output comes with a forward value of its dtype."""
-        dtype = self._values.dtype
+
+        def declared(name: str, like: str) -> onnx.ValueInfoProto:
+            shape = self._values.shape(like)  # ONNX Runtime's Scan needs ranks, but not sizes.
+            return declare(name, self._values.dtype(like), shape and [None] * len(shape))
+
         results = {self.export.add("Identity", name): like for name, like in outputs}
-        taken, given = (
-            [declare(name, dtype(like), None) for name, like in side.items()]
-            for side in (inputs, results)
-        )
+        taken, given = ([declared(*pair) for pair in side.items()] for side in (inputs, results))
         nodes = needed([*self._forward.node, *self._draft.nodes], results)
         name = f"{self._forward.name}/backward"
         return helper.make_graph(nodes, name, taken, given, self._forward.initializer)

@@ -86,7 +86,7 @@ def from_tensor(operator: ScopedOperator) -> Any:
     if (operator.input(1) and split is None) or len(sizes) != 1:
         raise tl.UsageError("needs to split into entries of one constant size.")
     # ONNX Runtime also drops the axis if the size is given as a scalar, which PyTorch relies on.
-    if not operator.attribute("keepdims", 1) and sizes == {1} and not np.ndim(split):
+    if not operator.attribute("keepdims", 1) and sizes == {1} and (split is None or not split.ndim):
         return moved(operator, x, axis, 0, rank)
     parts = [add(layers.Shape(0, axis), x), [-1, *sizes]]
     parts += [add(layers.Shape(axis + 1), x)] if axis + 1 else []

@@ -22,6 +22,7 @@ _OPERATORS = {
     "plain:power": "Pow",
     "functions:named": "Acos Acosh Asin Asinh Atan Atanh Cosh Round Sign Sinh Tan",
     "functions:mean": "Mean",
+    "functions:quantization": "DequantizeLinear QuantizeLinear",
     "functions:formula": (
         "Celu GeGLU IsInf Mish Selu Shrink Softsign SwiGLU Swish ThresholdedRelu Xor"
     ),

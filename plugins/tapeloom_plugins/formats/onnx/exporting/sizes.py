@@ -111,6 +111,17 @@ def _spread_out(free: list[Any], usual: int) -> Iterator[tuple[_Role, dict[Any, 
             yield "long", dict.fromkeys(free, others) | {axis: size}
 
 
+def _written_sizes(graph: Graph) -> list[int]:
+    """Return the graph's small integers. An imported file may work at only one size of an axis."""
+    written: list[int] = []
+    for layer in (node.layer for node in graph.nodes):
+        if isinstance(layer, tl.layers.Reshape) and isinstance(layer.shape, tuple):
+            written += layer.shape
+        elif isinstance(layer, tl.layers.Constant) and layer.value.dtype.kind == "i":
+            written += layer.value.ravel().tolist() if layer.value.size < 8 else []
+    return sorted({size for size in written if 0 < size <= _LONGEST})
+
+
 def find_sizes(graph: Graph, dtype: Any) -> Sizes:
     """Return the dtype and rank of every value, and which of its axes vary with the inputs."""
     axes = {
@@ -150,7 +161,8 @@ def find_sizes(graph: Graph, dtype: Any) -> Sizes:
                 yield attempt(dict.fromkeys(free, other) | dict.fromkeys(batches, size), guess)
 
     errors = []
-    for size, guess in itertools.product(_SIZES, _GUESSES if deciding else _GUESSES[:1]):
+    candidates = dict.fromkeys([*_SIZES, *_written_sizes(graph)])
+    for size, guess in itertools.product(candidates, _GUESSES if deciding else _GUESSES[:1]):
         base = dict.fromkeys(free, size)
         try:
             trials = [(base, attempt(base, guess))]

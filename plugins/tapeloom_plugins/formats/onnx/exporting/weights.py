@@ -11,6 +11,7 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.reading import read_file
 from tapeloom_plugins.formats.onnx.importing.scopes import scopes
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
+from tapeloom_plugins.formats.onnx.quantized.weights import QuantizedWeights
 
 _MOST_LISTED = 4
 _VALUE_FIELDS = ("float_data", "double_data", "int32_data")
@@ -28,6 +29,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     for graph, renamed in scopes(original.graph):
         stored |= {renamed.get(name, name): place for name, place in _stored(graph).items()}
     stored |= (layouts := StoredLayouts(original)).parameters
+    stored |= (quantized := QuantizedWeights(original)).parameters
     problems = [
         f"{parameter.name!r} is not in the model"
         for parameter in expected
@@ -55,6 +57,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
                 raise tl.UsageError(f"{name!r} has grown too large for the file's {before.dtype}.")
             _write(stored[name], after)
     layouts.store()
+    quantized.store()
     return original
 
 

@@ -15,6 +15,7 @@ from tapeloom_plugins.formats.onnx.importing.scopes import names_read
 from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
+from tapeloom_plugins.formats.onnx.quantized.weights import QuantizedWeights
 from tapeloom_plugins.layers.control.body import Nesting
 from tapeloom_plugins.layers.control.loop import Loop
 
@@ -26,6 +27,7 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     """
     proto = read_proto(path)
     StoredLayouts(proto).restore()
+    QuantizedWeights(proto).restore()
     translation = Translation(proto)
     initializers = {tensor.name for each in graphs_in(proto.graph) for tensor in each.initializer}
     # What an unsupported node reads is kept, so that a listing shows all of the weights.

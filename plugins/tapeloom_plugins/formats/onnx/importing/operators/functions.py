@@ -9,7 +9,7 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
 from tapeloom_plugins.formats.onnx.importing.operators.plain import chained, gelu
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, xp
+from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, axis_of, floating, xp
 
 
 def named(operator: Operator) -> Any:
@@ -56,3 +56,20 @@ def formula(operator: Operator, wiring: Wiring) -> Any:
     low = -math.inf if attribute("detect_negative", 1) else math.nan
     high = math.inf if attribute("detect_positive", 1) else math.nan
     return np.equal(x, low) | np.equal(x, high)
+
+
+@wired
+def quantization(operator: Operator, wiring: Wiring) -> Any:
+    """QuantizeLinear and DequantizeLinear, where a model really takes or gives the integers."""
+    operator.attribute("saturate")  # It only concerns 8-bit floats, which are refused.
+    x, axis = wiring.input(0), operator.attribute("axis", 1)
+    scale, zero = (wiring.setting(position) for position in (1, 2))
+    offset = 0 if zero is None else floating(zero)
+    if operator.known_shape(1) not in ((), (1,)):
+        after = (..., *[None] * (x.ndim - axis_of(x, axis) - 1))
+        scale, offset = scale[after], offset if zero is None else offset[after]
+    if operator.type == "DequantizeLinear":
+        return (floating(x) - offset) * scale
+    limits = np.iinfo("uint8" if zero is None else zero.dtype)
+    rounded = tl.layers.Elementwise("rint")(x / scale) + offset
+    return as_tensor(rounded.clip(limits.min, limits.max), limits.dtype)

@@ -8,7 +8,7 @@ onnx = pytest.importorskip("onnx", reason="the onnx extra is not installed")
 
 def write_model(path, text, opset=17, **initializers):
     """Write a graph given in ONNX's text syntax. `my` is a domain for made-up operators."""
-    header = f'<ir_version: 8, opset_import: ["": {opset}, "my": 1]>'
+    header = f'<ir_version: 8, opset_import: ["": {opset}, "ai.onnx.ml": 2, "my": 1]>'
     proto = onnx.parser.parse_model(f"{header} graph {text}")
     proto.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(array), name)

@@ -50,6 +50,8 @@ _OPERATORS = {
     "machine_learning:binarizer": "ai.onnx.ml.Binarizer",
     "machine_learning:imputer": "ai.onnx.ml.Imputer",
     "machine_learning:feature_extractor": "ai.onnx.ml.ArrayFeatureExtractor",
+    "machine_learning:one_hot_encoder": "ai.onnx.ml.OneHotEncoder",
+    "machine_learning:label_encoder": "ai.onnx.ml.LabelEncoder",
     "machine_learning:zip_map": "ai.onnx.ml.ZipMap",
     "shapes:rearrangement": "Concat Gather Identity Shape Transpose",
     "shapes:with_sizes": "Expand Reshape Squeeze Unsqueeze",

@@ -10,6 +10,10 @@ from tapeloom.extend import Graph, Node, take_snapshot
 from tapeloom_plugins.formats.onnx.importing.batching import with_batch_axis
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
 from tapeloom_plugins.formats.onnx.importing.operator import constant_layer
+from tapeloom_plugins.formats.onnx.importing.pipelines import (
+    number_labels,
+    with_fixed_preprocessing,
+)
 from tapeloom_plugins.formats.onnx.importing.reading import graphs_in, read_proto
 from tapeloom_plugins.formats.onnx.importing.scopes import names_read
 from tapeloom_plugins.formats.onnx.importing.translation import Translation
@@ -28,7 +32,8 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     proto = read_proto(path)
     StoredLayouts(proto).restore()
     QuantizedWeights(proto).restore()
-    translation = Translation(proto)
+    number_labels(proto.graph)
+    translation, is_pipeline = Translation(proto), proto.producer_name == "skl2onnx"
     initializers = {tensor.name for each in graphs_in(proto.graph) for tensor in each.initializer}
     # What an unsupported node reads is kept, so that a listing shows all of the weights.
     stranded = {
@@ -42,6 +47,8 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
         graph = _assemble(translation, initializers, stranded)
     except tl.UsageError as error:
         raise tl.FileError(f"{path} is not a valid ONNX graph: {error}") from error
+    if is_pipeline:
+        graph = with_fixed_preprocessing(graph)
     if not translation.problems:
         graph = with_batch_axis(graph, translation.dtype)
     model = tl.Model.from_graph(graph, translation.stored, dtype=translation.dtype, backend="numpy")

@@ -69,7 +69,8 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
     uses: dict[str, set[str]] = collections.defaultdict(set)
     products = {name for node in nodes if _is_product(node) for name in node.outputs}
     for node in nodes:  # A quantized product is clipped to its range before its bias is added.
-        if isinstance(node.layer, tl.layers.Clip | tl.layers.Identity) and node.inputs[0] in products:
+        passes_on = isinstance(node.layer, tl.layers.Clip | tl.layers.Identity)
+        if passes_on and node.inputs[0] in products:
             products.update(node.outputs)
     for node in reversed(nodes):
         layer = node.layer

@@ -65,7 +65,51 @@ def imputer(operator: Operator, wiring: Wiring) -> Any:
 def feature_extractor(operator: Operator, wiring: Wiring) -> Any:
     """ArrayFeatureExtractor. It takes from the last axis, and gives a vector one row."""
     x = wiring.setting(0)
-    return xp.take(x[None] if x.ndim == 1 else x, wiring.input(1, (1,)).ravel(), -1)
+    return xp.take(
+        x[None] if x.ndim == 1 else x,
+        wiring.apply(tl.layers.Reshape((-1,)), wiring.input(1, (1,))),
+        -1,
+    )
+
+
+def _numbers(operator: Operator, prefix: str) -> tl.Array:
+    """Return an encoder's list of numbers, whichever of its attributes holds it."""
+    for kind, dtype in (("int64s", "int64"), ("floats", "float32"), ("tensor", None)):
+        if (found := operator.attribute(f"{prefix}_{kind}")) is not None:
+            return np.asarray(found, dtype)
+    raise tl.UsageError(f"has text as its {prefix}, which is unsupported. Encode it beforehand.")
+
+
+def _position(x: Any, keys: tl.Array) -> Any:
+    """Return the last place of each element among the keys, or their count if it has none."""
+    x, listed = x[..., None], as_tensor(keys, x.dtype)
+    matches = xp.equal(x, listed)
+    if np.isnan(keys).any():
+        matches = matches | (np.isnan(x) & np.isnan(keys))
+    places = xp.where(matches, np.arange(len(keys)), -1).max(-1)
+    return xp.where(places < 0, len(keys), places)
+
+
+def one_hot_encoder(operator: Operator) -> Any:
+    """OneHotEncoder. Unless `zeros`, an unknown category is an index out of range."""
+    wiring, categories = Wiring(operator), _numbers(operator, "cats")
+    places = _position(as_tensor(wiring.input(0), "int64"), categories)
+    columns = np.arange(len(categories))
+    if not operator.attribute("zeros", 1):
+        known = operator.add(tl.layers.Gather(), columns, wiring.name(places))
+        places = wiring.standing_for(known, np.zeros(places.shape, "int64"))
+    return _as_float32(operator, wiring, xp.equal(places[..., None], columns))
+
+
+@wired
+def label_encoder(operator: Operator, wiring: Wiring) -> Any:
+    """LabelEncoder, from numbers to numbers."""
+    keys, values = _numbers(operator, "keys"), _numbers(operator, "values")
+    defaults = {"i": operator.attribute("default_int64", -1)}
+    defaults["f"] = operator.attribute("default_float", 0.0)
+    operator.attribute("default_string")
+    table = np.append(values, operator.attribute("default_tensor", defaults[values.dtype.kind]))
+    return xp.take(as_tensor(table, values.dtype), _position(wiring.input(0), keys))
 
 
 def zip_map(operator: Operator) -> Any:

@@ -31,7 +31,8 @@ class Wiring:
         """Return an input, or None if it is left out.
 
         The example has `shape`, by default 1 on every axis, and holds `fill`. Element-wise code
-        passes `()`, and then works even if the number of axes is unknown.
+        passes `()`, and then works even if the number of axes is unknown. Any other must not,
+        since an axis such as -1 is counted on the example.
         """
         operator = self._operator
         if (name := operator.input(position)) is None:
@@ -40,7 +41,7 @@ class Wiring:
         if not self._names and dtype.kind == "f" and operator.type_name(dtype) != "float":
             self.precision = self.precision or dtype.name
         shape = (1,) * self.rank(position) if shape is None else shape
-        return self._standing_for(name, np.full(shape, fill, dtype))
+        return self.standing_for(name, np.full(shape, fill, dtype))
 
     def setting(self, position: int, shape: tl.Shape | None = None, fill: int = 0) -> Any:
         """Return an input that is never learned. A stored one is kept out of the parameters."""
@@ -50,7 +51,7 @@ class Wiring:
             return tl.layers.Cast("float")(given) if is_float and self.precision else given
         shape = (1,) * stored.ndim if shape is None else shape
         name = self.name(tl.layers.Constant(stored)())
-        return self._standing_for(name, np.full(shape, fill, stored.dtype))
+        return self.standing_for(name, np.full(shape, fill, stored.dtype))
 
     def rank(self, position: int) -> int:
         """Return an input's number of axes."""
@@ -62,7 +63,7 @@ class Wiring:
     def apply(self, layer: tl.Layer, x: Any, *others: str | None) -> Any:
         """Apply a layer that the example would not suit. The result has the example of `x`."""
         name = self._operator.add(layer, self.name(x), *others)
-        return self._standing_for(name, np.zeros(x.shape, x.dtype))
+        return self.standing_for(name, np.zeros(x.shape, x.dtype))
 
     def name(self, tensor: tl.Tensor) -> str:
         """Add the nodes that compute a tensor, and return the name of its value."""
@@ -79,7 +80,8 @@ class Wiring:
                 self._names[waiting.pop()] = self._operator.add(self._at_precision(layer), *read)
         return self._names[tensor]
 
-    def _standing_for(self, name: str, example: tl.Array) -> tl.Tensor:
+    def standing_for(self, name: str, example: tl.Array) -> tl.Tensor:
+        """Return a tensor for the value with this name."""
         # Identity keeps the example's value from the rules that simplify maths on constants.
         tensor = tl.layers.Identity()(tl.layers.Constant(example)())
         self._names[tensor] = name

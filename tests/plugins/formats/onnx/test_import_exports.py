@@ -20,7 +20,7 @@ def random_feed(model, batch, seed=0):
     }
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [*PUBLISHED, "dtln_1"])
 def test_published_models_match_train_and_write_back(shared_data, tmp_path, name):
     path = shared_data / "onnx" / f"{name}.onnx"
     model = tl.load(path)

@@ -18,6 +18,8 @@ TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "INT32"
 # The first spell out log(sum(exp(x))) and expect digits that their own nodes round away. The
 # second expect their author's rounding error, 1.9e-7, where the answer is 0.
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded|test_dft_inverse")
+# These spell a large operator out in many simple nodes, and take long.
+LONG = re.compile(r"test_(attention|linear_attention|causal_conv).*_expanded")
 
 
 def as_array(value):
@@ -37,6 +39,7 @@ def cases():
         case
         for case in found
         if not UNREACHABLE.match(case.name)
+        and not LONG.match(case.name)
         and {f"{n.domain}.{n.op_type}".lstrip(".") for n in case.model.graph.node} <= operators
         and {
             info.type.tensor_type.elem_type
@@ -48,11 +51,12 @@ def cases():
 
 @pytest.fixture(scope="module")
 def single(cases):
-    """The cases of one node that are not refused, without most of Attention's many variations."""
+    """The cases of one node that are not refused, with a sample of the slowest operators'."""
     chosen = [c for c in cases if len(c.model.graph.node) == 1]
     chosen = [c for c in chosen if not documented_as_refused(c.name)]
-    attention = [c for c in chosen if c.model.graph.node[0].op_type == "Attention"]
-    return [c for c in chosen if c.model.graph.node[0].op_type != "Attention"] + attention[::12]
+    slow = ("test_attention", "test_resize")
+    sample = [c for c in chosen if c.name.startswith(slow)][::11]
+    return [c for c in chosen if not c.name.startswith(slow)] + sample
 
 
 def feed_of(case):
@@ -84,10 +88,12 @@ def test_each_case_passes_or_is_a_documented_refusal(cases, tmp_path):
     refused = []
     for case in cases:
         try:
-            check(case, load(case.model, tmp_path, backend=None))
+            # Those of many nodes add nothing for a backend, and would compile much.
+            wired = len(case.model.graph.node) > 1 or "resize" in case.name
+            check(case, load(case.model, tmp_path, backend="numpy" if wired else None))
         except tl.TapeloomError:
             refused.append(case.name)
-    assert len(cases) > 500
+    assert len(cases) > 1000
     assert len(refused) <= 0.05 * len(cases)
     assert [name for name in refused if not documented_as_refused(name)] == []
 

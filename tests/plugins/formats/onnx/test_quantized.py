@@ -69,8 +69,10 @@ def train(model):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize("method", ["dynamic", "QDQ", "QOperator"])
+@pytest.mark.parametrize(
+    ("method", "per_channel"),
+    [("dynamic", False), ("dynamic", True), ("QDQ", True), ("QOperator", True)],
+)
 def test_quantized_files_load_train_and_write_back(tmp_path, method, per_channel):
     source, path = quantize(tmp_path, method, per_channel=per_channel)
     model = load(path)

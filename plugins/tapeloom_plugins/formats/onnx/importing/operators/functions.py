@@ -64,7 +64,7 @@ def quantization(operator: Operator, wiring: Wiring) -> Any:
     operator.attribute("saturate")  # It only concerns 8-bit floats, which are refused.
     x, axis = wiring.input(0), operator.attribute("axis", 1)
     scale, zero = (wiring.setting(position) for position in (1, 2))
-    offset = 0 if zero is None else floating(zero)
+    offset: Any = 0 if zero is None else floating(zero)
     if operator.known_shape(1) not in ((), (1,)):
         after = (..., *[None] * (x.ndim - axis_of(x, axis) - 1))
         scale, offset = scale[after], offset if zero is None else offset[after]

@@ -88,12 +88,6 @@ def _requests(node: Export) -> dict[str, tl.Scratch]:
             "example=tapeloom.Batch(inputs, targets)."
         )
     requests: dict[str, tl.Scratch] = loss.scratch(tl.Site(None, node.specs, node.outputs))  # type: ignore[arg-type]
-    items, full = requests["losses"].shape, node.specs[0].shape
-    if items != full[: len(items)]:
-        raise tl.UsageError(
-            f"has items of shape {items} for a prediction of {full}, but a file needs them to lie "
-            "along its leading axes. Transpose the prediction in the model."
-        )
     return requests
 
 
@@ -199,7 +193,12 @@ def _traced(node: Export, given: _Items, trials: Sequence[Trial]) -> tuple[str, 
 
     def measuring(site: tl.Site) -> tl.Site:
         requests, target = layer.loss.scratch(site), None
-        items = tl.Spec(requests["losses"].shape, node.dtype)
+        items, full = tl.Spec(requests["losses"].shape, node.dtype), site.inputs[0].shape
+        if items.shape != full[: items.ndim]:
+            raise tl.UsageError(
+                f"has items of shape {items.shape} for a prediction of {full}, but a file needs "
+                "them to lie along its leading axes. Transpose the prediction in the model."
+            )
         if request := requests.get("target"):
             target = tl.Spec(request.shape, request.dtype or node.dtype)
         inputs, outputs = (*site.inputs, items, target), (items, items)

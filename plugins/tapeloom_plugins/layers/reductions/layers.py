@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Passes
@@ -172,7 +173,8 @@ class ArgSort(tl.Layer):
         x = call.input
         if self.descending:  # Inverting the bits reverses the order of integers of any type.
             x = -x if x.dtype.kind == "f" else ~x
-        call.output[...] = call.xp.argsort(x, axis=self.axis, kind="stable")
+        stable = {"kind": "stable"} if call.xp is np else {}  # CuPy's sort always is.
+        call.output[...] = call.xp.argsort(x, axis=self.axis, **stable)
 
 
 @attrs.frozen

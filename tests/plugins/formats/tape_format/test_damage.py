@@ -126,7 +126,7 @@ def test_the_model_loads_without_the_plugin_of_its_optimizer(path):
     body, index = take_apart(path.read_bytes())
     index["snapshot"]["trainer"]["settings"]["optimizer"].update(provider="acme", name="Lion")
     path.write_bytes(put_together(body, index))
-    convert.callback(path, other, None, True, {})
+    convert.callback(path, other, None, None, False, True, {})
     tl.load_weights(model, path)
     assert [state(tl.load(p, backend="numpy")) for p in (path, other)] == [expected] * 2
     with pytest.raises(tl.PluginError, match=r"'Lion'.*'acme'"):
@@ -229,7 +229,7 @@ def test_invalid_content_under_a_valid_checksum_gives_only_our_errors(tmp_path, 
         with contextlib.suppress(tl.TapeloomError):
             tl.load_weights(small_trainer().model, path, partial=True)
         with contextlib.suppress(tl.TapeloomError):
-            convert.callback(path, tmp_path / "b.tape", None, False, {})
+            convert.callback(path, tmp_path / "b.tape", None, None, False, False, {})
         with contextlib.suppress(tl.TapeloomError), warnings.catch_warnings(action="ignore"):
             rich_fit(rich_trainer(), 8, callbacks=[tl.callbacks.Checkpoints(tmp_path, keep=None)])
         for later in sorted(tmp_path.glob("v*.tape"))[1:]:

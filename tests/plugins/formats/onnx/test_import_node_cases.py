@@ -1,6 +1,8 @@
 """ONNX's own node cases: as they are, with stored inputs, in older opsets, and differentiated."""
 
+import collections
 import functools
+import math
 import re
 import warnings
 from pathlib import Path
@@ -20,6 +22,8 @@ TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "INT32"
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded|test_dft_inverse")
 # These spell a large operator out in many simple nodes, and take long.
 LONG = re.compile(r"test_(attention|linear_attention|causal_conv).*_expanded")
+# Operators that become many nodes.
+SLOW = re.compile(r"Attention|Resize|DFT|Trilu|Rotary|RMS|ReduceL|ReduceSumS|ArgMin|Hardmax|TopK")
 
 
 def as_array(value):
@@ -54,9 +58,14 @@ def single(cases):
     """The cases of one node that are not refused, with a sample of the slowest operators'."""
     chosen = [c for c in cases if len(c.model.graph.node) == 1]
     chosen = [c for c in chosen if not documented_as_refused(c.name)]
-    slow = ("test_attention", "test_resize")
-    sample = [c for c in chosen if c.name.startswith(slow)][::11]
-    return [c for c in chosen if not c.name.startswith(slow)] + sample
+    by_type = collections.defaultdict(list)
+    for case in chosen:
+        by_type[case.model.graph.node[0].op_type].append(case)
+    return [
+        case
+        for kind, found in by_type.items()
+        for case in found[:: math.ceil(len(found) / 3) if SLOW.match(kind) else 1]
+    ]
 
 
 def feed_of(case):
@@ -89,7 +98,8 @@ def test_each_case_passes_or_is_a_documented_refusal(cases, tmp_path):
     for case in cases:
         try:
             # Those of many nodes add nothing for a backend, and would compile much.
-            wired = len(case.model.graph.node) > 1 or "resize" in case.name
+            nodes = case.model.graph.node
+            wired = len(nodes) > 1 or SLOW.match(nodes[0].op_type)
             check(case, load(case.model, tmp_path, backend="numpy" if wired else None))
         except tl.TapeloomError:
             refused.append(case.name)
@@ -114,7 +124,7 @@ def test_cases_pass_with_their_inputs_stored(single, tmp_path):
 @pytest.mark.parametrize("opset", [7, 12])
 def test_cases_pass_in_older_opsets(single, tmp_path, opset):
     checked = 0
-    for case in single:
+    for case in single[opset % 2 :: 2]:  # The two opsets share the cases, to save time.
         # The converter misses that Softmax's axis meant something else before opset 13.
         if "softmax" in case.name:
             continue

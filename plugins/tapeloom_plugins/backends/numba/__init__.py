@@ -9,12 +9,12 @@ from tapeloom.extend import hookspec
 # Each kernel class, and the layers that it stands in for. A module loads on first use.
 _KERNELS = {
     "batch_norm:BatchNorm": "BatchNorm",
-    "convolution:Conv": "Conv Conv1d Conv2d",
     "convolution:ConvTranspose": "ConvTranspose ConvTranspose1d ConvTranspose2d",
     "cross_entropy:CrossEntropy": "CrossEntropy",
     "dense:Activation": "Activation Clip",
     "dense:Dense": "Dense",
     "dense:MatMul": "MatMul",
+    "depthwise:Depthwise": "Conv Conv1d Conv2d",
     "elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
     "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil",
     "elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",

@@ -245,6 +245,19 @@ def test_grouped_convolution(agree, window, groups, channels, filters, hazard, t
     agree(model, x)
 
 
+@settings(max_examples=30)
+@given(windows, images, st.integers(8, 27), st.booleans(), st.booleans(), hazards, threads)
+def test_depthwise_convolution(agree, window, shape, channels, bias, relu, hazard, threads):
+    shape, layer = (
+        (shape[0], channels, *shape[2:]),
+        tl.layers.Conv2d(channels, groups=channels, bias=bias, **window),
+    )
+    layers = [layer, tl.layers.Activation("relu")][: 1 + relu]
+    agree(
+        chain(shape, *layers, backend="numba", threads=threads), with_hazard(normal(*shape), hazard)
+    )
+
+
 def test_convolution_with_a_transposed_weight():
     x, layer = tl.Input("x", (2, 3, 8, 8)), tl.layers.Conv2d(3, 3, padding=1)
     code = layer(x)

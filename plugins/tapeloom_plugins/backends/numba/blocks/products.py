@@ -12,6 +12,7 @@ from llvmlite import ir
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, Emitter, instructions
+from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import (
     address,
     read,
@@ -19,6 +20,7 @@ from tapeloom_plugins.backends.numba.blocks.memory import (
     write,
 )
 from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, kernel
+from tapeloom_plugins.backends.numba.blocks.rows import each_row
 from tapeloom_plugins.backends.numba.blocks.target import PANEL, TILE_ROWS
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.blocks.tiles import (
@@ -215,6 +217,10 @@ def _product(job: _Product) -> None:
         )  # fmt: skip
 
 
+def _filled(target: Row, scalar: Row) -> None:
+    target[0] = scalar.scalars(1)[0]
+
+
 def product(
     c: tl.Array,
     a: tl.Array,
@@ -226,6 +232,12 @@ def product(
     """Prepare c = start + a·b, where `start` is a matrix, a row or None."""
     (rows, depth), columns = a.shape, b.shape[1]
     assert c.shape == (rows, columns) and len(b) == depth and (columns == 1 or stride(c, 1) == 1)
+    is_bias = start is None or start.ndim == 1
+    if columns == 1 < rows and stride(a, 1) == stride(c, 0) == stride(b, 0) == 1 and is_bias:
+        # A tile would use one lane. Transposed, this is a row of dot products.
+        row = c[:, 0][None]
+        fill = [] if start is None else each_row(compiled(_filled), row[0], start).stages
+        return Program([*fill, *product(row, b.T, a.T, row if fill else None, threads).stages])
     code = mixed.multiply if mixed and mixed.repays(rows, columns, depth) else 0
     whole, cost = slice(None), c.size * depth
     if rows >= columns:

@@ -74,11 +74,6 @@ def element(source: Row) -> Any:
     return source[0]
 
 
-def spread(scalar: Row, target: Row) -> None:
-    """The formula that fills a row with one number."""
-    target[0] = scalar.scalars(1)[0]
-
-
 def add_to(source: Row, total: Row) -> None:
     """The formula total += source."""
     total[0] += source[0]

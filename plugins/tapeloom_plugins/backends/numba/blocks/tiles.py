@@ -21,8 +21,6 @@ SQUARE = 8
 """The side of the blocks that are transposed, and the number of dot products done at once."""
 _UNROLL = 4
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
-STRIP = _SUMS_IN_FLIGHT * LANES
-"""Columns in a tile of one row."""
 
 
 def tile_of(total: Callable[..., list[Any]]) -> Any:
@@ -103,22 +101,6 @@ listed_tile = tile_of(_listed_sums)
 """Set c = start + a·b, where `steps` is a table of int32 offsets into a and into b."""
 
 
-@instructions()
-def listed_strip(
-    emitter: Emitter, columns: Any, depth: Any, a: Any, table: Any, b: Any, c: Any
-) -> None:
-    """Set c = a·b for one row a, like `listed_tile`. It reads and writes up to `STRIP` too many."""
-    builder, reached = emitter.builder, INDEX(0)
-    end = builder.add(columns, INDEX(STRIP // 2 - 1))
-    for width in (STRIP, STRIP // 2):
-        with emitter.loop(reached, end, width, []) as column:
-            right, target = (emitter.offset(emitter.pointer(each), column) for each in (b, c))
-            sums = _listed_sums(emitter, [emitter.pointer(a)], right, width // LANES, depth, table)
-            for at, value in enumerate(sums):
-                emitter.store(value, emitter.offset(target, at * LANES))
-        reached = emitter.reached
-
-
 def accumulate(
     emitter: Emitter,
     lefts: list[Any],
@@ -173,7 +155,7 @@ def _finish(
                 emitter.store(value, emitter.offset(targets[row], column * LANES), mask)
 
 
-def _transposed(emitter: Emitter, rows: list[Any]) -> list[Any]:
+def transposed(emitter: Emitter, rows: list[Any]) -> list[Any]:
     """Transpose 8 × 8 by interleaving single floats, then pairs, then halves."""
     rounds = (
         (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
@@ -202,7 +184,7 @@ def transpose_square(
         emitter.load(emitter.offset(emitter.pointer(source), at, source_row))
         for at in range(SQUARE)
     ]
-    for at, row in enumerate(_transposed(emitter, rows)):
+    for at, row in enumerate(transposed(emitter, rows)):
         emitter.store(row, emitter.offset(emitter.pointer(target), at, target_row))
 
 
@@ -256,7 +238,7 @@ def dots(
         sums = [
             builder.fadd(*(wide.shuffle(total, total, half) for half in halves)) for total in sums
         ]
-    sums = _transposed(narrow, sums)
+    sums = transposed(narrow, sums)
     while len(sums) > 1:
         sums = [builder.fadd(*pair) for pair in zip(sums[::2], sums[1::2], strict=True)]
     targets, starts = [narrow.pointer(c)], [narrow.pointer(start)]

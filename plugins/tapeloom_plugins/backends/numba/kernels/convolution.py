@@ -16,8 +16,8 @@ from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address
 from tapeloom_plugins.backends.numba.blocks.products import packed_size
 from tapeloom_plugins.backends.numba.blocks.programs import at_once, in_turn
+from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.blocks.threads import split
-from tapeloom_plugins.backends.numba.blocks.tiles import STRIP
 from tapeloom_plugins.backends.numba.kernels import convolution_loops as loops
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, activate
 from tapeloom_plugins.backends.numba.kernels.grids import Grid, lay_out
@@ -59,7 +59,7 @@ def _backward_tables(grid: Grid, channels: int, filters: int) -> tuple[tl.Array,
 
 
 @attrs.frozen(eq=False)
-class _Convolution(Kernel[layers.Convolution]):
+class Convolution(Kernel[layers.Convolution]):
     """What the plain and the transposed kernel share. The names are those of the plain one."""
 
     function: tl.Activation | None = None
@@ -99,8 +99,8 @@ class _Convolution(Kernel[layers.Convolution]):
         grid, weight = lay_out(window), site.parameters["weight"]
         filters, channels = weight.shape[0] // self.original.groups, weight.shape[1]
         return {
-            "images": (parts, channels * grid.channel + STRIP),
-            "responses": (parts, grid.size - grid.span + filters * grid.size + STRIP),
+            "images": (parts, channels * grid.channel + LANES),
+            "responses": (parts, grid.size - grid.span + filters * grid.size + LANES),
         }
 
     def _jobs(
@@ -160,7 +160,7 @@ class _Convolution(Kernel[layers.Convolution]):
 
 
 @attrs.frozen(eq=False)
-class Conv(_Convolution):
+class Conv(Convolution):
     """Convolution over any number of axes, with any activation that follows it."""
 
     @property
@@ -192,7 +192,7 @@ class Conv(_Convolution):
             job = job._replace(
                 outputs=job.responses.array - address(call.output_gradient) + address(call.output),
                 errors=address(scratch["errors"][part]),
-                chain=compiled(_chain, self.function, unroll=2),
+                chain=compiled(chain_formula, self.function, unroll=2),
                 bias_sums=address(scratch["sums"][part, weights:]),
             )
             if "weight" in call.parameter_gradients:
@@ -212,7 +212,7 @@ class Conv(_Convolution):
 
 
 @attrs.frozen(eq=False)
-class ConvTranspose(_Convolution):
+class ConvTranspose(Convolution):
     """Transposed convolution, where no gradient is wanted."""
 
     def accepts(self, site: tl.Site) -> bool:
@@ -243,7 +243,8 @@ def _finish(function: tl.Activation | None, has_bias: bool, y: Row, bias: Row) -
     y[0] = total if function is None else activate(function, total)[0]
 
 
-def _chain(function: tl.Activation | None, error: Row, y: Row, result: Row) -> Any:
+def chain_formula(function: tl.Activation | None, error: Row, y: Row, result: Row) -> Any:
+    """The formula for the gradient before an activation whose slope follows from its value."""
     result[0] = value = error[0] if function is None else error[0] * function.slope(np, y[0], y[0])
     return value
 

@@ -22,7 +22,7 @@ from tapeloom_plugins.backends.numba.blocks.memory import (
 from tapeloom_plugins.backends.numba.blocks.products import PACKED, multiply, pack, tile_rows
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 from tapeloom_plugins.backends.numba.blocks.target import PANEL
-from tapeloom_plugins.backends.numba.blocks.tiles import listed_strip, listed_tile
+from tapeloom_plugins.backends.numba.blocks.tiles import listed_tile
 
 
 class Side(NamedTuple):
@@ -102,10 +102,7 @@ def _offset(side: Side, sample: int) -> int:
 def multiply_listed(
     rows: int, columns: int, depth: int, a: int, a_row: int, table: int, b: int, c: int, c_row: int
 ) -> None:
-    """Set c = a·b. Up to `STRIP` floats are read past the end of b, and written past that of c."""
-    if rows == 1:
-        listed_strip(columns, depth, a, table, b, c)
-        return
+    """Set c = a·b. Up to a vector is read past the end of each row of b."""
     for column in range(0, columns, PANEL):
         row = 0
         while row < rows:

@@ -32,7 +32,7 @@ from tapeloom_plugins.backends.numba.blocks.memory import (
 )
 from tapeloom_plugins.backends.numba.blocks.workspaces import own, set_workspace
 
-_LEAST_COST = 500_000
+_LEAST_COST = 1_500_000
 """Multiply-adds in the smallest part that repays moving its data to another core."""
 _MOST_THREADS = 256
 _IDLE_ROUNDS = 1000

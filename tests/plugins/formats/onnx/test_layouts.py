@@ -73,7 +73,7 @@ def changed_shape(listed):
 @pytest.mark.parametrize("change", [changed_step, changed_shape, lambda listed: listed.append(7)])
 def test_a_record_that_does_not_fit_is_ignored(exported, tmp_path, change):
     proto = onnx.load(exported)
-    (entry,) = proto.metadata_props
+    entry = next(each for each in proto.metadata_props if each.key == "tapeloom.layouts")
     change(listed := json.loads(entry.value))
     entry.value = json.dumps(listed)
     onnx.save(proto, tmp_path / "changed.onnx")
@@ -97,3 +97,33 @@ def test_the_quantizer_finds_the_weights(tmp_path, imported):
     assert {"DynamicQuantizeLSTM", "MatMulInteger", "ConvInteger"} <= kinds
     assert not kinds & {"LSTM", "MatMul", "Gemm", "Conv"}
     np.testing.assert_allclose(session(proto).run(None, feed)[0], model.predict(feed), atol=0.02)
+
+
+def with_constants():
+    x = tl.Input("x", ("batch", 4))
+    h = (x @ normal(4, 4) + normal(4)) * tl.Parameter((), 0.5, name="gain")
+    fixed = tl.Parameter((4, 4), 1.0, name="fixed", trainable=False)
+    y = L.BatchNorm()(L.Dense(4)(h, parameters={"weight": fixed}, name="dense"), name="norm")
+    return tl.Model(x, y, backend="numpy")
+
+
+def trained_names(model):
+    return {p.name for p in model.graph.parameters if p.trainable}
+
+
+def test_what_trained_before_an_export_trains_after_it(tmp_path):
+    model = loaded = with_constants()
+    for _ in range(2):  # The second time, the constants are among the parameters.
+        tl.save(loaded, tmp_path / "a.onnx")
+        loaded = tl.load(tmp_path / "a.onnx", backend="numpy")
+        assert trained_names(loaded) == trained_names(model)
+        tl.save(model, tmp_path / "b.onnx", into=tmp_path / "a.onnx")
+
+
+@pytest.mark.parametrize("note", ["", "[]", '{"dense.bias": 0}'])
+def test_use_decides_what_trains_if_the_note_is_damaged(tmp_path, note):
+    tl.save(with_constants(), path := tmp_path / "a.onnx")
+    proto = onnx.load(path)
+    next(e for e in proto.metadata_props if e.key == "tapeloom.trainable").value = note
+    onnx.save(proto, path)
+    assert {"fixed", "dense.bias"} <= trained_names(tl.load(path, backend="numpy"))

@@ -25,6 +25,7 @@ from tapeloom_plugins.formats.onnx.exporting.traced import (
 )
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
 from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
+from tapeloom_plugins.formats.onnx.trainable import record_trainable
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.streaming.planning import plan_streaming
 
@@ -52,7 +53,9 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         for p in graph.parameters
         if p.name not in unread
     ]
-    return checked_model(writer.write(), {"": OPSET})
+    proto = checked_model(writer.write(), {"": OPSET})
+    record_trainable(proto, graph)
+    return proto
 
 
 def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:

@@ -20,6 +20,7 @@ from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
 from tapeloom_plugins.formats.onnx.quantized.weights import QuantizedWeights
+from tapeloom_plugins.formats.onnx.trainable import read_trainable, with_trainable
 from tapeloom_plugins.layers.control.body import Nesting
 from tapeloom_plugins.layers.control.loop import Loop
 
@@ -42,9 +43,10 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
         if translation.missing.intersection(node.output)
         for name in names_read(node)
     }
+    trainable = read_trainable(proto)
     del proto
     try:
-        graph = _assemble(translation, initializers, stranded)
+        graph = with_trainable(_assemble(translation, initializers, stranded), trainable)
     except tl.UsageError as error:
         raise tl.FileError(f"{path} is not a valid ONNX graph: {error}") from error
     if is_pipeline:

@@ -98,7 +98,7 @@ def finetune(
             into = model
     if out is not None:
         trainer.strategy.lead(lambda: check_output(out, fitting.get("checkpoints")))
-        trainer.strategy.lead(lambda: _rehearse(trainer.model, Path(out), into))
+        trainer.strategy.lead(lambda: _rehearse(trainer, Path(out), into))
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
 
@@ -162,10 +162,16 @@ def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
         tl.save(model, out, into=into)
 
 
-def _rehearse(model: tl.Model, out: Path, into: PathLike | None) -> None:
+def _rehearse(trainer: tl.Trainer, out: Path, into: PathLike | None) -> None:
     """Save once now, so that a result that could not be written costs no training."""
     if into is not None and out.exists() and Path(into).exists() and out.samefile(into):
         raise tl.UsageError(f"{out} is the original, which is never changed. Name another file.")
+    model = trainer.model
+    if into is not None:  # Some quantized files take their own weights back, but no others.
+        model = model.clone()
+        for group in trainer.groups.values():
+            for name in model.parameters.keys() & set(group.parameters):
+                model.parameters[name] = model.parameters[name] / 2 + 1e-3
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder:
             trial = Path(folder, out.name)

@@ -118,6 +118,14 @@ def test_weights_alone_match_exactly_and_move_to_a_new_range(tmp_path, scale, ze
     np.testing.assert_allclose(found, wanted, 0, np.ptp(wanted) / 255)
 
 
+def test_finetuning_says_to_export_before_it_trains(tmp_path):
+    _, path = quantize(tmp_path, "QDQ")
+    trainer, data = tl.Trainer(load(path), "mse"), (FEED, normal(4, 6, 3))
+    with pytest.warns(tl.TapeloomWarning), pytest.raises(tl.UsageError, match="calibrated"):
+        tl.tasks.finetune(trainer, data, out=tmp_path / "out.onnx", into=path)
+    assert not trainer.progress.steps
+
+
 def test_a_range_does_the_work_of_a_dropped_relu(tmp_path):
     text = """(float[N] x) => (float[N] y) {
         q = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(q, scale, zero) }"""

@@ -70,3 +70,15 @@ def test_the_command_profiles_a_file_at_given_sizes(tmp_path):
     assert "lstm" in run().stdout
     assert "Did you mean" in str(run("--size", "tim=7").exception)
     assert "such as batch=8" in run("--size", "time").stderr
+
+
+def test_the_command_sets_unnamed_axes_and_single_integers(tmp_path):
+    x, width = tl.Input("x", ("batch", None)), tl.Input("width", (1,), "int64")
+    y = tl.layers.Conv1d(2, 40)(x[:, None], name="conv")
+    tl.save(tl.Model([x, width], [y, width + 1], backend="numpy"), tmp_path / "model.tape")
+
+    def run(*flags):
+        return CliRunner().invoke(profile, [str(tmp_path / "model.tape"), "--json", *flags])
+
+    assert "--size batch=32 --size x.1=32 --size width=3." in str(run("--size=width=3").exception)
+    assert json.loads(run("--size", "x.1=50").stdout)["shapes"]["x"] == [32, 50]

@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
     [("layers", "layers.md"), ("activations", "layers.md"), ("onnx_operators", "onnx.md")],
 )
 def test_every_built_in_is_listed(kind, page):
-    names = {entry.name for entry in registry.entries(kind, third_party=False)}
+    entries = registry.entries(kind, third_party=False)
+    names = {entry.name.removeprefix("ai.onnx.ml.") for entry in entries}  # It heads their row.
     assert names
     assert names <= set(re.findall(r"\w+", (DOCS / page).read_text("utf-8")))

@@ -12,7 +12,9 @@ def collisions(blocks):
     return np.triu(meet & meet.T, 1).sum()
 
 
-@pytest.mark.parametrize(("count", "ticks"), itertools.product([1, 7, 60, 500], [1, 5, 37, 300]))
+@pytest.mark.parametrize(
+    ("count", "ticks"), list(itertools.product([1, 7, 60, 500], [1, 5, 37, 300]))
+)
 def test_blocks_that_live_together_never_overlap(count, ticks):
     random = np.random.default_rng([count, ticks])
     lifetimes = np.sort(random.integers(ticks, size=(count, 2))).tolist()

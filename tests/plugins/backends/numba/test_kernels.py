@@ -222,6 +222,20 @@ def test_batch_norm(agree, shape, affine, activation, training, hazard, threads)
     agree(model, with_hazard(3 + normal(*shape), hazard), training)
 
 
+@given(windows, images, st.permutations(["silu", "pool", "widen"]), st.booleans(), hazards, threads)
+def test_batch_norm_then_pooling(agree, window, shape, order, training, hazard, threads):
+    following = {
+        "silu": tl.layers.Activation("silu"),  # It does not commute with a maximum.
+        "pool": tl.layers.MaxPool2d(**window),
+        "widen": tl.layers.MaxPool2d(2, stride=1, padding=1),
+    }
+    layers = tl.layers.BatchNorm(), *map(following.get, order)
+    model = chain(shape, *layers, backend="numba", threads=threads)
+    model.parameters.flat[:] = np.random.default_rng(0).uniform(0.5, 2, model.parameters.flat.size)
+    kernels = agree(model, with_hazard(normal(*shape), hazard), training)
+    assert kernels[0].pool is not None
+
+
 def both_backends(build, **options):
     return [tl.Trainer(build(backend), **options) for backend in ("numba", "numpy")]
 

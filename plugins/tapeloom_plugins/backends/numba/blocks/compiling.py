@@ -35,15 +35,15 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 
 
 @functools.cache
-def _blocks_checksum() -> int:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+def _backend_checksum() -> int:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 
 def compile_function(function: Callable[..., None], signature: Any) -> int:
     """Return the address of a function's machine code."""
-    # Numba's cache watches a function's own file, but not the blocks that it is built from.
-    function.__qualname__ = f"{function.__name__}_{_blocks_checksum():08x}"
+    # Numba's cache watches a function's own file, but not those that it is built from.
+    function.__qualname__ = f"{function.__name__}_{_backend_checksum():08x}"
     types = signature.args, signature.return_type
     with delaying_forks(), event.install_listener("numba:run_pass", _Announcer()):
         try:

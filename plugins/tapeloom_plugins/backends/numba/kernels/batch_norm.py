@@ -1,4 +1,4 @@
-"""Batch normalisation, with any activation that follows it."""
+"""Batch normalisation, with any activation and max pooling that follow it."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -12,8 +12,10 @@ from tapeloom_plugins.backends.numba.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address, write
 from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, in_turn, kernel
 from tapeloom_plugins.backends.numba.blocks.rows import element
+from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.blocks.walks import walk
+from tapeloom_plugins.backends.numba.kernels import pooling
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, activate
 from tapeloom_plugins.layers.normalization import batch_norm
 
@@ -42,10 +44,13 @@ def _error(
     return error[0] * slope * centred**moment
 
 
-def _gradient(function: tl.Activation, x: Row, error: Row, gradient: Row, factors: Row) -> None:
+def _gradient(
+    function: tl.Activation, by_batch: bool, x: Row, error: Row, gradient: Row, factors: Row
+) -> None:
     centred, _, slope = _normalised(function, x, factors)
     _, scale, _, mean_error, mean_moment = factors.scalars(_FACTORS)
-    gradient[0] = scale * (error[0] * slope - mean_error - centred * mean_moment)
+    direct = error[0] * slope
+    gradient[0] = scale * (direct - mean_error - centred * mean_moment if by_batch else direct)
 
 
 def _scale(epsilon: float, variance: Any, weight: Any) -> Any:
@@ -54,6 +59,10 @@ def _scale(epsilon: float, variance: Any, weight: Any) -> Any:
 
 def _predicted(function: tl.Activation, x: Any, mean: Any, scale: Any, bias: Any) -> Any:
     return activate(function, (x - mean) * scale + bias)[0]
+
+
+def _is_predicting(site: tl.Site) -> bool:
+    return not site.wanted and not site.updating
 
 
 class _Job(NamedTuple):
@@ -66,6 +75,10 @@ class _Job(NamedTuple):
     result: int
     factors: int
     means: int
+    # With pooling, the unpooled output and its gradient exist one plane at a time, in `images`.
+    pooling: pooling.Job
+    pools_result: int
+    spreads_error: int
 
 
 @kernel
@@ -77,13 +90,17 @@ def _each_plane(job: _Job) -> None:
     for index in range(job.samples * job.channels):
         at, means = index * job.plane, job.means + 2 * index
         factors = job.factors + index % job.channels * _FACTORS
+        error = job.pooling.images if job.spreads_error else job.error + at
+        result = job.pooling.images if job.pools_result else job.result + at
+        if job.spreads_error:
+            pooling.spread_plane(job.pooling, index, error)
         for which in range(2):
             code = job.formulas[which]
             if code:
-                total = apply(
-                    code, job.plane, job.x + at, job.error + at, job.result + at, factors, means
-                )
+                total = apply(code, job.plane, job.x + at, error, result, factors, means)
                 write(means + which, total / job.plane)
+        if job.pools_result:
+            pooling.pool_plane(job.pooling, index, result)
 
 
 @attrs.frozen(eq=False)
@@ -91,45 +108,67 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
     """The batch norm kernel. Each way takes one pass for the statistics and one for the result."""
 
     function: tl.Activation = attrs.Factory(lambda: tl.activations.Identity())
+    pool: pooling.MaxPool | None = None
 
     def followed_by(self, function: tl.Activation, site: tl.Site) -> Self | None:
-        is_free = type(self.function) is tl.activations.Identity
+        is_free = type(self.function) is tl.activations.Identity and self.pool is None
         return attrs.evolve(self, function=function) if is_free else None
 
+    def pooled_by(self, pool: pooling.MaxPool, site: tl.Site) -> Self | None:
+        """Return a kernel that also pools its output, or None if it cannot."""
+        is_free = self.pool is None and not _is_predicting(site)
+        return attrs.evolve(self, pool=pool) if is_free else None
+
     def accepts(self, site: tl.Site) -> bool:
-        if not site.wanted and not site.updating:
+        if _is_predicting(site):
             return True
         shape, uses = site.inputs[0].shape, site.node.parameters
         trained = any(uses[role].name in site.wanted for role in ("running_mean", "running_var"))
         return self.original.axis == 1 and math.prod(shape[2:]) >= _SMALLEST_PLANE and not trained
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        if not site.wanted and not site.updating:
+        if _is_predicting(site):
             return {"scale": tl.Scratch(site.parameters["running_var"].shape, "forward")}
-        batch, channels = site.inputs[0].shape[:2]
-        return {
+        batch, channels, *plane = site.inputs[0].shape
+        requests = {
             "factors": tl.Scratch((channels, _FACTORS)),
             "reciprocal": tl.Scratch((channels,)),
             "means": tl.Scratch((batch, channels, 2)),
         }
+        if self.pool is not None:
+            requests |= self.pool.scratch(site)
+            requests["planes"] = tl.Scratch((len(self._parts(site)), math.prod(plane) + LANES))
+        return requests
 
-    def _pass(self, call: tl.Call, error: Any, result: Any, first: int, second: int = 0) -> Work:
+    def _parts(self, site: tl.Site) -> list[slice]:
+        return split(site.inputs[0].shape[0], 16 * site.inputs[0].size, self.threads)
+
+    def _pass(
+        self, call: tl.Call, first: int, second: int = 0, *, error: Any = None, result: Any = None
+    ) -> Work:
+        """Return a pass of one or two formulas. Its result is the output unless it has an error."""
         x, factors, means = call.input, call.scratch["factors"], call.scratch["means"]
-        jobs = (
-            _Job(
+        outer, jobs = result if error is None else error, []
+        for part, rows in enumerate(self._parts(call.site)):
+            pool_job = pooling.Job()
+            if self.pool is not None and outer is not None:
+                pool_job = self.pool.job(call, rows, call.scratch["planes"][part], outer)
+            job = _Job(
                 samples=rows.stop - rows.start,
                 channels=x.shape[1],
                 plane=x[0, 0].size,
                 formulas=(first, second),
                 x=address(x[rows]),
-                error=address(error[rows]),
-                result=address(result[rows]),
+                error=address((x if error is None else error)[rows]),
+                result=address((x if result is None else result)[rows]),
                 factors=address(factors),
                 means=address(means[rows]),
+                pooling=pool_job,
+                pools_result=bool(pool_job.planes) and error is None,
+                spreads_error=bool(pool_job.planes) and error is not None,
             )
-            for rows in split(len(x), 16 * x.size, self.threads)
-        )
-        return at_once(map(_each_plane, jobs))
+            jobs.append(_each_plane(job))
+        return at_once(jobs)
 
     def _predicting(self, call: tl.Call) -> Work:
         """Return the pass with the running statistics, on any axis."""
@@ -149,8 +188,8 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         x, parameters, scratch, function = call.input, call.parameters, call.scratch, self.function
         factors, reciprocal, means = scratch["factors"], scratch["reciprocal"], scratch["means"]
         plane, momentum = x[0, 0].size, self.original.momentum
-        measure = self._pass(call, x, x, compiled(element, unroll=4), compiled(_squares, unroll=4))
-        normalise = self._pass(call, x, call.output, compiled(_output, function))
+        measure = self._pass(call, compiled(element, unroll=4), compiled(_squares, unroll=4))
+        normalise = self._pass(call, compiled(_output, function), result=call.output)
 
         # The shared sums are those of the layer itself, because other parts of the batch may have
         # planes of another size, or too small for this kernel.
@@ -173,20 +212,19 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
                     update[:] = parameters[role] + momentum * (batch - parameters[role])
             reciprocal[:] = 1 / np.sqrt(variance + self.original.epsilon)
             factors[:, 0], factors[:, 1] = mean, reciprocal * parameters.get("weight", 1)
-            factors[:, 2], factors[:, 3:] = parameters.get("bias", 0), 0
+            factors[:, 2] = parameters.get("bias", 0)
             normalise()
 
         if not call.site.wanted:
             return forward, forward
         error, gradient = call.output_gradient, call.input_gradient
         moments = self._pass(
-            call, error, x, *(compiled(_error, function, n, unroll=2) for n in (0, 1))
+            call, *(compiled(_error, function, n, unroll=2) for n in (0, 1)), error=error
         )
-        spread = (
-            None
-            if gradient is None
-            else self._pass(call, error, gradient, compiled(_gradient, function))
-        )
+        spread = None
+        if gradient is not None:
+            formula = compiled(_gradient, function, bool(call.updates))
+            spread = self._pass(call, formula, error=error, result=gradient)
 
         def backward() -> None:
             if call.updates or call.parameter_gradients:

@@ -9,6 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Passes
+from tapeloom_plugins.backends.numba.blocks.compiling import inlined
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address, clear, read, read_index, write
 from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, kernel
@@ -46,33 +47,46 @@ def _largest(taps: int, image: Row, places: Row, pooled: Row, winners: Row) -> N
     pooled[0], winners[0] = best, winner
 
 
-class _Job(NamedTuple):
-    planes: int
-    plane: int
-    positions: int
-    formula: int
-    places: int
-    images: int  # The input, or its gradient.
-    pooled: int  # The output, or its gradient.
-    winners: int
+class Job(NamedTuple):
+    """One thread's planes. A plane is one channel of one sample."""
+
+    planes: int = 0
+    plane: int = 0
+    positions: int = 0
+    formula: int = 0
+    places: int = 0
+    images: int = 0  # The input, or its gradient.
+    pooled: int = 0  # The output, or its gradient.
+    winners: int = 0
 
 
-@kernel
-def _forward(job: _Job) -> None:
-    for plane in range(job.planes):
-        image, at = job.images + plane * job.plane, plane * job.positions
-        apply(job.formula, job.positions, image, job.places, job.pooled + at, job.winners + at, 0)
+@inlined
+def pool_plane(job: Job, index: int, image: int) -> None:
+    """Fill one plane of the output from `image`."""
+    at = index * job.positions
+    apply(job.formula, job.positions, image, job.places, job.pooled + at, job.winners + at, 0)
 
 
-@kernel
-def _backward(job: _Job) -> None:
+@inlined
+def spread_plane(job: Job, index: int, image: int) -> None:
+    """Fill `image` with the gradient that one plane of the output passes back."""
     pooled, winners = job.pooled, job.winners
-    for plane in range(job.planes):
-        image = job.images + plane * job.plane
-        clear(image, job.plane)
-        for at in range(plane * job.positions, (plane + 1) * job.positions):
-            target = image + read_index(winners + at)
-            write(target, read(target) + read(pooled + at))
+    clear(image, job.plane)
+    for at in range(index * job.positions, (index + 1) * job.positions):
+        target = image + read_index(winners + at)
+        write(target, read(target) + read(pooled + at))
+
+
+@kernel
+def _forward(job: Job) -> None:
+    for index in range(job.planes):
+        pool_plane(job, index, job.images + index * job.plane)
+
+
+@kernel
+def _backward(job: Job) -> None:
+    for index in range(job.planes):
+        spread_plane(job, index, job.images + index * job.plane)
 
 
 @attrs.frozen(eq=False)
@@ -89,25 +103,28 @@ class MaxPool(Kernel[layers.MaxPool]):
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         return {"winners": tl.Scratch(site.outputs[0].shape, dtype="int32")}
 
+    def job(self, call: tl.Call, rows: slice, images: tl.Array, pooled: tl.Array) -> Job:
+        """Return the job for some samples. `images` starts at the first of them."""
+        # As scratch, the table outlives its cache.
+        window = self.original.window(call.site.inputs[0])
+        places = call.scratch.setdefault("places", _places(window))
+        return Job(
+            planes=(rows.stop - rows.start) * call.input.shape[1],
+            plane=call.input[0, 0].size,
+            positions=places.shape[1],
+            formula=compiled(_largest, len(places)),
+            places=address(places),
+            images=address(images),
+            pooled=address(pooled[rows]),
+            winners=address(call.scratch["winners"][rows]),
+        )
+
     def prepare(self, call: tl.Call) -> Passes:
-        places = _places(self.original.window(call.site.inputs[0]))
-        (batch, channels), (taps, positions) = call.input.shape[:2], places.shape
+        taps = math.prod(axis.kernel for axis in self.original.window(call.site.inputs[0]))
+        parts = split(len(call.input), ELEMENT_COST * call.output.size * taps, self.threads)
 
         def run(loop: Any, images: tl.Array, pooled: tl.Array) -> Program:
-            jobs = (
-                _Job(
-                    planes=(rows.stop - rows.start) * channels,
-                    plane=images[0, 0].size,
-                    positions=positions,
-                    formula=compiled(_largest, taps),
-                    places=address(places),
-                    images=address(images[rows]),
-                    pooled=address(pooled[rows]),
-                    winners=address(call.scratch["winners"][rows]),
-                )
-                for rows in split(batch, ELEMENT_COST * pooled.size * taps, self.threads)
-            )
-            return at_once(loop(job, places) for job in jobs)
+            return at_once(loop(self.job(call, rows, images[rows], pooled)) for rows in parts)
 
         forward = run(_forward, call.input, call.output)
         if call.input_gradient is None:

@@ -85,6 +85,8 @@ def _beyond_reference(node: Any) -> bool:
         return has_lengths or any(b"Relu" in attribute.strings for attribute in given.values())
     if node.op_type == "Scan":
         return any(1 in given[name].ints for name in given if name.endswith("_directions"))
+    if node.op_type == "Loop":  # It joins the steps' results with `vstack`, not along a new axis.
+        return len(node.output) > len(node.input[2:])
     if node.op_type == "ConvTranspose":
         return "group" in given and given["group"].i > 1
     return node.op_type == "AveragePool" and "ceil_mode" in given and given["ceil_mode"].i == 1

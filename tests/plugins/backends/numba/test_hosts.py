@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import subprocess
 import sys
 import weakref
@@ -22,8 +23,9 @@ def train(activation="tanh"):
     tl.Trainer(tl.Model(x, y, backend="numba", threads=2), "mse").step(data, data)
     print("trained", flush=True)
 """
-SMALL_STACK = """
-threading.stack_size(128 * 1024)
+# On Arm, LLVM takes 510 KiB to compile any function for Numba, with or without Tapeloom.
+SMALL_STACK = f"""
+threading.stack_size({1024 if platform.machine() in ("aarch64", "arm64") else 128} * 1024)
 threading.Thread(target=train).start()
 """
 FORK = """

@@ -21,7 +21,7 @@ def main(source: str, target: str) -> None:
             peer / rows[name]["tapeloom-numba"] for peer, name in zip(peers, MAIN, strict=True)
         ]
         bars = axes.bar(places + shift, ratios, 0.4, label=f"{cores} core{'s' * (cores != '1')}")
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8, label_type="center", color="white")
     axes.hlines(
         [row.target for row in MAIN.values()], places - 0.4, places, "black", label="target"
     )

@@ -13,10 +13,8 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Use
 from tapeloom_plugins.backends.numba.kernels.base import Kernel
-from tapeloom_plugins.backends.numba.kernels.batch_norm import BatchNorm
 from tapeloom_plugins.backends.numba.kernels.dense import Activation, Dense
 from tapeloom_plugins.backends.numba.kernels.embedding import CheckedIds
-from tapeloom_plugins.backends.numba.kernels.pooling import MaxPool
 from tapeloom_plugins.layers.basic import embedding
 from tapeloom_plugins.layers.basic.joining import Add
 
@@ -41,8 +39,7 @@ def fuse(sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
                 continue
             fused = _dense_then_bias(first, second, position)
             if not position:
-                fused = fused or _lookup_then_cell(first, second) or _then_activation(first, second)
-                fused = fused or _norm_then_pool(first, second)
+                fused = fused or _lookup_then_cell(first, second) or _absorbed(first, second)
             if fused:
                 earlier[:], place[:] = fused
                 makers[second.node.outputs[0]] = place or earlier
@@ -83,21 +80,16 @@ def _lookup_then_cell(first: tl.Site, second: tl.Site) -> _Fused | None:
     return [tl.Site(checker, first.inputs, (first.outputs[0].with_shape(0),))], [fused]
 
 
-def _then_activation(first: tl.Site, second: tl.Site) -> _Fused | None:
+def _absorbed(first: tl.Site, second: tl.Site) -> _Fused | None:
+    """Let the first kernel do the second site's work too, if it offers to."""
     kernel, following = first.node.layer, second.node.layer
-    if not isinstance(kernel, Kernel) or not isinstance(following, Activation):
+    if not isinstance(kernel, Kernel):
         return None
-    if (layer := kernel.followed_by(following.function, first)) is None:
-        return None
-    node = attrs.evolve(first.node, layer=layer, outputs=second.node.outputs)
-    return [attrs.evolve(first, node=node)], []
-
-
-def _norm_then_pool(first: tl.Site, second: tl.Site) -> _Fused | None:
-    kernel, following = first.node.layer, second.node.layer
-    if not isinstance(kernel, BatchNorm) or not isinstance(following, MaxPool):
-        return None
-    if (layer := kernel.pooled_by(following, first)) is None:
+    if isinstance(following, Activation):
+        layer = kernel.followed_by(following.function, first)
+    else:
+        layer = kernel.absorbing(following, first)
+    if layer is None:
         return None
     node = attrs.evolve(first.node, layer=layer, outputs=second.node.outputs)
     return [attrs.evolve(first, node=node, outputs=second.outputs)], []

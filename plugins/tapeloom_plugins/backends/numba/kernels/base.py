@@ -51,6 +51,10 @@ class Kernel(Generic[_Original], tl.Layer):
         """Return a kernel that also applies an activation to its output, or None if it cannot."""
         return None
 
+    def absorbing(self, following: tl.Layer, site: tl.Site) -> Self | None:
+        """Return a kernel that also runs the next layer on its output, or None if it cannot."""
+        return None
+
 
 def is_single(site: tl.Site) -> bool:
     """Whether all of a site's floats are float32, and none of its arrays is empty."""

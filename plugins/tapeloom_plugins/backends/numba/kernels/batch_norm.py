@@ -114,10 +114,10 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         is_free = type(self.function) is tl.activations.Identity and self.pool is None
         return attrs.evolve(self, function=function) if is_free else None
 
-    def pooled_by(self, pool: pooling.MaxPool, site: tl.Site) -> Self | None:
-        """Return a kernel that also pools its output, or None if it cannot."""
-        is_free = self.pool is None and not _is_predicting(site)
-        return attrs.evolve(self, pool=pool) if is_free else None
+    def absorbing(self, following: tl.Layer, site: tl.Site) -> Self | None:
+        if not isinstance(following, pooling.MaxPool) or self.pool or _is_predicting(site):
+            return None
+        return attrs.evolve(self, pool=following)
 
     def accepts(self, site: tl.Site) -> bool:
         if _is_predicting(site):
@@ -137,6 +137,7 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         }
         if self.pool is not None:
             requests |= self.pool.scratch(site)
+            # One for each thread, with a gap so that they seldom share a cache line.
             requests["planes"] = tl.Scratch((len(self._parts(site)), math.prod(plane) + LANES))
         return requests
 
@@ -146,13 +147,16 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
     def _pass(
         self, call: tl.Call, first: int, second: int = 0, *, error: Any = None, result: Any = None
     ) -> Work:
-        """Return a pass of one or two formulas. Its result is the output unless it has an error."""
+        """Return a pass of one or two formulas, which read `error` and fill `result` if given.
+
+        With pooling, `error` has the pooled shape, and so has the result of a pass without one.
+        """
         x, factors, means = call.input, call.scratch["factors"], call.scratch["means"]
-        outer, jobs = result if error is None else error, []
+        pooled, jobs = result if error is None else error, []
         for part, rows in enumerate(self._parts(call.site)):
             pool_job = pooling.Job()
-            if self.pool is not None and outer is not None:
-                pool_job = self.pool.job(call, rows, call.scratch["planes"][part], outer)
+            if self.pool is not None and pooled is not None:
+                pool_job = self.pool.job(call, rows, call.scratch["planes"][part], pooled)
             job = _Job(
                 samples=rows.stop - rows.start,
                 channels=x.shape[1],
@@ -183,7 +187,7 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
         )
 
     def prepare(self, call: tl.Call) -> Passes:
-        if "scale" in call.scratch:
+        if _is_predicting(call.site):
             return self._predicting(call), in_turn([])
         x, parameters, scratch, function = call.input, call.parameters, call.scratch, self.function
         factors, reciprocal, means = scratch["factors"], scratch["reciprocal"], scratch["means"]

@@ -236,6 +236,13 @@ def test_batch_norm_then_pooling(agree, window, shape, order, training, hazard, 
     assert kernels[0].pool is not None
 
 
+def test_batch_norm_gives_no_gradient_to_a_nan_that_nothing_reads(agree):
+    layers = tl.layers.BatchNorm(), tl.layers.MaxPool2d(2)
+    x = normal(1, 1, 5, 7)
+    x[0, 0, -1, -1] = np.nan  # Past the last window.
+    agree(chain(x.shape, *layers, backend="numba"), x, training=False)
+
+
 def both_backends(build, **options):
     return [tl.Trainer(build(backend), **options) for backend in ("numba", "numpy")]
 

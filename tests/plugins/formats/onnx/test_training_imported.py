@@ -75,6 +75,18 @@ def test_a_loop_over_a_free_axis(tmp_path, step, stopped):
     check(trainer, *SEQUENCES)
 
 
+def test_a_loop_of_stacked_cells_survives_the_runtimes_optimizer(tmp_path):
+    """The lower cell's state is both an output of the body and an operand of a product."""
+    text = """(float[N, T, 3] x, float[N, 4] h) => (float[N, 4] y) {
+        steps = Transpose<perm = [1, 0, 2]>(x)
+        below, y = Scan(h, h, steps) <num_scan_inputs = 1, body = step
+            (float[N, 4] low, float[N, 4] high, float[N, 3] xt)
+            => (float[N, 4] lower, float[N, 4] upper) {
+                a = MatMul(xt, w)  b = Add(a, low)  lower = Tanh(b)
+                c = MatMul(lower, u)  d = Add(c, high)  upper = Tanh(d) }> }"""
+    check(imported(tmp_path, text), *SEQUENCES)
+
+
 def test_noise_in_a_loop_is_refused(tmp_path):
     trainer = imported(tmp_path, looping("next = Dropout(t, half, yes)  more = Identity(c)"))
     with pytest.raises(tl.UsageError, match=r"last \(Loop\) .*Dropout.* draws noise"):

@@ -1,4 +1,4 @@
-"""Doing at export the rearranging of weights that a graph would otherwise do when it runs."""
+"""Doing at export the rearranging and copying that a graph would otherwise do when it runs."""
 
 import collections
 from collections.abc import Iterator, Mapping
@@ -63,6 +63,25 @@ def fold_layouts(proto: onnx.ModelProto) -> None:
     layouts.replace(graph.node, [n for n in graph.node if n.input or read.intersection(n.output)])
     if folded:
         layouts.record(proto, folded)
+
+
+def fold_output_copies(graph: onnx.GraphProto) -> None:
+    """In each branch and loop, let the node that computes an output give it, with no Identity.
+
+    ONNX Runtime removes such a copy itself, but loses the value if it has just fused a Gemm that
+    also reads it. The copy of an input, a constant or another output must stay.
+    """
+    for body in reversed(list(graphs_in(graph))[1:]):  # Replacing nodes copies their own bodies.
+        computed = {name for node in body.node if node.input for name in node.output}
+        outputs, kept = {output.name: output.name for output in body.output}, []
+        for node in reversed(body.node):
+            is_copy = node.op_type == "Identity" and node.output[0] in outputs
+            if is_copy and node.input[0] in computed and node.input[0] not in outputs:
+                outputs[node.input[0]] = outputs[node.output[0]]
+            else:
+                kept.append(node)
+        layouts.replace(body.node, kept[::-1])
+        rename(body, outputs)
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

@@ -16,6 +16,7 @@ from tapeloom_plugins.formats.onnx.exporting.cells import (
     has_resets,
     traced_cell,
 )
+from tapeloom_plugins.formats.onnx.exporting.folding import fold_output_copies
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
 from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
 from tapeloom_plugins.formats.onnx.exporting.traced import (
@@ -60,6 +61,7 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
 
 def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
     """Return the file for a graph. A domain that `opsets` lacks is at version 1."""
+    fold_output_copies(graph)
     domains = sorted({node.domain for node in graph.node} | {""})
     proto = helper.make_model(
         graph,

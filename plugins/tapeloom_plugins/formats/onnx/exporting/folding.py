@@ -66,22 +66,22 @@ def fold_layouts(proto: onnx.ModelProto) -> None:
 
 
 def fold_output_copies(graph: onnx.GraphProto) -> None:
-    """In each branch and loop, let the node that computes an output give it, with no Identity.
+    """Let the node that computes an output give it with no Identity, in branches and loops too.
 
     ONNX Runtime removes such a copy itself, but loses the value if it has just fused a Gemm that
     also reads it. The copy of an input, a constant or another output must stay.
     """
-    for body in reversed(list(graphs_in(graph))[1:]):  # Replacing nodes copies their own bodies.
-        computed = {name for node in body.node if node.input for name in node.output}
-        outputs, kept = {output.name: output.name for output in body.output}, []
-        for node in reversed(body.node):
+    for each in reversed(list(graphs_in(graph))):  # Replacing nodes copies their own bodies.
+        computed = {name for node in each.node if node.input for name in node.output}
+        outputs, kept = {output.name: output.name for output in each.output}, []
+        for node in reversed(each.node):
             is_copy = node.op_type == "Identity" and node.output[0] in outputs
             if is_copy and node.input[0] in computed and node.input[0] not in outputs:
                 outputs[node.input[0]] = outputs[node.output[0]]
             else:
                 kept.append(node)
-        layouts.replace(body.node, kept[::-1])
-        rename(body, outputs)
+        layouts.replace(each.node, kept[::-1])
+        rename(each, outputs)
 
 
 def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:

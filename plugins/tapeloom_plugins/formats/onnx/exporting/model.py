@@ -1,7 +1,6 @@
 """Exporting a model as a new ONNX graph."""
 
 from collections.abc import Collection, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -25,7 +24,6 @@ from tapeloom_plugins.formats.onnx.exporting.traced import (
     tracing_for,
 )
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
 from tapeloom_plugins.formats.onnx.trainable import record_trainable
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.streaming.planning import plan_streaming
@@ -122,8 +120,12 @@ class _Writer(NodeWriter):
             self._inputs.append(declare(port.name, self.dtype, port.axes))
             following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)
             outputs.append((following, port.following))
-        self._name_outputs({declared.name: value for declared, value in outputs})
         draft = self.draft
+        draft.nodes += [
+            helper.make_node("Identity", [value], [declared.name], f"{declared.name}/output")
+            for declared, value in outputs
+            if value != declared.name
+        ]
         return helper.make_graph(
             draft.nodes, "tapeloom", self._inputs, [d for d, _ in outputs], draft.initializers
         )
@@ -158,27 +160,3 @@ class _Writer(NodeWriter):
 
     def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:
         return declare(name, self.sizes.specs[value].dtype, self.sizes.shapes[value])
-
-    def _name_outputs(self, outputs: Mapping[str, str]) -> None:
-        """Give each output its public name. `outputs` maps that name to the value behind it.
-
-        The value is renamed if it can be. An Identity node copies one that must keep its name,
-        such as an input or a value that is two outputs.
-        """
-        nodes = self.draft.nodes
-        # A loop's body reads values from outside by name.
-        renamable = {name for node in nodes for name in node.output} - {
-            name
-            for body in list(graphs_in(SimpleNamespace(node=nodes)))[1:]
-            for inner in body.node
-            for name in inner.input
-        }
-        renamed: dict[str, str] = {}
-        for name, value in outputs.items():
-            if value in renamable and value not in renamed:
-                renamed[value] = name
-            elif value != name:
-                nodes.append(helper.make_node("Identity", [value], [name], f"{name}/output"))
-        for node in nodes:
-            for names in (node.input, node.output):
-                names[:] = [renamed.get(name, name) for name in names]

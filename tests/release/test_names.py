@@ -1,33 +1,33 @@
-"""What release 0.1.0 stores or chooses by name still goes by that name."""
+"""What a release stored or chose by name still goes by that name."""
 
 from importlib import metadata
 
 import numpy as np
 import pytest
-from release.version_0_1_0 import cases
-from release.version_0_1_0.cases import assert_as_recorded, recorded
+from release import cases
+from release.cases import assert_as_recorded, recorded
 
 import tapeloom as tl
 from support import BACKENDS
 from tapeloom.extend import infer, registry
 
 
-def test_default_node_names_and_first_weights():
-    assert_as_recorded(cases.first_weights(), recorded("first_weights"))
+def test_default_node_names_and_first_weights(release):
+    assert_as_recorded(cases.first_weights(), recorded(release, "first_weights"))
 
 
-def test_metric_labels():
-    assert cases.metric_labels() == recorded("metric_labels")
+def test_metric_labels(release):
+    assert cases.metric_labels() == recorded(release, "metric_labels")
 
 
-def test_entry_point_names():
+def test_entry_point_names(release):
     points = metadata.distribution("tapeloom").entry_points.select(group="tapeloom")
-    assert len(recorded("plugins")) == 35
-    assert set(recorded("plugins")) <= points.names
+    assert len(recorded(release, "plugins")) >= 35
+    assert set(recorded(release, "plugins")) <= points.names
 
 
-def test_formats_claim_a_file_in_the_same_order():
-    released = recorded("serializers")
+def test_formats_claim_a_file_in_the_same_order(release):
+    released = recorded(release, "serializers")
     names = [entry.name for entry in registry.entries("serializers", third_party=False)]
     assert [name for name in names if name in released] == released
 

@@ -6,7 +6,7 @@ import shutil
 import attrs
 import numpy as np
 import pytest
-from release.version_0_1_0 import cases
+from release import cases
 
 import tapeloom as tl
 from tapeloom.extend import read_snapshot
@@ -107,7 +107,7 @@ def test_a_refit_leaves_no_trace_in_a_run_that_trains_on(shop, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:This run will not repeat an unbroken one bit for bit")
 def test_a_released_run_ends_as_one_network_with_no_refit(tmp_path):
-    folder = shutil.copytree(cases.FOLDER / "runs" / "regression", tmp_path / "run")
+    folder = shutil.copytree(cases.FIRST / "runs" / "regression", tmp_path / "run")
     recipe = TableRecipe(**cases.TABLE_SETTINGS, activation="tanh", averaging=0.5, rounds=4)
     rows = cases.TABLE | {"target": cases.AMOUNTS.tolist()}
     TableModel.train(rows, "target", recipe=recipe, run=folder, **cases.PLACEMENT)

@@ -1,10 +1,10 @@
-"""How the fixtures in this folder were made.
+"""Write the fixtures of the last of `cases.RELEASES`. Run it with that release's Python.
 
-This was run once, with release 0.1.0, and must never be run again: the fixtures are of use only
-because that release wrote them. A later release gets a folder of its own.
+Never make a folder again: its fixtures are of use only because its release wrote them.
 """
 
 import contextlib
+import copy
 import itertools
 import json
 import pickle
@@ -69,7 +69,7 @@ def layer_models():
         if name not in models:
             with contextlib.suppress(TypeError, tl.UsageError):
                 models[name] = layer_model(layer, shapes)
-    assert models.keys() == built_ins("layers").keys(), built_ins("layers").keys() - models.keys()
+    assert models.keys() >= built_ins("layers").keys(), built_ins("layers").keys() - models.keys()
     for name, activation in instances("activations"):
         models[f"activation {name}"] = layer_model(tl.layers.Dense(2, activation), [rows])
     for name, initializer in instances("initializers"):
@@ -79,21 +79,46 @@ def layer_models():
     return models
 
 
-def write_onnx(path):
-    weights = {"w1": numbers(4, 3, seed=6), "b1": numbers(4, seed=7), "w2": numbers(4, 2, seed=8)}
-    graph = onnx.parser.parse_graph(
-        """tiny (float[batch, 3] x) => (float[batch, 2] y) {
-            hidden = Gemm<transB = 1>(x, w1, b1)
-            squashed = Tanh(hidden)
-            y = MatMul(squashed, w2)
-        }"""
-    )
+DENSE = """tiny (float[batch, 3] x) => (float[batch, 2] y) {
+    hidden = Gemm<transB = 1>(x, w1, b1)
+    squashed = Tanh(hidden)
+    y = MatMul(squashed, w2)
+}"""
+LOOPS = """loops (float[batch, time, 2] x) => (float[batch, time, 2] y) {
+    axes = Constant<value = int64[1] {1}>()
+    start = ReduceSum<keepdims = 0>(x, axes)
+    last, states = Scan<
+        num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+        body = step (float[batch, 2] h, float[batch, 2] now)
+            => (float[batch, 2] next, float[batch, 2] out) {
+            mixed = MatMul(h, w1)
+            total = Add(mixed, now)
+            next = Tanh(total)
+            out = Identity(next)
+        }
+    >(start, x)
+    trips = Constant<value = int64 {3}>()
+    going = Constant<value = bool {1}>()
+    y = Loop<
+        body = trip (int64 count, bool on, float[batch, time, 2] z)
+            => (bool still, float[batch, time, 2] refined) {
+            still = Identity(on)
+            change = MatMul(z, w2)
+            refined = Add(z, change)
+        }
+    >(trips, going, states)
+}"""
+
+
+def write_onnx(path, text, **shapes):
+    weights = {name: numbers(*shapes[name], seed=seed) for seed, name in enumerate(shapes, 6)}
+    graph = onnx.parser.parse_graph(text)
     graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in weights.items())
     opsets = [onnx.helper.make_opsetid("", 17)]
     onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
 
 
-def things_to_pickle(results):
+def things_to_pickle(results, stream):
     text, forecaster, table = results["text"], results["forecast"], results["classification"]
     settings = cases.TABLE_SETTINGS | {"activation": "tanh", "rounds": 2} | PLACEMENT
     components = {}
@@ -111,7 +136,14 @@ def things_to_pickle(results):
         "model": results["library"],
         "imported_model": tl.load("original.onnx", **PLACEMENT),
         "layer_models": layer_models(),
+        "sequence_models": {
+            "maths": cases.maths_model(),
+            "loop": tl.load("loop.onnx", **PLACEMENT),
+        },
+        "trainers": {name: results[name] for name in ("function_loss", "loop", "history")},
+        "stream": stream,
         "text_model": text,
+        "forecasters": {name: results[name] for name in ("forecast", "dated_forecast")},
         "table_models": {name: results[name] for name in ("classification", "regression")},
         "classifier": tl.tasks.TapeloomClassifier(**settings).fit(cases.ROWS, cases.CLASSES),
         "regressor": tl.tasks.TapeloomRegressor(**settings).fit(cases.ROWS, cases.AMOUNTS),
@@ -132,7 +164,7 @@ def things_to_pickle(results):
             "evaluation": forecaster.evaluation,
             "forecast": forecaster.predict(cases.SERIES),
             "backtest": forecaster.backtest(cases.SERIES, 176),
-            "retraining": forecaster.retrain(cases.SERIES, max_steps=2),
+            "retraining": copy.deepcopy(forecaster).retrain(cases.SERIES, max_steps=2),
         },
         "displays": {
             "summary": trainer.model.summary(),
@@ -143,25 +175,32 @@ def things_to_pickle(results):
 
 
 def main():
-    assert tl.__version__ == "0.1.0" and not Path("recorded.json").exists()
-    write_onnx("original.onnx")
+    write_onnx("original.onnx", DENSE, w1=(4, 3), b1=(4,), w2=(4, 2))
+    write_onnx("loop.onnx", LOOPS, w1=(2, 2), w2=(2, 2))
     tl.save(tl.load("original.onnx", **PLACEMENT), "imported.tape")
-    stream = cases.recurrent_model().stream()
-    stream.feed(cases.SEQUENCES[:, :3])
-    tl.save(stream, "stream.tape")
+    tl.save(tl.load("loop.onnx", **PLACEMENT), "loop.tape")
+    tl.save(cases.maths_model(), "maths.tape")
+    for name, make in {
+        "stream": cases.recurrent_model,
+        "history_stream": cases.causal_model,
+    }.items():
+        stream = make().stream()
+        stream.feed(cases.SEQUENCES[:, :3])
+        tl.save(stream, f"{name}.tape")
 
     results, stopped, resumed = {}, {}, {}
     for name, run in cases.RUNS.items():
         folder = Path("runs", name)
         results[name] = run.train(folder, run.stopped)
-        stopped[name] = cases.predictions(cases.open_run(name, folder))
+        stopped[name] = cases.predictions(cases.open_run(name, folder), name)
         with tempfile.TemporaryDirectory() as scratch:
             resumed[name] = cases.resume(name, shutil.copytree(folder, Path(scratch, name)))
     results["forecast"].save("forecaster.tape")
+    tl.save(results["function_loss"], "function_loss.tape")
 
     Path("pickles").mkdir()
     pickles = {}
-    for name, thing in things_to_pickle(results).items():
+    for name, thing in things_to_pickle(results, stream).items():
         content = pickle.dumps(thing, protocol=4)
         Path("pickles", f"{name}.pickle").write_bytes(content)
         pickles[name] = cases.plain(cases.PICKLES[name](pickle.loads(content)))
@@ -169,9 +208,8 @@ def main():
     record = {
         "stopped": stopped,
         "resumed": resumed,
-        "retrain": cases.retrain(),
-        "stream": cases.continue_stream(),
-        "imported": cases.predictions(tl.load("original.onnx", **PLACEMENT)),
+        "retrain": cases.retrain(Path()),
+        **{name: cases.observe_file(Path(), name) for name in cases.FILES},
         "pickles": pickles,
         "first_weights": cases.first_weights(),
         "metric_labels": cases.metric_labels(),
@@ -183,5 +221,6 @@ def main():
 
 
 if __name__ == "__main__":
-    with contextlib.chdir(cases.FOLDER):
+    cases.RELEASES[-1].mkdir()
+    with contextlib.chdir(cases.RELEASES[-1]):
         main()

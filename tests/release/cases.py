@@ -1,7 +1,7 @@
 """The data, runs and observations that `make.py` recorded and the tests repeat.
 
 The fixtures depend on every number here. Only released names are used, so this file is also a
-program written against release 0.1.0.
+program written against the releases. A case that is newer than a release has no record in it.
 """
 
 import json
@@ -14,7 +14,8 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import describe, read_snapshot
 
-FOLDER = Path(__file__).parent
+# Commits dc8ee59 and f87e8e9 were both released as 0.1.0.
+FIRST, SECOND = RELEASES = [Path(__file__).parent / name for name in ("version_0_1_0", "f87e8e9")]
 PLACEMENT = {"backend": "numpy", "threads": 1}
 
 
@@ -33,6 +34,11 @@ TABLE = {
     "width": ROWS[:, 0].tolist(),
     "height": ROWS[:, 1].tolist(),
     "colour": ["red" if value > 0 else "blue" for value in ROWS[:, 2]],
+}
+DATED = {
+    "day": np.datetime_as_string(np.datetime64("2023-11-01") + np.arange(180)).tolist(),
+    "sales": (SERIES + 4 * (np.arange(180) % 7 == 3)).tolist(),
+    "heat": numbers(180, seed=11).tolist(),
 }
 TABLE_SETTINGS = {"units": 4, "layers": 1, "bins": 2, "batch_size": 16, "hold_out": 4, "rate": 0.03}
 
@@ -53,9 +59,15 @@ def plain(value):
     return float(f"{value:.8g}") if isinstance(value, float) else value
 
 
-def recorded(section):
-    """Return what the release gave."""
-    return json.loads((FOLDER / "recorded.json").read_text(encoding="utf-8"))[section]
+def recorded(release, section):
+    """Return what a release gave."""
+    record = json.loads((release / "recorded.json").read_text(encoding="utf-8"))
+    return record.get(section, {})
+
+
+def label(value):
+    """Name a release or a case in a test's id."""
+    return getattr(value, "name", value)
 
 
 def assert_as_recorded(found, expected, where="result"):
@@ -149,7 +161,7 @@ def forecast_run(folder, steps):
 
 def finetune_run(folder, steps):
     return tl.tasks.finetune(
-        tl.load(FOLDER / "imported.tape", **PLACEMENT),
+        tl.load(FIRST / "imported.tape", **PLACEMENT),
         (ROWS[:40], CLASSES[:40]),
         "cross_entropy",
         lr=0.01,
@@ -159,6 +171,67 @@ def finetune_run(folder, steps):
         checkpoints=folder,
         max_steps=steps,
     ).model
+
+
+def maths_model():
+    """Return a model with an output for each family of maths on tensors, over a free time axis."""
+    x, gain = tl.Input("x", ("batch", "time", 2)), tl.Parameter((3,), 0.5, name="gain")
+    h = tl.layers.Dense(3, "tanh")(x) * gain
+    outputs = {
+        "operators": (2 - h) ** 2 / (1 + abs(h)) + h % 0.3 - h // 0.3,
+        "functions": np.logaddexp(np.sin(h), np.sqrt(np.exp(h))) + np.hypot(h, 1) * np.log1p(h * h),
+        "choices": np.where((h > 0) & ~(h > 0.2), h.clip(0, 0.1), np.maximum(h, -0.1)),
+        "indices": h[:, ::-2, [2, 0]] + h[:, -1, None, 1:],
+        "statistics": h.std(1) + h.var(1) - h.max(1) + h.prod(1) + np.linalg.norm(h, axis=1),
+        "running": np.diff(h.cumsum(1) - h.mean(1, keepdims=True), axis=1),
+        "arranged": np.concatenate([np.roll(h, 1, 1), np.pad(h, ((0, 0), (1, 0), (0, 0)))], 1),
+        "repeated": np.stack([np.tile(h, (1, 1, 2)), np.repeat(np.flip(h, 1), 2, -1)], -1),
+        "products": np.tril(np.einsum("btf,bsf->bts", h, h)) @ (h @ numbers(3, 2, seed=9)),
+        "picked": np.take_along_axis(h, h.argmax(-1, keepdims=True), -1),
+    }
+    return tl.Model(x, outputs, seed=3, **PLACEMENT)
+
+
+def _sequence_run(model, loss, folder, steps):
+    inputs = numbers(12, 6, 2, seed=10)
+    trainer = tl.Trainer(model, loss, tl.optimizers.Adam(lr=0.03))
+    trainer.fit((inputs, inputs.cumsum(1)), batch_size=4, max_steps=steps, checkpoints=folder)
+    return trainer
+
+
+def function_loss_run(folder, steps):
+    x, spread = tl.Input("x", ("batch", "time", 2)), tl.Parameter((), 0.0, name="log_spread")
+    h = tl.layers.GRU(4)(x)
+    model = tl.Model(x, 2 * h[..., :2] - np.exp(-abs(h.mean(1)[:, None, ::2])), seed=2, **PLACEMENT)
+
+    def laplace(prediction, target):
+        return abs(prediction - target) * np.exp(-spread) + spread
+
+    return _sequence_run(model, laplace, folder, steps)
+
+
+def loop_run(folder, steps):
+    return _sequence_run(tl.load(SECOND / "loop.tape", **PLACEMENT), "mse", folder, steps)
+
+
+def causal_model():
+    x = tl.Input("x", ("batch", "time", 2))
+    front = tl.layers.Conv1d(3, 3, padding="causal", dilation=2)(x.swapaxes(1, 2))
+    return tl.Model(x, tl.layers.GRU(2)(front.swapaxes(1, 2)), seed=4, **PLACEMENT)
+
+
+def history_run(folder, steps):
+    inputs, trainer = numbers(121, 2, seed=4), tl.Trainer(causal_model(), "mse")
+    streams = tl.sources.Streams(inputs, np.roll(inputs, 3, 0), streams=3, interval=4)
+    trainer.fit(streams, max_steps=steps, checkpoints=folder)
+    return trainer
+
+
+def dated_forecast_run(folder, steps):
+    forecaster = tl.tasks.Forecaster(2, window=7, units=3, target="sales", **PLACEMENT)
+    earlier = {name: column[:150] for name, column in DATED.items()}
+    forecaster.fit(earlier, checkpoints=folder, max_steps=steps)
+    return forecaster
 
 
 @attrs.frozen
@@ -177,19 +250,25 @@ RUNS = {
     "regression": Run(regression_run, 58, 85),
     "forecast": Run(forecast_run, 57, 110),
     "finetune": Run(finetune_run, 7, 18),
+    "function_loss": Run(function_loss_run, 4, 11),
+    "loop": Run(loop_run, 4, 11),
+    "history": Run(history_run, 4, 13),
+    "dated_forecast": Run(dated_forecast_run, 20, 45),
 }
 
 
 def open_run(name, folder):
     """Return what a user loads from a run's folder."""
-    table = tl.tasks.TableModel
-    tasks = {"text": tl.tasks.TextModel, "forecast": tl.tasks.Forecaster}
+    table, forecaster = tl.tasks.TableModel, tl.tasks.Forecaster
+    tasks = {"text": tl.tasks.TextModel, "forecast": forecaster, "dated_forecast": forecaster}
     tasks |= {"classification": table, "regression": table}
     return tasks.get(name, tl).load(folder, **PLACEMENT)
 
 
-def predictions(subject):
-    """Return what a model or a task's model makes of the data above."""
+def predictions(subject, name=""):
+    """Return what a model or a task's model, from the run of that name, makes of the data above."""
+    if isinstance(subject, tl.Trainer):
+        subject = subject.model
     if isinstance(subject, tl.Model):
         return plain(
             subject.predict(ROWS[:5] if len(subject.graph.inputs[0].shape) == 2 else SEQUENCES)
@@ -199,7 +278,10 @@ def predictions(subject):
     if isinstance(subject, tl.tasks.TableModel):
         result = subject.predict({name: column[:5] for name, column in TABLE.items()})
         return plain({"values": result.values, "probabilities": result.probabilities})
-    return plain(subject.predict(SERIES).columns())
+    columns = subject.predict(DATED if name == "dated_forecast" else SERIES).columns()
+    return plain(
+        columns | {"time": list(map(str, columns["time"]))} if "time" in columns else columns
+    )
 
 
 def stored(folder):
@@ -211,19 +293,46 @@ def stored(folder):
 
 def resume(name, folder):
     run = RUNS[name]
-    return {"predictions": predictions(run.train(folder, run.resumed)), "stored": stored(folder)}
+    predicted = predictions(run.train(folder, run.resumed), name)
+    return {"predictions": predicted, "stored": stored(folder)}
 
 
-def retrain():
-    forecaster = tl.tasks.Forecaster.load(FOLDER / "forecaster.tape", **PLACEMENT)
+def retrain(release):
+    forecaster = tl.tasks.Forecaster.load(release / "forecaster.tape", **PLACEMENT)
     before = predictions(forecaster)
     outcome = forecaster.retrain(SERIES, max_steps=20)
     errors = {"replaced": outcome.replaced, "old": outcome.old.mae, "new": outcome.new.mae}
     return plain({"before": before, "after": predictions(forecaster), **errors})
 
 
-def continue_stream():
-    return plain(tl.load_stream(FOLDER / "stream.tape", **PLACEMENT).feed(SEQUENCES[:, 3:]))
+def continue_stream(stream):
+    return plain(stream.feed(SEQUENCES[:, 3:]))
+
+
+def continue_trainer(trainer):
+    """Take steps, which need the loss, the optimizer's state and the counters."""
+    losses = [trainer.step(SEQUENCES, SEQUENCES.cumsum(1)) for _ in range(3)]
+    return plain([losses, dict(trainer.parameters), trainer.progress.steps])
+
+
+def _at_two_lengths(model):
+    return plain([model.predict(SEQUENCES), model.predict(SEQUENCES[:1, :3])])
+
+
+# How to load each `.tape` file and what to observe of it, by its name.
+FILES = {
+    "stream": (tl.load_stream, continue_stream),
+    "imported": (tl.load, predictions),
+    "history_stream": (tl.load_stream, continue_stream),
+    "maths": (tl.load, _at_two_lengths),
+    "loop": (tl.load, _at_two_lengths),
+    "function_loss": (tl.load_trainer, continue_trainer),
+}
+
+
+def observe_file(release, name):
+    load, observe = FILES[name]
+    return observe(load(release / f"{name}.tape", **PLACEMENT))
 
 
 def first_weights():
@@ -263,7 +372,11 @@ PICKLES = {
     "model": predictions,
     "imported_model": predictions,
     "layer_models": _each(lambda pair: pair[0].predict(pair[1])),
+    "sequence_models": _each(_at_two_lengths),
+    "trainers": _each(continue_trainer),
+    "stream": continue_stream,
     "text_model": predictions,
+    "forecasters": lambda named: {name: predictions(named[name], name) for name in named},
     "table_models": _each(predictions),
     "classifier": _estimator,
     "regressor": _estimator,

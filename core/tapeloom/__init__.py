@@ -50,7 +50,7 @@ from tapeloom._training.plan import Plan
 from tapeloom._training.progress import History
 from tapeloom._training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _OldPathFinder().install()
 

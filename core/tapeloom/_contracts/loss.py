@@ -31,6 +31,8 @@ class Loss(Layer):
     needs_target: ClassVar[bool] = True
     target_padding: ClassVar[int | None] = None
     """What fills up short label sequences, for a loss whose targets have lengths of their own."""
+    logits: ClassVar[Literal["sigmoid", "softmax"] | None] = None
+    """The function that it applies to logits. If a model gives probabilities, it gets theirs."""
     backward_reads = ("inputs",)
     constant_inputs = (1, 2, 3)
 

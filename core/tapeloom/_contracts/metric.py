@@ -1,6 +1,6 @@
 """The contract for metrics."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import attrs
 
@@ -17,6 +17,9 @@ class Metric(Component):
     """
 
     _kind = "metrics"
+
+    logits: ClassVar[Literal["sigmoid", "softmax", "either"] | None] = None
+    """The function whose logits it takes. If a model gives probabilities, it gets theirs."""
 
     @property
     def label(self) -> str:

@@ -126,11 +126,12 @@ class Graph(Picklable):
 
     def with_gradient_scales(self) -> "Graph":
         """Return the graph with each `"1/sqrt(uses)"` worked out."""
-        uses = collections.Counter(name for node in self.nodes for name in node.reads())
+        own = (node for node in self.nodes if " > " not in node.name)  # Not those that stand in.
+        uses = collections.Counter(name for node in own for name in node.reads())
 
         def settled(use: Use) -> Use:
             if isinstance(use.gradient_scale, str):
-                return attrs.evolve(use, gradient_scale=1 / math.sqrt(uses[use.name]))
+                return attrs.evolve(use, gradient_scale=1 / math.sqrt(uses[use.name] or 1))
             return use
 
         nodes = [

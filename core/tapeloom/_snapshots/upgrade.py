@@ -29,6 +29,8 @@ def upgrade(snapshot: Snapshot) -> Snapshot:
     snapshot = upgrade_model(snapshot)
     if "trainer" in snapshot:
         with well_formed():
+            if any(name.endswith(".logits") for name in snapshot["trainer"]["settings"]["loss"]):
+                registry.find("services", "upgrade_logits")(snapshot)
             run = snapshot["trainer"]
             if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
                 registry.find("services", "upgrade_optimizer")(snapshot)

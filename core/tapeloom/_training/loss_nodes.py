@@ -28,6 +28,7 @@ class FunctionLoss:
     graph: Graph
 
     needs_target: ClassVar[bool] = True
+    logits: ClassVar[None] = None
     reduction: ClassVar[str] = "mean"
     scale: ClassVar[float] = 1.0
 

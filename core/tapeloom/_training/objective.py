@@ -15,7 +15,7 @@ from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, count_rows, is_ragged, take_rows
 from tapeloom._graph.call import Array
-from tapeloom._graph.graph import Graph, as_array, by_name
+from tapeloom._graph.graph import Graph, Node, as_array, by_name
 from tapeloom._graph.tensors import Input
 from tapeloom._plugins.registry import registry
 from tapeloom._training.loss_nodes import FunctionLoss, loss_nodes, resolve_loss
@@ -65,7 +65,7 @@ class Objective:
     """What training minimises: a model's graph with its losses added as nodes.
 
     The inputs of `graph` are the model's, then a target, weights and a mask for each loss. Its
-    outputs are each loss's [sum, weight], then the predictions that the metrics need.
+    outputs are each loss's [sum, weight], then what each metric reads.
     """
 
     def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
@@ -89,13 +89,24 @@ class Objective:
         self._model_graph = graph
         self._item_axes: dict[Hashable, int] = {}
 
-        inputs, nodes, self.axes = list(graph.inputs), list(graph.nodes), graph.batch_axes()
+        inputs, self.axes = list(graph.inputs), graph.batch_axes()
+        nodes, losses = {node.name: node for node in graph.nodes}, list[Node]()
+
+        def read_by(reader: Loss | FunctionLoss | Metric, value: str) -> str:
+            """Return the value, or add and return its logits if the reader takes those."""
+            if reader.logits is None:
+                return value
+            branch = registry.find("services", "logits_of")(graph, value, reader.logits)
+            nodes.update((node.name, node) for node in branch)
+            return str(branch[-1].outputs[0]) if branch else value
+
         parameters = {parameter.name: parameter for parameter in graph.parameters}
         for name, item in self.losses.items():
             feeds = [Input(f"{feed} of {name}", None) for feed in _FEEDS]
             reads = (values[name], *(feed.name for feed in feeds))
             added, declared = loss_nodes(item, f"loss of {name}", reads, graph)
-            nodes += added
+            added[0] = attrs.evolve(added[0], inputs=(read_by(item, reads[0]), *reads[1:]))
+            losses += added
             for parameter in declared:  # A name that is known already means that parameter.
                 if parameters.setdefault(parameter.name, parameter).shape != parameter.shape:
                     raise UsageError(
@@ -105,15 +116,19 @@ class Objective:
             inputs += feeds
             self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
         outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
+        measured = {
+            f"prediction for {label}": read_by(metric, values[name])
+            for name, metrics in self.metrics.items()
+            for label, metric in metrics.items()
+        }
         self.loss_graph = attrs.evolve(
             graph,
             inputs=tuple(inputs),
             parameters=tuple(parameters.values()),
-            nodes=tuple(nodes),
+            nodes=(*nodes.values(), *losses),
             outputs=outputs,
         )
-        predictions = {name: values[name] for name in self.metrics}
-        self.graph = attrs.evolve(self.loss_graph, outputs=outputs | predictions)
+        self.graph = attrs.evolve(self.loss_graph, outputs=outputs | measured)
 
     def _resolve_metrics(self, metrics: Any) -> dict[str, dict[str, Metric]]:
         """Return metrics by output and then by the name under which they are reported."""
@@ -221,15 +236,15 @@ class Objective:
 
     def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
         """Return each metric's total over a batch, from the graph's outputs and inputs."""
-        totals = []
+        totals, predictions = [], iter(outputs[len(self.losses) :])
         places = {name: place for place, name in enumerate(self.losses)}
-        for position, (name, metrics) in enumerate(self.metrics.items(), len(self.losses)):
+        for name, metrics in self.metrics.items():
             start = len(self._model_graph.inputs) + len(_FEEDS) * places[name]
             target, *weightings = (
                 a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
             )
             for metric in metrics.values():
-                values = metric.measure(xp, outputs[position], xp.asarray(target))
+                values = metric.measure(xp, next(predictions), xp.asarray(target))
                 weights = xp.ones(values.shape, "float64")
                 for weighting in weightings:
                     if weighting is not None:

@@ -82,6 +82,7 @@ def select(plan: Plan, graph: Graph) -> Selection:
     frozen = members.match("freeze", plan.freeze)
     nodes = _Members({name: [name] for name in by_node})
     stopped = nodes.match("stop_gradient", plan.stop_gradient)
+    stopped |= {name for name in by_node if name.partition(" > ")[0] in stopped}
     only = members.match("train_only", plan.train_only) if plan.train_only else set(declared)
     allowed, insisted = only - frozen, set(plan.train_only)
 

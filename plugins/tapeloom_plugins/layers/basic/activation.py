@@ -1,5 +1,8 @@
 """An activation as a layer of its own."""
 
+from collections.abc import Mapping
+from typing import Any, Literal
+
 import attrs
 
 import tapeloom as tl
@@ -7,9 +10,15 @@ import tapeloom as tl
 
 @attrs.frozen
 class Activation(tl.Layer):
-    """y = function(x), element by element."""
+    """y = function(x), element by element. `"softmax"` wires a `Softmax` instead."""
 
-    function: tl.Activation | str
+    function: Literal["softmax"] | tl.Activation | str
+
+    def __call__(
+        self, *inputs: Any, name: str | None = None, parameters: Mapping[str, Any] | None = None
+    ) -> tl.Tensor:
+        layer = tl.layers.Softmax() if self.function == "softmax" else self
+        return tl.Layer.__call__(layer, *inputs, name=name, parameters=parameters)
 
     def output(self, x: tl.Spec) -> tl.Spec:
         if x.dtype.kind != "f":

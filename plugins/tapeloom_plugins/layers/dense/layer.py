@@ -1,18 +1,24 @@
 """The dot-product layer."""
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Node
 
 
 @attrs.frozen
 class Dense(tl.Layer):
-    """y = activation(x·Wᵀ + b), from (..., in) to (..., units), with W of shape (units, in)."""
+    """y = activation(x·Wᵀ + b), from (..., in) to (..., units), with W of shape (units, in).
+
+    The activation is element-wise, or `"softmax"` over the units.
+    """
 
     units: tl.Positive[int]
-    activation: tl.Activation | str | None = None
+    activation: Literal["softmax"] | tl.Activation | str | None = None
     bias: bool = True
     initializer: tl.Initializer | str = "fan_in_uniform"
 
@@ -31,6 +37,17 @@ class Dense(tl.Layer):
         weight = tl.Parameter((self.units, x.shape[-1]), self.initializer)
         bias = tl.Parameter((self.units,), tl.initializers.FanInUniform(x.shape[-1]))
         return {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
+
+    def inlined_nodes(
+        self, node: Node, inputs: Sequence[tl.Spec], dtype: object
+    ) -> list[Node] | None:
+        if self.activation != "softmax":
+            return None
+        sums, plain = f"{node.name} > sums", attrs.evolve(self, activation=None)
+        return [
+            Node(sums, plain, node.inputs, (sums,), node.parameters),
+            Node(f"{node.name} > softmax", tl.layers.Softmax(), (sums,), node.outputs),
+        ]
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         return {"sums": tl.Scratch(site.outputs[0].shape)} if self.activation else {}

@@ -10,7 +10,6 @@ import tapeloom as tl
 from tapeloom.extend import checked
 from tapeloom_plugins.tasks.finetune import mnn
 from tapeloom_plugins.tasks.finetune.edits import with_graph
-from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits, with_logits
 from tapeloom_plugins.tasks.finetune.mnn_config import Config, read_config
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -55,18 +54,17 @@ def prepare_finetuning(
         raise tl.UsageError("Fine-tuning needs a loss, such as 'cross_entropy' or 'mse'.")
     named = loss if isinstance(loss, Mapping) else {next(iter(model.graph.outputs)): loss}
     losses = {name: tl.Loss.resolve(item) for name, item in named.items()}
-    graph = with_logits(model.graph, losses)
     metrics = options.pop("metrics", _default_metrics(losses))
     chosen = tl.Optimizer.resolve(optimizer or "adam")
     rated = {
         name: {**plan.groups.get(name, {}), "lr": rate} for name, rate in (rates or {}).items()
     }
     return tl.Trainer(
-        with_graph(model, graph),
-        keyed_by_logits(graph, losses),
+        with_graph(model, model.graph),
+        losses,
         chosen if lr is None else attrs.evolve(chosen, lr=lr),
         plan=attrs.evolve(plan, groups=plan.groups | rated),
-        metrics=keyed_by_logits(graph, metrics),
+        metrics=metrics,
         **options,
     )
 

@@ -12,7 +12,6 @@ import tapeloom as tl
 from tapeloom.extend import Picklable, atomic_write, suggest
 from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.display.tables import as_figures
-from tapeloom_plugins.tasks.finetune.logits import keyed_by_logits
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
 from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
@@ -102,9 +101,7 @@ def finetune(
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
 
-    data = _routed(data, trainer)
-    fitting["validation"] = _routed(fitting.get("validation"), trainer)
-    scored = data if fitting["validation"] is None else fitting["validation"]
+    scored = data if fitting.get("validation") is None else fitting["validation"]
     batch_size = fitting.get("batch_size", 32)
     before = trainer.evaluate(scored, batch_size=batch_size)
     trainer.fit(data, **fitting)
@@ -127,7 +124,8 @@ def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
     """
     if Path(path).suffix != ".npz":
         raise tl.UsageError(f"Gradients are written to an .npz file, but got {path}.")
-    if not isinstance(batch := _routed(data, trainer), tl.Batch):
+    batch = tl.Batch(*data) if isinstance(data, tuple | list) and 1 <= len(data) <= 3 else data
+    if not isinstance(batch, tl.Batch):
         raise tl.UsageError(f"Expected (inputs, targets) or a Batch, but got {data!r:.60}.")
     loss, gradients = trainer.gradients(batch)
     arrays: dict[str, Any] = {f"{name}::grad": array for name, array in gradients.items()}
@@ -143,16 +141,6 @@ def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
 def is_onnx(path: PathLike | None) -> bool:
     """Whether a path is named like an ONNX file."""
     return path is not None and Path(path).suffix.lower() == ".onnx"
-
-
-def _routed(data: Any, trainer: tl.Trainer) -> Any:
-    """Return arrays as a `Batch`, with targets renamed for any loss that moved to the logits."""
-    if isinstance(data, tuple | list) and 1 <= len(data) <= 3:
-        data = tl.Batch(*data)
-    if not isinstance(data, tl.Batch):
-        return data
-    graph, fields = trainer.model.graph, ("targets", "weights", "mask")
-    return attrs.evolve(data, **{k: keyed_by_logits(graph, getattr(data, k)) for k in fields})
 
 
 def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:

@@ -18,5 +18,10 @@ def tapeloom_losses() -> dict[str, tl.Lazy]:
 
 
 @tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"logits_of": tl.Lazy(f"{__name__}.logits:logits_of")}
+
+
+@tl.hookimpl
 def tapeloom_layers() -> dict[str, tl.Lazy]:
     return {"CRFScores": tl.Lazy(f"{__name__}.crf:CRFScores")}

@@ -18,6 +18,8 @@ class CrossEntropy(tl.Loss):
             weight that it has without smoothing.
     """
 
+    logits = "softmax"
+
     class_weights: tuple[tl.NonNegative[float], ...] | None = None
     label_smoothing: tl.Fraction = attrs.field(default=0.0, kw_only=True)
 
@@ -107,6 +109,8 @@ class BinaryCrossEntropy(tl.Loss):
         class_weights: The weights of negative and of positive items.
         label_smoothing: The share of the way that t moves toward 1/2.
     """
+
+    logits = "sigmoid"
 
     class_weights: tuple[tl.NonNegative[float], tl.NonNegative[float]] | None = None
     label_smoothing: tl.Fraction = attrs.field(default=0.0, kw_only=True)

@@ -23,7 +23,7 @@ _PADDING = -1
 class CTC(tl.Loss):
     """The loss for labels whose timing is unknown: -ln Σ P(alignment), over all that spell them.
 
-    The prediction is logits or log-probabilities, (batch, time, classes). Targets are
+    The prediction is logits or a softmax, (batch, time, classes). Targets are
     (batch, labels), padded with -1. An item is a row, so weights are (batch,). A mask of shape
     (batch, time) marks the real frames, and a row that has none counts for nothing.
 
@@ -33,6 +33,7 @@ class CTC(tl.Loss):
 
     blank: tl.NonNegative[int] = 0
 
+    logits = "softmax"
     target_padding = _PADDING
 
     def decode(
@@ -45,7 +46,7 @@ class CTC(tl.Loss):
         """Return each row's labels.
 
         Args:
-            logits: (batch, time, classes), or a list of (time, classes).
+            logits: (batch, time, classes), or a list of (time, classes). Probabilities will do.
             mask: (batch, time), false at padding.
             beam: How many prefixes to keep in a search for the likeliest labels. Without it,
                 each frame takes its likeliest class.
@@ -57,7 +58,7 @@ class CTC(tl.Loss):
             raise tl.UsageError(f"decode got too few classes for a blank of {self.blank}.")
         if beam is None:
             return [best_path(row, self.blank) for row in rows]
-        return [prefix_search(row, self.blank, beam) for row in rows]
+        return [prefix_search(_as_logits(row), self.blank, beam) for row in rows]
 
     def items(self, prediction: tl.Spec, target: tl.Spec) -> tl.Shape:
         if prediction.ndim != 3 or prediction.shape[2] <= self.blank:
@@ -192,6 +193,14 @@ class _Lattice(Picklable):
     emissions: tl.Array
     skips: tl.Array
     ends: tl.Array
+
+
+def _as_logits(row: tl.Array) -> tl.Array:
+    """Return the logarithms of a row whose frames are probabilities, and any other as it is."""
+    if (row < 0).any() or not np.allclose(row.sum(axis=1), 1, atol=1e-4):
+        return row
+    with np.errstate(divide="ignore"):
+        return np.log(row)
 
 
 def _advance(xp: Any, before: tl.Array, skips: tl.Array) -> tl.Array:

@@ -37,6 +37,8 @@ def _alike(prediction: tl.Array, target: tl.Array) -> tl.Array:
 class BinaryAccuracy(tl.Metric):
     """The share of logits whose sign agrees with a target of 0 or 1."""
 
+    logits = "sigmoid"
+
     def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
         return (prediction > 0) == (_alike(prediction, target) > 0.5)
 
@@ -44,6 +46,8 @@ class BinaryAccuracy(tl.Metric):
 @attrs.frozen
 class Accuracy(tl.Metric):
     """The share of items whose class has the largest logit. With one logit, its sign decides."""
+
+    logits = "either"
 
     def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
         if prediction.ndim == 1 or prediction.shape[-1] == 1:
@@ -54,6 +58,8 @@ class Accuracy(tl.Metric):
 @attrs.frozen
 class TopKAccuracy(tl.Metric):
     """The share of items whose class is among the `k` largest logits. Ties count against it."""
+
+    logits = "either"
 
     k: tl.Positive[int] = 5
 
@@ -68,6 +74,8 @@ class TopKAccuracy(tl.Metric):
 @attrs.frozen
 class Perplexity(tl.Metric):
     """exp of the mean cross-entropy."""
+
+    logits = "softmax"
 
     def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
         shifted = prediction - prediction.max(axis=-1, keepdims=True)

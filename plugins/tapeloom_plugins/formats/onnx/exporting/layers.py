@@ -12,6 +12,8 @@ def _dense(node: Export) -> str:
     else:
         sums = node.add("MatMul", node.input, node.add("Transpose", weight))
         sums = node.add("Add", sums, bias) if bias else sums
+    if node.layer.activation == "softmax":
+        return node.add("Softmax", sums, axis=-1)
     return node.activate(node.layer.activation, sums)
 
 

@@ -1,0 +1,121 @@
+"""Logits for a model that ends in probabilities, which a loss or metric would squash again.
+
+They are a branch beside the prediction, in the trainer's graph alone. Wherever it can, the branch
+starts before the sigmoid or softmax, so that a saturated unit keeps its gradient.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import Graph, Node
+
+Squashing: TypeAlias = Literal["sigmoid", "softmax"]
+
+_SMALLEST = 1e-30
+_MARGIN = 1e-7  # As near to 1 as float32 goes.
+# Probabilities pass through these layers. The first kind does the same to their logits.
+_MOVING = (
+    *("Cast", "Concatenate", "Flatten", "Gather", "Identity", "ReduceMax", "ReduceMin"),
+    *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+)
+_BLENDING = ("AveragePool", "Clip", "Dropout", "GlobalAveragePool", "ReduceMean")
+
+
+def logits_of(graph: Graph, value: str, wanted: Squashing | Literal["either"]) -> list[Node]:
+    """Return nodes whose last gives the logits of `value`, or none if it holds no probabilities.
+
+    The `wanted` function, applied to those logits, gives the probabilities back.
+    """
+    branch = _Branch({name: node for node in graph.nodes for name in node.outputs}, value)
+    if (found := branch.squashing(value)) is None:
+        return []
+    wanted = found if wanted == "either" else wanted
+    if wanted == found and branch.can_undo(value):
+        return branch.undone(value, is_last=True)
+    label, layers = f"{wanted} logits of {value}", tl.layers
+
+    def step(name: str, layer: tl.Layer, *inputs: str) -> Node:
+        return Node(f"{label}/{name}", layer, inputs, (f"{label}/{name}",))
+
+    if wanted == "softmax":
+        chance = step("clipped", layers.Clip(_SMALLEST), value)
+        return [chance, step("log", layers.Log(), chance.name)]
+    chance = step("clipped", layers.Clip(_MARGIN, 1 - _MARGIN), value)
+    one = step("one", layers.Constant(1))
+    against = step("against", layers.Subtract(), one.name, chance.name)
+    odds = step("odds", layers.Divide(), chance.name, against.name)
+    return [chance, one, against, odds, step("log", layers.Log(), odds.name)]
+
+
+class _Branch(NamedTuple):
+    """The way back from the value `end`, through the `makers` of each value."""
+
+    makers: dict[str, Node]
+    end: str
+
+    def squashing(self, value: str) -> Squashing | None:
+        """Return the function whose results a value holds, if it does."""
+        if (node := self.makers.get(value)) is None:
+            return None
+        if own := _own_squashing(node.layer):
+            return own
+        if not (_moves(node.layer) or _is_among(node.layer, _BLENDING)):
+            return None
+        found = set(map(self.squashing, _data(node)))
+        return found.pop() if len(found) == 1 else None
+
+    def can_undo(self, value: str) -> bool:
+        """Whether the probabilities were only moved since they were made."""
+        node = self.makers[value]
+        return bool(_own_squashing(node.layer)) or (
+            _moves(node.layer) and all(map(self.can_undo, _data(node)))
+        )
+
+    def undone(self, value: str, *, is_last: bool = False) -> list[Node]:
+        """Return copies of the nodes that make a value, which leave out the squashing."""
+        node = self.makers[value]
+        layer, inputs, nodes = node.layer, list(node.inputs), list[Node]()
+        # Named as parts of the node, so that stopping its gradient stops theirs.
+        name = f"{node.name} > logits of {self.end}"
+        if not (own := _own_squashing(layer)):
+            for position, source in enumerate(_data(node)):
+                nodes += self.undone(source)
+                inputs[position] = nodes[-1].name
+        elif isinstance(layer, tl.layers.Dense):
+            layer = attrs.evolve(layer, activation=None)
+        else:
+            layer = tl.layers.Identity()
+        outputs = tuple(f"{name}:{at}" for at in range(len(node.outputs)))
+        nodes.append(Node(name, layer, tuple(inputs), outputs, node.parameters))
+        # Logits along another axis, or that will be moved, must have their own sum taken out.
+        axis, result = getattr(node.layer, "axis", -1), f"{name}/{value}"
+        is_apart = own == "softmax" and not (is_last and axis == -1)
+        ending = tl.layers.LogSoftmax(axis) if is_apart else tl.layers.Identity()
+        return [*nodes, Node(result, ending, (outputs[node.outputs.index(value)],), (result,))]
+
+
+def _own_squashing(layer: tl.Layer) -> Squashing | None:
+    function: object = None
+    if isinstance(layer, tl.layers.Dense):
+        function = layer.activation
+    elif isinstance(layer, tl.layers.Activation):
+        function = layer.function
+    if isinstance(layer, tl.layers.Softmax) or function == "softmax":
+        return "softmax"
+    return "sigmoid" if isinstance(function, tl.activations.Sigmoid) else None
+
+
+def _moves(layer: tl.Layer) -> bool:
+    return _is_among(layer, _MOVING) or layer == tl.layers.Activation("identity")
+
+
+def _is_among(layer: tl.Layer, names: tuple[str, ...]) -> bool:
+    return isinstance(layer, tuple(getattr(tl.layers, name) for name in names))
+
+
+def _data(node: Node) -> list[str]:
+    """Return the inputs whose elements a node passes on."""
+    count = len(node.inputs) if isinstance(node.layer, tl.layers.Concatenate) else 1
+    return [str(name) for name in node.inputs[:count]]

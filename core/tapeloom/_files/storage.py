@@ -63,7 +63,8 @@ def write_snapshot(
     **options: Any,
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
-    writer_for(path := _as_path(path), format, options).save(snapshot, path, backup=backup)
+    registry.find("services", "protect_checkpoints")(path := _as_path(path))
+    writer_for(path, format, options).save(snapshot, path, backup=backup)
 
 
 def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:

@@ -3,8 +3,8 @@ from click.testing import CliRunner
 
 import tapeloom as tl
 from support.training import mlp, regression
-from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.command_line.program import program
+from tapeloom_plugins.formats.runs.outputs import check_output
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import import_extra, model_from_snapshot
+from tapeloom_plugins.formats.runs.outputs import check_output
 
 
 def _optional_path(value: Any) -> Any:
@@ -60,6 +61,11 @@ class Onnx(tl.Serializer):
             listed = "".join(f"\n  {problem}" for problem in snapshot["problems"])
             raise tl.FileError(f"{path} cannot be imported as it is:{listed}")
         return snapshot
+
+    def save(self, snapshot: tl.Snapshot, path: Path, *, backup: bool = False) -> None:
+        if self.into is not None and not backup:
+            check_output(path, reads=[self.into])
+        super().save(snapshot, path, backup=backup)
 
     def write(self, snapshot: tl.Snapshot, file: BinaryIO) -> None:
         import_extra("onnx", "onnx", "Writing an ONNX file")

@@ -15,3 +15,8 @@ def tapeloom_serializers() -> dict[str, tl.Lazy]:
     return {
         "RunFolder": tl.Lazy(f"{__name__}.folder:RunFolder"),
     }
+
+
+@tl.hookimpl
+def tapeloom_services() -> dict[str, tl.Lazy]:
+    return {"protect_checkpoints": tl.Lazy(f"{__name__}.outputs:protect_checkpoints")}

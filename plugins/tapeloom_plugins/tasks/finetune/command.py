@@ -8,9 +8,10 @@ import click
 
 import tapeloom as tl
 from tapeloom.extend import read_snapshot
-from tapeloom_plugins.command_line.paths import NamedPath, check_output
+from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
+from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.finetune import edits, task
 from tapeloom_plugins.tasks.finetune.arrays import as_batch, read_arrays
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
@@ -73,10 +74,8 @@ def finetune(
     With an ONNX MODEL and an ONNX --out, the result is a copy of MODEL with new weights.
     Without a limit, the run has 10 epochs.
     """
-    for other in (source, data, valid, settings["config"]):
-        if other and out.exists() and other.exists() and out.samefile(other):
-            raise tl.UsageError(f"--out would overwrite {other}. Name another file.")
-    options.strategy.lead(lambda: check_output(out, run))
+    reads = source, data, valid, into, settings["config"]
+    options.strategy.lead(lambda: check_output(out, run, reads=reads))
     if (export and into) or (gradients_only and prepare_only):
         clash = "--export or --into" if export and into else "--gradients-only or --prepare-only"
         raise tl.UsageError(f"Give {clash}, not both.")

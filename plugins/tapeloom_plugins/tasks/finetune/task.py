@@ -10,8 +10,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, atomic_write, suggest
-from tapeloom_plugins.command_line.paths import check_output
 from tapeloom_plugins.display.tables import as_figures
+from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
 from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
@@ -96,7 +96,8 @@ def finetune(
         if into is None and not isinstance(model, tl.Model) and is_onnx(model) and is_onnx(out):
             into = model
     if out is not None:
-        trainer.strategy.lead(lambda: check_output(out, fitting.get("checkpoints")))
+        reads = model, into, options.get("config")
+        trainer.strategy.lead(lambda: check_output(out, fitting.get("checkpoints"), reads=reads))
         trainer.strategy.lead(lambda: _rehearse(trainer, Path(out), into))
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
@@ -152,8 +153,6 @@ def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
 
 def _rehearse(trainer: tl.Trainer, out: Path, into: PathLike | None) -> None:
     """Save once now, so that a result that could not be written costs no training."""
-    if into is not None and out.exists() and Path(into).exists() and out.samefile(into):
-        raise tl.UsageError(f"{out} is the original, which is never changed. Name another file.")
     model = trainer.model
     if into is not None:  # Some quantized files take their own weights back, but no others.
         model = model.clone()

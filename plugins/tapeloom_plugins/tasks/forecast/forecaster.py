@@ -14,7 +14,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked
-from tapeloom_plugins.command_line.paths import check_output
+from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.forecast import rolling, versions
 from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
 from tapeloom_plugins.tasks.forecast.local_times import with_local_time

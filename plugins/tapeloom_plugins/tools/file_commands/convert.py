@@ -15,8 +15,8 @@ from tapeloom.extend import (
     upgrade,
     write_snapshot,
 )
-from tapeloom_plugins.command_line.paths import NamedPath, check_output
-from tapeloom_plugins.formats.runs.versions import checkpoint_paths
+from tapeloom_plugins.command_line.paths import NamedPath
+from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tools.file_commands.options import version_option
 
 
@@ -53,13 +53,9 @@ def convert(
 
     The suffix of TARGET picks the format. SOURCE is never changed.
     """
-    originals = checkpoint_paths(source) if source.is_dir() else [source]
-    for original in [*originals, *filter(None, [into])]:
-        if target.exists() and original.exists() and target.samefile(original):
-            raise tl.UsageError(f"That would overwrite {original}. Give the target another name.")
     if graph and model_only:
         raise tl.UsageError("--graph needs the training state. Leave out --model-only.")
-    check_output(target)
+    check_output(target, reads=[source])
     snapshot = read_snapshot(source, **reading)
     snapshot.pop("run", None)
     if "graph" in snapshot:

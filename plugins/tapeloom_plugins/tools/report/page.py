@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 import tapeloom as tl
 from tapeloom.extend import atomic_write, import_extra, model_from_snapshot, read_snapshot, upgrade
-from tapeloom_plugins.command_line.paths import check_output
+from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tools.report import sections
 from tapeloom_plugins.tools.report.graph import ROW_HEIGHT, graph
 from tapeloom_plugins.tools.report.markup import tag

@@ -197,7 +197,7 @@ class _Conclusion(tl.Callback):
             final,
             evaluation=attrs.evolve(evaluation, notes=notes),
         )
-        report["notes"], refitted = notes, dict(final.network.parameters)
+        report["notes"], refitted = notes, final.network.parameters.on_host()
         trainer.model.metadata |= {
             "forecast": final.describe() | {"refitted": refitted},
             "report": report,

@@ -24,6 +24,7 @@ from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import infer
 from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of
 from tapeloom._model.profile import Profile
+from tapeloom._model.sharing import shareable
 from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
@@ -69,6 +70,7 @@ __all__ = [
     "reader_for",
     "rebuild",
     "registry",
+    "shareable",
     "suggest",
     "sync_folder",
     "take_snapshot",

@@ -15,6 +15,7 @@ from tapeloom._base.sharing import read_in_turn
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._files.serializer import reader_for, writer_for
 from tapeloom._model.model import Model
+from tapeloom._model.sharing import shareable
 from tapeloom._model.stream import Stream
 from tapeloom._plugins.component import rebuild
 from tapeloom._plugins.registry import registry
@@ -64,6 +65,8 @@ def write_snapshot(
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
     registry.find("services", "protect_checkpoints")(path := _as_path(path))
+    if isinstance(snapshot.get("metadata"), dict) and not path.is_dir():
+        snapshot = snapshot | {"metadata": shareable(snapshot["metadata"])}
     writer_for(path, format, options).save(snapshot, path, backup=backup)
 
 

@@ -23,6 +23,7 @@ from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter
 from tapeloom._model.profile import Profile, time_nodes
+from tapeloom._model.sharing import shareable
 from tapeloom._model.stream import Stream
 from tapeloom._model.streaming import StreamingPlan
 from tapeloom._model.summary import Summary, summarise
@@ -260,7 +261,7 @@ class Model:
         backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
         backend["precision"] = self.precision
         build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
-        state = {"metadata": self.metadata, "_tapes": self._tapes}
+        state = {"metadata": shareable(self.metadata), "_tapes": self._tapes}
         return build, (self.graph, self.parameters.on_host()), state
 
     def summary(self, **sizes: int) -> Summary:

@@ -29,7 +29,10 @@ def tapeloom_losses() -> dict[str, tl.Lazy]:
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"whole_task_forecast": tl.Lazy(f"{__name__}.whole_task.ensemble:write")}
+    return {
+        "shareable_forecast": tl.Lazy(f"{__name__}.reporting:shareable"),
+        "whole_task_forecast": tl.Lazy(f"{__name__}.whole_task.ensemble:write"),
+    }
 
 
 @tl.hookimpl

@@ -1,6 +1,6 @@
 """`tapeloom forecast`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -108,7 +108,6 @@ def train(
             "--out model.tape"
         ) from error
     if options.strategy.rank == 0:
-        _say(evaluation.notes)
         if as_json:
             print_json(evaluation.as_dict())
         else:
@@ -123,7 +122,6 @@ def train(
 def predict(model: str, file: str, reading: ReadingOptions, **loading: Any) -> None:
     """Write the forecast that follows FILE's last row, as CSV."""
     result = Forecaster.load(model, **loading).predict(file, reading=reading)
-    _say(result.notes)
     _write(result)
 
 
@@ -139,7 +137,6 @@ def backtest(
 ) -> None:
     """Forecast from data row ROW and each later one, as CSV, and report the errors."""
     result = Forecaster.load(model, **loading).backtest(file, start, reading=reading)
-    _say(result.notes)
     if as_json:
         print_json(result.errors.as_dict() | {"coverage": result.coverage, "notes": result.notes})
         return
@@ -184,7 +181,6 @@ def retrain(
         callbacks=[tl.callbacks.ProgressBar()],
     )
     if result.new is not None:
-        _say(result.new.notes)
         forecaster.save(out)
     if as_json:
         new = result.new and result.new.as_dict()
@@ -213,11 +209,6 @@ class _Introduction(tl.Callback):
             f"Covariates: {', '.join(settings['covariates']) or 'none'}."
             + (f" Known in advance: {', '.join(settings['future'])}." if settings["future"] else "")
         )
-
-
-def _say(notes: Sequence[str]) -> None:
-    for note in notes:
-        click.echo(f"Note: {note}", err=True)
 
 
 def _write(result: Forecast) -> None:

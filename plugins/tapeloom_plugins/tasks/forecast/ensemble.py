@@ -137,7 +137,8 @@ class Ensemble(Picklable):
     def describe(self) -> dict[str, Any]:
         """Return all but the network, for `metadata["forecast"]`."""
         without_network = attrs.filters.exclude(attrs.fields(Ensemble).network)
-        return {"version": VERSION} | attrs.asdict(self, filter=without_network)
+        saved = {"version": VERSION, **attrs.asdict(self, filter=without_network)}
+        return saved | {"evaluation": saved["evaluation"] and saved["evaluation"] | {"notes": []}}
 
     @classmethod
     def from_model(cls, model: tl.Model) -> "Ensemble":

@@ -26,6 +26,7 @@ from tapeloom_plugins.tasks.forecast.steps import find_clock
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
 from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
+from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
 from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table, same_rules
@@ -224,13 +225,17 @@ class Forecaster:
         """Forecast the steps after each series' last value. Safe from any thread."""
         ensemble = self._ensemble
         tracks, notes = _tracks(data, ensemble, reading)
-        return with_local_time(rolling.predict(ensemble, tracks, notes), tracks)
+        result = with_local_time(rolling.predict(ensemble, tracks, notes), tracks)
+        tell(result.notes)
+        return result
 
     def backtest(self, data: Any, start: int, *, reading: ReadingOptions | None = None) -> Backtest:
         """Forecast from row `start` and each later one, seeing only the rows before it."""
         ensemble, start = self._ensemble, checked("start", start, tl.NonNegative[int])
         tracks, notes = _tracks(data, ensemble, reading)
-        return with_local_time(rolling.backtest(ensemble, tracks, start, notes), tracks)
+        result = with_local_time(rolling.backtest(ensemble, tracks, start, notes), tracks)
+        tell(result.notes)
+        return result
 
     def retrain(
         self,

@@ -1,6 +1,8 @@
 """What is learned from the training rows before any model: the window, season and categories."""
 
 import collections
+import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -35,8 +37,9 @@ class Recipe(Picklable):
         cycles: The calendar cycles that are features.
         numbers: The mean and deviation of each numeric covariate.
         categories: The commonest texts of each other covariate, with their shares.
-        latest: The time, as a number, and the value at which each series ended. No forecast is
-            computed from it: it tells which rows training saw.
+        latest: Where each series ended, as `disguised` gives it, or in a model of release 0.1.0
+            the time and the value. No forecast is computed from it: it tells which rows training
+            saw.
         zoned: Whether the series had time zones that training took account of.
         unit: For a single long series, the spread of its first values, or else 0. It lets the
             model learn effects of a fixed size, which a window's own scale hides.
@@ -90,15 +93,18 @@ class Recipe(Picklable):
         latest = dict(self.latest)
         for track in tracks:
             if (last := track.end() - 1) >= 0:
-                latest[track.name] = [track.moments[last].item(), track.observed[last].item()]
+                latest[track.name] = disguised(track.moments[last], track.observed[last])
         return attrs.evolve(self, latest=latest)
 
     def has_seen(self, track: Track) -> tl.Array:
         """Return which of a track's slots were trained or validated on."""
-        moment, value = self.latest.get(track.name, (-np.inf, np.nan))
-        moments = track.moments
+        end = self.latest.get(track.name, [-np.inf, np.nan])
+        moments, moment = track.moments, end[0]
         # Row numbers start again in every file, so there the value must agree too.
-        same = self.clock.unit != "row" or value in track.observed[moments == moment]
+        same = self.clock.unit != "row" or any(
+            end in ([moment, value], disguised(moment, value))
+            for value in track.observed[moments == moment]
+        )
         seen: tl.Array = (moments <= moment) & same
         return seen
 
@@ -191,3 +197,12 @@ def _find_season(values: tl.Array) -> int:
         return 1
     # Multiples of the season peak as high as it does, give or take noise.
     return int(peaks[products[peaks] >= 0.9 * products[peaks].max()][0])
+
+
+def disguised(moment: float, value: float) -> list[float]:
+    """Return a time as a number, the power of 2 above a value, and a byte's checksum of the value.
+
+    That is enough to recognise the value, and too little to recover it from a shared file.
+    """
+    size = math.ldexp(1, math.frexp(value)[1])
+    return [float(moment), size, float(zlib.crc32(float(value).hex().encode()) % 256)]

@@ -6,6 +6,7 @@ from typing import Any
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.clock import spell
 from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.recipe import disguised
 from tapeloom_plugins.tasks.forecast.results import Evaluation
 from tapeloom_plugins.tasks.forecast.settings import Settings
 
@@ -21,7 +22,7 @@ def report_of(
 ) -> dict[str, Any]:
     """Return the scores, and one series' latest forecasts from the validation `origins`."""
     scores = {"cells": evaluation.cells(), "verdict": evaluation.summary}
-    report = {"scores": scores, "notes": evaluation.notes}
+    report: dict[str, Any] = {"scores": scores}
     if not origins.size:
         return report
     horizon, owners = settings.horizon, windows.owners(origins)
@@ -41,3 +42,17 @@ def report_of(
         "quantiles": {f"{level:g}": bound.ravel()[inside] for level, bound in levels},
     }
     return report | {"forecast": plotted}
+
+
+def shareable(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return a forecaster's metadata without its chart's rows, its notes and its last values."""
+    match metadata["forecast"]:
+        case {"recipe": dict(recipe), "evaluation": evaluation} as saved:
+            ends = recipe.get("latest", {})
+            latest = {name: disguised(*end) if len(end) == 2 else end for name, end in ends.items()}
+            evaluation = evaluation and evaluation | {"notes": []}
+            saved = {**saved, "recipe": recipe | {"latest": latest}, "evaluation": evaluation}
+            report = metadata.get("report", {})
+            kept = {key: report[key] for key in report if key not in ("forecast", "notes")}
+            return metadata | {"forecast": saved, "report": kept}
+    return metadata

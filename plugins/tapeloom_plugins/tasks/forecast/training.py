@@ -21,6 +21,7 @@ from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation, Outcome
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.windows import Windows
+from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.training.callbacks.cancellation import Cancellation
 
 _RATE, _CONTINUED_RATE = 2e-3, 1e-3
@@ -193,11 +194,13 @@ class _Conclusion(tl.Callback):
         )
         final = self._refitted(best, errors, trainer)
         notes = self.notes + final.notes(windows, split.last_origins)
+        if not trainer.strategy.rank:
+            tell(notes)
         self.ensemble = final = attrs.evolve(
             final,
             evaluation=attrs.evolve(evaluation, notes=notes),
         )
-        report["notes"], refitted = notes, final.network.parameters.on_host()
+        refitted = final.network.parameters.on_host()
         trainer.model.metadata |= {
             "forecast": final.describe() | {"refitted": refitted},
             "report": report,

@@ -14,7 +14,10 @@ def tapeloom_tasks() -> dict[str, tl.Lazy]:
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"whole_task_table": tl.Lazy(f"{__name__}.whole_task:write")}
+    return {
+        "shareable_table": tl.Lazy(f"{__name__}.scores:shareable"),
+        "whole_task_table": tl.Lazy(f"{__name__}.whole_task:write"),
+    }
 
 
 @tl.hookimpl

@@ -137,8 +137,7 @@ class _Announcement(tl.Callback):
     def on_start(self, trainer: tl.Trainer) -> None:
         run, goal, model = self.run, self.run.schema.target, trainer.model
         self.first_step = steps = trainer.progress.steps
-        lines = [f"Note: {note}" for note in run.notes]
-        lines.append(f"Task: {goal.task} of {goal.name!r} ({run.reason}; see --task)")
+        lines = [f"Task: {goal.task} of {goal.name!r} ({run.reason}; see --task)"]
         groups = {"Classes": list(goal.classes)} | {
             title: [column.name for column in run.schema.columns if column.kind == kind]
             for kind, title in _KINDS.items()

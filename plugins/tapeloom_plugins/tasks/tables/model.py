@@ -1,6 +1,5 @@
 """The public face of a table model."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, checked
+from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.table_files import ReadingOptions
 from tapeloom_plugins.tasks.tables.calibration import log_softmax
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
@@ -17,8 +17,6 @@ from tapeloom_plugins.tasks.tables.run import TableRun
 from tapeloom_plugins.tasks.tables.schema import Schema
 from tapeloom_plugins.tasks.tables.scores import score
 from tapeloom_plugins.tasks.tables.target import Task
-
-_log = logging.getLogger("tapeloom")
 
 
 @attrs.frozen(eq=False)
@@ -40,7 +38,7 @@ class TableModel:
     """A classifier or regressor of raw rows.
 
     A table is a CSV or xlsx path, a DataFrame, a dict of columns, a list of rows or one row as a
-    dict. Notes on how it was read also go to the `tapeloom` logger, at level INFO.
+    dict. Notes on how it was read also go to the `tapeloom` logger, as warnings.
 
     Attributes:
         model: The network, for `tl.save` and the like. Its metadata holds all the rest.
@@ -110,7 +108,6 @@ class TableModel:
             threads=threads,
             strategy=strategy,
         )
-        _tell(training.notes)
         training.fit(
             max_steps=max_steps,
             max_epochs=max_epochs,
@@ -119,14 +116,16 @@ class TableModel:
             callbacks=callbacks,
             allow_changes=allow_changes,
         )
-        return cls(training.trainer.best_model())
+        model = training.trainer.best_model()
+        model.metadata.setdefault("report", {})["notes"] = training.notes
+        return cls(model)
 
     def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> TablePrediction:
         """Predict every row of a table, which may lack the target. Safe from any thread."""
         schema, target = self._schema, self._schema.target
         table = schema.open(data, reading)
         outputs = schema.features.predict(self.model, schema.values(table))
-        notes = _tell(table.notes)
+        tell(notes := tuple(table.notes))
         if not target.classes:
             return TablePrediction(outputs[:, 0] * target.scale + target.mean, None, notes)
         labels = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
@@ -143,11 +142,5 @@ class TableModel:
         table = schema.open(data, reading)
         rows, actual = schema.targets(table)
         outputs = schema.features.predict(self.model, schema.values(table)[rows])
-        _tell(table.notes)
+        tell(table.notes)
         return score(schema.target, outputs, actual)
-
-
-def _tell(notes: Sequence[str]) -> tuple[str, ...]:
-    for note in notes:
-        _log.info("Note: %s", note)
-    return tuple(notes)

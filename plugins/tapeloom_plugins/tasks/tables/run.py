@@ -10,6 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import checked
+from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table, same_rules
 from tapeloom_plugins.tasks.tables import fitting, training
@@ -89,17 +90,16 @@ class TableRun:
             tuple(self.trainer.losses),
         )
         self.trainer.model.metadata["table"] = self.schema.describe()
+        if not self.trainer.strategy.rank:
+            tell(self.notes)
 
     def fit(self, **options: Any) -> fitting.Outcome:
         """Train. `options` are those of `Trainer.fit`."""
         model = self.trainer.model
 
         def report(outputs: tl.Array) -> None:
-            shown = cards(self.schema.target, outputs, self._actual)
-            model.metadata["report"] = shown | {"notes": list(self.notes)}
+            model.metadata["report"] = cards(self.schema.target, outputs, self._actual)
 
-        if self.data.validation is None:
-            model.metadata["report"] = {"notes": list(self.notes)}
         return fitting.fit(
             self.trainer,
             self.data,

@@ -61,3 +61,12 @@ def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, Any]
         predicted = outputs[rows, 0] * target.scale + target.mean
         shown["scatter"] = {"actual": actual[rows].tolist(), "predicted": predicted.tolist()}
     return shown
+
+
+def shareable(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return a table model's metadata without the rows of its chart and the notes of training."""
+    match metadata:
+        case {"table": {"features": _}, "report": dict(report)}:
+            kept = {key: report[key] for key in report if key not in ("scatter", "notes")}
+            return metadata | {"report": kept}
+    return metadata

@@ -8,7 +8,14 @@ import attrs
 from markupsafe import Markup
 
 import tapeloom as tl
-from tapeloom.extend import atomic_write, import_extra, model_from_snapshot, read_snapshot, upgrade
+from tapeloom.extend import (
+    atomic_write,
+    import_extra,
+    model_from_snapshot,
+    read_snapshot,
+    shareable,
+    upgrade,
+)
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tools.report import sections
 from tapeloom_plugins.tools.report.graph import ROW_HEIGHT, graph
@@ -34,8 +41,12 @@ class Run:
         # A few samples are quicker to run than to compile.
         model = model_from_snapshot(snapshot, backend="numpy")
         progress = upgrade(snapshot).get("trainer", {}).get("progress", {})
-        shown = model.metadata.get("report")
-        kept = shown.get("history", []) if isinstance(shown, dict) else []
+        shown, model.metadata = model.metadata.get("report"), shareable(model.metadata)
+        shown = shown if isinstance(shown, dict) else {}
+        if Path(path).is_dir():  # Only a run folder's page draws single rows.
+            for key in shown.keys() & {"forecast", "scatter"}:
+                model.metadata["report"][key] = shown[key]
+        kept = shown.get("history", [])
         return cls(Path(path), model, progress.get("steps"), progress.get("history", kept))
 
     def write(self, out: str | os.PathLike[str] | None) -> Path:

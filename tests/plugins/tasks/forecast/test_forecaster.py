@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import attrs
 import numpy as np
 import pytest
 
@@ -164,7 +165,8 @@ def test_one_file_holds_everything(model, tmp_path):
     model.save(tmp_path / "a.tape")
     loaded, data = tl.tasks.Forecaster.load(tmp_path / "a.tape", backend="numpy"), sample()
     np.testing.assert_equal(*(each.predict(series_of(*data)).columns() for each in (loaded, model)))
-    assert loaded.evaluation == model.evaluation and loaded.history == model.history != []
+    assert loaded.evaluation == attrs.evolve(model.evaluation, notes=[])
+    assert loaded.history == model.history != []
     assert "last value" in loaded._repr_html_() and "Dense" in loaded._repr_html_()
     with pytest.raises(tl.UsageError, match=r"model\.tape"):
         model.save(tmp_path / "a.onnx")

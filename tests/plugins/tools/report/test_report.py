@@ -74,7 +74,7 @@ def test_a_run_shows_its_curves_and_graph(tmp_path):
     ]
 
 
-def test_a_forecaster_shows_forecasts_errors_and_notes(tmp_path):
+def test_a_forecaster_shows_errors_and_its_run_shows_forecasts(tmp_path):
     values, model = wave(), forecaster(quantiles=(0.1, 0.9))
     values[230] = np.nan
     data = {MARKUP: tl.tasks.Series(values, HOURS[:240])}
@@ -83,11 +83,12 @@ def test_a_forecaster_shows_forecasts_errors_and_notes(tmp_path):
     shown = model.model.metadata["report"]["forecast"]
     np.testing.assert_array_equal(shown["actual"], values[204:])
     assert np.nanmean(np.abs(shown["predicted"] - shown["actual"])) < 0.5
-    for path in (tmp_path / "run", tmp_path / "a.tape"):
-        page = Page(tl.tasks.write_report(path))
-        assert list(page.images)[:2] == ["Forecast against actual", "loss by step"]
-        assert page.rows[:6] == evaluation.cells() and evaluation.verdict in page.texts["p"]
-        assert MARKUP in page.texts["figcaption"][0] and "data row 230" in page.texts["li"][0]
+    run, file = (Page(tl.tasks.write_report(tmp_path / name)) for name in ("run", "a.tape"))
+    assert list(run.images) == ["Forecast against actual", *file.images] and file.images
+    assert MARKUP in run.texts["figcaption"][0]
+    for page in (run, file):
+        assert all(row in page.rows for row in evaluation.cells())
+        assert evaluation.verdict in page.texts["p"]
 
 
 def test_a_confusion_matrix_keeps_labels_as_text(tmp_path):

@@ -16,7 +16,7 @@ def write(model: tl.Model, file: TaskFile) -> None:
     ensemble = _writable(versions.from_model(model, "this model"))
     recipe, settings, share = ensemble.recipe, ensemble.settings, ensemble.network_share
     if recipe.unit:
-        latest = [value for _, value in recipe.latest.values()]
+        latest = [end[1] for end in recipe.latest.values()]
         warn_if_coarse(settings.target or "history", latest, recipe.unit)
     for name, (mean, deviation) in recipe.numbers.items():
         warn_if_coarse(name, mean, deviation)

@@ -1,6 +1,5 @@
 """Turning the bytes of a table or a text file into text."""
 
-import codecs
 import re
 from typing import NamedTuple
 
@@ -8,19 +7,14 @@ import tapeloom as tl
 
 # Encodings by the names that chardet gives them.
 _WITH_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
-_WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-WESTERN = "cp1252"
-_OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5hkscs")
-# Western text has an accent here and there, where other scripts have whole words of high bytes.
-# Only a file with such a word is tried in them: chardet would take a short "café" for Cyrillic.
-_FOREIGN_WORD = re.compile(
-    rb"""[\x80-\xff] (?:  # Starting with one class of bytes makes the search fast.
-        [\x80-\xff]{3}  # Four high bytes in a row,
-        | (?<=[\x81-\x9f]) [\x40-\xfc] (?:[\x81-\x9f][\x40-\xfc]){2}  # three Shift JIS letters,
-        | (?<=[\x81\x8d\x8f\x90\x9d])  # or a byte that Windows-1252 lacks.
-    )""",
-    re.VERBOSE,
+_UNICODE = ("utf-8", *_WITH_A_MARK, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_CODE_PAGES = (
+    *(f"cp{number}" for number in range(1250, 1259)),
+    *("cp874", "cp850", "cp866", "koi8-r", "mac-roman"),
+    *("cp932", "euc_jp", "cp949", "gb18030", "big5hkscs"),
 )
+# A lone £ or ° fits many code pages about equally, and then the commonest should win.
+_HEAD_START = {"cp1252": 0.005}
 _INSPECTED = 4096
 
 
@@ -59,46 +53,37 @@ def decode(
     """
     import chardet  # Here, so that a program which reads no file does not wait for it.
 
-    foreign = None if encoding or data.isascii() else _FOREIGN_WORD.search(data)
-    code_pages = (WESTERN, *_OTHER_SCRIPTS) if foreign else (WESTERN,)
-    found = chardet.detect(
+    guesses = chardet.detect_all(
         data,
+        ignore_threshold=True,
         max_bytes=len(data) + 1,  # The only accent may be in the last line.
-        include_encodings=("utf-8", *_WITH_A_MARK, *_WIDE, *code_pages),
+        include_encodings=(*_UNICODE, *_CODE_PAGES),
         compat_names=False,
-    )["encoding"]
-    if found in _WITH_A_MARK or (found in _WIDE and not encoding):
+    )
+    best = max(
+        guesses, key=lambda one: one["confidence"] + _HEAD_START.get(str(one["encoding"]), 0)
+    )
+    found, page = best["encoding"] or "cp1252", None
+    if found in _WITH_A_MARK or (found in _UNICODE and not encoding):
         encoding = found
+    elif not encoding and not keep_bytes:
+        page = usual if usual and not usual.lower().startswith("utf") else found
+        encoding, page = ("utf-8", None) if _is_mostly_utf8(data) else (page, page)
     try:
-        return Decoded(
-            data.decode(encoding or "utf-8", "surrogateescape" if keep_bytes else "strict")
-        )
+        text = data.decode(encoding or "utf-8", "surrogateescape" if keep_bytes else "strict")
     except LookupError:
         raise tl.UsageError(
             f"{encoding!r} is not a text encoding. Give --encoding a name such as cp1250."
         ) from None
     except UnicodeDecodeError as error:
-        if encoding:
-            line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise refusal(
-                f"{origin} is not valid {encoding}: line {line} has the byte "
-                f"0x{error.object[error.start]:02X}. Name its encoding with --encoding, or save "
-                "it again as UTF-8."
-            ) from None
-        position = error.start
-
-    refuse_binary(data[:_INSPECTED].decode("latin-1"), origin)
-    if usual and not codecs.lookup(usual).name.startswith("utf"):
-        note = f"{origin} is not UTF-8, so it was read as {usual}, as in training."
-        return Decoded(decode(data, origin, usual, refusal=refusal).text, usual, note)
-    if _is_mostly_utf8(data):
+        refuse_binary(data[:_INSPECTED].decode("latin-1"), origin)
+        line = error.object[: error.start].decode(encoding or "utf-8", "replace").count("\n") + 1
         raise refusal(
-            f"{origin}, line {_line_at(data, position)} is not valid UTF-8, although the rest of "
-            "the file is. Retype that line, or name the file's encoding with --encoding."
-        )
-    page = found if found and found in code_pages else WESTERN
-    note = _note(data, foreign.start() if foreign else position, page, origin)
-    return Decoded(decode(data, origin, page, refusal=refusal).text, page, note)
+            f"{origin} is not valid {encoding}: line {line} has the byte "
+            f"0x{error.object[error.start]:02X}. Retype that line, name the file's encoding with "
+            "--encoding, or save it again as UTF-8."
+        ) from None
+    return Decoded(text, page, page and _note(text, page, origin))
 
 
 def refuse_binary(text: str, origin: str) -> None:
@@ -111,23 +96,18 @@ def refuse_binary(text: str, origin: str) -> None:
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
-    """Whether this is UTF-8 with a few damaged bytes, which a code page would garble throughout."""
+    """Whether this is UTF-8 but for a few bytes, which a code page would garble throughout."""
     lenient = data.decode("utf-8", "replace")
-    beyond_ascii = len(lenient) - len(lenient.encode("ascii", "ignore"))
-    return beyond_ascii > 4 * lenient.count("\ufffd")
+    return len(lenient) - len(lenient.encode("ascii", "ignore")) >= 5 * lenient.count("\ufffd")
 
 
-def _line_at(data: bytes, position: int) -> int:
-    return len(data[: position + 1].splitlines())
-
-
-def _note(data: bytes, position: int, page: str, origin: str) -> str:
-    """Quote the cell or phrase at `position`, from which a user can tell a wrong code page."""
-    separators = rb"[\r\n,;\t]"
-    before = re.split(separators, data[max(0, position - 20) : position])[-1]
-    after = re.split(separators, data[position : position + 40])[0]
-    sample = (before + after).decode(page, "ignore").strip()
+def _note(text: str, page: str, origin: str) -> str:
+    """Quote the first cell or phrase beyond ASCII, from which a user can tell a wrong code page."""
+    position = len(re.split("[^\0-\x7f]", text, maxsplit=1)[0])
+    before = re.split("[\r\n,;\t]", text[max(0, position - 20) : position])[-1]
+    after = re.split("[\r\n,;\t]", text[position : position + 40])[0]
     return (
-        f"{origin} is not UTF-8, so it was read as {'Windows-1252' if page == WESTERN else page}: "
-        f"line {_line_at(data, position)} has {sample!r}. If that looks wrong, pass --encoding."
+        f"{origin} is not UTF-8, so it was read as {page.replace('cp125', 'Windows-125')}: line "
+        f"{len(text[: position + 1].splitlines())} has {(before + after).strip()!r}. If that looks "
+        "wrong, pass --encoding."
     )

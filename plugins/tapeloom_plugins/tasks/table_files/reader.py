@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
-from tapeloom_plugins.tasks.shared.decoding import WESTERN, decode, refuse_binary
+from tapeloom_plugins.tasks.shared.decoding import decode, refuse_binary
 from tapeloom_plugins.tasks.table_files.cells import Row, counted, spelled, tidy
 from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.layout import find_table
@@ -94,10 +94,7 @@ def _read_file(
         text, code_page, note = decode(data, path, options.encoding, usual=like.get("encoding"))
         refuse_binary(text, path)
         notes += filter(None, [note])
-        if code_page not in (
-            None,
-            WESTERN,
-        ):  # Remembered, as a later file may be too short to tell.
+        if code_page:  # Remembered, as a later file may be too short to tell.
             options = attrs.evolve(options, encoding=code_page)
         # Joining files can leave a second byte order mark, and DOS ends a file with Ctrl-Z.
         text = text.removeprefix("\ufeff").removesuffix("\x1a")

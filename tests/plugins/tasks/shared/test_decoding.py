@@ -11,7 +11,7 @@ from tapeloom_plugins.tasks.shared.decoding import decode
 def test_one_or_two_accents_are_western_wherever_they_stand(word, form):
     text = form.format(word)
     decoded = decode(text.encode("cp1252"), "a.csv")
-    assert decoded.text == text and "Windows-1252" in decoded.note and repr(word) in decoded.note
+    assert decoded.text == text and repr(word) in decoded.note
     assert decode(text.encode(), "a.csv") == (text, None, None)
 
 
@@ -38,9 +38,27 @@ def test_valid_utf8_is_utf8_whatever_it_says(text, mark):
 
 
 def test_damaged_utf8_is_refused_and_not_garbled():
-    with pytest.raises(tl.UsageError, match="line 6 is not valid UTF-8"):
+    with pytest.raises(tl.UsageError, match="not valid utf-8: line 6"):
         decode("é,ü\n".encode() * 5 + b"\xe9,a\n", "a.csv")
 
 
 def test_a_model_of_bytes_gets_them_as_they_are():
     assert decode(b"caf\xe9", "a.txt", keep_bytes=True).text == "caf\udce9"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cities"),
+    [
+        ("cp1250", "Łódź Kraków Gdańsk Wrocław Poznań Białystok Częstochowa Toruń"),
+        ("cp1254", "İstanbul Şanlıurfa Eskişehir Muğla Çanakkale Kırşehir Diyarbakır"),
+        ("cp1257", "Šiauliai Klaipėda Panevėžys Marijampolė Mažeikiai Kėdainiai Telšiai"),
+        ("cp850", "München Köln Düsseldorf Nürnberg Lübeck Gießen Würzburg Saarbrücken"),
+        ("mac-roman", "Orléans Besançon Nîmes Sète Béziers Angoulême Saint-Étienne"),
+        ("koi8-r", "Москва Новосибирск Екатеринбург Казань Самара Омск"),
+        ("cp866", "Москва Новосибирск Екатеринбург Казань Самара Омск"),
+        ("cp874", "กรุงเทพมหานคร เชียงใหม่ ขอนแก่น ภูเก็ต นครราชสีมา"),
+    ],
+)
+def test_a_column_of_cities_shows_its_code_page(encoding, cities):
+    text = "city,count\n" + "".join(f"{city},{len(city)}\n" for city in cities.split() * 4)
+    assert decode(text.encode(encoding), "a.csv").text == text

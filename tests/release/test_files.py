@@ -31,12 +31,21 @@ def test_a_stopped_run_predicts(release, name, tmp_path):
 @each_run
 def test_a_stopped_run_resumes(release, name, tmp_path):
     """This also holds the names of Progress's fields, callbacks' states and data's identities."""
+    if (release, name) == (cases.FIRST, "forecast"):
+        with pytest.raises(tl.UsageError, match="tapeloom forecast retrain"):
+            cases.resume(name, copy_of_run(release, name, tmp_path))
+        return
     resumed = cases.resume(name, copy_of_run(release, name, tmp_path))
     assert_as_recorded(resumed, recorded(release, "resumed")[name])
 
 
 def test_a_saved_forecaster_retrains(release):
-    assert_as_recorded(cases.retrain(release), recorded(release, "retrain"))
+    found, expected = cases.retrain(release), dict(recorded(release, "retrain"))
+    if release == cases.FIRST:  # Its LSTM gives way to today's model.
+        fresh = tl.tasks.Forecaster(2, window=6, units=3, quantiles=(0.1, 0.9), **PLACEMENT)
+        errors = fresh.fit(cases.SERIES, max_steps=20)
+        expected |= {"replaced": True, "new": errors.mae, "after": cases.predictions(fresh)}
+    assert_as_recorded(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The network and the ridge together, and their saved form."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -134,26 +133,8 @@ class Ensemble(Picklable):
         shifts = [float(np.quantile(miss, level)) for miss, level in levels if miss.size]
         return attrs.evolve(self, network_share=share, shifts=shifts)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Return all but the network, for `metadata["forecast"]`."""
         without_network = attrs.filters.exclude(attrs.fields(Ensemble).network)
         saved = {"version": VERSION, **attrs.asdict(self, filter=without_network)}
         return saved | {"evaluation": saved["evaluation"] and saved["evaluation"] | {"notes": []}}
-
-    @classmethod
-    def from_model(cls, model: tl.Model) -> "Ensemble":
-        """Undo `describe`, and take up the refitted weights that a run keeps beside its own."""
-        saved = model.metadata["forecast"]
-        for name, array in saved.pop("refitted", {}).items():
-            model.parameters[name] = array
-        return cls(
-            model,
-            Settings(**saved["settings"]),
-            Recipe.from_plain(saved["recipe"]),
-            np.asarray(saved["ridge"]),
-            saved["shortest"],
-            saved["negative"],
-            saved["network_share"],
-            saved["shifts"],
-            saved["evaluation"] and Evaluation(**saved["evaluation"]),
-        )

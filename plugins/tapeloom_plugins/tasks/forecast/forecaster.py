@@ -15,18 +15,18 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked
 from tapeloom_plugins.formats.runs.outputs import check_output
-from tapeloom_plugins.tasks.forecast import rolling, versions
-from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
-from tapeloom_plugins.tasks.forecast.local_times import with_local_time
-from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT
+from tapeloom_plugins.tasks.forecast import rolling, training, versions
+from tapeloom_plugins.tasks.forecast.cleaning import clean
+from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
+from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT, Placement
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
-from tapeloom_plugins.tasks.forecast.series import as_series, in_utc
+from tapeloom_plugins.tasks.forecast.series import Series, as_series, in_utc
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.steps import find_clock
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
 from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
-from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
 from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table, same_rules
@@ -59,9 +59,6 @@ class Forecaster:
         precision: As for `tapeloom.Model`.
         backend: Likewise.
         threads: Likewise.
-
-    Attributes:
-        history: The learning curve of the latest `fit` or accepted `retrain`. `save` keeps it.
     """
 
     def __init__(
@@ -98,20 +95,16 @@ class Forecaster:
             _names(covariates),
             future=_names(future) or (),
         )
-        self._placement = {
-            "seed": seed,
-            "precision": precision,
-            "backend": backend,
-            "threads": threads,
-        }
+        self._placement = Placement(
+            seed=seed, precision=precision, backend=backend, threads=threads
+        )
         self._trained: Trained | None = None
         self._training = threading.Lock()
-        self.history = tl.History()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_training"}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _training=threading.Lock())
 
     @classmethod
@@ -124,13 +117,14 @@ class Forecaster:
             trained = attrs.evolve(
                 trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
             )
-        placement: dict[str, Any] = {key: options.get(key) for key in ("backend", "threads")}
-        placement |= {"seed": trained.network.seed, "precision": trained.network.precision}
-        forecaster = cls(trained.settings.horizon, **placement)
-        forecaster._settings, forecaster._trained = trained.settings, trained
-        forecaster.history = tl.History(
-            trained.network.metadata.get("report", {}).get("history", ())
+        forecaster = cls(
+            trained.settings.horizon,
+            seed=trained.network.seed,
+            precision=trained.network.precision,
+            backend=options.get("backend"),
+            threads=options.get("threads"),
         )
+        forecaster._settings, forecaster._trained = trained.settings, trained
         return forecaster
 
     def save(self, path: str | os.PathLike[str], *, backup: bool = False) -> None:
@@ -149,6 +143,12 @@ class Forecaster:
         return self._ensemble.evaluation
 
     @property
+    def history(self) -> tl.History:
+        """The learning curve of the latest `fit` or accepted `retrain`. `save` keeps it."""
+        report = self._trained.network.metadata.get("report", {}) if self._trained else {}
+        return tl.History(report.get("history", ()))
+
+    @property
     def _ensemble(self) -> Trained:
         if self._trained is None:
             raise tl.UsageError("This forecaster is not trained. Call fit, or Forecaster.load.")
@@ -156,7 +156,7 @@ class Forecaster:
 
     def fit(
         self,
-        data: Any,
+        data: object,
         *,
         reading: ReadingOptions | None = None,
         max_steps: int | None = None,
@@ -197,10 +197,9 @@ class Forecaster:
         clock = begun.recipe.clock if begun else find_clock(many)
         tracks, repairs = clean(many, clock, settings)
         with self._training:
-            outcome = versions.fit(
-                begun,
+            trained = training.fit(
                 tracks,
-                clock,
+                Recipe.learn(tracks, clock, settings),
                 settings,
                 notes + repairs,
                 self._placement,
@@ -213,33 +212,28 @@ class Forecaster:
                 save_every=_SAVE_EVERY if checkpoints and save_every is None else save_every,
                 allow_changes=allow_changes,
             )
-            trained = outcome.ensemble
             if self._trained is not None and checkpoints is None and was_cancelled(callbacks):
                 message = "The fit was cancelled, so the forecaster keeps the model that it had."
                 warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
                 return self._trained.evaluation or _evaluation_of(trained)
-            self._trained, self.history = trained, outcome.history
+            self._trained = trained
         return _evaluation_of(trained)
 
-    def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> Forecast:
+    def predict(self, data: object, *, reading: ReadingOptions | None = None) -> Forecast:
         """Forecast the steps after each series' last value. Safe from any thread."""
         ensemble = self._ensemble
-        tracks, notes = _tracks(data, ensemble, reading)
-        result = with_local_time(rolling.predict(ensemble, tracks, notes), tracks)
-        tell(result.notes)
-        return result
+        return rolling.predict(ensemble, *_read(data, ensemble, reading))
 
-    def backtest(self, data: Any, start: int, *, reading: ReadingOptions | None = None) -> Backtest:
+    def backtest(
+        self, data: object, start: int, *, reading: ReadingOptions | None = None
+    ) -> Backtest:
         """Forecast from row `start` and each later one, seeing only the rows before it."""
         ensemble, start = self._ensemble, checked("start", start, tl.NonNegative[int])
-        tracks, notes = _tracks(data, ensemble, reading)
-        result = with_local_time(rolling.backtest(ensemble, tracks, start, notes), tracks)
-        tell(result.notes)
-        return result
+        return rolling.backtest(ensemble, *_read(data, ensemble, reading), start)
 
     def retrain(
         self,
-        data: Any,
+        data: object,
         *,
         reading: ReadingOptions | None = None,
         max_steps: int | None = None,
@@ -257,22 +251,26 @@ class Forecaster:
         checked("max_seconds", max_seconds, tl.NonNegative[float] | None)
         with self._training:
             old = self._ensemble
-            tracks, notes = _tracks(data, old, reading)
-            errors, outcome = versions.retrain(
-                old,
-                tracks,
-                notes,
+            many, notes = _read(data, old, reading)
+            tracks, repairs = clean(many, old.recipe.clock, old.settings)
+            options = training.FitOptions(
                 callbacks=[tl.callbacks.Cancellation(cancel), *callbacks],
                 max_steps=max_steps,
                 max_epochs=max_epochs,
                 max_seconds=max_seconds and max(0, started + max_seconds - monotonic()),
             )
+            if isinstance(old, Ensemble):
+                errors, new = training.retrain(old, tracks, notes + repairs, **options)
+                replaced = _evaluation_of(new).deciding["model"] <= errors.deciding["model"]
+            else:  # The first forecaster has no weights that today's could start from.
+                errors, replaced, settings = rolling.validate(old, tracks), True, old.settings
+                tracks, repairs = clean(many, clock := find_clock(many), settings)
+                recipe, notes = Recipe.learn(tracks, clock, settings), notes + repairs
+                new = training.fit(tracks, recipe, settings, notes, self._placement, **options)
             if cancel.is_set():
                 return Retraining(False, errors, None)
-            new = outcome.ensemble
-            if replaced := _evaluation_of(new).deciding["model"] <= errors.deciding["model"]:
-                # One assignment, so that no forecast mixes parts of two models.
-                self._trained, self.history = new, outcome.history
+            if replaced:
+                self._trained = new  # One assignment, so that no forecast mixes two models.
             return Retraining(replaced, errors, new.evaluation)
 
     def __repr__(self) -> str:
@@ -309,10 +307,18 @@ def _check_sizes(settings: Settings) -> None:
         check_fits(f"A {name} of {steps} steps", 8 * (steps or 0))
 
 
-def _saved_run(folder: str | os.PathLike[str] | None) -> Trained | None:
+def _saved_run(folder: str | os.PathLike[str] | None) -> Ensemble | None:
     """Return the forecaster whose run is in `folder`, so that data is read as it was then."""
     model = saved_model(folder)
-    return versions.from_model(model, folder) if model and "forecast" in model.metadata else None
+    if not model or "forecast" not in model.metadata:
+        return None
+    if not isinstance(begun := versions.from_model(model, folder), Ensemble):
+        raise tl.UsageError(
+            f"{folder} holds the first forecaster, an LSTM, which predicts but no longer trains. "
+            f"For today's model, use another run folder, or: tapeloom forecast retrain {folder} "
+            "FILE --out model.tape"
+        )
+    return begun
 
 
 def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
@@ -321,7 +327,7 @@ def _names(columns: Column | Sequence[Column] | None) -> tuple[str, ...] | None:
     return (str(columns),) if isinstance(columns, Column) else tuple(map(str, columns))
 
 
-def _is_table(data: Any, settings: Settings) -> bool:
+def _is_table(data: object, settings: Settings) -> bool:
     if not isinstance(data, str | os.PathLike) and not hasattr(data, "columns"):
         columns = isinstance(data, Mapping) and all(map(np.ndim, data.values()))
         rows = isinstance(data, list) and any(isinstance(row, Mapping) for row in data[:1])
@@ -333,14 +339,11 @@ def _is_table(data: Any, settings: Settings) -> bool:
     return True
 
 
-def _tracks(
-    data: Any, ensemble: Trained, reading: ReadingOptions | None
-) -> tuple[list[Track], list[str]]:
-    settings, notes = ensemble.settings, []
-    if _is_table(data, settings):
-        table = read_table(data, reading, settings.habits)
-        many, notes = read_series(table, settings, ensemble.recipe.latest), table.notes
-    else:
-        many = as_series(data)
-    tracks, repairs = clean(many, ensemble.recipe.clock, settings)
-    return tracks, notes + repairs
+def _read(
+    data: object, ensemble: Trained, reading: ReadingOptions | None
+) -> tuple[list[Series], list[str]]:
+    """Return the series in `data`, read as those of training were, and notes."""
+    if not _is_table(data, settings := ensemble.settings):
+        return as_series(data), []
+    table = read_table(data, reading, settings.habits)
+    return read_series(table, settings, ensemble.recipe.latest), table.notes

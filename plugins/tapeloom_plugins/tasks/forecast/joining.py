@@ -29,6 +29,11 @@ class Joined:
         self.covariates = np.concatenate([recipe.encode(track) for track in tracks])
         self.calendar = np.concatenate([recipe.calendar(track) for track in tracks])
         self._stops = np.append(self.starts[1:], len(self.observed))
+        self._filled = np.concatenate([track.filled for track in tracks])
+        slots = np.arange(len(self._filled))
+        breaks = np.where(np.isnan(self._filled), slots + 1, 0)
+        breaks[self.starts] = np.maximum(breaks[self.starts], self.starts)
+        self._unbroken = slots + 1 - np.maximum.accumulate(breaks)
 
     def join(self, origins: Sequence[tl.Array]) -> tl.Array:
         """Return indices into the joined array, given each track's origins as its own slots."""
@@ -51,6 +56,16 @@ class Joined:
         room = (self._stops if stops is None else stops)[self.owners(origins)] - origins
         inside = np.arange(self.horizon) < room[:, None]
         return np.where(inside, self.observed[self.ahead(origins)], np.nan)
+
+    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
+        """Return the forecasts that repeat the last value, and the last season if it has no gap."""
+        season, last = self.recipe.season, self._filled[origins - 1, None]
+        slots = origins[:, None] - season + np.arange(self.horizon) % season
+        complete = self._unbroken[origins - 1, None] >= season
+        return {
+            "last_value": np.repeat(last, self.horizon, axis=1),
+            "seasonal": np.where(complete, self._filled[slots.clip(0)], last),
+        }
 
     def naive_errors(self, stops: tl.Array) -> tl.Array:
         """Return MASE's divisor for each track: its mean change over a season, before its stop.

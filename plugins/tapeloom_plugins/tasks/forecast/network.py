@@ -1,6 +1,6 @@
 """The network: a few small members that train side by side, and whose forecasts are averaged."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -13,7 +13,18 @@ _RESIDUAL_LAYERS = 2
 _DROPOUT = 0.1
 
 
-def build_network(example: dict[str, tl.Array], settings: Settings, **options: Any) -> tl.Model:
+class Placement(TypedDict):
+    """The arguments that a forecaster passes on to `tl.Model`."""
+
+    seed: int
+    precision: str | None
+    backend: str | None
+    threads: int | None
+
+
+def build_network(
+    example: dict[str, tl.Array], settings: Settings, placement: Placement
+) -> tl.Model:
     """Return a model with an output for the prediction and one for each quantile.
 
     Each is (batch, members, horizon): every member has its own loss, so their errors differ.
@@ -25,7 +36,7 @@ def build_network(example: dict[str, tl.Array], settings: Settings, **options: A
         name: tl.layers.Concatenate(axis=1)(*(member[place] for member in members), name=name)
         for place, name in enumerate(names)
     }
-    return tl.Model(list(inputs.values()), outputs, **options)
+    return tl.Model(list(inputs.values()), outputs, **placement)
 
 
 def _member(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -87,7 +86,7 @@ class Pairs(tl.Source):
         weights = np.where(divisors, weights, scaled.spread > 0)
         return scaled, targets.clip(-_FURTHEST, _FURTHEST), weights
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         recipe = self.windows.recipe
         return {
             "contents": self.windows.digest(),
@@ -98,7 +97,7 @@ class Pairs(tl.Source):
 
 
 @attrs.frozen(eq=False)
-class Split(Picklable):
+class Holdout(Picklable):
     """The tracks, each divided at its split. No value is a target on both sides.
 
     Attributes:
@@ -114,7 +113,7 @@ class Split(Picklable):
     validation: tl.Array
 
     @classmethod
-    def at(cls, windows: Windows, splits: Sequence[int]) -> "Split":
+    def at(cls, windows: Windows, splits: Sequence[int]) -> "Holdout":
         """Divide each track at one of its own slots."""
         cuts = windows.starts + splits
         ends = windows.starts + [track.end() for track in windows.tracks]

@@ -4,7 +4,7 @@ import collections
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import attrs
 import numpy as np
@@ -132,12 +132,6 @@ class Recipe(Picklable):
         """Return the calendar features, (slots, features)."""
         nothing = np.empty((len(track), 0), "float32")
         return np.hstack([nothing, *(calendar(track.times, cycle) for cycle in self.cycles)])
-
-    @classmethod
-    def from_plain(cls, saved: dict[str, Any]) -> Self:
-        """Undo `attrs.asdict`."""
-        fields: dict[str, Any] = saved | {"clock": Clock(**saved["clock"])}
-        return cls(**fields)
 
 
 def scaler(values: tl.Array) -> list[float]:

@@ -1,35 +1,30 @@
 """What a trained forecaster keeps in its metadata for the HTML report."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.clock import spell
-from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.recipe import disguised
 from tapeloom_plugins.tasks.forecast.results import Evaluation
-from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.windows import Windows
 
 _PLOTTED_STEPS = 360
 
 
 def report_of(
-    evaluation: Evaluation,
-    settings: Settings,
-    windows: Joined,
-    origins: tl.Array,
-    forecast: Callable[[tl.Array], dict[str, tl.Array]],
-) -> dict[str, Any]:
+    evaluation: Evaluation, ensemble: Ensemble, windows: Windows, origins: tl.Array
+) -> dict[str, object]:
     """Return the scores, and one series' latest forecasts from the validation `origins`."""
     scores = {"cells": evaluation.cells(), "verdict": evaluation.summary}
-    report: dict[str, Any] = {"scores": scores}
+    report: dict[str, object] = {"scores": scores}
     if not origins.size:
         return report
-    horizon, owners = settings.horizon, windows.owners(origins)
+    settings, horizon, owners = ensemble.settings, windows.horizon, windows.owners(origins)
     track, origins = windows.tracks[owners[0]], origins[owners == owners[0]]
     behind = origins[-1] - origins
     origins = origins[(behind % horizon == 0) & (behind <= max(0, _PLOTTED_STEPS - horizon))]
-    forecasts, slots = forecast(origins), windows.ahead(origins).ravel()
+    forecasts, slots = ensemble.forecast(windows, origins), windows.ahead(origins).ravel()
     levels = zip(settings.quantiles, forecasts["quantiles"], strict=True)
     inside = slice(slots.argmax() + 1)
     plotted = {

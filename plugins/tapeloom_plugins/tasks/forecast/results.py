@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
 
 import attrs
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.display.tables import as_figures
-from tapeloom_plugins.tasks.forecast.recipe import Recipe
 
 _LABELS = {
     "model": "model",
@@ -21,7 +19,6 @@ _LABELS = {
 }
 _BASELINES = {"last_value": "the last value", "seasonal": "the last season"}
 _WORST = 5
-_Trained = TypeVar("_Trained")
 
 
 @attrs.frozen
@@ -115,7 +112,7 @@ class Errors(Picklable):
         ]
         return [["forecast", *columns], *rows]
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         """Return plain data."""
         return attrs.asdict(self) | {"loses_to": self.loses_to, "verdict": self.verdict}
 
@@ -146,20 +143,6 @@ class Evaluation(Errors):
     validation_pairs: int
     notes: list[str]
 
-    @classmethod
-    def of(
-        cls,
-        errors: Errors,
-        recipe: Recipe,
-        network_share: float,
-        training_pairs: int,
-        validation_pairs: int,
-        notes: list[str],
-    ) -> "Evaluation":
-        """Return the errors with what was trained."""
-        trained = recipe.window, recipe.season, network_share, training_pairs, validation_pairs
-        return cls(errors.mae, errors.rmse, *trained, notes, mase=errors.mase, worst=errors.worst)
-
     def __str__(self) -> str:
         blends = {0.0: "its ridge alone", 0.5: "the mean of its parts", 1.0: "its network alone"}
         blend = blends.get(self.network_share, f"{self.network_share:.0%} its network")
@@ -167,14 +150,6 @@ class Evaluation(Errors):
             f"Errors over {self.validation_pairs:,} validation windows, with a season of "
             f"{self.season}. The model is {blend}.\n{super().__str__()}"
         )
-
-
-@attrs.frozen(eq=False)
-class Outcome(Picklable, Generic[_Trained]):
-    """What training leaves: the ensemble and its learning curve."""
-
-    ensemble: _Trained
-    history: tl.History
 
 
 @attrs.frozen(eq=False)

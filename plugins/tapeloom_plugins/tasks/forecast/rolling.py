@@ -6,16 +6,21 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.forecast.cleaning import Track, list_rows
+from tapeloom_plugins.tasks.forecast.cleaning import Track, clean, list_rows
 from tapeloom_plugins.tasks.forecast.clock import spell
-from tapeloom_plugins.tasks.forecast.results import Backtest, Forecast
+from tapeloom_plugins.tasks.forecast.local_times import with_local_time
+from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
+from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.forecast.zones import to_utc
+from tapeloom_plugins.tasks.shared.notes import tell
 
 
-def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> Forecast:
+def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Forecast:
     """Forecast the steps after each track's last observed value."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
+    tracks, repairs = clean(many, recipe.clock, ensemble.settings)
+    notes = notes + repairs
     problems = {
         track.name: text for track in tracks if (text := _too_short(track, ensemble.needed))
     }
@@ -27,7 +32,7 @@ def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> For
         notes = [*notes, f"No forecast for series {first!r}.{more} {problems[first]}"]
         tracks = [track for track in tracks if track.name not in problems]
     ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
-    times, notes = [], list(notes)
+    times = []
     for track, end in zip(tracks, ends, strict=True):
         if end < len(track) and not ensemble.settings.future:
             row = track.rows[end - 1]
@@ -39,7 +44,7 @@ def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> For
     origins = windows.starts + ends
     forecasts = ensemble.forecast(windows, origins)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
-    return Forecast(
+    result = Forecast(
         np.repeat(_names(tracks), horizon),
         np.tile(steps, len(tracks)),
         None if recipe.clock.unit == "row" else np.concatenate(times),
@@ -47,11 +52,15 @@ def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> For
         {level: bound.ravel() for level, bound in bounds},
         notes + ensemble.notes(windows, origins) + _unfamiliar(ensemble, tracks),
     )
+    tell(result.notes)
+    return with_local_time(result, tracks)
 
 
-def backtest(ensemble: Trained, tracks: Sequence[Track], start: int, notes: list[str]) -> Backtest:
+def backtest(ensemble: Trained, many: Sequence[Series], notes: list[str], start: int) -> Backtest:
     """Forecast from each row at or after the time of row `start`, using earlier rows only."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
+    tracks, repairs = clean(many, recipe.clock, ensemble.settings)
+    notes = notes + repairs
     chosen, skipped, seen = [], [], []
     for track, first in zip(tracks, _first_slots(tracks, start), strict=True):
         slots = np.arange(first, len(track) - horizon + 1)
@@ -87,7 +96,7 @@ def backtest(ensemble: Trained, tracks: Sequence[Track], start: int, notes: list
     forecasts, (which, step) = ensemble.forecast(windows, origins), np.nonzero(known)
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
     times = np.concatenate([to_utc(track.times, track.zone) for track in tracks])
-    return Backtest(
+    result = Backtest(
         _names(tracks)[windows.owners(origins)][which],
         step + 1,
         None if recipe.clock.unit == "row" else times[slots[known]],
@@ -98,6 +107,20 @@ def backtest(ensemble: Trained, tracks: Sequence[Track], start: int, notes: list
         actual[known],
         windows.errors(forecasts, origins, windows.starts + firsts),
     )
+    tell(result.notes)
+    return with_local_time(result, tracks)
+
+
+def validate(ensemble: Trained, tracks: Sequence[Track]) -> Errors:
+    """Return the errors on the slots from each track's split on."""
+    splits = [track.split(ensemble.settings) for track in tracks]
+    windows: Any = ensemble.windows(tracks, splits)
+    origins = windows.join([t.origins(ensemble.needed, windows.horizon) for t in tracks])
+    cuts = windows.starts + splits
+    if not (origins := origins[origins >= cuts[windows.owners(origins)]]).size:
+        return Errors.measure({}, origins)
+    errors: Errors = windows.errors(ensemble.forecast(windows, origins), origins, cuts)
+    return errors
 
 
 def _check_future(track: Track, ensemble: Trained) -> None:

@@ -1,8 +1,9 @@
 """Training: fit on the rows before the splits, let validation choose, then refit on all rows."""
 
+import os
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any
+from typing import TypedDict, Unpack
 
 import attrs
 import numpy as np
@@ -10,14 +11,13 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Strategy
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.clock import Clock
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.loss import Quantile
-from tapeloom_plugins.tasks.forecast.network import build_network
-from tapeloom_plugins.tasks.forecast.pairs import Pairs, Split
+from tapeloom_plugins.tasks.forecast.network import Placement, build_network
+from tapeloom_plugins.tasks.forecast.pairs import Holdout, Pairs
 from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
 from tapeloom_plugins.tasks.forecast.reporting import report_of
-from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation, Outcome
+from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.windows import Windows
@@ -37,27 +37,40 @@ _SHORTEST_SHARE = 0.02
 _ENOUGH_TO_CALIBRATE = 30
 
 
+class FitOptions(TypedDict, total=False):
+    """The arguments that a forecaster passes on to `Trainer.fit`."""
+
+    max_steps: int | None
+    max_epochs: int | None
+    max_seconds: float | None
+    callbacks: Sequence[tl.Callback]
+    checkpoints: str | os.PathLike[str] | None
+    save_every: int | None
+    allow_changes: bool
+
+
 def fit(
     tracks: Sequence[Track],
-    clock: Clock,
+    recipe: Recipe,
     settings: Settings,
     notes: list[str],
-    placement: dict[str, Any],
-    **options: Any,
-) -> Outcome[Ensemble]:
-    """Train a new forecaster. `placement` is for `tl.Model`, and `options` for `Trainer.fit`."""
-    windows = Windows(tracks, Recipe.learn(tracks, clock, settings), settings)
-    split = Split.at(windows, [split_of(track, settings) for track in tracks])
+    placement: Placement,
+    strategy: Strategy | str | None = None,
+    **options: Unpack[FitOptions],
+) -> Ensemble:
+    """Train a new forecaster."""
+    windows = Windows(tracks, recipe, settings)
+    split = Holdout.at(windows, [split_of(track, settings) for track in tracks])
     origin = split.last_origins[:1]
     example = windows.network_inputs(origin, windows.scaled(origin))
-    network = build_network(example, settings, **placement)
+    network = build_network(example, settings, placement)
     untrained = Ensemble(network, settings, windows.recipe, np.empty(0), 0, [])
-    return _train(untrained, split, notes, _RATE, **options)
+    return _train(untrained, split, notes, _RATE, strategy, options)
 
 
 def retrain(
-    old: Ensemble, tracks: Sequence[Track], notes: list[str], **options: Any
-) -> tuple[Errors, Outcome[Ensemble]]:
+    old: Ensemble, tracks: Sequence[Track], notes: list[str], **options: Unpack[FitOptions]
+) -> tuple[Errors, Ensemble]:
     """Train a copy of `old` further. Return the old errors too, on the same validation rows.
 
     The old model was refitted on all its rows, so only rows that are new to it can judge the two.
@@ -71,7 +84,7 @@ def retrain(
         halves = [(len(own) + int(own.sum())) // 2 for own in seen]
         splits = list(map(max, splits, halves))
     windows = Windows(tracks, old.recipe.extended(tracks), old.settings)
-    split = Split.at(windows, splits)
+    split = Holdout.at(windows, splits)
     needed = min(old.shortest, old.recipe.window) + 1
     if old.ridge.any() and (max(splits) < needed or not split.validation.size):
         raise tl.UsageError(
@@ -81,19 +94,17 @@ def retrain(
         )
     errors = windows.errors(old.forecast(windows, split.measured), split.measured, split.cuts)
     copy = attrs.evolve(old, network=old.network.clone(), recipe=windows.recipe)
-    return errors, _train(copy, split, notes, _CONTINUED_RATE, **options)
+    return errors, _train(copy, split, notes, _CONTINUED_RATE, None, options)
 
 
 def _train(
     start: Ensemble,
-    split: Split,
+    split: Holdout,
     notes: list[str],
     rate: float,
-    *,
-    callbacks: Sequence[tl.Callback],
-    strategy: Strategy | str | None = None,
-    **options: Any,
-) -> Outcome[Ensemble]:
+    strategy: Strategy | str | None,
+    options: FitOptions,
+) -> Ensemble:
     network, outputs = start.network, list(start.network.graph.outputs)
     pairs = split.training(outputs)
     ensemble = _with_ridge(attrs.evolve(start, evaluation=None), pairs)
@@ -105,14 +116,15 @@ def _train(
     if options.get("max_steps") is None and options.get("max_epochs") is None:
         options["max_steps"] = steps
     conclusion = _Conclusion(ensemble, split, len(pairs.origins), notes, start.evaluation is None)
-    history = _trainer(ensemble, pairs, rate, steps, strategy).fit(
-        pairs,
-        validation=split.validating(outputs, _WATCHED_PAIRS),
-        validate_every=_VALIDATE_EVERY,
-        callbacks=[tl.callbacks.EarlyStopping(_PATIENCE), *callbacks, conclusion],
-        **options,
-    )
-    return Outcome(conclusion.ensemble, history)
+    options["callbacks"] = [
+        tl.callbacks.EarlyStopping(_PATIENCE),
+        *options["callbacks"],
+        conclusion,
+    ]
+    validation = split.validating(outputs, _WATCHED_PAIRS)
+    trainer = _trainer(ensemble, pairs, rate, steps, strategy)
+    trainer.fit(pairs, validation=validation, validate_every=_VALIDATE_EVERY, **options)
+    return conclusion.ensemble
 
 
 def _trainer(
@@ -160,7 +172,7 @@ class _Conclusion(tl.Callback):
     """
 
     ensemble: Ensemble
-    split: Split
+    split: Holdout
     training_pairs: int
     notes: list[str]
     is_fresh: bool
@@ -177,28 +189,22 @@ class _Conclusion(tl.Callback):
             errors = windows.errors(
                 best.forecast(windows, split.measured), split.measured, split.cuts
             )
-        evaluation = Evaluation.of(
-            errors,
-            best.recipe,
-            best.network_share,
-            self.training_pairs,
-            len(split.validation),
-            self.notes,
+        evaluation = Evaluation(
+            **attrs.asdict(errors),
+            window=best.recipe.window,
+            season=best.recipe.season,
+            network_share=best.network_share,
+            training_pairs=self.training_pairs,
+            validation_pairs=len(split.validation),
+            notes=self.notes,
         )
-        report = report_of(
-            evaluation,
-            best.settings,
-            windows,
-            split.validation,
-            lambda at: best.forecast(windows, at),
-        )
+        report = report_of(evaluation, best, windows, split.validation)
         final = self._refitted(best, errors, trainer)
         notes = self.notes + final.notes(windows, split.last_origins)
         if not trainer.strategy.rank:
             tell(notes)
         self.ensemble = final = attrs.evolve(
-            final,
-            evaluation=attrs.evolve(evaluation, notes=notes),
+            final, evaluation=attrs.evolve(evaluation, notes=notes)
         )
         refitted = final.network.parameters.on_host()
         trainer.model.metadata |= {

@@ -86,12 +86,7 @@ class Windows(Joined):
 
     def __init__(self, tracks: Sequence[Track], recipe: Recipe, settings: Settings) -> None:
         super().__init__(tracks, recipe, settings.horizon)
-        self._filled = filled = np.concatenate([track.filled for track in tracks])
-        self._past = sliding_window_view(np.pad(filled, (recipe.window, 0)), recipe.window)
-        slots = np.arange(len(filled))
-        breaks = np.where(np.isnan(filled), slots + 1, 0)
-        breaks[self.starts] = np.maximum(breaks[self.starts], self.starts)
-        self._unbroken = slots + 1 - np.maximum.accumulate(breaks)
+        self._past = sliding_window_view(np.pad(self._filled, (recipe.window, 0)), recipe.window)
         self._negative = np.concatenate(
             [np.logical_or.accumulate(track.observed < 0) for track in tracks]
         )
@@ -194,16 +189,6 @@ class Windows(Joined):
         """Replace slots from before each window's first value with that value's slot."""
         within: tl.Array = np.maximum(slots, (origins - self.history(origins).clip(1))[:, None])
         return within
-
-    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Return the forecasts that repeat the last value, and the last season if it is whole."""
-        season, last = self.recipe.season, self._filled[origins - 1, None]
-        slots = origins[:, None] - season + np.arange(self.horizon) % season
-        whole = self._unbroken[origins - 1, None] >= season
-        return {
-            "last_value": np.repeat(last, self.horizon, axis=1),
-            "seasonal": np.where(whole, self._filled[slots.clip(0)], last),
-        }
 
     def digest(self) -> str:
         """Return a hash of everything that a batch is made from."""

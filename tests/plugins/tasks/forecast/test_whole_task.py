@@ -144,7 +144,7 @@ def test_a_run_folder_gives_its_refitted_weights(tmp_path):
 
 
 def test_what_cannot_be_written_is_named(tmp_path):
-    with pytest.raises(tl.UsageError, match=r"a forecaster of release 0\.1\.0"):
+    with pytest.raises(tl.UsageError, match=r"the first forecaster"):
         tl.save(tl.load(RELEASE / "forecaster.tape"), tmp_path / "a.onnx", whole_task=True)
     gaps = np.random.default_rng(0).exponential(600, 600).cumsum().astype("m8[s]")
     model = trained(tl.tasks.Series(wave(600), HOURS[0] + gaps), steps=1)

@@ -9,7 +9,7 @@ import tapeloom as tl
 from support.forecasting import HOURS, forecaster, wave
 from tapeloom_plugins.tasks.forecast.cleaning import clean
 from tapeloom_plugins.tasks.forecast.clock import Clock
-from tapeloom_plugins.tasks.forecast.pairs import Split
+from tapeloom_plugins.tasks.forecast.pairs import Holdout
 from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.series import Series, as_series
@@ -21,7 +21,7 @@ def divided(data, horizon=3, **options):
     clock = Clock.infer([series.times for series in many])
     tracks, _ = clean(many, clock, settings)
     windows = Windows(tracks, Recipe.learn(tracks, clock, settings), settings)
-    return Split.at(windows, [split_of(track, settings) for track in tracks])
+    return Holdout.at(windows, [split_of(track, settings) for track in tracks])
 
 
 def values_before(windows, origin):

@@ -50,8 +50,8 @@ def write(model: tl.Model, file: TaskFile) -> None:
 def _writable(trained: versions.Trained) -> Ensemble:
     if not isinstance(trained, Ensemble):
         raise tl.UsageError(
-            "--whole-task cannot write a forecaster of release 0.1.0, whose recipe differs. "
-            "Train it again, in a new run folder."
+            "--whole-task cannot write the first forecaster, an LSTM. "
+            "`tapeloom forecast retrain` turns it into today's model."
         )
     if (clock := trained.recipe.clock).gathering:
         raise tl.UsageError(

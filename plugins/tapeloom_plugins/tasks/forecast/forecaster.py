@@ -29,7 +29,7 @@ from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
-from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table, same_rules
+from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table
 
 Column = str | int
 _SAVE_EVERY = 250
@@ -179,7 +179,7 @@ class Forecaster:
         settings, notes, begun = self._settings, [], _saved_run(checkpoints)
         _check_sizes(settings)
         if _is_table(data, settings):
-            like = same_rules(begun.settings.habits) if begun else None
+            like = begun.settings.habits if begun else None
             table = read_table(data, reading, like, named=[str(settings.target)])
             settings = assign_columns(table, settings)
             many = read_series(table, settings, begun.recipe.latest if begun else ())

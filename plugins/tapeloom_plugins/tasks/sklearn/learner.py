@@ -21,8 +21,7 @@ def merged(values: tl.Array, targets: tl.Array, weights: tl.Array) -> training.E
     So a weight of 2 is exactly a repeated row, and a weight of 0 exactly an absent one.
     """
     kept = np.flatnonzero(weights)
-    rows = np.column_stack([values[kept], targets[kept]]) + 0.0  # -0.0 has bytes of its own.
-    keys = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")[:, 0]
+    keys = training.row_keys(np.column_stack([values[kept], targets[kept]]))
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
     totals = np.bincount(groups, weights[kept])
     return training.Examples(values[kept[firsts]], targets[kept[firsts]], totals / totals.mean())

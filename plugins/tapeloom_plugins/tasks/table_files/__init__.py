@@ -7,8 +7,8 @@ holds numbers, dates or text. `wide` turns a row for each series into a row for 
 """
 
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions, reading_options
-from tapeloom_plugins.tasks.table_files.reader import read_table, same_rules
+from tapeloom_plugins.tasks.table_files.reader import read_table
 from tapeloom_plugins.tasks.table_files.table import Table
 from tapeloom_plugins.tasks.table_files.writing import write_csv
 
-__all__ = ["ReadingOptions", "Table", "read_table", "reading_options", "same_rules", "write_csv"]
+__all__ = ["ReadingOptions", "Table", "read_table", "reading_options", "write_csv"]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ STATES = frozenset(
     {"unavailable", "unknown", "undefined", "offline", "disconnected", "timeout", "error", "err"}
     | {"invalid", "missing", "no data", "nodata", "not available", "n/e", "..", "...", ":", "---"}
 )
+TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0", "1": "1", "0": "0"}
 
 _INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")
 
@@ -51,6 +53,11 @@ def spelled(value: object) -> str:
 def fold(name: str) -> str:
     """Return the key by which column names match: without case, spaces or underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def digest(text: str) -> int:
+    """Return a number by which a model can recognise a line of its file without quoting it."""
+    return zlib.crc32(fold(text).encode(errors="replace"))
 
 
 def shown(text: str) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files.cells import (
     Row,
     counted,
+    digest,
     fold,
     shown,
 )
@@ -38,20 +39,26 @@ class _Merit(NamedTuple):
     earliness: int
 
 
+class Layout(NamedTuple):
+    """A table's header, if it has one, its data rows, and the digests of its footer's labels."""
+
+    header: Sequence[str] | None
+    body: list[Row]
+    footer: list[int]
+
+
 def find_table(
     rows: list[Row],
     options: ReadingOptions,
-    known: Sequence[str],
+    like: Mapping[str, Any],
     named: Sequence[str],
+    labels: Iterable[str],
     origin: str,
     notes: list[str],
-    *,
-    join_headers: bool,
-) -> tuple[Sequence[str] | None, list[Row]]:
-    """Return the header, if any, and the data rows. Every other row is mentioned in `notes`.
+) -> Layout:
+    """Find the table among the rows. Every other row is mentioned in `notes`.
 
-    `known` are column names that the file is likely to have, and `named` those that the user
-    asked for. With `join_headers`, a name that repeats is completed from the next header row.
+    `like`, `named` and `labels` are those of `read_table`.
     """
 
     def left_out(skipped: list[Row], what: str) -> None:
@@ -65,9 +72,11 @@ def find_table(
     if not rows:
         raise tl.UsageError(f"{origin} is empty. It should hold a table with a row per example.")
     top = _find_times(rows) if options.wide else None
-    profile = Profile(rows[top:], options.missing)
+    profile = Profile(rows[top:], options.missing, labels)
     start, has_header = (
-        _find_start(rows, profile, options, known, named) if top is None else (top, True)
+        _find_start(rows, profile, options, like.get("names", ()), named)
+        if top is None
+        else (top, True)
     )
     if has_header is None:
         has_header = _guess_header(rows[start], profile, origin)
@@ -86,20 +95,23 @@ def find_table(
         left_out(below, "a second header row (--skip-rows says which to use)")
         body, repeats = without_repeats(body, rows[: start + 1], below, profile)
         left_out(repeats, f"{counted(len(repeats), 'repeat')} of the header or the rows beside it")
-        if join_headers:
+        if like["rules"] > 1:
             header = full_names(rows[max(start - 1, 0) : start], header, below)
     if comments := [row for row in body if is_comment(row, profile)]:
         left_out(comments, counted(len(comments), "comment"))
         body = [row for row in body if not is_comment(row, profile)]
-    footer = options.skip_footer
-    end = _find_end(body, profile) if footer is None else max(len(body) - footer, 0)
+    count = options.skip_footer
+    end = (
+        _find_end(body, profile, like.get("footer")) if count is None else max(len(body) - count, 0)
+    )
+    footer = [digest(_label(row)) for row in body[end:] if not profile.is_value(_label(row))]
     left_out(body[end:], "totals or notes below the table (--skip-footer says how many)")
     if not (body := body[:end]):
         raise tl.UsageError(
             f"{origin} has column names but no rows. If line {rows[start].line} is data, "
             f"pass --no-header."
         )
-    return header, _squared(body, header, profile.width, origin)
+    return Layout(header, _squared(body, header, profile.width, origin), footer)
 
 
 def _find_start(
@@ -124,6 +136,8 @@ def _find_start(
         best = max(candidates, key=merit)
         if 2 * merit(best).known_names > min(len(names), merit(best).distinct_cells):
             return best, True
+        if known and not options.header and profile.is_example(rows[0]):
+            return 0, False
         asked = {fold(name) for name in named if not profile.is_value(name)}
         full = [index for index in candidates if profile.is_full(rows[index])]
         if naming := [at for at in full if asked and asked <= set(map(fold, rows[at].cells))]:
@@ -176,35 +190,50 @@ def _guess_header(row: Row, profile: Profile, origin: str) -> bool:
     )
 
 
-def _is_total(row: Row, above: list[Row], profile: Profile) -> bool:
-    position, label = next((at, cell) for at, cell in enumerate(row.cells) if cell)
-    if not _TOTAL.fullmatch(label) and not _MEAN.fullmatch(label):
+def _label(row: Row) -> str:
+    return next(filter(None, row.cells))
+
+
+def _is_total(row: Row, above: list[Row], profile: Profile, trained: list[int] | None) -> bool:
+    """Say whether a last row sums up. `trained` is the training file's footer, for a later file."""
+    label = _label(row)
+    position, is_sum = row.cells.index(label), bool(_TOTAL.fullmatch(label))
+    is_usual = digest(label) in (trained or ())
+    if not (is_usual or is_sum or _MEAN.fullmatch(label)) or profile.is_example(row):
         return False
     if any(other.cells[position : position + 1] == (label,) for other in above):
         return False
-    if _TOTAL.fullmatch(label) or position in profile.typed:
+    has_gaps = sum(map(bool, row.cells)) < profile.width
+    if is_usual or position in profile.typed or (is_sum and (trained is None or has_gaps)):
         return True
     # "Average" may be a category, as "Good" is, so a figure has to bear it out.
     for at, mark in itertools.product(profile.typed, ".,"):
-        *values, mean = (parse_number("".join(r.cells[at : at + 1]), mark) for r in (*above, row))
+        *values, last = (parse_number("".join(r.cells[at : at + 1]), mark) for r in (*above, row))
         numbers = [value for value in values if value is not None]
-        if mean and len(set(numbers)) > 2 and abs(sum(numbers) / len(numbers) / mean - 1) < 1e-3:
+        figure = sum(numbers) / (1 if is_sum else max(len(numbers), 1))
+        if last and len(set(numbers)) > (1 if is_sum else 2) and abs(figure / last - 1) < 1e-3:
             return True
     return False
 
 
-def _find_end(body: list[Row], profile: Profile) -> int:
+def _find_end(body: list[Row], profile: Profile, trained: list[int] | None) -> int:
     """Return the number of rows that come before any totals and notes."""
     end = len(body)
     for index in range(len(body) - 1, max(0, len(body) - MARGIN), -1):
         row = body[index]
-        if index == end - 1 and (_is_total(row, body[:index], profile) or is_remark(row, profile)):
+        if index == end - 1 and (
+            _is_total(row, body[:index], profile, trained) or is_remark(row, profile)
+        ):
             end = index
         elif profile.is_data(row) and len(row.cells) >= profile.width:
             break
         elif row.line > body[index - 1].line + 1 and all(
             len(below.cells) < profile.width
-            or (0 in profile.typed and not profile.is_value(below.cells[0]) and below.cells[0])
+            or (
+                0 in profile.typed
+                and not profile.is_value(below.cells[0])
+                and below.cells[0] not in profile.absent
+            )
             for below in body[index:end]
         ):
             end = index  # A block set off by an empty line, such as "Exported,2024-01-31".

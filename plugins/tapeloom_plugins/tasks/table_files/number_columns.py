@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files import number_spellings, sentinels, units
-from tapeloom_plugins.tasks.table_files.cells import STATES, counted, shown
+from tapeloom_plugins.tasks.table_files.cells import STATES, TRUTHS, counted, shown
 from tapeloom_plugins.tasks.table_files.columns import Cells
 from tapeloom_plugins.tasks.table_files.text_columns import TextColumns
 
@@ -33,6 +33,8 @@ class NumberColumns(TextColumns):
         values[np.isin(values, [mark for mark in marks if mark is not None])] = np.nan
         if not self.first_rules:
             values[np.isin(values, self._sentinels(name, values))] = np.nan
+        if not self.is_later and np.isin(values[~np.isnan(values)], (0, 1)).all():
+            self.learn("flags", name, True)
         if len(infinite := np.flatnonzero(np.isinf(values))):
             text = self.texts(name)[infinite[0]]
             raise tl.UsageError(
@@ -40,6 +42,11 @@ class NumberColumns(TextColumns):
                 f"Correct it, or pass --missing={shown(text)} to read it as an empty cell."
             )
         return values
+
+    def holds_durations(self, name: str) -> bool:
+        """Say whether a column holds lengths of time or times of day, which read as seconds."""
+        column = self.columns[name]
+        return isinstance(column, Cells) and units.are_durations(self.present(column).values())
 
     def _have_one_measure(self, present: dict[int, str]) -> bool:
         """Say whether nearly all the cells are numbers, some with units that share a scale."""
@@ -54,27 +61,35 @@ class NumberColumns(TextColumns):
 
     def _sentinels(self, name: str, values: NDArray[np.float64]) -> list[float]:
         """Return the numbers that stand for no value here, and note any others that might."""
-        kept = [number_spellings.parse_number(text, ".") for text in self.options.not_missing]
-        marks = []
-        for value in sorted({*self.habit("sentinels", name, ()), *sentinels.far_values(values)}):
-            if value in kept or not len(rows := np.flatnonzero(values == value)):
-                continue
-            text = f"{value:.15g}"
-            if sentinels.is_conventional(value):
-                marks.append(value)
-                self.learn("sentinels", name, marks)
+        far = [] if self.is_later else sentinels.far_values(values)
+        if self.is_later:
+            found, floor = self.habit("sentinels", name, []), self.habit("floors", name, -np.inf)
+        else:
+            found, floor = list(filter(sentinels.is_conventional, far)), sentinels.floor_of(values)
+            self.learn("sentinels", name, found)
+            self.learn("floors", name, floor)
+        kept = {number_spellings.parse_number(text, ".") for text in self.options.not_missing}
+        marks = [value for value in sentinels.marks(found, floor) if value not in kept]
+        for value in np.unique(values[np.isin(values, [*marks, *far])]):
+            rows, text = np.flatnonzero(values == value), f"{value:.15g}"
+            if value in marks:
                 advice = f"It was read as empty, as with --missing={text}; see --not-missing."
             else:
                 advice = f"If it means no value, pass --missing={text}."
-            self.note(
-                f"{self.where(rows[0], name)}: {text} lies far from the other values "
-                f"({counted(len(rows), 'such row')}). {advice}"
-            )
+            if value not in kept:
+                self.note(
+                    f"{self.where(rows[0], name)}: {text} lies far from the other values "
+                    f"({counted(len(rows), 'such row')}). {advice}"
+                )
         return marks
 
     def _parse_numbers(self, name: str, column: Cells) -> NDArray[np.float64]:
         split = units.Quantity if self.first_rules else units.split_unit
-        quantities = {code: split(cell) for code, cell in self.present(column).items()}
+        truths = TRUTHS if self.habit("flags", name, False) else {}
+        quantities = {
+            code: split(truths.get(cell.lower(), cell))
+            for code, cell in self.present(column).items()
+        }
         decimal = self._decimal(name, {code: each.number for code, each in quantities.items()})
         factors = self._factors(name, quantities)
         values = np.full(len(column.distinct), np.nan)
@@ -103,6 +118,10 @@ class NumberColumns(TextColumns):
             suffixed = sum(bool(each.unit) for each in quantities.values())
             if common and 2 * suffixed < len(quantities):  # A slip such as 12x, among numbers.
                 raise self._misfit(name, min(codes.values()), "a number")
+            if self.is_later:  # Training had no unit, so a cell must mean what it would alone.
+                for code, each in quantities.items():
+                    if each.unit and units.common_unit([each]) != common:
+                        raise self._misfit(name, code, "a number without a unit, as in training")
         for unit, code in codes.items():
             if (factor := units.factor(unit, common)) is None:
                 raise self._misfit(name, code, f"a number in {common}" if common else "a number")
@@ -117,7 +136,8 @@ class NumberColumns(TextColumns):
         """Return the decimal mark of a column.
 
         The first of these that tells decides: `--decimal`, the column's own cells, the other
-        columns, and the training file.
+        columns, and the training file. A file with another separator than that one comes from
+        another program, and is judged afresh.
         """
         marked = {
             code: cell
@@ -126,21 +146,23 @@ class NumberColumns(TextColumns):
         }
         if not marked:
             return "."
-        mark = self.options.decimal or next(
-            filter(None, map(number_spellings.evident_decimal, marked.values())), None
-        )
-        if mark is None:
-            mark = self._shared_decimal() or self.assumed.get("decimal")
-        code, cell = next(iter(marked.items()))
-        if mark is None and "," not in cell and self.assumed.get("separator") != ";":
-            mark = "."
-        if mark is None:
-            raise tl.UsageError(
-                f"{self._cell(name, code)} could be "
-                f"{number_spellings.parse_number(cell, '.'):g} or "
-                f"{number_spellings.parse_number(cell, ','):g}. Name the decimal mark with "
-                f"--decimal . or --decimal ,"
-            )
+        evidence = {code: number_spellings.evident_decimal(cell) for code, cell in marked.items()}
+        mark = self.options.decimal or next(filter(None, evidence.values()), None)
+        ambiguous = [code for code, evident in evidence.items() if evident is None]
+        if ambiguous and not self.options.decimal:
+            cell, separator = marked[ambiguous[0]], self.found.get("separator")
+            alike = self.assumed.get("separator") == separator
+            own = self.habit("decimals", name, None) if alike else None
+            usual = own or (self.assumed.get("decimal") if alike else None)
+            if usual is None and "," not in cell and separator != ";":
+                usual = "."
+            mark = mark or own or self._shared_decimal()
+            readings = (f"{number_spellings.parse_number(cell, each):g}" for each in ".,")
+            advice = "Name the decimal mark with --decimal . or --decimal ,"
+            advice = f"could be {' or '.join(readings)}. {advice}"
+            mark = self._settle(name, mark, usual, ambiguous[0], advice)
+        assert mark is not None
+        self.learn("decimals", name, mark)
         self._learned["decimal"] = mark
         return mark
 

@@ -6,24 +6,38 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, where
-from tapeloom_plugins.tasks.table_files.cells import MISSING
+from tapeloom_plugins.tasks.table_files import sentinels
+from tapeloom_plugins.tasks.table_files.cells import MISSING, TRUTHS
 from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
 from tapeloom_plugins.tasks.table_files.reader import read_table
 from tapeloom_plugins.tasks.table_files.table import Table
 
-_COARSE = 0.01  # Of the differences that a model tells apart.
+_COARSE = 0.001  # Of the differences that a model tells apart.
 
 
-def number_input(file: TaskFile, name: str, habits: Mapping[str, Any] | None) -> Value:
-    """Add an input of float32, and return it as float64 with NaN for each mark such as -999."""
-    given, habits = file.input(name, "float32", "Numbers, with NaN for none."), habits or {}
-    marks = {parse_number(text, ".") for text in habits.get("missing", ())}
-    marks.update(habits.get("sentinels", {}).get(name, ()))
-    for mark in sorted(mark for mark in marks if mark is not None):
-        given = where(given.equals(mark), np.nan, given)
+def float_for(sizes: ArrayLike, differences: ArrayLike) -> str:
+    """Return float32 if it holds the `differences` that matter among numbers of these `sizes`."""
+    coarse = np.abs(sizes) * np.finfo("float32").eps > _COARSE * np.asarray(differences)
+    return "float64" if coarse.any() else "float32"
+
+
+def number_input(
+    file: TaskFile, name: str, habits: Mapping[str, Any] | None, dtype: str = "float32"
+) -> Value:
+    """Add an input of floats, and return it as float64 with NaN for each mark such as -999."""
+    given, habits = file.input(name, dtype, "Numbers, with NaN for none."), habits or {}
+    found, floor = habits.get("sentinels", {}).get(name, ()), habits.get("floors", {}).get(name)
+    missing, kept = (
+        {parse_number(text, ".") for text in habits.get(key, ())}
+        for key in ("missing", "not_missing")
+    )
+    every = missing.union(sentinels.marks(found, floor or -np.inf)) - kept
+    if marks := sorted(mark for mark in every if mark is not None):
+        given = where(given[:, None].equals(marks).astype(dtype).sum(1) > 0, np.nan, given)
     given = given.unless(abs(given).equals(np.inf), f"Column {name!r} holds an infinite number.")
     return given.astype("float64")
 
@@ -40,7 +54,7 @@ def spellings_table(
 
     ONNX cannot tidy a string. So a file lists these, each with what the task makes of its row.
     """
-    texts = [*filter(None, categories), *sorted(MISSING), *habits.get("missing", ())]
+    texts = [*filter(None, categories), *sorted(MISSING), *TRUTHS, *habits.get("missing", ())]
     forms = []
     for text in texts:
         forms += [text, text.lower(), text.upper(), text.title(), text.capitalize()]
@@ -54,7 +68,7 @@ def spellings_table(
 
 def warn_if_coarse(name: str, sizes: Any, differences: Any) -> None:
     """Warn if float32 cannot hold the `differences` that matter among numbers of these `sizes`."""
-    if np.any(np.abs(sizes) * np.finfo("float32").eps > _COARSE * np.asarray(differences)):
+    if float_for(sizes, differences) != "float32":
         message = (
             f"Column {name!r} has more digits than the file's float32 input holds, so the answers "
             "will differ from those of predict. Subtract a constant from it, and train again."

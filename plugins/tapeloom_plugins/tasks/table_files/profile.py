@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tapeloom_plugins.tasks.table_files.cells import (
     MISSING,
     PLACEHOLDERS,
+    STATES,
     Row,
 )
 from tapeloom_plugins.tasks.table_files.date_spellings import date_parts
@@ -38,9 +39,13 @@ class _TextCells(NamedTuple):
 
 
 class Profile:
-    """What the bulk of the rows look like, so that other rows stand out."""
+    """What the bulk of the rows look like, so that other rows stand out.
 
-    def __init__(self, rows: list[Row], missing: Iterable[str]) -> None:
+    `labels` are the categories that training saw.
+    """
+
+    def __init__(self, rows: list[Row], missing: Iterable[str], labels: Iterable[str]) -> None:
+        self._labels = {label.casefold() for label in labels}
         self.absent = MISSING | PLACEHOLDERS | set(missing)
         self.is_value = functools.cache(lambda cell: is_number(cell) or bool(date_parts(cell)))
         lengths = collections.Counter(len(row.cells) for row in rows if any(row.cells[1:]))
@@ -72,6 +77,19 @@ class Profile:
         values, words = self.values_and_words(row)
         return self.is_full(row) and (values > words or not self.typed)
 
+    def is_example(self, row: Row) -> bool:
+        """Say whether a row is data wherever it stands, by a label, a state or its gaps."""
+        others = {
+            at: cell.casefold()
+            for at, cell in enumerate(row.cells)
+            if cell not in self.absent and not self.is_value(cell)
+        }
+        known = {at for at, cell in others.items() if cell in self._labels or cell in STATES}
+        fits = len(row.cells) >= self.width and all(
+            others[at] in STATES for at in self.typed.intersection(others)
+        )
+        return fits and bool(known or self.absent.issuperset(row.cells))
+
     def recurring_and_new(self, row: Row) -> _TextCells:
         """Count the row's words that recur in their columns, and those that stand out."""
         recurring = new = 0
@@ -94,6 +112,8 @@ def extends_header(row: Row, profile: Profile) -> bool:
     values, words = profile.values_and_words(row)
     if values or profile.recurring_and_new(row).recurring > words or not profile.typed:
         return False
+    if profile.is_example(row):
+        return False
     if words and (len(profile.typed) > 1 or (profile.width > 1 and not any(row.cells[1:]))):
         return True
     return all(_UNIT.fullmatch(cell) for cell in row.cells if cell)
@@ -105,12 +125,15 @@ def is_comment(row: Row, profile: Profile) -> bool:
     if not first.startswith(("#", "//")) or first in profile.absent or not profile.typed:
         return False
     values, words = profile.values_and_words(row)
-    return len(row.cells) < profile.width or (not values and (words > 0 or profile.unmarked))
+    stands_out = not values and (words > 0 or profile.unmarked) and not profile.is_example(row)
+    return len(row.cells) < profile.width or stands_out
 
 
 def is_remark(row: Row, profile: Profile) -> bool:
     """Say whether a row at the table's edge is prose, and not a row with gaps."""
     first = row.cells[0]
+    if profile.is_example(row):
+        return False
     if 0 not in profile.typed and profile.counts[0][first] > 1 and first[:1].isalnum():
         return False
     values, words = profile.values_and_words(row)

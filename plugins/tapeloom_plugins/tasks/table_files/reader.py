@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,13 @@ def read_table(
     like: Mapping[str, Any] | None = None,
     *,
     named: Sequence[str] = (),
+    labels: Iterable[str] = (),
 ) -> Table:
     """Read a CSV or xlsx file, or whatever makes a `pandas.DataFrame`.
 
-    `like` is `Table.habits()` of an earlier file. It settles what a short file cannot show.
+    `like` is `Table.habits()` of an earlier file. What was decided there holds here too.
     `named` are columns that the user asked for, which tell the header from rows that look like it.
+    `labels` are the categories of training, which tell data from titles and totals.
     """
     if isinstance(source, Table):
         return source
@@ -44,9 +46,9 @@ def read_table(
     like = {"rules": 1, **like} if like else {"rules": RULES}
     options = _with_habits(options or ReadingOptions(), like)
     if options.wide:  # The names that training saw are those of the long table.
-        like, named = {**like, "names": ()}, ()
+        like, named = {**like, "names": ()} if "names" in like else like, ()
     if isinstance(source, str | os.PathLike):
-        table = _read_file(pandas, os.fspath(source), options, like, named)
+        table = _read_file(pandas, os.fspath(source), options, like, named, labels)
     else:
         table = _read_frame(pandas, source, options, like)
     known = like.get("names", ())
@@ -57,11 +59,6 @@ def read_table(
     for name in options.categorical:
         table.find(name)
     return table
-
-
-def same_rules(habits: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return a `like` with which a run's training file is read again as when the run began."""
-    return {"rules": (habits or {}).get("rules", 1)}
 
 
 def _with_habits(options: ReadingOptions, like: Mapping[str, Any]) -> ReadingOptions:
@@ -76,20 +73,26 @@ def _with_habits(options: ReadingOptions, like: Mapping[str, Any]) -> ReadingOpt
 
 
 def _read_file(
-    pandas: Any, path: str, options: ReadingOptions, like: Mapping[str, Any], named: Sequence[str]
+    pandas: Any,
+    path: str,
+    options: ReadingOptions,
+    like: Mapping[str, Any],
+    named: Sequence[str],
+    labels: Iterable[str],
 ) -> Table:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise tl.FileError(f"Cannot read {path}: {error.strerror or error}.") from error
     notes: list[str] = []
-    skip, separator = options.skip_rows or 0, None
+    skip, separator, sheet = options.skip_rows or 0, None, None
     if data.startswith(_OLD_OFFICE):
         raise tl.FileError(
             f"{path} is an xls file or has a password. Save it as CSV or as plain xlsx."
         )
     if data.startswith(_ZIP):
-        rows = [row for row in read_sheet(data, options.sheet, path, notes) if row.line > skip]
+        rows, sheet = read_sheet(data, options.sheet, like.get("sheet"), path, notes)
+        rows = [row for row in rows if row.line > skip]
     else:
         text, code_page, note = decode(data, path, options.encoding, usual=like.get("encoding"))
         refuse_binary(text, path)
@@ -98,11 +101,9 @@ def _read_file(
             options = attrs.evolve(options, encoding=code_page)
         # Joining files can leave a second byte order mark, and DOS ends a file with Ctrl-Z.
         text = text.removeprefix("\ufeff").removesuffix("\x1a")
-        rows, separator = split(text, options.separator, skip, path)
+        rows, separator = split(text, options.separator, like.get("separator"), skip, path)
     known = like.get("names", ())
-    header, body = find_table(
-        rows, options, known, named, path, notes, join_headers=like["rules"] == RULES
-    )
+    header, body, footer = find_table(rows, options, like, named, labels, path, notes)
     _note_empty_rows(rows, body, path, notes)
     texts = list(zip(*(row.cells for row in body), strict=False))
     # A separator at the end of every row makes a column with no name and no values.
@@ -121,17 +122,9 @@ def _read_file(
         has_header=bool(header),
         options=options,
         notes=notes,
-        assumed=_assumed(like, separator),
+        assumed=like,
+        found={"separator": separator, "sheet": sheet, "footer": footer},
     )
-
-
-def _assumed(like: Mapping[str, Any], separator: str | None) -> dict[str, Any]:
-    """Return the training file's habits that apply to a file with this separator.
-
-    A file with another separator comes from another program, so the decimal mark is dropped.
-    """
-    decimal = like.get("decimal") if like.get("separator") == separator else None
-    return {**like, "separator": separator, "decimal": decimal}
 
 
 def _note_empty_rows(rows: list[Row], body: list[Row], origin: str, notes: list[str]) -> None:
@@ -175,7 +168,8 @@ def _read_frame(
         has_header=list(frame.columns) != list(range(len(names))),
         options=attrs.evolve(options, categorical=[*options.categorical, *labelled]),
         notes=notes,
-        assumed=_assumed(like, None),
+        assumed=like,
+        found={"separator": None, "footer": []},
         zones={
             name: dtype.tz
             for name, dtype in zip(names, frame.dtypes, strict=True)

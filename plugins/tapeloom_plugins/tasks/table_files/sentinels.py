@@ -1,10 +1,15 @@
 """Numbers such as -999, which loggers and weather services write where they have no value."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
+_USUAL = (
+    *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99),
+    *(-32_768, -99_999, -999_999, -9_999_999),
+)
 _FEWEST_OTHERS = 10
 _MOST = 3  # Some services have a code for each reason, such as -999 and -888.
 
@@ -30,4 +35,19 @@ def far_values(values: NDArray[np.float64]) -> list[float]:
 
 def is_conventional(value: float) -> bool:
     """Say whether a number is minus a run of nines. A high one may be a cap, as on incomes."""
-    return bool(re.fullmatch(r"-99+(\.9+)?|-9\.99+", f"{value:.15g}"))
+    return value in _USUAL or bool(re.fullmatch(r"-99+(\.9+)?|-9\.99+", f"{value:.15g}"))
+
+
+def floor_of(values: NDArray[np.float64]) -> float:
+    """Return the highest of the usual sentinels that these values could not come near."""
+    real = values[np.isfinite(values) & ~np.isin(values, _USUAL)]
+    if not real.size:
+        return -np.inf
+    low, high = float(real.min()), float(real.max())
+    limit = max(-high, -999) if low >= 0 else low - max(high - low, -low)
+    return max((mark for mark in _USUAL if mark <= limit), default=-np.inf)
+
+
+def marks(found: Iterable[float], floor: float) -> list[float]:
+    """Return a column's sentinels: those that training found, and the usual ones from `floor`."""
+    return sorted({*found, *(mark for mark in _USUAL if mark <= floor)})

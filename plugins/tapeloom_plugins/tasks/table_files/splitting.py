@@ -14,14 +14,16 @@ _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 300
 
 
-def split(text: str, separator: str | None, skip: int, origin: str) -> tuple[list[Row], str]:
-    """Return the rows after the first `skip` lines, and the separator."""
+def split(
+    text: str, separator: str | None, usual: str | None, skip: int, origin: str
+) -> tuple[list[Row], str]:
+    """Return the rows after the first `skip` lines, and the separator. `usual` is training's."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     if declared := re.fullmatch(r'"?sep=(.)"?', lines[0], re.IGNORECASE):  # A hint for Excel.
         separator, skip = separator or declared[1], max(skip, 1)
     lines = lines[skip:]
     sample = [line for line in lines[:_SAMPLE_LINES] if line.strip()]
-    separator = separator or _find_separator(sample)
+    separator = separator or _find_separator(sample, usual or "")
     quote = _find_quote(sample, separator)
     try:
         return list(_rows(lines, separator, quote, skip, origin, strict=True)), separator
@@ -54,7 +56,7 @@ def _rows(
         ) from None
 
 
-def _find_separator(sample: list[str]) -> str:
+def _find_separator(sample: list[str], usual: str) -> str:
     """Choose the separator that gives the most lines the same number of cells."""
     if _is_one_column_of_decimal_commas(sample):
         return ";"
@@ -66,7 +68,7 @@ def _find_separator(sample: list[str]) -> str:
         agreeing = max(counts.values(), default=0)
         return agreeing if 3 * agreeing >= without else 0
 
-    best = max(_SEPARATORS, key=agreement)
+    best = max(_SEPARATORS + usual, key=agreement)
     return best if agreement(best) else ","
 
 

@@ -60,6 +60,8 @@ class Table(NumberColumns):
             return "empty"
         if len(present) > _FEW and self._have_one_measure(present):
             return "number"
+        if " day" in next(iter(present.values())) and self.holds_durations(name):
+            return "number"
         counts = np.bincount(column.codes)
         total = counts[list(present)].sum()
         is_date = date_spellings.plain_date_parts if self.first_rules else date_spellings.date_parts
@@ -89,8 +91,10 @@ class Table(NumberColumns):
             if (found := date_spellings.date_parts(cell)) is None:
                 raise self._misfit(name, code, "a date such as 2024-01-31 or 31/01/2024 13:00")
             parts[code] = found
-        if not self.first_rules and date_spellings.offsets_are_ends(parts.values()):
-            parts = {code: found | {"zone": None} for code, found in parts.items()}
+        if ends := [code for code, found in parts.items() if (found["zone"] or "")[:1] == "-"]:
+            evident = not self.first_rules and date_spellings.offsets_are_ends(parts.values())
+            self.learn("intervals", name, are_ends := self.habit("intervals", name, evident))
+            parts |= {code: parts[code] | {"zone": None} for code in ends if are_ends}
         day_first = self._day_first(name, parts)
         moments: list[Any] = [None] * len(column.distinct)
         for code, found in parts.items():
@@ -122,29 +126,24 @@ class Table(NumberColumns):
         unordered = {code: found for code, found in parts.items() if "first" in found}
         if not unordered:
             return True
-        order = self.options.day_first
-        if order is None:
-            evidence = map(date_spellings.evident_order, unordered.values())
-            order = next((found for found in evidence if found is not None), None)
-        if order is None:
-            doubtful = [
-                code
-                for code, found in unordered.items()
-                if found["mark"] != "." and int(found["first"] or 0) != int(found["next"] or 0)
-            ]
-            if not doubtful:  # Nobody puts the month first between dots.
-                return True
-            if (order := self.assumed.get("day_first")) is None:
-                raise tl.UsageError(
-                    f"{self._cell(name, doubtful[0])} could have the day or the month first, "
-                    f"and no other row tells. Pass --day-first or --month-first."
-                )
-            self.note(
-                f"{self._cell(name, doubtful[0])} was read with the {'day' if order else 'month'} "
-                f"first, as in training. --day-first or --month-first says otherwise."
-            )
-        self._learned["day_first"] = order
-        return order
+        evidence = {code: date_spellings.evident_order(found) for code, found in unordered.items()}
+        known = (self.options.day_first, *evidence.values())
+        order = next((found for found in known if found is not None), None)
+        ambiguous = [
+            code
+            for code, found in unordered.items()
+            if evidence[code] is None and int(found["first"] or 0) != int(found["next"] or 0)
+        ]
+        if ambiguous and self.options.day_first is None:
+            usual = self.habit("orders", name, self.assumed.get("day_first"))
+            if usual is None and all(unordered[code]["mark"] == "." for code in ambiguous):
+                usual = True  # Nobody puts the month first between dots.
+            advice = "could have the day or the month first. Pass --day-first or --month-first."
+            order = self._settle(name, order, usual, ambiguous[0], advice)
+        if order is not None:
+            self.learn("orders", name, order)
+            self._learned["day_first"] = order
+        return order is not False
 
     def _dates_from_numbers(self, name: str) -> NDArray[np.datetime64]:
         values = self.numbers(name)
@@ -154,7 +153,10 @@ class Table(NumberColumns):
             # 2024013113 is Unix seconds too, but a column of those is never all real stamps.
             readers = [date_spellings.dates_from_digits, date_spellings.dates_from_counts]
             readings = (read(values[present]) for read in readers[:: -1 if self.first_rules else 1])
-            found = next(filter(None, readings), None)
+            usual = self.habit("counts", name, None)
+            found = min(
+                filter(None, readings), key=lambda one: one.convention != usual, default=None
+            )
             if found is None or (self.first_rules and values[present].max() >= _MOST_MILLISECONDS):
                 index = int(np.argmax(present))
                 raise tl.UsageError(
@@ -162,6 +164,7 @@ class Table(NumberColumns):
                     f"column holds numbers such as {values[index]:g}."
                 )
             moments[present] = found.dates
+            self.learn("counts", name, found.convention)
             self.note(
                 f"{self.origin}, column {name!r}: the numbers were read as {found.convention}."
             )

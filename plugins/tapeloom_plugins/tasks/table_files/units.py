@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tapeloom_plugins.tasks.table_files.number_spellings import is_number
 
 _QUANTITY = re.compile(r"(.*?\d)(\s?)((?:°\s?)?[^\W\d_]{1,8}[23]?(?:[/·][^\W\d_]{1,4}[23]?)?|°)")
+_DURATION = re.compile(r"(?:(-?\d{1,9}) days?,? \+?)?(\d{1,9}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
 _MAGNITUDES = {
     **dict.fromkeys(("k", "K"), 1e3),
     **dict.fromkeys(("m", "M", "MM", "mn", "Mil", "Mio"), 1e6),
@@ -48,8 +49,17 @@ def may_have_unit(cell: str) -> bool:
     return not cell[-1].isdecimal() or cell[-2:-1].isalpha()
 
 
+def are_durations(cells: Collection[str]) -> bool:
+    """Say whether all cells are like 2 days 13:05:00, 13:05:00 or 13:05, with as many colons."""
+    return all(map(_DURATION.fullmatch, cells)) and len({cell.count(":") for cell in cells}) == 1
+
+
 def split_unit(cell: str) -> Quantity:
-    """Cut off a cell's unit. A cell that is no number with a unit stays whole."""
+    """Cut off a cell's unit. A duration is in seconds, and any other cell stays whole."""
+    if ":" in cell and (found := _DURATION.fullmatch(cell)):
+        days, hours, minutes, seconds = (float(part or 0) for part in found.groups())
+        seconds += 60 * (minutes + 60 * (hours + 24 * days))
+        return Quantity(f"{seconds * 1e6:.0f}e-6", "s")  # It needs no decimal mark.
     if may_have_unit(cell) and not is_number(cell):
         found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", cell))
         if found and is_number(found[1]):

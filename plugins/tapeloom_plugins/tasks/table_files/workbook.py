@@ -8,13 +8,15 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import import_extra, suggest
-from tapeloom_plugins.tasks.table_files.cells import Row, fold, spelled
+from tapeloom_plugins.tasks.table_files.cells import Row, digest, fold, spelled
 
 _WIDEST_GAP = 16
 
 
-def read_sheet(data: bytes, wanted: str | None, origin: str, notes: list[str]) -> list[Row]:
-    """Return the rows of the wanted sheet, or of the fullest visible one."""
+def read_sheet(
+    data: bytes, wanted: str | None, usual: int | None, origin: str, notes: list[str]
+) -> tuple[list[Row], int]:
+    """Return a sheet's rows and its title's digest: the wanted, the usual or the fullest one."""
     openpyxl = import_extra("openpyxl", "tables", "Reading an xlsx file")
     try:
         with warnings.catch_warnings(action="ignore"):  # They concern styles, not values.
@@ -35,13 +37,14 @@ def read_sheet(data: bytes, wanted: str | None, origin: str, notes: list[str]) -
             f"{origin} has no sheet {wanted or 'that is visible'!r}. "
             f"{suggest(wanted or '', book.sheetnames)}"
         )
-    title = max(sheets, key=lambda title: len(sheets[title]))
-    if others := [repr(other) for other, rows in sheets.items() if rows and other != title]:
+    title = max(sheets, key=lambda title: (digest(title) == usual, len(sheets[title])))
+    others = [repr(other) for other, rows in sheets.items() if rows and other != title]
+    if others and digest(title) != usual:
         notes.append(
             f"{origin}: read the longest sheet, {title!r}. "
             f"Pass --sheet to read {' or '.join(others)} instead."
         )
-    return sheets[title]
+    return sheets[title], digest(title)
 
 
 def _rows(sheet: Any) -> list[Row]:

@@ -8,7 +8,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files import Table
-from tapeloom_plugins.tasks.table_files.cells import shown
+from tapeloom_plugins.tasks.table_files.cells import MISSING, TRUTHS, shown
 from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
 
 
@@ -42,13 +42,18 @@ def distinct(texts: tl.Array) -> collections.Counter[str | None]:
 def indices(table: Table, name: str, categories: Sequence[str | None]) -> tl.Array:
     """Return each row's index among `categories`, as a float that is NaN for any other text.
 
-    Another spelling counts where it fits just one category, and is noted.
+    Another spelling counts where it fits just one category, and is noted. Among two truth values,
+    True, yes and 1 are one.
     """
     found: dict[str | None, float] = {text: index for index, text in enumerate(categories)}
-    alike = collections.defaultdict(list)
+    alike = collections.defaultdict[str | float | None, list[int]](list)
     for index, text in enumerate(categories):
         alike[loosely(text)].append(index)
-    texts, respelled = table.texts(name).tolist(), []
+    truths = {TRUTHS.get(text.casefold()): at for at, text in enumerate(categories) if text}
+    if truths.keys() == {"0", "1"} and len(found.keys() - {None}) == 2:
+        alike.update({loosely(text): [truths[truth]] for text, truth in TRUTHS.items()})
+    kept = MISSING.intersection(categories)
+    texts, respelled = table.texts(name, keeping=kept).tolist(), []
     for text in dict.fromkeys(texts):
         if text not in found:
             matches = alike.get(loosely(text), [])

@@ -1,5 +1,6 @@
 """The columns that a model reads: choosing them in training, and finding them in later tables."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Literal
 
@@ -15,6 +16,7 @@ from tapeloom_plugins.tasks.tables.categories import distinct, indices
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 20  # Among more than this, one that occurs once is not worth an input.
 _DATE_PARTS = 4
+_ID = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[dD]|(?i:index|row ?(number)?|n[or]\.?|#|unnamed: 0)")
 
 
 @attrs.frozen
@@ -69,21 +71,25 @@ def _choose(table: Table, name: str, rows: tl.Array) -> Column | str:
     if kind == "empty":
         return "it is empty"
     if kind == "text":
-        counts = distinct(table.texts(name)[rows])
-        if len(counts) < 2:
+        texts = table.texts(name, keeping=["NA"])
+        # Unless some cells are empty, NA can be the category of no value whatever it means.
+        kept = table.labels_like_marks(name) if None in texts else []
+        if len(counts := distinct(table.texts(name, keeping=kept)[rows])) < 2:
             return "it never changes"
+        if len(counts) > _FEW_CATEGORIES and table.holds_durations(name):
+            return Column(name, "number")
         least = 1 if len(counts) <= _FEW_CATEGORIES else 2
-        kept = [text for text, count in counts.most_common(_MOST_CATEGORIES) if count >= least]
-        if len(kept) < 2 or 10 * sum(counts[text] for text in kept) < len(rows):
+        common = [text for text, count in counts.most_common(_MOST_CATEGORIES) if count >= least]
+        if len(common) < 2 or 10 * sum(counts[text] for text in common) < len(rows):
             return "too few of its texts repeat"
-        return Column(name, kind, kept)
+        return Column(name, kind, common)
     values = Column(name, kind).read(table, name)[0]
     if len(np.unique(values[rows])) < 2:
         return "it never changes"
     if table.has_header and name == "0" and table.names[1:2] != ["1"] and _are_ids(values):
         return "it has no name and numbers the rows"  # As pandas and R write their index.
-    if kind == "number" and values[0] in (0, 1) and len(values) > 9 and all(np.diff(values) == 1):
-        table.note(f"Column {name!r} counts the rows. If it is only an id, pass it to --ignore.")
+    if kind == "number" and _ID.fullmatch(name) and len(values) > 9 and _are_ids(values):
+        return "it is an id, which differs in every row"
     return Column(name, kind)
 
 

@@ -12,9 +12,9 @@ import tapeloom as tl
 from tapeloom.extend import checked
 from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
-from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table, same_rules
+from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.tables import fitting, training
-from tapeloom_plugins.tasks.tables.columns import choose_columns
+from tapeloom_plugins.tasks.tables.columns import Column, choose_columns
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer, has_own_trainer
 from tapeloom_plugins.tasks.tables.schema import VERSION, Schema, read_values
@@ -46,8 +46,7 @@ class TableRun:
     ) -> None:
         self.folder, stored = folder, _stored_schema(folder)
         reading = checked("reading", reading, ReadingOptions | None)
-        like = same_rules(stored.habits) if stored else None
-        table = read_table(data, reading, like, named=[str(target)])
+        table = read_table(data, reading, stored.habits if stored else None, named=[str(target)])
         name, ignored = table.find(target), [table.find(key) for key in ignore]
         if task is not None:
             self.reason = "as asked"
@@ -62,13 +61,20 @@ class TableRun:
             goal = find_classes(table, name) if task == "classification" else Target(name)
         rows, actual = goal.read(table, name)
         seed = checked("seed", seed, tl.NonNegative[int])
-        held = training.held_out(actual, recipe.hold_out if validation is None else 0, seed)
         if stored:
-            self.schema, values = stored, stored.values(table)
+            columns, values = stored.columns, stored.values(table)
         else:
-            self.schema, values = _fit_schema(
-                table, goal, ignored, rows[~held], actual[~held], recipe.bins
-            )
+            columns = choose_columns(table, {name, *ignored}, rows)
+            values = read_values(table, columns, [column.name for column in columns])
+        # With one column of categories, a held-out category could only be guessed.
+        by_row = (stored and stored.version < 3) or [each.kind for each in columns] == ["text"]
+        firsts = np.arange(len(rows)) if by_row else training.first_copies(values[rows], actual)
+        one_in = recipe.hold_out if validation is None else 0
+        held = training.held_out_with_copies(actual, firsts, one_in, seed)
+        habits = table.habits() | {"ignored": sorted(set(ignored))}
+        self.schema = stored or _fit_schema(
+            columns, goal, habits, values[rows[~held]], actual[~held], recipe.bins
+        )
         self.notes, self._actual, held_values = table.notes, actual[held], values[rows[held]]
         if validation is not None:
             other = self.schema.open(validation, reading)
@@ -122,18 +128,19 @@ class TableRun:
 
 
 def _fit_schema(
-    table: Table, goal: Target, ignored: list[str], rows: tl.Array, actual: tl.Array, bins: int
-) -> tuple[Schema, tl.Array]:
-    """Return a schema that is fitted on the training `rows` alone, and every row's values."""
-    columns = choose_columns(table, {goal.name, *ignored}, rows)
-    values = read_values(table, columns, [column.name for column in columns])
+    columns: Sequence[Column],
+    goal: Target,
+    habits: dict[str, Any],
+    values: tl.Array,
+    actual: tl.Array,
+    bins: int,
+) -> Schema:
+    """Return a schema with scalers that are fitted on the training rows alone."""
     sizes = [size for column in columns for size in column.sizes]
     if not goal.classes:
         mean, scale = mean_and_scale(actual)
         goal = attrs.evolve(goal, mean=mean, scale=scale)
-    habits = table.habits() | {"ignored": sorted(set(ignored))}
-    features = Features.fit(values[rows], sizes, bins)
-    return Schema(columns, features, goal, habits, VERSION), values
+    return Schema(columns, Features.fit(values, sizes, bins), goal, habits, VERSION)
 
 
 def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:

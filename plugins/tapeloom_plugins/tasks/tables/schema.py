@@ -14,7 +14,7 @@ from tapeloom_plugins.tasks.tables.columns import Column, locate
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.target import Target
 
-VERSION = 2
+VERSION = 3
 
 
 @attrs.frozen(eq=False)
@@ -23,6 +23,7 @@ class Schema(Picklable):
 
     `habits` says how the training file was written, so that later files are read alike.
     `version` is 1 if release 0.1.0 began the run, which then carries on by that release's rules.
+    Before version 3, a run holds out rows without regard to their copies.
     """
 
     columns: Sequence[Column]
@@ -68,7 +69,12 @@ class Schema(Picklable):
 
     def open(self, data: Any, reading: ReadingOptions | None) -> Table:
         """Read a later table in the way that the training table was read."""
-        return read_table(data, checked("reading", reading, ReadingOptions | None), self.habits)
+        labels = [
+            *self.target.classes,
+            *(text for each in self.columns for text in each.categories),
+        ]
+        reading = checked("reading", reading, ReadingOptions | None)
+        return read_table(data, reading, self.habits, labels=filter(None, labels))
 
     def values(self, table: Table) -> tl.Array:
         """Return the values that `features` encodes."""

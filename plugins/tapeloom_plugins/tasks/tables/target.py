@@ -85,7 +85,9 @@ def infer_task(table: Table, name: str) -> tuple[Task, str]:
 def find_classes(table: Table, name: str) -> Target:
     """Return a target with the column's labels in order. Among numbers, 1 and 1.0 are one."""
     originals = table.originals(name)
-    classes = sorted(text for text in distinct(table.texts(name)) if text is not None)
+    classes = sorted(
+        filter(None, distinct(table.texts(name, keeping=table.labels_like_marks(name))))
+    )
     if table.kind(name) == "number":
         numbers, texts = table.numbers(name), table.texts(name)
         values, firsts = np.unique(numbers, return_index=True)

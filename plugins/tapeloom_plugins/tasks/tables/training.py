@@ -38,6 +38,40 @@ class Examples(Picklable):
         return Examples(self.values[rows], self.targets[rows], weights)
 
 
+def first_copies(values: tl.Array, targets: tl.Array) -> tl.Array:
+    """Return for each row the index of the first that it is a copy of, which may be its own.
+
+    Rows with equal inputs and other classes count as copies too, since a model that had seen one
+    would be sure to get the other wrong. Where the inputs allow so few different rows that each
+    must come up ten times, repeats are how the data is, and no row counts as a copy.
+    """
+    possible = sum(math.log(len(np.unique(column))) for column in values.T)
+    if possible <= math.log(len(values) / 10):
+        return np.arange(len(values))
+    _, firsts, groups = np.unique(
+        row_keys(values if targets.dtype.kind == "i" else np.column_stack([values, targets])),
+        return_index=True,
+        return_inverse=True,
+    )
+    return firsts[groups]
+
+
+def row_keys(rows: tl.Array) -> tl.Array:
+    """Return each row's bytes, which are the same for equal rows, also with -0.0 or any NaN."""
+    rows = np.ascontiguousarray(np.where(np.isnan(rows), np.nan, rows + 0.0))
+    return rows.view(f"V{rows[0].nbytes}")[:, 0]
+
+
+def held_out_with_copies(targets: tl.Array, firsts: tl.Array, one_in: int, seed: int) -> tl.Array:
+    """Like `held_out`, where each row goes with the one that `firsts` names.
+
+    A row whose copies are over a twentieth of the table always trains.
+    """
+    originals, places, counts = np.unique(firsts, return_inverse=True, return_counts=True)
+    marks = held_out(targets[originals], one_in, seed) & (counts <= max(len(firsts) / 20, 1))
+    return marks[places]
+
+
 def held_out(targets: tl.Array, one_in: int, seed: int) -> tl.Array:
     """Return a mask of the rows to validate on: one at random in every `one_in` of each class.
 

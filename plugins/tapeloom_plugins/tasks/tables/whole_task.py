@@ -17,15 +17,14 @@ def write(model: tl.Model, file: TaskFile) -> None:
     schema = Schema.of(model)
     features, target, parts = schema.features, schema.target, list[Value]()
     for column in schema.columns:
-        if column.kind == "number":
-            offsets, scales = features.ramps[:2, features.sources == len(parts)]
-            onnx_columns.warn_if_coarse(column.name, offsets, scales)
-        parts += _values(file, column, schema)
+        dtype = onnx_columns.float_for(*features.ramps[:2, features.sources == len(parts)])
+        parts += _values(file, column, dtype, schema)
     inputs = {model.graph.inputs[0].name: _encoded(features, stack(parts, axis=1))}
     outputs = file.network(model, inputs)[0]
     if not target.classes:
         numbers = outputs[:, 0].astype("float64") * target.scale + target.mean
-        file.output("prediction", numbers.astype("float32"), ["rows"], f"Each {target.name!r}.")
+        dtype = onnx_columns.float_for(target.mean, target.scale)
+        file.output("prediction", numbers.astype(dtype), ["rows"], f"Each {target.name!r}.")
         return
     labels = np.array(target.labels, object if isinstance(target.labels[0], str) else None)
     chosen = outputs.constant(labels, labels.dtype)[outputs.argmax()]
@@ -39,11 +38,11 @@ def write(model: tl.Model, file: TaskFile) -> None:
     file.metadata["classes"] = labels.tolist()
 
 
-def _values(file: TaskFile, column: Column, schema: Schema) -> list[Value]:
+def _values(file: TaskFile, column: Column, dtype: str, schema: Schema) -> list[Value]:
     """Add a column's input, and return what `Column.read` does."""
     name = column.name
     if column.kind == "number":
-        return [onnx_columns.number_input(file, name, schema.habits)]
+        return [onnx_columns.number_input(file, name, schema.habits, dtype)]
     if column.kind == "date":
         days = file.input(name, "float64", "Seconds since 1970 in UTC, with NaN for none.") / 86_400
         return [days, day_of_year(days // 1) + days % 1, (days // 1 + 3) % 7, days % 1]

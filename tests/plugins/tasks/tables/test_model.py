@@ -126,7 +126,7 @@ def test_dates_give_the_weekday():
 
 
 def test_scalers_never_see_validation_rows(shop):
-    rows = shop()[["length", "cost"]]
+    rows = shop()[["length", "cost"]].dropna()
     held = held_out(rows.cost.to_numpy(), 10, seed=0)
     rows[held] *= 1000
     stored = train(rows, "cost", max_steps=0).model.metadata["table"]

@@ -106,5 +106,18 @@ def test_what_is_left_out_or_cannot_be_written_is_named(tmp_path):
         tl.save(model, tmp_path / "b.onnx", whole_task=True, into=path)
     with pytest.raises(tl.UsageError, match="needs a table model, a forecaster or a text model"):
         tl.save(tl.load(path), path, whole_task=True)
-    with pytest.warns(tl.TapeloomWarning, match="'stamp' has more digits than"):
-        tl.save(trained({"stamp": 1e9 + x, "y": x}, "y").model, path, whole_task=True)
+
+
+def test_numbers_that_need_more_digits_are_float64(tmp_path):
+    x = np.arange(400.0) % 97
+    model = trained({"stamp": 1.7e9 + x, "x": x / 7, "y": 1e9 + x}, "y")
+    run, rows = whole_file(model.model, tmp_path), {"stamp": 1.7e9 + x[:9], "x": x[:9]}
+    assert [each.type for each in run.session.get_inputs()] == ["tensor(double)", "tensor(float)"]
+    np.testing.assert_allclose(run(rows)["prediction"], model.predict(rows).values, 0, 1e-3)
+
+
+def test_truth_values_and_unseen_sentinels_are_read_as_predict_reads_them(tmp_path):
+    x = np.arange(60.0)
+    model = trained({"flag": x % 2 > 0, "x": x, "y": x % 2}, "y")
+    rows = {"flag": ["1", "0", "yes", "FALSE"], "x": [-999, -9999.9, -5, 3]}
+    assert_same(model, whole_file(model.model, tmp_path), rows)

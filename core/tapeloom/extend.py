@@ -19,10 +19,11 @@ from tapeloom._files.storage import (
     trainer_from_snapshot,
     write_snapshot,
 )
+from tapeloom._graph import conditions, sizes
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
-from tapeloom._graph.shapes import infer
-from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of
+from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
+from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of, spec_of
 from tapeloom._model.profile import Profile
 from tapeloom._model.sharing import shareable
 from tapeloom._model.summary import Summary
@@ -55,10 +56,12 @@ __all__ = [
     "atomic_write",
     "checked",
     "compare_runs",
+    "conditions",
     "delaying_forks",
     "describe",
     "differences",
     "fingerprint",
+    "free_specs",
     "hookspec",
     "import_extra",
     "infer",
@@ -66,11 +69,15 @@ __all__ = [
     "migrate",
     "model_from_snapshot",
     "origin_of",
+    "place",
     "read_snapshot",
     "reader_for",
     "rebuild",
     "registry",
+    "run_once",
     "shareable",
+    "sizes",
+    "spec_of",
     "suggest",
     "sync_folder",
     "take_snapshot",
@@ -78,5 +85,6 @@ __all__ = [
     "training_graph",
     "upgrade",
     "upgrade_component",
+    "with_unknown_value",
     "write_snapshot",
 ]

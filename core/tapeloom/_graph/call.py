@@ -1,14 +1,15 @@
 """What a layer is handed: specs when it is bound, and buffers when it runs."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, cast
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 from tapeloom._base.pickling import Picklable
+from tapeloom._graph.sizes import Length, Size, evaluate
 
 if TYPE_CHECKING:
     from tapeloom._graph.graph import Node
@@ -23,7 +24,11 @@ def _as_dtype(dtype: Any) -> np.dtype[Any]:
 
 @attrs.frozen
 class Spec(Picklable):
-    """An array's shape and dtype, and its `value` where that is known before running."""
+    """An array's shape and dtype, and its `value` where that is known before running.
+
+    Until a model is bound to arrays, a size that follows its free axes is a `Size`. A value that
+    follows them is an array of such objects, or a single unknown one if it is too large for that.
+    """
 
     FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
     """A stand-in for the model's floating-point type, for a layer with no float input to copy."""
@@ -40,11 +45,37 @@ class Spec(Picklable):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(map(int, self.shape))  # NumPy's integers would wrap round.
+        # NumPy's integers would wrap round.
+        return math.prod([int(n) if isinstance(n, np.integer) else n for n in self.shape])
 
-    def with_shape(self, *shape: int) -> "Spec":
+    @property
+    def axes(self) -> tuple[int | str | None, ...]:
+        """Its shape with a free axis's name, or else None, for each size that is not fixed."""
+        return tuple(size.name if isinstance(size, Size) else int(size) for size in self.shape)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether its shape or its value follows a free axis."""
+        return Size in map(type, self.shape) or (self.value is not None and self.value.dtype == "O")
+
+    @property
+    def sizes(self) -> tuple[Length, ...]:
+        """Its shape, and the elements of a value that follows a free axis."""
+        is_free = self.value is not None and self.value.dtype == object
+        return (*self.shape, *self.value.flat) if is_free else self.shape  # type: ignore[union-attr]
+
+    def with_shape(self, *shape: Length) -> "Spec":
         """Return a spec of the same dtype and another shape."""
-        return Spec(shape, self.dtype)
+        return Spec(cast(Shape, shape), self.dtype)
+
+    def at(self, axes: Mapping[Size, int]) -> "Spec":
+        """Return it at these sizes of the free axes."""
+        numbers, value = [evaluate(size, axes) for size in self.sizes], self.value
+        shape = tuple(numbers[: self.ndim])
+        if value is not None and value.dtype == object:
+            elements = np.array(numbers[self.ndim :]).astype(self.dtype).reshape(value.shape)
+            value = np.broadcast_to(elements, shape)
+        return Spec(shape, self.dtype, value)
 
 
 @attrs.frozen

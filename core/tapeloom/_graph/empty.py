@@ -19,7 +19,7 @@ def prepare(call: Call) -> "Passes":
     fails, the error says that the input is empty.
     """
     site = call.site
-    if all(spec is None or spec.size for spec in site.inputs):
+    if all(spec is None or spec.is_free or spec.size for spec in site.inputs):
         return site.node.layer.prepare(call)
     if not (any(spec.size for spec in site.outputs) or call.next_state or call.updates):
         return lambda: None, functools.partial(_zero_gradients, call)

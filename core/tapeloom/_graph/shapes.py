@@ -1,75 +1,190 @@
 """Working out every value's shape, and computing in advance what depends on shapes alone.
 
-A layer's `output` method is its shape rule. Computing a node in advance is called folding.
+A layer's `output` method is its shape rule. Computing a node in advance is called folding. Both
+work at concrete sizes and, with a `Size` for each free axis, at all sizes at once.
 """
 
+import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tapeloom._base.errors import UsageError
 from tapeloom._base.memory import allocating
+from tapeloom._graph import conditions, sizes
 from tapeloom._graph.call import Array, Call, Site, Spec
 from tapeloom._graph.empty import prepare
 from tapeloom._graph.graph import Graph, Node
+from tapeloom._graph.sizes import Size
 
 _MISFITS = (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, MemoryError)
+_LONGEST_SHAPE = 64  # A longer array of sizes is no shape, so its elements are not followed.
+_SAMPLES = (64, 240, 3, 2)
+_VAST = 20_011
 
 
-def place(node: Node, inputs: Sequence[Spec | None], dtype: Any, *, training: bool = False) -> Site:
+def place(
+    node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike, *, training: bool = False
+) -> Site:
     """Apply a node's shape rule to its inputs."""
     layer = node.layer
     try:
         for position, spec in enumerate(inputs):
             if position in layer.value_inputs and spec is not None and spec.value is None:
                 raise UsageError(f"needs input {position} to depend only on constants and shapes.")
-        result = layer.output(*inputs)
+        is_free = any(spec.is_free for spec in inputs if spec)
+        outputs = (_free_outputs if is_free else _outputs)(node, inputs, dtype)
     except UsageError as error:
         raise UsageError(f"{node} {error}") from None
     except _MISFITS as error:
         shapes = [None if spec is None else spec.shape for spec in inputs]
         raise UsageError(f"{node} cannot take inputs of shapes {shapes}: {error}") from error
+    return Site(node, tuple(inputs), outputs, training=training)
+
+
+def _outputs(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> tuple[Spec, ...]:
+    result = node.layer.output(*inputs)
     outputs = (result,) if isinstance(result, Spec) else result
     if not isinstance(outputs, tuple) or not all(isinstance(spec, Spec) for spec in outputs):
-        raise UsageError(f"{node} must return a Spec or a tuple of them from output: {result!r}.")
+        raise UsageError(f"must return a Spec or a tuple of them from output: {result!r}.")
+    if any(not isinstance(size, Size) and size < 0 for spec in outputs for size in spec.shape):
+        raise UsageError(f"would give shape {outputs[0].shape}. Give it a larger input.")
     # A rule may hand back its input, whose value is not the output's.
-    outputs = tuple(
-        Spec(tuple(s.shape), dtype if s.dtype == Spec.FLOAT else s.dtype) for s in outputs
-    )
-    if any(size < 0 for spec in outputs for size in spec.shape):
-        raise UsageError(f"{node} would give shape {outputs[0].shape}. Give it a larger input.")
-    return Site(node, tuple(inputs), outputs, training=training)
+    return tuple(Spec(tuple(s.shape), dtype if s.dtype == Spec.FLOAT else s.dtype) for s in outputs)
+
+
+def _free_outputs(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> tuple[Spec, ...]:
+    """Return outputs that hold at all sizes. An axis on which the cases disagree is unknown."""
+    try:
+        found = [case.result for case in conditions.cases(lambda: _outputs(node, inputs, dtype))]
+    except (UsageError, *_MISFITS) as error:
+        if (sampled := _sampled_outputs(node, inputs, dtype, error)) is None:
+            raise
+        return sampled
+    with conditions.comparing_formulas():
+        return tuple(
+            specs[0].with_shape(
+                *(s[0] if len(set(s)) == 1 else Size.unknown() for s in _axes(specs))
+            )
+            for specs in zip(*found, strict=False)
+        )
+
+
+def _axes(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
+    """Return each axis's size in each of the specs that have the rank of the first."""
+    return list(zip(*(spec.shape for spec in specs if spec.ndim == specs[0].ndim), strict=True))
+
+
+def _sampled_outputs(
+    node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike, cause: Exception
+) -> tuple[Spec, ...] | None:
+    """Return the outputs of a rule that takes only plain numbers, or None if it refuses them too.
+
+    An axis counts as fixed, or as one of the inputs', only if it is so from tiny sizes to vast.
+    """
+    axes = sizes.free_axes(size for spec in inputs if spec for size in spec.sizes)
+    found, errors = [], []
+    samples = [dict.fromkeys(axes, size) for size in _SAMPLES]
+    samples += [dict.fromkeys(axes, 2) | {axis: _VAST} for axis in axes]
+    for values in samples:
+        try:
+            found.append((values, _outputs(node, [s and s.at(values) for s in inputs], dtype)))
+        except (UsageError, *_MISFITS) as error:
+            errors.append(error)
+    if not found and isinstance(cause, conditions.FreeSizeError):
+        raise errors[0]
+    given = [size for spec in inputs if spec for size in spec.shape]
+
+    def size_of(seen: tuple[int, ...]) -> sizes.Length:
+        for size in (seen[0], *given) if len(seen) == len(found) > 1 else ():
+            if all(sizes.evaluate(size, at) == n for (at, _), n in zip(found, seen, strict=True)):
+                return size
+        return Size.unknown()
+
+    columns = zip(*(outputs for _, outputs in found), strict=False)
+    return tuple(specs[0].with_shape(*map(size_of, _axes(specs))) for specs in columns) or None
 
 
 def fold(site: Site, limit: float = math.inf) -> tuple[Spec, ...] | None:
     """Return the outputs with their values, if they follow from known values and shapes."""
     layer = site.node.layer
-    if layer.stochastic or site.node.parameters or any(s.size > limit for s in site.outputs):
+    if layer.stochastic or site.node.parameters:
         return None
     read = [None if at in layer.shape_inputs else spec for at, spec in enumerate(site.inputs)]
     if any(spec is not None and spec.value is None for spec in read):
         return None
-    inputs: tuple[Any, ...] = tuple(None if spec is None else spec.value for spec in read)
-    outputs: tuple[Any, ...]
+    inputs = [None if spec is None else spec.value for spec in read]
+    if any(spec.is_free for spec in (*site.inputs, *site.outputs) if spec):
+        return _folded_sizes(site, inputs)
+    if any(spec.size > limit for spec in site.outputs):
+        return tuple(map(with_unknown_value, site.outputs))
     if layer.is_view(site):
-        outputs = (inputs[0].reshape(site.outputs[0].shape),)
-    else:
-        outputs = tuple(_allocate(site, spec) for spec in site.outputs)
-        scratch = {
-            name: _allocate(site, Spec(request.shape, request.dtype or outputs[0].dtype))
-            for name, request in layer.scratch(site).items()
-        }
-        unwanted = (None,) * len(inputs)
-        forward, _ = prepare(Call(np, site, inputs, outputs, {}, scratch, input_gradients=unwanted))
-        try:
-            with np.errstate(all="ignore"):
-                forward()
-        except UsageError as error:
-            raise UsageError(f"{site.node} {error}") from None
+        return (Spec(site.outputs[0].shape, site.outputs[0].dtype, _viewed(site, inputs)),)
+    outputs = [_allocate(site, spec) for spec in site.outputs]
+    run_once(site, inputs, outputs)
     return tuple(Spec(value.shape, value.dtype, value) for value in outputs)
+
+
+def _viewed(site: Site, inputs: Sequence[Any]) -> Array:
+    return inputs[0].reshape(site.outputs[0].shape)  # type: ignore[no-any-return]
+
+
+def run_once(site: Site, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
+    """Fill `outputs` by the forward pass of a layer without parameters, on NumPy."""
+    scratch = {
+        name: _allocate(site, Spec(request.shape, request.dtype or outputs[0].dtype))
+        for name, request in site.node.layer.scratch(site).items()
+    }
+    unwanted = (None,) * len(inputs)
+    call = Call(np, site, tuple(inputs), tuple(outputs), {}, scratch, input_gradients=unwanted)
+    forward, _ = prepare(call)
+    try:
+        with np.errstate(all="ignore"):
+            forward()
+    except UsageError as error:
+        raise UsageError(f"{site.node} {error}") from None
+
+
+def with_unknown_value(spec: Spec) -> Spec:
+    """Return the spec of a value that is known once the model is bound, but not yet."""
+    shape = () if sizes.free_axes(spec.shape) or spec.size > _LONGEST_SHAPE else spec.shape
+    unknown = [Size.unknown(-math.inf) for _ in range(math.prod(shape))]
+    return Spec(spec.shape, spec.dtype, np.array(unknown, object).reshape(shape))
+
+
+def _folded_sizes(site: Site, inputs: Sequence[Array | None]) -> tuple[Spec, ...]:
+    """Follow sizes through a graph's arithmetic on shapes, by running it on arrays of them."""
+    read = [spec for spec, value in zip(site.inputs, inputs, strict=True) if value is not None]
+    outputs = tuple(map(with_unknown_value, site.outputs))
+    with conditions.comparing_formulas():
+        if any(np.asarray(spec.value).shape != spec.shape for spec in (*read, *outputs)):
+            return outputs
+    arrays = [np.empty(spec.shape, object) for spec in outputs]
+    try:
+        with conditions.unconditionally():
+            if site.node.layer.is_view(site):
+                arrays[0][...] = _viewed(site, inputs)
+            else:
+                run_once(site, inputs, arrays)
+    except Exception:  # Few layers are written for arrays of objects, and they fail in any way.
+        return outputs
+    # A size stays a formula only through whole numbers, whose arithmetic is exact.
+    is_exact = all(spec.dtype.kind in "iu" for spec in outputs)
+    is_exact &= all(spec.dtype.kind != "f" for spec in read)
+    for array, spec in zip(arrays, outputs, strict=True):
+        for at, element in np.ndenumerate(array):
+            if not isinstance(element, Size):
+                array[at] = np.array(element).astype(spec.dtype).item()
+            elif not is_exact:
+                array[at] = Size.unknown(-math.inf)
+    return tuple(
+        Spec(spec.shape, spec.dtype, a if sizes.free_axes(a.flat) else a.astype(spec.dtype))
+        for spec, a in zip(outputs, arrays, strict=True)
+    )
 
 
 def _allocate(site: Site, spec: Spec) -> Array:
@@ -81,7 +196,7 @@ def _allocate(site: Site, spec: Spec) -> Array:
 def infer(
     graph: Graph,
     inputs: Mapping[str, Spec | None],
-    dtype: Any,
+    dtype: DTypeLike,
     *,
     training: bool = False,
     stateful: bool | Collection[str] = False,
@@ -97,7 +212,7 @@ def infer(
         node = waiting.pop()
         node = attrs.evolve(node, inputs=tuple(n if n in specs else None for n in node.inputs))
         given = [specs[name] if name else None for name in node.inputs]
-        if (parts := node.layer.inlined_nodes(node, given, dtype)) is not None:
+        if (parts := _inlined(node, given, dtype)) is not None:
             waiting += reversed(parts)
             continue
         site = place(node, given, dtype, training=training)
@@ -117,8 +232,30 @@ def infer(
     return sites, specs
 
 
+def free_specs(graph: Graph, dtype: DTypeLike) -> dict[str, Spec]:
+    """Return the spec of every value, with a `Size` wherever one follows the free axes."""
+    inputs = {source.name: source.spec(dtype) for source in graph.inputs}
+    inputs |= {k: with_unknown_value(inputs[k]) for k in graph.deciding_values() & inputs.keys()}
+    return infer(graph, inputs, dtype)[1]
+
+
+def _inlined(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> list[Node] | None:
+    """Return the nodes that take a node's place, if they are the same at all sizes."""
+    if not any(spec.is_free for spec in inputs if spec):
+        return node.layer.inlined_nodes(node, inputs, dtype)
+    with contextlib.suppress(conditions.FreeSizeError), conditions.unconditionally():
+        return node.layer.inlined_nodes(node, inputs, dtype)
+    return None
+
+
 def _parameter_specs(site: Site, specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    declared, uses = site.node.layer.parameters(*site.inputs), site.node.parameters
+    uses = site.node.parameters
+    if any(spec.is_free for spec in site.inputs if spec):  # Each binding checks their shapes.
+        return {
+            role: specs[use.name].with_shape(*specs[use.name].shape[:: -1 if use.transposed else 1])
+            for role, use in uses.items()
+        }
+    declared = site.node.layer.parameters(*site.inputs)
     if declared.keys() != uses.keys():
         raise UsageError(f"needs the parameters {list(declared)}, but has {list(uses)}.")
     for role, use in uses.items():

@@ -1,7 +1,6 @@
 """Symbolic tensors: what a user wires layers with, before there is a graph.
 
-Shape rules only ever see whole numbers. To learn how an output depends on free axes, a tensor
-carries its spec at several trial sizes: an axis that comes out the same in all of them is fixed.
+A tensor carries its spec, in which each axis that follows the inputs' free axes is a `Size`.
 """
 
 import contextlib
@@ -12,34 +11,25 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tapeloom._base.errors import UsageError, suggest
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
+from tapeloom._graph import conditions
 from tapeloom._graph.call import Shape, Site, Spec
 from tapeloom._graph.graph import Node, Use
 from tapeloom._graph.maths import Maths
 from tapeloom._graph.shapes import fold, place
+from tapeloom._graph.sizes import Size, free_axes
 
 if TYPE_CHECKING:
     from tapeloom._graph.layer import Layer
 
 Axes: TypeAlias = tuple[int | str | None, ...]
-Trials: TypeAlias = tuple[Spec | None, ...]
 
-# Small and large, so that a layer with a least or a greatest size still passes two trials.
-TRIAL_SIZES = (64, 32, 1024, 224, 3, 2)
-_LARGEST_TRIAL_FOLD = 4096
+_LARGEST_FOLD = 4096  # Larger constants are computed when the model is bound, and only then.
 _order = itertools.count()
-
-
-class _FreeAxis(int):
-    """A trial size that shows as its axis's name."""
-
-    name: str | None
-
-    def __repr__(self) -> str:
-        return repr(self.name)
 
 
 def _axes(value: Any) -> Any:
@@ -72,15 +62,18 @@ class Input(Maths, Picklable):
     def __attrs_post_init__(self) -> None:
         checked("An input's name", self.name, str)
 
-    def at(self, size: int, dtype: Any = "float32") -> Spec:
+    def spec(self, dtype: DTypeLike = "float32") -> Spec:
+        """Return the spec with a `Size` for each free axis. `dtype` is the model's."""
+        shape = [
+            axis if isinstance(axis, int) else Size.axis(axis, f"{self.name}.shape[{at}]")
+            for at, axis in enumerate(self.shape)
+        ]
+        return Spec((), self.dtype or dtype).with_shape(*shape)
+
+    def at(self, size: int, dtype: DTypeLike = "float32") -> Spec:
         """Return the spec with every free axis at `size`."""
-        shape = []
-        for axis in self.shape:
-            if not isinstance(axis, int):
-                free = _FreeAxis(size)
-                free.name, axis = axis, free
-            shape.append(axis)
-        return Spec(tuple(shape), self.dtype or dtype)
+        shape = tuple(axis if isinstance(axis, int) else size for axis in self.shape)
+        return Spec(shape, self.dtype or dtype)
 
 
 def _sizes(value: Sequence[int]) -> Shape:
@@ -146,23 +139,17 @@ class Tensor(Maths):
 
     _origin: Scope
     _index: int
-    _trials: Trials
+    _spec: Spec
 
     @property
     def shape(self) -> Axes:
         """Sizes, names of free axes, and None for an axis that is derived from free ones."""
-        return tuple(
-            sizes[0].name
-            if isinstance(sizes[0], _FreeAxis)
-            else (sizes[0] if len(set(sizes)) == 1 else None)
-            for sizes in zip(*(spec.shape for spec in self._trials if spec), strict=False)
-        )
+        return self._spec.axes
 
     @property
     def dtype(self) -> str | None:
         """The name of an integer or boolean type, or None for floating point."""
-        dtype = next(spec.dtype for spec in self._trials if spec)
-        return None if dtype.kind == "f" else dtype.name
+        return None if self._spec.dtype.kind == "f" else self._spec.dtype.name
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -219,49 +206,44 @@ def connect(
     # Values have no names yet, but a layer that is folded may look for one for each input.
     read = tuple(None if item is None else f"input_{at}" for at, item in enumerate(inputs))
     label = Node(checked("A node's name", name, str | None) or "A node", layer, read, ())
-    sites = _trial_sites(label, inputs)
-    passed = [site for site in sites if site is not None]
-    declared = layer.parameters(*passed[0].inputs)
-    for role, parameter in layer.parameters(*passed[-1].inputs).items():
-        if parameter.shape != declared[role].shape:
-            raise UsageError(
-                f"{label} cannot size its {role} from an input of shape "
-                f"{passed[0].inputs[0].shape}. Give that axis a fixed size in the Input."
-            )
+    site = place(label, [None if x is None else spec_of(x, label) for x in inputs], "float32")
+    declared = _declared_parameters(site)
     uses = {role: Shared(parameter) for role, parameter in declared.items()}
     for role, source in (_inherited(name) | dict(given)).items():
         if role not in declared:
             raise UsageError(f"{label} has no parameter {role!r}. {suggest(role, declared)}")
         uses[role] = shared = source if isinstance(source, Shared) else Shared(source)
-        _trials_of(label, shared.source)
+        spec_of(shared.source, label)
         shape = shared.source.shape[:: -1 if shared.use.transposed else 1]
         if shape != declared[role].shape:
             raise UsageError(
                 f"{label} needs a {role} of shape {declared[role].shape}, but got {shape}. "
                 "For tied weights, use parameter.share(transposed=True)."
             )
-    origin = Scope(layer, name, _scope.get(), uses, tuple(inputs), len(passed[0].outputs))
-    results = [site and site.outputs for site in sites] if uses else _folded(sites)
-    tensors = tuple(
-        Tensor(origin, index, tuple(specs[index] if specs else None for specs in results))
-        for index in range(origin.output_count)
-    )
+    origin = Scope(layer, name, _scope.get(), uses, tuple(inputs), len(site.outputs))
+    specs = site.outputs if uses else fold(site, _LARGEST_FOLD) or site.outputs
+    tensors = tuple(Tensor(origin, index, spec) for index, spec in enumerate(specs))
     return tensors[0] if len(tensors) == 1 else tensors
 
 
-def _folded(sites: list[Site | None]) -> list[tuple[Spec, ...] | None]:
-    """Return each trial's outputs, with their values where those can be computed now."""
-    results: list[tuple[Spec, ...] | None] = []
-    errors = []
-    for site in sites:
-        try:
-            results.append((fold(site, _LARGEST_TRIAL_FOLD) or site.outputs) if site else None)
-        except UsageError as error:  # An index may be out of range at a small trial size alone.
-            results.append(site.outputs if site else None)
-            errors.append(error)
-    if len(errors) == len(sites) - sites.count(None):
-        raise errors[0]
-    return results
+def _declared_parameters(site: Site) -> dict[str, Parameter]:
+    """Return a layer's parameters, which must have one shape at all sizes at which it can run."""
+    layer = site.node.layer
+    with contextlib.suppress(UsageError, TypeError):
+        return conditions.cases(lambda: layer.parameters(*site.inputs))[0].result
+    # An axis such as that of `x[:, :2]` is fixed but for short inputs, which a binding refuses.
+    axes = free_axes(size for spec in site.inputs if spec for size in spec.sizes)
+    short, long = (
+        layer.parameters(*(spec and spec.at(dict.fromkeys(axes, size)) for spec in site.inputs))
+        for size in (224, 1024)
+    )
+    for role, parameter in long.items():
+        if parameter.shape != short[role].shape:
+            raise UsageError(
+                f"{site.node} cannot size its {role} from an input of shape "
+                f"{site.inputs[0].shape}. Give that axis a fixed size in the Input."
+            )
+    return long
 
 
 def _inherited(name: str | None) -> dict[str, Any]:
@@ -273,32 +255,16 @@ def _inherited(name: str | None) -> dict[str, Any]:
     return {key.removeprefix(prefix): outer.parameters.pop(key) for key in keys}
 
 
-def _trials_of(label: Node, operand: Any) -> Trials:
+def spec_of(operand: object, reader: object = "Maths") -> Spec:
+    """Return an operand's spec. The model's precision is not chosen yet, so floats are float32."""
     if isinstance(operand, Input):
-        trials = [operand.at(size) for size in TRIAL_SIZES]
-        # The model's precision is not chosen yet, so all floats count as one type here.
-        return tuple(Spec(s.shape, "float32") if s.dtype.kind == "f" else s for s in trials)
+        spec = operand.spec()
+        return Spec(spec.shape, "float32") if spec.dtype.kind == "f" else spec
     if isinstance(operand, Parameter):
-        return (Spec(operand.shape, "float32"),) * len(TRIAL_SIZES)
+        return Spec(operand.shape, "float32")
     if isinstance(operand, Tensor):
-        return operand._trials
+        return operand._spec
     raise UsageError(
-        f"{label} takes Inputs, Parameters or other layers' outputs, each as its own argument, "
+        f"{reader} takes Inputs, Parameters or other layers' outputs, each as its own argument, "
         f"but got {type(operand).__name__}. To compute on arrays, build a Model and call predict."
     )
-
-
-def _trial_sites(label: Node, inputs: Sequence[Operand | None]) -> list[Site | None]:
-    columns = {at: _trials_of(label, item) for at, item in enumerate(inputs) if item is not None}
-    sites: list[Site | None] = [None] * len(TRIAL_SIZES)
-    errors = []
-    for trial in range(len(TRIAL_SIZES)):
-        if all(column[trial] is not None for column in columns.values()):
-            specs = [columns[at][trial] if at in columns else None for at in range(len(inputs))]
-            try:
-                sites[trial] = place(label, specs, "float32")
-            except UsageError as error:
-                errors.append(error)
-    if not any(sites):
-        raise errors[0] if errors else UsageError(f"{label} has inputs of conflicting sizes.")
-    return sites

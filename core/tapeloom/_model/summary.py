@@ -1,5 +1,6 @@
 """A model's nodes, shapes, parameter counts and memory, for people to read."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from tapeloom._base.settings import Positive, checked
 from tapeloom._execution.binder import Binder
 from tapeloom._graph.call import Spec
 from tapeloom._graph.graph import Graph
-from tapeloom._graph.shapes import infer
+from tapeloom._graph.shapes import free_specs, infer
 from tapeloom._graph.tensors import Axes
 from tapeloom._plugins.registry import registry
 
@@ -56,7 +57,7 @@ class Summary(Picklable):
 
 
 def summarise(graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary:
-    """Work out a summary by trying the graph at `given` sizes, then with each free axis doubled."""
+    """Work out a summary whose memory is that at the `given` sizes."""
     parameters = binder.buffers.parameters
     axes = [axis for source in graph.inputs for axis in source.shape if not isinstance(axis, int)]
     names = [axis for axis in axes if axis]
@@ -66,33 +67,28 @@ def summarise(graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary
         checked(f"The size of {axis!r}", size, Positive[int])
     pinned = {"batch": 1} if graph.one_at_a_time else {}
     base: dict[Any, int] = {**dict.fromkeys(axes, 32), **given, **pinned}
-    trials: list[tuple[dict[Any, int], dict[str, Spec]]] = []
+    inputs_at = {
+        source.name: Spec(
+            tuple(axis if isinstance(axis, int) else base[axis] for axis in source.shape),
+            source.dtype or binder.dtype,
+        )
+        for source in graph.inputs
+    }
+    if given:
+        infer(graph, inputs_at, binder.dtype)
     arena = live = None
-    for sizes in [base, *(base | {axis: 2 * base[axis]} for axis in base if axis not in pinned)]:
-        specs = {
-            source.name: Spec(
-                tuple(axis if isinstance(axis, int) else sizes[axis] for axis in source.shape),
-                source.dtype or binder.dtype,
-            )
-            for source in graph.inputs
-        }
-        try:
-            trials.append((sizes, infer(graph, specs, binder.dtype)[1]))
-            if sizes is base:
-                layout = binder.plan(specs)
-                arena, live = layout.size, layout.live_peak
-        except UsageError:
-            if given and not trials:  # Otherwise only a guessed size or a gradient is at fault.
-                raise
-    free = {tuple(sizes[axis] for sizes, _ in trials): axis for axis in base}
+    specs: dict[str, Spec] = {}
+    with contextlib.suppress(UsageError):  # Only a guessed size or a gradient can be at fault.
+        specs = free_specs(graph, binder.dtype)
+        layout = binder.plan(inputs_at)
+        arena, live = layout.size, layout.live_peak
     rows = [Row(source.name, "Input", (), source.shape, 0) for source in graph.inputs]
     uncounted = {name: array.size for name, array in parameters.items()}
     for node in graph.nodes:
-        columns = zip(*(specs[node.outputs[0]].shape for _, specs in trials), strict=False)
-        shape = tuple(found[0] if len(set(found)) == 1 else free.get(found) for found in columns)
+        shape = specs[node.outputs[0]].axes if specs else None
         inputs = tuple(name for name in node.inputs if name and name not in parameters)
         count = sum(uncounted.pop(name, 0) for name in node.reads())
         layer = type(node.layer).__name__
-        rows.append(Row(node.name, layer, inputs, shape if trials else None, count))
+        rows.append(Row(node.name, layer, inputs, shape, count))
     named = {axis: base[axis] for axis in names}
     return Summary(tuple(rows), parameters.flat.size, named, arena, live)

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import attrs
-import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._graph import sizes
 from tapeloom._graph.call import Array, Call, Site, Spec
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.layer import Layer
@@ -41,7 +41,7 @@ def check_pairing(function: Graph, prediction: Spec, target: Spec) -> Spec:
 
 def _broadcast_to(shapes: list[tuple[int, ...]], result: tuple[int, ...]) -> bool:
     try:
-        return np.broadcast_shapes(*shapes) == result
+        return sizes.broadcast(*shapes) == result
     except ValueError:
         return False
 

@@ -9,11 +9,11 @@ import numpy as np
 from tapeloom._base.errors import UsageError
 from tapeloom._contracts.loss import Loss
 from tapeloom._graph.building import build_graph
-from tapeloom._graph.call import Spec
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Layer
-from tapeloom._graph.shapes import infer
-from tapeloom._graph.tensors import TRIAL_SIZES, Axes, Input, Parameter, Tensor
+from tapeloom._graph.shapes import free_specs
+from tapeloom._graph.sizes import Size
+from tapeloom._graph.tensors import Axes, Input, Parameter, Tensor
 from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.snapshot import describe_graph, rebuild_graph
 from tapeloom._training.loss_inputs import PredictionGate, TargetGate, check_pairing
@@ -76,7 +76,7 @@ def loss_nodes(
     declared = {}
     if type(loss).parameters is not Layer.parameters:
         # No target has been seen yet, so the prediction's spec stands in for it.
-        spec = Input("prediction", _axes_of(graph, reads[0])).at(TRIAL_SIZES[0])
+        spec = Input("prediction", _axes_of(graph, reads[0])).spec()
         declared = loss.parameters(spec, spec, None, None)
     named = {
         role: attrs.evolve(p, name=p.name or f"{label}.{role}") for role, p in declared.items()
@@ -109,19 +109,9 @@ def _function_nodes(
 
 def _axes_of(graph: Graph, value: str) -> Axes:
     """Return the shape of a value, with a name for each axis that depends on the data."""
-    shapes, errors = [], []
-    for size in TRIAL_SIZES:
-        inputs: dict[str, Spec | None] = {source.name: source.at(size) for source in graph.inputs}
-        try:
-            shapes.append(infer(graph, inputs, np.dtype("float32"))[1][value].shape)
-        except UsageError as error:
-            errors.append(error)
-    if not shapes:
-        raise errors[0]
-    return tuple(
-        int(sizes[0]) if len(set(sizes)) == 1 else f"axis {axis}" if axis else "batch"
-        for axis, sizes in enumerate(zip(*shapes, strict=True))
-    )
+    shape = free_specs(graph, "float32")[value].shape
+    names = {size: f"axis {at}" if at else "batch" for at, size in reversed(list(enumerate(shape)))}
+    return tuple(names[size] if isinstance(size, Size) else int(size) for size in shape)
 
 
 def _possible_targets(shape: Sequence[int | str | None]) -> Iterator[Input]:
@@ -140,7 +130,7 @@ def _wire(function: Callable[..., Any], prediction: Input) -> Graph:
             if not isinstance(items, Tensor):
                 raise UsageError(f"It must return a tensor of losses, but gave {items!r:.80}.")
             graph, _ = build_graph([prediction, target], {"items": items})
-            check_pairing(graph, prediction.at(TRIAL_SIZES[0]), target.at(TRIAL_SIZES[0]))
+            check_pairing(graph, prediction.spec(), target.spec())
             return graph
         except (UsageError, IndexError, TypeError, ValueError) as error:
             errors.append(error)

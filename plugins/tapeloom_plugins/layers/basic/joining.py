@@ -4,9 +4,9 @@ import itertools
 from typing import Any
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 
 
 def _common_dtype(specs: tuple[tl.Spec, ...]) -> Any:
@@ -17,6 +17,10 @@ def _common_dtype(specs: tuple[tl.Spec, ...]) -> Any:
     return specs[0].dtype
 
 
+def _is_free(size: sizes.Length) -> bool:
+    return isinstance(size, sizes.Size)
+
+
 @attrs.frozen
 class Add(tl.Layer):
     """The sum of the inputs, which broadcast as in NumPy."""
@@ -25,11 +29,7 @@ class Add(tl.Layer):
 
     def output(self, first: tl.Spec, second: tl.Spec, *others: tl.Spec) -> tl.Spec:
         specs = (first, second, *others)
-        shape = np.broadcast_shapes(*(spec.shape for spec in specs))
-        # An input's own shape, where it is the result, still has the names of its free axes.
-        return tl.Spec(
-            next((s.shape for s in specs if s.shape == shape), shape), _common_dtype(specs)
-        )
+        return tl.Spec(sizes.broadcast(*(spec.shape for spec in specs)), _common_dtype(specs))
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return ()
@@ -63,13 +63,15 @@ class Concatenate(tl.Layer):
 
     def output(self, first: tl.Spec, *others: tl.Spec) -> tl.Spec:
         specs, axis = (first, *others), range(first.ndim)[self.axis]
-        if len({(spec.ndim, spec.shape[:axis], spec.shape[axis + 1 :]) for spec in specs}) > 1:
+        rests = [(spec.ndim, *spec.shape[:axis], *spec.shape[axis + 1 :]) for spec in specs]
+        if any(sizes.differ(rest, rests[0]) for rest in rests):
             shapes = [spec.shape for spec in specs]
             raise tl.UsageError(
                 f"expects shapes that differ only on axis {self.axis}, but got {shapes}."
             )
         size = sum(spec.shape[axis] for spec in specs)
-        return tl.Spec((*first.shape[:axis], size, *first.shape[axis + 1 :]), _common_dtype(specs))
+        shape = [min(each, key=_is_free) for each in zip(*(s.shape for s in specs), strict=True)]
+        return tl.Spec((*shape[:axis], size, *shape[axis + 1 :]), _common_dtype(specs))
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return (self.axis,)

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, Use, checked, infer
+from tapeloom.extend import Graph, Node, Use, checked, conditions, infer, sizes
 
 _Names: TypeAlias = tuple[str, ...]
 _Uses: TypeAlias = tuple[tuple[str, str, bool], ...]
@@ -69,7 +69,8 @@ class Body(NamedTuple):
         self, inputs: Sequence[tl.Spec], dtype: Any
     ) -> tuple[list[tl.Site], dict[str, tl.Spec]]:
         """Return the sites that are left after folding, and the spec of every value."""
-        return infer(self.graph(), dict(zip(self.inputs, inputs, strict=True)), dtype)
+        with conditions.comparing_formulas():
+            return infer(self.graph(), dict(zip(self.inputs, inputs, strict=True)), dtype)
 
     def output_specs(self, inputs: Sequence[tl.Spec], dtype: Any) -> tuple[tl.Spec, ...]:
         """Apply the shape rules of the nodes."""
@@ -110,10 +111,22 @@ def cache_key(specs: Iterable[tl.Spec]) -> tuple[tuple[Any, bytes | None], ...]:
     return tuple((spec, None if spec.value is None else spec.value.tobytes()) for spec in specs)
 
 
+def merged(first: tl.Spec, second: tl.Spec) -> tl.Spec:
+    """Return what holds of a value that has either spec. Of two ranks, it takes the second."""
+    with conditions.comparing_formulas():
+        pairs = zip(first.shape, second.shape, strict=False)
+        shape = [a if a == b else sizes.Size.unknown() for a, b in pairs]
+    return second.with_shape(*(shape if first.ndim == second.ndim else second.shape))
+
+
 def float_type(specs: Iterable[tl.Spec]) -> np.dtype[Any]:
     """Return the dtype of the largest float, which stands for that of the model."""
     floats = [spec for spec in specs if spec.dtype.kind == "f"]
-    return max(floats, key=lambda spec: spec.size).dtype if floats else np.dtype("float32")
+    return (
+        max(floats, key=lambda spec: sizes.lowest(spec.size)).dtype
+        if floats
+        else np.dtype("float32")
+    )
 
 
 class Inlining:

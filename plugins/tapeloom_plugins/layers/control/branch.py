@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Node, Passes
+from tapeloom.extend import Node, Passes, sizes
 from tapeloom_plugins.layers.control.apart import passes_apart
 from tapeloom_plugins.layers.control.body import (
     Body,
@@ -16,6 +16,7 @@ from tapeloom_plugins.layers.control.body import (
     as_body,
     cache_key,
     float_type,
+    merged,
 )
 
 
@@ -68,7 +69,17 @@ class If(Nesting):
     def output(self, condition: tl.Spec, *values: tl.Spec) -> tuple[tl.Spec, ...]:
         if condition.size != 1 or condition.dtype.kind != "b":
             raise tl.UsageError(f"expects one boolean as its condition, but got {condition}.")
-        return _outputs(self, cache_key(values))
+        first, second = _outputs(self, cache_key(values))
+        pairs = list(zip(first, second, strict=True))
+        if condition.value is not None:  # Each binding will take one branch.
+            return tuple(merged(*pair) for pair in pairs)
+        if any(a.dtype != b.dtype or sizes.differ(a.shape, b.shape) for a, b in pairs):
+            one, other = ([f"{s.dtype}{s.shape}" for s in specs] for specs in (first, second))
+            raise tl.UsageError(
+                f"gives {one} in one branch and {other} in the other. They must agree, since "
+                "its condition is known only at run time."
+            )
+        return first
 
     def prepare(self, call: tl.Call) -> Passes:
         @functools.cache
@@ -79,7 +90,8 @@ class If(Nesting):
 
 
 @functools.lru_cache(64)  # Every step of a loop asks the same.
-def _outputs(layer: If, key: tuple[Any, ...]) -> tuple[tl.Spec, ...]:
+def _outputs(layer: If, key: tuple[Any, ...]) -> list[tuple[tl.Spec, ...]]:
+    """Return each branch's outputs. One that does not fit the inputs gets the other's."""
     values, fitting, reasons = [spec for spec, _ in key], [], []
     for body in (layer.then, layer.otherwise):
         try:
@@ -88,10 +100,4 @@ def _outputs(layer: If, key: tuple[Any, ...]) -> tuple[tl.Spec, ...]:
             reasons.append(error)
     if not fitting:
         raise tl.UsageError(f"has no branch that fits its inputs. In the first, {reasons[0]}")
-    if fitting[0] != fitting[-1]:
-        first, second = ([f"{s.dtype}{s.shape}" for s in specs] for specs in fitting)
-        raise tl.UsageError(
-            f"gives {first} in one branch and {second} in the other. They must agree, since "
-            "its condition is known only at run time."
-        )
-    return fitting[0]
+    return [fitting[0], fitting[-1]]

@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Node, Passes
+from tapeloom.extend import Node, Passes, sizes, with_unknown_value
 from tapeloom_plugins.layers.control.apart import in_order, model_of, passes_apart
 from tapeloom_plugins.layers.control.body import (
     Body,
@@ -45,7 +45,9 @@ class LoopCounter(Nesting):
     def value_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(range(1 + len(self.body.inputs)))
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node]:
+    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+        if any(spec.is_free for spec in inputs):
+            return None
         try:
             if any(spec.value is None for spec in inputs):
                 raise tl.UsageError(
@@ -58,8 +60,20 @@ class LoopCounter(Nesting):
         return parts.giving(list(map(parts.constant, results)))
 
     def output(self, *inputs: tl.Spec) -> tuple[tl.Spec, ...]:
-        alone = self._alone(len(inputs), len(self.body.outputs))
-        return alone.output_specs(inputs, float_type(inputs))
+        dtype = float_type(inputs)
+        if not any(spec.is_free for spec in inputs):
+            return self._alone(len(inputs), len(self.body.outputs)).output_specs(inputs, dtype)
+        condition, *results = self.body.output_specs(self.step_specs(inputs), dtype)
+        tests = inputs[1], condition
+        always = all(not s.is_free and s.value is not None and s.value.all() for s in tests)
+        steps = sizes.maximum(inputs[0].value.item(), 0) if always else sizes.Size.unknown()  # type: ignore[union-attr]
+        reports = (spec.with_shape(steps, *spec.shape) for spec in results[self.counters :])
+        return (tl.Spec((), "int64").with_shape(steps), *results[: self.counters], *reports)
+
+    def step_specs(self, inputs: Sequence[tl.Spec]) -> list[tl.Spec]:
+        """Return what holds of the body's inputs at every step."""
+        moving = [tl.Spec((), "int64"), *inputs[2 : 2 + self.counters]]
+        return [*map(with_unknown_value, moving), *inputs[2 + self.counters :]]
 
     def prepare(self, call: tl.Call) -> Passes:
         return passes_apart(self._alone(len(call.inputs), len(call.outputs)), call)

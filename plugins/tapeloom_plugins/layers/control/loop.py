@@ -8,9 +8,16 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Node, Passes
+from tapeloom.extend import Node, Passes, sizes, with_unknown_value
 from tapeloom_plugins.layers.control.apart import passes_apart
-from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting, as_body, float_type
+from tapeloom_plugins.layers.control.body import (
+    Body,
+    Inlining,
+    Nesting,
+    as_body,
+    float_type,
+    merged,
+)
 from tapeloom_plugins.layers.control.sweeping import swept
 
 MOST_NODES = 100_000
@@ -57,10 +64,12 @@ class Loop(Nesting):
     def outlines(self, node: Node) -> list[list[Node]]:
         return [self._steps(node, 1)]
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node]:
+    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
         shapes = [spec.shape for spec in inputs[self.states :][: self.sequences]]
-        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        if not shapes[0] or any(sizes.differ(shape[:1], shapes[0][:1]) for shape in shapes):
             raise tl.UsageError(f"{node} expects sequences of one length, but got {shapes}.")
+        if any(spec.is_free for spec in inputs):
+            return None
         if not (length := int(shapes[0][0])):
             return self._no_steps(node, inputs, dtype)
         if nodes := swept(node, self.body, self.states, self.sequences, inputs, dtype):
@@ -100,8 +109,23 @@ class Loop(Nesting):
         return parts.giving([*node.inputs[: self.states], *stacks])
 
     def output(self, *inputs: tl.Spec) -> tuple[tl.Spec, ...]:
-        alone = self._alone(len(inputs), len(self.body.outputs))
-        return alone.output_specs(inputs, float_type(inputs))
+        dtype = float_type(inputs)
+        if not any(spec.is_free for spec in inputs):
+            return self._alone(len(inputs), len(self.body.outputs)).output_specs(inputs, dtype)
+        given = self.step_specs(inputs)
+        results = self.body.output_specs(given, dtype)
+        states = map(merged, given, results[: self.states])
+        length = inputs[self.states].shape[0]
+        return (*states, *(s.with_shape(length, *s.shape) for s in results[self.states :]))
+
+    def step_specs(self, inputs: Sequence[tl.Spec]) -> list[tl.Spec]:
+        """Return what holds of the body's inputs at every step."""
+        moving = [spec.with_shape(*spec.shape) for spec in inputs[: self.states]]
+        moving += [s.with_shape(*s.shape[1:]) for s in inputs[self.states :][: self.sequences]]
+        known = (
+            with_unknown_value(s) if at in self.value_inputs else s for at, s in enumerate(moving)
+        )
+        return [*known, *inputs[len(moving) :]]
 
     def prepare(self, call: tl.Call) -> Passes:
         return passes_apart(self._alone(len(call.inputs), len(call.outputs)), call)

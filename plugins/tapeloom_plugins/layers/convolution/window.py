@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 
 Sizes: TypeAlias = tl.Positive[int] | tuple[tl.Positive[int], ...]
 """One size for all spatial axes, or one for each."""
@@ -49,7 +50,8 @@ class Axis:
     @property
     def padded(self) -> int:
         """The length that holds the image and every window."""
-        return max(self.before + self.size, (self.positions - 1) * self.stride + self.span)
+        last = (self.positions - 1) * self.stride + self.span
+        return sizes.maximum(self.before + self.size, last)  # type: ignore[no-any-return]
 
     def useful_taps(self) -> Sequence[int]:
         """Return the taps. Of a kernel longer than the image, only those that ever read it."""
@@ -88,7 +90,7 @@ def spatial_shape(x: tl.Spec, rank: int | None) -> tl.Shape:
     if x.ndim < 3 or rank not in (None, x.ndim - 2):
         axes = {1: "length", 2: "height, width"}.get(rank or 0, "...")
         raise tl.UsageError(f"expects shape (batch, channels, {axes}), but got {x.shape}.")
-    return tuple(map(int, x.shape[2:]))
+    return x.shape[2:]
 
 
 def per_axis(name: str, setting: Any, rank: int) -> tuple[Any, ...]:
@@ -118,8 +120,9 @@ def slide(
         before, after = (axis.span - 1, 0) if wanted == "causal" else _amounts(wanted, shortfall)
         room = before + axis.size + after - axis.span
         positions = (-(-room // axis.stride) if ceil_mode else room // axis.stride) + 1
-        if ceil_mode and (positions - 1) * axis.stride >= before + axis.size:
-            positions -= 1  # Rounding up never adds a window that starts past the image.
+        if ceil_mode:  # Rounding up never adds a window that starts past the image.
+            inside = (before + axis.size - 1) // axis.stride + 1
+            positions = sizes.maximum(sizes.minimum(positions, inside), positions - 1)
         if positions < 1:
             raise tl.UsageError(
                 f"has a window that spans {axis.span}, which does not fit in a spatial shape of "
@@ -144,7 +147,7 @@ def slide_transposed(
     axes = _axes(positions, kernel_size, stride, dilation, padding)
     for (axis, wanted), extra, count in zip(axes, extras, positions, strict=True):
         covered = (count - 1) * axis.stride + axis.span + extra
-        excess = max(covered - count * axis.stride, 0)
+        excess = sizes.maximum(covered - count * axis.stride, 0)
         # An input spreads forward from its own place, so a causal output loses only its end.
         before, after = (0, excess) if wanted == "causal" else _amounts(wanted, excess)
         same = wanted in ("same", "same_lower", "causal")
@@ -186,7 +189,7 @@ def _axes(
 
 def _amounts(wanted: Any, shortfall: int) -> tuple[int, int]:
     """Return the padding before and after an axis. `"same"` shares out `shortfall`."""
-    half, odd = divmod(max(shortfall, 0), 2)
+    half, odd = divmod(sizes.maximum(shortfall, 0), 2)
     if isinstance(wanted, str):
         return {"valid": (0, 0), "same": (half, half + odd), "same_lower": (half + odd, half)}[
             wanted

@@ -1,6 +1,5 @@
 """What the layers that broadcast their inputs have in common."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,19 +7,17 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 
 
 def broadcast(*shapes: tl.Shape) -> tl.Shape:
-    """Return the common shape. It is made of the given sizes, so free axes keep their names."""
-    common = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        if len(set(sizes) - {1}) > 1:
-            raise tl.UsageError(
-                f"cannot broadcast the shapes {list(shapes)}. "
-                "Counting from the last axis, sizes must be equal or 1."
-            )
-        common.append(next((size for size in sizes if size != 1), 1))
-    return tuple(reversed(common))
+    """Return the common shape."""
+    try:
+        return sizes.broadcast(*shapes)
+    except ValueError as error:
+        raise tl.UsageError(
+            f"{error}. Counting from the last axis, sizes must be equal or 1."
+        ) from None
 
 
 def promoted(*specs: tl.Spec) -> Any:

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 from tapeloom_plugins.layers.convolution.window import (
     Padding,
     Sizes,
@@ -48,12 +49,12 @@ class Pool(tl.Layer):
         window = self.window(x)
         if x.dtype.kind != "f":
             raise tl.UsageError(f"expects floats, but got {x.dtype}.")
-        if any(max(axis.before, axis.after) >= axis.span for axis in window):
+        if any(sizes.lowest(sizes.maximum(a.before, a.after)) >= a.span for a in window):
             raise tl.UsageError(
                 f"has padding {self.padding}, which would hold whole windows. "
                 "Pad by less than the kernel's size."
             )
-        if (longest := max(max(axis.padded, axis.stride) for axis in window)) > sys.maxsize:
+        if (longest := max(max(sizes.lowest(a.padded), a.stride) for a in window)) > sys.maxsize:
             raise tl.UsageError(f"reaches over {longest:,} elements, more than an axis can have.")
         return x.with_shape(*x.shape[:2], *(axis.positions for axis in window))
 

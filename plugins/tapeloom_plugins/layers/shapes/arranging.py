@@ -5,7 +5,7 @@ import math
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Passes
+from tapeloom.extend import Passes, conditions, sizes
 from tapeloom_plugins.layers.elementwise.broadcasting import broadcast, sum_into
 from tapeloom_plugins.layers.shapes.arguments import Integers, checked_axes, optional, required
 
@@ -36,12 +36,14 @@ class Reshape(tl.Layer):
     def output(self, x: tl.Spec, shape: tl.Spec | None = None) -> tl.Spec:
         asked = required("shape", self.shape, shape)
         kept = {} if self.allow_zero else dict(enumerate(x.shape))
-        sizes = [size or kept.get(axis, 0) for axis, size in enumerate(asked)]
-        if sizes.count(-1) == 1 and (others := -math.prod(sizes)) > 0:
-            sizes[sizes.index(-1)] = x.size // others
-        if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+        with conditions.comparing_formulas():  # A size that follows a free axis is not 0 or -1.
+            found = [size or kept.get(axis, 0) for axis, size in enumerate(asked)]
+            if found.count(-1) == 1 and (others := -math.prod(found)):
+                found[found.index(-1)] = x.size // others
+        is_negative = any(isinstance(size, int) and size < 0 for size in found)
+        if is_negative or sizes.differ([math.prod(found)], [x.size]):
             raise tl.UsageError(f"cannot arrange an input of shape {x.shape} as {asked}.")
-        return x.with_shape(*sizes)
+        return x.with_shape(*found)
 
     def is_view(self, site: tl.Site) -> bool:
         return True
@@ -57,9 +59,10 @@ class Squeeze(tl.Layer):
 
     def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
         asked = optional("axes", self.axes, axes)
-        single = [axis for axis, size in enumerate(x.shape) if size == 1]
-        removed = single if asked is None else checked_axes(asked, x.ndim)
-        if not set(removed) <= set(single):
+        if asked is None:
+            asked = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        removed = checked_axes(asked, x.ndim)
+        if any(sizes.differ([x.shape[axis]], [1]) for axis in removed):
             raise tl.UsageError(f"expects size 1 on the axes {asked}, but got shape {x.shape}.")
         return x.with_shape(*(size for axis, size in enumerate(x.shape) if axis not in removed))
 
@@ -76,10 +79,10 @@ class Unsqueeze(tl.Layer):
     value_inputs = (1,)
 
     def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
-        asked, sizes = required("axes", self.axes, axes), list(x.shape)
+        asked, shape = required("axes", self.axes, axes), list(x.shape)
         for axis in sorted(checked_axes(asked, x.ndim + len(asked))):
-            sizes.insert(axis, 1)
-        return x.with_shape(*sizes)
+            shape.insert(axis, 1)
+        return x.with_shape(*shape)
 
     def is_view(self, site: tl.Site) -> bool:
         return True

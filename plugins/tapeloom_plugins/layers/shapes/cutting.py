@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Passes
+from tapeloom.extend import Passes, sizes
 from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
 
 ENDLESS = 2**31 - 1
@@ -50,8 +50,7 @@ class Slice(tl.Layer):
 
     def output(self, x: tl.Spec, *inputs: tl.Spec | None) -> tl.Spec:
         cuts = zip(x.shape, self.cuts(x, *inputs), strict=False)
-        whole = (slice(None), slice(None, None, -1))  # These keep a free axis's name.
-        return x.with_shape(*(n if cut in whole else len(range(n)[cut]) for n, cut in cuts))
+        return x.with_shape(*(sizes.sliced(size, cut)[1] for size, cut in cuts))
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return tuple(
@@ -90,15 +89,15 @@ class Split(tl.Layer):
 
     def output(self, x: tl.Spec, parts: tl.Spec | None = None) -> tuple[tl.Spec, ...]:
         (axis,) = checked_axes([self.axis], x.ndim)
-        sizes, length = optional("parts", self.parts, parts), x.shape[axis]
+        each, length = optional("parts", self.parts, parts), x.shape[axis]
         if isinstance(self.parts, int):
-            sizes = (-(-length // self.parts),) * (self.parts - 1)
-            sizes += (length - sum(sizes),)
-        if not sizes or min(sizes) < 0 or sum(sizes) != length:
+            each = (-(-length // self.parts),) * (self.parts - 1)
+            each += (length - sum(each),)
+        if not each or any(size < 0 for size in each) or sum(each) != length:
             raise tl.UsageError(
-                f"cannot cut axis {self.axis} of shape {x.shape} into parts {self.parts or sizes}."
+                f"cannot cut axis {self.axis} of shape {x.shape} into parts {self.parts or each}."
             )
-        return tuple(x.with_shape(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in sizes)
+        return tuple(x.with_shape(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in each)
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return (self.axis,)

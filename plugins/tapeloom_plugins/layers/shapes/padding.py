@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Passes
+from tapeloom.extend import Passes, sizes
 from tapeloom_plugins.layers.shapes.arguments import (
     Integers,
     along,
@@ -53,7 +53,8 @@ class Pad(tl.Layer):
         if len(numbers) != 2 * len(chosen):
             raise tl.UsageError(f"expects two pads for each of axes {chosen}, but got {numbers}.")
         amounts = {axis: (numbers[at], numbers[at + len(chosen)]) for at, axis in enumerate(chosen)}
-        for axis, (before, after) in amounts.items() if self.mode == "constant" else ():
+        is_cut = self.mode == "constant" and not sizes.free_axes((*numbers, *x.shape))
+        for axis, (before, after) in amounts.items() if is_cut else ():
             # What is removed beyond the input comes out of the other end's padding.
             if (excess := x.shape[axis] + min(before, after)) < 0 < max(before, after) + excess:
                 amounts[axis] = (-x.shape[axis], max(before, after) + excess)
@@ -68,13 +69,14 @@ class Pad(tl.Layer):
     ) -> tl.Spec:
         if value is not None and value.size != 1:
             raise tl.UsageError(f"expects one value to pad with, but got shape {value.shape}.")
-        sizes = []
+        shape = []
         for size, (before, after) in zip(x.shape, self.amounts(x, pads, axes), strict=True):
-            least = self.mode != "constant" and max(before, after) > 0
-            if size + min(before, 0) + min(after, 0) < least:
+            left = size + sizes.minimum(before, 0) + sizes.minimum(after, 0)
+            is_copied = self.mode != "constant" and sizes.lowest(sizes.maximum(before, after)) > 0
+            if isinstance(left, int) and left < is_copied:
                 raise tl.UsageError(f"has too little of shape {x.shape} for pads {before, after}.")
-            sizes.append(size + before + after if before or after else size)
-        return x.with_shape(*sizes)
+            shape.append(size + before + after)
+        return x.with_shape(*shape)
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         amounts = [] if position else self.amounts(*inputs[:3])

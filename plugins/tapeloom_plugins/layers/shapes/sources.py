@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 
 
 def _frozen_array(value: Any) -> tl.Array:
@@ -66,7 +67,12 @@ class Range(tl.Layer):
         if stride == 0:
             raise tl.UsageError("has a step of 0, so it would never reach its stop.")
         dtype = np.result_type(start.dtype, stop.dtype, step.dtype)
-        return tl.Spec((max(math.ceil((last - first) / stride), 0),), dtype)
+        if dtype.kind == "f" and any(spec.is_free for spec in (start, stop, step)):
+            return start.with_shape(sizes.Size.unknown())
+        count = (
+            math.ceil((last - first) / stride) if dtype.kind == "f" else -((first - last) // stride)
+        )
+        return tl.Spec((sizes.maximum(count, 0),), dtype)
 
     def forward(self, call: tl.Call) -> None:
         first, _, stride = _numbers(*call.site.inputs)

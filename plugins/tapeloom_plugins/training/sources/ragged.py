@@ -11,11 +11,10 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Strategy, checked, infer
+from tapeloom.extend import Graph, Strategy, checked, free_specs, sizes
 from tapeloom_plugins.training.sources.rows import FIELDS, Rows
 
 _POOLED_BATCHES = 32  # Sorting more at once would give every epoch nearly the same batches.
-_TRIAL_LENGTHS = (256, 1024)
 
 
 @attrs.define(eq=False)
@@ -114,16 +113,8 @@ def predict(model: tl.Model, inputs: Any, batch_size: int | None) -> Any:
 
 def _free_outputs(model: tl.Model) -> set[str]:
     """Return the outputs whose shape follows the inputs' lengths, even if these rows' agree."""
-    graph, trials = model.graph, []
-    for length in _TRIAL_LENGTHS:
-        inputs: dict[str, tl.Spec | None] = {}
-        for source, batch_axis in zip(graph.inputs, graph.batch_axes(), strict=True):
-            spec = source.at(length, model.dtype)
-            shape = [1 if axis == batch_axis else int(n) for axis, n in enumerate(spec.shape)]
-            inputs[source.name] = spec.with_shape(*shape)
-        try:
-            trials.append(infer(graph, inputs, model.dtype)[1])
-        except tl.UsageError:  # The model takes only some lengths, so the rows' shapes decide.
-            return set()
-    short, long = trials
-    return {name for name, at in graph.outputs.items() if short[at].shape != long[at].shape}
+    graph, specs = model.graph, free_specs(model.graph, model.dtype)
+    batches = zip(graph.inputs, graph.batch_axes(), strict=True)
+    rows = {specs[source.name].shape[axis] for source, axis in batches if axis is not None}
+    outputs = {name: specs[value].shape for name, value in graph.outputs.items()}
+    return {name for name, shape in outputs.items() if set(sizes.free_axes(shape)) - rows}

@@ -73,8 +73,9 @@ def test_a_sequence_model_with_frozen_parts_groups_and_clipping():
     trainer.step(batches.pop())
     file = assert_steps_match(trainer, batches)
 
-    defaults = {each.name for each in file.session.get_overridable_initializers()}
-    assert [each.name for each in file.session.get_inputs()] == ["x", "target"]
+    inputs = {each.name: each.type for each in file.session.get_inputs()}
+    defaults = {name for name, kind in inputs.items() if kind.startswith("optional")}
+    assert inputs.keys() - defaults == {"x", "target"}
     assert defaults - file.state.keys() == {
         "learning_rate",
         "learning_rate.rnn",

@@ -10,6 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import take_snapshot, trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
+from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs
 from tapeloom_plugins.formats.onnx.training.feeds import with_feeds
 from tapeloom_plugins.formats.onnx.training.passes import Passes
 from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step
@@ -84,11 +85,14 @@ def _assemble(
         declared.append(declare(name := draft.fresh(stem), dtype, shape))
         draft.nodes.append(helper.make_node("Identity", [value], [name], f"{name}/output"))
     nodes = needed(draft.nodes, (output.name for output in declared))
-    read = {name for node in nodes for name in reads(node)}
-    arrays = {name: array for name, array in weights.items() if name in read} | dict(defaults)
-    if sum(array.nbytes for array in arrays.values()) >= onnx.checker.MAXIMUM_PROTOBUF:
+    read = {name for node in nodes for name in reads(node)} - defaults.keys()
+    arrays = {name: array for name, array in weights.items() if name in read}
+    if (
+        sum(array.nbytes for array in (*arrays.values(), *defaults.values()))
+        >= onnx.checker.MAXIMUM_PROTOBUF
+    ):
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights and optimizer state.")
-    inputs = passes.inputs + [declare(k, array.dtype, array.shape) for k, array in defaults.items()]
     initializers = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    graph = helper.make_graph(nodes, "tapeloom", inputs, declared, initializers)
+    graph = helper.make_graph(nodes, "tapeloom", passes.inputs, declared, initializers)
+    add_optional_inputs(graph, defaults, draft.fresh)
     return checked_model(graph, {"": OPSET})

@@ -9,6 +9,7 @@ from tapeloom_plugins.layers.basic.flatten import Flatten as Flatten
 from tapeloom_plugins.layers.basic.joining import Add as Add
 from tapeloom_plugins.layers.basic.joining import Concatenate as Concatenate
 from tapeloom_plugins.layers.basic.sampling import GaussianSample as GaussianSample
+from tapeloom_plugins.layers.basic.sampling import Noise as Noise
 from tapeloom_plugins.layers.control.branch import If as If
 from tapeloom_plugins.layers.control.counter import LoopCounter as LoopCounter
 from tapeloom_plugins.layers.control.loop import Loop as Loop

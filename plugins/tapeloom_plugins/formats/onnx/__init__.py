@@ -45,6 +45,9 @@ _OPERATORS = {
     "attention:rotary_embedding": "RotaryEmbedding",
     "spectra:fourier": "DFT",
     "spectra:short_time_fourier": "STFT",
+    "sampling:random": (
+        "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+    ),
     "machine_learning:scaler": "ai.onnx.ml.Scaler",
     "machine_learning:normalizer": "ai.onnx.ml.Normalizer",
     "machine_learning:binarizer": "ai.onnx.ml.Binarizer",
@@ -108,7 +111,7 @@ _EXPORTERS = {
         "AveragePool AveragePool1d AveragePool2d Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
         "ConvTranspose2d GlobalAveragePool MaxPool MaxPool1d MaxPool2d"
     ),
-    "layers": ("Activation BatchNorm Dense Dropout Embedding LayerNorm LogSoftmax Softmax"),
+    "layers": ("Activation BatchNorm Dense Dropout Embedding LayerNorm LogSoftmax Noise Softmax"),
     "shapes": (
         "Concatenate Constant Expand Flatten Gather Pad Range RepeatRows Reshape ScatterND Shape "
         "Slice Split Squeeze Transpose Unsqueeze"

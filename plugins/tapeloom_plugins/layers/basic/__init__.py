@@ -10,6 +10,7 @@ def tapeloom_layers() -> dict[str, tl.Lazy]:
         "Embedding": tl.Lazy(f"{__name__}.embedding:Embedding"),
         "Dropout": tl.Lazy(f"{__name__}.dropout:Dropout"),
         "GaussianSample": tl.Lazy(f"{__name__}.sampling:GaussianSample"),
+        "Noise": tl.Lazy(f"{__name__}.sampling:Noise"),
         "Add": tl.Lazy(f"{__name__}.joining:Add"),
         "Concatenate": tl.Lazy(f"{__name__}.joining:Concatenate"),
         "Flatten": tl.Lazy(f"{__name__}.flatten:Flatten"),

@@ -45,6 +45,7 @@ def _noise_and_norms() -> Iterator[Example]:
     known = tl.layers
     yield Example(known.Dropout(), ROWS)
     yield Example(known.Dropout(0.3, shared_axes=1), SEQUENCES)
+    yield Example(known.Noise(), ROWS)
     yield Example(known.GaussianSample(), ROWS, ROWS)
     yield Example(known.GaussianSample(), SEQUENCES, (6,))
     yield Example(known.GroupNorm(2), IMAGES)

@@ -19,7 +19,7 @@ def built_in(kind):
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
     traced |= {"Elementwise"}
-    imported = {"If", "Loop", "LoopCounter"}  # test_training_imported.py exports these.
+    imported = {"If", "Loop", "LoopCounter", "Noise"}  # The tests of importing export these.
     assert set(built_in("layers") + built_in("activations")) == {
         *built_in("onnx_exporters"),
         *traced,

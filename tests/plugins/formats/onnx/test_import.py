@@ -186,14 +186,14 @@ def test_every_problem_is_listed_at_once(path):
     text = """(float[N, 1, 3] x) => (float[N, 1, 3] y) {
         a = my.Mystery(x, hidden)  b = Relu <colour = 3> (a)  c = MatMul(b, matrix)
         d = LSTM <hidden_size = 3, clip = 1.0, input_forget = 1> (c, w, r)  e = Det(d)
-        y = Cast <to = 10> (e) }"""
+        y = Cast <to = 14> (e) }"""
     weights = {"hidden": (3,), "matrix": (3, 3), "w": (1, 12, 3), "r": (1, 12, 3)}
     write_model(path, text, **{name: normal(*shape) for name, shape in weights.items()})
     with pytest.raises(tl.FileError) as caught:
         tl.load(path)
     result = run_command("inspect", path, "--json", check=False)
     assert result.returncode
-    for part in ("my.Mystery", "'colour'", "'clip'", "input_forget", "Det", "FLOAT16"):
+    for part in ("my.Mystery", "'colour'", "'clip'", "input_forget", "Det", "COMPLEX64"):
         assert part in str(caught.value)
         assert part in result.stderr
     listed = {

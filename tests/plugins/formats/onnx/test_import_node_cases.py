@@ -18,8 +18,11 @@ from tapeloom.extend import registry
 PAGE = Path(__file__).parents[4] / "docs" / "onnx.md"
 TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL")}
 # The first spell out log(sum(exp(x))) and expect digits that their own nodes round away. The
-# second expect their author's rounding error, 1.9e-7, where the answer is 0.
-UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded|test_dft_inverse")
+# second expect their author's rounding error, 1.9e-7, where the answer is 0. The third expect their
+# author's random numbers.
+UNREACHABLE = re.compile(
+    r"test_logsoftmax_small_log_probability_.*_expanded|test_dft_inverse|test_bernoulli"
+)
 # These spell a large operator out in many simple nodes, and take long.
 LONG = re.compile(r"test_(attention|linear_attention|causal_conv).*_expanded")
 # Operators that become many nodes.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
 
 
 def _dense(node: Export) -> str:
@@ -55,6 +55,11 @@ def _layer_norm(node: Export) -> str:
     return result
 
 
+def _noise(node: Export) -> str:
+    operator = f"Random{node.layer.distribution.title()}Like"
+    return node.add(operator, node.input, dtype=tensor_type(node.dtype))
+
+
 EXPORTERS = exporters(
     {
         "Dense": _dense,
@@ -63,6 +68,7 @@ EXPORTERS = exporters(
             "Gather", node.parameters["weight"], node.cast(0, "int64")
         ),
         "Dropout": lambda node: node.input,
+        "Noise": _noise,
         "BatchNorm": _batch_norm,
         "LayerNorm": _layer_norm,
         "Softmax": lambda node: node.add("Softmax", node.input, axis=node.layer.axis),

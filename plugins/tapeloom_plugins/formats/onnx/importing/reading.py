@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 import tapeloom as tl
 
 _SUPPORTED = "FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+_WIDENED = ("FLOAT16", "BFLOAT16")  # float32 holds each of their values exactly.
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
@@ -98,9 +99,11 @@ def _load_external(tensor: onnx.TensorProto, path: Path) -> None:
 
 
 def element_type(code: int) -> np.dtype[Any]:
-    """Return the dtype for one of ONNX's type codes, if layers can compute with it."""
+    """Return the dtype in which layers compute with one of ONNX's types, if they can."""
     types = onnx.TensorProto.DataType
     name = types.Name(code) if code in types.values() else str(code)
+    if name in _WIDENED:
+        return np.dtype("float32")
     if name not in _SUPPORTED:
         raise tl.UsageError(f"has the unsupported type {name}.")
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
@@ -108,9 +111,9 @@ def element_type(code: int) -> np.dtype[Any]:
 
 def to_array(tensor: onnx.TensorProto) -> tl.Array:
     """Return a tensor's contents."""
-    element_type(tensor.data_type)
+    dtype = element_type(tensor.data_type)
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        return onnx.numpy_helper.to_array(tensor).astype(dtype, copy=False)
     except ValueError as error:
         raise tl.UsageError(f"has damaged contents: {error}.") from error
 

@@ -1,9 +1,10 @@
 """Deciding which stored tensors are parameters, and which of those train by default.
 
-A file does not say, so the way that each tensor is used has to tell.
+A file does not say, so each tensor's use, name and contents have to tell.
 """
 
 import collections
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,9 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node
 
 _STATISTICS = ("running_mean", "running_var")
+_BUFFER_NAME = re.compile(r"(mask|buffer|window|basis|running_(mean|var)|\b(mean|std|pe))$", re.I)
+_MATRIX_LAYERS = (tl.layers.Conv, tl.layers.ConvTranspose, tl.layers.Dense)
+_NEARLY_ONE = 0.99
 _LARGEST_WEIGHT = 1e30  # Anything larger is a mask that stands for infinity.
 
 
@@ -30,14 +34,21 @@ def declare_parameters(
     statistics = _statistics(graph.nodes, tensors)
     # Exporters that keep weights as initializers use Constant nodes for buffers, such as anchors.
     constants_learn = not any("weight" in uses[name] for name in initializers)
+    tables = {name for name, array in tensors.items() if _is_table(array)}
+    # Where no matrix looks learned, as in a file written by hand, their contents tell nothing.
+    matrices = {name for name in tensors if "matrix" in uses[name]}
+    tables -= matrices if matrices <= tables else set()
 
     def trains(name: str, array: tl.Array) -> bool:
         found = uses[name]
-        if "statistic" in found or name.endswith(_STATISTICS):
+        if "statistic" in found or _BUFFER_NAME.search(name):
+            return False
+        is_bias = "bias" in found and array.size in array.shape
+        if name in tables and (name in matrices or not (is_bias or "weight" in found)):
             return False
         if "weight" in found:
             return array.ndim > 0
-        if "bias" in found and array.size in array.shape:
+        if is_bias:
             return True
         if not (constants_learn or name in initializers):
             return False
@@ -56,6 +67,22 @@ def declare_parameters(
     )
 
 
+def _is_table(array: tl.Array) -> bool:
+    """Whether a tensor has an exact pattern that a formula gives, and that training would break.
+
+    One that is the same everywhere may be a gain or a bias at its first value, and is no table.
+    """
+    low, high, sizes = array.min(), array.max(), abs(array)
+    if low == high:
+        return False
+    return bool(
+        low == 0 or high == 0  # Masks, filter banks, adjacency matrices, distance penalties.
+        or sizes.max() == 1  # Cosines, windows, Fourier bases.
+        or (_NEARLY_ONE < sizes.max() < 1 and sizes.min() == 0)  # Sines.
+        or (array.size > 4 and np.array_equal(sizes, np.flip(sizes)))  # Symmetric filters.
+    )  # fmt: skip
+
+
 def _uses(graph: Graph) -> dict[str, set[str]]:
     """Return what each value is finally used as.
 
@@ -67,7 +94,9 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
         if data.intersection(node.reads(without=node.layer.shape_inputs)):
             data.update(node.outputs)
     uses: dict[str, set[str]] = collections.defaultdict(set)
-    products = {name for node in nodes if _is_product(node) for name in node.outputs}
+    products = {name for node in nodes if _is_product(node, data) for name in node.outputs}
+    subtractions = [node for node in nodes if isinstance(node.layer, tl.layers.Subtract)]
+    centred = {node.outputs[0] for node in subtractions if _standardises(node, data)}
     for node in nodes:  # A quantized product is clipped to its range before its bias is added.
         passes_on = isinstance(node.layer, tl.layers.Clip | tl.layers.Identity)
         if passes_on and node.inputs[0] in products:
@@ -77,7 +106,13 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
         later = set().union(*(uses[name] for name in node.outputs))
         for role, use in node.parameters.items():
             uses[use.name].add("statistic" if role in _STATISTICS else "weight")
+            if role == "weight" and isinstance(layer, _MATRIX_LAYERS):
+                uses[use.name].add("matrix")
         passing, follows_product = node.differentiable_reads(), products.intersection(node.inputs)
+        # Keras multiplies by the reciprocal of the deviation.
+        standardising = _standardises(node, data) or (
+            isinstance(layer, tl.layers.Multiply) and centred.intersection(node.inputs)
+        )
         for position, name in enumerate(node.inputs):
             if name is None or name not in passing:
                 continue
@@ -86,7 +121,9 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
             if node.outputs[0] not in data:
                 uses[name] |= later or {"operand"}
             elif isinstance(layer, tl.layers.MatMul):
-                uses[name].add("weight")
+                uses[name] |= {"weight", "matrix"}
+            elif standardising and name not in data:
+                uses[name].add("moment")
             elif isinstance(layer, tl.Cell) and position > 1:
                 uses[name].add("state")
             elif isinstance(layer, tl.layers.Add) and follows_product:
@@ -96,8 +133,16 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
     return uses
 
 
-def _is_product(node: Node) -> bool:
-    return "weight" in node.parameters or isinstance(node.layer, tl.layers.MatMul)
+def _is_product(node: Node, data: set[str]) -> bool:
+    """Whether a node multiplies by a weight. Attention's scores do not, so they have no bias."""
+    by_weight = isinstance(node.layer, tl.layers.MatMul) and not data.issuperset(node.reads())
+    return by_weight or "weight" in node.parameters
+
+
+def _standardises(node: Node, data: set[str]) -> bool:
+    """Whether a node subtracts a stored mean, or divides by a stored deviation."""
+    is_suited = isinstance(node.layer, tl.layers.Subtract | tl.layers.Divide)
+    return is_suited and node.inputs[0] in data and node.inputs[1] not in data
 
 
 def _statistics(nodes: Sequence[Node], tensors: Collection[str]) -> set[str]:

@@ -8,6 +8,8 @@ from onnx import TensorProto, numpy_helper
 
 import tapeloom as tl
 
+_UNQUANTIZED = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
 
 def contents(tensor: TensorProto) -> tl.Array:
     """Return a tensor of any type, 4-bit integers included."""
@@ -42,6 +44,11 @@ class Grid(NamedTuple):
         values = np.broadcast_to((integers.astype("float64") - zero) * scale, integers.shape)
         return values.astype("float32")
 
+    def dequantized(self, tensor: TensorProto) -> tl.Array:
+        """Return what a stored tensor stands for. A file may leave its rounding to run time."""
+        array = contents(tensor)
+        return self.numbers(self.integers(array) if tensor.data_type in _UNQUANTIZED else array)
+
     def integers(self, numbers: tl.Array) -> tl.Array:
         """Return the nearest integers within the limits, as floats."""
         scale, zero = self.spread(numbers.shape)
@@ -73,7 +80,11 @@ def is_symmetric(tensor: TensorProto, grid: Grid) -> bool:
 
 
 def quantize(values: tl.Array, tensor: TensorProto, grid: Grid) -> None:
-    """Give `tensor` the 8-bit form of `values`, on a grid that just spans them."""
+    """Give `tensor` the 8-bit form of `values`, on its grid or on one that just spans them.
+
+    The closer of the two is taken. A new grid rounds every element afresh, which costs more than
+    a little training has gained.
+    """
     before, (scale, _) = contents(tensor), grid.spread(values.shape)
     low, high = (-127, 127) if is_symmetric(tensor, grid) else grid.limits()
     if low // 2 <= before.min() and before.max() <= -(-high // 2):
@@ -85,8 +96,13 @@ def quantize(values: tl.Array, tensor: TensorProto, grid: Grid) -> None:
     scale = np.where(most > least, (most - least) / (high - low), 1).astype("float32")
     zero = 0 if symmetric else np.rint(low - least / scale)
     integers = (np.rint(values / scale) + zero).clip(low, high)
-    for place, array in ((tensor, integers), (grid.scale, scale), (grid.zero, zero)):
-        if place is not None and not (symmetric and place is grid.zero):
+    changes = [(tensor, integers), (grid.scale, scale), (None if symmetric else grid.zero, zero)]
+    kept = grid.integers(values).clip(low, high)
+    errors = grid.numbers(kept) - values, (integers - zero) * scale - values
+    if np.linalg.norm(errors[0]) <= np.linalg.norm(errors[1]):
+        changes = [(tensor, kept)]
+    for place, array in changes:
+        if place is not None:
             old = contents(place)
             new = np.asarray(array).astype(old.dtype).reshape(old.shape)
             place.CopyFrom(numpy_helper.from_array(new, place.name))

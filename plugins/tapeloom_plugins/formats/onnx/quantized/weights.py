@@ -56,10 +56,8 @@ class QuantizedWeights:
         for known, (source, its_grid) in self._sources.items():
             if source is tensor and grid.equals(its_grid):
                 return known
-        array = contents(tensor)
-        values = grid.numbers(grid.integers(array) if array.dtype.kind == "f" else array)
         name = self._names.fresh(name.removesuffix("_quantized"))
-        self.parameters[name] = numpy_helper.from_array(values, name)
+        self.parameters[name] = numpy_helper.from_array(grid.dequantized(tensor), name)
         self._sources[name] = tensor, grid
         return name
 
@@ -85,9 +83,8 @@ class QuantizedWeights:
     def store(self) -> None:
         """Quantize those `parameters` that have changed into the file's own tensors."""
         for name, (tensor, grid) in self._sources.items():
-            values, before = contents(self.parameters[name]), contents(tensor)
-            rounded = grid.integers(before) if before.dtype.kind == "f" else before
-            if np.array_equal(values, grid.numbers(rounded)):
+            values = contents(self.parameters[name])
+            if np.array_equal(values, grid.dequantized(tensor)):
                 continue
             if reason := self._obstacle(name, values):
                 raise tl.UsageError(f"{name!r} cannot be quantized again: {reason}. {_EXPORT}")

@@ -31,7 +31,7 @@ def formula(operator: Operator, wiring: Wiring) -> Any:
     match operator.type:
         case "Celu":
             alpha = attribute("alpha", 1.0)
-            return alpha * activation("elu")(x / alpha)
+            return xp.where(x > 0, x, alpha * np.expm1(xp.where(x > 0, 0, x) / alpha))
         case "Selu":
             function = tl.activations.ELU(attribute("alpha", 1.6732632423543772))
             return attribute("gamma", 1.0507009873554805) * activation(function)(x)

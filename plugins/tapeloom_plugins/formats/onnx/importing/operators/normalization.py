@@ -16,9 +16,9 @@ _MOST_AXES = 64  # NumPy's limit.
 
 def batch_norm(operator: Operator) -> Any:
     """BatchNormalization. ONNX's momentum is the share of the old statistics, ours of the new."""
-    for name, usual in (("spatial", 1), ("training_mode", 0)):
-        if (found := operator.attribute(name, usual)) != usual:
-            operator.refuse(f"{name}={found}")
+    operator.attribute("training_mode")  # As for any batch norm, the trainer decides the mode.
+    if not operator.attribute("spatial", 1):
+        operator.refuse("spatial=0")
     layer = tl.layers.BatchNorm(
         momentum=round(1 - operator.attribute("momentum", 0.9), 7),
         epsilon=operator.attribute("epsilon", 1e-5),

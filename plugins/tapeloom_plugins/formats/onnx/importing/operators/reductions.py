@@ -66,10 +66,10 @@ def running_sum(operator: Operator) -> Any:
 def arg_extreme(operator: Operator) -> Any:
     """ArgMax and ArgMin."""
     x, axis = operator.input(0), operator.attribute("axis", 0)
-    if operator.type == "ArgMin":
-        if operator.dtype(0).kind != "f":  # Unsigned types have no negatives.
-            x = operator.add(tl.layers.Cast("int64"), x)
+    if operator.type == "ArgMin" and operator.dtype(0).kind == "f":
         x = operator.add(tl.layers.Negate(), x)
+    elif operator.type == "ArgMin":  # Flipping every bit reverses the order, and cannot overflow.
+        x = operator.add(tl.layers.Subtract(), ~np.zeros((), operator.dtype(0)), x)
     layer = tl.layers.ArgMax(axis, bool(operator.attribute("keepdims", 1)))
     if not operator.attribute("select_last_index", 0):
         return operator.add(layer, x)

@@ -66,7 +66,7 @@ def tiled(operator: Operator) -> Any:
 
 def number_range(operator: Operator) -> Any:
     """Range."""
-    operator.attribute("stash_type")  # It only concerns 16-bit floats, which are refused.
+    operator.attribute("stash_type")  # It only concerns 16-bit floats, which are widened.
     return operator.add(tl.layers.Range(), *operator.inputs)
 
 
@@ -88,7 +88,14 @@ def sliced(operator: Operator) -> Any:
     settings, inputs = zip(
         *(integers(operator, n, at) for at, n in enumerate(names, 1)), strict=True
     )
-    return operator.add(tl.layers.Slice(*settings), operator.input(0), *inputs)
+    (starts, stops, axes, steps), (given, *others) = settings, inputs
+    add, layers, x = operator.add, tl.layers, operator.input(0)
+    if (inputs[3] or min(steps or [1]) < 0) and min(starts or [-2]) < -1:
+        # Going backward from before the first element, ONNX takes that one, and Python none.
+        chosen = inputs[2] or axes or np.arange(operator.shape(1)[0])
+        sizes = add(layers.Gather(), add(layers.Shape(), x), chosen)
+        starts, given = None, add(layers.Maximum(), given or starts, add(layers.Negate(), sizes))
+    return add(layers.Slice(starts, stops, axes, steps), x, given, *others)
 
 
 def split(operator: Operator) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, checked
+from tapeloom_plugins.tasks.shared.curves import model_with_curve
 from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.table_files import ReadingOptions
 from tapeloom_plugins.tasks.tables.calibration import log_softmax
@@ -116,8 +117,8 @@ class TableModel:
             callbacks=callbacks,
             allow_changes=allow_changes,
         )
-        model = training.trainer.best_model()
-        model.metadata.setdefault("report", {})["notes"] = training.notes
+        model = model_with_curve(training.trainer)
+        model.metadata["report"]["notes"] = training.notes
         return cls(model)
 
     def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> TablePrediction:

@@ -33,26 +33,37 @@ def score(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, floa
 def verdict(scores: dict[str, float]) -> str:
     """Put scores into a sentence, and say so if the model is of no use."""
     if "accuracy" in scores:
-        wins = scores["accuracy"] > scores["baseline_accuracy"]
         figures = (
             f"Accuracy {scores['accuracy']:.4f} on {scores['rows']:,} rows, against "
             f"{scores['baseline_accuracy']:.4f} for always choosing the commonest class."
         )
     else:
-        wins = scores["rmse"] < scores["baseline_rmse"]
         figures = (
             f"RMSE {scores['rmse']:.4g} (MAE {scores['mae']:.4g}) on {scores['rows']:,} rows, "
             f"against {scores['baseline_rmse']:.4g} for always predicting their mean."
         )
-    return figures + ("" if wins else " The model does no better than that.")
+    return figures + _warning(scores)
+
+
+def _warning(scores: dict[str, float]) -> str:
+    if "accuracy" in scores:
+        wins = scores["accuracy"] > scores["baseline_accuracy"]
+    else:
+        wins = scores["rmse"] < scores["baseline_rmse"]
+    return "" if wins else " The model does no better than that."
 
 
 def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, Any]:
     """Return what `tapeloom report` draws, for `metadata["report"]`."""
     scores = score(target, outputs, actual)
-    figures = {key: f"{value:.4g}" for key, value in scores.items() if key != "rows"}
-    cells = [list(figures), list(figures.values())]
-    shown: dict[str, Any] = {"scores": {"cells": cells, "verdict": verdict(scores)}}
+    cells: list[list[str | float]] = [["", "model", "baseline"]]
+    for key in ("accuracy", "log_loss") if target.classes else ("rmse", "mae"):
+        cells.append([key, scores[key], scores.get(f"baseline_{key}", "")])
+    sentence = (
+        f"Measured on {len(actual):,} held-out rows. The baseline always predicts "
+        f"{'the commonest class' if target.classes else 'their mean'}."
+    )
+    shown: dict[str, Any] = {"scores": {"cells": cells, "verdict": sentence + _warning(scores)}}
     if size := len(target.classes):
         counts = np.bincount(actual * size + outputs.argmax(axis=1), minlength=size * size)
         shown["confusion"] = {"labels": list(target.classes), "counts": counts.reshape(size, size)}

@@ -10,10 +10,11 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, checked, suggest
+from tapeloom_plugins.tasks.shared.curves import model_with_curve
 from tapeloom_plugins.tasks.shared.sizes import check_fits
 from tapeloom_plugins.tasks.text.predictor import Predictor
 from tapeloom_plugins.tasks.text.recipe import TextRecipe
-from tapeloom_plugins.tasks.text.training import TextRun
+from tapeloom_plugins.tasks.text.training import TextRun, tell_of_unseen
 
 
 @attrs.frozen
@@ -98,11 +99,13 @@ class TextModel:
             callbacks=callbacks,
             allow_changes=allow_changes,
         )
-        return cls(training.trainer.best_model())
+        return cls(model_with_curve(training.trainer))
 
     def encode(self, text: str) -> tl.Array:
         """Return the ids that the folding rules make of `text`."""
-        return self._predictor.alphabet.encode(checked("text", text, str))[0]
+        ids, unseen = self._predictor.alphabet.encode(checked("text", text, str))
+        tell_of_unseen(unseen, "The text")
+        return ids
 
     def examples(self, text: str, *, class_name: str | None = None) -> tuple[tl.Array, tl.Array]:
         """Return the inputs and targets, time first, that teach `text` to the model."""

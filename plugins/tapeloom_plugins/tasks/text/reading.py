@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import click
-
 import tapeloom as tl
 from tapeloom_plugins.tasks.shared.decoding import decode
+from tapeloom_plugins.tasks.shared.notes import tell
 
 
 def read_text(
@@ -16,7 +15,7 @@ def read_text(
 ) -> str:
     """Return the text of a file, or of standard input for `-`.
 
-    If a code page had to be assumed, a note on standard error says so.
+    If a code page had to be assumed, a note says so.
     With `keep_bytes`, bytes that are not UTF-8 survive as surrogates, for a model of bytes.
     """
     try:
@@ -32,8 +31,7 @@ def read_text(
         )
     if not text:
         raise tl.FileError(f"{path} is empty.")
-    if note:
-        click.echo(note, err=True)
+    tell([note] if note else [])
     return text
 
 

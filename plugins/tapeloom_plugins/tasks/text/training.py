@@ -13,6 +13,7 @@ import tapeloom as tl
 from tapeloom.extend import Strategy
 from tapeloom_plugins.formats.recur.alphabets import folds_capitals
 from tapeloom_plugins.tasks.shared.averaging import GrowingAverage, averaged_weights
+from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import Predictor
@@ -46,7 +47,7 @@ class TextRun:
     ) -> None:
         self.recipe, self.folder = recipe, folder
         self.alphabet = _stored_alphabet(folder, recipe) or recipe.alphabet(text)
-        ids, _ = self.alphabet.encode(text)
+        ids, unseen = self.alphabet.encode(text)
         if len(ids) < _SHORTEST_TEXT:
             raise tl.UsageError(
                 f"Training needs at least {_SHORTEST_TEXT} characters, but got {len(ids)}."
@@ -59,6 +60,8 @@ class TextRun:
         if len(self.validation) < 2:
             raise tl.UsageError("Validation needs at least 2 characters.")
         self.trainer = recipe.trainer(recipe.model(self.alphabet, **model_options), strategy)
+        if not self.trainer.strategy.rank:
+            tell_of_unseen(unseen, "The training text", " See --max-symbols.")
 
     def fit(
         self,
@@ -86,6 +89,13 @@ class TextRun:
             save_every=save_every or (None if self.folder is None else every),
             allow_changes=allow_changes,
         )
+
+
+def tell_of_unseen(count: int, what: str, advice: str = "") -> None:
+    """Say that a text has characters outside the alphabet, if it has."""
+    if count:
+        note = f"{what} has characters outside the alphabet, {count:,} in all, which read alike."
+        tell([note + advice])
 
 
 def _stored_alphabet(folder: str | os.PathLike[str] | None, recipe: TextRecipe) -> Alphabet | None:

@@ -17,6 +17,7 @@ from tapeloom.extend import (
     upgrade,
 )
 from tapeloom_plugins.formats.runs.outputs import check_output
+from tapeloom_plugins.tasks.shared.curves import kept_step
 from tapeloom_plugins.tools.report import sections
 from tapeloom_plugins.tools.report.graph import ROW_HEIGHT, graph
 from tapeloom_plugins.tools.report.markup import tag
@@ -27,12 +28,13 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 @attrs.frozen
 class Run:
-    """A saved model, with its progress if it was saved by a trainer."""
+    """A saved model, with what is known of its progress and of the step that was `kept`."""
 
     path: Path
     model: tl.Model
     steps: int | None
     history: list[dict[str, float]]
+    kept: int | None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Run":
@@ -40,14 +42,19 @@ class Run:
         snapshot = read_snapshot(path)
         # A few samples are quicker to run than to compile.
         model = model_from_snapshot(snapshot, backend="numpy")
-        progress = upgrade(snapshot).get("trainer", {}).get("progress", {})
         shown, model.metadata = model.metadata.get("report"), shareable(model.metadata)
         shown = shown if isinstance(shown, dict) else {}
         if Path(path).is_dir():  # Only a run folder's page draws single rows.
             for key in shown.keys() & {"forecast", "scatter"}:
                 model.metadata["report"][key] = shown[key]
-        kept = shown.get("history", [])
-        return cls(Path(path), model, progress.get("steps"), progress.get("history", kept))
+        if "trainer" in snapshot:
+            progress = (snapshot := upgrade(snapshot))["trainer"]["progress"]
+            steps, history, kept = progress["steps"], progress["history"], kept_step(snapshot)
+        else:
+            steps, history, kept = None, shown.get("history", []), shown.get("kept_step")
+            if history and "forecast" in model.metadata:
+                kept = min(history, key=lambda record: record["validation_loss"])["step"]
+        return cls(Path(path), model, steps, history, kept)
 
     def write(self, out: str | os.PathLike[str] | None) -> Path:
         """Write the page, by default inside the folder or beside the file."""
@@ -65,7 +72,8 @@ class Run:
 
     def _page(self) -> str:
         try:
-            cards = [*sections.task(self.model), sections.learning(self.history)]
+            cards = [*sections.data(self.model), *sections.task(self.model)]
+            cards.append(sections.learning(self.history, self.kept, self.model))
             notes = list(sections.notes(self.model))
         except tl.TapeloomError:
             raise

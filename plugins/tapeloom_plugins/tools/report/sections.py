@@ -9,22 +9,64 @@ from markupsafe import Markup
 import tapeloom as tl
 from tapeloom_plugins.tools.report import charts
 from tapeloom_plugins.tools.report.markup import section, table, tag
+from tapeloom_plugins.tools.report.wording import cell, number, plain_name
 
-_MOST_CLASSES = 40
+_MOST_CLASSES = _MOST_NAMES = 40
+_KINDS = {"number": "Numbers", "text": "Categories", "date": "Dates"}
 _SAMPLES, _SAMPLE_LENGTH = 3, 300
 
 
-def learning(history: Sequence[Mapping[str, Any]]) -> Markup:
-    """Return a card with a chart of each quantity in the history, and its last values."""
-    last = {key: value for record in history for key, value in record.items()}
-    last = {key: value for key, value in last.items() if isinstance(value, int | float)}
-    figures = []
-    for name in dict.fromkeys(key.removeprefix("validation_") for key in last):
-        if name not in ("step", "epoch"):
-            keys = [key for key in (name, f"validation_{name}") if key in last]
-            caption = ", ".join(f"{key} {last[key]:.4g}" for key in keys)
-            chart = charts.curves(history, name)
-            figures.append(tag("figure", chart, tag("figcaption", f"Last: {caption}")))
+def data(model: tl.Model) -> Iterator[Markup]:
+    """Yield a card that names what a task's model predicts, and from which columns."""
+    facts: dict[str, Sequence[str]] = {}
+    match model.metadata:
+        case {"table": {"target": target, "columns": columns, "habits": {"names": names}}}:
+            facts = {"Target": [target["name"]], "Classes": target["classes"]}
+            for kind, title in _KINDS.items():
+                facts[title] = [column["name"] for column in columns if column["kind"] == kind]
+            used = {target["name"], *(column["name"] for column in columns)}
+            facts["Not used"] = [name for name in names if name not in used]
+        case {"forecast": {"settings": settings}}:
+            facts = {
+                "Target": [settings["target"] or "the value"],
+                "Horizon": [f"{settings['horizon']:,} step{'s' * (settings['horizon'] > 1)}"],
+                "Time": settings["time"],
+                "Series": [settings["series"]] if settings["series"] else [],
+                "Covariates": settings["covariates"],
+                "Known in advance": settings.get("future"),
+            }
+        case {"text": {"alphabet": {"symbols": symbols}, "classes": classes}}:
+            facts = {"Target": [f"the next of {len(symbols):,} characters"], "Classes": classes}
+    items = []
+    for title, listed in facts.items():
+        if listed:
+            more = f" and {len(listed) - _MOST_NAMES:,} more" * (len(listed) > _MOST_NAMES)
+            items += [tag("dt", title), tag("dd", ", ".join(listed[:_MOST_NAMES]) + more)]
+    if items:
+        yield section("Data", tag("dl", *items))
+
+
+def learning(history: Sequence[Mapping[str, float]], kept: int | None, model: tl.Model) -> Markup:
+    """Return a card with a chart of each quantity in the history, and its values at `kept`."""
+    reached = [record for record in history if kept is None or record["step"] <= kept] or history
+    last = {key: value for record in reached for key, value in record.items()}
+    keys = dict.fromkeys(
+        key.removeprefix("validation_")
+        for record in history
+        for key, value in record.items()
+        if isinstance(value, int | float) and key not in ("step", "epoch")
+    )
+    if "bits_per_char" in keys:
+        keys.pop("loss", None)  # It is the same curve in other units.
+    titles, figures = {name: plain_name(name) for name in keys}, []
+    if target := model.metadata.get("table", {}).get("target"):
+        titles["loss"] = "Log loss" if target["classes"] else "Squared error, over the variance"
+    for name in keys:
+        lines = {"training": name, "validation": f"validation_{name}"}
+        values = [f"{line} {number(last[key])}" for line, key in lines.items() if key in last]
+        caption = f"At step {last['step']:,}: {', '.join(values)}" if values else ""
+        title, chart = tag("h3", titles[name]), charts.curves(history, name, kept)
+        figures.append(tag("figure", title, chart, tag("figcaption", caption)))
     empty = tag("p", "No history was recorded with this model.")
     content = tag("div", *figures, class_="charts") if figures else empty
     return section("Learning curves", content, narrow=len(figures) < 2)
@@ -39,21 +81,28 @@ def task(model: tl.Model) -> Iterator[Markup]:
         yield _confusion(shown["confusion"]["labels"], np.array(shown["confusion"]["counts"]))
     if "scatter" in shown:
         chart = charts.scatter(shown["scatter"]["actual"], shown["scatter"]["predicted"])
-        yield section("Predicted against actual", tag("div", chart, class_="charts"), narrow=True)
+        target = model.metadata.get("table", {}).get("target")
+        caption = tag("figcaption", f"{target['name']} on held-out rows." if target else "")
+        figure = tag("div", tag("figure", chart, caption), class_="charts")
+        yield section("Predicted against actual", figure, narrow=True)
     if "text" in model.metadata:
         writer = tl.tasks.TextModel(model)
         samples = (writer.sample(_SAMPLE_LENGTH, seed=seed) for seed in range(_SAMPLES))
         yield section("Text samples", *(tag("pre", sample) for sample in samples))
     if "scores" in shown:
-        heading, *rows = shown["scores"]["cells"]
+        of_task, cells = (
+            bool(model.metadata.keys() & {"table", "forecast"}),
+            shown["scores"]["cells"],
+        )
+        heading, *rows = ([cell(each, of_task=of_task) for each in row] for row in cells)
         verdict = tag("p", shown["scores"].get("verdict", ""))
         yield section("Validation", table(heading, rows, "scores"), verdict, narrow=True)
 
 
 def notes(model: tl.Model) -> Iterator[Markup]:
-    """Yield a card of what the task noticed in the data, if it noticed anything."""
+    """Yield a card of the notes that a program has put in `metadata["report"]`, if any."""
     if lines := model.metadata.get("report", {}).get("notes"):
-        yield section("Notes on the data", tag("ul", *(tag("li", line) for line in lines)))
+        yield section("Notes", tag("ul", *(tag("li", line) for line in lines)))
 
 
 def _forecast(shown: Mapping[str, Any]) -> Markup:

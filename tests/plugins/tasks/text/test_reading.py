@@ -51,10 +51,10 @@ def test_what_is_not_known_text_is_refused(data, message, tmp_path):
         read_text(tmp_path / "a.txt")
 
 
-def test_a_code_page_is_read_with_a_note(tmp_path, capsys):
+def test_a_code_page_is_read_with_a_note(tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes("one\ncafé au lait".encode("cp1252"))
     assert read_text(tmp_path / "a.txt") == "one\ncafé au lait"
-    assert "line 2 has 'café au lait'" in capsys.readouterr().err
+    assert "line 2 has 'café au lait'" in caplog.text
 
 
 def test_files_are_joined_by_lines_and_a_mark_overrides_the_named_encoding(tmp_path):
@@ -79,3 +79,10 @@ def test_folding_capitals_and_white_space():
     alphabet = Alphabet.discover("Élan\nvital", limit=99, lowercase=True, collapse_space=True)
     ids, unseen = alphabet.encode("\n ÉLAN \t\u00a0\r\nVital ")
     assert (alphabet.decode(ids.tolist()), unseen) == ("élan vital ", 0)
+
+
+def test_characters_outside_the_alphabet_are_told(caplog):
+    recipe = tl.tasks.TextRecipe(units=2, max_symbols=3)
+    model = tl.tasks.TextModel.train("aaabbc" * 9, recipe=recipe, max_steps=0, backend="numpy")
+    model.sample(1, prompt="axy")
+    assert "9 in all" in caplog.messages[0] and "2 in all" in caplog.messages[1]

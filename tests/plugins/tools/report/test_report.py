@@ -10,6 +10,7 @@ import pytest
 import tapeloom as tl
 from support import chain, normal, run_command
 from support.forecasting import HOURS, forecaster, wave
+from tapeloom_plugins.tools.report.wording import number, tick
 
 matplotlib = pytest.importorskip("matplotlib")
 MARKUP = "<script>alert(1)</script>$\\x$&amp;"
@@ -65,8 +66,9 @@ def test_a_run_shows_its_curves_and_graph(tmp_path):
     assert list(map(json.loads, (run / "history.jsonl").read_text().splitlines())) == history
 
     page = Page(run / "report.html")
-    assert list(page.images) == ["loss by step", "accuracy by step"]
-    assert f"validation_loss {history[-1]['validation_loss']:.4g}" in page.texts["figcaption"][0]
+    assert list(page.images) == ["Loss by step", "Accuracy by step"]
+    assert page.texts["h3"] == ["Loss", "Accuracy"]
+    assert f"validation {history[-1]['validation_loss']:#.4g}" in page.texts["figcaption"][0]
     assert page.rows[1:] == [
         ["x", "Input", "", "(batch, 3)", "0"],
         ["l0", "Dense", "x", "(batch, 5)", "20"],
@@ -87,7 +89,8 @@ def test_a_forecaster_shows_errors_and_its_run_shows_forecasts(tmp_path):
     assert list(run.images) == ["Forecast against actual", *file.images] and file.images
     assert MARKUP in run.texts["figcaption"][0]
     for page in (run, file):
-        assert all(row in page.rows for row in evaluation.cells())
+        assert page.rows[0][1] == "Mean absolute error" and "3 steps" in page.texts["dd"]
+        assert float(page.rows[1][1]) == pytest.approx(evaluation.mae["model"], 1e-3)
         assert evaluation.verdict in page.texts["p"]
 
 
@@ -131,3 +134,43 @@ def test_mistakes_are_named_and_cost_no_file(tmp_path):
         tl.tasks.write_report(tmp_path / "a.tape", tmp_path / "a.tape")
     assert [path.name for path in tmp_path.iterdir()] == ["a.tape"]
     assert run_command("report", tmp_path / "none", check=False).returncode == 1
+
+
+def test_numbers_are_written_alike():
+    values = 0.5, 12_345.6, 0.000123456, 9.9999, -2081.4, 0, 3e-9, np.nan
+    expected = "0.5000 12,350 0.0001235 10.00 -2,081 0 3.000e-09 nan"
+    assert list(map(number, values)) == expected.split()
+    for ticks, labels in ([0.1 + 0.2, 0.35], "0.30 0.35"), ([-1e-17, 5e3], "0 5,000"):
+        assert [tick(place, ticks) for place in ticks] == labels.split()
+
+
+def test_the_kept_step_is_that_of_the_best_record(tmp_path):
+    inputs, classes = normal(20, 3), np.arange(20) % 2
+    history = tl.Trainer(classifier(), "cross_entropy", tl.optimizers.Adam(lr=0.1)).fit(
+        (inputs, classes),
+        validation=(inputs, 1 - classes),
+        max_epochs=9,
+        callbacks=[tl.callbacks.EarlyStopping(None)],
+        checkpoints=tmp_path,
+    )
+    best = min(history, key=lambda record: record["validation_loss"])["step"]
+    page = Page(tl.tasks.write_report(tmp_path))
+    assert best < 9 and page.texts["figcaption"][0].startswith(f"At step {best}:")
+    assert f"kept: step {best}".encode() in page.images["Loss by step"]
+
+
+def test_a_table_models_file_names_its_columns_and_keeps_its_curve(tmp_path):
+    pytest.importorskip("pandas")
+    rows = {MARKUP: normal(60), "site": list("ab") * 30, "same": [1] * 60, "cost": normal(60) ** 2}
+    page = page_of(
+        tl.tasks.TableModel.train(rows, "cost", max_steps=25, backend="numpy").model, tmp_path
+    )
+    facts = {"Target": "cost", "Numbers": MARKUP, "Categories": "site", "Not used": "same"}
+    assert dict(zip(page.texts["dt"], page.texts["dd"], strict=True)) == facts
+    assert list(page.images) == ["Loss by step"]
+
+
+def test_a_users_scores_stay_as_written(tmp_path):
+    model = classifier()
+    model.metadata["report"] = {"scores": {"cells": [["my_run", "2024"], ["mae", 0.5]]}}
+    assert page_of(model, tmp_path).rows[:2] == [["my_run", "2024"], ["mae", "0.5000"]]

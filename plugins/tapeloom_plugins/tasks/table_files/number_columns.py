@@ -43,6 +43,13 @@ class NumberColumns(TextColumns):
             )
         return values
 
+    def holds_codes(self, name: str) -> bool:
+        """Say whether a column has five digits or more in each cell, some with a leading zero."""
+        column = self.columns[name]
+        cells = self.present(column).values() if isinstance(column, Cells) else ()
+        are_digits = all(len(cell) > 4 and cell.isdecimal() for cell in cells)
+        return are_digits and any(cell[0] == "0" for cell in cells)
+
     def holds_durations(self, name: str) -> bool:
         """Say whether a column holds lengths of time or times of day, which read as seconds."""
         column = self.columns[name]

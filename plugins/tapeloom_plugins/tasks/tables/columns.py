@@ -70,6 +70,8 @@ def _choose(table: Table, name: str, rows: tl.Array) -> Column | str:
     kind = table.kind(name)
     if kind == "empty":
         return "it is empty"
+    if kind == "number" and table.holds_codes(name):
+        kind = "text"
     if kind == "text":
         texts = table.texts(name, keeping=["NA"])
         # Unless some cells are empty, NA can be the category of no value whatever it means.

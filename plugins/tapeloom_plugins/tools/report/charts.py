@@ -53,9 +53,8 @@ def forecast(shown: Mapping[str, Any]) -> Markup:
     axes.plot(steps, shown["actual"], color=_INK, linewidth=1, marker=marker, label="actual")
     axes.plot(steps, shown["predicted"], color=_BLUE, marker=marker, label="forecast")
     if bounds := list(shown["quantiles"].values()):
-        style = {"color": _BLUE, "alpha": 0.18, "linewidth": 0}
         other = bounds[-1] if len(bounds) > 1 else shown["predicted"]
-        axes.fill_between(steps, bounds[0], other, label="interval", **style)
+        axes.fill_between(steps, bounds[0], other, label="interval", color=_BLUE, alpha=0.18, lw=0)
     ticks = steps[:: -(-len(steps) // 5)]
     axes.set_xticks(ticks, [times[tick] for tick in ticks], parse_math=False, usetex=False)
     for drawn in (*axes.lines, *axes.collections):

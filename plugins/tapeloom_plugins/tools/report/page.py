@@ -47,6 +47,7 @@ class Run:
         if Path(path).is_dir():  # Only a run folder's page draws single rows.
             for key in shown.keys() & {"forecast", "scatter"}:
                 model.metadata["report"][key] = shown[key]
+        kept: int | None
         if "trainer" in snapshot:
             progress = (snapshot := upgrade(snapshot))["trainer"]["progress"]
             steps, history, kept = progress["steps"], progress["history"], kept_step(snapshot)

@@ -146,6 +146,11 @@ def test_durations_are_seconds(file):
     assert values(clock, {"at": "13:05"}).tolist() == [[47_100]]
 
 
+def test_codes_with_leading_zeros_are_categories_even_once_they_lose_them():
+    model = train({"zip": ["02134", "10001", "94103"] * 40, "y": NOISE})
+    assert values(model, {"zip": [94103, 2134]}).tolist() == [[2], [0]]
+
+
 def test_an_id_is_not_learned_from():
     rows = dict.fromkeys(("Id", "customer_id", "PassengerId", "day", "humid"), np.arange(120))
     assert train(rows | {"y": NOISE}).columns == ("day", "humid")

@@ -119,7 +119,7 @@ class ReduceMax(Reduction):
         return super().output(x, axes)
 
     def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        getattr(call.xp, self.function)(call.input, axis=axes, keepdims=True, out=y)
+        y[...] = getattr(call.xp, self.function)(call.input, axis=axes, keepdims=True)
 
     def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
         gradient: Any = call.input_gradient

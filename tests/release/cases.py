@@ -312,7 +312,9 @@ def continue_stream(stream):
 def continue_trainer(trainer):
     """Take steps, which need the loss, the optimizer's state and the counters."""
     losses = [trainer.step(SEQUENCES, SEQUENCES.cumsum(1)) for _ in range(3)]
-    return plain([losses, dict(trainer.parameters), trainer.progress.steps])
+    return plain(
+        [losses, {k: v.tolist() for k, v in trainer.parameters.items()}, trainer.progress.steps]
+    )
 
 
 def _at_two_lengths(model):

@@ -2,10 +2,12 @@
 
 Its arrays do not mix with NumPy's, it has only functions and arguments that CuPy has, and it
 notes every transfer between host and device. Out-of-range indices, which CuPy wraps, are errors.
-It has two devices, and refuses to compute on an array while the other one is current.
+It has two devices, and refuses to compute on an array while the other one is current. A stream that
+is capturing records work without doing it, and refuses transfers and cuBLAS.
 """
 
 import contextlib
+import functools
 import importlib.machinery
 import operator
 import threading
@@ -23,7 +25,8 @@ UFUNCS = """
 """.split()  # noqa: SIM905
 _REDUCING = "axis out keepdims"
 # The keywords that each takes.
-REDUCTIONS = dict.fromkeys(["all", "any", "argmax", "argmin", "max", "min"], _REDUCING)
+REDUCTIONS = dict.fromkeys(["all", "any", "argmax", "argmin", "max"], _REDUCING)
+REDUCTIONS["min"] = "axis keepdims"  # Over all axes, CuPy 14.2 takes its `out` for a dtype.
 REDUCTIONS |= dict.fromkeys(["mean", "prod", "sum"], f"{_REDUCING} dtype")
 METHODS = REDUCTIONS | {
     "astype": "dtype order copy",
@@ -84,6 +87,7 @@ class CompileException(Exception):  # noqa: N818
 
 class _Current(threading.local):
     device = 0
+    capture = None
 
 
 _current = _Current()
@@ -96,6 +100,58 @@ def _device(number):
         yield
     finally:
         _current.device = before
+
+
+class Graph:
+    launches = 0
+
+    def __init__(self):
+        self.kernels, self.overwritten = [], []
+
+    def launch(self):
+        Graph.launches += 1
+        for kernel, result in self.kernels:
+            fresh = kernel()
+            if isinstance(result, np.ndarray) and not np.may_share_memory(result, fresh):
+                result[...] = fresh
+
+
+class Stream(contextlib.nullcontext):
+    def __init__(self, non_blocking):
+        super().__init__()
+
+    def begin_capture(self):
+        _current.capture = Graph()
+
+    def end_capture(self):
+        graph, _current.capture = _current.capture, None
+        if graph is None:
+            raise RuntimeError("cudaErrorIllegalState")
+        while graph.overwritten:
+            np.copyto(*graph.overwritten.pop())
+        return graph
+
+
+def _launch(function, *arguments, **options):
+    """Compute. In a capture that is only to learn the result's shape, and is undone at its end."""
+    graph, kernel = _current.capture, functools.partial(function, *arguments, **options)
+    if graph is not None:
+        if function in (np.matmul, np.dot, np.einsum) or "matmul" in function.__name__:
+            raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
+        given = [*arguments, *options.values(), getattr(function, "__self__", None)]
+        arrays = [each for each in given if isinstance(each, np.ndarray) and each.flags.writeable]
+        graph.overwritten += [(array, array.copy()) for array in arrays]
+    result = kernel()
+    result = np.asarray(result) if isinstance(result, np.generic) else result
+    if graph is not None:
+        graph.kernels.append((kernel, result))
+    return result
+
+
+def _transfer(way, size):
+    if _current.capture is not None:
+        raise RuntimeError("the current stream is capturing, so transfers are disallowed")
+    transfers.append((way, size))
 
 
 def _require_current(array):
@@ -138,7 +194,8 @@ def _on_device(function, keywords, unwrap=_unwrap):
     def call(*arguments, **options):
         if unknown := options.keys() - keywords.split():
             raise TypeError(f"CuPy's {function.__name__} is not known to take {unknown}.")
-        result = function(*map(unwrap, arguments), **{k: _unwrap(v) for k, v in options.items()})
+        named = {name: _unwrap(value) for name, value in options.items()}
+        result = _launch(function, *map(unwrap, arguments), **named)
         return _wrap(result) if options.get("out") is None else options["out"]
 
     return call
@@ -189,24 +246,25 @@ class ndarray:  # noqa: N801
     def __getitem__(self, index):
         index = _index(index if isinstance(index, tuple) else (index,))
         if any(isinstance(part, np.ndarray) and part.dtype == bool for part in index):
-            transfers.append(("out", 1))  # The count that decides the result's shape.
-        result = self._data[index]
-        return self._view(self._data[(*index, ...)] if np.isscalar(result) else result)
+            _transfer("out", 1)  # The count that decides the result's shape.
+        if np.isscalar(self._data[index]):
+            index = (*index, ...)
+        return self._view(_launch(operator.getitem, self._data, index))
 
     def __setitem__(self, index, value):
         if np.ndim(value := _operand(value)) > self[index].ndim:
             raise ValueError("CuPy does not drop leading axes of size 1 in an assignment.")
-        _unwrap(self)[_index(index)] = value
+        _launch(operator.setitem, _unwrap(self), _index(index), value)
 
     def get(self):
-        transfers.append(("out", self.size))
+        _transfer("out", self.size)
         return self._data.copy()
 
     def set(self, host):
         alike = type(host) is np.ndarray and (host.shape, host.dtype) == (self.shape, self.dtype)
         if not alike or not self.flags.c_contiguous:
             raise TypeError("set needs a contiguous target and a host array that is just like it.")
-        transfers.append(("in", self.size))
+        _transfer("in", self.size)
         _unwrap(self)[...] = host
 
     def tolist(self):
@@ -227,7 +285,7 @@ class ndarray:  # noqa: N801
 
 def _in_place(name):
     def method(self, other):
-        getattr(operator, name)(_unwrap(self), _operand(other))
+        _launch(getattr(operator, name), _unwrap(self), _operand(other))
         return self
 
     return method
@@ -242,7 +300,7 @@ for _name in _OPERATORS:
 def _array(value, dtype=None):
     if isinstance(value, ndarray):
         return ndarray(np.array(_unwrap(value), dtype))
-    transfers.append(("in", np.size(value)))
+    _transfer("in", np.size(value))
     return ndarray(np.array(value, dtype))
 
 
@@ -258,7 +316,7 @@ def _scatter(function, major):
     def at(target, index, values):
         if target.dtype.name not in dtypes:
             raise TypeError(f"CuPy has no atomic {function.__name__} for {target.dtype}.")
-        function.at(_unwrap(target), _index(index), _unwrap(values))
+        _launch(function.at, _unwrap(target), _index(index), _unwrap(values))
 
     return at
 
@@ -305,6 +363,11 @@ def module(major=14):
         getDeviceProperties=lambda number: {"name": b"strict stand-in %d" % number},
     )
     cupy.cuda = space(
-        runtime=runtime, Device=_device, compiler=space(CompileException=CompileException)
+        runtime=runtime,
+        Device=_device,
+        Stream=Stream,
+        MemoryPool=object,
+        using_allocator=contextlib.nullcontext,
+        compiler=space(CompileException=CompileException),
     )
     return cupy

@@ -2,13 +2,13 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Backend, import_extra
+from tapeloom.extend import Backend, delaying_forks, import_extra
 
 _OLDEST = 14  # Before it, `matmul` fails on a single row and there is no scatter on int64.
 
@@ -64,6 +64,15 @@ class CupyBackend(Backend):
     def running(self) -> Iterator[None]:
         with self.on_device(), super().running():
             yield
+
+    def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
+        with delaying_forks():
+            from tapeloom_plugins.backends.cupy.tuning import tuned
+
+        return list(map(tuned, sites))
+
+    def why_no_kernel(self, site: tl.Site) -> str:
+        return "the cupy backend has no kernels"
 
     def zeros(self, size: int, dtype: Any) -> Any:
         with self.on_device():

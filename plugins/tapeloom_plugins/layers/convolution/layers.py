@@ -42,6 +42,7 @@ class Convolution(tl.Layer):
 
     backward_reads = ("inputs",)
     _rank: ClassVar[int | None] = None
+    _chunk_elements: ClassVar[int] = 1 << 18  # How much is unfolded at a time: what stays in cache.
 
     def window(self, x: tl.Spec) -> Window:
         """Return where the kernel falls."""
@@ -115,7 +116,9 @@ class Conv(Convolution):
 
     def _products(self, site: tl.Site) -> Products:
         x = site.inputs[0]
-        return Products(self.window(x), x.shape[0], x.shape[1], self.channels, self.groups)
+        return Products(
+            self.window(x), x.shape[0], x.shape[1], self.channels, self.groups, self._chunk_elements
+        )
 
     def forward(self, call: tl.Call) -> None:
         products, scratch = self._products(call.site), buffers(call, "forward")
@@ -158,7 +161,9 @@ class ConvTranspose(Convolution):
 
     def _products(self, site: tl.Site) -> Products:
         x = site.inputs[0]
-        return Products(self.window(x), x.shape[0], self.channels, x.shape[1], self.groups)
+        return Products(
+            self.window(x), x.shape[0], self.channels, x.shape[1], self.groups, self._chunk_elements
+        )
 
     def forward(self, call: tl.Call) -> None:
         products, scratch = self._products(call.site), buffers(call, "forward")

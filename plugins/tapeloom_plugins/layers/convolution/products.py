@@ -16,10 +16,7 @@ import attrs
 import tapeloom as tl
 from tapeloom_plugins.layers.convolution.window import Window, overlaps
 
-# Samples are unfolded a few at a time: few enough to stay in cache and to bound memory, but
-# enough to give BLAS a wide matrix where images are small.
-_CACHED_ELEMENTS = 1 << 18
-_WIDE_ENOUGH = 768
+_WIDE_ENOUGH = 768  # Columns, to give BLAS a wide matrix where images are small.
 
 
 @attrs.frozen
@@ -31,6 +28,7 @@ class Products:
     channels: int
     filters: int
     groups: int
+    chunk_elements: int
 
     @property
     def _kernel(self) -> tl.Shape:
@@ -51,7 +49,8 @@ class Products:
     def _chunk(self) -> int:
         positions = math.prod(self._positions)
         unfolded = max(self.channels * math.prod(self._kernel), self.filters) * positions
-        return max(1, min(self.batch, max(_CACHED_ELEMENTS // unfolded, _WIDE_ENOUGH // positions)))
+        samples = max(self.chunk_elements // unfolded, _WIDE_ENOUGH // positions)
+        return max(1, min(self.batch, samples))
 
     def scratch(
         self, phase: Literal["forward", "backward"], *, weight_gradient: bool = False

@@ -5,6 +5,7 @@ gradients are each one product over the whole sequence. Buffers are (block, time
 so that a step's blocks are contiguous and a block's whole sequence is one matrix.
 """
 
+import operator
 from typing import Any
 
 import tapeloom as tl
@@ -56,8 +57,10 @@ class BPTT(Driver):
     def prepare(self, cell: tl.Cell, call: tl.Call) -> Passes:
         sweeps = [_Sweep(cell, call, index, suffix) for index, suffix in enumerate(cell.directions)]
         inputs = call.scratch["inputs"]
+        on_host = getattr(call.xp, "on_host", operator.call)  # A GPU replays all the rest.
 
         def forward() -> None:
+            on_host(lambda: checked_lengths(call))
             padding = find_padding(call)
             inputs[...] = call.input.transpose(1, 0, 2)
             if padding is not None:
@@ -93,7 +96,7 @@ def checked_lengths(call: tl.Call) -> tl.Array | None:
 
 def find_padding(call: tl.Call) -> Any:
     """Return which steps of which rows are padding, as (time, batch, 1), or None."""
-    lengths = checked_lengths(call)
+    lengths = call.inputs[1] if len(call.inputs) > 1 else None
     return (
         None
         if lengths is None
@@ -299,7 +302,8 @@ class _Sweep:
         ones = xp.ones(gates_gradient.shape[1], gates_gradient.dtype)  # BLAS beats a plain sum.
         for role, errors in (("bias_ih", gates_gradient), ("bias_hh", added)):
             if role in self.gradients:
-                self.gradients[role][: len(errors) * self.cell.units] += (ones @ errors).reshape(-1)
+                sums = xp.matmul(ones, errors, out=xp.empty(errors.shape[::2], errors.dtype))
+                self.gradients[role][: sums.size] += sums.reshape(-1)
         if self.call.input_gradient is not None:
             total, part = _matrices(scratch["input_gradient"])
             for errors, weight in zip(

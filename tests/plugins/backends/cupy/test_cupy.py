@@ -1,16 +1,20 @@
 """Tests that take `cupy` run on the strict stand-in, and again on a GPU if there is one."""
 
+import copy
 import inspect
 import sys
+import warnings
 
 import numpy as np
 import pytest
+from release import cases
 
 import tapeloom as tl
 from support import chain, forward_only, normal, strict_cupy
 from support.training import CELLS, SEQUENCE, assert_close, mlp, regression
 from tapeloom.extend import registry
 from tapeloom_plugins.backends.cupy import backend as cupy_backend
+from tapeloom_plugins.backends.cupy import replay
 from tapeloom_plugins.layers.shapes.indexing import Gather, ScatterND
 from tapeloom_plugins.tools.conformance.guessing import guess
 from tapeloom_plugins.tools.conformance.rig import Rig, run
@@ -27,16 +31,16 @@ def examples(cls):
     return [example for example in stated if type(example.component) is cls] or guess(cls)
 
 
-def each(cases, test):
+def each(items, test):
     """Run all the cases, so that one failure does not hide the rest."""
     failures = []
-    for case in cases:
+    for case in items:
         try:
             test(case)
         except Exception as error:
             error.add_note(f"The case: {case}")
             failures.append(error)
-    assert cases
+    assert items
     if failures:
         raise ExceptionGroup("Some cases failed", failures)
 
@@ -55,14 +59,20 @@ def assert_rig_agrees(rig):
                 assert_close(found, expected, tolerance)
 
 
-@pytest.mark.parametrize("kind", ["layers", "losses"])
-def test_everything_registered_agrees_with_numpy(kind, cupy):
-    found = [example for cls in built_in(kind) for example in examples(cls)]
-    each([Rig(example.component, example.inputs) for example in found], assert_rig_agrees)
+def each_built_in(*kinds):
+    """A test for each class, so that processes can share the compiling of CuPy's kernels."""
+    classes = [cls for kind in kinds for cls in built_in(kind) if examples(cls)]
+    return pytest.mark.parametrize("cls", classes, ids=lambda cls: cls.__name__)
 
 
-def test_every_activation_agrees_with_numpy(cupy):
-    functions = [example.component for cls in built_in("activations") for example in examples(cls)]
+@each_built_in("layers", "losses")
+def test_everything_registered_agrees_with_numpy(cls, cupy):
+    each([Rig(example.component, example.inputs) for example in examples(cls)], assert_rig_agrees)
+
+
+@each_built_in("activations")
+def test_every_activation_agrees_with_numpy(cls, cupy):
+    functions = [example.component for example in examples(cls)]
     layers = [tl.layers.Activation(f) for f in functions] + [tl.layers.RNN(4, f) for f in functions]
     each([Rig(layer, (SEQUENCE,)) for layer in layers], assert_rig_agrees)
 
@@ -176,6 +186,77 @@ def test_ragged_two_way_layers_and_tied_weights_agree_with_numpy(cupy):
 
     inputs = {"x": normal(10, 5, 3), "lengths": np.arange(10) % 6}
     assert_training_agrees(model, (inputs, normal(10, 5, 4)))
+
+
+@pytest.mark.parametrize("cell", [*CELLS.values(), *forward_only.CELLS], ids=lambda c: c.__name__)
+def test_a_replayed_sweep_gives_the_bits_of_a_launched_one(cell, cupy, monkeypatch):
+    x, lengths = tl.Input("x", SEQUENCE), tl.Input("lengths", ("batch",), "int64")
+    resets = tl.Input("resets", ("batch", "time"), "bool")
+    hidden = cell(4, bidirectional=True)(tl.layers.Dense(3)(x), lengths=lengths, resets=resets)
+    model = tl.Model([x, lengths, resets], hidden, backend="cupy")
+    record, recorded = replay.Recorder.record, []
+
+    def spy(self, work):
+        recorded.append((made := record(self, work)) is not work)
+        return made
+
+    def batch(seed):
+        flags, counts = normal(3, 9, seed=seed) > 1, (np.arange(3) + 4 * seed) % 10
+        return {"x": normal(3, 9, 3, seed=seed), "lengths": counts, "resets": flags}
+
+    monkeypatch.setattr(replay.Recorder, "record", spy)
+    trainer, targets = tl.Trainer(model, "mse"), normal(3, 9, 8)
+    for seed in range(5):
+        launched = tl.Trainer(model, "mse").gradients(batch(seed), targets)
+        loss, gradients = trainer.gradients(batch(seed), targets)
+        assert loss == launched[0]
+        assert_close(gradients, launched[1], 0)
+        trainer.apply_gradients(gradients)
+    assert recorded == [True, True]
+    with pytest.raises(tl.UsageError, match="lengths from 0 to 9, but got 10"):
+        trainer.step(batch(0) | {"lengths": np.array([1, 10, 2])}, targets)
+
+
+def test_work_that_reads_a_result_is_left_as_it_is_and_not_done(cupy):
+    total = cupy.zeros(2)
+
+    def work():
+        cupy.add(total, 1, out=total)
+        return float(total[0])
+
+    assert replay.Recorder(cupy).record(work) is work
+    assert work() == 1
+
+
+@pytest.mark.parametrize("name", cases.FILES)
+def test_a_released_file_carries_on_there(name, cupy, monkeypatch):
+    monkeypatch.setitem(cases.PLACEMENT, "backend", "cupy")
+    with warnings.catch_warnings(action="ignore", category=tl.TapeloomWarning):  # Of the move.
+        found = cases.observe_file(cases.SECOND, name)
+    cases.assert_as_recorded(found, cases.recorded(cases.SECOND, name))
+
+
+@pytest.mark.parametrize("name", cases.RUNS)
+def test_each_task_trains_and_predicts_as_on_numpy(name, cupy, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setitem(cases.PLACEMENT, "backend", "cupy")
+        trained = cases.RUNS[name].train(tmp_path / "cupy", 10)
+        reopened = cases.open_run(name, tmp_path / "cupy")
+    others = [copy.deepcopy(trained), reopened, cases.open_run(name, tmp_path / "cupy")]
+    if name not in ("library", "forecast", "dated_forecast"):  # A GPU draws other dropout masks.
+        others.append(cases.RUNS[name].train(tmp_path / "numpy", 10))
+    for other in others:
+        cases.assert_as_recorded(cases.predictions(other, name), cases.predictions(trained, name))
+
+
+def test_a_model_there_is_exported_and_profiled(cupy, tmp_path):
+    pytest.importorskip("onnx")
+    model = classifier(backend="cupy")
+    for name in ("model.onnx", "model.tape"):
+        tl.save(model, tmp_path / name)
+        loaded = tl.load(tmp_path / name, backend="cupy")
+        assert_close(loaded.predict(tokens(2, 3)), model.predict(tokens(2, 3)), 1e-5)
+    assert "LSTM" in str(model.profile(tokens(2, 3)))
 
 
 def test_a_checkpoint_moves_between_cpu_and_gpu(cupy, tmp_path):

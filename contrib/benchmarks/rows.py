@@ -81,3 +81,9 @@ AWKWARD = {
     "mlp-odd": Row("mlp", 7, 1, (100, 250, 250, 10)),
 }
 ROWS = MAIN | AWKWARD
+LARGE = {
+    "lstm-large": Row("lstm", 128, 64, (1024,)),
+    "mlp-large": Row("mlp", 4096, 1, (1024, 4096, 4096, 10)),
+    "cnn-large": Row("cnn", 2048),
+}
+"""Rows that are timed beside a GPU, or when they are named."""

@@ -11,11 +11,19 @@ import click
 import numpy as np
 import workers
 from contenders.with_tapeloom import build
-from rows import MAIN, ROWS
+from rows import LARGE, MAIN, ROWS, Row
 
+ALL = ROWS | LARGE
 OURS = ("tapeloom-numba", "tapeloom-numpy")
 ONE_THREAD = "tapeloom-numba on one thread"
 COMPILED = "pytorch-compiled"
+ON_GPU = {
+    "tapeloom-cupy": "CuPy",
+    "tapeloom-numba": "Numba",
+    "pytorch-cuda": "PyTorch, eager",
+    "pytorch-cuda-graph": "as a graph",
+    "pytorch-cuda-graph-compiled": "compiled too",
+}
 ENOUGH_OF_THE_LIMIT = 0.9
 """Where a target would take more of the machine's matrix rate than this, this is the target."""
 HEADINGS = (
@@ -25,13 +33,19 @@ HEADINGS = (
 
 
 def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> dict[str, float]:
-    """Check that the contenders agree, then return each one's best round, taking turns."""
-    row, peers = ROWS[name], ["pytorch", "jax"] if name in MAIN else ["pytorch"]
+    """Time a row on the CPU."""
+    row, peers = ALL[name], ["pytorch", "jax"] if name in MAIN else ["pytorch"]
     if row.kind == "stream":
         peers = ["onnxruntime"]
     elif not row.recurrent:  # torch.compile leaves PyTorch's recurrent layers as they are.
         peers.append(COMPILED)
-    contenders = [*OURS, *peers, *[ONE_THREAD] * (cores > 1)]
+    return race(row, [*OURS, *peers, *[ONE_THREAD] * (cores > 1)], cores, processes, rounds)
+
+
+def race(
+    row: Row, contenders: list[str], cores: int, processes: dict[str, Any], rounds: int
+) -> dict[str, float]:
+    """Check that the contenders agree, then return each one's best round, taking turns."""
     weights, results = build(row, backend="numpy").parameters.copied(), []
     for who in contenders:
         library, threads = (OURS[0], 1) if who == ONE_THREAD else (who, cores)
@@ -39,7 +53,7 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
         results.append(prepared.result())
     for who, result in zip(contenders, results, strict=True):
         np.testing.assert_allclose(
-            result, results[0], rtol=1e-3, atol=1e-5, err_msg=f"{who} on {name}"
+            result, results[0], rtol=1e-3, atol=1e-5, err_msg=f"{who} on {row}"
         )
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
@@ -51,7 +65,7 @@ def measure(name: str, cores: int, processes: dict[str, Any], rounds: int) -> di
 
 def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) -> str:
     """Return a row of the table. Unless `targeted`, the aim is only to be ahead."""
-    row, ours, base = ROWS[name], *(seconds[who] for who in OURS)
+    row, ours, base = ALL[name], *(seconds[who] for who in OURS)
     peer = min(value for who, value in seconds.items() if "tapeloom" not in who)
     first_peer = min((seconds[who] for who in seconds if "pytorch" in who), default=peer)
     share = 0.0 if row.kind == "stream" else row.multiply_adds() / rate / ours
@@ -71,23 +85,51 @@ def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) ->
     return f"| {' | '.join(cells)} |"
 
 
+def beside_a_gpu(names: tuple[str, ...], cores: int, rounds: int) -> None:
+    """Print the table for the CuPy backend."""
+    print(build(ROWS["mlp-tiny"], backend="cupy").backend.processor(), "\n")
+    headings = ("row", *ON_GPU.values(), "CuPy over eager PyTorch", "over its best", "over Numba")
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    workers.confine(cores)
+    with contextlib.ExitStack() as stack:
+        processes = {who: stack.enter_context(workers.new_process()) for who in ON_GPU}
+        for name in names or [*(name for name in MAIN if name != "stream"), "lstm-ragged", *LARGE]:
+            row = ALL[name]
+            contenders = [who for who in ON_GPU if not (row.recurrent and "compiled" in who)]
+            seconds = race(row, contenders, cores, processes, rounds)
+            best = min(seconds[who] for who in contenders if "pytorch" in who)
+            others = seconds["pytorch-cuda"], best, seconds["tapeloom-numba"]
+            cells = [name, *(_microseconds(seconds.get(who)) for who in ON_GPU)]
+            cells += [f"{other / seconds['tapeloom-cupy']:.2f}×" for other in others]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def _microseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
+@click.argument("names", nargs=-1, type=click.Choice(list(ALL)))
 @click.option("--cores", multiple=True, type=int, default=(1, 2), help="Core counts to run on.")
 @click.option("--rounds", default=8, help="Turns that each contender gets.")
 @click.option("--avx2", is_flag=True, help="Hold every contender to AVX2.")
+@click.option("--gpu", is_flag=True, help="Time the CuPy backend, with Numba on the most cores.")
 @click.option("--save", type=Path, help="Write the times as JSON, for chart.py.")
 def main(
-    names: tuple[str, ...], cores: tuple[int, ...], rounds: int, avx2: bool, save: Path | None
+    names: tuple[str, ...],
+    cores: tuple[int, ...],
+    rounds: int,
+    avx2: bool,
+    gpu: bool,
+    save: Path | None,
 ) -> None:
     """Time the named rows, or all of them."""
     packages = ("tapeloom", "numpy", "numba", "torch", "jax", "onnxruntime")
     print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
     print(build(ROWS["mlp-tiny"], backend="numpy").backend.processor())
+    if gpu:
+        beside_a_gpu(names, max(cores), rounds)
+        return
     found: dict[int, dict[str, dict[str, float]]] = {}
     for count in cores:
         workers.confine(count, avx2=avx2)

@@ -108,6 +108,8 @@ def prepare(row: Row, weights: Any, threads: int, backend: str = "eager") -> Cal
         tensor.data.copy_(torch.from_numpy(weights[f"{layer}.{role.replace('_l0', '')}"]))
     layout = torch.channels_last if row.kind == "cnn" else torch.preserve_format
     network = network.to(memory_format=layout)
+    if backend.startswith("cuda"):
+        return _on_gpu(network.cuda(), layout, backend.split("-"))
     forward = torch.compile(network) if backend == "compiled" else network
     if backend == "autocast":
         forward = torch.autocast("cpu", torch.bfloat16)(forward)
@@ -124,5 +126,48 @@ def prepare(row: Row, weights: Any, threads: int, backend: str = "eager") -> Cal
         loss.backward()
         optimizer.step()
         return loss.item()
+
+    return step
+
+
+def _on_gpu(network: Network, layout: Any, options: list[str]) -> Callable[[Any], Any]:
+    """Return a step on the GPU. With "graph" it is one CUDA graph, and all products use TF32."""
+    row, graph = network.row, torch.cuda.CUDAGraph() if "graph" in options else None
+    torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32 = True, bool(graph)
+    forward = torch.compile(network, dynamic=False) if "compiled" in options else network
+    optimizer = torch.optim.Adam(network.parameters(), lr=1e-3, fused=True, capturable=bool(graph))
+    held = {name: torch.from_numpy(array).cuda() for name, array in row.batches(1)[0].items()}
+
+    def learn() -> torch.Tensor:
+        labels = held["y"]
+        if row.ragged:
+            padding = torch.arange(row.time, device="cuda") >= held["lengths"][:, None]
+            labels = labels.masked_fill(padding, -100)
+        optimizer.zero_grad()
+        logits = forward(held["x"].to(memory_format=layout))
+        loss = nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    if graph:
+        start = {name: tensor.clone() for name, tensor in network.state_dict().items()}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # A capture must follow a few plain steps.
+            for _ in range(3):
+                learn()
+        with torch.cuda.graph(graph):
+            captured_loss = learn()
+        network.load_state_dict(start)
+        for state in optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+
+    def step(batch: Any) -> float:
+        for name, tensor in held.items():
+            tensor.copy_(torch.from_numpy(batch[name]))
+        if graph:
+            graph.replay()
+        return (captured_loss if graph else learn()).item()
 
     return step

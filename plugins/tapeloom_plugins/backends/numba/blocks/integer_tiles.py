@@ -7,9 +7,11 @@ scale, and so reaches the result. Two steps of the depth share one 32-bit word, 
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD, Emitter, instructions
 from tapeloom_plugins.backends.numba.blocks.products import DEPTH
@@ -19,6 +21,7 @@ from tapeloom_plugins.backends.numba.blocks.tiles import accumulate, evenly, til
 _LARGEST = math.isqrt(2**31 // DEPTH) - 2  # So that no block's sum can overflow.
 _TINY = 0x08000000  # The bits of 2⁻¹¹¹. `_LARGEST` over anything much less would overflow.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a whole number in the lowest bits.
+_COARSE = 8  # Bits. What is so far below the largest of its row has about ten integers to take.
 _SHORT = ir.IntType(16)
 
 
@@ -45,27 +48,47 @@ def _rounded(emitter: Emitter, floats: Any, inverse: Any) -> Any:
     return emitter.builder.bitcast(shifted, ir.VectorType(WORD, emitter.lanes))
 
 
+def _each_vector(wide: Emitter, source: Any, depth: Any, carried: list[Any]) -> Iterator[Any]:
+    """Yield the place and the floats of each vector of a row, with zeros past its end."""
+    source, end = wide.pointer(source), wide.builder.add(depth, INDEX(wide.lanes - 1))
+    with wide.loop(INDEX(0), depth, wide.lanes, carried) as index:
+        yield index, wide.load(wide.offset(source, index))
+    with wide.loop(wide.reached, end, wide.lanes, carried) as index:
+        mask = wide.first_lanes(wide.builder.sub(depth, index))
+        yield index, wide.load(wide.offset(source, index), mask)
+
+
+def _largest_in_row(wide: Emitter, source: Any, depth: Any) -> Any:
+    largest = [wide.constant(_TINY, WORD)]
+    for _, floats in _each_vector(wide, source, depth, largest):
+        largest[0] = _larger(wide, largest[0], _magnitudes(wide, floats))
+    return wide.fold(largest[0], functools.partial(_larger, wide))
+
+
+@instructions(types.boolean)
+def is_lopsided(emitter: Emitter, depth: Any, source: Any) -> Any:
+    """Whether rounding would all but lose over a quarter of a row's numbers, zeros aside."""
+    builder, zeros = emitter.builder, emitter.constant(0, WORD)
+    limit = builder.sub(_largest_in_row(emitter, source, depth), WORD(_COARSE << 23))
+    limit, votes = emitter.spread(limit), [zeros]
+    for _, floats in _each_vector(emitter, source, depth, votes):
+        sizes = _magnitudes(emitter, floats)
+        is_lost = builder.icmp_signed("<", sizes, limit)
+        vote = builder.select(is_lost, emitter.constant(3, WORD), emitter.constant(-1, WORD))
+        vote = builder.select(builder.icmp_signed(">", sizes, zeros), vote, zeros)
+        votes[0] = builder.add(votes[0], vote)
+    return builder.icmp_signed(">", emitter.fold(votes[0], builder.add), WORD(0))
+
+
 @instructions()
 def round_row(emitter: Emitter, depth: Any, source: Any, pairs: Any, scale: Any) -> None:
     """Round a row. Its pairs are followed by zeros, up to a whole vector."""
     builder, wide = emitter.builder, Emitter(emitter.builder, 2 * LANES)
-    source, end = wide.pointer(source), builder.add(depth, INDEX(wide.lanes - 1))
-
-    def each_vector(carried: list[Any]) -> Any:
-        with wide.loop(INDEX(0), depth, wide.lanes, carried) as index:
-            yield index, wide.load(wide.offset(source, index))
-        with wide.loop(wide.reached, end, wide.lanes, carried) as index:
-            mask = wide.first_lanes(builder.sub(depth, index))
-            yield index, wide.load(wide.offset(source, index), mask)
-
-    largest = [wide.constant(_TINY, WORD)]
-    for _, floats in each_vector(largest):
-        largest[0] = _larger(wide, largest[0], _magnitudes(wide, floats))
-    overall = emitter.spread(wide.fold(largest[0], functools.partial(_larger, wide)))
+    overall = emitter.spread(_largest_in_row(wide, source, depth))
     scales, inverse = _scale_and_inverse(emitter, overall)
     builder.store(builder.extract_element(scales, WORD(0)), wide.pointer(scale))
     inverse = wide.shuffle(inverse, inverse, [0] * wide.lanes)
-    for index, floats in each_vector([]):
+    for index, floats in _each_vector(wide, source, depth, []):
         shorts = builder.trunc(_rounded(wide, floats, inverse), ir.VectorType(_SHORT, wide.lanes))
         target = wide.offset(wide.pointer(pairs), builder.lshr(index, INDEX(1)))
         emitter.store(builder.bitcast(shorts, emitter.vector), target)

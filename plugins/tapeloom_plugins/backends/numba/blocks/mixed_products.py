@@ -4,9 +4,15 @@ Integers have 12 bits here where bfloat16 has 8, and more processors multiply th
 `integer_tiles` has the arithmetic. A packed operand holds a row of panels for each block of depth.
 """
 
-from tapeloom_plugins.backends.numba.blocks.compiling import inlined, routine, routine_address
+from tapeloom_plugins.backends.numba.blocks.compiling import (
+    external,
+    inlined,
+    routine,
+    routine_address,
+)
 from tapeloom_plugins.backends.numba.blocks.integer_tiles import (
     integer_tile,
+    is_lopsided,
     round_columns,
     round_row,
 )
@@ -16,6 +22,7 @@ from tapeloom_plugins.backends.numba.blocks.products import (
     Mixed,
     Packing,
     equal_depth,
+    multiply,
     pack_block,
     tile_rows,
 )
@@ -95,6 +102,25 @@ def multiply_mixed(
                 row += count
 
 
+_MULTIPLY_MIXED = routine_address(multiply_mixed)
+_multiply_mixed = external("multiply_mixed", _MULTIPLY_MIXED, 13)
+
+
+def multiply_inputs(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Multiply a layer's input, in float32 if one feature would drown the others in some row."""
+    given = rows, columns, depth, a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row
+    block_depth = equal_depth(depth, DEPTH)
+    for row in range(rows):
+        for top in range(0, depth, block_depth):
+            if is_lopsided(min(block_depth, depth - top), a + row * a_row + top):
+                multiply(*given)
+                return
+    _multiply_mixed(*given)
+
+
 @kernel
 def _packing(job: Packing) -> None:
     block_depth = equal_depth(job.depth, DEPTH)
@@ -111,4 +137,4 @@ def _repays(rows: int, columns: int, depth: int) -> bool:
     return rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS and depth >= _LEAST_DEPTH
 
 
-MIXED = Mixed(routine_address(multiply_mixed), _packing, _repays)
+MIXED = Mixed(_MULTIPLY_MIXED, routine_address(multiply_inputs), _packing, _repays)

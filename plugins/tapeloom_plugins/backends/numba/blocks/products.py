@@ -47,13 +47,20 @@ class Mixed(NamedTuple):
 
     Attributes:
         multiply: The address of the stand-in for `multiply`.
+        multiply_inputs: That of one which first looks whether the left operand, a layer's
+            input with contiguous rows, would survive rounding.
         packing: The kernel that packs a right operand for that.
         repays: Whether a product of (rows, columns, depth) gains more than converting costs.
     """
 
     multiply: int
+    multiply_inputs: int
     packing: Callable[..., Program]
     repays: Callable[[int, int, int], bool]
+
+    def for_inputs(self) -> "Mixed":
+        """Return these products for a layer's input, whose features may be of any sizes."""
+        return self._replace(multiply=self.multiply_inputs)
 
 
 @inlined

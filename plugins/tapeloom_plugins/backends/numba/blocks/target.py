@@ -2,17 +2,10 @@
 
 from llvmlite import binding
 from numba import config
-
-
-def _host_features() -> str:
-    try:
-        return str(binding.get_host_cpu_features().flatten())
-    except RuntimeError:  # LLVM cannot tell on every system.
-        return ""
-
+from numba.core.codegen import get_host_cpu_features
 
 NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES: str = _host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 X86: bool = binding.get_process_triple().startswith("x86")
 
 

@@ -46,7 +46,11 @@ class Dense(Kernel[layer.Dense]):
         x, y, weight = rows_of(call.input), rows_of(call.output), call.parameters["weight"]
         slopes = call.scratch.get("slopes")
         multiply = functools.partial(product, threads=threads, mixed=self.mixed)
-        forward, backward = [multiply(y, x, weight.T, call.parameters.get("bias"))], []
+        careful = self.mixed and self.mixed.for_inputs()
+        forward, backward = (
+            [multiply(y, x, weight.T, call.parameters.get("bias"), mixed=careful)],
+            [],
+        )
         if self.original.activation:
             code = compiled(activation_formula, self.original.activation, slopes is not None)
             forward.append(

@@ -87,7 +87,11 @@ class Direction:
         if self.embedding is not None:
             source, sums = self.embedding, self.scratch["table"]
         weight, bias = self.given["parameter weight_ih"], self.given.get("parameter bias_ih")
-        work: list[Work] = [*self.shared.setup, self.product(sums, source, weight.T, bias)]
+        careful = self.mixed and self.mixed.for_inputs()
+        work: list[Work] = [
+            *self.shared.setup,
+            self.product(sums, source, weight.T, bias, mixed=careful),
+        ]
         if "noise" in self.scratch:
             work.append(self._add_noise)
         blocks = self._state_blocks("forward")

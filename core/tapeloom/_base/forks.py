@@ -5,12 +5,15 @@ of would stay taken there for good.
 """
 
 import contextlib
+import functools
 import logging  # noqa: F401  Its own fork handler takes a lock, so it must run after this one's.
 import os
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+_Value = TypeVar("_Value")
 _PATIENCE = 120  # Seconds. The work that a fork waits for may itself be waiting for the fork.
 
 
@@ -51,3 +54,10 @@ def delaying_forks() -> contextlib.AbstractContextManager[Any]:
     if not hasattr(_gate.own, "lock"):
         _gate.join()
     return _gate.own.lock  # type: ignore[no-any-return]
+
+
+def cached(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:
+    """Return a `cached_property` without the lock that Python 3.11 shares among all instances."""
+    result = functools.cached_property(method)
+    vars(result)["lock"] = contextlib.nullcontext()
+    return result

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.forks import delaying_forks
 from tapeloom._base.memory import allocating, fits, too_large
 from tapeloom._contracts.backend import Backend
 from tapeloom._execution.binding import Binding, Buffers
@@ -32,6 +33,7 @@ class Mode:
         seeded: The positions of the outputs that gradients start from.
         stopped: The nodes that pass no gradient.
         tuned: Whether the backend may swap in its kernels.
+        scored: For each loss: its node, the value that it scores, and its weights and mask.
     """
 
     training: bool = False
@@ -40,6 +42,7 @@ class Mode:
     seeded: Collection[int] = ()
     stopped: Collection[str] = ()
     tuned: bool = True
+    scored: Sequence[tuple[str, str, Sequence[str]]] = ()
 
 
 def _footprint(layout: Layout) -> int:
@@ -63,6 +66,10 @@ class Binder:
         self.context = Context()
         deciding = self.graph.deciding_values()
         self.deciding = [at for at, source in enumerate(graph.inputs) if source.name in deciding]
+        weightings = {name for *_, names in mode.scored for name in names}
+        self._weightings = [
+            (at, s.name) for at, s in enumerate(graph.inputs) if s.name in weightings
+        ]
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._footprint = 0
@@ -74,16 +81,23 @@ class Binder:
         parts: list[Any] = [None if a is None else (a.shape, a.dtype) for a in arrays]
         for position in self.deciding:
             parts.append(arrays[position].tobytes())
-        key = tuple(parts)
+        zeroing = []
+        for position, name in self._weightings:
+            if arrays[position] is not None and not arrays[position].all():
+                zeroing.append(name)
+        key = *parts, *zeroing
         binding = self._bindings.get(key)
         if binding is None:
-            layout = self._layouts.get(key) or self.plan(self.specs(arrays), must_fit=True)
+            with delaying_forks():  # Tracing takes locks, such as those of cached properties.
+                layout = self._layouts.get(key) or self.plan(
+                    self.specs(arrays), zeroing, must_fit=True
+                )
             if layout.size > self._arena.size:
                 self._grow(layout)
             if key not in self._layouts:
                 self._keep(key, layout)
             inputs, outputs = [s.name for s in self.graph.inputs], list(self.graph.outputs.values())
-            with self.backend.on_device():
+            with delaying_forks(), self.backend.on_device():
                 binding = self._bindings[key] = Binding(
                     layout, self._arena, self.buffers, self.context, self.backend, inputs, outputs
                 )
@@ -107,11 +121,24 @@ class Binder:
         with allocating(size, layout.describe_largest, on_host=self.backend.xp is np):
             self._arena = self.backend.zeros(size, np.uint8)
 
-    def plan(self, inputs: Mapping[str, Spec | None], *, must_fit: bool = False) -> Layout:
-        """Check shapes, fold, drop needless backward work, tune, derive, and lay out buffers."""
+    def plan(
+        self,
+        inputs: Mapping[str, Spec | None],
+        zeroing: Collection[str] = (),
+        *,
+        must_fit: bool = False,
+    ) -> Layout:
+        """Check shapes, fold, drop needless backward work, tune, derive, and lay out buffers.
+
+        `zeroing` names the weights and masks that leave something out.
+        """
         mode, outputs = self.mode, list(self.graph.outputs.values())
         sites, specs = infer(
-            self.graph, inputs, self.dtype, training=mode.training, stateful=mode.stateful
+            self._leaving_out(inputs, zeroing),
+            inputs,
+            self.dtype,
+            training=mode.training,
+            stateful=mode.stateful,
         )
         if must_fit:  # Tracing and scratch requests may take time or memory that grows with sizes.
             self._refuse_huge_values(sites)
@@ -132,6 +159,23 @@ class Binder:
         layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
         layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
         return layout
+
+    def _leaving_out(self, inputs: Mapping[str, Spec | None], zeroing: Collection[str]) -> Graph:
+        """Return the graph, with what it takes to keep padding and ignored items from the rest."""
+        graph, mode, statistics = self.graph, self.mode, self.buffers.statistics
+        lengths = (node.inputs[at:][:1] for node in graph.nodes for at in node.layer.padding_inputs)
+        if not (zeroing or statistics or any(map(any, lengths))):
+            return graph
+        scored = [(*loss, [k for k in names if k in zeroing]) for *loss, names in mode.scored]
+        rewritten: Graph = registry.find("services", "leave_out")(
+            graph,
+            lambda: infer(graph, inputs, self.dtype, training=mode.training)[1],
+            scored or [("", value, []) for value in graph.outputs.values()],
+            statistics,
+            gradients=bool(mode.sources),
+            stateful=mode.stateful,
+        )
+        return rewritten
 
     def _refuse_huge_values(self, sites: Sequence[Site]) -> None:
         for site in sites:

@@ -1,5 +1,6 @@
 """The binding: a graph at one set of shapes, as lists of forward and backward calls."""
 
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,9 @@ from tapeloom._graph.empty import prepare
 
 _Step: TypeAlias = tuple[Call | None, Callable[[], Any]]
 """Work to do, with the call of the node that it belongs to, if there is one."""
+
+_overflow_raises = contextvars.Context()  # Cheaper than `np.errstate`, and safe from Ctrl-C.
+_overflow_raises.run(np.seterr, all="ignore", over="raise")
 
 
 @attrs.frozen
@@ -76,20 +80,28 @@ class Binding:
             for position, name in enumerate(inputs)
             if name in layout.values and isinstance(layout.values[name].home, Block)
         ]
-        self.narrow_inputs = [
+        self.integer_inputs = [
             (position, inputs[position], np.iinfo(buffer.dtype))
             for position, buffer in self.inputs
-            if buffer.dtype.kind in "iu" and buffer.dtype != np.int64
+            if buffer.dtype.kind in "iu"
         ]
         self.outputs = [self._array(layout.values[name]) for name in outputs]
         self.seeds = {position: self._array(slot) for position, slot in layout.seeds.items()}
         self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
 
         self.calls = [self._call(placement) for placement in layout.placements]
-        passes = [prepare(call) for call in self.calls]
-        self.forward_steps = [
-            (call, both[0]) for call, both in zip(self.calls, passes, strict=True)
-        ]
+        self.forward_steps: list[tuple[Call, Callable[[], Any]]] = []
+        passes, updated = [], set[str]()
+        for call in self.calls:
+            for role, update in call.updates.items():
+                if (name := call.site.node.parameters[role].name) in updated:
+                    # A statistic that several nodes share goes on from where the last left it.
+                    latest = call.parameters[role] = backend.xp.zeros_like(update)
+                    copy = functools.partial(backend.xp.copyto, latest, update)
+                    self.forward_steps.append((call, copy))
+                updated.add(name)
+            passes.append(prepare(call))
+            self.forward_steps.append((call, passes[-1][0]))
         self.backward_steps: list[_Step] = []
         for name, gradient in buffers.gradients.items():
             if name not in layout.totals:
@@ -114,20 +126,31 @@ class Binding:
             joined += run if whole is None else [(None, whole)]
         return joined
 
-    def load(self, arrays: Sequence[Any]) -> None:
-        """Copy the caller's arrays in."""
-        for position, name, limits in self.narrow_inputs:  # Converting would wrap round.
+    def load(self, arrays: Sequence[Any], *, padded: bool = False) -> None:
+        """Copy the caller's arrays in. If `padded`, a float that is too large becomes infinite."""
+        for position, name, limits in self.integer_inputs:  # Converting would wrap round.
             array = arrays[position]
-            if array.size and not np.can_cast(array.dtype, limits.dtype):
+            if array.dtype != limits.dtype and array.size:
                 low, high = int(array.min()), int(array.max())
                 if low < limits.min or high > limits.max:
                     raise UsageError(
                         f"Input {name!r} is {limits.dtype}, which cannot hold "
                         f"{low if low < limits.min else high}. Check the data, or widen its dtype."
                     )
-        upload = self._backend.upload
+        upload = self._backend.upload if padded else self.upload
         for position, buffer in self.inputs:
             upload(buffer, arrays[position])
+
+    def upload(self, buffer: Array, array: Array) -> None:
+        """Copy one input in, unless it has a float that is too large for the buffer."""
+        try:
+            _overflow_raises.copy().run(self._backend.upload, buffer, array)
+        except FloatingPointError:
+            largest = np.abs(array[np.isfinite(array)]).max()
+            raise UsageError(
+                f"An input of shape {array.shape} is {buffer.dtype}, which cannot hold {largest}. "
+                "Check the data, or make the model's dtype float64."
+            ) from None
 
     def forward(self) -> None:
         """Compute `outputs` and `next_state`. The caller has entered `Backend.running`."""

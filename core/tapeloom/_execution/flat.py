@@ -42,7 +42,7 @@ class NamedArrays(Mapping[str, Array]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         view = self[name]
-        if type(value) is type(view) and value.shape == view.shape:
+        if type(value) is type(view) and value.shape == view.shape and value.dtype.kind == "f":
             with self._backend.on_device():
                 view[...] = value
             return

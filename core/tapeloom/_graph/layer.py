@@ -36,7 +36,7 @@ class Layer(Component):
     constant_inputs: ClassVar[tuple[int, ...]] = ()
     """Positions of inputs that by definition get no gradient, such as targets."""
     padding_inputs: ClassVar[tuple[int, ...]] = ()
-    """Positions of optional inputs that describe padding, which a stream leaves out."""
+    """Positions of optional inputs that give the rows' lengths, which a stream can omit."""
     differentiable: ClassVar[bool] = True
     """If false, a gradient that must pass through this layer is an error."""
     stochastic: ClassVar[bool] = False

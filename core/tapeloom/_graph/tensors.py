@@ -241,7 +241,8 @@ def _declared_parameters(site: Site) -> dict[str, Parameter]:
         if parameter.shape != short[role].shape:
             raise UsageError(
                 f"{site.node} cannot size its {role} from an input of shape "
-                f"{site.inputs[0].shape}. Give that axis a fixed size in the Input."
+                f"{site.inputs[0].shape}. If that axis is the features, give it a fixed size in "
+                "the Input. If it is time, move the channels with swapaxes or axis=."
             )
     return long
 

@@ -7,11 +7,12 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.forks import cached
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._graph.call import Array, Shape
 from tapeloom._graph.graph import as_array
-from tapeloom._model.streaming import places_per_row, plan_unpadded
+from tapeloom._model.streaming import StreamingPlan, places_per_row, plan_streaming, plan_unpadded
 
 if TYPE_CHECKING:
     from tapeloom._model.model import Model
@@ -42,7 +43,6 @@ class Stream:
         if model._streaming is None:
             model._streaming = plan_unpadded(model.graph, model.dtype)
         self._plan = plan = model._streaming
-        self._graph = plan.graph
         times = zip(plan.graph.inputs, plan.input_axes, strict=True)
         if all(axis is None or isinstance(source.shape[axis], int) for source, axis in times):
             raise UsageError("A stream needs an input of shape (batch, time, ...) with time free.")
@@ -50,30 +50,44 @@ class Stream:
         self._chunks = self._steps = Binder(plan.graph, buffers, model.backend, mode)
         if plan.step_graph is not plan.graph:
             self._steps = Binder(plan.step_graph, buffers, model.backend, mode)
+        self._lengths = {s.name for s in model.graph.inputs} - {s.name for s in plan.graph.inputs}
         self._binding: Binding | None = None
         self._given: dict[str, Array] = {}
         self._shortcut: _Shortcut | None = None
+
+    @cached
+    def _padded(self) -> tuple[StreamingPlan, Binder]:
+        """The plan and the binder for chunks that come with their lengths. The state is alike."""
+        model = self.model
+        plan, buffers = plan_streaming(model.graph, model.dtype), Buffers.of(model.parameters)
+        return plan, Binder(plan.graph, buffers, model.backend, Mode(stateful=plan.stateful))
+
+    def _route(self, inputs: Any) -> tuple[StreamingPlan, Binder]:
+        """Return the plan for these inputs, and its binder for single steps."""
+        has_lengths = isinstance(inputs, Mapping) and not self._lengths.isdisjoint(inputs)
+        return self._padded if has_lengths else (self._plan, self._steps)
 
     def step(self, inputs: Any) -> Any:
         """Return the outputs for one time step. Neither has a time axis."""
         backend, last = self.model.backend, self._shortcut
         if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
             binding = last.binding
-            backend.upload(last.input, inputs)
+            binding.upload(last.input, inputs)
             binding.advance()
             return backend.download(last.output).copy()
-        arrays = self._graph.arrange(inputs)
-        for position, axis in enumerate(self._plan.input_axes):
+        plan, binder = self._route(inputs)
+        arrays = plan.graph.arrange(inputs)
+        for position, axis in enumerate(plan.input_axes):
             if axis is not None and arrays[position].ndim >= axis:
                 arrays[position] = np.expand_dims(arrays[position], axis)
-        binding = self._run(self._steps, arrays)
+        binding = self._run(binder, arrays)
         outputs = list(map(_without_time, binding.outputs, self._plan.output_axes))
         results = [backend.download(output).copy() for output in outputs]
         if len(results) > 1:
-            return dict(zip(self._graph.outputs, results, strict=True))
+            return dict(zip(plan.graph.outputs, results, strict=True))
         if type(inputs) is np.ndarray and binding.inputs and not self._steps.deciding:
             source = _without_time(binding.inputs[0][1], self._plan.input_axes[0])
-            if not binding.narrow_inputs or np.can_cast(inputs.dtype, source.dtype):
+            if not binding.integer_inputs or np.can_cast(inputs.dtype, source.dtype):
                 self._shortcut = _Shortcut(
                     (inputs.shape, inputs.dtype), binding, source, outputs[0]
                 )
@@ -81,10 +95,11 @@ class Stream:
 
     def feed(self, inputs: Any) -> Any:
         """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
-        arrays = self._graph.arrange(inputs)
-        pairs = zip(arrays, self._plan.input_axes, strict=True)
+        plan, binder = self._route(inputs)
+        arrays = plan.graph.arrange(inputs)
+        pairs = zip(arrays, plan.input_axes, strict=True)
         is_one = all(axis is None or array.shape[axis:][:1] == (1,) for array, axis in pairs)
-        binder = self._steps if is_one else self._chunks
+        binder = binder if is_one or plan is not self._plan else self._chunks
         return binder.results(self._run(binder, arrays))
 
     @property

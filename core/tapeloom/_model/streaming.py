@@ -61,15 +61,20 @@ def places_per_row(plan: StreamingPlan, block: str) -> int:
 
 
 def plan_unpadded(graph: Graph, dtype: Any) -> StreamingPlan:
-    """Return the plan for a stream, which has no padding in time and so takes no lengths for it."""
-    plan = plan_streaming(_without_padding(graph), dtype)
+    """Return the plan for a stream that is given no lengths, since its chunks have no padding."""
+    whole = _without_padding(graph)
+    plan = plan_streaming(whole, dtype)
+    counted = {source.name for source in whole.inputs}  # Lengths that come from these still hold.
+    for node in graph.nodes:
+        if counted.intersection(node.reads(without=node.layer.shape_inputs)):
+            counted.update(node.outputs)
     # A cell along another axis, such as the encoder of a memory, still needs its lengths.
     apart = {
         node.name
         for node in graph.nodes
         if isinstance(node.layer, Cell)
-        and node.name not in plan.stateful
-        and node.layer.by_role(node.inputs).lengths
+        and (lengths := node.layer.by_role(node.inputs).lengths)
+        and (node.name not in plan.stateful or lengths in counted)
     }
     return plan_streaming(_without_padding(graph, but=apart), dtype) if apart else plan
 

@@ -65,7 +65,7 @@ class Objective:
     """What training minimises: a model's graph with its losses added as nodes.
 
     The inputs of `graph` are the model's, then a target, weights and a mask for each loss. Its
-    outputs are each loss's [sum, weight], then what each metric reads.
+    outputs are each loss's [sum, weight], what each metric reads, and the steps that count.
     """
 
     def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
@@ -87,6 +87,7 @@ class Objective:
         self._targeted = [name for name, item in self.losses.items() if item.needs_target]
         self.metrics = self._resolve_metrics(metrics)
         self._model_graph = graph
+        self.scored: list[tuple[str, str, tuple[str, ...]]] = []  # See `Mode`.
         self._item_axes: dict[Hashable, int] = {}
 
         inputs, self.axes = list(graph.inputs), graph.batch_axes()
@@ -114,6 +115,7 @@ class Objective:
                         f"Rename the one in the loss of {name}."
                     )
             inputs += feeds
+            self.scored.append((f"loss of {name}", str(added[0].inputs[0]), reads[2:]))
             self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
         outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
         measured = {
@@ -121,6 +123,9 @@ class Objective:
             for name, metrics in self.metrics.items()
             for label, metric in metrics.items()
         }
+        for name in self.metrics:  # Binding puts flags in its place if a cell's lengths limit them.
+            steps = measured[f"steps of {name}"] = f"steps in the loss of {name}"
+            losses.append(Node(steps, registry.find("layers", "Constant")(True), (), (steps,)))
         self.loss_graph = attrs.evolve(
             graph,
             inputs=tuple(inputs),
@@ -237,6 +242,7 @@ class Objective:
     def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
         """Return each metric's total over a batch, from the graph's outputs and inputs."""
         totals, predictions = [], iter(outputs[len(self.losses) :])
+        counted = dict(zip(self.metrics, outputs[-len(self.metrics) :], strict=True))
         places = {name: place for place, name in enumerate(self.losses)}
         for name, metrics in self.metrics.items():
             start = len(self._model_graph.inputs) + len(_FEEDS) * places[name]
@@ -246,7 +252,8 @@ class Objective:
             for metric in metrics.values():
                 values = metric.measure(xp, next(predictions), xp.asarray(target))
                 weights = xp.ones(values.shape, "float64")
-                for weighting in weightings:
+                steps = counted[name] if 0 < counted[name].ndim <= values.ndim else None
+                for weighting in (*weightings, steps):
                     if weighting is not None:
                         padding = (1,) * (values.ndim - weighting.ndim)
                         weights = weights * weighting.reshape(weighting.shape + padding)

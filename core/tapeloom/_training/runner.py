@@ -1,6 +1,5 @@
 """Running a batch through an objective. Nothing here changes the state of a run."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ import attrs
 import numpy as np
 
 from tapeloom._base.errors import UsageError
+from tapeloom._base.forks import cached
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, is_ragged
 from tapeloom._execution.binder import Binder, Mode
@@ -47,7 +47,7 @@ class Runner:
         self._stateless, self._for_parts = self._binder(), self._binder()
         self._aligned = False
 
-    @functools.cached_property
+    @cached
     def _streaming(self) -> StreamingPlan:
         """The model up to what the losses read, in chunks. Only batches with state need it."""
         objective = self.objective
@@ -55,11 +55,11 @@ class Runner:
         summing = [name for name, loss in objective.losses.items() if not loss.needs_target]
         return plan_streaming(scored, self._model.dtype, summing)
 
-    @functools.cached_property
+    @cached
     def _stateful(self) -> Binder:
         return self._binder(stateful=True)
 
-    @functools.cached_property
+    @cached
     def _advancer(self) -> Binder:
         """The binder for the first steps of a window, even if the inputs fix its length."""
         plan = self._streaming
@@ -135,7 +135,7 @@ class Runner:
             binder.reseed(*seed, self._strategy.rank)
             if batch.reset is not None:
                 self._load_state(binding, batch, carried, shard)
-            binding.load(arrays)
+            binding.load(arrays, padded=True)
             for call, step in binding.forward_steps:
                 step()
                 finite[f"first in the output of {call.site.node}"] &= all(
@@ -153,10 +153,8 @@ class Runner:
         return finite
 
     def _binder(self, *, stateful: bool = False, tuned: bool = True) -> Binder:
-        graph, mode = (
-            self.objective.graph,
-            attrs.evolve(self._mode, tuned=tuned and self._mode.tuned),
-        )
+        graph, scored = self.objective.graph, self.objective.scored
+        mode = attrs.evolve(self._mode, tuned=tuned and self._mode.tuned, scored=scored)
         if stateful:
             plan, losses = self._streaming, graph.nodes[len(self._model.graph.nodes) :]
             graph = attrs.evolve(graph, nodes=(*plan.graph.nodes, *losses))
@@ -168,7 +166,7 @@ class Runner:
 
     def _forward(self, binding: Binding, arrays: Sequence[Any]) -> Totals:
         objective, outputs = self.objective, binding.outputs
-        binding.load(arrays)
+        binding.load(arrays, padded=True)
         binding.forward()
         totals = Totals([], [])
         for position in range(len(objective.terms)):
@@ -260,7 +258,7 @@ class Runner:
         shorter = self._advancer.bind(early)
         for name in shorter.state:
             shorter.state[name] = binding.state.get(name, 0)
-        shorter.load(early)
+        shorter.load(early, padded=True)
         shorter.forward()
         return shorter
 

@@ -23,6 +23,8 @@ class History(tl.Layer):
         batch_axis: Where the rows are. The state has them first.
         overlap: How many of the input's last steps the next chunk's input has again.
         fill: A number, `"edge"` for the first step, or `"given"` for the steps of a second input.
+
+    A third input has the rows' lengths. Steps past those do not enter the state.
     """
 
     owner: str
@@ -33,12 +35,13 @@ class History(tl.Layer):
     fill: float | Literal["edge", "given"]
 
     backward_reads = ()
+    padding_inputs = (2,)
     stochastic = True  # Even a constant input must not be folded: the state changes.
 
-    def output(self, x: tl.Spec, given: tl.Spec | None = None) -> tl.Spec:
+    def output(self, x: tl.Spec, *others: tl.Spec | None) -> tl.Spec:
         return x.with_shape(*self._resized(x, x.shape[self.axis] + self.length))
 
-    def state(self, x: tl.Spec, given: tl.Spec | None = None) -> dict[str, tl.Shape]:
+    def state(self, x: tl.Spec, *others: tl.Spec | None) -> dict[str, tl.Shape]:
         sizes = self._resized(x, self.length)
         rows = sizes.pop(self.batch_axis)
         started = {f"/{self.owner}.started": (rows, 1)} if self.fill != 0 else {}
@@ -62,13 +65,20 @@ class History(tl.Layer):
         first = x[:1] if self.fill == "edge" else self.fill
         if self.fill == "given":
             first = call.inputs[1].swapaxes(0, self.axis)
+        lengths = call.inputs[2] if len(call.inputs) > 2 else None
+        steps = xp.arange(length).reshape(-1, *[1] * (x.ndim - 1))
 
         def forward() -> None:
             front[...] = xp.where(started[0], history, first) if started else history
             rest[...] = x
-            following[...] = kept
-            for array in next_flag:
-                array.fill(1)
+            if lengths is None:
+                following[...] = kept
+            else:  # A cell will refuse any that is out of range.
+                ends = xp.clip(lengths, 0, len(x) - self.overlap).astype("int64")
+                ends = self.by_time(xp, ends.reshape(-1, *[1] * (x.ndim - 1)))
+                following[...] = xp.take_along_axis(joined, ends + steps, axis=0)
+            for before, after in zip(flag, next_flag, strict=True):
+                _mark_started(xp, before, after, lengths)
 
         def backward() -> None:
             error = call.output_gradient.swapaxes(0, self.axis)
@@ -152,13 +162,23 @@ class Begin(tl.Layer):
 
     owner: str
 
+    padding_inputs = (1,)
     stochastic = True
 
-    def state(self, resets: tl.Spec) -> dict[str, tl.Shape]:
+    def output(self, resets: tl.Spec, lengths: tl.Spec | None = None) -> tl.Spec:
+        return resets
+
+    def state(self, resets: tl.Spec, lengths: tl.Spec | None = None) -> dict[str, tl.Shape]:
         return {f"/{self.owner}.started": (resets.shape[0], 1)}
 
     def forward(self, call: tl.Call) -> None:
         (started,), (following,) = call.state.values(), call.next_state.values()
         call.output[...] = call.input
         call.xp.copyto(call.output[:, :1], True, where=started == 0)
-        following.fill(1)
+        _mark_started(call.xp, started, following, *call.inputs[1:])
+
+
+def _mark_started(
+    xp: Any, before: tl.Array, after: tl.Array, lengths: tl.Array | None = None
+) -> None:
+    after[...] = 1 if lengths is None else xp.where(lengths[:, None] > 0, 1, before)

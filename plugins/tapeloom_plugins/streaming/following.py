@@ -50,7 +50,8 @@ class Follower:
             if self._from_data.intersection(node.reads(without=node.layer.shape_inputs)):
                 self._from_data.update(node.outputs)
             try:
-                if chunkwise.intersection(node.reads(without=node.layer.shape_inputs)):
+                unread = (*node.layer.shape_inputs, *node.layer.padding_inputs)
+                if chunkwise.intersection(node.reads(without=unread)):
                     raise RefusalError
                 nodes = self._follow(node)
                 for name in outputs.intersection(node.outputs):

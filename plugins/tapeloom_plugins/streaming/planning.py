@@ -10,6 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.streaming.delays import padded_first
 from tapeloom_plugins.streaming.following import Follower
+from tapeloom_plugins.streaming.lengths import counters, with_lengths
 from tapeloom_plugins.streaming.rewriting import carry_cell
 from tapeloom_plugins.streaming.rows import RowShape, row_shapes
 from tapeloom_plugins.streaming.stepping import for_single_steps, read_rings, write_rings
@@ -46,7 +47,7 @@ def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> St
     parameter, may mix the steps of a chunk.
     """
     graph = attrs.evolve(graph.pruned(), inputs=graph.inputs)
-    planner = _Planner(graph, dtype, _only_for(graph, losses))
+    planner = _Planner(graph, dtype, _only_for(graph, losses) | counters(graph))
     free = [[not isinstance(size, int) for size in source.shape] for source in graph.inputs]
     try:
         if any(any(axes[1:]) for axes in free) or planner.named("time"):
@@ -133,8 +134,10 @@ class _Planner:
         output_axes = tuple(
             timing.axis if isinstance(timing, Steps) else None for timing in timings
         )
-        stepped, stateful = for_single_steps(chunked, graph, follower), frozenset(follower.stateful)
-        return StreamingPlan(chunked, stepped, stateful, axes, output_axes, self.dtype)
+        stateful = frozenset(follower.stateful)
+        padded = with_lengths(chunked, stateful, axes, self.dtype)
+        stepped = for_single_steps(chunked, graph, follower) if padded is chunked else padded
+        return StreamingPlan(padded, stepped, stateful, axes, output_axes, self.dtype)
 
     def _cells_only(self) -> StreamingPlan:
         """Plan a graph that runs at one size only, where time cannot be told from other axes."""

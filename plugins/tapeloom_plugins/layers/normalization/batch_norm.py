@@ -17,6 +17,9 @@ class BatchNorm(tl.Layer):
     running ones are used, and left alone, in prediction, when the layer is frozen, and when a
     batch has only one value a channel.
 
+    A second input, booleans that broadcast against x, says which elements the batch's mean and
+    variance are of. A trainer supplies it from its masks, its weights of 0 and any `lengths`.
+
     Attributes:
         momentum: running = (1 − momentum)·running + momentum·batch, as in PyTorch.
         axis: Where the channels are. Use -1 for (batch, time, features).
@@ -38,14 +41,16 @@ class BatchNorm(tl.Layer):
                 f"BatchNorm's momentum must be from 0 to 1, but got {self.momentum}."
             )
 
-    def output(self, x: tl.Spec) -> tl.Spec:
+    def output(self, x: tl.Spec, counted: tl.Spec | None = None) -> tl.Spec:
         checked_axes(x, self.axis)
+        if counted and (counted.dtype.kind != "b" or counted.ndim != x.ndim):
+            raise tl.UsageError(f"expects booleans with the axes of {x.shape}, but got {counted}.")
         return x
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return (self.axis,)
 
-    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
+    def parameters(self, x: tl.Spec, counted: tl.Spec | None = None) -> dict[str, tl.Parameter]:
         shape = (x.shape[self.axis],)
         learned = {"weight": tl.Parameter(shape, 1.0), "bias": tl.Parameter(shape)}
         return (learned if self.affine else {}) | {
@@ -68,9 +73,15 @@ class BatchNorm(tl.Layer):
         xp, parameters, scratch = call.xp, call.parameters, call.scratch
         x, y = self._blocks(call.input), self._blocks(call.output)
         mean, variance, count = parameters["running_mean"], parameters["running_var"], 0.0
+        counted = self._counted(call)
+
+        def kept(array: Any) -> Any:
+            return array if counted is None else xp.where(counted, array, 0)
+
         if call.updates:
             totals = xp.empty(x.shape[1] + 1, "float64")
-            totals[:-1], totals[-1] = x.sum(axis=(0, 2)), x.shape[0] * x.shape[2]
+            totals[:-1] = kept(x).sum(axis=(0, 2))
+            totals[-1] = x.shape[0] * x.shape[2] if counted is None else counted.sum()
             call.sum_across_ranks(totals)
             count = float(totals[-1])
         scratch["count"].fill(count)
@@ -79,7 +90,7 @@ class BatchNorm(tl.Layer):
         for role, update in call.updates.items():
             update[...] = parameters[role]
         if count > 1:
-            squares = xp.einsum("ncp,ncp->c", y, y)
+            squares = xp.einsum("ncp,ncp->c", centred := kept(y), centred)
             call.sum_across_ranks(squares)
             variance = squares / count
             tracked = variance if self.biased_variance else squares / (count - 1)
@@ -114,8 +125,19 @@ class BatchNorm(tl.Layer):
             work *= (sums[1] * reciprocal / -count)[:, None]
             work += error
             work -= (sums[0] / count)[:, None]
+            if (counted := self._counted(call)) is not None:  # The others move no statistic.
+                xp.copyto(work, error, where=~counted)
             error = work
         xp.multiply(error, scale[:, None], out=work)
+
+    def _counted(self, call: tl.Call) -> Any:
+        """Return the second input as (before, 1, after), or None."""
+        if len(call.inputs) < 2 or call.inputs[1] is None:
+            return None
+        shape = list(call.site.inputs[0].shape)
+        shape[self.axis] = 1
+        in_any_channel = call.inputs[1].any(axis=self.axis, keepdims=True)
+        return self._blocks(call.xp.broadcast_to(in_any_channel, shape))
 
     def _scale(self, call: tl.Call) -> Any:
         return call.scratch["reciprocal"] * call.parameters.get("weight", 1.0)

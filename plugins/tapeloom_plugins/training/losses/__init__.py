@@ -19,7 +19,10 @@ def tapeloom_losses() -> dict[str, tl.Lazy]:
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"logits_of": tl.Lazy(f"{__name__}.logits:logits_of")}
+    return {
+        "leave_out": tl.Lazy("tapeloom_plugins.training.masking.rewriting:leave_out"),
+        "logits_of": tl.Lazy(f"{__name__}.logits:logits_of"),
+    }
 
 
 @tl.hookimpl

@@ -1,5 +1,9 @@
 """Products on 16-bit integers. Every x86 processor can run them, if not quickly."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -92,3 +96,42 @@ def test_without_the_instructions_it_says_so_and_runs_in_float32(monkeypatch):
     np.testing.assert_array_equal(
         found, trainer(tl.layers.LSTM(70)).model.predict(normal(7, 9, 37))
     )
+
+
+@pytest.mark.parametrize("size", [30, 100, 1e4])
+@pytest.mark.parametrize("layer", [tl.layers.Dense(64, "tanh"), tl.layers.LSTM(64)])
+def test_a_large_column_does_not_drown_the_others(mixed, layer, size):
+    x, y, found = normal(32, 3, 300), normal(32, 3, 64, seed=1), []
+    x[5:, :, 280] *= size
+    for precision in ("float32", "mixed"):
+        model = chain(("batch", "time", 300), layer, backend="numba", precision=precision)
+        next(iter(model.parameters.values()))[:, 280] /= size
+        found.append([model.predict(x), *tl.Trainer(model, "mse").gradients(x, y)[1].values()])
+    for exact, rounded in zip(*found, strict=True):
+        assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_padding_sets_no_scale(mixed, has_lengths):
+    x, n = tl.Input("x", ("batch", "time", 64)), tl.Input("n", ("batch",), "int64")
+    y = tl.layers.GRU(64)(x, lengths=n if has_lengths else None)
+    fitter = tl.Trainer(tl.Model([x, n], y, backend="numba", precision="mixed"), "mse")
+    values, lengths = normal(32, 4, 64), np.arange(32) % 4 + 1
+    mask = np.arange(4) < lengths[:, None]
+    first, *others = (
+        fitter.gradients(
+            {"x": np.where(mask[..., None], values, filling), "n": lengths},
+            values,
+            mask=None if has_lengths else mask,
+        )[1]["gru.weight_ih"]
+        for filling in (0, -9999, np.nan)
+    )
+    for other in others:
+        np.testing.assert_allclose(other, first, atol=1e-3 * abs(first).max())
+
+
+def test_it_falls_back_when_numba_is_told_to_leave_avx_alone():
+    program = f"from {target.__name__} import *; print(LANES, FAST_PAIRS)"
+    settings = os.environ | {"NUMBA_ENABLE_AVX": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=settings, text=True)
+    assert printed.split() == ["4", "False"]

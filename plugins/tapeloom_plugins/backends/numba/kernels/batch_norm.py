@@ -124,7 +124,8 @@ class BatchNorm(Kernel[batch_norm.BatchNorm]):
             return True
         shape, uses = site.inputs[0].shape, site.node.parameters
         trained = any(uses[role].name in site.wanted for role in ("running_mean", "running_var"))
-        return self.original.axis == 1 and math.prod(shape[2:]) >= _SMALLEST_PLANE and not trained
+        has_planes = self.original.axis == 1 and math.prod(shape[2:]) >= _SMALLEST_PLANE
+        return has_planes and not trained and not any(site.inputs[1:])
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         if _is_predicting(site):

@@ -52,15 +52,23 @@ def _history(node: Export, ports: Ports) -> list[str]:
 
     front = add("Transpose", port.name, perm=[order.index(axis) for axis in range(rank)])
     front = add("CastLike", front, node.input)
+    by_row = [-1 if axis == layer.batch_axis else 1 for axis in range(rank)]
     if layer.fill != 0:
-        shape = [-1 if axis == layer.batch_axis else 1 for axis in range(rank)]
-        started = add("Reshape", _started(node, ports, port.axes[0]), integers(*shape))
+        started = add("Reshape", _started(node, ports, port.axes[0]), integers(*by_row))
         first = steps(node.input, 0, 1) if layer.fill == "edge" else layer.fill
         if layer.fill == "given":
             first = add("CastLike", node.inputs[1], node.input)
         front = add("Where", started, front, first)
     joined = add("Concat", front, node.input, axis=layer.axis)
-    kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)
+    if len(node.inputs) > 2:  # Each row's history ends at its own length.
+        whole = node.with_dtype("int64")
+        along = [-1 if axis == layer.axis else 1 for axis in range(rank)]
+        offsets = add("Reshape", integers(*range(layer.length)), integers(*along))
+        ends = add("Reshape", node.cast(2, "int64"), integers(*by_row))
+        places = whole.add("Expand", whole.add("Add", ends, offsets), add("Shape", front))
+        kept = add("GatherElements", joined, places, axis=layer.axis)
+    else:
+        kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)
     port.following = add("CastLike", add("Transpose", kept, perm=order), port.name)
     return [joined]
 
@@ -102,6 +110,9 @@ def _started(node: Export, ports: Ports, rows: int | str | None) -> str:
     port = ports.open(f"{node.layer.owner}.started", (rows, 1))
     one = node.add("CastLike", 1, port.name)
     port.following = node.add("Expand", one, node.add("Shape", port.name))
+    for position in (at for at in node.layer.padding_inputs if at < len(node.inputs)):
+        lengths = node.add("Unsqueeze", node.cast(position, "bool"), node.integers(1))
+        port.following = node.add("Where", lengths, port.following, port.name)
     return node.add("Equal", port.name, one)
 
 

@@ -1,6 +1,6 @@
 """The targets, weights and masks that a training file takes, and the shapes that it gives them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
@@ -11,6 +11,7 @@ from tapeloom.extend import Graph, Node, checked, infer
 from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
 from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
 from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.training.masking.rewriting import leave_out
 
 _FIELDS = {"target": "targets", "weights": "weights", "mask": "mask"}
 
@@ -46,6 +47,18 @@ class Feed(tl.Layer):
         return tl.Spec((*prediction.shape[: self.shared], *self.rest), self.dtype)
 
 
+@attrs.frozen
+class _EarlyFeed(Feed):
+    """A feed that is called on the inputs of `model`, so that the model's nodes can read it."""
+
+    model: Graph = attrs.field(kw_only=True, repr=False)
+
+    def output(self, *inputs: tl.Spec) -> tl.Spec:
+        given = {source.name: spec for source, spec in zip(self.model.inputs, inputs, strict=True)}
+        (prediction,) = self.model.outputs.values()
+        return super().output(infer(self.model, given, "float32")[1][prediction])
+
+
 def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> Graph:
     """Return a trainer's graph, with a `Feed` for each input of a loss that is to be given."""
     inputs, dtype, losses = trainer.model.graph.inputs, trainer.model.dtype, trainer.losses
@@ -72,7 +85,12 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
                 continue
             value, public = f"{role} of {name}", role if len(losses) == 1 else f"{name}.{role}"
             feed = attrs.evolve(feed, name=public)
-            feeds[value] = Node(value, feed, (predictions[name],), (value,))
+            reads: tuple[str | None, ...] = (predictions[name],)
+            if role != "target":
+                alone = attrs.evolve(model, outputs={name: predictions[name]})
+                feed = _EarlyFeed(**attrs.asdict(feed, recurse=False), model=alone)
+                reads = tuple(source.name for source in inputs)
+            feeds[value] = Node(value, feed, reads, (value,))
 
     absent = {source.name for source in graph.inputs[len(inputs) :]} - feeds.keys()
     nodes = []
@@ -85,6 +103,18 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
             layer = overriding(layer, output=lambda prediction, *_: prediction.with_shape(2))
         nodes.append(attrs.evolve(node, layer=layer, inputs=reads))
     return attrs.evolve(graph, inputs=inputs, nodes=tuple(nodes)).with_gradient_scales()
+
+
+def leaving_out(graph: Graph, trainer: tl.Trainer, statistics: Collection[str]) -> Graph:
+    """Return a graph with feeds, in which padding and ignored items have no effect."""
+    nodes, scored = {node.name: node for node in graph.nodes}, []
+    for label in graph.outputs:
+        value, _, *weightings = nodes.get(f"{label}.prediction", nodes[label]).inputs
+        scored.append((label, str(value), list(filter(None, weightings))))
+    sizes = find_sizes(graph, trainer.model.dtype)
+    return leave_out(
+        graph, lambda: sizes.specs, scored, statistics, gradients=True, shapes=sizes.shapes
+    )
 
 
 def _reader(graph: Graph, name: str) -> Node:

@@ -11,7 +11,7 @@ from tapeloom.extend import take_snapshot, trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
 from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs
-from tapeloom_plugins.formats.onnx.training.feeds import with_feeds
+from tapeloom_plugins.formats.onnx.training.feeds import leaving_out, with_feeds
 from tapeloom_plugins.formats.onnx.training.passes import Passes
 from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step
 from tapeloom_plugins.formats.onnx.training.values import needed, reads
@@ -29,6 +29,7 @@ def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) 
     trainer = trainer_from_snapshot(snapshot | {"trainer": run}, backend="numpy")
     graph, selection = training_graph(trainer)
     graph = exported_graph(with_feeds(graph, trainer, example))
+    graph = leaving_out(graph, trainer, selection.statistics)
     passes = Passes(graph, trainer.model.dtype, selection.statistics, selection.stopped)
     if trainer.model.precision == "mixed":
         passes.problems["The model"] = (

@@ -113,10 +113,16 @@ def _batch_norm(node: Export, *, updating: bool) -> str:
     if updating:
         size = add("Cast", add("Size", x), to=tensor_type(node.dtype))
         count = add("Div", size, spec.shape[channels])
+        counted = "".join(node.inputs[1:])
+        if counted:
+            ones = add("Expand", node.cast(1, node.dtype), add("Shape", x))
+            count = add("ReduceSum", ones, others)
         several = add("Greater", count, 1)  # One value a channel has no variance.
 
         def of_batch(values: str, otherwise: str) -> str:
-            average = add("ReduceMean", values, others, noop_with_empty_axes=1)
+            values = add("Where", counted, values, 0) if counted else values
+            total = add("ReduceSum", values, others, noop_with_empty_axes=1)
+            average = add("Div", total, add("Max", count, 1))
             return add("Where", several, average, otherwise)
 
         centred = add("Sub", x, mean := of_batch(x, mean))

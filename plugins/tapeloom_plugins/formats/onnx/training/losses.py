@@ -52,12 +52,16 @@ def write_loss(node: Export, trials: Callable[[], Sequence[Trial]]) -> Total:
         target, has_ids = node.cast(1, typed.dtype), typed.dtype.kind != "f"
         if request.shape != node.specs[1].shape:
             target = add("Reshape", target, add("Shape", prediction, end=len(request.shape)))
-        if ignored:
+        if ignored and node.parameters:  # At 0, the slope by a parameter need not be finite.
+            target = _with_real_items(typed, target, request.shape)
+        elif ignored:
             target = typed.add(
                 "Where", _leading(node, ignored, len(items), len(request.shape)), 0, target
             )
-    if ignored:  # Whatever such an item holds, it must not reach a gradient.
-        harmless = 0 if node.parameters else node.whole(prediction, "stop", prediction)
+    if ignored and node.parameters:
+        prediction = _with_real_items(node, prediction, full)
+    elif ignored:  # Whatever such an item holds, it must not reach a gradient.
+        harmless = node.whole(prediction, "stop", prediction)
         prediction = add(
             "Where", _leading(node, ignored, len(items), len(full)), harmless, prediction
         )
@@ -96,8 +100,11 @@ def write_gate(node: Export, position: int) -> str:
     add, shape, source = node.add, node.outputs[0].shape, node.cast(position, node.dtype)
     if (extra := len(shape) - node.specs[position].ndim) != 0:
         source = add("Unsqueeze" if extra > 0 else "Squeeze", source, node.integers(-1))
-    if not (positions := _weightings(node)):
-        return source
+    return _with_real_items(node, source, shape) if _weightings(node) else source
+
+
+def _with_real_items(node: Export, source: str, shape: tl.Shape) -> str:
+    add, positions = node.add, _weightings(node)
     covered = max((node.specs[at].shape for at in positions), key=len)
     counted = node.constant(1, "float32")
     for at in positions:

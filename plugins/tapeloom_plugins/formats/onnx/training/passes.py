@@ -128,7 +128,9 @@ class Passes(NodeWriter):
 
         for role, use in node.parameters.items():
             name, scale = export.parameters[role], use.gradient_scale
-            if is_stopped:
+            if use.name in self.updates:  # An earlier node has moved this statistic.
+                export.parameters[role] = stopped(self.updates[use.name])
+            elif is_stopped:
                 export.parameters[role] = stopped(name)
             elif scale != 1:
                 export.parameters[role] = export.whole(name, "scale gradient", name, setting=scale)

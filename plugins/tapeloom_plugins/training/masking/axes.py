@@ -1,0 +1,106 @@
+"""Where the axes of a node's input are in its output."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import tapeloom as tl
+from tapeloom.extend import Node
+from tapeloom_plugins.streaming.carriers import History
+from tapeloom_plugins.streaming.declarations import mixed_axes
+from tapeloom_plugins.training.masking.flags import Span
+
+
+class Link(NamedTuple):
+    """An axis of an input, and the axis of the output that corresponds to it.
+
+    Attributes:
+        reach: Which places of the input one of the output reads: its `own`, its own and `earlier`
+            ones, or `any`. If the layer does not say, that is `unknown`.
+    """
+
+    input_axis: int
+    output_axis: int
+    reach: Literal["own", "earlier", "any", "unknown"]
+
+
+def links(node: Node, position: int, output: str, specs: Mapping[str, tl.Spec]) -> list[Link]:
+    """Return the axes that survive from the input at `position` to an output."""
+    layer, inputs = node.layer, [specs.get(str(name)) for name in node.inputs]
+    x, y = specs[str(node.inputs[position])], specs[output]
+    if isinstance(layer, tl.layers.Transpose):
+        order = range(x.ndim)[::-1] if layer.axes is None else layer.axes
+        return [Link(axis % x.ndim, at, "own") for at, axis in enumerate(order)]
+    mixed = mixed_axes(layer, inputs, position)
+    apart = [axis for axis in range(x.ndim) if axis not in (mixed or ())]
+    if x.ndim == y.ndim:
+        places = {axis: axis for axis in range(x.ndim)}
+    elif mixed is None or isinstance(layer, tl.Cell | tl.layers.MultiHeadAttention):
+        places = {0: 0} if x.ndim and y.ndim else {}
+    elif x.ndim > y.ndim:
+        kept = apart if len(apart) == y.ndim else range(min(y.ndim, *mixed, y.ndim))
+        places = {axis: at for at, axis in enumerate(kept)}
+    elif isinstance(layer, tl.layers.Embedding | tl.layers.Gather):
+        first = getattr(layer, "axis", 0) % (y.ndim - x.ndim + 1)
+        places = {} if mixed else {axis: first + axis for axis in apart}
+    else:  # Broadcasting, if there is anything to broadcast against.
+        places = {axis: axis + y.ndim - x.ndim for axis in apart if len(inputs) > 1}
+    found = []
+    for axis, place in places.items():
+        is_whole = x.shape[axis] == y.shape[place]
+        if axis in apart:
+            found += [Link(axis, place, "unknown" if mixed is None else "own")] * is_whole
+        elif is_whole and _is_causal(node, position, axis, x):
+            found.append(Link(axis, place, "earlier"))
+        elif _keeps_order(node, position, axis, specs, is_whole=is_whole):
+            found.append(Link(axis, place, "any"))
+    if isinstance(layer, History) and not position:
+        found.append(Link(layer.axis, layer.axis, "any"))
+    return found
+
+
+def _is_causal(node: Node, position: int, axis: int, x: tl.Spec) -> bool:
+    layer = node.layer
+    if isinstance(layer, tl.Cell):
+        return axis == 1 and not position and not any(layer.directions.values())
+    if isinstance(layer, tl.layers.MultiHeadAttention):
+        return axis == 1 and position < 3 and layer.causal
+    if isinstance(layer, tl.layers.Conv | tl.layers.MaxPool | tl.layers.AveragePool) and axis > 1:
+        window = layer.window(x)[axis - 2]
+        return window.stride == 1 and window.before == window.span - 1
+    return isinstance(layer, tl.layers.CumSum) and not layer.reverse
+
+
+def _keeps_order(
+    node: Node, position: int, axis: int, specs: Mapping[str, tl.Spec], *, is_whole: bool
+) -> bool:
+    """Whether a layer that mixes an axis leaves the start and the end of it where they were."""
+    layer = node.layer
+    if isinstance(layer, tl.layers.Slice):
+        cuts = layer.cuts(*(specs[name] for name in node.inputs if name))
+        return not position and (cuts[axis].step or 1) > 0 and (cuts[axis].start or 0) >= 0
+    if isinstance(layer, tl.layers.MultiHeadAttention):
+        return axis == 1 and node.inputs[position] == node.inputs[0]
+    if hasattr(layer, "window"):
+        return axis > 1
+    if isinstance(layer, tl.layers.Pad):
+        return not position
+    return is_whole and not isinstance(layer, tl.layers.Gather | tl.layers.MatMul | tl.layers.Dense)
+
+
+def reshaped(spans: tuple[Span, ...], old: tl.Shape, new: tl.Shape) -> dict[Span, int]:
+    """Return the axis on which each span lies after a reshape, for those that lie on one."""
+    starts = [math.prod(new[:axis]) for axis in range(len(new))]
+    found: dict[Span, int] = {}
+    for at, span in enumerate(spans):
+        outer = math.prod(other.size for other in spans[:at] if other.axis == span.axis)
+        start = math.prod(old[: span.axis]) * outer
+        # An axis of its own comes first, and then the one that the span before it is on.
+        free = [axis for axis in range(len(new)) if axis not in found.values()]
+        for axis in (*free, *list(found.values())[-1:]):
+            taken = math.prod(other.size for other, place in found.items() if place == axis)
+            fits = new[axis] % (taken * span.size) == 0 or new[axis] == old[span.axis]
+            if starts[axis] * taken == start and fits:
+                found[span] = axis
+                break
+    return found

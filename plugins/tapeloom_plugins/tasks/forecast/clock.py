@@ -1,13 +1,14 @@
 """How far apart the steps of a series are, and the calendar cycles that follow from that."""
 
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable
+from tapeloom_plugins.tasks.forecast.calendars import Calendar, DateRule, dates_of, share_on
 
 DAY = 86400.0
 WEEK = 7 * DAY
@@ -33,6 +34,13 @@ class Clock(Picklable):
             opening hours or days. The rest of the week is then no gap.
         gathering: How the rows within a step become one, if they come at times of their own.
         phase: The seconds from the start of 1970 to the first such step.
+        calendars: Those that the series' dates follow. A step is then the next date, and unless
+            it is in months, `size` is only its mean length.
+        local: Whether steps are counted on the zone's clocks. By default, days and openings are.
+        zones: The name of each series' time zone.
+        local_pattern: Whether the steps are counted in UTC, but the daily pattern moves with the
+            zone's clocks, as people's routines do.
+        absent_is_zero: Whether a step without a row has the value 0, as in a list of sales.
     """
 
     unit: Literal["row", "number", "second", "weekday", "month"] = "row"
@@ -40,6 +48,11 @@ class Clock(Picklable):
     openings: tuple[float, ...] = attrs.field(default=(), converter=_floats)
     gathering: Literal["last", "mean"] | None = None
     phase: float = 0.0
+    calendars: tuple[Calendar, ...] = ()
+    local: bool | None = None
+    zones: dict[str, str] = attrs.Factory(dict)
+    local_pattern: bool = False
+    absent_is_zero: bool = False
 
     @classmethod
     def infer(cls, times: Sequence[tl.Array | None]) -> "Clock":
@@ -50,7 +63,9 @@ class Clock(Picklable):
         every = np.concatenate(known)
         clock = cls("number" if every.dtype.kind == "f" else "second")._sized(known)
         if clock.unit == "second":
-            if clock.size >= 28 * DAY and _keeps_its_place_in_the_month(every):
+            if clock.size >= 28 * DAY and all(
+                map(_keeps_its_place_in_the_month, filter(len, known))
+            ):
                 return cls("month")._sized(known)
             if clock.size == DAY and len(every) > 10 and np.is_busday(_days(every)).all():
                 return cls("weekday")
@@ -63,7 +78,28 @@ class Clock(Picklable):
             return self
         # Times that jitter have no step that is common, but their median is near the true one.
         common = counts.max() >= counts.sum() / 4
+        # Unlike jitter, days that are picked by chance often lie close together.
+        close = not common and np.quantile(spans[spans > 0], 0.1) <= np.median(spans) / 3
+        close |= sizes[0] == DAY and counts[0] >= counts.max() / 2
+        if self.unit == "second" and close and not (sizes % DAY).any():
+            return Clock("second", DAY)
         return Clock(self.unit, float(sizes[counts.argmax()] if common else np.median(spans)))
+
+    @classmethod
+    def from_plain(cls, saved: Mapping[str, Any]) -> "Clock":
+        """Undo `attrs.asdict`."""
+        calendars = (
+            tuple(DateRule(**rule) for rule in each) for each in saved.get("calendars", ())
+        )
+        return attrs.evolve(cls(**saved), calendars=tuple(calendars))
+
+    def for_series(self, times: tl.Array) -> "Clock":
+        """Return a clock with only the calendar that one series' times keep to best."""
+        if not self.calendars or not (days := _days(times[~np.isnat(times)])).size:
+            return self
+        best = max(self.calendars, key=lambda calendar: share_on(calendar, days))
+        usable = self.unit != "month" or share_on(best, days) >= 0.5
+        return attrs.evolve(self, calendars=(best,) * usable)
 
     def check(self, times: tl.Array | None) -> None:
         """Refuse times of another kind than this clock's."""
@@ -77,6 +113,8 @@ class Clock(Picklable):
         spans: tl.Array
         if self.openings:
             return np.diff(self._opening(times)).astype("float64")
+        if self.calendars and self.unit != "month":
+            return np.diff(self._nearest_date(times)).astype("float64")
         if self.unit == "month":
             spans = np.diff(times.astype("datetime64[M]")).astype("float64")
         elif self.unit == "weekday":
@@ -93,6 +131,9 @@ class Clock(Picklable):
         if self.openings:
             weeks, places = np.divmod(self._opening(times) + steps, len(self.openings))
             later = _MONDAY + _duration(weeks * WEEK) + _duration(np.take(self.openings, places))
+        elif self.calendars:
+            dates = dates_of(self.calendars[0]).take(self._nearest_date(times) + steps, mode="clip")
+            later = dates + (times - _days(times))
         elif self.unit == "month":
             months, days = times.astype("datetime64[M]"), _days(times)
             month = months + (steps * self.size).astype("int64")
@@ -121,6 +162,13 @@ class Clock(Picklable):
         numbers: tl.Array = weeks * len(self.openings) + places
         return numbers
 
+    def _nearest_date(self, times: tl.Array) -> tl.Array:
+        """Number each time by the calendar's nearest date, or by that in its month."""
+        unit = "M8[M]" if self.unit == "month" else "M8[D]"
+        dates = dates_of(self.calendars[0]).astype(unit).astype("int64")
+        doubled: tl.Array = 2 * times.astype(unit).astype("int64")
+        return np.searchsorted(dates[1:] + dates[:-1], doubled)
+
     def start_of_step(self, times: tl.Array) -> tl.Array:
         """Return the time of the step into which each time is gathered."""
         if self.unit == "month":
@@ -140,8 +188,8 @@ class Clock(Picklable):
             same = daily.min() == daily.max() > 1
             counts = (int(daily[0] if same else daily.sum()), int(daily.max()))
             return next((count for count in counts if 1 < count <= _LONGEST_SEASON), None)
-        cycles = (3600, 60) if DAY / self._seconds > _LONGEST_SEASON else CYCLES.values()
-        spans = (round(cycle / self._seconds) for cycle in cycles)
+        cycles = (3600, 60) if DAY / self.seconds > _LONGEST_SEASON else CYCLES.values()
+        spans = (round(cycle / self.seconds) for cycle in cycles)
         return next((count for count in spans if 1 < count <= _LONGEST_SEASON), None)
 
     def cycles(self, steps: int) -> list[str]:
@@ -151,18 +199,18 @@ class Clock(Picklable):
         """
         if self.unit not in _SECONDS:
             return []
-        covered = steps * (WEEK / len(self.openings) if self.openings else self._seconds)
-        return [name for name, span in CYCLES.items() if 2 * self._seconds <= span <= covered / 2]
+        covered = steps * (WEEK / len(self.openings) if self.openings else self.seconds)
+        return [name for name, span in CYCLES.items() if 2 * self.seconds <= span <= covered / 2]
 
     @property
     def counts_days(self) -> bool:
         """Whether a step is a day or more. A day on which the clocks go forward has 23 hours."""
-        return self.unit in _SECONDS and self._seconds >= DAY - 3600
+        return self.unit in _SECONDS and self.seconds >= DAY - 3600
 
     @property
     def is_local(self) -> bool:
         """Whether the steps follow a zone's clocks, and not UTC."""
-        return self.counts_days or bool(self.openings)
+        return self.counts_days or bool(self.openings) if self.local is None else self.local
 
     @property
     def earliness(self) -> float:
@@ -170,13 +218,16 @@ class Clock(Picklable):
         return min(self.size / 20, 30)
 
     @property
-    def _seconds(self) -> float:
+    def seconds(self) -> float:
+        """The mean length of a step of time."""
         return self.size * _SECONDS[self.unit]
 
     def __str__(self) -> str:
         count, unit = self.size, str(self.unit)
         if unit == "number":
             return f"{count:g}"
+        if self.calendars and unit == "second":
+            return f"1/{CYCLES['year'] / count:.3g} year"
         for name, span in (("day", DAY), ("hour", 3600), ("minute", 60)):
             if unit == "second" and not count % span:
                 count, unit = count / span, name

@@ -56,6 +56,9 @@ def _levels(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option("--units", type=click.IntRange(1), default=32, help="The network's size.")
 @click.option("--validation", type=_SHARE, default=0.15, help="The share kept back, at the end.")
 @click.option("--max-gap", type=click.IntRange(0), default=3, help="Steps to fill in a gap.")
+@click.option(
+    "--absent", type=click.Choice(["gap", "zero"]), help="A step with no row. Found if not given."
+)
 @json_option
 @wide_option
 @reading_options
@@ -202,7 +205,7 @@ class _Introduction(tl.Callback):
         settings, recipe = saved["settings"], saved["recipe"]
         self.options.say(
             f"Forecasting {settings['target']} in {len(recipe['latest']):,} series, "
-            f"{settings['horizon']} steps of {Clock(**recipe['clock'])} "
+            f"{settings['horizon']} steps of {Clock.from_plain(recipe['clock'])} "
             f"from the last {recipe['window']}.\n"
             f"Time: {', '.join(settings['time']) or 'the order of the rows'}. "
             f"Calendar: {', '.join(recipe['cycles']) or 'none'}. "

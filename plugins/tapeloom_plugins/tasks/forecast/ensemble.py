@@ -7,14 +7,15 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Picklable
-from tapeloom_plugins.tasks.forecast.cleaning import Track
+from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track
 from tapeloom_plugins.tasks.forecast.joining import chunks
+from tapeloom_plugins.tasks.forecast.outliers import find_outliers, passing
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Evaluation
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.windows import Windows
 
-VERSION = 2
+VERSION = 3
 _SHARES = np.array([0.5, 0.75, 0.25, 1.0, 0.0])
 # An even blend is the safer bet, so one part alone must have an error that is lower by this share.
 # It shrinks with the root of the number of series, as the noise in validation does.
@@ -86,14 +87,17 @@ class Ensemble(Picklable):
                 forecasts[name][rows] = np.where(short, forecasts["seasonal"][rows], learned)
             offsets = scaled.spread * (heads[1:] - heads[0] + shifts)
             forecasts["quantiles"][:, rows] = forecasts["model"][rows] + offsets
-        return forecasts
+        return {
+            name: each if name == "last_value" else windows.on_real_steps(origins, each)
+            for name, each in forecasts.items()
+        }
 
     @staticmethod
     def _blend(parts: dict[str, tl.Array], share: float) -> tl.Array:
         return share * parts["network"] + (1 - share) * parts["ridge"]
 
     def notes(self, windows: Windows, origins: tl.Array) -> list[str]:
-        """Name the series whose forecast from one of these origins is a simple fallback."""
+        """Name the series whose forecast from one of these origins is a fallback, and outliers."""
         short = windows.history(origins) < self.shortest
         flat = (
             np.concatenate([windows.scaled(chunk).spread[:, 0] for chunk in chunks(origins)]) == 0
@@ -109,7 +113,7 @@ class Ensemble(Picklable):
             if names := [windows.tracks[owner].name for owner in owners]:
                 which = f": {len(names):,} series, {names!r:.200}" if any(names) else ""
                 notes.append(f"{reason}{which}.")
-        return notes
+        return notes + (_outlier_notes(windows, origins) if self.recipe.drops_outliers else [])
 
     def calibrated(self, windows: Windows, origins: tl.Array, weights: tl.Array) -> "Ensemble":
         """Return a copy that is tuned on these validation origins, whose errors have `weights`.
@@ -138,3 +142,17 @@ class Ensemble(Picklable):
         without_network = attrs.filters.exclude(attrs.fields(Ensemble).network)
         saved = {"version": VERSION, **attrs.asdict(self, filter=without_network)}
         return saved | {"evaluation": saved["evaluation"] and saved["evaluation"] | {"notes": []}}
+
+
+def _outlier_notes(windows: Windows, origins: tl.Array) -> list[str]:
+    rows, notes = np.concatenate([track.rows for track in windows.tracks]), Notes()
+    for chunk in chunks(origins):
+        far = find_outliers(windows.values(chunk))
+        for chosen, remedy in (
+            (passing(far), "the forecast passes over it"),
+            (far & ~passing(far), "nothing follows it, so the forecast takes it for a new level"),
+        ):
+            which, places = np.nonzero(chosen)
+            slots = windows.aligned(chunk[which], (chunk[which] - far.shape[1] + places)[:, None])
+            notes.add("A value is far from all others in", rows[slots][rows[slots] >= 0], remedy)
+    return notes.sentences()

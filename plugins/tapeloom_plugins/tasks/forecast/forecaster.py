@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -55,6 +55,7 @@ class Forecaster:
         covariates: Its other columns to use. By default all that could help.
         future: Columns or covariates that are known in advance. The rows after a series' last
             value give them for the steps to forecast.
+        absent: Whether a step without a row is a "gap" or a "zero". By default found.
         seed: Decides the first weights and the order of batches.
         precision: As for `tapeloom.Model`.
         backend: Likewise.
@@ -76,6 +77,7 @@ class Forecaster:
         series: Column | None = None,
         covariates: Column | Sequence[Column] | None = None,
         future: Column | Sequence[Column] | None = (),
+        absent: Literal["gap", "zero"] | None = None,
         seed: int = 0,
         precision: str | None = None,
         backend: str | None = None,
@@ -94,6 +96,7 @@ class Forecaster:
             None if series is None else str(series),
             _names(covariates),
             future=_names(future) or (),
+            absent=absent,
         )
         self._placement = Placement(
             seed=seed, precision=precision, backend=backend, threads=threads
@@ -181,8 +184,12 @@ class Forecaster:
         if _is_table(data, settings):
             like = begun.settings.habits if begun else None
             table = read_table(data, reading, like, named=[str(settings.target)])
+            if begun and settings.time is None:
+                settings = attrs.evolve(settings, time=begun.settings.time)
             settings = assign_columns(table, settings)
-            many = read_series(table, settings, begun.recipe.latest if begun else ())
+            if begun:
+                settings = attrs.evolve(settings, numbering=begun.settings.numbering)
+            many = read_series(table, settings, begun.recipe if begun else None)
             notes = table.notes
             settings = attrs.evolve(settings, habits=table.habits())
         elif settings.time or settings.series or settings.covariates:
@@ -194,12 +201,12 @@ class Forecaster:
             many = as_series(data)
         if begun and not begun.recipe.zoned:
             many = [in_utc(series) for series in many]
-        clock = begun.recipe.clock if begun else find_clock(many)
+        clock = begun.recipe.clock if begun else find_clock(many, settings.absent)
         tracks, repairs = clean(many, clock, settings)
         with self._training:
             trained = training.fit(
                 tracks,
-                Recipe.learn(tracks, clock, settings),
+                Recipe.learn(tracks, clock, settings, not begun or begun.recipe.drops_outliers),
                 settings,
                 notes + repairs,
                 self._placement,
@@ -346,4 +353,4 @@ def _read(
     if not _is_table(data, settings := ensemble.settings):
         return as_series(data), []
     table = read_table(data, reading, settings.habits)
-    return read_series(table, settings, ensemble.recipe.latest), table.notes
+    return read_series(table, settings, ensemble.recipe), table.notes

@@ -80,7 +80,7 @@ class Pairs(tl.Source):
     def _gather(self, origins: tl.Array) -> tuple[Scaled, tl.Array, tl.Array]:
         """Return the windows, their scaled targets with NaN for none, and their weights."""
         scaled = self.windows.scaled(origins)
-        targets = scaled.departures(self.windows.actual(origins, self.stops))
+        targets = scaled.departures(self.windows.targets(origins, self.stops))
         divisors = self.divisors[self.windows.owners(origins), None]
         weights = scaled.spread / np.maximum(divisors, scaled.spread / _HEAVIEST).clip(1e-300)
         weights = np.where(divisors, weights, scaled.spread > 0)

@@ -12,7 +12,8 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.clock import Clock, calendar
+from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, calendar
+from tapeloom_plugins.tasks.forecast.outliers import recur, spikes
 from tapeloom_plugins.tasks.forecast.settings import Settings
 
 _WINDOW = 168  # A week of hours, half a year of days, or fourteen years of months.
@@ -44,6 +45,7 @@ class Recipe(Picklable):
         unit: For a single long series, the spread of its first values, or else 0. It lets the
             model learn effects of a fixed size, which a window's own scale hides.
         unit_slots: How many values that took. No pair starts among them: it would see its future.
+        drops_outliers: Whether wild readings are left out, as they are unless spikes recur.
     """
 
     clock: Clock
@@ -56,9 +58,12 @@ class Recipe(Picklable):
     zoned: bool = False
     unit: float = 0.0
     unit_slots: int = 0
+    drops_outliers: bool = False
 
     @classmethod
-    def learn(cls, tracks: Sequence[Track], clock: Clock, settings: Settings) -> "Recipe":
+    def learn(
+        cls, tracks: Sequence[Track], clock: Clock, settings: Settings, drops_outliers: bool = True
+    ) -> "Recipe":
         """Return the recipe for these tracks, learned only from the slots before their splits."""
         if not any(track.end() for track in tracks):
             raise tl.UsageError("There is nothing to train on: the fullest series has 0 values.")
@@ -81,8 +86,13 @@ class Recipe(Picklable):
                 numbers[name] = scaler(column)
         cycles = clock.cycles(max(end for _, end in parts))
         zoned = any(track.zone for track in tracks)
-        recipe = cls(clock, window, season, cycles, numbers, categories, zoned=zoned)
+        drops = drops_outliers and not any(recur(spikes(track, window), season) for track in tracks)
+        recipe = cls(
+            clock, window, season, cycles, numbers, categories, zoned=zoned, drops_outliers=drops
+        )
         first = tracks[0].observed[: max(window, _UNIT_SLOTS)]
+        if drops:
+            first = np.where(spikes(tracks[0], window)[: len(first)], np.nan, first)
         if len(tracks) == 1 and 2 * len(first) <= parts[0][1] and not np.isnan(first).all():
             unit = float(np.nanmean(np.abs(first - np.nanmean(first))))
             recipe = attrs.evolve(recipe, unit=unit, unit_slots=len(first))
@@ -108,6 +118,11 @@ class Recipe(Picklable):
         seen: tl.Array = (moments <= moment) & same
         return seen
 
+    @property
+    def realigns(self) -> bool:
+        """Whether a window that holds a change of the clocks is lined up by local time."""
+        return self.clock.local_pattern and max(self.window, self.season) * self.clock.size >= DAY
+
     def encoded_names(self) -> list[str]:
         """Return the covariate that each feature of `encode` comes from."""
         return [*self.numbers, *(name for name, texts in self.categories.items() for _ in texts)]
@@ -131,7 +146,7 @@ class Recipe(Picklable):
     def calendar(self, track: Track) -> tl.Array:
         """Return the calendar features, (slots, features)."""
         nothing = np.empty((len(track), 0), "float32")
-        return np.hstack([nothing, *(calendar(track.times, cycle) for cycle in self.cycles)])
+        return np.hstack([nothing, *(calendar(track.local_times, cycle) for cycle in self.cycles)])
 
 
 def scaler(values: tl.Array) -> list[float]:

@@ -16,14 +16,19 @@ _LABELS = {
     "ridge": "  its ridge",
     "last_value": "last value",
     "seasonal": "seasonal",
+    "last_day": "last day",
+    "last_week": "last week",
+    "last_year": "last year",
 }
-_BASELINES = {"last_value": "the last value", "seasonal": "the last season"}
+_ALWAYS, _BASELINES = list(_LABELS)[:5], list(_LABELS)[3:]
 _WORST = 5
 
 
 @attrs.frozen
 class Errors(Picklable):
     """Errors in the original units, of `model`, `network`, `ridge`, `last_value` and `seasonal`.
+
+    Where they are longer than the season, `last_day`, `last_week` or `last_year` follow.
 
     Attributes:
         mae: Mean absolute errors.
@@ -44,8 +49,10 @@ class Errors(Picklable):
         """Compare forecasts by name with the actual values that are not NaN."""
         known = ~np.isnan(actual)
         if not known.any():
-            return cls(dict.fromkeys(_LABELS, np.nan), dict.fromkeys(_LABELS, np.nan))
-        misses = {name: np.abs(forecasts[name] - actual)[known] for name in _LABELS}
+            return cls(dict.fromkeys(_ALWAYS, np.nan), dict.fromkeys(_ALWAYS, np.nan))
+        misses = {
+            name: np.abs(forecasts[name] - actual)[known] for name in _LABELS if name in forecasts
+        }
         return cls(
             {name: float(miss.mean()) for name, miss in misses.items()},
             {name: float(np.sqrt(np.square(miss).mean())) for name, miss in misses.items()},
@@ -64,7 +71,7 @@ class Errors(Picklable):
         if not (scored := np.flatnonzero(totals)).size:
             return self
         each = {}
-        for name in _LABELS:
+        for name in self.mae:
             misses = np.nansum(np.abs(forecasts[name] - actual), axis=1)
             each[name] = np.bincount(owners, misses)[scored] / totals[scored]
         names, order = list(divisors), np.argsort(-each["model"], kind="stable")[:_WORST]
@@ -82,15 +89,21 @@ class Errors(Picklable):
     @property
     def loses_to(self) -> list[str]:
         """The baselines with a lower error than the model."""
-        return [name for name in _BASELINES if self.deciding[name] < self.deciding["model"]]
+        return [
+            name for name in _BASELINES if self.deciding.get(name, np.inf) < self.deciding["model"]
+        ]
 
     @property
     def verdict(self) -> str:
         """One sentence on the model against the baselines."""
         if self.loses_to:
-            better = " and ".join(_BASELINES[name] for name in self.loses_to)
+            labels = _LABELS | {"seasonal": "last season"}
+            better = " and ".join(f"the {labels[name]}" for name in self.loses_to)
             return f"The model loses to a baseline: repeating {better} has a lower error."
-        own, best = self.deciding["model"], min(self.deciding[name] for name in _BASELINES)
+        own, best = (
+            self.deciding["model"],
+            min(self.deciding.get(name, np.inf) for name in _BASELINES),
+        )
         if np.isnan(own):
             return "There are too few values to measure errors on."
         if best == own:
@@ -107,8 +120,8 @@ class Errors(Picklable):
         """Return the table, heading first."""
         columns = {"MAE": self.mae, "RMSE": self.rmse} | ({"MASE": self.mase} if self.mase else {})
         rows = [
-            [label, *(f"{column[name]:.4g}" for column in columns.values())]
-            for name, label in _LABELS.items()
+            [_LABELS[name], *(f"{column[name]:.4g}" for column in columns.values())]
+            for name in self.mae
         ]
         return [["forecast", *columns], *rows]
 

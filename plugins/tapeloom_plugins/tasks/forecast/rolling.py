@@ -31,13 +31,12 @@ def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Fore
         more = f" Nor for series {others!r:.200}." if others else ""
         notes = [*notes, f"No forecast for series {first!r}.{more} {problems[first]}"]
         tracks = [track for track in tracks if track.name not in problems]
-    ends, steps = [track.end() for track in tracks], np.arange(1, horizon + 1)
-    times = []
+    ends = [track.end() for track in tracks]
     for track, end in zip(tracks, ends, strict=True):
         if end < len(track) and not ensemble.settings.future:
             row = track.rows[end - 1]
             notes.append(f"The last value of {_label(track)} is in data row {row}.")
-        times.append(to_utc(recipe.clock.advance(track.times[end - 1 : end], steps), track.zone))
+    times = [to_utc(track.following, track.zone) for track in tracks]
     windows: Any = ensemble.windows(tracks, ends)
     for track in tracks if ensemble.settings.future else ():
         _check_future(track, ensemble)
@@ -46,7 +45,7 @@ def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Fore
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
     result = Forecast(
         np.repeat(_names(tracks), horizon),
-        np.tile(steps, len(tracks)),
+        np.tile(np.arange(1, horizon + 1), len(tracks)),
         None if recipe.clock.unit == "row" else np.concatenate(times),
         forecasts["model"].ravel(),
         {level: bound.ravel() for level, bound in bounds},
@@ -125,9 +124,7 @@ def validate(ensemble: Trained, tracks: Sequence[Track]) -> Errors:
 
 def _check_future(track: Track, ensemble: Trained) -> None:
     """Refuse a track that lacks a column known in advance at one of the steps to forecast."""
-    columns, end = ensemble.settings.future, track.end()
-    steps = np.arange(1, ensemble.settings.horizon + 1)
-    times = ensemble.recipe.clock.advance(track.times[end - 1 : end], steps)
+    columns, end, times = ensemble.settings.future, track.end(), track.following
     zone = " UTC" if track.home is not None and track.zone is None else ""
     for name in columns:
         given = track.covariates[name][end : end + len(times)]

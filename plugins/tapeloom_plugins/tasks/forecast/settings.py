@@ -1,6 +1,6 @@
 """What a user can choose about a forecaster."""
 
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -13,11 +13,12 @@ from tapeloom_plugins.tasks.shared.settings import check_fields
 class Settings(Picklable):
     """The saved arguments of `Forecaster`, which describes them.
 
-    Training on a table settles the columns, and adds two attributes.
+    Training on a table settles the columns, and adds three attributes.
 
     Attributes:
         categorical: The covariates that hold text.
         habits: How the training file was written, for reading short files in the same way.
+        numbering: Which weeks the time counts, such as "ISO weeks", or "quarters", if it does.
     """
 
     horizon: tl.Positive[int]
@@ -34,6 +35,8 @@ class Settings(Picklable):
     categorical: tuple[str, ...] = ()
     habits: dict[str, Any] | None = None
     future: tuple[str, ...] = ()
+    absent: Literal["gap", "zero"] | None = None
+    numbering: str | None = None
 
     def __attrs_post_init__(self) -> None:
         check_fields(self, Settings)

@@ -1,12 +1,14 @@
 """Finding the clock that a set of series follows."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.forecast.clock import DAY, WEEK, Clock, seconds_into_week
+from tapeloom_plugins.tasks.forecast import calendars, zones
+from tapeloom_plugins.tasks.forecast.clock import CYCLES, DAY, WEEK, Clock, seconds_into_week
 from tapeloom_plugins.tasks.forecast.series import Series, on_local_calendar
 
 _ROUND_STEPS = np.concatenate(
@@ -16,19 +18,28 @@ _ROUND_STEPS = np.concatenate(
         np.multiply(3600, [1, 2, 3, 4, 6, 12, 24]),
     ]
 )
-_FEWEST_SPANS = 20  # Fewer than this show no habit.
+_FEWEST_SPANS = 20  # Fewer than this show no pattern.
+_MOST_CALENDARS, _VOTING_SERIES = 12, 100
 _RARE = 0.15  # A time that has rows less often than this share of the usual ones is closed.
 
 
-def find_clock(many: Sequence[Series]) -> Clock:
-    """Return the series' usual step. Days, months and opening hours follow the local calendar."""
+def find_clock(many: Sequence[Series], absent: Literal["gap", "zero"] | None = None) -> Clock:
+    """Return the series' usual step, and what else their times show."""
     clock = Clock.infer([series.times for series in many])
-    if clock.unit in ("row", "number"):
+    if clock.unit == "row":
         return clock
+    many = [series for series in many if _distinct(series).size] or many
+    if clock.unit != "number":
+        clock = _with_zones(_for_dates(clock, many, absent), many)
+    zero = absent == "zero" if absent else not clock.gathering and _omit_zeros(clock, many)
+    return attrs.evolve(clock, absent_is_zero=zero)
+
+
+def _for_dates(clock: Clock, many: Sequence[Series], absent: str | None) -> Clock:
     local = [on_local_calendar(series) for series in many]
     if clock.counts_days and any(series.zone for series in many):
         clock, many = Clock.infer([series.times for series in local]), local
-    if clock.unit == "month":
+    if (clock := _with_calendars(clock, many)).unit == "month" or clock.calendars:
         return clock
     spans = np.concatenate([np.diff(_distinct(series)) for series in many]) / np.timedelta64(1, "s")
     if len(spans) < _FEWEST_SPANS:
@@ -43,12 +54,111 @@ def find_clock(many: Sequence[Series]) -> Clock:
     every = np.unique(every)
     if openings := _openings(every, clock.size):
         return attrs.evolve(clock, openings=openings)
+    if absent == "zero" or (absent is None and _omit_zeros(clock, many)):
+        return clock
     return _for_two_paces(spans, many) or _for_a_log(spans, clock, many) or clock
+
+
+def _with_calendars(clock: Clock, many: Sequence[Series]) -> Clock:
+    """Add the calendars that explain the series' dates better than a fixed distance does."""
+    if not clock.counts_days:
+        return clock
+    found, tries = list[calendars.Calendar](), 0
+    for times in sorted(map(_distinct, many), key=len, reverse=True):
+        days, steps = np.unique(times.astype("M8[D]")), clock.steps_between(times)
+        if len(days) < 4 or not calendars.FIRST_DAY < days[0] < days[-1] < calendars.LAST_DAY:
+            continue
+        if not 5 <= np.diff(days).astype("int64").mean() < 800:
+            continue
+        explained = [calendars.share_on(calendar, days) for calendar in found]
+        explained.append(0 if clock.unit == "month" else float((steps % 1 == 0).mean()))
+        if max(explained) < 1 and tries < _MOST_CALENDARS:
+            calendar, tries = calendars.learn_calendar(days), tries + 1
+            if calendar and calendars.share_on(calendar, days) > max(explained):
+                found.append(calendar)
+    if not found:
+        return clock
+    count = calendars.dates_a_year(found[0])
+    if clock.unit != "month" or abs(count * clock.size - 12) > 0.5:
+        clock = Clock("second", CYCLES["year"] / count)
+    alike = [each for each in found if abs(calendars.dates_a_year(each) / count - 1) < 0.02]
+    return attrs.evolve(clock, calendars=tuple(alike))
+
+
+def _with_zones(clock: Clock, many: Sequence[Series]) -> Clock:
+    """Add the series' zones, and whether the steps or the daily pattern follow their clocks."""
+    names, kept, moved = dict[str, str](), 0, 0
+    for series in many:
+        if series.zone is not None and (times := _distinct(series)).size:
+            names[series.name] = zones.name_of(series.zone, times, {*names.values()})
+            kept += zones.times_of_day(zones.to_local(times, series.zone))
+            moved += zones.times_of_day(times)
+    if not names:
+        return clock
+    # Such as every six hours from midnight, whatever the clocks do.
+    local = kept <= moved if clock.is_local else clock.size > 3600 and kept <= 0.75 * moved
+    changing = any(name[0] not in "+-" and name != "UTC" for name in names.values())
+    pattern = changing and not clock.is_local and clock.size <= 3600 and _follow_clocks(many)
+    return attrs.evolve(clock, local=local, zones=names, local_pattern=pattern)
+
+
+def _follow_clocks(many: Sequence[Series]) -> bool:
+    """Say whether the daily pattern moves when the clocks change, unlike that of the sun.
+
+    Each value is compared with those a day and a week earlier, by UTC and by the clocks.
+    Unless UTC is clearly closer, the clocks win: most series are made by people.
+    """
+    misses = np.zeros(2)
+    for series in [series for series in many if series.zone][:_VOTING_SERIES]:
+        assert series.zone is not None
+        times, values = _in_order(series)
+        offsets = zones.to_local(times, series.zone) - times
+        for days in (1, 7):
+            earlier = times - np.timedelta64(days, "D")
+            moves = offsets - offsets[np.searchsorted(times, earlier)]
+            across = (earlier >= times[:1]) & moves.astype(bool)
+            alike = np.searchsorted(times, [earlier[across], (earlier + moves)[across]])
+            changes = values[across] - values[alike]
+            trend = changes.sum(axis=1, keepdims=True) / max(1, across.sum())
+            misses += np.abs(changes - trend).sum(axis=1)
+    return bool(misses[0] >= 0.95 * misses[1])
+
+
+def _omit_zeros(clock: Clock, many: Sequence[Series]) -> bool:
+    """Say whether the rows list only the steps in which something happened, as sales do.
+
+    Many steps are then skipped, and the values come near 0 but are never 0. They are counts, or
+    unlike readings of a level they say little about the next one.
+    """
+    if clock.unit == "second" and clock.size < 3600:
+        return False
+    if any((series.values == 0).any() for series in many):
+        return False
+    votes = []
+    for series in many[:_VOTING_SERIES]:
+        times, values = _in_order(on_local_calendar(series) if clock.is_local else series)
+        steps = clock.for_series(times).steps_between(times)
+        if len(steps) >= _FEWEST_SPANS and (steps > 1.5).mean() >= 0.1:
+            on_step = (np.abs(steps - np.rint(steps)) < 0.05).mean() > 0.95
+            amounts = (values < 0).mean() < 0.05 and np.abs(values).min() <= np.median(values) / 3
+            counts = values.min() == 1 and not (values % 1).any() and clock.counts_days
+            # Independent values differ from their neighbours by twice their variance.
+            independent = 1 < np.square(np.diff(values)).mean() / (values.var() or np.inf) < 3
+            votes.append(on_step and (counts or (amounts and independent)))
+    return 2 * sum(votes) > len(votes)
+
+
+def _in_order(series: Series) -> tuple[tl.Array, tl.Array]:
+    """Return the distinct times that have a value, and their values."""
+    assert series.times is not None
+    known = np.isfinite(series.times) & np.isfinite(series.values)
+    times, firsts = np.unique(series.times[known], return_index=True)
+    return times, series.values[known][firsts]
 
 
 def _distinct(series: Series) -> tl.Array:
     assert series.times is not None
-    return np.unique(series.times[~np.isnat(series.times)])
+    return np.unique(series.times[np.isfinite(series.times)])
 
 
 def _round_step(seconds: float) -> float:

@@ -2,16 +2,16 @@
 
 import collections
 import datetime
-from collections.abc import Collection
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.names import rows_by_series
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.settings import Settings
-from tapeloom_plugins.tasks.forecast.time_columns import find_time, read_time
+from tapeloom_plugins.tasks.forecast.time_columns import find_numbering, find_time, read_time
 from tapeloom_plugins.tasks.forecast.zones import RecordedZone
 from tapeloom_plugins.tasks.table_files import Table, wide
 
@@ -49,6 +49,7 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
         settings,
         target=target,
         time=time,
+        numbering=find_numbering(table, time),
         series=series,
         covariates=covariates,
         future=future,
@@ -56,14 +57,16 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     )
 
 
-def read_series(table: Table, settings: Settings, known: Collection[str] = ()) -> list[Series]:
-    """Return the table's series, in the order of their first rows. `known` are a model's."""
+def read_series(table: Table, settings: Settings, recipe: Recipe | None) -> list[Series]:
+    """Return the table's series, in the order of their first rows. `recipe` is a model's."""
     if settings.target is None or settings.time is None or settings.covariates is None:
         raise tl.UsageError("This model was trained on arrays, so it knows no columns to read.")
     time, categorical = [_require(table, name) for name in settings.time], set(settings.categorical)
+    known = recipe.latest if recipe else ()
+    counts = recipe.clock.unit == "number" if recipe else None
     whole = Series(
         table.numbers(_require(table, settings.target)),
-        read_time(table, time),
+        read_time(table, time, settings.numbering, counts),
         {
             name: (table.texts if name in categorical else table.numbers)(_require(table, name))
             for name in settings.covariates
@@ -131,7 +134,7 @@ def _is_covariate(table: Table, name: str) -> bool:
     if kind == "text":
         if (count := len(set(table.texts(name)))) > min(_MOST_TEXTS, len(table) / 2):
             reason = "too few of its texts repeat"
-        elif count == 1 and not table.first_rules:
+        elif count == 1:
             reason = "it never changes"
     elif kind == "number":
         try:

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 import tapeloom as tl
+from tapeloom_plugins.tasks.forecast import weeks
 from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.date_spellings import dates_from_counts, dates_from_digits
 
 _PARTS = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
 _COUNTERS = ("time", "timestamp", "date", "datetime", "year", "month")
+_YEAR = re.compile(r"year$|^(yr|fy|jahr|ann[eé]e|a[nñ]o)$", re.IGNORECASE)
+_QUARTER = re.compile(r"quart|^(qtr|q)$", re.IGNORECASE)
 _UNIX_NAME = re.compile(r"time|date|epoch|unix|(^|[\W_])(ts|dt)($|[\W_])", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(  # Perhaps the start of an interval.
     r"([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d(?:\.\d+)?))?(?:\s?([ap])m)?"
@@ -27,9 +30,9 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
     def named(name: str) -> str | None:
         return column if (column := table.get(name)) not in (target, series) else None
 
-    dated = [name for name in free if table.kind(name) == "date"]
+    dated = [n for n in free if table.kind(n) == "date" and not find_numbering(table, [n])]
     hour = next((c for c in map(named, ("time", "hour", "hh")) if c and c not in dated), None)
-    if dated := dated[:1] if table.first_rules else _varying(table, dated, series, hour):
+    if dated := _varying(table, dated, series, hour):
         dates = table.dates(dated[0])
         whole_days = not (dates > dates.astype("datetime64[D]")).any()
         return (dated[0], hour) if whole_days and hour else (dated[0],)
@@ -38,11 +41,25 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
         if (column := named(part)) is None or table.kind(column) != "number":
             break
         parts.append(column)
+    year = next(
+        (name for name in free if _YEAR.search(name) and _counts_to(table, name, 9999)), None
+    )
+    week = next(
+        (name for name in free if weeks.NAME.search(name) and _counts_to(table, name, 53) > 7), None
+    )
+    if year and week and len(parts) < 3:
+        return year, week
     if len(parts) > 1:
         return tuple(parts)
-    if not table.first_rules and (stamp := next((n for n in free if _is_stamp(table, n)), None)):
+    if stamp := next((name for name in free if _is_stamp(table, name)), None):
         daily = np.nanmax(table.numbers(stamp)) < 1e8
         return (stamp, hour) if daily and hour and hour != stamp else (stamp,)
+    for name in free:
+        if year and _QUARTER.search(name):
+            return year, name
+        hinted = weeks.NAME.search(name) or table.kind(name) in ("text", "date")
+        if hinted and find_numbering(table, [name]) in weeks.SYSTEMS:
+            return (name,)
     for column in filter(None, map(named, _COUNTERS)):
         if table.kind(column) == "number":
             table.check_digits(column)
@@ -51,6 +68,15 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
             if series is not None or (counts > 1).mean() < 0.1:
                 return (column,)
     return ()
+
+
+def _counts_to(table: Table, name: str, most: int) -> float:
+    """Return the highest value of a column of whole numbers from 0 to `most`, or else 0."""
+    with contextlib.suppress(tl.UsageError):
+        values = table.numbers(name)
+        if np.isin(values := values[~np.isnan(values)], range(most + 1)).all():
+            return float(values.max(initial=0))
+    return 0
 
 
 def _varying(table: Table, dated: list[str], series: str | None, hour: str | None) -> list[str]:
@@ -82,13 +108,64 @@ def _is_stamp(table: Table, name: str) -> bool:
     return bool(unix or dates_from_digits(values))
 
 
-def read_time(table: Table, names: Sequence[str]) -> tl.Array | None:
-    """Read one column, a date and a time of day, or year, month, day, hour, minute, second."""
+def find_numbering(table: Table, names: Sequence[str]) -> str | None:
+    """Return what the time's numbers count: a system of weeks, "quarters" or None.
+
+    It is settled in training, since a later file's 202301 to 202312 could be weeks or months.
+    """
+    if not 0 < len(names) < 3:
+        return None
+    name, named = names[-1], weeks.NAME.search(names[-1])
+    if len(names) == 2:
+        if not _counts_to(table, names[0], 9999):
+            return None
+        if _QUARTER.search(name):
+            return "quarters"
+        if _counts_to(table, name, 53) > (0 if named else 12) and "month" not in name.lower():
+            return weeks.find_system(table.numbers(names[0]), table.numbers(name), name)
+        return None
+    if (found := weeks.years_and_weeks(table, name)) is not None:
+        lettered = any("w" in text.lower() for text in table.texts(name) if text)
+        # A month of 13 among others is a slip, where weeks would go on.
+        if lettered or (named and "month" not in name.lower()) or (found[1] > 12).mean() > 0.1:
+            return weeks.find_system(found[0], found[1], name)
+    return None
+
+
+def read_time(
+    table: Table, names: Sequence[str], numbering: str | None, counts: bool | None
+) -> tl.Array | None:
+    """Read one column, a date and a time of day, or the year and its smaller parts.
+
+    `counts` says whether training took a column of numbers for a counter and not for dates.
+    """
     if not names:
         return None
     first = names[0]
+    if numbering in weeks.SYSTEMS:
+        if len(names) == 2:
+            found: tl.Array | None = np.stack(
+                [_part(table, first, "year"), _part(table, names[1], "week")]
+            )
+        else:
+            found = weeks.years_and_weeks(table, first)
+        if found is None:
+            raise tl.UsageError(
+                f"{table.origin}, column {first!r}: expected weeks such as 2024-W05 or 202405 in "
+                "every row, as in training."
+            )
+        table.note(f"Column {names[-1]!r} was read as {numbering}, each dated by its first day.")
+        return weeks.first_days(found[0], found[1], numbering)
+    if numbering == "quarters":
+        quarters = [_quarter(table, names[1], *each) for each in enumerate(table.texts(names[1]))]
+        return _months(_part(table, first, "year"), 3 * np.array(quarters) - 2).astype("M8[us]")
     if len(names) == 1:
-        return _from_numbers(table, first) if table.kind(first) == "number" else table.dates(first)
+        table.check_digits(first)
+        if table.kind(first) == "number" and (
+            not _are_dates(table, first) if counts is None else counts
+        ):
+            return table.numbers(first)
+        return table.dates(first)
     if len(names) == 2 and (table.kind(first) != "number" or _is_day(table, first)):
         return _plus(table.dates(first), _seconds_into_day(table, names[1]))
     if len(names) > len(_PARTS):
@@ -107,28 +184,35 @@ def _is_day(table: Table, name: str) -> bool:
     return bool((table.numbers(name) > _PARTS["year"]).any())
 
 
-def _from_numbers(table: Table, name: str) -> tl.Array:
-    """Keep counters as numbers, but read 202401, 20240131 and Unix time as dates."""
-    values = table.numbers(name)
-    known = values[~np.isnan(values)]
-    if ((known > 100_000) & (known < 300_000) & np.isin(known % 100, range(1, 13))).all():
-        return _months(values // 100, values % 100).astype("datetime64[us]")
-    # A late cut of a counter may look like a spreadsheet's days, so training decides.
-    serial = ((known > 30_000) & (known < 60_000)).all() and not table.first_rules
-    table.learn("serial", name, serial := table.habit("serial", name, bool(serial)))
-    if (known >= 10_000_000).all() or "date" in name.lower() or serial:
-        table.check_digits(name)
+def _are_dates(table: Table, name: str) -> bool:
+    """Say whether numbers are dates, as 202401, 20240131 and Unix time are, or a counter."""
+    known = (values := table.numbers(name))[~np.isnan(values)]
+    months = (known > 100_000) & (known < 300_000) & np.isin(known % 100, range(1, 13))
+    serial = (known > 30_000) & (known < 60_000)  # A spreadsheet's days.
+    if months.all() or serial.all() or (known >= 10_000_000).all() or "date" in name.lower():
         with contextlib.suppress(tl.UsageError):
-            return table.dates(name)
-    return values
+            return bool(table.dates(name).size)
+    return False
+
+
+def _quarter(table: Table, name: str, index: int, text: str | None) -> float:
+    if text is not None and not re.fullmatch(r"(?i)q? ?[1-4]", text):
+        raise tl.UsageError(
+            f"{table.where(index, name)}: expected a quarter such as 3 or Q3, but got {text!r:.40}."
+        )
+    return float(text[-1]) if text else np.nan
 
 
 def _part(table: Table, name: str, part: str) -> tl.Array:
-    values, lowest = table.numbers(name), int(part in ("month", "day"))
-    wrong = (values < lowest) | (values > _PARTS[part]) | (values % 1 > 0)
+    values, lowest, highest = (
+        table.numbers(name),
+        int(part in ("month", "day")),
+        _PARTS.get(part, 53),
+    )
+    wrong = (values < lowest) | (values > highest) | (values % 1 > 0)
     for index in np.flatnonzero(wrong).tolist():
         raise tl.UsageError(
-            f"{table.where(index, name)}: expected the {part}, from {lowest} to {_PARTS[part]}, "
+            f"{table.where(index, name)}: expected the {part}, from {lowest} to {highest}, "
             f"but got {values[index]:g}. Name the time's columns from the year down with --time."
         )
     return values

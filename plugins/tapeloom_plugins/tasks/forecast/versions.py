@@ -32,7 +32,9 @@ def from_model(model: tl.Model, source: object) -> Trained:
             model.parameters[name] = array
         fields = {name: value for name, value in saved.items() if name != "version"}
         fields["settings"] = Settings(**saved["settings"])
-        fields["recipe"] = recipe(**saved["recipe"] | {"clock": Clock(**saved["recipe"]["clock"])})
+        fields["recipe"] = recipe(
+            **saved["recipe"] | {"clock": Clock.from_plain(saved["recipe"]["clock"])}
+        )
         fields["evaluation"] = saved["evaluation"] and Evaluation(**saved["evaluation"])
         return ensemble(model, **fields)
     except (KeyError, TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.outliers import spikes, without_outliers
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.settings import Settings
 
@@ -92,6 +93,10 @@ class Windows(Joined):
         )
         self._fading = fading(recipe, settings)
         self._known = self.covariates[:, np.isin(recipe.encoded_names(), settings.future)]
+        self._targets = self.observed
+        if recipe.drops_outliers and not settings.future:  # What is known may explain a spike.
+            wild = np.concatenate([spikes(track, recipe.window) for track in tracks])
+            self._targets = np.where(wild, np.nan, self.observed)
 
     def history(self, origins: tl.Array) -> tl.Array:
         """Return how many slots of each origin's window hold a value."""
@@ -103,12 +108,27 @@ class Windows(Joined):
         negative: tl.Array = self._negative[origins - 1]
         return negative
 
+    def values(self, origins: tl.Array) -> tl.Array:
+        """Return the windows as they were recorded, (origins, window), with NaN for no value."""
+        lags = np.arange(self.recipe.window, 0, -1)
+        past = self._past[origins]
+        if self.recipe.realigns:
+            past = self._filled[self._within_window(origins, origins[:, None] - lags)]
+        return np.where(lags <= self.history(origins)[:, None], past, np.nan)
+
+    def targets(self, origins: tl.Array, stops: tl.Array) -> tl.Array:
+        """Return what to learn, (origins, horizon), with NaN from each track's stop on."""
+        slots, stops = self.aligned(origins, self.ahead(origins)), stops[self.owners(origins), None]
+        inside = np.maximum(slots, origins[:, None] + np.arange(self.horizon)) < stops
+        return np.where(inside, self._targets[slots], np.nan)
+
     def scaled(self, origins: tl.Array) -> Scaled:
         """Return the windows before these origins."""
         window, season = self.recipe.window, self.recipe.season
         history = self.history(origins)[:, None]
         real = np.arange(window) >= window - history
-        past = np.where(real, self._past[origins], 0)
+        past = self.values(origins)
+        past = np.where(real, without_outliers(past) if self.recipe.drops_outliers else past, 0)
         level = past[:, -season:].sum(axis=1, keepdims=True) / history.clip(1, season)
         past -= level
         past *= real
@@ -127,7 +147,9 @@ class Windows(Joined):
     def ridge_inputs(self, origins: tl.Array, scaled: Scaled) -> tl.Array:
         """Return the window, its context, the values known in advance and a 1, side by side."""
         stride = ridge_stride(self.horizon, self._known.shape[1])
-        known = self._known[self.ahead(origins)[:, ::stride]].reshape(len(origins), -1)
+        known = self._known[self.aligned(origins, self.ahead(origins))[:, ::stride]].reshape(
+            len(origins), -1
+        )
         ones = np.ones((len(origins), 1))
         causes = [known, self.calendar[origins - 1], self._latest_covariates(origins)]
         resized = self._gain(scaled) * np.hstack(causes)
@@ -168,8 +190,8 @@ class Windows(Joined):
         """
         window, season, steps = self.recipe.window, self.recipe.season, np.arange(self.horizon)
         slots = self.ahead(origins)
-        parts = [self.calendar[slots], self._known[slots]]
-        for lag in known_lags(season):
+        parts = [self.calendar[self.aligned(origins, slots)]]
+        for lag in (0, *known_lags(season)):
             parts.append(self._known[self._within_window(origins, slots - lag)])
         for places in places_alike(window, season, self.horizon):
             alike = scaled.past[:, places]
@@ -187,8 +209,8 @@ class Windows(Joined):
 
     def _within_window(self, origins: tl.Array, slots: tl.Array) -> tl.Array:
         """Replace slots from before each window's first value with that value's slot."""
-        within: tl.Array = np.maximum(slots, (origins - self.history(origins).clip(1))[:, None])
-        return within
+        first = origins - self.history(origins).clip(1)
+        return self.aligned(origins, np.maximum(slots, first[:, None]))
 
     def digest(self) -> str:
         """Return a hash of everything that a batch is made from."""

@@ -1,10 +1,17 @@
 """Moving between UTC and the clocks of a time zone."""
 
+import collections
 import datetime
+import functools
+import zoneinfo
+from collections.abc import Iterable
 
 import numpy as np
 
 import tapeloom as tl
+
+_REGIONS = ("Africa/", "America/", "Asia/", "Atlantic/", "Australia/", "Europe/", "Pacific/")
+_available = functools.cache(zoneinfo.available_timezones)
 
 
 class RecordedZone(datetime.tzinfo):
@@ -60,6 +67,49 @@ def to_utc(local: tl.Array, zone: datetime.tzinfo | None) -> tl.Array:
     times = local - (to_local(guess, zone) - guess)
     found: tl.Array = np.where(to_local(times, zone) == local, times, np.maximum(guess, times))
     return found
+
+
+def changes_of(zone: datetime.tzinfo) -> tuple[tl.Array, tl.Array]:
+    """Return when the clocks change from 1970 to 2100, and the offsets around those times."""
+    days = np.arange("1970", "2100", dtype="M8[D]").astype("M8[us]")
+    changing = days[:-1][np.diff(to_local(days, zone) - days).astype(bool)]
+    times = np.append(days[0], changing[:, None] + np.arange(97) * np.timedelta64(15, "m"))
+    offsets = to_local(times, zone) - times
+    changes = np.flatnonzero(np.diff(offsets)) + 1
+    return times[changes], offsets[np.append(0, changes)]
+
+
+def zone_named(name: str) -> datetime.tzinfo:
+    """Return the zone with a name such as `Europe/Berlin` or `+0530`."""
+    fixed = name[0] in "+-" and datetime.datetime.strptime(name, "%z").tzinfo
+    return fixed or zoneinfo.ZoneInfo(name)
+
+
+def matching(names: Iterable[str], zone: datetime.tzinfo, times: tl.Array) -> list[str]:
+    """Return the names of the zones that agree with `zone` at these sorted times."""
+    changes = np.flatnonzero(np.diff(to_local(times, zone) - times))[-8:]
+    probes = times[np.r_[changes, changes + 1, 0 : len(times) : 1 + len(times) // 16, -1]]
+    local = to_local(probes, zone)
+    return [name for name in names if (to_local(probes, zone_named(name)) == local).all()]
+
+
+def name_of(zone: datetime.tzinfo, times: tl.Array, likely: Iterable[str]) -> str:
+    """Name the zone of these sorted times. A file has only offsets, but their changes tell it.
+
+    Of the zones that changed at the same times, it is one that goes on as most of them do.
+    """
+    if str(zone) in _available():
+        return str(zone)
+    if np.ptp(to_local(times, zone) - times):
+        regional = sorted(name for name in _available() if name.startswith(_REGIONS))
+        names = matching(likely, zone, times) or matching(regional, zone, times)
+        year, alike = times[-1] + np.arange(366).astype("m8[D]"), collections.defaultdict(list)
+        for name in names:
+            alike[to_local(year, zone_named(name)).tobytes()].append(name)
+        if alike:
+            return max(alike.values(), key=len)[-1]
+    offset = (to_local(times[-1:], zone) - times[-1:]).item()
+    return datetime.time(tzinfo=datetime.timezone(offset)).strftime("%z")
 
 
 def spell_with_offsets(local: tl.Array, times: tl.Array) -> list[str]:

@@ -138,3 +138,68 @@ def test_a_wild_value_gives_finite_errors():
     values = VALUES.copy()
     values[-5] = 1e60
     assert np.isfinite(list(trained(values, steps=50).evaluation.mae.values())).all()
+
+
+DAYS = np.datetime64("2022-01-01") + np.arange(400)
+
+
+@pytest.mark.parametrize(("share", "price"), [(0.35, 1), (0.1, 1), (0.6, 19.99)])
+def test_days_without_a_sale_are_zeros(share, price):
+    random = np.random.default_rng(0)
+    sold = (random.random(400) < share) * (1 + random.poisson(3, 400)) * price
+    sold[[0, -1]] = price
+    listed = Series(sold[sold > 0], DAYS[sold > 0])
+    assert outcome(listed)[0] == outcome(Series(sold, DAYS))[0]
+    assert "read as 0" in outcome(listed)[1]
+    assert "read as 0" not in trained(listed, absent="gap").evaluation.notes[0]
+
+
+def test_days_without_a_reading_are_gaps_unless_told():
+    kept = np.random.default_rng(0).random(400) < 0.6
+    series = Series(wave(400)[kept], DAYS[kept])
+    forecast, notes = outcome(series)
+    assert min(forecast) > 15 and "--absent zero" in notes
+    assert "read as 0" in trained(series, absent="zero").evaluation.notes[0]
+
+
+@pytest.mark.parametrize(("rows", "level"), [(60, 20), (2, 90)])
+def test_a_second_series_at_some_of_the_times_is_refused(rows, level):
+    values = np.append(wave(400), wave(rows, 1) - 20 + level)
+    with pytest.raises(tl.UsageError, match="--series"):
+        trained(Series(values, np.append(DAYS, DAYS[-rows:])))
+
+
+def test_the_hour_that_clocks_repeat_is_no_second_series():
+    times = np.datetime64("2024-10-27T00:00") + 15 * np.r_[-90:12, 8:20]
+    assert "repeats in" in outcome(Series(wave(len(times), noise=2), times))[1]
+
+
+def test_longer_steps_are_refused_and_cost_no_other_series_its_forecast():
+    daily = Series(VALUES, DAYS[:100])
+    model, expected = trained(daily), outcome(daily)[0]
+    for times in (DAYS[0] + 2 * np.arange(100), DAYS[0] + 7 * np.arange(100), months()):
+        with pytest.raises(tl.UsageError, match="longer steps than the model's"):
+            model.predict(Series(VALUES, times))
+        result = model.predict({"a": daily, "b": Series(VALUES, times)})
+        assert result.prediction.tolist() == expected and "'b' is left out" in result.notes[0]
+
+
+METER = 13_000 + np.cumsum(wave(600) / 50)
+
+
+@pytest.mark.parametrize(("rows", "wild"), [([590], 0), ([510, 597, 598], 65_535), ([504], 0)])
+@pytest.mark.parametrize("in_training", [False, True])
+def test_wild_readings_hardly_move_a_forecast(rows, wild, in_training):
+    values = np.where(np.isin(np.arange(600), rows), wild, METER)
+    model = trained(values if in_training else METER, window=96, steps=20)
+    result = model.predict(values)
+    expected = trained(METER, window=96, steps=20).predict(METER).prediction
+    np.testing.assert_allclose(result.prediction, expected, atol=2)
+    assert str(rows[0]) in result.notes[0]
+
+
+def test_spikes_that_recur_and_a_new_level_are_kept():
+    values = wave(600) + 200 * (np.arange(600) % 50 == 0)
+    assert trained(values, window=100).predict(values).prediction[0] > 100
+    values = np.append(METER, [0.5, 0.9])
+    assert "a new level" in trained(METER, window=96).predict(values).notes[0]

@@ -174,7 +174,7 @@ def test_one_file_holds_everything(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [(None, "not a forecaster"), ({"version": 3}, "Upgrade"), ({"version": 1}, "damaged")],
+    [(None, "not a forecaster"), ({"version": 99}, "Upgrade"), ({"version": 1}, "damaged")],
 )
 def test_other_files_are_refused(model, tmp_path, saved, message):
     network = model.model.clone()

@@ -93,7 +93,14 @@ def test_the_commands(tmp_path):
     flags = ["--target", "load", "--horizon", 3, "--run", "run", "--window", 12, "--max-steps", 50]
     flags += ["--quantiles", "0.1,0.9", "--series", "site"]
     report = json.loads(forecast("train", "old.csv", *flags, "--json").stdout)
-    assert list(report["mae"]) == ["model", "network", "ridge", "last_value", "seasonal"]
+    assert list(report["mae"]) == [
+        "model",
+        "network",
+        "ridge",
+        "last_value",
+        "seasonal",
+        "last_week",
+    ]
 
     # A new process needs only the checkpoint and the latest raw rows.
     model = tl.tasks.Forecaster.load(tmp_path / "run", backend="numpy")

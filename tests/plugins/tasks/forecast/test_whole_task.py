@@ -79,8 +79,9 @@ def test_any_history_gives_what_predict_does(tmp_path, settings, share):
         np.datetime64("1950-01") + 3 * np.arange(400),
         HOURS[(np.arange(2000) % 24 >= 9) & (np.arange(2000) % 24 < 17)][:400],
         np.arange(400) * 2.5,
+        ((np.datetime64("1990-01") + np.arange(200)).astype("M8[D]")[:, None] + [0, 4]).ravel(),
     ],
-    ids=["hours", "weekdays", "quarters", "opening hours", "numbers"],
+    ids=["hours", "weekdays", "quarters", "opening hours", "numbers", "twice a month"],
 )
 def test_rows_are_placed_by_their_times(tmp_path, times):
     times, values = times.astype("M8[s]") if times.dtype.kind == "M" else times, rounded(wave(400))
@@ -98,6 +99,8 @@ def test_rows_are_placed_by_their_times(tmp_path, times):
         assert_same(run({"history": given, "time": times[rows]}), expected)
     with pytest.raises(Exception, match="Give one series at a time"):
         run({"history": values[:60], "time": np.tile(times[:30], 2)})
+    with pytest.raises(Exception, match="longer steps"):
+        run({"history": values[::4], "time": times[::4]})
     with pytest.raises(Exception, match="the same number of rows"):
         run({"history": values[:60], "time": times})
 
@@ -132,6 +135,41 @@ def test_a_table_with_covariates_and_several_series(tmp_path, future):
     if future:
         with pytest.raises(Exception, match=r"needs '(heat|day)' for the 3 steps after the last"):
             run(later[:-1])
+
+
+def test_outliers_and_absent_zeros(tmp_path):
+    random = np.random.default_rng(0)
+    days = DAYS[random.random(1000) < 0.6].astype("M8[s]")
+    sold = 1.0 + random.poisson(2, len(days))
+    model, run = pair(trained(tl.tasks.Series(sold, days), steps=1, window=72), tmp_path)
+    for wild in ([], [-5], [-20, -3, -2], [-9, -1]):
+        given = sold.copy()
+        given[wild], given[-7] = 900, np.nan
+        for rows in (slice(None), slice(-22, None)):
+            expected = model.predict(tl.tasks.Series(given[rows], days[rows]))
+            assert_same(run({"history": given[rows], "time": days[rows]}), expected)
+
+
+@pytest.mark.parametrize(("step", "future"), [("h", ()), ("30min", ("heat",))])
+def test_the_clocks_change_in_each_series_zone(tmp_path, step, future):
+    pandas = pytest.importorskip("pandas")
+    times, tables = pandas.date_range("2024-03-01", "2024-11-09", freq=step, tz="UTC"), {}
+    for zone in ("Europe/Rome", "America/Denver"):
+        local = times.tz_convert(zone)
+        y, heat = rounded(wave(len(times), period=1) + local.hour), rounded(wave(len(times), 1))
+        tables[zone] = pandas.DataFrame({"at": local.astype(str), "y": y, "heat": heat}, times)
+    rows = pandas.concat(table.assign(site=zone)[:1600] for zone, table in tables.items())
+    settings = {"target": "y", "series": "site", "window": 50, "quantiles": (0.2,)}
+    model = trained(rows.reset_index(drop=True), 6, 1, future=future, **settings)
+    model, run = pair(model, tmp_path)
+    changes = {"Europe/Rome": "2024-10-27 01:00Z", "America/Denver": "2024-03-10 09:00Z"}
+    for zone, change in changes.items():
+        for since, length in [(-3, 60), (0, 60), (1, 60), (1, 3), (20, 50), (49, 60)]:
+            origin = times.get_loc(change) + since
+            table = tables[zone][origin - length : origin + 6].assign(site=zone)
+            table.loc[times[origin] :, "y"] = np.nan
+            expected = model.predict(table.reset_index(drop=True))
+            assert_same(run(table.assign(at=table.index.tz_convert(None))), expected)
 
 
 def test_a_run_folder_gives_its_refitted_weights(tmp_path):

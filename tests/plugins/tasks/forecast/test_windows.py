@@ -42,7 +42,7 @@ def test_a_pair_stays_in_its_series_and_on_its_side_of_the_split(lengths, holes,
     many[0][list(holes)] = np.nan
     split = divided(many, horizon, window=window, max_gap=0)
     windows, pairs = split.windows, split.training(["prediction"])
-    learned = windows.actual(pairs.origins, pairs.stops)
+    learned = windows.targets(pairs.origins, pairs.stops)
     assert not np.isin(learned, windows.actual(split.validation)).any()
     for origin, ahead in list(zip(pairs.origins, learned, strict=True))[::5]:
         past, known = values_before(windows, origin), ~np.isnan(ahead)

@@ -1,14 +1,18 @@
 """The file's inputs, and how their rows become the slots around the origin."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate, where
-from tapeloom_plugins.tasks.forecast.cleaning import LONGEST_CLOSURE
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate, stack, where
+from tapeloom_plugins.tasks.forecast.calendars import dates_of
+from tapeloom_plugins.tasks.forecast.cleaning import LONGEST_CLOSURE, REPEATING, UNLIKE
 from tapeloom_plugins.tasks.forecast.clock import DAY, WEEK, Clock
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.zones import changes_of, zone_named
 from tapeloom_plugins.tasks.shared.onnx_dates import month_number
 from tapeloom_plugins.tasks.table_files import onnx_columns
 
@@ -22,18 +26,28 @@ class Slots(NamedTuple):
     Attributes:
         values: With short gaps filled, and NaN in the others and before the track's start.
         covariates: Likewise. A text is its place among the categories, or -1.
-        times: The time of the latest row at or before each slot, if the rows have times.
+        times: The time of the latest row at or before each slot, if the rows have times. It is
+            local where the daily pattern is.
+        moves: By how many steps the clocks are further ahead than before the origin.
         was_negative: Whether any value of the whole track is below 0.
     """
 
     values: Value
     covariates: dict[str, Value]
     times: Value | None
+    moves: Value | None
     was_negative: Value
 
 
-def read_slots(file: TaskFile, recipe: Recipe, settings: Settings) -> Slots:
-    """Add the inputs, and return the window or season before the origin, with the horizon."""
+def slots_before(recipe: Recipe) -> int:
+    """Return how many slots precede the origin: a window or season, and a change of the clocks."""
+    return max(recipe.window, recipe.season) + recipe.realigns * int(2 * 3600 / recipe.clock.size)
+
+
+def read_slots(
+    file: TaskFile, recipe: Recipe, settings: Settings, name_input: Callable[[], Value]
+) -> Slots:
+    """Add the inputs, and return the slots around the origin. `name_input` gives the series'."""
     target, habits = settings.target or "history", settings.habits
     values, times = onnx_columns.number_input(file, target, habits), None
     columns = {name: onnx_columns.number_input(file, name, habits) for name in recipe.numbers}
@@ -56,7 +70,7 @@ def read_slots(file: TaskFile, recipe: Recipe, settings: Settings) -> Slots:
     slots = slots.unless(present.count().equals(0), "There is no value in the series.")
     # From here on the origin is slot 0.
     slots = slots - slots[present].max() - 1
-    wanted = np.arange(-max(recipe.window, recipe.season), settings.horizon)
+    wanted = np.arange(-slots_before(recipe), settings.horizon)
     rows = _rows_up_to(slots, wanted[0], len(wanted))
 
     def filled(column: Value) -> Value:
@@ -73,12 +87,39 @@ def read_slots(file: TaskFile, recipe: Recipe, settings: Settings) -> Slots:
             f"The forecast needs {name!r} for the {settings.horizon} steps after the last value. "
             f"Add those rows, with NaN in {target!r}.",
         )
-    return Slots(
-        filled(values),
-        covariates,
-        None if times is None else concatenate([[np.nan], times])[rows],
-        (values < 0).count() > 0,
-    )
+    history, moves, clock = filled(values), None, recipe.clock
+    if clock.absent_is_zero:
+        history = where(concatenate([[np.inf], slots])[rows] < wanted, 0, history)
+    if times is not None:
+        latest, times = times[present].max(), concatenate([[np.nan], times])[rows]
+        if clock.local_pattern:
+            offsets = _utc_offsets(latest + (wanted + 1) * clock.size, clock, name_input)
+            times, steps = times + offsets, offsets // clock.size
+            moves = steps - steps[-1 - settings.horizon] if recipe.realigns else None
+    return Slots(history, covariates, times, moves, (values < 0).count() > 0)
+
+
+def _utc_offsets(times: Value, clock: Clock, name_input: Callable[[], Value]) -> Value:
+    """Return the seconds by which the clocks of the series' zone in training are ahead."""
+    zones, offsets = list(dict.fromkeys(clock.zones.values())), []
+    for zone in zones:
+        changes, table = changes_of(zone_named(zone))
+        passed = _count_up_to(times, changes.astype("M8[s]").astype("float64"))
+        offsets.append(times.constant(table / np.timedelta64(1, "s"))[passed])
+    if len(zones) == 1:
+        return offsets[0]
+    places = {series: zones.index(zone) for series, zone in clock.zones.items()}
+    return stack(offsets)[name_input().look_up(places, 0).max()]
+
+
+def _count_up_to(values: Value, bounds: tl.Array) -> Value:
+    """Return how many of the sorted bounds are at or below each value, by binary search."""
+    table, count = values.constant(np.append(bounds, np.inf)), values * 0
+    for bit in reversed(range(len(bounds).bit_length())):
+        count = count + 2**bit * (
+            table[(count + 2**bit - 1).minimum(len(bounds))] <= values
+        ).astype("float64")
+    return count
 
 
 def _codes(file: TaskFile, name: str, categories: list[str], settings: Settings) -> Value:
@@ -119,21 +160,35 @@ def _place(times: Value, values: Value, clock: Clock, settings: Settings) -> tup
         )
     times, values = times[order], values[order]
     spans = _steps_between(clock, times)
-    steps = spans.apply("Round")
-    if clock.openings and not clock.counts_days:
-        days, longest = _differences(times // DAY), LONGEST_CLOSURE / np.timedelta64(1, "D")
-        steps = where((steps > settings.max_gap + 1) & (days > 0) & (days <= longest), 1, steps)
+    distinct, steps = _differences(times) > 0, spans.apply("Round")
     repeats = steps.equals(0)
     steps = steps.unless(
-        2 * (repeats & (spans > 0)).count() > steps.length(),
+        3 * (repeats & distinct).count() > steps.length(),
         f"The time has shorter steps than the model's, which are {clock}.",
     )
-    conflicts = (repeats & (abs(_differences(values)) > 0)).count()
+    if not clock.absent_is_zero:
+        ordered = concatenate([steps[~repeats], [np.inf]]).sorted()[0]
+        median, count = ordered[(~repeats).count() // 2], (~repeats).count()
+        alike = (abs(ordered / median - 1) < 0.15).count() > 0.75 * count
+        steps = steps.unless(
+            alike & (count >= 3) & (median > 1),
+            f"The time has longer steps than the model's, which are {clock}.",
+        )
+    if clock.openings and not clock.counts_days and not clock.absent_is_zero:
+        days, longest = _differences(times // DAY), LONGEST_CLOSURE / np.timedelta64(1, "D")
+        steps = where((steps > settings.max_gap + 1) & (days > 0) & (days <= longest), 1, steps)
+    last, changes = concatenate([~repeats, [True]]), abs(_differences(values))
+    conflicts = ~distinct & (changes > 0)
+    if clock.unit == "second" and clock.size <= 3600:
+        seconds = (times[1:] - _FIRST_MONDAY) % WEEK
+        conflicts = conflicts & ((seconds < REPEATING[0]) | (seconds >= REPEATING[1]))
+    kept = abs(_differences(values[last]))
+    unlike = changes > UNLIKE * where(kept.is_nan(), 0, kept).sum() / last.count()
     steps = steps.unless(
-        conflicts > (times.length() / 3).maximum(3),
+        (conflicts.count() > (times.length() / 100).maximum(3))
+        | ((conflicts & unlike).count() > 1),
         "The time repeats with other values. Give one series at a time.",
     )
-    last = concatenate([~repeats, [True]])
     return order[last], steps.cumsum()[last]
 
 
@@ -144,6 +199,13 @@ def _differences(values: Value) -> Value:
 def _steps_between(clock: Clock, times: Value) -> Value:
     if clock.openings:
         return _differences(_opening(clock, times)[0])
+    if clock.calendars and clock.unit != "month":
+        days, numbers, hits = times // DAY, [], []
+        for calendar in clock.calendars:
+            dates = dates_of(calendar).astype("float64")
+            numbers.append(_count_up_to(days, (dates[1:] + dates[:-1]) / 2 + 0.25))
+            hits.append(days.equals(days.constant(dates, "int32")[numbers[-1]]).count())
+        return _differences(stack(numbers)[stack(hits).argmax()])
     if clock.unit == "month":
         times = month_number(times // DAY)
     elif clock.unit == "weekday":
@@ -155,7 +217,7 @@ def _steps_between(clock: Clock, times: Value) -> Value:
 def _opening(clock: Clock, times: Value) -> tuple[Value, Value]:
     """Return the number and the time of the latest opening, as `Clock` finds it."""
     since = times + clock.earliness - _FIRST_MONDAY
-    passed = ((since % WEEK)[:, None] >= clock.openings).astype("float64").sum(1)
+    passed = _count_up_to(since % WEEK, np.array(clock.openings))
     starts = times.constant([clock.openings[-1] - WEEK, *clock.openings])
     weeks = since // WEEK
     return weeks * len(clock.openings) + passed, _FIRST_MONDAY + weeks * WEEK + starts[passed]

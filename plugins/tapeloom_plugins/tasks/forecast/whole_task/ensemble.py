@@ -1,9 +1,11 @@
 """The blend of the network and the ridge, and the file's outputs."""
 
+import functools
+
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, stack, where
+from tapeloom_plugins.formats.onnx.whole import TaskFile, stack, where
 from tapeloom_plugins.tasks.forecast import versions
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots
@@ -21,9 +23,17 @@ def write(model: tl.Model, file: TaskFile) -> None:
     for name, (mean, deviation) in recipe.numbers.items():
         warn_if_coarse(name, mean, deviation)
 
-    slots = read_slots(file, recipe, settings)
+    # Few files need the series' name, so it becomes an input only when it is asked for.
+    name_input = functools.cache(
+        lambda: file.input(settings.series or "series", object, "The series' name.")
+    )
+    slots = read_slots(file, recipe, settings, name_input)
     window = Window(slots, recipe, settings)
-    floor = where(_is_signed(file, ensemble, slots.was_negative), -np.inf, 0)
+    if ensemble.negative and len(recipe.latest) > 1:
+        was_negative = name_input().look_up(dict.fromkeys(ensemble.negative, 1), 0).sum() > 0
+    else:
+        was_negative = window.level.constant(bool(ensemble.negative), bool)
+    floor = where(was_negative | slots.was_negative, -np.inf, 0)
     outputs = file.network(ensemble.network, window.network_inputs())
     network, *heads = (output[0].astype("float64").mean() for output in outputs)
     ridge = (window.ridge_inputs()[None] @ ensemble.ridge)[0]
@@ -31,13 +41,16 @@ def write(model: tl.Model, file: TaskFile) -> None:
     blend = {0.0: ridge, 1.0: network}.get(share, share * network + (1 - share) * ridge)
     learned = window.level + window.spread * blend
     forecast = where(window.history < ensemble.shortest, window.seasonal, learned)
-    meaning = "The steps after the last value."
-    file.output(
-        "prediction", forecast.maximum(floor).astype("float32"), [settings.horizon], meaning
-    )
+    prediction = window.on_real_steps(forecast).maximum(floor).astype("float32")
+    file.output("prediction", prediction, [settings.horizon], "The steps after the last value.")
     if heads:
-        shifts = np.reshape(ensemble.shifts or [0.0] * len(heads), (-1, 1))
-        bounds = forecast + window.spread * (stack(heads) - network + shifts)
+        shifts = zip(heads, ensemble.shifts or [0.0] * len(heads), strict=True)
+        bounds = stack(
+            [
+                window.on_real_steps(forecast + window.spread * (head - network + shift))
+                for head, shift in shifts
+            ]
+        )
         file.output(
             "quantiles",
             bounds.maximum(floor).astype("float32").sorted()[0],
@@ -60,11 +73,3 @@ def _writable(trained: versions.Trained) -> Ensemble:
             "again."
         )
     return trained
-
-
-def _is_signed(file: TaskFile, ensemble: Ensemble, was_negative: Value) -> Value:
-    """Return whether the forecast may be negative. Only that can depend on a series' name."""
-    if not ensemble.negative or len(ensemble.recipe.latest) == 1:
-        return was_negative | bool(ensemble.negative)
-    names = file.input(ensemble.settings.series or "series", object, "The series' name.")
-    return was_negative | (names.look_up(dict.fromkeys(ensemble.negative, 1), 0).sum() > 0)

@@ -4,11 +4,11 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.whole import Value, concatenate, stack, where
-from tapeloom_plugins.tasks.forecast import windows
+from tapeloom_plugins.tasks.forecast import outliers, windows
 from tapeloom_plugins.tasks.forecast.clock import CYCLES, HARMONICS
 from tapeloom_plugins.tasks.forecast.recipe import OUTLIER, Recipe
 from tapeloom_plugins.tasks.forecast.settings import Settings
-from tapeloom_plugins.tasks.forecast.whole_task.cleaning import Slots
+from tapeloom_plugins.tasks.forecast.whole_task.cleaning import Slots, slots_before
 from tapeloom_plugins.tasks.forecast.windows import FURTHEST
 
 
@@ -23,17 +23,28 @@ class Window:
     """
 
     def __init__(self, slots: Slots, recipe: Recipe, settings: Settings) -> None:
-        self._slots, self._recipe, self._settings = slots, recipe, settings
+        self._recipe, self._settings = recipe, settings
         window, season = recipe.window, recipe.season
-        self._before, self._ahead = max(window, season), np.arange(settings.horizon)
+        self._before, self._ahead = slots_before(recipe), np.arange(settings.horizon)
         values = slots.values[: self._before]
         unbroken = where(values.is_nan(), np.arange(self._before)[::-1], self._before).min()
         self.history = history = unbroken.minimum(window)
-        repeated = values[self._ahead % season - season]
-        self.seasonal = where(unbroken >= season, repeated, values[-1])
+        if slots.moves is not None:
+            wanted = np.arange(-self._before, settings.horizon)
+            first = where(unbroken.constant(wanted < 0, bool), (0 - unbroken).minimum(wanted), 0)
+            last = np.where(wanted < 0, -1, settings.horizon - 1)
+            aligned = (wanted - slots.moves).clip(first, last) + self._before
+            values = slots.values[aligned[: self._before]]
+            covariates = {name: column[aligned] for name, column in slots.covariates.items()}
+            slots = slots._replace(
+                covariates=covariates, times=slots.times and slots.times[aligned]
+            )
+        self._slots, self._season = slots, where(unbroken >= season, values[-season:], values[-1])
+        self.seasonal = self._season[self._ahead % season]
 
         real = history >= np.arange(window, 0, -1)
-        past = where(real, values[-window:], 0)
+        past = values[-window:]
+        past = where(real, _without_outliers(past, real) if recipe.drops_outliers else past, 0)
         self.level = level = past[-season:].sum() / history.minimum(season)
         past = where(real, past - level, 0)
         spread = abs(past).sum() / history
@@ -52,6 +63,14 @@ class Window:
             *([self._at(encoded, latest).reshape(-1)] if names else []),
         ]
         self._context = self._find_context()
+
+    def on_real_steps(self, forecast: Value) -> Value:
+        """Move a forecast, (horizon,), from even days to those on which the clocks change."""
+        if self._slots.moves is None:
+            return forecast
+        steps, season = self._slots.moves[self._before :] + self._ahead, self._recipe.season
+        within = steps.clip(0, len(self._ahead) - 1)
+        return forecast[within] + self._season[steps % season] - self._season[within % season]
 
     def network_inputs(self) -> dict[str, Value]:
         """Return a batch of one."""
@@ -118,3 +137,13 @@ class Window:
         extremes = stack([last.min(), last.max(), zero.clip(-FURTHEST, FURTHEST) / 4])
         shared = concatenate([recent.mean(), extremes]).apply("Expand", [len(steps), 1])
         return concatenate([*parts, shared, (steps / len(steps))[:, None]], axis=1)
+
+
+def _without_outliers(past: Value, real: Value) -> Value:
+    ordered, count = where(real, past, np.inf).sorted()[0], real.count()
+    spared = (count // outliers.VALUES_PER_OUTLIER).minimum(outliers.MOST_OUTLIERS)
+    low, high = ordered[spared], ordered[count - 1 - spared]
+    reach = where(high > low, outliers.FENCE * (high - low), np.inf)
+    ordinary = real & (past >= low - reach) & (past <= high + reach)
+    following = concatenate([past[ordinary], [np.nan]])[ordinary.cumsum()[:-1]]
+    return where(following.is_nan(), past, following)

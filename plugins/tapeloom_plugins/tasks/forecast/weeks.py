@@ -1,0 +1,59 @@
+"""Week numbers: 202251, 2022-W51, or a year and a week in two columns."""
+
+import re
+
+import numpy as np
+
+import tapeloom as tl
+from tapeloom_plugins.tasks.table_files import Table
+
+# Week 1 starts on the first such weekday, from this many days after 1 January on.
+SYSTEMS = {
+    "ISO weeks": ("Mon", -3),
+    "MMWR weeks": ("Sun", -3),
+    "weeks from the first Monday": ("Mon", 0),
+    "weeks from the first Sunday": ("Sun", 0),
+    "weeks from the Sunday up to 1 January": ("Sun", -6),
+    "weeks from 1 January": ("Mon Tue Wed Thu Fri Sat Sun", 0),
+}
+NAME = re.compile(r"week|woche|semaine|semana|^(wk|kw|woy)$", re.IGNORECASE)
+_YEAR, _WEEK = r"(?P<year>[12]\d{3})", r"(?:(?:week|wk|[ck]?w) ?)?(?P<week>\d\d?)"
+_SPELLINGS = [
+    re.compile(spelling, re.IGNORECASE)
+    for spelling in (rf"{_YEAR}[-/_ ]?{_WEEK}(?:(?<=w\d\d)-1)?", rf"{_WEEK}[-/_,]? ?{_YEAR}")
+]
+
+
+def years_and_weeks(table: Table, name: str) -> tl.Array | None:
+    """Return (2, rows), with NaN for none, if every cell of a column can be a year and a week."""
+    found = {None: (np.nan, np.nan)}
+    for text in dict.fromkeys(texts := table.texts(name)):
+        if text is not None:
+            match = next(filter(None, (each.fullmatch(text) for each in _SPELLINGS)), None)
+            if not match or int(match["week"]) > 53 or (text.isdigit() and len(text) != 6):
+                return None
+            found[text] = (int(match["year"]), int(match["week"]))
+    return np.array([found[text] for text in texts]).T if len(found) > 1 else None
+
+
+def first_days(years: tl.Array, weeks: tl.Array, system: str) -> tl.Array:
+    """Return the day on which each week starts."""
+    weekmask, day = SYSTEMS[system]
+    anchors = (years - 1970).astype("M8[Y]") + np.timedelta64(day, "D")
+    days = np.busday_offset(anchors, 0, "forward", weekmask) + (7 * (weeks - 1)).astype("m8[D]")
+    return np.asarray(days, "M8[us]")
+
+
+def find_system(years: tl.Array, weeks: tl.Array, name: str) -> str:
+    """Return the numbering under which the fewest weeks are skipped or shared.
+
+    The years that have a week 53 tell the systems apart. Where none does, the column's name may.
+    """
+    years, weeks = np.unique(np.stack([years, weeks])[:, ~np.isnan(years + weeks)], axis=1)
+
+    def faults(system: str) -> tuple[int, bool]:
+        spans = np.diff(first_days(years, weeks, system)) / np.timedelta64(7, "D")
+        hinted = system == "MMWR weeks" and re.search("epi|mmwr", name, re.IGNORECASE)
+        return int(np.abs(np.rint(spans) - 1).sum()), not hinted
+
+    return min(SYSTEMS, key=faults)

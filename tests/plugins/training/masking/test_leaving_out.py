@@ -208,3 +208,10 @@ def test_a_cell_s_lengths_reach_ctc_but_no_loss_on_whole_rows():
         padded(0), np.zeros((4, 7, 3))
     )
     assert np.isfinite(loss)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32"])
+def test_masked_ids_of_any_type_are_left_out(dtype, tmp_path):
+    model = chain(("batch", "time"), L.Embedding(1, 1), input_dtype=dtype, backend="numpy")
+    trainer, inputs = tl.Trainer(model, "mse", "sgd"), {"x": np.where(MASK, 0, 99).astype(dtype)}
+    assert_file_trains_alike(trainer, tmp_path / "step.onnx", inputs, Y, MASK)

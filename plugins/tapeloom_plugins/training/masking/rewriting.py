@@ -137,7 +137,7 @@ def _made_safe(helpers: Helpers, name: str, spec: tl.Spec, flags: Flags) -> str:
     if spec.dtype.kind != "f" and spec.dtype != np.int64:  # ONNX has few operators for the others.
         wide = add(layers.Cast("int64"), name)
         safe = _made_safe(helpers, wide, tl.Spec(spec.shape, "int64"), flags)
-        return add(layers.Cast(spec.dtype.name), safe)
+        return add(layers.Cast(spec.dtype.name), safe)  # type: ignore[arg-type]
     lowest = -np.inf if spec.dtype.kind == "f" else np.iinfo(np.int64).min
     floor, one = (helpers.constant(np.array(number, spec.dtype)) for number in (lowest, 1))
     is_read, axes = helpers.over(flags, name, spec.shape), {span.axis for span in flags.spans}

@@ -36,7 +36,11 @@ def test_a_stopped_run_resumes(release, name, tmp_path):
             cases.resume(name, copy_of_run(release, name, tmp_path))
         return
     resumed = cases.resume(name, copy_of_run(release, name, tmp_path))
-    assert_as_recorded(resumed, recorded(release, "resumed")[name])
+    expected = recorded(release, "resumed")[name]
+    if release == cases.FIRST and name in ("classification", "regression"):
+        # They train as they did, but today's validation chooses the weights for use.
+        expected = {"stored": {"parameters": expected["stored"]["parameters"]}}
+    assert_as_recorded(resumed, expected)
 
 
 def test_a_saved_forecaster_retrains(release):

@@ -12,7 +12,7 @@ def setting(default: Any, description: str) -> Any:
     return attrs.field(default=default, metadata={"help": description})
 
 
-def check_fields(settings: Any, declared_by: type) -> None:
+def check_fields(settings: object, declared_by: type) -> None:
     """Check each field against its annotation, and store the value in its plain form.
 
     Only the fields of `declared_by` are checked, so that a user's subclass may add any others.

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.sklearn.learner import Learner, merged
 from tapeloom_plugins.tasks.tables.calibration import log_softmax
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
@@ -26,7 +28,7 @@ _VALUES = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
-    members, refit = 1, _DEFAULT.refit  # For the pickles of release 0.1.0, which lack them.
+    members, refit = 1, _DEFAULT.refit  # For the first pickles, which lack them.
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         hold_out: int = _DEFAULT.hold_out,
         rounds: int = _DEFAULT.rounds,
         patience: int = _DEFAULT.patience,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
         backend: str | None = None,
         threads: int | None = 1,
         members: int = _DEFAULT.members,
@@ -65,14 +67,20 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "_learner")
 
     def _learn(
-        self, values: tl.Array, targets: tl.Array, weights: Any, classes: int, *, partial: bool
+        self,
+        values: tl.Array,
+        targets: tl.Array,
+        weights: ArrayLike | None,
+        classes: int,
+        *,
+        partial: bool,
     ) -> Self:
         rows = merged(values, targets, _checked_weights(weights, len(targets)))
         if not self.__sklearn_is_fitted__():
             settings = {name: getattr(self, name) for name in attrs.fields_dict(TableRecipe)}
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-            placement = {"backend": self.backend, "threads": self.threads}
-            learner = Learner(TableRecipe(**settings), rows, classes, seed=seed, **placement)
+            placement = Placement(seed=seed, backend=self.backend, threads=self.threads)
+            learner = Learner(TableRecipe(**settings), rows, classes, **placement)
         else:
             learner = self._learner
         learner.partial_fit(rows) if partial else learner.fit(rows)
@@ -84,7 +92,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if self.__sklearn_is_fitted__():
             del self._learner
 
-    def _outputs(self, X: Any) -> tl.Array:
+    def _outputs(self, X: ArrayLike) -> tl.Array:
         check_is_fitted(self)
         return self._learner.predict(validate_data(self, _with_gaps(X), reset=False, **_VALUES))
 
@@ -96,37 +104,51 @@ class TapeloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     `tl.Model`. Once fitted it has `classes_`, `n_features_in_` and `n_steps_`.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new network."""
         self._forget()
         return self._classify(X, y, None, sample_weight, partial=False)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Train on each row once. The first call needs all the `classes`, and fixes the scalers."""
         if classes is None and not self.__sklearn_is_fitted__():
             raise tl.UsageError("classes must be passed on the first call to partial_fit.")
         return self._classify(X, y, classes, sample_weight, partial=True)
 
-    def predict(self, X: Any) -> tl.Array:
+    def predict(self, X: ArrayLike) -> tl.Array:
         """Return the likeliest label of each row."""
         likeliest = self._outputs(X).argmax(axis=1)
         labels: tl.Array = self.classes_[likeliest]
         return labels
 
-    def predict_proba(self, X: Any) -> tl.Array:
+    def predict_proba(self, X: ArrayLike) -> tl.Array:
         """Return probabilities of shape (rows, classes), in the order of `classes_`."""
         probabilities: tl.Array = np.exp(self.predict_log_proba(X))
         return probabilities
 
-    def predict_log_proba(self, X: Any) -> tl.Array:
+    def predict_log_proba(self, X: ArrayLike) -> tl.Array:
         """Return the logarithms of those probabilities."""
         return log_softmax(self._outputs(X))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the accuracy on the rows whose target is not masked."""
         return float(super().score(*_known_rows(X, y, sample_weight)))
 
-    def _classify(self, X: Any, y: Any, classes: Any, weights: Any, *, partial: bool) -> Self:
+    def _classify(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        classes: ArrayLike | None,
+        weights: ArrayLike | None,
+        *,
+        partial: bool,
+    ) -> Self:
         first = not self.__sklearn_is_fitted__()
         X, y, weights = _known_rows(X, y, weights)  # noqa: N806
         values, y = validate_data(self, X, y, reset=first, **_VALUES)
@@ -149,28 +171,32 @@ class TapeloomRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     It takes the settings of `TapeloomClassifier`.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Train a new network."""
         self._forget()
         return self._regress(X, y, sample_weight, partial=False)
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Train on each row once. The first call fixes the scalers."""
         return self._regress(X, y, sample_weight, partial=True)
 
-    def predict(self, X: Any) -> tl.Array:
+    def predict(self, X: ArrayLike) -> tl.Array:
         """Return a number for each row."""
         return self._outputs(X)[:, 0]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return R² on the rows whose target is not masked."""
         return float(super().score(*_known_rows(X, y, sample_weight)))
 
-    def _regress(self, X: Any, y: Any, weights: Any, *, partial: bool) -> Self:
+    def _regress(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, *, partial: bool
+    ) -> Self:
         first = not self.__sklearn_is_fitted__()
         X, y, weights = _known_rows(X, y, weights)  # noqa: N806
         values, y = validate_data(self, X, y, reset=first, y_numeric=True, **_VALUES)
-        return self._learn(values, y.astype(np.float64), weights, 0, partial=partial)
+        return self._learn(values, np.asarray(y, np.float64), weights, 0, partial=partial)
 
 
 def _with_gaps(X: Any) -> Any:
@@ -180,11 +206,13 @@ def _with_gaps(X: Any) -> Any:
     return np.where(np.ma.getmaskarray(X), np.nan, X.data) if _has_mask(X) else X
 
 
-def _has_mask(given: Any) -> bool:
+def _has_mask(given: object) -> bool:
     return isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given)
 
 
-def _known_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+def _known_rows(
+    X: ArrayLike, y: Any, weights: Any
+) -> tuple[ArrayLike, ArrayLike, ArrayLike | None]:
     """Leave out the rows whose target is masked. A masked weight is 0."""
     weights = weights.filled(0) if _has_mask(weights) else weights
     if not _has_mask(y):
@@ -197,7 +225,7 @@ def _known_rows(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     return rows, y.data[known], _checked_weights(weights, len(y))[known]
 
 
-def _checked_weights(given: Any, rows: int) -> tl.Array:
+def _checked_weights(given: ArrayLike | None, rows: int) -> tl.Array:
     if given is None or np.isscalar(given):
         given = np.full(rows, 1.0 if given is None else given)
     weights: tl.Array = check_array(

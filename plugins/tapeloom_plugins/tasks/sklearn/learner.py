@@ -1,7 +1,7 @@
 """What an estimator holds once fitted: a trainer with its scalers, which can be pickled."""
 
 import copy
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import take_snapshot
 from tapeloom_plugins.tasks.shared.averaging import average_weights
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.tables import fitting, training
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer
@@ -34,7 +35,11 @@ class Learner:
     """
 
     def __init__(
-        self, recipe: TableRecipe, rows: training.Examples, classes: int, **options: Any
+        self,
+        recipe: TableRecipe,
+        rows: training.Examples,
+        classes: int,
+        **options: Unpack[Placement],
     ) -> None:
         self._recipe, self._classes, self._options = recipe, classes, options
         self._features = Features.fit(rows.values, [0] * rows.values.shape[1], recipe.bins)
@@ -68,7 +73,7 @@ class Learner:
         """Return logits, or numbers in the target's units, of shape (rows, outputs)."""
         return self._features.predict(self._model, values) * self._scale + self._mean
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         snapshot = copy.deepcopy(take_snapshot(self.trainer))
         # A search's workers have other thread counts, which is no cause for a warning.
         snapshot["trainer"]["environment"] = {}
@@ -76,7 +81,7 @@ class Learner:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "head.weight" in state["trainer"]["parameters"]:  # As in all pickles of release 0.1.0.
+        if "head.weight" in state["trainer"]["parameters"]:  # A single network.
             self._recipe = attrs.evolve(self._recipe, members=1)
         self.trainer = self._new_trainer()
         self.trainer.restore(state["trainer"])

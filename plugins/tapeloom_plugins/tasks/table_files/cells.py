@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 MISSING = frozenset(
@@ -63,6 +63,11 @@ def digest(text: str) -> int:
 def shown(text: str) -> str:
     """Quote a user's text, shortened and with control characters escaped."""
     return repr(text if len(text) <= 50 else text[:47] + "...")
+
+
+def listed(names: Sequence[str], spell: Callable[[str], str] = shown) -> str:
+    """Return the first 30 names, and how many more there are."""
+    return ", ".join(map(spell, names[:30])) + f" and {len(names) - 30:,} more" * (len(names) > 30)
 
 
 def counted(count: int, noun: str) -> str:

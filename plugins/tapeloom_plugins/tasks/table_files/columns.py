@@ -1,7 +1,7 @@
 """The columns of a table as they were read, and finding one by its name or position."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -11,6 +11,9 @@ import tapeloom as tl
 from tapeloom.extend import Picklable, suggest
 from tapeloom_plugins.tasks.table_files.cells import fold
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
+
+if TYPE_CHECKING:
+    from pandas.api.extensions import ExtensionArray
 
 
 @attrs.frozen(eq=False)
@@ -22,7 +25,7 @@ class Cells(Picklable):
 
     distinct: list[str]
     codes: NDArray[np.intp]
-    source: Any = None
+    source: "ExtensionArray | None" = None
 
 
 @attrs.define(eq=False, repr=False)
@@ -40,7 +43,7 @@ class NamedColumns(Picklable):
     """
 
     origin: str
-    columns: dict[str, Cells | NDArray[Any]]
+    columns: dict[str, Cells | tl.Array]
     rows: NDArray[np.intp]
     row_word: str
     has_header: bool

@@ -93,15 +93,8 @@ def _with_offset(text: str) -> str:
     return time + _OFFSETS[zone] if zone in _OFFSETS and ":" in time else text
 
 
-def plain_date_parts(cell: str) -> Parts | None:
-    """Like `date_parts`, for the spellings of release 0.1.0: no intervals or 20240131T1300."""
-    return _moment(unicodedata.normalize("NFKC", cell).lower(), _SPELLINGS)
-
-
-def _moment(
-    text: str, spellings: Collection[re.Pattern[str]] = (*_SPELLINGS, _COMPACT)
-) -> Parts | None:
-    for spelling in spellings:
+def _moment(text: str) -> Parts | None:
+    for spelling in (*_SPELLINGS, _COMPACT):
         if match := spelling.fullmatch(text):
             return match.groupdict()
     return None

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files.cells import (
@@ -13,6 +13,7 @@ from tapeloom_plugins.tasks.table_files.cells import (
     fold,
     shown,
 )
+from tapeloom_plugins.tasks.table_files.dialect import Dialect
 from tapeloom_plugins.tasks.table_files.headers import full_names, without_repeats
 from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
@@ -39,7 +40,7 @@ class _Merit(NamedTuple):
     earliness: int
 
 
-class Layout(NamedTuple):
+class FoundTable(NamedTuple):
     """A table's header, if it has one, its data rows, and the digests of its footer's labels."""
 
     header: Sequence[str] | None
@@ -50,12 +51,12 @@ class Layout(NamedTuple):
 def find_table(
     rows: list[Row],
     options: ReadingOptions,
-    like: Mapping[str, Any],
+    like: Dialect,
     named: Sequence[str],
     labels: Iterable[str],
     origin: str,
     notes: list[str],
-) -> Layout:
+) -> FoundTable:
     """Find the table among the rows. Every other row is mentioned in `notes`.
 
     `like`, `named` and `labels` are those of `read_table`.
@@ -95,7 +96,7 @@ def find_table(
         left_out(below, "a second header row (--skip-rows says which to use)")
         body, repeats = without_repeats(body, rows[: start + 1], below, profile)
         left_out(repeats, f"{counted(len(repeats), 'repeat')} of the header or the rows beside it")
-        if like["rules"] > 1:
+        if like.get("joins_headers", True):
             header = full_names(rows[max(start - 1, 0) : start], header, below)
     if comments := [row for row in body if is_comment(row, profile)]:
         left_out(comments, counted(len(comments), "comment"))
@@ -111,7 +112,7 @@ def find_table(
             f"{origin} has column names but no rows. If line {rows[start].line} is data, "
             f"pass --no-header."
         )
-    return Layout(header, _squared(body, header, profile.width, origin), footer)
+    return FoundTable(header, _squared(body, header, profile.width, origin), footer)
 
 
 def _find_start(

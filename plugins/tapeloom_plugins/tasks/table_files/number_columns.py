@@ -31,10 +31,9 @@ class NumberColumns(TextColumns):
         else:
             values = column.astype(np.float64)
         values[np.isin(values, [mark for mark in marks if mark is not None])] = np.nan
-        if not self.first_rules:
-            values[np.isin(values, self._sentinels(name, values))] = np.nan
-        if not self.is_later and np.isin(values[~np.isnan(values)], (0, 1)).all():
-            self.learn("flags", name, True)
+        values[np.isin(values, self._sentinels(name, values))] = np.nan
+        if not self.trained and np.isin(values[~np.isnan(values)], (0, 1)).all():
+            self._decided(name)["is_flag"] = True
         if len(infinite := np.flatnonzero(np.isinf(values))):
             text = self.texts(name)[infinite[0]]
             raise tl.UsageError(
@@ -57,7 +56,7 @@ class NumberColumns(TextColumns):
 
     def _have_one_measure(self, present: dict[int, str]) -> bool:
         """Say whether nearly all the cells are numbers, some with units that share a scale."""
-        if self.first_rules or not any(map(units.may_have_unit, present.values())):
+        if not any(map(units.may_have_unit, present.values())):
             return False
         quantities = list(map(units.split_unit, present.values()))
         if not (found := {each.unit for each in quantities} - {""}):
@@ -68,15 +67,12 @@ class NumberColumns(TextColumns):
 
     def _sentinels(self, name: str, values: NDArray[np.float64]) -> list[float]:
         """Return the numbers that stand for no value here, and note any others that might."""
-        far = [] if self.is_later else sentinels.far_values(values)
-        if self.is_later:
-            found, floor = self.habit("sentinels", name, []), self.habit("floors", name, -np.inf)
-        else:
-            found, floor = list(filter(sentinels.is_conventional, far)), sentinels.floor_of(values)
-            self.learn("sentinels", name, found)
-            self.learn("floors", name, floor)
+        decided, far = self._decided(name), [] if self.trained else sentinels.far_values(values)
+        if not self.trained:
+            decided["sentinels"] = list(filter(sentinels.is_conventional, far))
+            decided["floor"] = sentinels.floor_of(values)
         kept = {number_spellings.parse_number(text, ".") for text in self.options.not_missing}
-        marks = [value for value in sentinels.marks(found, floor) if value not in kept]
+        marks = [value for value in sentinels.marks(decided) if value not in kept]
         for value in np.unique(values[np.isin(values, [*marks, *far])]):
             rows, text = np.flatnonzero(values == value), f"{value:.15g}"
             if value in marks:
@@ -91,10 +87,9 @@ class NumberColumns(TextColumns):
         return marks
 
     def _parse_numbers(self, name: str, column: Cells) -> NDArray[np.float64]:
-        split = units.Quantity if self.first_rules else units.split_unit
-        truths = TRUTHS if self.habit("flags", name, False) else {}
+        truths = TRUTHS if self._decided(name).get("is_flag") else {}
         quantities = {
-            code: split(truths.get(cell.lower(), cell))
+            code: units.split_unit(truths.get(cell.lower(), cell))
             for code, cell in self.present(column).items()
         }
         decimal = self._decimal(name, {code: each.number for code, each in quantities.items()})
@@ -119,13 +114,12 @@ class NumberColumns(TextColumns):
         factors = {"": 1.0}
         if not codes:
             return factors
-        common = self.habit("units", name, None)
-        if common is None:
+        if (common := self._decided(name).get("unit")) is None:
             common = units.common_unit(quantities.values())
             suffixed = sum(bool(each.unit) for each in quantities.values())
             if common and 2 * suffixed < len(quantities):  # A slip such as 12x, among numbers.
                 raise self._misfit(name, min(codes.values()), "a number")
-            if self.is_later:  # Training had no unit, so a cell must mean what it would alone.
+            if self.trained:  # Training had no unit, so a cell must mean what it would alone.
                 for code, each in quantities.items():
                     if each.unit and units.common_unit([each]) != common:
                         raise self._misfit(name, code, "a number without a unit, as in training")
@@ -133,7 +127,7 @@ class NumberColumns(TextColumns):
             if (factor := units.factor(unit, common)) is None:
                 raise self._misfit(name, code, f"a number in {common}" if common else "a number")
             factors[unit] = factor
-        self.learn("units", name, common)
+        self._decided(name)["unit"] = common
         changed = [f"1 {unit} is {size:,.15g}" for unit, size in factors.items() if size != 1]
         said = [f"the numbers are in {common}"] * bool(common) + sorted(changed)
         self.note(f"{self.origin}, column {name!r}: {'; '.join(said)}.")
@@ -157,10 +151,10 @@ class NumberColumns(TextColumns):
         mark = self.options.decimal or next(filter(None, evidence.values()), None)
         ambiguous = [code for code, evident in evidence.items() if evident is None]
         if ambiguous and not self.options.decimal:
-            cell, separator = marked[ambiguous[0]], self.found.get("separator")
-            alike = self.assumed.get("separator") == separator
-            own = self.habit("decimals", name, None) if alike else None
-            usual = own or (self.assumed.get("decimal") if alike else None)
+            cell, separator = marked[ambiguous[0]], self.dialect["separator"]
+            alike = self.trained.get("separator") == separator
+            own = self._decided(name).get("decimal") if alike else None
+            usual = own or (self.trained.get("decimal") if alike else None)
             if usual is None and "," not in cell and separator != ";":
                 usual = "."
             mark = mark or own or self._shared_decimal()
@@ -169,8 +163,7 @@ class NumberColumns(TextColumns):
             advice = f"could be {' or '.join(readings)}. {advice}"
             mark = self._settle(name, mark, usual, ambiguous[0], advice)
         assert mark is not None
-        self.learn("decimals", name, mark)
-        self._learned["decimal"] = mark
+        self.dialect["decimal"] = self._decided(name)["decimal"] = mark
         return mark
 
     def _shared_decimal(self) -> str | None:

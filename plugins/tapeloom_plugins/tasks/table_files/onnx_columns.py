@@ -3,7 +3,6 @@
 import unicodedata
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +11,7 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, where
 from tapeloom_plugins.tasks.table_files import sentinels
 from tapeloom_plugins.tasks.table_files.cells import MISSING, TRUTHS
+from tapeloom_plugins.tasks.table_files.dialect import Dialect, upgraded
 from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
 from tapeloom_plugins.tasks.table_files.reader import read_table
 from tapeloom_plugins.tasks.table_files.table import Table
@@ -26,16 +26,14 @@ def float_for(sizes: ArrayLike, differences: ArrayLike) -> str:
 
 
 def number_input(
-    file: TaskFile, name: str, habits: Mapping[str, Any] | None, dtype: str = "float32"
+    file: TaskFile, name: str, stored: Mapping[str, object] | None, dtype: str = "float32"
 ) -> Value:
-    """Add an input of floats, and return it as float64 with NaN for each mark such as -999."""
-    given, habits = file.input(name, dtype, "Numbers, with NaN for none."), habits or {}
-    found, floor = habits.get("sentinels", {}).get(name, ()), habits.get("floors", {}).get(name)
-    missing, kept = (
-        {parse_number(text, ".") for text in habits.get(key, ())}
-        for key in ("missing", "not_missing")
-    )
-    every = missing.union(sentinels.marks(found, floor or -np.inf)) - kept
+    """Add an input of floats, and return it as float64 with NaN for each mark of the dialect."""
+    given = file.input(name, dtype, "Numbers, with NaN for none.")
+    dialect = upgraded(stored) if stored else Dialect(columns={})
+    missing = {parse_number(text, ".") for text in dialect.get("missing", ())}
+    kept = {parse_number(text, ".") for text in dialect.get("not_missing", ())}
+    every = missing.union(sentinels.marks(dialect["columns"].get(name, {}))) - kept
     if marks := sorted(mark for mark in every if mark is not None):
         given = where(given[:, None].equals(marks).astype(dtype).sum(1) > 0, np.nan, given)
     given = given.unless(abs(given).equals(np.inf), f"Column {name!r} holds an infinite number.")
@@ -48,13 +46,18 @@ def text_input(file: TaskFile, name: str) -> Value:
 
 
 def spellings_table(
-    name: str, categories: Iterable[str | None], habits: Mapping[str, Any]
+    name: str, categories: Iterable[str | None], stored: Mapping[str, object]
 ) -> tuple[list[str], Table]:
     """Return likely spellings of the categories and of no value, and a table with them as rows.
 
     ONNX cannot tidy a string. So a file lists these, each with what the task makes of its row.
     """
-    texts = [*filter(None, categories), *sorted(MISSING), *TRUTHS, *habits.get("missing", ())]
+    texts = [
+        *filter(None, categories),
+        *sorted(MISSING),
+        *TRUTHS,
+        *upgraded(stored).get("missing", ()),
+    ]
     forms = []
     for text in texts:
         forms += [text, text.lower(), text.upper(), text.title(), text.capitalize()]
@@ -63,10 +66,10 @@ def spellings_table(
             forms += [str(number), str(number).removesuffix(".0")]
     edges = ("{}", "{}.", " {}", "{} ", " {} ")
     spellings = list(dict.fromkeys(edge.format(form) for form in forms for edge in edges))
-    return spellings, read_table({name: spellings}, None, {**habits, "wide": False})
+    return spellings, read_table({name: spellings}, None, {**stored, "wide": False})
 
 
-def warn_if_coarse(name: str, sizes: Any, differences: Any) -> None:
+def warn_if_coarse(name: str, sizes: ArrayLike, differences: ArrayLike) -> None:
     """Warn if float32 cannot hold the `differences` that matter among numbers of these `sizes`."""
     if float_for(sizes, differences) != "float32":
         message = (

@@ -4,7 +4,7 @@ import collections
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -15,53 +15,65 @@ from tapeloom.extend import import_extra
 from tapeloom_plugins.tasks.shared.decoding import decode, refuse_binary
 from tapeloom_plugins.tasks.table_files.cells import Row, counted, spelled, tidy
 from tapeloom_plugins.tasks.table_files.columns import Cells
+from tapeloom_plugins.tasks.table_files.dialect import RULES, Dialect, upgraded
 from tapeloom_plugins.tasks.table_files.layout import find_table
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 from tapeloom_plugins.tasks.table_files.splitting import split
 from tapeloom_plugins.tasks.table_files.table import Table
-from tapeloom_plugins.tasks.table_files.text_columns import RULES
 from tapeloom_plugins.tasks.table_files.wide import lengthened
 from tapeloom_plugins.tasks.table_files.workbook import read_sheet
+
+if TYPE_CHECKING:
+    import pandas
 
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
 def read_table(
-    source: Any,
+    source: object,
     options: ReadingOptions | None = None,
-    like: Mapping[str, Any] | None = None,
+    like: Mapping[str, object] | None = None,
     *,
     named: Sequence[str] = (),
     labels: Iterable[str] = (),
 ) -> Table:
     """Read a CSV or xlsx file, or whatever makes a `pandas.DataFrame`.
 
-    `like` is `Table.habits()` of an earlier file. What was decided there holds here too.
+    `like` is the `dialect` of an earlier file. What was decided there holds here too.
     `named` are columns that the user asked for, which tell the header from rows that look like it.
     `labels` are the categories of training, which tell data from titles and totals.
     """
     if isinstance(source, Table):
         return source
-    pandas = import_extra("pandas", "tables", "Reading a table")
-    like = {"rules": 1, **like} if like else {"rules": RULES}
-    options = _with_habits(options or ReadingOptions(), like)
+    import_extra("pandas", "tables", "Reading a table")
+    trained = upgraded(like) if like else Dialect()
+    options = _with_dialect(options or ReadingOptions(), trained)
     if options.wide:  # The names that training saw are those of the long table.
-        like, named = {**like, "names": ()} if "names" in like else like, ()
+        trained, named = trained and trained | {"names": []}, ()
     if isinstance(source, str | os.PathLike):
-        table = _read_file(pandas, os.fspath(source), options, like, named, labels)
+        table = _read_file(os.fspath(source), options, trained, named, labels)
     else:
-        table = _read_frame(pandas, source, options, like)
-    known = like.get("names", ())
+        table = _read_frame(source, options, trained)
+    known = trained.get("names", ())
     if not table.has_header and len(known) == len(table.names):
         table = attrs.evolve(table, columns=dict(zip(known, table.columns.values(), strict=True)))
     if options.wide:
         table = lengthened(table)
     for name in options.categorical:
         table.find(name)
+    table.dialect |= Dialect(
+        rules=RULES,
+        names=table.names,
+        missing=list(options.missing),
+        not_missing=list(options.not_missing),
+        wide=options.wide,
+        decimal=options.decimal,
+        day_first=options.day_first,
+    )
     return table
 
 
-def _with_habits(options: ReadingOptions, like: Mapping[str, Any]) -> ReadingOptions:
+def _with_dialect(options: ReadingOptions, like: Dialect) -> ReadingOptions:
     """Add what the user said in training, unless they now say the opposite."""
     missing, kept = {*options.missing}, {*options.not_missing}
     return attrs.evolve(
@@ -73,10 +85,9 @@ def _with_habits(options: ReadingOptions, like: Mapping[str, Any]) -> ReadingOpt
 
 
 def _read_file(
-    pandas: Any,
     path: str,
     options: ReadingOptions,
-    like: Mapping[str, Any],
+    like: Dialect,
     named: Sequence[str],
     labels: Iterable[str],
 ) -> Table:
@@ -85,7 +96,7 @@ def _read_file(
     except OSError as error:
         raise tl.FileError(f"Cannot read {path}: {error.strerror or error}.") from error
     notes: list[str] = []
-    skip, separator, sheet = options.skip_rows or 0, None, None
+    skip, separator, sheet, code_page = options.skip_rows or 0, None, None, None
     if data.startswith(_OLD_OFFICE):
         raise tl.FileError(
             f"{path} is an xls file or has a password. Save it as CSV or as plain xlsx."
@@ -97,14 +108,13 @@ def _read_file(
         text, code_page, note = decode(data, path, options.encoding, usual=like.get("encoding"))
         refuse_binary(text, path)
         notes += filter(None, [note])
-        if code_page:  # Remembered, as a later file may be too short to tell.
-            options = attrs.evolve(options, encoding=code_page)
         # Joining files can leave a second byte order mark, and DOS ends a file with Ctrl-Z.
         text = text.removeprefix("\ufeff").removesuffix("\x1a")
         rows, separator = split(text, options.separator, like.get("separator"), skip, path)
     known = like.get("names", ())
     header, body, footer = find_table(rows, options, like, named, labels, path, notes)
     _note_empty_rows(rows, body, path, notes)
+    encoding = code_page or options.encoding
     texts = list(zip(*(row.cells for row in body), strict=False))
     # A separator at the end of every row makes a column with no name and no values.
     expected = max(at + 1 for at, name in enumerate(header) if name) if header else len(known)
@@ -113,7 +123,7 @@ def _read_file(
     if not header and not known:
         notes.append(f"{path} has no header, so its columns go by position, 0 to {len(texts) - 1}.")
     names = _unique_names([*(header or ()), *[""] * len(texts)][: len(texts)], path, notes)
-    columns = [_cells(pandas, np.array(cells, object)) for cells in texts]
+    columns = [_cells(np.array(cells, object)) for cells in texts]
     return Table(
         origin=path,
         columns=dict(zip(names, columns, strict=True)),
@@ -122,8 +132,10 @@ def _read_file(
         has_header=bool(header),
         options=options,
         notes=notes,
-        assumed=like,
-        found={"separator": separator, "sheet": sheet, "footer": footer},
+        dialect=Dialect(
+            columns={}, encoding=encoding, separator=separator, sheet=sheet, footer=footer
+        ),
+        trained=like,
     )
 
 
@@ -135,10 +147,10 @@ def _note_empty_rows(rows: list[Row], body: list[Row], origin: str, notes: list[
         )
 
 
-def _read_frame(
-    pandas: Any, source: Any, options: ReadingOptions, like: Mapping[str, Any]
-) -> Table:
-    source = _with_gaps(source)
+def _read_frame(given: object, options: ReadingOptions, like: Dialect) -> Table:
+    import pandas
+
+    source = _with_gaps(given)
     one_row = isinstance(source, Mapping) and all(map(pandas.api.types.is_scalar, source.values()))
     try:
         frame = pandas.DataFrame([source] if one_row and source else source)
@@ -154,7 +166,7 @@ def _read_frame(
     origin = "The table"
     notes: list[str] = []
     names = _unique_names([tidy(str(name)) for name in frame.columns], origin, notes)
-    columns = [_from_series(pandas, series) for _, series in frame.items()]
+    columns = [_from_series(series) for _, series in frame.items()]
     labelled = [
         name
         for name, dtype in zip(names, frame.dtypes, strict=True)
@@ -165,11 +177,11 @@ def _read_frame(
         columns=dict(zip(names, columns, strict=True)),
         rows=np.arange(len(frame)),
         row_word="row",
-        has_header=list(frame.columns) != list(range(len(names))),
+        has_header=not frame.columns.equals(pandas.RangeIndex(len(names))),
         options=attrs.evolve(options, categorical=[*options.categorical, *labelled]),
         notes=notes,
-        assumed=like,
-        found={"separator": None, "footer": []},
+        dialect=Dialect(columns={}, separator=None, footer=[]),
+        trained=like,
         zones={
             name: dtype.tz
             for name, dtype in zip(names, frame.dtypes, strict=True)
@@ -195,7 +207,9 @@ def _with_gaps(source: Any) -> Any:
     return source
 
 
-def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
+def _from_series(series: "pandas.Series[Any]") -> Cells | tl.Array:
+    import pandas
+
     if isinstance(series.dtype, pandas.PeriodDtype):
         series = series.dt.to_timestamp()
     if isinstance(series.dtype, pandas.DatetimeTZDtype):
@@ -204,10 +218,12 @@ def _from_series(pandas: Any, series: Any) -> Cells | NDArray[Any]:
         return np.asarray(series)
     absent = series.isna().to_numpy()
     texts = ["" if gap else spelled(value) for value, gap in zip(series.array, absent, strict=True)]
-    return attrs.evolve(_cells(pandas, np.array(texts, object)), source=series.array)
+    return attrs.evolve(_cells(np.array(texts, object)), source=series.array)
 
 
-def _cells(pandas: Any, texts: NDArray[np.object_]) -> Cells:
+def _cells(texts: NDArray[np.object_]) -> Cells:
+    import pandas
+
     codes, distinct = pandas.factorize(texts)
     return Cells(distinct.tolist(), codes)
 

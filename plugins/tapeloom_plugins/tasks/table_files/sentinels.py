@@ -1,10 +1,11 @@
 """Numbers such as -999, which loggers and weather services write where they have no value."""
 
 import re
-from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tapeloom_plugins.tasks.table_files.dialect import ColumnDialect
 
 _USUAL = (
     *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99),
@@ -48,6 +49,7 @@ def floor_of(values: NDArray[np.float64]) -> float:
     return max((mark for mark in _USUAL if mark <= limit), default=-np.inf)
 
 
-def marks(found: Iterable[float], floor: float) -> list[float]:
-    """Return a column's sentinels: those that training found, and the usual ones from `floor`."""
-    return sorted({*found, *(mark for mark in _USUAL if mark <= floor)})
+def marks(column: ColumnDialect) -> list[float]:
+    """Return a column's sentinels: those that training found, and the usual ones from its floor."""
+    floor = column.get("floor", -np.inf)
+    return sorted({*column.get("sentinels", ()), *(mark for mark in _USUAL if mark <= floor)})

@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 import numpy as np
@@ -17,7 +17,6 @@ from tapeloom_plugins.tasks.table_files.number_columns import NumberColumns
 Kind = Literal["number", "date", "text", "empty"]
 
 _FEW = 10  # So few distinct values that they may be categories.
-_MOST_MILLISECONDS = 5e12
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
 
 
@@ -64,8 +63,10 @@ class Table(NumberColumns):
             return "number"
         counts = np.bincount(column.codes)
         total = counts[list(present)].sum()
-        is_date = date_spellings.plain_date_parts if self.first_rules else date_spellings.date_parts
-        for kind, fits in (("number", number_spellings.is_number), ("date", is_date)):
+        for kind, fits in (
+            ("number", number_spellings.is_number),
+            ("date", date_spellings.date_parts),
+        ):
             strays = [code for code, cell in present.items() if not fits(cell)]
             share = counts[strays].sum() / total
             if share > 0.5:
@@ -92,11 +93,11 @@ class Table(NumberColumns):
                 raise self._misfit(name, code, "a date such as 2024-01-31 or 31/01/2024 13:00")
             parts[code] = found
         if ends := [code for code, found in parts.items() if (found["zone"] or "")[:1] == "-"]:
-            evident = not self.first_rules and date_spellings.offsets_are_ends(parts.values())
-            self.learn("intervals", name, are_ends := self.habit("intervals", name, evident))
+            evident = date_spellings.offsets_are_ends(parts.values())
+            are_ends = self._decided(name).setdefault("has_intervals", evident)
             parts |= {code: parts[code] | {"zone": None} for code in ends if are_ends}
         day_first = self._day_first(name, parts)
-        moments: list[Any] = [None] * len(column.distinct)
+        moments: list[datetime.datetime | None] = [None] * len(column.distinct)
         for code, found in parts.items():
             moments[code] = date_spellings.to_datetime(found, day_first)
             if moments[code] is None:
@@ -104,9 +105,7 @@ class Table(NumberColumns):
                 raise self._misfit(name, code, f"a real date{order}")
         if any(len(found["year"] or "") == 2 for found in parts.values()):
             self.note(f"{self.origin}, column {name!r}: two-digit years were read as 1969 to 2068.")
-        if self.first_rules and any(map(date_spellings.offset_minutes, parts.values())):
-            self.note(f"{self.origin}, column {name!r}: times with offsets were converted to UTC.")
-        if not self.first_rules and any(found["zone"] for found in parts.values()):
+        if any(found["zone"] for found in parts.values()):
             offsets = np.zeros(len(column.distinct), "m8[m]")
             offsets[list(parts)] = list(map(date_spellings.offset_minutes, parts.values()))
             self.offsets[name] = offsets[column.codes]
@@ -135,14 +134,13 @@ class Table(NumberColumns):
             if evidence[code] is None and int(found["first"] or 0) != int(found["next"] or 0)
         ]
         if ambiguous and self.options.day_first is None:
-            usual = self.habit("orders", name, self.assumed.get("day_first"))
+            usual = self._decided(name).get("day_first", self.trained.get("day_first"))
             if usual is None and all(unordered[code]["mark"] == "." for code in ambiguous):
                 usual = True  # Nobody puts the month first between dots.
             advice = "could have the day or the month first. Pass --day-first or --month-first."
             order = self._settle(name, order, usual, ambiguous[0], advice)
         if order is not None:
-            self.learn("orders", name, order)
-            self._learned["day_first"] = order
+            self.dialect["day_first"] = self._decided(name)["day_first"] = order
         return order is not False
 
     def _dates_from_numbers(self, name: str) -> NDArray[np.datetime64]:
@@ -151,20 +149,16 @@ class Table(NumberColumns):
         moments = np.full(len(values), "NaT", "M8[us]")
         if present.any():
             # 2024013113 is Unix seconds too, but a column of those is never all real stamps.
-            readers = [date_spellings.dates_from_digits, date_spellings.dates_from_counts]
-            readings = (read(values[present]) for read in readers[:: -1 if self.first_rules else 1])
-            usual = self.habit("counts", name, None)
-            found = min(
-                filter(None, readings), key=lambda one: one.convention != usual, default=None
-            )
-            if found is None or (self.first_rules and values[present].max() >= _MOST_MILLISECONDS):
+            stamps = date_spellings.dates_from_digits(values[present])
+            counts = date_spellings.dates_from_counts(values[present])
+            are_stamps = self._decided(name).setdefault("has_stamps", stamps is not None)
+            if (found := (stamps or counts) if are_stamps else (counts or stamps)) is None:
                 index = int(np.argmax(present))
                 raise tl.UsageError(
                     f"{self.where(index, name)}: expected dates such as 2024-01-31, but the "
                     f"column holds numbers such as {values[index]:g}."
                 )
             moments[present] = found.dates
-            self.learn("counts", name, found.convention)
             self.note(
                 f"{self.origin}, column {name!r}: the numbers were read as {found.convention}."
             )

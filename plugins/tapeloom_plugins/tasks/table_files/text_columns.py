@@ -1,8 +1,8 @@
-"""A table's columns as text, and the habits that it hands on to later tables."""
+"""A table's columns as text, and the dialect that it hands on to later tables."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Collection
+from typing import TypeVar, cast
 
 import attrs
 import numpy as np
@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 import tapeloom as tl
 from tapeloom_plugins.tasks.table_files.cells import MISSING, PLACEHOLDERS, STATES, TRUTHS, shown
 from tapeloom_plugins.tasks.table_files.columns import Cells, NamedColumns
+from tapeloom_plugins.tasks.table_files.dialect import ColumnDialect, Dialect
 
-# A model's habits say by which rules its table was read. Those of release 0.1.0 were the first:
-# they knew no units, states, sentinels, stamps with hours, intervals or offsets as zones.
-RULES = 2
+Label = bool | int | float | str
 _Choice = TypeVar("_Choice")
 
 
@@ -23,50 +22,21 @@ class TextColumns(NamedColumns):
     """Columns that can be read as text, and that know which cells have no value.
 
     Attributes:
-        assumed: The habits of the training file, if this is a later one.
-        found: What was decided in finding this table in its file, such as its `separator`.
+        dialect: How this table is written. Reading a column adds to it.
+        trained: The dialect of the training table if this is a later one, and otherwise empty.
     """
 
-    assumed: Mapping[str, Any]
-    found: Mapping[str, Any]
-    _learned: dict[str, Any] = attrs.field(init=False, factory=dict)
-    _habits_by_column: dict[str, dict[str | None, Any]] = attrs.field(init=False, factory=dict)
+    dialect: Dialect
+    trained: Dialect
+    _trained_columns: dict[str | None, ColumnDialect] = attrs.field(init=False, factory=dict)
 
-    @property
-    def first_rules(self) -> bool:
-        """Whether the table is for a model of release 0.1.0, and so is read as it was then."""
-        return bool(self.assumed["rules"] < RULES)
-
-    @property
-    def is_later(self) -> bool:
-        """Whether training has decided how to read the table, so that its own rows may not."""
-        return "names" in self.assumed
-
-    def habits(self) -> dict[str, Any]:
-        """Return plain data with which `read_table(like=)` reads later files the same way."""
-        options = self.options
-        decided = {
-            "names": self.names,
-            "wide": options.wide,
-            "encoding": options.encoding,
-            "decimal": options.decimal,
-            "day_first": options.day_first,
-            **self.found,
-            **self._learned,
-        }
-        marks = {"missing": list(options.missing), "not_missing": list(options.not_missing)}
-        return {**(self.assumed if self.is_later else decided | dict(self.assumed)), **marks}
-
-    def learn(self, key: str, name: str, value: Any) -> None:
-        """Keep something about a column among the `habits`."""
-        self._learned.setdefault(key, {})[name] = value
-
-    def habit(self, key: str, name: str, default: Any) -> Any:
-        """Return what training learned about a column, whose name may be spelled otherwise here."""
-        if key not in self._habits_by_column:
-            learned = self.assumed.get(key, {})
-            self._habits_by_column[key] = {self.get(old): each for old, each in learned.items()}
-        return self._habits_by_column[key].get(name, default)
+    def _decided(self, name: str) -> ColumnDialect:
+        """Return a column's dialect: training's, whatever the name's spelling, or one to fill."""
+        if self.trained and not self._trained_columns:
+            known = self.trained["columns"].items()
+            self._trained_columns = {self.get(old): each for old, each in known}
+        own = self.dialect["columns"]
+        return own.setdefault(name, self._trained_columns.get(name, ColumnDialect()).copy())
 
     def texts(self, name: str, *, keeping: Collection[str] = ()) -> NDArray[np.object_]:
         """Return a column as it is spelled, with None where a value is missing.
@@ -92,9 +62,11 @@ class TextColumns(NamedColumns):
         if hasattr(column.source, "categories"):
             return sorted(MISSING.intersection(column.distinct) - {""})
         others = set(column.distinct) - MISSING
-        are_codes = all(re.fullmatch("[A-Z]{2,5}", text) for text in others)
-        are_codes &= "NA" in column.distinct and not {"NA"} & {*self.options.missing}
-        if not are_codes or not others or {text.lower() for text in others} <= TRUTHS.keys():
+        if (
+            "NA" not in set(column.distinct).difference(self.options.missing)
+            or not all(re.fullmatch("[A-Z]{2,5}", text) for text in others)
+            or TRUTHS.keys() >= set(map(str.lower, others))
+        ):
             return []
         self.note(f"Column {name!r}: NA was read as a label. If it is none, pass --missing NA.")
         return ["NA"]
@@ -106,7 +78,7 @@ class TextColumns(NamedColumns):
         found = sorted(marks.intersection(column.distinct)) if isinstance(column, Cells) else []
         return f" If {found[0]} is a label, pass --not-missing {found[0]!r}." if found else ""
 
-    def originals(self, name: str) -> dict[str, Any]:
+    def originals(self, name: str) -> dict[str, Label]:
         """Return each of a column's texts with the value that it stands for.
 
         That is a data frame's own value, or in a file an int if it is spelled as one.
@@ -126,8 +98,6 @@ class TextColumns(NamedColumns):
 
     def present(self, column: Cells) -> dict[int, str]:
         """Return the spellings that are values in a column of numbers or dates, by their codes."""
-        if self.first_rules:
-            return self._labels(column)
         absent = MISSING.union(PLACEHOLDERS, self.options.missing)
         return {
             code: cell
@@ -149,7 +119,7 @@ class TextColumns(NamedColumns):
         """
         if evident is None and usual is None:
             raise tl.UsageError(f"{self._cell(name, code)} {advice}")
-        if self.is_later and evident is not None and usual not in (None, evident):
+        if self.trained and evident is not None and usual not in (None, evident):
             raise tl.UsageError(
                 f"{self._cell(name, code)} {advice} Other rows are not written as in training."
             )

@@ -72,7 +72,7 @@ def _kept_columns(filled: set[int]) -> list[int]:
     return kept
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return "" if value is None else spelled(value)

@@ -5,7 +5,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 
 
 def write_csv(
-    header: Sequence[str], rows: Iterable[Iterable[Any]], file: TextIO | None = None
+    header: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO | None = None
 ) -> None:
     """Write rows to `file`, or to standard output.
 
@@ -26,7 +26,7 @@ def write_csv(
     file.flush()
 
 
-def _inert(value: Any) -> str:
+def _inert(value: object) -> str:
     if value is None or value != value:
         return ""
     if isinstance(value, float):

@@ -10,7 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.table_files import Table
-from tapeloom_plugins.tasks.table_files.cells import counted, shown
+from tapeloom_plugins.tasks.table_files.cells import counted, listed, shown
 from tapeloom_plugins.tasks.tables.categories import distinct, indices
 
 _MOST_CATEGORIES = 1000
@@ -150,5 +150,4 @@ def locate(table: Table, wanted: Sequence[str], known: Sequence[str], target: st
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 20:,} more" if len(names) > 20 else ""
-    return f"the column{'s' * (len(names) > 1)} {', '.join(map(shown, names[:20]))}{more}"
+    return f"the column{'s' * (len(names) > 1)} {listed(names)}"

@@ -1,23 +1,22 @@
 """`tapeloom table train`, `predict` and `score`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
-import attrs
 import click
 
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, recipe_options, training_options
+from tapeloom_plugins.tasks.shared.announcing import ALREADY_ENDED, Announcement
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.table_files import ReadingOptions, reading_options, write_csv
-from tapeloom_plugins.tasks.table_files.cells import counted, shown
+from tapeloom_plugins.tasks.table_files.cells import counted, listed
 from tapeloom_plugins.tasks.tables.model import TableModel
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
 from tapeloom_plugins.tasks.tables.run import TableRun
 from tapeloom_plugins.tasks.tables.scores import verdict
 from tapeloom_plugins.tasks.tables.target import Task
-
-_KINDS = {"number": "Numbers", "text": "Categories", "date": "Dates"}
 
 
 def _model_and_file(command: Callable[..., None]) -> Callable[..., None]:
@@ -73,7 +72,7 @@ def train(
         strategy=options.strategy,
         **options.for_model,
     )
-    announcement = _Announcement(training, options)
+    announcement = Announcement(_facts(training), run, options)
     outcome = training.fit(
         callbacks=[announcement, tl.callbacks.ProgressBar(_describe), options.stop],
         **options.for_fit,
@@ -82,17 +81,12 @@ def train(
         return
     steps, scores = training.trainer.progress.steps, training.scores(outcome)
     if steps == announcement.first_step and not outcome.refit_steps:
-        options.say("The run had already reached its end. To train on, give a higher --max-steps.")
+        options.say(ALREADY_ENDED)
     goal = training.schema.target
     if as_json:
-        facts: dict[str, Any] = {
-            "run": run,
-            "task": goal.task,
-            "target": goal.name,
-            "classes": goal.classes,
-        }
-        facts["refitted"] = outcome.is_refitted
-        print_json(facts | {"steps": steps, "validation": scores, "notes": training.notes})
+        facts = {"run": run, "task": goal.task, "target": goal.name, "classes": goal.classes}
+        results = {"refitted": outcome.is_refitted, "steps": steps, "validation": scores}
+        print_json({**facts, **results, "notes": training.notes})
     else:
         click.echo(
             f"Trained for {goal.task} in {counted(steps, 'step')}. "
@@ -103,7 +97,7 @@ def train(
 
 @table.command()
 @_model_and_file
-def predict(path: str, file: str, reading: ReadingOptions, **placement: Any) -> None:
+def predict(path: str, file: str, reading: ReadingOptions, **placement: Unpack[Placement]) -> None:
     """Print a CSV row for each row of FILE: the prediction, and each class's probability."""
     model = TableModel.load(path, **placement)
     result = model.predict(file, reading=reading)
@@ -120,40 +114,21 @@ def predict(path: str, file: str, reading: ReadingOptions, **placement: Any) -> 
 @table.command()
 @json_option
 @_model_and_file
-def score(path: str, file: str, as_json: bool, reading: ReadingOptions, **placement: Any) -> None:
+def score(
+    path: str, file: str, as_json: bool, reading: ReadingOptions, **placement: Unpack[Placement]
+) -> None:
     """Compare the model's predictions with the target column of FILE."""
     scores = TableModel.load(path, **placement).score(file, reading=reading)
     print_json(scores) if as_json else click.echo(verdict(scores))
 
 
-@attrs.define
-class _Announcement(tl.Callback):
-    """Say how the table was understood, and where the run starts once it has resumed."""
-
-    run: TableRun
-    options: TrainingOptions
-    first_step: int = 0
-
-    def on_start(self, trainer: tl.Trainer) -> None:
-        run, goal, model = self.run, self.run.schema.target, trainer.model
-        self.first_step = steps = trainer.progress.steps
-        lines = [f"Task: {goal.task} of {goal.name!r} ({run.reason}; see --task)"]
-        groups = {"Classes": list(goal.classes)} | {
-            title: [column.name for column in run.schema.columns if column.kind == kind]
-            for kind, title in _KINDS.items()
-        }
-        for title, names in groups.items():
-            if names:
-                more = f" and {len(names) - 30:,} more" if len(names) > 30 else ""
-                lines.append(f"{title}: {', '.join(map(shown, names[:30]))}{more}")
-        lines += [
-            f"Rows: {len(run.data.training):,} to train on, "
-            f"{len(run.data.validation or ()):,} to validate on",
-            f"Model: {sum(array.size for array in model.parameters.values()):,} parameters, "
-            f"on the {model.backend.name} backend",
-            f"Resuming {run.folder} at step {steps:,}" if steps else f"Starting {run.folder}",
-        ]
-        self.options.say("\n".join(lines))
+def _facts(run: TableRun) -> str:
+    """Say how the table was understood."""
+    goal = run.schema.target
+    lines = [f"Task: {goal.task} of {goal.name!r} ({run.reason}; see --task)"]
+    lines += [f"{title}: {listed(names)}" for title, names in run.schema.groups().items() if names]
+    trained, held = len(run.data.training), len(run.data.validation or ())
+    return "\n".join([*lines, f"Rows: {trained:,} to train on, {held:,} to validate on"])
 
 
 def _describe(record: Mapping[str, float]) -> str:

@@ -6,7 +6,7 @@ missing number or an unseen category. Inputs are much wider, so they are made in
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -85,7 +85,7 @@ class Features(Picklable):
         """The number of ramps that rise across an interval."""
         return int((self.ramps[-1] < _MOST_DEVIATIONS).sum())
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, tl.Array]:
         """Return the arrays from which `Features(**arrays)` is made again."""
         return attrs.asdict(self, recurse=False)
 

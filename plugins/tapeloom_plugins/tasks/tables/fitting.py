@@ -1,15 +1,16 @@
 """A whole fit: rounds that are validated, and then the refit."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Unpack
 
 import tapeloom as tl
+from tapeloom_plugins.tasks.shared.options import FitOptions
 from tapeloom_plugins.tasks.tables.refit import Refit
 from tapeloom_plugins.tasks.tables.training import Batches
 from tapeloom_plugins.tasks.tables.validation import Validation
 
 
-class Outcome(NamedTuple):
+class TableFit(NamedTuple):
     """What one call of `fit` came to.
 
     Attributes:
@@ -28,21 +29,20 @@ def fit(
     data: Batches,
     new_trainer: Callable[[], tl.Trainer],
     *,
-    calibrates: bool = True,
     on_best: Callable[[tl.Array], None] | None = None,
-    callbacks: Sequence[tl.Callback] = (),
-    **options: Any,
-) -> Outcome:
+    **options: Unpack[FitOptions],
+) -> TableFit:
     """Train. `new_trainer` makes one like `trainer`, and `options` are those of `Trainer.fit`.
 
     A total of steps or epochs takes the place of the recipe's `rounds`, `patience` and `refit`.
     """
     stops = options.get("max_steps") is None and options.get("max_epochs") is None
-    validation = Validation(data, stops, on_best, calibrates)
+    validation = Validation(data, stops, on_best)
     refit = Refit(validation, new_trainer)
     own = [validation, refit] if data.recipe.refit else [validation]
     if options.get("checkpoints") is not None and options.get("save_every") is None:
         options["save_every"] = data.round
-    trainer.fit(data, validate_every=data.round, callbacks=[*own, *callbacks], **options)
+    options["callbacks"] = [*own, *options.get("callbacks", ())]
+    trainer.fit(data, validate_every=data.round, **options)
     outputs = None if data.validation is None else validation.best_outputs(trainer)
-    return Outcome(outputs, refit.is_done, refit.steps)
+    return TableFit(outputs, refit.is_done, refit.steps)

@@ -56,6 +56,13 @@ class TableModel:
         self.columns = tuple(column.name for column in schema.columns)
         self.classes = tuple(schema.target.labels)
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_schema": None}  # So that a pickle names no private class.
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._schema = Schema.of(self.model)
+
     def __repr__(self) -> str:
         return f"<TableModel: {self.task} of {self.target!r} from {len(self.columns)} columns>"
 
@@ -67,12 +74,12 @@ class TableModel:
     @classmethod
     def train(
         cls,
-        data: Any,
+        data: object,
         target: str | int,
         *,
         task: Task | None = None,
         ignore: Sequence[str | int] = (),
-        validation: Any = None,
+        validation: object = None,
         reading: ReadingOptions | None = None,
         recipe: TableRecipe | None = None,
         run: str | os.PathLike[str] | None = None,
@@ -121,7 +128,7 @@ class TableModel:
         model.metadata["report"]["notes"] = training.notes
         return cls(model)
 
-    def predict(self, data: Any, *, reading: ReadingOptions | None = None) -> TablePrediction:
+    def predict(self, data: object, *, reading: ReadingOptions | None = None) -> TablePrediction:
         """Predict every row of a table, which may lack the target. Safe from any thread."""
         schema, target = self._schema, self._schema.target
         table = schema.open(data, reading)
@@ -132,7 +139,7 @@ class TableModel:
         labels = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
         return TablePrediction(labels[outputs.argmax(axis=1)], np.exp(log_softmax(outputs)), notes)
 
-    def score(self, data: Any, *, reading: ReadingOptions | None = None) -> dict[str, float]:
+    def score(self, data: object, *, reading: ReadingOptions | None = None) -> dict[str, float]:
         """Compare predictions with the table's own targets.
 
         Returns:

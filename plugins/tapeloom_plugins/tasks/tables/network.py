@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import tapeloom as tl
 from tapeloom.extend import Strategy
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 
 if TYPE_CHECKING:
@@ -16,11 +17,10 @@ def new_trainer(
     recipe: "TableRecipe",
     inputs: int,
     classes: int,
-    *,
+    strategy: Strategy | str | None,
     members: int = 1,
     intervals: int = 0,
-    strategy: Strategy | str | None = None,
-    **options: Any,
+    **options: Unpack[Placement],
 ) -> tl.Trainer:
     """Return a trainer of a model whose output is the mean of `members` networks.
 
@@ -48,7 +48,9 @@ def new_trainer(
     )
 
 
-def _member(recipe: "TableRecipe", features: Any, outputs: int, prefix: str) -> tl.Tensor:
+def _member(
+    recipe: "TableRecipe", features: tl.Input | tl.Tensor, outputs: int, prefix: str
+) -> tl.Tensor:
     value = features
     for index in range(recipe.layers):
         hidden = tl.layers.Dense(recipe.units, recipe.activation)

@@ -2,12 +2,13 @@
 
 # ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
 
-from typing import Any
+from typing import Unpack
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.network import new_trainer
@@ -39,30 +40,32 @@ class TableRecipe(Picklable):
         tl.Activation.resolve(self.activation)
 
     def trainer(
-        self, inputs: int, classes: int, strategy: Strategy | str | None = None, **options: Any
+        self,
+        inputs: int,
+        classes: int,
+        strategy: Strategy | str | None = None,
+        **options: Unpack[Placement],
     ) -> tl.Trainer:
         """Return a trainer of one new network; with no `classes`, for regression.
 
         `options` are those of `tl.Model`. If a subclass overrides this, its network trains
-        alone, with no calibration or refit.
+        alone, with no calibration.
         """
-        return new_trainer(self, inputs, classes, strategy=strategy, **options)
+        return new_trainer(self, inputs, classes, strategy, **options)
 
 
 def ensemble_trainer(
-    recipe: TableRecipe, features: Features, classes: int, **options: Any
+    recipe: TableRecipe,
+    features: Features,
+    classes: int,
+    strategy: Strategy | str | None = None,
+    **options: Unpack[Placement],
 ) -> tl.Trainer:
     """Return a trainer of all the recipe's members, or the one that a subclass makes itself."""
     if has_own_trainer(recipe):
-        return recipe.trainer(features.width, classes, **options)
-    return new_trainer(
-        recipe,
-        features.width,
-        classes,
-        members=recipe.members,
-        intervals=features.intervals,
-        **options,
-    )
+        return recipe.trainer(features.width, classes, strategy, **options)
+    shape = recipe.members, features.intervals
+    return new_trainer(recipe, features.width, classes, strategy, *shape, **options)
 
 
 def has_own_trainer(recipe: TableRecipe) -> bool:

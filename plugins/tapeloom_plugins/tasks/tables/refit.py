@@ -34,10 +34,10 @@ class Refit(tl.Callback):
     new_trainer: Callable[[], tl.Trainer]
     is_done: bool = attrs.field(default=False, init=False)
     steps: int = attrs.field(default=0, init=False)
-    _plan: dict[str, Any] | None = attrs.field(default=None, init=False)
+    _plan: dict[str, object] | None = attrs.field(default=None, init=False)
     _paused: tl.Snapshot | None = attrs.field(default=None, init=False)
 
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> dict[str, object] | None:
         return self._plan and {"plan": self._plan, "paused": self._paused}
 
     def restore(self, state: dict[str, Any]) -> None:

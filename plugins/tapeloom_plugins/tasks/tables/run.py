@@ -3,27 +3,28 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom.extend import Strategy, checked
 from tapeloom_plugins.tasks.shared.notes import tell
+from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.tables import fitting, training
 from tapeloom_plugins.tasks.tables.columns import Column, choose_columns
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
-from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer, has_own_trainer
+from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer
 from tapeloom_plugins.tasks.tables.schema import VERSION, Schema, read_values
 from tapeloom_plugins.tasks.tables.scores import cards, score
 from tapeloom_plugins.tasks.tables.target import Target, Task, find_classes, infer_task
 
 
 class TableRun:
-    """A schema, a trainer and its data. `options` are `strategy` and those of `tl.Model`.
+    """A schema, a trainer and its data. `options` are those of `tl.Model`.
 
     Attributes:
         reason: Why the task is what it is.
@@ -32,21 +33,22 @@ class TableRun:
 
     def __init__(
         self,
-        data: Any,
+        data: object,
         target: str | int,
         *,
         task: Task | None,
         ignore: Sequence[str | int],
-        validation: Any,
+        validation: object,
         reading: ReadingOptions | None,
         recipe: TableRecipe,
         folder: str | os.PathLike[str] | None,
-        seed: int,
-        **options: Any,
+        strategy: Strategy | str | None,
+        **options: Unpack[Placement],
     ) -> None:
-        self.folder, stored = folder, _stored_schema(folder)
+        # A run keeps its first schema, so that new rows cannot change what an input means.
+        self.folder, stored = folder, (saved := saved_model(folder)) and Schema.of(saved)
         reading = checked("reading", reading, ReadingOptions | None)
-        table = read_table(data, reading, stored.habits if stored else None, named=[str(target)])
+        table = read_table(data, reading, stored.dialect if stored else None, named=[str(target)])
         name, ignored = table.find(target), [table.find(key) for key in ignore]
         if task is not None:
             self.reason = "as asked"
@@ -60,7 +62,7 @@ class TableRun:
         else:
             goal = find_classes(table, name) if task == "classification" else Target(name)
         rows, actual = goal.read(table, name)
-        seed = checked("seed", seed, tl.NonNegative[int])
+        seed = checked("seed", options["seed"], tl.NonNegative[int])
         if stored:
             columns, values = stored.columns, stored.values(table)
         else:
@@ -71,10 +73,10 @@ class TableRun:
         firsts = np.arange(len(rows)) if by_row else training.first_copies(values[rows], actual)
         one_in = recipe.hold_out if validation is None else 0
         held = training.held_out_with_copies(actual, firsts, one_in, seed)
-        habits = table.habits() | {"ignored": sorted(set(ignored))}
         self.schema = stored or _fit_schema(
-            columns, goal, habits, values[rows[~held]], actual[~held], recipe.bins
+            table, columns, goal, values[rows[~held]], actual[~held], recipe.bins
         )
+        self.schema.dialect.setdefault("ignored", sorted(set(ignored)))
         self.notes, self._actual, held_values = table.notes, actual[held], values[rows[held]]
         if validation is not None:
             other = self.schema.open(validation, reading)
@@ -83,9 +85,9 @@ class TableRun:
             self.notes = [*table.notes, *other.notes]
             recipe = attrs.evolve(recipe, refit=0.0)  # The user has set these rows aside.
         if self.schema.version == 1:
-            recipe = attrs.evolve(recipe, members=1, refit=0.0)
+            recipe = attrs.evolve(recipe, members=1)
         self._new_trainer = functools.partial(
-            ensemble_trainer, recipe, self.schema.features, len(goal.classes), seed=seed, **options
+            ensemble_trainer, recipe, self.schema.features, len(goal.classes), strategy, **options
         )
         self.trainer = self._new_trainer()
         self.data = training.Batches(
@@ -99,24 +101,17 @@ class TableRun:
         if not self.trainer.strategy.rank:
             tell(self.notes)
 
-    def fit(self, **options: Any) -> fitting.Outcome:
+    def fit(self, **options: Unpack[FitOptions]) -> fitting.TableFit:
         """Train. `options` are those of `Trainer.fit`."""
         model = self.trainer.model
 
         def report(outputs: tl.Array) -> None:
             model.metadata["report"] = cards(self.schema.target, outputs, self._actual)
 
-        return fitting.fit(
-            self.trainer,
-            self.data,
-            self._new_trainer,
-            calibrates=self.schema.version > 1 and not has_own_trainer(self.data.recipe),
-            on_best=report,
-            checkpoints=self.folder,
-            **options,
-        )
+        options["checkpoints"] = self.folder
+        return fitting.fit(self.trainer, self.data, self._new_trainer, on_best=report, **options)
 
-    def scores(self, outcome: fitting.Outcome) -> dict[str, float] | None:
+    def scores(self, outcome: fitting.TableFit) -> dict[str, float] | None:
         """Return the validation scores, if any rows were held out."""
         outputs = outcome.outputs
         return None if outputs is None else score(self.schema.target, outputs, self._actual)
@@ -128,9 +123,9 @@ class TableRun:
 
 
 def _fit_schema(
+    table: Table,
     columns: Sequence[Column],
     goal: Target,
-    habits: dict[str, Any],
     values: tl.Array,
     actual: tl.Array,
     bins: int,
@@ -140,20 +135,11 @@ def _fit_schema(
     if not goal.classes:
         mean, scale = mean_and_scale(actual)
         goal = attrs.evolve(goal, mean=mean, scale=scale)
-    return Schema(columns, Features.fit(values, sizes, bins), goal, habits, VERSION)
-
-
-def _stored_schema(folder: str | os.PathLike[str] | None) -> Schema | None:
-    """Return the schema of the run in `folder`, if there is one.
-
-    A run keeps its first schema, so that new rows cannot change what an input means.
-    """
-    model = saved_model(folder)
-    return None if model is None else Schema.of(model)
+    return Schema(columns, Features.fit(values, sizes, bins), goal, table.dialect, VERSION)
 
 
 def _check_unchanged(
-    stored: Schema, table: Table, target: str, task: Task, ignored: list[str], folder: Any
+    stored: Schema, table: Table, target: str, task: Task, ignored: list[str], folder: object
 ) -> None:
     def spelled(names: Sequence[str]) -> list[str]:
         return sorted({table.get(name) or name for name in names})
@@ -163,7 +149,7 @@ def _check_unchanged(
     for what, was, now in (
         ("the target", spelled([stored.target.name])[0], target),
         ("the task", stored.target.task, task),
-        ("the ignored columns", spelled(stored.habits["ignored"]), spelled(ignored)),
+        ("the ignored columns", spelled(stored.dialect["ignored"]), spelled(ignored)),
         ("numbers or dates in", amounts, [name for name in amounts if name not in labelled]),
     ):
         if was != now:

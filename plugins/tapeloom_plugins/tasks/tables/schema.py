@@ -1,7 +1,6 @@
 """Everything between raw rows and the network, which a checkpoint keeps as `metadata["table"]`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -10,27 +9,28 @@ import tapeloom as tl
 from tapeloom.extend import Picklable, checked
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.table_files.cells import counted
+from tapeloom_plugins.tasks.table_files.dialect import Dialect, upgraded
 from tapeloom_plugins.tasks.tables.columns import Column, locate
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.target import Target
 
 VERSION = 3
+_KINDS = {"number": "Numbers", "text": "Categories", "date": "Dates"}
 
 
 @attrs.frozen(eq=False)
 class Schema(Picklable):
     """What a table model knows about its table: the columns, their encoding and the target.
 
-    `habits` says how the training file was written, so that later files are read alike.
-    `version` is 1 if release 0.1.0 began the run, which then carries on by that release's rules.
-    Before version 3, a run holds out rows without regard to their copies.
+    `dialect` says how the training file was written, so that later files are read alike. A run of
+    `version` 1 has a single network, and one before 3 holds out rows without regard to copies.
     """
 
     columns: Sequence[Column]
     features: Features
     target: Target
-    habits: dict[str, Any]
-    version: int = 1
+    dialect: Dialect
+    version: int
 
     @classmethod
     def of(cls, model: tl.Model) -> "Schema":
@@ -51,30 +51,37 @@ class Schema(Picklable):
                 [Column(**column) for column in stored["columns"]],
                 Features(**{key: np.array(array) for key, array in stored["features"].items()}),
                 Target(**stored["target"]),
-                {**stored["habits"], "names": list(stored["habits"]["names"])},
+                upgraded(stored["habits"]),
                 stored["version"],
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise tl.FileError(f"The model's metadata['table'] is damaged: {error!r}.") from error
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Return plain data and arrays."""
         return {
             "version": self.version,
             "columns": [_plain(column) for column in self.columns],
             "features": self.features.describe(),
             "target": _plain(self.target),
-            "habits": self.habits,
+            "habits": self.dialect,
         }
 
-    def open(self, data: Any, reading: ReadingOptions | None) -> Table:
+    def groups(self) -> dict[str, Sequence[str]]:
+        """Return the classes, and the names of the columns of each kind, under titles."""
+        return {"Classes": self.target.classes} | {
+            title: [column.name for column in self.columns if column.kind == kind]
+            for kind, title in _KINDS.items()
+        }
+
+    def open(self, data: object, reading: ReadingOptions | None) -> Table:
         """Read a later table in the way that the training table was read."""
         labels = [
             *self.target.classes,
             *(text for each in self.columns for text in each.categories),
         ]
         reading = checked("reading", reading, ReadingOptions | None)
-        return read_table(data, reading, self.habits, labels=filter(None, labels))
+        return read_table(data, reading, self.dialect, labels=filter(None, labels))
 
     def values(self, table: Table) -> tl.Array:
         """Return the values that `features` encodes."""
@@ -96,7 +103,7 @@ class Schema(Picklable):
         return self.target.read(table, self._locate(table, [self.target.name])[0])
 
     def _locate(self, table: Table, wanted: list[str]) -> list[str]:
-        return locate(table, wanted, self.habits["names"], self.target.name)
+        return locate(table, wanted, self.dialect["names"], self.target.name)
 
 
 def read_values(table: Table, columns: Sequence[Column], names: Sequence[str]) -> tl.Array:
@@ -105,6 +112,6 @@ def read_values(table: Table, columns: Sequence[Column], names: Sequence[str]) -
     return np.column_stack([part for column, name in pairs for part in column.read(table, name)])
 
 
-def _plain(part: Column | Target) -> dict[str, Any]:
+def _plain(part: Column | Target) -> dict[str, object]:
     fields = attrs.asdict(part).items()
     return {key: list(value) if isinstance(value, tuple) else value for key, value in fields}

@@ -1,7 +1,5 @@
 """How well outputs match targets, as figures and as cards of a report."""
 
-from typing import Any
-
 import numpy as np
 
 import tapeloom as tl
@@ -53,7 +51,7 @@ def _warning(scores: dict[str, float]) -> str:
     return "" if wins else " The model does no better than that."
 
 
-def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, Any]:
+def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, object]:
     """Return what `tapeloom report` draws, for `metadata["report"]`."""
     scores = score(target, outputs, actual)
     cells: list[list[str | float]] = [["", "model", "baseline"]]
@@ -63,7 +61,7 @@ def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, Any]
         f"Measured on {len(actual):,} held-out rows. The baseline always predicts "
         f"{'the commonest class' if target.classes else 'their mean'}."
     )
-    shown: dict[str, Any] = {"scores": {"cells": cells, "verdict": sentence + _warning(scores)}}
+    shown: dict[str, object] = {"scores": {"cells": cells, "verdict": sentence + _warning(scores)}}
     if size := len(target.classes):
         counts = np.bincount(actual * size + outputs.argmax(axis=1), minlength=size * size)
         shown["confusion"] = {"labels": list(target.classes), "counts": counts.reshape(size, size)}
@@ -74,7 +72,7 @@ def cards(target: Target, outputs: tl.Array, actual: tl.Array) -> dict[str, Any]
     return shown
 
 
-def shareable(metadata: dict[str, Any]) -> dict[str, Any]:
+def shareable(metadata: dict[str, object]) -> dict[str, object]:
     """Return a table model's metadata without the rows of its chart and the notes of training."""
     match metadata:
         case {"table": {"features": _}, "report": dict(report)}:

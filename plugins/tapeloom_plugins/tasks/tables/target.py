@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 import numpy as np
@@ -11,6 +11,7 @@ import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.cells import counted, shown
+from tapeloom_plugins.tasks.table_files.text_columns import Label
 from tapeloom_plugins.tasks.tables.categories import distinct, indices, loosely
 
 Task = Literal["classification", "regression"]
@@ -30,7 +31,7 @@ class Target(Picklable):
 
     name: str
     classes: Sequence[str] = ()
-    labels: Sequence[Any] = ()
+    labels: Sequence[Label] = ()
     mean: float = 0.0
     scale: float = 1.0
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import attrs
 import numpy as np
@@ -33,7 +32,7 @@ class Examples(Picklable):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, rows: Any) -> "Examples":
+    def __getitem__(self, rows: tl.Array) -> "Examples":
         weights = None if self.weights is None else self.weights[rows]
         return Examples(self.values[rows], self.targets[rows], weights)
 
@@ -123,11 +122,8 @@ class Batches(tl.Source):
     def with_all_rows(self) -> "Batches":
         """Return a source that trains on the validation rows too."""
         assert self.validation is not None
-        pairs = zip(
-            *(attrs.astuple(rows, recurse=False) for rows in (self.training, self.validation)),
-            strict=True,
-        )
-        joined: list[Any] = [None if pair[0] is None else np.concatenate(pair) for pair in pairs]
+        parts = (attrs.astuple(rows, recurse=False) for rows in (self.training, self.validation))
+        joined = (np.concatenate(pair) for pair in zip(*parts, strict=True) if pair[0] is not None)
         return attrs.evolve(self, training=Examples(*joined), validation=None)
 
     def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
@@ -138,7 +134,7 @@ class Batches(tl.Source):
         parts = np.array_split(random.permutation(len(self.training)), self.epoch)
         return map(self._batch, parts[start:])
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         return {
             "rows": fingerprint(attrs.asdict(self.training, recurse=False)),
             "validation_rows": self.validation

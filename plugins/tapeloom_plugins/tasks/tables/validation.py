@@ -1,7 +1,6 @@
 """Choosing a run's best weights on held-out rows, and ending it when they stop improving."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import attrs
 import numpy as np
@@ -10,6 +9,7 @@ import tapeloom as tl
 from tapeloom_plugins.tasks.shared.averaging import average_weights, averaged_weights
 from tapeloom_plugins.tasks.tables.calibration import best_factor, brier_score, log_loss
 from tapeloom_plugins.tasks.tables.network import with_outputs_scaled
+from tapeloom_plugins.tasks.tables.recipe import has_own_trainer
 from tapeloom_plugins.tasks.tables.training import Batches
 from tapeloom_plugins.training.monitoring import ScoreKeeper, copied
 
@@ -31,7 +31,6 @@ class Validation(ScoreKeeper):
     Attributes:
         stops: Whether the recipe's `rounds` and `patience` end the run.
         on_best: Called with the outputs on the validation rows whenever new weights are the best.
-        calibrates: If not, as in the runs of release 0.1.0, the plain loss decides.
         best_step: How many steps led to the best weights.
         factor: What the best weights' outputs are multiplied by.
     """
@@ -39,20 +38,22 @@ class Validation(ScoreKeeper):
     data: Batches
     stops: bool
     on_best: Callable[[tl.Array], None] | None = None
-    calibrates: bool = True
     best_step: int = attrs.field(default=0, init=False)
     factor: float = attrs.field(default=1.0, init=False)
     _rounds: int = attrs.field(default=0, init=False)
     _scored: tl.Model = attrs.field(init=False)
 
-    def state(self) -> dict[str, Any]:
-        state = {"lowest": self._score, "rounds": self._rounds, "waited": self._waited}
+    def state(self) -> dict[str, float]:
         best = {"best_step": self.best_step, "factor": self.factor}
-        return state | best if self.calibrates else state
+        return {"lowest": self._score, "rounds": self._rounds, "waited": self._waited, **best}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._score, self._rounds, self._waited = state["lowest"], state["rounds"], state["waited"]
-        self.best_step, self.factor = state.get("best_step", 0), state.get("factor", 1.0)
+    def restore(self, state: dict[str, float]) -> None:
+        self._rounds = int(state["rounds"])
+        if (
+            "factor" in state
+        ):  # A run of version 1 kept another score, so its judging starts afresh.
+            self._score, self._waited = state["lowest"], int(state["waited"])
+            self.best_step, self.factor = int(state["best_step"]), state["factor"]
 
     def on_start(self, trainer: tl.Trainer) -> None:
         self._scored = trainer.model.clone()
@@ -70,7 +71,7 @@ class Validation(ScoreKeeper):
         weights = averaged_weights(trainer)
         outputs, factor = self._outputs(weights), 1.0
         if rows.targets.dtype.kind == "i":
-            if self.calibrates:
+            if not has_own_trainer(self.data.recipe):
                 factor = best_factor(outputs, rows.targets, rows.weights)
                 outputs *= factor
             right = outputs.argmax(axis=1) == rows.targets
@@ -81,16 +82,11 @@ class Validation(ScoreKeeper):
             loss = float(np.average((outputs[:, 0] - rows.targets) ** 2, weights=rows.weights))
             score, share = loss, _SMALLEST_SQUARED_ERROR_GAIN
         record["validation_loss"] = loss
-        if self.calibrates:
-            self._observe(score, _SMALLEST_GAIN + share * score)
-            is_best = score <= self._score * (1 + _TIE / len(rows) ** 0.5)
-        else:
-            is_best = self._observe(loss, _SMALLEST_GAIN)
-        if is_best:
+        self._observe(score, _SMALLEST_GAIN + share * score)
+        if score <= self._score * (1 + _TIE / len(rows) ** 0.5):
             self.best_step, self.factor = trainer.progress.steps, factor
             trainer.kept["best"] = with_outputs_scaled(weights, factor)
-            if self.calibrates:
-                trainer.kept["validated"] = copied(weights)
+            trainer.kept["validated"] = copied(weights)
             if self.on_best:
                 self.on_best(outputs)
 

@@ -42,11 +42,11 @@ def _values(file: TaskFile, column: Column, dtype: str, schema: Schema) -> list[
     """Add a column's input, and return what `Column.read` does."""
     name = column.name
     if column.kind == "number":
-        return [onnx_columns.number_input(file, name, schema.habits, dtype)]
+        return [onnx_columns.number_input(file, name, schema.dialect, dtype)]
     if column.kind == "date":
         days = file.input(name, "float64", "Seconds since 1970 in UTC, with NaN for none.") / 86_400
         return [days, day_of_year(days // 1) + days % 1, (days // 1 + 3) % 7, days % 1]
-    spellings, table = onnx_columns.spellings_table(name, column.categories, schema.habits)
+    spellings, table = onnx_columns.spellings_table(name, column.categories, schema.dialect)
     codes = zip(spellings, indices(table, name, column.categories), strict=True)
     known = {text: code for text, code in codes if not np.isnan(code)}
     return [onnx_columns.text_input(file, name).look_up(known, np.nan)]

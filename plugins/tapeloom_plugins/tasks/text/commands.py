@@ -1,7 +1,7 @@
 """`tapeloom text train`, `score` and `sample`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import attrs
 import click
@@ -9,6 +9,7 @@ import click
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, recipe_options, training_options
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.text.model import TextModel
 from tapeloom_plugins.tasks.text.narration import summarise, train_aloud
 from tapeloom_plugins.tasks.text.predictor import Predictor
@@ -71,7 +72,7 @@ def score(
     class_name: str | None,
     encoding: str | None,
     as_json: bool,
-    **placement: Any,
+    **placement: Unpack[Placement],
 ) -> None:
     """Print the model's bits per character on FILE, or on standard input for -."""
     model = tl.load(path, **placement)

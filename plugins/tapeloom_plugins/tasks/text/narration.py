@@ -2,54 +2,29 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
-
-import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.command_line.training import TrainingOptions
+from tapeloom_plugins.tasks.shared.announcing import ALREADY_ENDED, Announcement
 from tapeloom_plugins.tasks.text.baseline import bigram_bits
 from tapeloom_plugins.tasks.text.predictor import Predictor
 from tapeloom_plugins.tasks.text.recipe import TextRecipe
 from tapeloom_plugins.tasks.text.training import TextRun
 
 
-@attrs.define
-class _Announcement(tl.Callback):
-    """Say where the run starts, which is known only once it has resumed."""
-
-    run: TextRun
-    options: TrainingOptions
-    first_step: int = 0
-
-    def on_start(self, trainer: tl.Trainer) -> None:
-        run, model, steps = self.run, trainer.model, trainer.progress.steps
-        self.first_step = steps
-        self.options.say(
-            f"Text: {len(run.training):,} characters to train on, {len(run.validation):,} to "
-            f"validate on, {len(run.alphabet)} symbols\n"
-            f"Model: {run.recipe.cell_name}, {sum(a.size for a in model.parameters.values()):,} "
-            f"parameters, on the {model.backend.name} backend\n"
-            + (f"Resuming {run.folder} at step {steps:,}" if steps else f"Starting {run.folder}")
-        )
-
-
 def train_aloud(
     text: str, validation: str | None, recipe: TextRecipe, folder: str, options: TrainingOptions
-) -> tuple[tl.Model, dict[str, Any]] | None:
+) -> tuple[tl.Model, dict[str, object]] | None:
     """Train while printing progress, and return the best model with its report, or None.
 
     It returns None after a signal, which asks for a quick exit, and on every rank but the first.
     """
-    run = TextRun(
-        text,
-        validation,
-        recipe,
-        folder,
-        strategy=options.strategy,
-        **options.for_model,
+    run = TextRun(text, validation, recipe, folder, strategy=options.strategy, **options.for_model)
+    facts = (
+        f"Text: {len(run.training):,} characters to train on, {len(run.validation):,} to validate "
+        f"on, {len(run.alphabet)} symbols\nCell: {recipe.cell_name}"
     )
-    started, announcement = time.monotonic(), _Announcement(run, options)
+    started, announcement = time.monotonic(), Announcement(facts, folder, options)
 
     def describe(record: Mapping[str, float]) -> str:
         return (
@@ -65,7 +40,7 @@ def train_aloud(
     if options.stop.event.is_set() or options.strategy.rank:
         return None
     if run.trainer.progress.steps == announcement.first_step:
-        options.say("The run had already reached its end. To train on, give a higher --max-steps.")
+        options.say(ALREADY_ENDED)
     model = run.trainer.best_model()
     return model, {
         "run": folder,
@@ -76,7 +51,7 @@ def train_aloud(
     }
 
 
-def summarise(report: Mapping[str, Any]) -> str:
+def summarise(report: Mapping[str, object]) -> str:
     """Put the report of `train_aloud` into a sentence."""
     return (
         f"Validation after {report['steps']:,} steps: {report['bits_per_char']:.3f} bits per "

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import attrs
 import numpy as np
@@ -18,7 +17,7 @@ _LONGEST_CHUNK = 1024
 _SURPRISE, _SURPRISE_COST = -math.log2(1e-30), 100.0
 
 
-def describe_text(alphabet: Alphabet) -> dict[str, Any]:
+def describe_text(alphabet: Alphabet) -> dict[str, object]:
     """Return `metadata["text"]` for a model that has one class."""
     return {
         "version": _VERSION,

@@ -2,12 +2,13 @@
 
 # ruff: noqa: RUF009 (`setting` returns an attrs field, not a shared default)
 
-from typing import Any
+from typing import Unpack
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Picklable, Strategy, registry
+from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
@@ -78,7 +79,7 @@ class TextRecipe(Picklable):
             raise tl.UsageError(f"{self.cell!r} is not a recurrent cell. Try LSTM or GRU.")
         return found(self.units)  # type: ignore[no-any-return]
 
-    def model(self, alphabet: Alphabet, **options: Any) -> tl.Model:
+    def model(self, alphabet: Alphabet, **options: Unpack[Placement]) -> tl.Model:
         """Return a new model. `options` are those of `tl.Model`."""
         fan_in = self.width + (2 * self.layers - 1) * self.units
         check_network_fits(

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Unpack
 
 import attrs
 import numpy as np
@@ -14,6 +14,7 @@ from tapeloom.extend import Strategy
 from tapeloom_plugins.formats.recur.alphabets import folds_capitals
 from tapeloom_plugins.tasks.shared.averaging import GrowingAverage, averaged_weights
 from tapeloom_plugins.tasks.shared.notes import tell
+from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import Predictor
@@ -43,7 +44,7 @@ class TextRun:
         folder: str | os.PathLike[str] | None,
         *,
         strategy: Strategy | str | None = None,
-        **model_options: Any,
+        **model_options: Unpack[Placement],
     ) -> None:
         self.recipe, self.folder = recipe, folder
         self.alphabet = _stored_alphabet(folder, recipe) or recipe.alphabet(text)
@@ -63,32 +64,24 @@ class TextRun:
         if not self.trainer.strategy.rank:
             tell_of_unseen(unseen, "The training text", " See --max-symbols.")
 
-    def fit(
-        self,
-        *,
-        max_steps: int | None = None,
-        max_epochs: int | None = None,
-        max_seconds: float | None = None,
-        save_every: int | None = None,
-        callbacks: Sequence[tl.Callback] = (),
-        allow_changes: bool = False,
-    ) -> None:
+    def fit(self, **options: Unpack[FitOptions]) -> None:
         """Train to the limits given or, with none, for as long as the recipe says."""
-        recipe, unlimited = self.recipe, (max_steps, max_epochs, max_seconds) == (None,) * 3
+        recipe, limits = self.recipe, ("max_steps", "max_epochs", "max_seconds")
+        unlimited = all(options.get(limit) is None for limit in limits)
         epoch = math.ceil(len(self.training) / (recipe.streams * recipe.interval))
         every = min(recipe.validate_every, max(epoch, _FEWEST_STEPS_BETWEEN_RECORDS))
         validation = TextValidation(self.validation, recipe.patience if unlimited else None)
-        self.trainer.fit(
-            _TextStreams(self.training, self.validation, recipe, len(self.alphabet)),
-            max_steps=max(recipe.steps, recipe.epochs * epoch) if unlimited else max_steps,
-            max_epochs=max_epochs,
-            max_seconds=max_seconds,
-            validate_every=every,
-            callbacks=[GrowingAverage(recipe.averaging), validation, *callbacks],
-            checkpoints=self.folder,
-            save_every=save_every or (None if self.folder is None else every),
-            allow_changes=allow_changes,
-        )
+        if unlimited:
+            options["max_steps"] = max(recipe.steps, recipe.epochs * epoch)
+        if self.folder is not None:
+            options |= {
+                "checkpoints": self.folder,
+                "save_every": options.get("save_every") or every,
+            }
+        own = GrowingAverage(recipe.averaging), validation
+        options["callbacks"] = [*own, *options.get("callbacks", ())]
+        streams = _TextStreams(self.training, self.validation, recipe, len(self.alphabet))
+        self.trainer.fit(streams, validate_every=every, **options)
 
 
 def tell_of_unseen(count: int, what: str, advice: str = "") -> None:
@@ -141,7 +134,7 @@ class _TextStreams(Streams):
             **shape,
         }
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         return self._identity
 
     def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
@@ -167,11 +160,11 @@ class TextValidation(ScoreKeeper):
     patience: int | None
     _predictor: Predictor = attrs.field(init=False)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, float]:
         return {"lowest": self._score, "waited": self._waited}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._score, self._waited = state["lowest"], state["waited"]
+    def restore(self, state: dict[str, float]) -> None:
+        self._score, self._waited = state["lowest"], int(state["waited"])
 
     def on_start(self, trainer: tl.Trainer) -> None:
         self._predictor = Predictor(trainer.model.clone())

@@ -4,7 +4,7 @@ import click
 
 from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
-from tapeloom_plugins.tools.report.page import Run
+from tapeloom_plugins.tools.report.page import Report
 
 
 @click.command()
@@ -13,7 +13,7 @@ from tapeloom_plugins.tools.report.page import Run
 @json_option
 def report(path: str, out: str | None, as_json: bool) -> None:
     """Write one HTML page about a run folder or a model file."""
-    run = Run.read(path)
+    run = Report.read(path)
     page = run.write(out)
     if as_json:
         print_json({"page": str(page), "steps": run.steps, "history": run.history})

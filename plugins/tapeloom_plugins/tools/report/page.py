@@ -27,7 +27,7 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
 @attrs.frozen
-class Run:
+class Report:
     """A saved model, with what is known of its progress and of the step that was `kept`."""
 
     path: Path
@@ -37,7 +37,7 @@ class Run:
     kept: int | None
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "Run":
+    def read(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a run folder's newest checkpoint, or a file."""
         snapshot = read_snapshot(path)
         # A few samples are quicker to run than to compile.
@@ -104,4 +104,4 @@ def write_report(path: str | os.PathLike[str], out: str | os.PathLike[str] | Non
 
     By default it is `report.html` in the folder, or the file's name plus `.html`.
     """
-    return Run.read(path).write(out)
+    return Report.read(path).write(out)

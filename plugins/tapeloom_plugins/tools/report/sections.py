@@ -7,12 +7,13 @@ import numpy as np
 from markupsafe import Markup
 
 import tapeloom as tl
+from tapeloom_plugins.tasks.table_files.cells import counted, listed
+from tapeloom_plugins.tasks.tables.schema import Schema
 from tapeloom_plugins.tools.report import charts
 from tapeloom_plugins.tools.report.markup import section, table, tag
 from tapeloom_plugins.tools.report.wording import cell, number, plain_name
 
-_MOST_CLASSES = _MOST_NAMES = 40
-_KINDS = {"number": "Numbers", "text": "Categories", "date": "Dates"}
+_MOST_CLASSES = 40
 _SAMPLES, _SAMPLE_LENGTH = 3, 300
 
 
@@ -20,16 +21,15 @@ def data(model: tl.Model) -> Iterator[Markup]:
     """Yield a card that names what a task's model predicts, and from which columns."""
     facts: dict[str, Sequence[str]] = {}
     match model.metadata:
-        case {"table": {"target": target, "columns": columns, "habits": {"names": names}}}:
-            facts = {"Target": [target["name"]], "Classes": target["classes"]}
-            for kind, title in _KINDS.items():
-                facts[title] = [column["name"] for column in columns if column["kind"] == kind]
-            used = {target["name"], *(column["name"] for column in columns)}
-            facts["Not used"] = [name for name in names if name not in used]
+        case {"table": {"features": _}}:
+            schema = Schema.of(model)
+            used = {schema.target.name, *(column.name for column in schema.columns)}
+            unused = [name for name in schema.dialect["names"] if name not in used]
+            facts = {"Target": [schema.target.name], **schema.groups(), "Not used": unused}
         case {"forecast": {"settings": settings}}:
             facts = {
                 "Target": [settings["target"] or "the value"],
-                "Horizon": [f"{settings['horizon']:,} step{'s' * (settings['horizon'] > 1)}"],
+                "Horizon": [counted(settings["horizon"], "step")],
                 "Time": settings["time"],
                 "Series": [settings["series"]] if settings["series"] else [],
                 "Covariates": settings["covariates"],
@@ -37,11 +37,9 @@ def data(model: tl.Model) -> Iterator[Markup]:
             }
         case {"text": {"alphabet": {"symbols": symbols}, "classes": classes}}:
             facts = {"Target": [f"the next of {len(symbols):,} characters"], "Classes": classes}
-    items = []
-    for title, listed in facts.items():
-        if listed:
-            more = f" and {len(listed) - _MOST_NAMES:,} more" * (len(listed) > _MOST_NAMES)
-            items += [tag("dt", title), tag("dd", ", ".join(listed[:_MOST_NAMES]) + more)]
+    items = [
+        tag("dt", key) + tag("dd", listed(names, str)) for key, names in facts.items() if names
+    ]
     if items:
         yield section("Data", tag("dl", *items))
 

@@ -70,9 +70,9 @@ def test_units_magnitudes_and_states(read, cells, expected):
 def test_a_later_file_keeps_the_unit_of_training(read):
     first = read(column(["950 W", "1.1 kW"]))
     first.numbers("x")
-    assert read(column(["2.5 kW"]).upper().replace("K", "k"), first.habits()).numbers("X") == [2500]
+    assert read(column(["2.5 kW"]).upper().replace("K", "k"), first.dialect).numbers("X") == [2500]
     with pytest.raises(tl.UsageError, match="'3 V' is not a number in W"):
-        read(column(["3 V"]), first.habits()).numbers("x")
+        read(column(["3 V"]), first.dialect).numbers("x")
 
 
 @pytest.mark.parametrize("cells", [["20 °C", "68 °F"], ["1", "2", "3x"]])
@@ -92,7 +92,7 @@ def test_a_sentinel_is_missing_or_named(read):
     light = [0, 0, -9999, *range(100, 20_000, 900), -9999]
     table = read(column(light))
     assert np.isnan(table.numbers("x")).sum() == 2 and "--missing=-9999" in table.notes[0]
-    assert np.isnan(read(column([5, -9999]), table.habits()).numbers("x")[1])
+    assert np.isnan(read(column([5, -9999]), table.dialect).numbers("x")[1])
     assert read(column(light), not_missing="-9999").numbers("x")[2] == -9999
     table = read(column([*range(20), 32767, 32767]))
     assert table.numbers("x")[-1] == 32767 and "pass --missing=32767" in table.notes[0]
@@ -103,10 +103,16 @@ def test_a_sentinel_is_missing_or_named(read):
 def test_a_model_of_the_first_release_reads_as_it_did(read):
     old = {"names": ["n", "x"]}
     assert read(column([*range(20), -999, -999]), old).numbers("x")[-1] == -999
-    assert read(column([f"{size} kg" for size in range(20)]), old).kind("x") == "text"
     assert read(column(["2021063014"]), old).dates("x")[0] == np.datetime64(2021063014, "s")
-    with pytest.raises(tl.UsageError, match="expected dates"):
-        read(column(["1625061600000000000"]), old).dates("x")
+    hours = [f"2021-06-30 {hour}:00-{hour + 1}:00" for hour in (10, 11, 12)]
+    assert read(column(hours), old).dates("x")[0] == np.datetime64("2021-06-30T21")
+    assert read("a,a\nX,Y\n1,2\n3,4\n", {"names": ["a", "a (2)"]}).names == ["a", "a (2)"]
+
+
+def test_a_model_of_the_second_release_keeps_its_units_and_sentinels(read):
+    old = {"rules": 2, "names": ["n", "x"], "units": {"x": "W"}, "sentinels": {"x": [-99.0]}}
+    values = read(column(["2 kW", "-99", "-999", "-999"]), old).numbers("x")
+    np.testing.assert_equal(values, [2000, NAN, -999, -999])
 
 
 def test_not_missing_keeps_a_label(tmp_path):
@@ -114,7 +120,7 @@ def test_not_missing_keeps_a_label(tmp_path):
     pandas.DataFrame(data).to_csv(path := tmp_path / "a.csv", index=False)
     assert "--not-missing 'NA'" in read_table(path).advice_on_missing("country")
     table = read_table(path, ReadingOptions(not_missing="NA"))
-    for each in (table, read_table(path, like=table.habits())):
+    for each in (table, read_table(path, like=table.dialect)):
         assert each.texts("country").tolist() == data["country"]
 
 
@@ -155,7 +161,7 @@ def test_names_that_repeat_are_completed_from_another_header_row(read, top):
 def test_a_wide_table_is_made_long(read, headings):
     text = f"Harvests\n\nkind,farm,{headings}\noats,A,..,2,3\noats,B,4,,6\noats,C,,,\n"
     table = read(text, wide=True)
-    for each in (table, read(text, table.habits())):
+    for each in (table, read(text, table.dialect)):
         assert each.texts(each.names[0]).tolist() == list("AABBB")
         assert each.numbers("time").tolist() == [2002, 2003, 2001, 2002, 2003]
         np.testing.assert_equal(each.numbers("value"), [2, 3, 4, NAN, 6])

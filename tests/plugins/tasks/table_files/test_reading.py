@@ -183,17 +183,17 @@ def test_a_broken_file_is_refused(read, content, message):
         read(content)
 
 
-def test_habits_settle_a_short_file_of_the_same_kind(read):
+def test_a_dialect_settles_a_short_file_of_the_same_kind(read):
     first = read("d;x;c\n31/01/2024;1,5;Омск\n".encode("cp1251"), encoding="cp1251")
     contents(first)
-    later = read("d;x;c\n01/02/2024;1.500;Тверь\n".encode("cp1251"), first.habits())
+    later = read("d;x;c\n01/02/2024;1.500;Тверь\n".encode("cp1251"), first.dialect)
     assert contents(later) == [[datetime.datetime(2024, 2, 1)], [1500], ["Тверь"]]
-    assert read("d,x,c\n01/02/2024,1.500,a\n", first.habits()).numbers("x") == [1.5]
+    assert read("d,x,c\n01/02/2024,1.500,a\n", first.dialect).numbers("x") == [1.5]
 
 
 def test_a_code_page_that_was_found_settles_a_file_too_short_to_show_it(read):
     first = read("x,c\n1,Новосибирск\n".encode("cp1251"))
-    later = read("x,c\n2,Уфа\n".encode("cp1251"), first.habits())
+    later = read("x,c\n2,Уфа\n".encode("cp1251"), first.dialect)
     assert [*first.texts("c"), *later.texts("c")] == ["Новосибирск", "Уфа"]
 
 

@@ -106,14 +106,14 @@ def test_a_refit_leaves_no_trace_in_a_run_that_trains_on(shop, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:This run will not repeat an unbroken one bit for bit")
-def test_a_released_run_ends_as_one_network_with_no_refit(tmp_path):
+def test_a_run_of_one_network_ends_with_todays_refit(tmp_path):
     folder = shutil.copytree(cases.FIRST / "runs" / "regression", tmp_path / "run")
     recipe = TableRecipe(**cases.TABLE_SETTINGS, activation="tanh", averaging=0.5, rounds=4)
     rows = cases.TABLE | {"target": cases.AMOUNTS.tolist()}
     TableModel.train(rows, "target", recipe=recipe, run=folder, **cases.PLACEMENT)
     state = saved(folder)
     assert state["progress"]["steps"] == 100 and "head.weight" in state["parameters"]
-    assert set(state["kept"]) == {"average", "best"}
+    assert state["progress"]["callbacks"]["Refit"]["plan"]["after"] in (75, 100)
 
 
 def test_a_subclass_still_builds_its_own_network(shop):

@@ -94,7 +94,7 @@ def test_each_column_keeps_its_own_spelling_of_dates(file):
     for name in "abc":
         first.dates(name)
     row = "02/03/2024,03/02/2024,2024-03-02 00:00-01:00"
-    later = read_table(file("a,b,c", row), like=first.habits())
+    later = read_table(file("a,b,c", row), like=first.dialect)
     assert {later.dates(name)[0] for name in "abc"} == {np.datetime64("2024-03-02", "us")}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, tensor_type
 
@@ -15,9 +16,9 @@ ML_DOMAIN = "ai.onnx.ml"
 
 
 def _binary(
-    operator: str, dtype: Any = None, *, swapped: bool = False
-) -> Callable[["Value", Any], "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+    operator: str, dtype: DTypeLike | None = None, *, swapped: bool = False
+) -> Callable[["Value", "Operand"], "Value"]:
+    def method(self: "Value", other: "Operand") -> "Value":
         left, right = (self.like(other), self) if swapped else (self, self.like(other))
         return left.apply(operator, right, dtype=dtype)
 
@@ -40,7 +41,7 @@ class Value:
 
     node: Export
     name: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     __array_ufunc__ = None  # So that `array * value` comes here.
 
@@ -56,23 +57,25 @@ class Value:
     sum, mean = _reduction("ReduceSum"), _reduction("ReduceMean")
     max, min = _reduction("ReduceMax"), _reduction("ReduceMin")
 
-    def apply(self, operator: str, *others: Any, dtype: Any = None, **attributes: Any) -> "Value":
+    def apply(
+        self, operator: str, *others: "Operand", dtype: DTypeLike | None = None, **attributes: Any
+    ) -> "Value":
         """Return an operator's output. Operands that are not values are int64, as axes are."""
         names = [(o if isinstance(o, Value) else self.constant(o, "int64")).name for o in others]
         name = self.node.add(operator, self.name, *names, **attributes)
         return Value(self.node, name, np.dtype(dtype or self.dtype))
 
-    def constant(self, array: Any, dtype: Any = "float64") -> "Value":
+    def constant(self, array: ArrayLike, dtype: DTypeLike = "float64") -> "Value":
         """Return a constant in the same graph."""
         return Value(self.node, self.node.constant(array, dtype), np.dtype(dtype))
 
-    def like(self, other: Any) -> "Value":
+    def like(self, other: "Operand") -> "Value":
         """Return a value, array or number as a value of this one's dtype."""
         if isinstance(other, Value):
             return other.astype(self.dtype)
         return self.constant(other, self.dtype)
 
-    def astype(self, dtype: Any) -> "Value":
+    def astype(self, dtype: DTypeLike) -> "Value":
         """Return the elements as `dtype`."""
         if self.dtype == dtype:
             return self
@@ -114,7 +117,7 @@ class Value:
         """Return the elements in another shape. A size of 0 keeps that of the same axis."""
         return self.apply("Reshape", shape)
 
-    def clip(self, low: Any, high: Any) -> "Value":
+    def clip(self, low: "Operand", high: "Operand") -> "Value":
         """Limit the elements. What a NaN gives depends on the runtime."""
         return self.maximum(low).minimum(high)
 
@@ -169,12 +172,15 @@ class Value:
         return checked
 
 
-def _as_values(parts: Sequence[Any]) -> list[Value]:
+Operand = Value | ArrayLike
+
+
+def _as_values(parts: Sequence[Operand]) -> list[Value]:
     first = next(part for part in parts if isinstance(part, Value))
     return [first.like(part) for part in parts]
 
 
-def concatenate(parts: Sequence[Any], axis: int = 0) -> Value:
+def concatenate(parts: Sequence[Operand], axis: int = 0) -> Value:
     """Join values and arrays, in the dtype of the first value."""
     first, *others = _as_values(parts)
     return first.apply("Concat", *others, axis=axis)
@@ -185,7 +191,7 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
     return concatenate([part.apply("Unsqueeze", [axis]) for part in parts], axis)
 
 
-def where(condition: Value, chosen: Any, otherwise: Any) -> Value:
+def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     """Choose element by element. Two numbers give float64."""
     if not isinstance(chosen, Value) and not isinstance(otherwise, Value):
         chosen = condition.constant(chosen)

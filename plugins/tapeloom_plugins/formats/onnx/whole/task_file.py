@@ -7,10 +7,10 @@ function that takes the model and a `TaskFile`.
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper
 
 import tapeloom as tl
@@ -36,14 +36,14 @@ class TaskFile:
     """
 
     def __init__(self, *, state: bool) -> None:
-        self.state, self.metadata = state, dict[str, Any]()
+        self.state, self.metadata = state, dict[str, object]()
         self._draft = Draft(Names(), traced_activation)
         self._node = Export(self._draft, "task", None, (), {}, (), (), ())
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._states: list[onnx.ValueInfoProto] = []
 
-    def input(self, name: str, dtype: Any, meaning: str, axis: str = "rows") -> Value:
+    def input(self, name: str, dtype: DTypeLike, meaning: str, axis: str = "rows") -> Value:
         """Add an input with one free axis. `meaning` is its description in the file."""
         self._inputs.append(self._declared(name, dtype, [axis], meaning))
         return Value(self._node, name, np.dtype(dtype))
@@ -88,7 +88,7 @@ class TaskFile:
         return proto
 
     def _declared(
-        self, name: str, dtype: Any, shape: Sequence[int | str], meaning: str
+        self, name: str, dtype: DTypeLike, shape: Sequence[int | str], meaning: str
     ) -> onnx.ValueInfoProto:
         if not name or self._draft.fresh(name) != name:
             raise tl.UsageError(

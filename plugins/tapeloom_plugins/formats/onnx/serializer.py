@@ -70,7 +70,7 @@ class Onnx(tl.Serializer):
     def write(self, snapshot: tl.Snapshot, file: BinaryIO) -> None:
         import_extra("onnx", "onnx", "Writing an ONNX file")
         from tapeloom_plugins.formats.onnx.exporting import export_model, fold_layouts, write_back
-        from tapeloom_plugins.formats.onnx.whole import export_task, warn_of_encoding
+        from tapeloom_plugins.formats.onnx.whole_task import export_task, warn_of_encoding
 
         if self.graph is not None or self.example is not None:
             file.write(self._training_file(snapshot).SerializeToString())

@@ -18,7 +18,7 @@ from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.forecast import rolling, training, versions
 from tapeloom_plugins.tasks.forecast.cleaning import clean
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
-from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT, Placement
+from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Backtest, Evaluation, Forecast, Retraining
 from tapeloom_plugins.tasks.forecast.series import Series, as_series, in_utc
@@ -27,6 +27,7 @@ from tapeloom_plugins.tasks.forecast.steps import find_clock
 from tapeloom_plugins.tasks.forecast.table import assign_columns, read_series
 from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
+from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.tasks.shared.run_folder import saved_model
 from tapeloom_plugins.tasks.shared.sizes import check_fits, check_network_fits
 from tapeloom_plugins.tasks.table_files import ReadingOptions, read_table
@@ -191,7 +192,7 @@ class Forecaster:
                 settings = attrs.evolve(settings, numbering=begun.settings.numbering)
             many = read_series(table, settings, begun.recipe if begun else None)
             notes = table.notes
-            settings = attrs.evolve(settings, habits=table.habits())
+            settings = attrs.evolve(settings, habits=dict(table.dialect))
         elif settings.time or settings.series or settings.covariates:
             raise tl.UsageError(
                 "time, series and covariates name the columns of a table, which needs a target "
@@ -260,7 +261,7 @@ class Forecaster:
             old = self._ensemble
             many, notes = _read(data, old, reading)
             tracks, repairs = clean(many, old.recipe.clock, old.settings)
-            options = training.FitOptions(
+            options = FitOptions(
                 callbacks=[tl.callbacks.Cancellation(cancel), *callbacks],
                 max_steps=max_steps,
                 max_epochs=max_epochs,

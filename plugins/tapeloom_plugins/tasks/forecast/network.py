@@ -1,25 +1,15 @@
 """The network: a few small members that train side by side, and whose forecasts are averaged."""
 
-from typing import TypedDict
-
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.shared.options import Placement
 
 MEMBERS = 3
 WIDTH_PER_UNIT = 6
 _RESIDUAL_LAYERS = 2
 _DROPOUT = 0.1
-
-
-class Placement(TypedDict):
-    """The arguments that a forecaster passes on to `tl.Model`."""
-
-    seed: int
-    precision: str | None
-    backend: str | None
-    threads: int | None
 
 
 def build_network(

@@ -1,9 +1,8 @@
 """Training: fit on the rows before the splits, let validation choose, then refit on all rows."""
 
-import os
 from collections.abc import Sequence
 from time import monotonic
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import attrs
 import numpy as np
@@ -13,7 +12,7 @@ from tapeloom.extend import Strategy
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.loss import Quantile
-from tapeloom_plugins.tasks.forecast.network import Placement, build_network
+from tapeloom_plugins.tasks.forecast.network import build_network
 from tapeloom_plugins.tasks.forecast.pairs import Holdout, Pairs
 from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
 from tapeloom_plugins.tasks.forecast.reporting import report_of
@@ -22,6 +21,7 @@ from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.windows import Windows
 from tapeloom_plugins.tasks.shared.notes import tell
+from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.training.callbacks.cancellation import Cancellation
 
 _RATE, _CONTINUED_RATE = 2e-3, 1e-3
@@ -35,18 +35,6 @@ _REFIT_SHARE = 0.6
 _CHANGED = 0.6
 _SHORTEST_SHARE = 0.02
 _ENOUGH_TO_CALIBRATE = 30
-
-
-class FitOptions(TypedDict, total=False):
-    """The arguments that a forecaster passes on to `Trainer.fit`."""
-
-    max_steps: int | None
-    max_epochs: int | None
-    max_seconds: float | None
-    callbacks: Sequence[tl.Callback]
-    checkpoints: str | os.PathLike[str] | None
-    save_every: int | None
-    allow_changes: bool
 
 
 def fit(

@@ -1,6 +1,6 @@
 """The Gregorian calendar inside a whole-task file, where a date is the seconds since 1970."""
 
-from tapeloom_plugins.formats.onnx.whole import Value, where
+from tapeloom_plugins.formats.onnx.whole_task import Value, where
 
 _CYCLE = 146_097  # The days in 400 years.
 _UNTIL_1970 = 719_468  # The days from 1 March of the year 0.

@@ -1,14 +1,12 @@
 """A table's columns as the inputs of a whole-task file, with the reader's marks for no value."""
 
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, where
+from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, where
 from tapeloom_plugins.tasks.table_files import sentinels
 from tapeloom_plugins.tasks.table_files.cells import MISSING, TRUTHS
 from tapeloom_plugins.tasks.table_files.dialect import Dialect, upgraded
@@ -26,7 +24,7 @@ def float_for(sizes: ArrayLike, differences: ArrayLike) -> str:
 
 
 def number_input(
-    file: TaskFile, name: str, stored: Mapping[str, object] | None, dtype: str = "float32"
+    file: TaskFile, name: str, stored: Mapping[str, object] | None, dtype: str
 ) -> Value:
     """Add an input of floats, and return it as float64 with NaN for each mark of the dialect."""
     given = file.input(name, dtype, "Numbers, with NaN for none.")
@@ -67,13 +65,3 @@ def spellings_table(
     edges = ("{}", "{}.", " {}", "{} ", " {} ")
     spellings = list(dict.fromkeys(edge.format(form) for form in forms for edge in edges))
     return spellings, read_table({name: spellings}, None, {**stored, "wide": False})
-
-
-def warn_if_coarse(name: str, sizes: ArrayLike, differences: ArrayLike) -> None:
-    """Warn if float32 cannot hold the `differences` that matter among numbers of these `sizes`."""
-    if float_for(sizes, differences) != "float32":
-        message = (
-            f"Column {name!r} has more digits than the file's float32 input holds, so the answers "
-            "will differ from those of predict. Subtract a constant from it, and train again."
-        )
-        warnings.warn(message, tl.TapeloomWarning, stacklevel=2)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate, stack, where
+from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, concatenate, stack, where
 from tapeloom_plugins.tasks.shared.onnx_dates import day_of_year
 from tapeloom_plugins.tasks.table_files import onnx_columns
 from tapeloom_plugins.tasks.tables.categories import indices

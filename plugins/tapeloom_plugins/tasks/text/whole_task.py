@@ -5,7 +5,7 @@ import unicodedata
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate
+from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, concatenate
 from tapeloom_plugins.tasks.text.alphabet import Alphabet
 from tapeloom_plugins.tasks.text.predictor import Predictor
 

@@ -189,3 +189,11 @@ def test_what_cannot_be_written_is_named(tmp_path):
     with pytest.raises(tl.UsageError, match="the gathering of irregular rows"):
         tl.save(model.model, tmp_path / "a.onnx", whole_task=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_series_that_needs_more_digits_is_float64(tmp_path):
+    values = 1e9 + np.sin(np.arange(3000.0))
+    model = tl.tasks.Forecaster(2, window=8, units=2, backend="numpy")
+    model.fit(values, max_steps=1)
+    found = whole_file(model.model, tmp_path)({"history": values})["prediction"]
+    np.testing.assert_allclose(found, model.predict(values).prediction, rtol=0, atol=1e-4)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, Value, concatenate, stack, where
+from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, concatenate, stack, where
 from tapeloom_plugins.tasks.forecast.calendars import dates_of
 from tapeloom_plugins.tasks.forecast.cleaning import LONGEST_CLOSURE, REPEATING, UNLIKE
 from tapeloom_plugins.tasks.forecast.clock import DAY, WEEK, Clock
@@ -44,13 +44,22 @@ def slots_before(recipe: Recipe) -> int:
     return max(recipe.window, recipe.season) + recipe.realigns * int(2 * 3600 / recipe.clock.size)
 
 
+def target_dtype(recipe: Recipe) -> str:
+    """Return float32, or float64 for a series that moves by little beside its size."""
+    sizes = [end[1] for end in recipe.latest.values()]
+    return onnx_columns.float_for(sizes, recipe.unit or np.inf)
+
+
 def read_slots(
     file: TaskFile, recipe: Recipe, settings: Settings, name_input: Callable[[], Value]
 ) -> Slots:
     """Add the inputs, and return the slots around the origin. `name_input` gives the series'."""
     target, habits = settings.target or "history", settings.habits
-    values, times = onnx_columns.number_input(file, target, habits), None
-    columns = {name: onnx_columns.number_input(file, name, habits) for name in recipe.numbers}
+    values, times = onnx_columns.number_input(file, target, habits, target_dtype(recipe)), None
+    columns = {
+        name: onnx_columns.number_input(file, name, habits, onnx_columns.float_for(*scaler))
+        for name, scaler in recipe.numbers.items()
+    }
     columns |= {
         name: _codes(file, name, list(s), settings) for name, s in recipe.categories.items()
     }

@@ -5,24 +5,18 @@ import functools
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import TaskFile, stack, where
+from tapeloom_plugins.formats.onnx.whole_task import TaskFile, stack, where
 from tapeloom_plugins.tasks.forecast import versions
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
-from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots
+from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots, target_dtype
 from tapeloom_plugins.tasks.forecast.whole_task.windows import Window
-from tapeloom_plugins.tasks.table_files.onnx_columns import warn_if_coarse
 
 
 def write(model: tl.Model, file: TaskFile) -> None:
     """Write an input for each column, and the outputs `prediction` and `quantiles`."""
     ensemble = _writable(versions.from_model(model, "this model"))
     recipe, settings, share = ensemble.recipe, ensemble.settings, ensemble.network_share
-    if recipe.unit:
-        latest = [end[1] for end in recipe.latest.values()]
-        warn_if_coarse(settings.target or "history", latest, recipe.unit)
-    for name, (mean, deviation) in recipe.numbers.items():
-        warn_if_coarse(name, mean, deviation)
-
+    dtype = target_dtype(recipe)
     # Few files need the series' name, so it becomes an input only when it is asked for.
     name_input = functools.cache(
         lambda: file.input(settings.series or "series", object, "The series' name.")
@@ -41,7 +35,7 @@ def write(model: tl.Model, file: TaskFile) -> None:
     blend = {0.0: ridge, 1.0: network}.get(share, share * network + (1 - share) * ridge)
     learned = window.level + window.spread * blend
     forecast = where(window.history < ensemble.shortest, window.seasonal, learned)
-    prediction = window.on_real_steps(forecast).maximum(floor).astype("float32")
+    prediction = window.on_real_steps(forecast).maximum(floor).astype(dtype)
     file.output("prediction", prediction, [settings.horizon], "The steps after the last value.")
     if heads:
         shifts = zip(heads, ensemble.shifts or [0.0] * len(heads), strict=True)
@@ -53,7 +47,7 @@ def write(model: tl.Model, file: TaskFile) -> None:
         )
         file.output(
             "quantiles",
-            bounds.maximum(floor).astype("float32").sorted()[0],
+            bounds.maximum(floor).astype(dtype).sorted()[0],
             [len(heads), settings.horizon],
             "In the order of `quantiles` in the metadata.",
         )

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.whole import Value, concatenate, stack, where
+from tapeloom_plugins.formats.onnx.whole_task import Value, concatenate, stack, where
 from tapeloom_plugins.tasks.forecast import outliers, windows
 from tapeloom_plugins.tasks.forecast.clock import CYCLES, HARMONICS
 from tapeloom_plugins.tasks.forecast.recipe import OUTLIER, Recipe

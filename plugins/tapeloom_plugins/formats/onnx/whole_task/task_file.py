@@ -20,7 +20,7 @@ from tapeloom_plugins.formats.onnx.exporting.model import checked_model, export_
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, tensor_type
 from tapeloom_plugins.formats.onnx.layouts import names_in
-from tapeloom_plugins.formats.onnx.whole.arrays import ML_DOMAIN, Value
+from tapeloom_plugins.formats.onnx.whole_task.arrays import ML_DOMAIN, Value
 
 _SERVICE = "whole_task_"
 # Opset 20 adds RegexFullMatch, and changes nothing that an exported network uses.

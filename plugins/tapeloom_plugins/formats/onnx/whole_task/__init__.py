@@ -1,7 +1,11 @@
 """Whole-task files: a network with its task's encoding before it, and the decoding after it."""
 
-from tapeloom_plugins.formats.onnx.whole.arrays import Value, concatenate, stack, where
-from tapeloom_plugins.formats.onnx.whole.task_file import TaskFile, export_task, warn_of_encoding
+from tapeloom_plugins.formats.onnx.whole_task.arrays import Value, concatenate, stack, where
+from tapeloom_plugins.formats.onnx.whole_task.task_file import (
+    TaskFile,
+    export_task,
+    warn_of_encoding,
+)
 
 __all__ = [
     "TaskFile",

@@ -85,8 +85,8 @@ def learn_calendar(days: tl.Array) -> Calendar:
 
 def _cover(days: tl.Array, family: list[DateRule]) -> tuple[float, Calendar]:
     """Return a score and its rules. A date counts 1, a rule -1, and a date without a row -½."""
-    given = set(days.tolist())
-    dates = {rule: set(rule.dates(days[0], days[-1]).tolist()) for rule in family}
+    given = set(days.astype("int64").tolist())
+    dates = {rule: set(rule.dates(days[0], days[-1]).astype("int64").tolist()) for rule in family}
     left, score, chosen = set(given), 0.0, list[DateRule]()
     while gains := {
         rule: gain
@@ -95,10 +95,12 @@ def _cover(days: tl.Array, family: list[DateRule]) -> tuple[float, Calendar]:
         if (gain := len(own & left) - len(own - left) / 2 - 1) > 0
     }:
         chosen.append(rule := max(gains, key=gains.__getitem__))
-        left, score = left - dates[rule], score + gains[rule]
+        # A row a few days from a date that has none was moved there, and needs no rule of its own.
+        moved = {day + shift for day in dates[rule] - given for shift in range(-3, 4)}
+        left, score = left - dates[rule] - moved, score + gains[rule]
     # Holidays may move a quarter of the dates, but there must be a step for nearly every row.
-    steps = sum(len(dates[rule]) for rule in chosen)
-    fits = len(left) <= len(days) / 4 and steps >= 0.95 * len(days)
+    steps = set[int]().union(*(dates[rule] for rule in chosen))
+    fits = len(steps & given) >= 0.75 * len(days) and len(steps) >= 0.95 * len(days)
     return (score, tuple(chosen)) if fits else (0, ())
 
 
@@ -107,8 +109,8 @@ def _families(days: tl.Array) -> Iterator[list[DateRule]]:
     span = float(np.median(np.diff(days).astype("int64")))
     yield _monthly(months := max(1, round(span / 30.44)))
     for weeks in (max(1, round(span / 7)), 13):
-        places = np.unique(days.astype("int64") % (7 * weeks)).tolist()
-        yield [DateRule("W", weeks, *divmod(place, 7)) for place in places]
+        seen = np.unique(days.astype("int64") % (7 * weeks)).tolist()
+        yield [DateRule("W", weeks, *divmod(place, 7)) for place in seen]
     # The days since New Year, or the weeks since the end of a year of 52 or 53 weeks.
     weekmask = max(_ONE_WEEKDAY, key=lambda mask: np.is_busday(days, mask).sum())
     fiscal = itertools.product((-7, -4, -6, -3, 0, -1, -2, -5), range(12))
@@ -120,6 +122,9 @@ def _families(days: tl.Array) -> Iterator[list[DateRule]]:
         yield [attrs.evolve(anchor, offset=offset) for offset in offsets]
     if months < 12:  # Each month its own rule, as for terms, seasons or New Year's Day.
         yield _monthly(12)
+    # Such as the first Tuesday after the first Monday.
+    places = itertools.product(range(months), range(-7, 25))
+    yield [DateRule("M", months, phase, day, weekmask) for phase, day in places]
 
 
 def _monthly(every: int) -> list[DateRule]:
@@ -133,8 +138,5 @@ def _monthly(every: int) -> list[DateRule]:
         rules += [attrs.evolve(end, offset=direction * n) for n in range(1, 4)]
     for mask in _ONE_WEEKDAY:
         rules += [attrs.evolve(first, weekmask=mask, day=day) for day in (0, 7, 14, 21)]
-        rules += [
-            attrs.evolve(last, weekmask=mask),
-            *(attrs.evolve(first, weekmask=mask, day=day) for day in range(-7, 21)),
-        ]
+        rules.append(attrs.evolve(last, weekmask=mask))
     return [attrs.evolve(rule, phase=phase) for rule in rules for phase in range(every)]

@@ -1,5 +1,6 @@
 """`tapeloom forecast`."""
 
+import datetime
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,8 @@ import click
 import tapeloom as tl
 from tapeloom_plugins.command_line.reporting import json_option, print_json
 from tapeloom_plugins.command_line.training import TrainingOptions, training_options
-from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.clock import Clock, spell
 from tapeloom_plugins.tasks.forecast.forecaster import Forecaster, check_destination
-from tapeloom_plugins.tasks.forecast.local_times import spelled_times
 from tapeloom_plugins.tasks.forecast.results import Forecast
 from tapeloom_plugins.tasks.table_files import ReadingOptions, reading_options, wide, write_csv
 from tapeloom_plugins.tasks.table_files.options import wide_option
@@ -35,8 +35,7 @@ def forecast() -> None:
 
 
 def _levels(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float]:
-    levels: list[Any] = text.split(",") if text else []
-    return [_SHARE.convert(level, parameter, context) for level in levels]
+    return [_SHARE(level, parameter, context) for level in (text.split(",") if text else [])]
 
 
 @forecast.command()
@@ -212,6 +211,14 @@ class _Introduction(tl.Callback):
             f"Covariates: {', '.join(settings['covariates']) or 'none'}."
             + (f" Known in advance: {', '.join(settings['future'])}." if settings["future"] else "")
         )
+
+
+def spelled_times(result: Forecast) -> list[str]:
+    """Return a forecast's times as text: local, or as in `2024-07-01 13:00:00+02:00`."""
+    if result.time is None or result.local_time is None or result.on_local_calendar:
+        return spell(result.columns()["time"])
+    pairs = zip(result.local_time.tolist(), (result.local_time - result.time).tolist(), strict=True)
+    return [str(time.replace(tzinfo=datetime.timezone(offset))) for time, offset in pairs]
 
 
 def _write(result: Forecast) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track
-from tapeloom_plugins.tasks.forecast.joining import chunks
+from tapeloom_plugins.tasks.forecast.joining import Joined, chunks
 from tapeloom_plugins.tasks.forecast.outliers import find_outliers, passing
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Evaluation
@@ -58,8 +58,9 @@ class Ensemble(Picklable):
         """Return the tracks' windows. Each is scaled by itself, whatever else is `known`."""
         return Windows(tracks, self.recipe, self.settings)
 
-    def forecast(self, windows: Windows, origins: tl.Array) -> dict[str, tl.Array]:
+    def forecast(self, windows: Joined, origins: tl.Array) -> dict[str, tl.Array]:
         """Return forecasts, (origins, horizon), by name, and the stacked `quantiles`."""
+        assert isinstance(windows, Windows)
         forecasts = self._unbounded(windows, origins)
         forecasts["quantiles"].sort(axis=0)
         names = set(self.negative)
@@ -96,8 +97,9 @@ class Ensemble(Picklable):
     def _blend(parts: dict[str, tl.Array], share: float) -> tl.Array:
         return share * parts["network"] + (1 - share) * parts["ridge"]
 
-    def notes(self, windows: Windows, origins: tl.Array) -> list[str]:
+    def notes(self, windows: Joined, origins: tl.Array) -> list[str]:
         """Name the series whose forecast from one of these origins is a fallback, and outliers."""
+        assert isinstance(windows, Windows)
         short = windows.history(origins) < self.shortest
         flat = (
             np.concatenate([windows.scaled(chunk).spread[:, 0] for chunk in chunks(origins)]) == 0

@@ -58,13 +58,13 @@ class Pairs(tl.Source):
             )
 
     def for_ridge(self) -> Iterator[tuple[tl.Array, tl.Array]]:
-        """Yield weighted inputs and targets, of whole pairs unless those are rare."""
+        """Yield weighted inputs and targets, of complete pairs unless those are rare."""
         windows, origins = self.windows, self.origins
         if len(origins) > _RIDGE_PAIRS:
             origins = self._draw(np.random.default_rng(0).random(_RIDGE_PAIRS))
-        whole = origins + windows.horizon <= self.stops[windows.owners(origins)]
-        full = whole & (windows.history(origins) == windows.recipe.window)
-        chosen = full if full.mean() >= 0.5 else whole if whole.mean() >= 0.1 else slice(None)
+        complete = origins + windows.horizon <= self.stops[windows.owners(origins)]
+        full = complete & (windows.history(origins) == windows.recipe.window)
+        chosen = full if full.mean() >= 0.5 else complete if complete.mean() >= 0.1 else slice(None)
         for chunk in chunks(origins[chosen]):
             scaled, targets, weights = self._gather(chunk)
             # A missing target is taken to be the one before it, or else the level.
@@ -104,7 +104,7 @@ class Holdout(Picklable):
         windows: The tracks.
         cuts: Each track's split, as a joined slot.
         ends: The slot after each track's last value.
-        validation: The origins from the split on, with a whole horizon where a track has room.
+        validation: The origins from the split on, with a complete horizon where a track has room.
     """
 
     windows: Windows

@@ -1,19 +1,23 @@
 """Forecasting from the end of the data, and from each origin within it."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
+import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.forecast.cleaning import Track, clean, list_rows
+from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track, clean, list_rows
 from tapeloom_plugins.tasks.forecast.clock import spell
-from tapeloom_plugins.tasks.forecast.local_times import with_local_time
+from tapeloom_plugins.tasks.forecast.joining import Joined
 from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.versions import Trained
-from tapeloom_plugins.tasks.forecast.zones import to_utc
+from tapeloom_plugins.tasks.forecast.zones import to_local, to_utc
 from tapeloom_plugins.tasks.shared.notes import tell
+
+_Result = TypeVar("_Result", bound=Forecast)
 
 
 def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Forecast:
@@ -37,7 +41,7 @@ def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Fore
             row = track.rows[end - 1]
             notes.append(f"The last value of {_label(track)} is in data row {row}.")
     times = [to_utc(track.following, track.zone) for track in tracks]
-    windows: Any = ensemble.windows(tracks, ends)
+    windows = ensemble.windows(tracks, ends)
     for track in tracks if ensemble.settings.future else ():
         _check_future(track, ensemble)
     origins = windows.starts + ends
@@ -49,10 +53,9 @@ def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Fore
         None if recipe.clock.unit == "row" else np.concatenate(times),
         forecasts["model"].ravel(),
         {level: bound.ravel() for level, bound in bounds},
-        notes + ensemble.notes(windows, origins) + _unfamiliar(ensemble, tracks),
+        notes,
     )
-    tell(result.notes)
-    return with_local_time(result, tracks)
+    return _completed(result, ensemble, windows, origins, np.arange(len(tracks)).repeat(horizon))
 
 
 def backtest(ensemble: Trained, many: Sequence[Series], notes: list[str], start: int) -> Backtest:
@@ -84,7 +87,7 @@ def backtest(ensemble: Trained, many: Sequence[Series], notes: list[str], start:
             "errors are too hopeful. Train on earlier rows, or start later.",
         ]
     firsts = [own[0] if own.size else 0 for own in chosen]
-    windows: Any = ensemble.windows(tracks, firsts)
+    windows = ensemble.windows(tracks, firsts)
     origins = windows.join(chosen)
     slots = windows.ahead(origins)
     actual = windows.observed[slots]
@@ -101,25 +104,51 @@ def backtest(ensemble: Trained, many: Sequence[Series], notes: list[str], start:
         None if recipe.clock.unit == "row" else times[slots[known]],
         forecasts["model"][known],
         {level: bound[known] for level, bound in bounds},
-        notes + ensemble.notes(windows, origins) + _unfamiliar(ensemble, tracks),
+        notes,
         np.concatenate([track.rows for track in tracks])[origins][which],
         actual[known],
         windows.errors(forecasts, origins, windows.starts + firsts),
     )
-    tell(result.notes)
-    return with_local_time(result, tracks)
+    return _completed(result, ensemble, windows, origins, windows.owners(origins)[which])
+
+
+def _completed(
+    result: _Result, ensemble: Trained, windows: Joined, origins: tl.Array, owners: tl.Array
+) -> _Result:
+    """Add the model's notes and the local times. `owners` are the entries' tracks, in order."""
+    tracks, unfamiliar = windows.tracks, Notes()
+    for (name, shares), track in itertools.product(ensemble.recipe.categories.items(), tracks):
+        new = [
+            isinstance(text, str) and text not in shares and text != ""
+            for text in track.covariates[name]
+        ]
+        problem = f"Column {name!r} has a rare or new text in"
+        unfamiliar.add(problem, track.rows[(track.rows >= 0) & new], "the training mean stands in")
+    notes = result.notes + ensemble.notes(windows, origins) + unfamiliar.sentences()
+    tell(notes)
+    local = None
+    if result.time is not None and result.time.dtype.kind == "M" and any(t.home for t in tracks):
+        parts = zip(
+            tracks,
+            np.split(result.time, np.searchsorted(owners, range(1, len(tracks)))),
+            strict=True,
+        )
+        local = np.concatenate([to_local(times, track.home) for track, times in parts])
+    on_calendar = local is not None and any(
+        [ensemble.recipe.clock.local, *(t.zone for t in tracks)]
+    )
+    return attrs.evolve(result, notes=notes, local_time=local, on_local_calendar=on_calendar)
 
 
 def validate(ensemble: Trained, tracks: Sequence[Track]) -> Errors:
     """Return the errors on the slots from each track's split on."""
     splits = [track.split(ensemble.settings) for track in tracks]
-    windows: Any = ensemble.windows(tracks, splits)
+    windows = ensemble.windows(tracks, splits)
     origins = windows.join([t.origins(ensemble.needed, windows.horizon) for t in tracks])
     cuts = windows.starts + splits
     if not (origins := origins[origins >= cuts[windows.owners(origins)]]).size:
         return Errors.measure({}, origins)
-    errors: Errors = windows.errors(ensemble.forecast(windows, origins), origins, cuts)
-    return errors
+    return windows.errors(ensemble.forecast(windows, origins), origins, cuts)
 
 
 def _check_future(track: Track, ensemble: Trained) -> None:
@@ -180,21 +209,3 @@ def _first_slots(tracks: Sequence[Track], start: int) -> list[int]:
 
 def _names(tracks: Sequence[Track]) -> tl.Array:
     return np.array([track.name for track in tracks], object)
-
-
-def _unfamiliar(ensemble: Trained, tracks: Sequence[Track]) -> list[str]:
-    """Note the texts that training did not see."""
-    recipe, notes = ensemble.recipe, []
-    for name, shares in recipe.categories.items():
-        rows = [
-            row
-            for track in tracks
-            for row, text in zip(track.rows.tolist(), track.covariates[name], strict=True)
-            if row >= 0 and isinstance(text, str) and text and text not in shares
-        ]
-        if rows:
-            notes.append(
-                f"Column {name!r} has a rare or new text in {list_rows(np.array(rows))}: "
-                "the training mean stands in."
-            )
-    return notes

@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 import numpy as np
@@ -12,28 +11,28 @@ from tapeloom.extend import Picklable, checked
 from tapeloom_plugins.tasks.forecast.zones import times_of_day, to_local
 
 
-def _is_absent(cell: Any) -> bool:
+def _is_absent(cell: object) -> bool:
     try:
         return cell is None or cell is np.ma.masked or bool(cell != cell)
     except TypeError:  # pandas' NA is neither equal nor unequal to itself.
         return True
 
 
-def _with_gaps(given: Any) -> tl.Array:
+def _with_gaps(given: object) -> tl.Array:
     """Return a plain array, with NaN, NaT or None for each cell that is masked or missing."""
     if isinstance(given, list | tuple) and any(map(np.ma.isMaskedArray, given)):
         given = [cell.tolist() if np.ma.isMaskedArray(cell) else cell for cell in given]
-    elif np.ma.is_masked(given):
+    elif isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         kind, absent = given.dtype.kind, np.ma.getmaskarray(given)
-        gap: Any = np.nan if kind in "biufc" else given.dtype.type("NaT") if kind in "mM" else None
-        given = np.where(absent, gap, given.data)
+        gap = np.nan if kind in "biufc" else given.dtype.type("NaT") if kind in "mM" else None
+        given = np.where(absent, np.array(gap), given.data)
     array = np.asarray(given)
     if array.dtype.kind != "O":
         return array
     return np.where(np.vectorize(_is_absent, [bool])(array), np.array(None), array)
 
 
-def _values(given: Any) -> tl.Array:
+def _values(given: object) -> tl.Array:
     try:
         if (values := _with_gaps(given)).dtype.kind in "cmM":
             raise TypeError(f"it holds {values.dtype}")
@@ -50,7 +49,7 @@ def _values(given: Any) -> tl.Array:
     return values
 
 
-def _times(given: Any) -> tl.Array | None:
+def _times(given: object) -> tl.Array | None:
     if given is None:
         return None
     zoned = hasattr(getattr(given, "dtype", None), "tz")  # pandas then gives them in UTC.
@@ -63,25 +62,28 @@ def _times(given: Any) -> tl.Array | None:
         raise tl.UsageError(f"Times must be numbers, datetimes or ISO dates: {error}.") from None
 
 
-def _without_zone(time: Any) -> Any:
-    if getattr(time, "tzinfo", None) is None:
+def _without_zone(time: object) -> object:
+    if not isinstance(time, datetime.datetime) or time.tzinfo is None:
         return time
     return time.astimezone(datetime.UTC).replace(tzinfo=None)
 
 
-def _zone_of(times: Any) -> datetime.tzinfo | None:
+def _zone_of(times: object) -> datetime.tzinfo | None:
     if isinstance(times, list | tuple) and times:
         return getattr(times[-1], "tzinfo", None)
     return getattr(getattr(times, "dtype", None), "tz", None)
 
 
-def _covariates(given: Any) -> dict[str, tl.Array]:
+def _covariates(given: object) -> dict[str, tl.Array]:
     if given is None:
         return {}
     try:
-        if not hasattr(given, "items"):
-            given = dict(enumerate(np.atleast_2d(_with_gaps(given).T)))
-        return {str(key): _covariate(_with_gaps(column)) for key, column in given.items()}
+        columns = (
+            given.items()
+            if hasattr(given, "items")
+            else enumerate(np.atleast_2d(_with_gaps(given).T))
+        )
+        return {str(key): _covariate(_with_gaps(column)) for key, column in columns}
     except (TypeError, ValueError) as error:
         raise tl.UsageError(f"A covariate must hold numbers or text: {error}.") from None
 
@@ -120,12 +122,12 @@ class Series(Picklable):
 
     def __init__(
         self,
-        values: Any,
-        times: Any = None,
-        covariates: Any = None,
+        values: object,
+        times: object = None,
+        covariates: object = None,
         *,
-        name: Any = "",
-        rows: Any = attrs.NOTHING,
+        name: object = "",
+        rows: object = attrs.NOTHING,
         zone: datetime.tzinfo | None = None,
     ) -> None:
         zone = checked("zone", zone, datetime.tzinfo | None) or _zone_of(times)
@@ -162,7 +164,7 @@ def in_utc(series: Series) -> Series:
     return series if series.zone is None else attrs.evolve(series, zone=None)
 
 
-def as_series(data: Any) -> list[Series]:
+def as_series(data: object) -> list[Series]:
     """Accept an array, a `Series`, or a list or a dict of either."""
     if isinstance(data, Mapping):
         many = [attrs.evolve(_one(item), name=name) for name, item in data.items()]
@@ -180,10 +182,10 @@ def as_series(data: Any) -> list[Series]:
     return many
 
 
-def _one(data: Any) -> Series:
+def _one(data: object) -> Series:
     if isinstance(data, Series):
         return data
-    index: Any = getattr(data, "index", None)  # A pandas series may bring its dates.
-    if hasattr(index, "to_timestamp"):
+    index = getattr(data, "index", None)  # A pandas series may bring its dates.
+    if index is not None and hasattr(index, "to_timestamp"):
         index = index.to_timestamp()
     return Series(data, index if hasattr(index, "tz") else None)

@@ -52,8 +52,11 @@ def _for_dates(clock: Clock, many: Sequence[Series], absent: str | None) -> Cloc
     if clock.size >= 600:
         every = (every + np.timedelta64(30, "s")).astype("M8[m]")
     every = np.unique(every)
-    if openings := _openings(every, clock.size):
-        return attrs.evolve(clock, openings=openings)
+    step = (
+        min(clock.size, DAY) if clock.size < WEEK else clock.size
+    )  # As for Mondays and Thursdays.
+    if openings := _openings(every, step):
+        return attrs.evolve(clock, size=step, openings=openings)
     if absent == "zero" or (absent is None and _omit_zeros(clock, many)):
         return clock
     return _for_two_paces(spans, many) or _for_a_log(spans, clock, many) or clock
@@ -110,7 +113,6 @@ def _follow_clocks(many: Sequence[Series]) -> bool:
     """
     misses = np.zeros(2)
     for series in [series for series in many if series.zone][:_VOTING_SERIES]:
-        assert series.zone is not None
         times, values = _in_order(series)
         offsets = zones.to_local(times, series.zone) - times
         for days in (1, 7):
@@ -141,10 +143,12 @@ def _omit_zeros(clock: Clock, many: Sequence[Series]) -> bool:
         if len(steps) >= _FEWEST_SPANS and (steps > 1.5).mean() >= 0.1:
             on_step = (np.abs(steps - np.rint(steps)) < 0.05).mean() > 0.95
             amounts = (values < 0).mean() < 0.05 and np.abs(values).min() <= np.median(values) / 3
-            counts = values.min() == 1 and not (values % 1).any() and clock.counts_days
+            counts = values.min() == 1 and not (values % 1).any()
             # Independent values differ from their neighbours by twice their variance.
             independent = 1 < np.square(np.diff(values)).mean() / (values.var() or np.inf) < 3
-            votes.append(on_step and (counts or (amounts and independent)))
+            # A gauge may miss a tenth of its readings too, so amounts need more skips than counts.
+            sales = independent and (counts or (amounts and (steps > 1.5).mean() >= 0.25))
+            votes.append(on_step and (sales or (counts and clock.counts_days)))
     return 2 * sum(votes) > len(votes)
 
 

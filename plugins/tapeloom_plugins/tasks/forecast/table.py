@@ -64,7 +64,7 @@ def read_series(table: Table, settings: Settings, recipe: Recipe | None) -> list
     time, categorical = [_require(table, name) for name in settings.time], set(settings.categorical)
     known = recipe.latest if recipe else ()
     counts = recipe.clock.unit == "number" if recipe else None
-    whole = Series(
+    every = Series(
         table.numbers(_require(table, settings.target)),
         read_time(table, time, settings.numbering, counts),
         {
@@ -74,20 +74,20 @@ def read_series(table: Table, settings: Settings, recipe: Recipe | None) -> list
     )
 
     def zone(rows: list[int] | slice) -> datetime.tzinfo | None:
-        if whole.times is None:
+        if every.times is None:
             return None
         if (offsets := table.offsets.get(time[0])) is None:
             return table.zones.get(time[0])
-        return RecordedZone(whole.times[rows], offsets[rows])
+        return RecordedZone(every.times[rows], offsets[rows])
 
     if settings.series is None:
-        return [attrs.evolve(whole, zone=zone(slice(None)))]
-    members = rows_by_series(table, _require(table, settings.series), whole.times, known)
+        return [attrs.evolve(every, zone=zone(slice(None)))]
+    members = rows_by_series(table, _require(table, settings.series), every.times, known)
     return [
         Series(
-            whole.values[rows],
-            None if whole.times is None else whole.times[rows],
-            {key: values[rows] for key, values in whole.covariates.items()},
+            every.values[rows],
+            None if every.times is None else every.times[rows],
+            {key: values[rows] for key, values in every.covariates.items()},
             name=name,
             rows=rows,
             zone=zone(rows),

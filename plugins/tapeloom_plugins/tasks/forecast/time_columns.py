@@ -1,6 +1,7 @@
 """Finding and reading the time of a table, which may be spread over several columns."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from tapeloom_plugins.tasks.table_files.date_spellings import dates_from_counts,
 _PARTS = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
 _COUNTERS = ("time", "timestamp", "date", "datetime", "year", "month")
 _YEAR = re.compile(r"year$|^(yr|fy|jahr|ann[eé]e|a[nñ]o)$", re.IGNORECASE)
-_QUARTER = re.compile(r"quart|^(qtr|q)$", re.IGNORECASE)
+_QUARTER = re.compile(r"quart(er|al)$|^(qtr|q)$", re.IGNORECASE)
 _UNIX_NAME = re.compile(r"time|date|epoch|unix|(^|[\W_])(ts|dt)($|[\W_])", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(  # Perhaps the start of an interval.
     r"([01]?\d|2[0-4])[:.]([0-5]\d)(?:[:.]([0-5]\d(?:\.\d+)?))?(?:\s?([ap])m)?"
@@ -41,24 +42,23 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
         if (column := named(part)) is None or table.kind(column) != "number":
             break
         parts.append(column)
-    year = next(
-        (name for name in free if _YEAR.search(name) and _counts_to(table, name, 9999)), None
-    )
-    week = next(
-        (name for name in free if weeks.NAME.search(name) and _counts_to(table, name, 53) > 7), None
-    )
-    if year and week and len(parts) < 3:
-        return year, week
+    years = (name for name in free if _YEAR.search(name) and _highest(table, name) > 999)
+    for pair in itertools.product(years, free) if len(parts) < 3 else ():
+        is_week = weeks.NAME.search(pair[1]) and 7 < _highest(table, pair[1]) <= 53
+        if is_week or (
+            len(parts) < 2 and _QUARTER.search(pair[1]) and _highest(table, pair[1]) == 4
+        ):
+            return pair
     if len(parts) > 1:
         return tuple(parts)
     if stamp := next((name for name in free if _is_stamp(table, name)), None):
         daily = np.nanmax(table.numbers(stamp)) < 1e8
         return (stamp, hour) if daily and hour and hour != stamp else (stamp,)
     for name in free:
-        if year and _QUARTER.search(name):
-            return year, name
-        hinted = weeks.NAME.search(name) or table.kind(name) in ("text", "date")
-        if hinted and find_numbering(table, [name]) in weeks.SYSTEMS:
+        if _QUARTER.search(name) and _are_quarters(table, name):
+            return (name,)
+        found = weeks.years_and_weeks(table, name) if find_numbering(table, [name]) else None
+        if found is not None and (np.diff(np.unique(100 * found[0] + found[1])) == 1).mean() > 0.5:
             return (name,)
     for column in filter(None, map(named, _COUNTERS)):
         if table.kind(column) == "number":
@@ -70,13 +70,18 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
     return ()
 
 
-def _counts_to(table: Table, name: str, most: int) -> float:
-    """Return the highest value of a column of whole numbers from 0 to `most`, or else 0."""
-    with contextlib.suppress(tl.UsageError):
-        values = table.numbers(name)
-        if np.isin(values := values[~np.isnan(values)], range(most + 1)).all():
-            return float(values.max(initial=0))
-    return 0
+def _ordinals(table: Table, name: str) -> tl.Array:
+    """Read whole numbers that may follow a word, as in W05, Q3 or FY2024. Anything else is -1."""
+    texts = table.texts(name)
+    matches = {text: re.fullmatch(r"[A-Za-z]* ?(\d{1,4})(\.0)?", text) for text in {*texts} if text}
+    numbers = {text: float(match[1]) if match else -1 for text, match in matches.items()}
+    return np.array([numbers.get(text, np.nan) for text in texts])
+
+
+def _highest(table: Table, name: str) -> float:
+    """Return the highest of a column's ordinals, or -1 if it holds anything else."""
+    values = _ordinals(table, name)
+    return -1 if (values < 0).any() else float(np.nanmax(values, initial=-1))
 
 
 def _varying(table: Table, dated: list[str], series: str | None, hour: str | None) -> list[str]:
@@ -116,13 +121,15 @@ def find_numbering(table: Table, names: Sequence[str]) -> str | None:
     if not 0 < len(names) < 3:
         return None
     name, named = names[-1], weeks.NAME.search(names[-1])
+    if len(names) == 1 and _QUARTER.search(name) and _are_quarters(table, name):
+        return "quarters"
     if len(names) == 2:
-        if not _counts_to(table, names[0], 9999):
+        if _highest(table, names[0]) < 1000:
             return None
         if _QUARTER.search(name):
             return "quarters"
-        if _counts_to(table, name, 53) > (0 if named else 12) and "month" not in name.lower():
-            return weeks.find_system(table.numbers(names[0]), table.numbers(name), name)
+        if named or (12 < _highest(table, name) <= 53 and "month" not in name.lower()):
+            return weeks.find_system(_ordinals(table, names[0]), _ordinals(table, name), name)
         return None
     if (found := weeks.years_and_weeks(table, name)) is not None:
         lettered = any("w" in text.lower() for text in table.texts(name) if text)
@@ -157,8 +164,11 @@ def read_time(
         table.note(f"Column {names[-1]!r} was read as {numbering}, each dated by its first day.")
         return weeks.first_days(found[0], found[1], numbering)
     if numbering == "quarters":
-        quarters = [_quarter(table, names[1], *each) for each in enumerate(table.texts(names[1]))]
-        return _months(_part(table, first, "year"), 3 * np.array(quarters) - 2).astype("M8[us]")
+        if len(names) == 2:
+            year, quarter = _part(table, first, "year"), _part(table, names[1], "quarter")
+        else:
+            year, quarter = np.divmod(table.numbers(first), 10)
+        return _months(year, 3 * quarter - 2).astype("M8[us]")
     if len(names) == 1:
         table.check_digits(first)
         if table.kind(first) == "number" and (
@@ -184,6 +194,11 @@ def _is_day(table: Table, name: str) -> bool:
     return bool((table.numbers(name) > _PARTS["year"]).any())
 
 
+def _are_quarters(table: Table, name: str) -> bool:
+    """Say whether a column holds numbers such as 20243."""
+    return all(re.fullmatch(r"[12]\d{3}[1-4]", text) for text in {*table.texts(name)} if text)
+
+
 def _are_dates(table: Table, name: str) -> bool:
     """Say whether numbers are dates, as 202401, 20240131 and Unix time are, or a counter."""
     known = (values := table.numbers(name))[~np.isnan(values)]
@@ -195,25 +210,16 @@ def _are_dates(table: Table, name: str) -> bool:
     return False
 
 
-def _quarter(table: Table, name: str, index: int, text: str | None) -> float:
-    if text is not None and not re.fullmatch(r"(?i)q? ?[1-4]", text):
-        raise tl.UsageError(
-            f"{table.where(index, name)}: expected a quarter such as 3 or Q3, but got {text!r:.40}."
-        )
-    return float(text[-1]) if text else np.nan
-
-
 def _part(table: Table, name: str, part: str) -> tl.Array:
-    values, lowest, highest = (
-        table.numbers(name),
-        int(part in ("month", "day")),
-        _PARTS.get(part, 53),
-    )
+    values = table.numbers(name) if table.kind(name) == "number" else _ordinals(table, name)
+    lowest = int(part in ("quarter", "month", "day"))
+    highest = (_PARTS | {"quarter": 4, "week": 53})[part]
     wrong = (values < lowest) | (values > highest) | (values % 1 > 0)
     for index in np.flatnonzero(wrong).tolist():
         raise tl.UsageError(
             f"{table.where(index, name)}: expected the {part}, from {lowest} to {highest}, "
-            f"but got {values[index]:g}. Name the time's columns from the year down with --time."
+            f"but got {table.texts(name)[index]:.40}. Name the time's columns from the year down "
+            "with --time."
         )
     return values
 

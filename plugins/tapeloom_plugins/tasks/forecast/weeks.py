@@ -26,6 +26,9 @@ _SPELLINGS = [
 
 def years_and_weeks(table: Table, name: str) -> tl.Array | None:
     """Return (2, rows), with NaN for none, if every cell of a column can be a year and a week."""
+    column = table.columns[name]
+    if isinstance(column, np.ndarray) and (column.dtype.kind == "M" or (column < 1e5).any()):
+        return None  # Without spelling out every cell.
     found = {None: (np.nan, np.nan)}
     for text in dict.fromkeys(texts := table.texts(name)):
         if text is not None:

@@ -44,8 +44,10 @@ class RecordedZone(datetime.tzinfo):
         return None
 
 
-def to_local(times: tl.Array, zone: datetime.tzinfo) -> tl.Array:
+def to_local(times: tl.Array, zone: datetime.tzinfo | None) -> tl.Array:
     """Return what the zone's clocks show at these times, which are in UTC."""
+    if zone is None:
+        return times
     if isinstance(zone, RecordedZone):
         recorded: tl.Array = times + zone.offsets(times)
         return recorded
@@ -110,12 +112,6 @@ def name_of(zone: datetime.tzinfo, times: tl.Array, likely: Iterable[str]) -> st
             return max(alike.values(), key=len)[-1]
     offset = (to_local(times[-1:], zone) - times[-1:]).item()
     return datetime.time(tzinfo=datetime.timezone(offset)).strftime("%z")
-
-
-def spell_with_offsets(local: tl.Array, times: tl.Array) -> list[str]:
-    """Return local times as text such as `2024-07-01 13:00:00+02:00`. `times` are those in UTC."""
-    pairs = zip(local.tolist(), (local - times).tolist(), strict=True)
-    return [str(time.replace(tzinfo=datetime.timezone(offset))) for time, offset in pairs]
 
 
 def times_of_day(times: tl.Array) -> int:

@@ -34,6 +34,7 @@ CALENDARS = {
     "third business day": np.busday_offset(dates("BMS"), 2),
     "paydays": np.busday_offset(dates("SME"), 0, "backward"),
     "1st and 5th": both(dates("MS"), dates("MS") + 4),
+    "Mondays and Thursdays": both(dates("W-MON"), dates("W-THU")),
     "dekads": both(*(dates("MS") + day for day in (0, 10, 20))),
     "first and third Mondays": both(dates("WOM-1MON"), dates("WOM-3MON")),
     "terms": both(dates("YS-JAN"), dates("YS-APR"), dates("YS-SEP")),
@@ -65,6 +66,13 @@ def test_each_series_keeps_its_own_calendar():
     np.testing.assert_array_equal(found, np.concatenate([each[156:] for each in days.values()]))
 
 
+def test_new_years_day_adds_no_thirteenth_month():
+    days = np.busday_offset(dates("MS"), 0, "forward", holidays=both(dates("YS"), dates("YS-MAY")))
+    series = tl.tasks.Series(wave(156), days[:156])
+    result = trained(series, 12, steps=0).predict(series)
+    np.testing.assert_array_equal(result.time, days[156:])
+
+
 def test_a_holiday_moves_no_later_date():
     days = dates("W-FRI")[:104]
     moved = days - np.isin(np.arange(104), [14, 50, 67, 101])
@@ -82,7 +90,8 @@ MONDAYS = pandas.date_range("2018-01-01", "2027-01-11", freq="W-MON")
         {"period": "%G-W%V"},
         {"period": "%G-%V"},
         {"KW": "KW %V/%G"},
-        {"Year": "%G", "Week": "%V"},
+        {"yw": "%G%V"},
+        {"Year": "%G", "Week": "W%V"},
         {"week_no": "%W", "year": "%Y"},
     ],
 )
@@ -103,6 +112,8 @@ def test_years_of_52_weeks_and_quarters():
     rows["y"] = wave(40)
     found = trained(rows, 2, steps=0, target="y").predict(rows).time.astype("M8[D]").astype(str)
     assert found.tolist() == ["2022-01-01", "2022-04-01"]
+    rows = {"quarter": 10 * rows["Year"] + 1 + np.arange(40) % 4, "y": wave(40)}
+    assert trained(rows, 1, steps=0, target="y").predict(rows).time == np.datetime64("2022-01-01")
 
 
 def test_the_flu_surveys_weeks_start_on_sunday(shared_data):

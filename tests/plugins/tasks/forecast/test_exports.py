@@ -11,7 +11,7 @@ import tapeloom as tl
 from support import run_command
 from support.forecasting import trained, wave
 from tapeloom_plugins.tasks.forecast.cleaning import clean
-from tapeloom_plugins.tasks.forecast.local_times import spelled_times
+from tapeloom_plugins.tasks.forecast.commands import spelled_times
 from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.steps import find_clock
 

@@ -8,7 +8,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.joining import chunks
+from tapeloom_plugins.tasks.forecast.joining import Joined, chunks
 from tapeloom_plugins.tasks.forecast.results import Evaluation
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.version_1.windows import ScaledTracks, ScalingRecipe
@@ -33,12 +33,13 @@ class Ensemble(Picklable):
     def windows(self, tracks: Sequence[Track], known: Sequence[int]) -> ScaledTracks:
         return ScaledTracks(tracks, self.recipe, self.settings.horizon, known)
 
-    def notes(self, windows: ScaledTracks, origins: tl.Array) -> list[str]:
+    def notes(self, windows: Joined, origins: tl.Array) -> list[str]:
         new = [track.name for track in windows.tracks if track.name not in self.recipe.scalers]
         note = f"Not seen in training, so scaled by their own past: series {new!r:.200}."
         return [note] if new else []
 
-    def forecast(self, windows: ScaledTracks, origins: tl.Array) -> dict[str, tl.Array]:
+    def forecast(self, windows: Joined, origins: tl.Array) -> dict[str, tl.Array]:
+        assert isinstance(windows, ScaledTracks)
         pieces = [self._chunk(windows, chunk) for chunk in chunks(origins)]
         joined = {name: np.concatenate([p[name] for p in pieces], axis=-2) for name in pieces[0]}
         return joined | windows.baselines(origins)

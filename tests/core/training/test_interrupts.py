@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import linecache
 import os
+import re
 import sys
 
 import numpy as np
@@ -14,6 +16,7 @@ from support import chain, normal
 from tapeloom.extend import differences, read_snapshot, take_snapshot
 
 X, Y = normal(12, 3), normal(12, 2, seed=1)
+RELEASE = re.compile(r"with .*(lock|delaying_forks\(\)):")
 OURS = tuple(os.path.dirname(package.__file__) for package in (tl, tapeloom_plugins))
 
 
@@ -47,7 +50,9 @@ def run_until_line(count, action):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(OURS):
             return None
-        if event == "line" and next(lines) == count:
+        # Python delivers no signal between a block and its lock's release. Later tests would hang.
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if event == "line" and not RELEASE.search(line) and next(lines) == count:
             raise KeyboardInterrupt
         return trace
 

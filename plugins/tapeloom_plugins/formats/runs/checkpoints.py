@@ -12,7 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import checked, compare_runs, take_snapshot, upgrade
 from tapeloom_plugins.formats.runs.lineage import check_descent, progress_of
 from tapeloom_plugins.formats.runs.versions import checkpoint_paths
-from tapeloom_plugins.formats.runs.writer import Writer
+from tapeloom_plugins.formats.runs.writer import Keep, Score, Writer
 from tapeloom_plugins.formats.tape_format.reading import read_tape
 from tapeloom_plugins.training.monitoring import monitored, sign_of
 
@@ -40,10 +40,11 @@ class Checkpoints(tl.Callback):
     Args:
         folder: Made if it does not exist.
         every: Save once in this many steps, and not after each epoch.
-        keep: How many of the newest checkpoints stay, beside the best. None keeps all.
+        keep: How many of the newest checkpoints stay, beside the best. None keeps all. By
+            default as many as the run has kept so far, which for a new run is 3.
         monitor: The figure in the history that decides the best checkpoint. By default the one
-            that `EarlyStopping` watches, or else `"validation_loss"`.
-        best: Whether that should be low or high. By default high only for an accuracy.
+            that `EarlyStopping` watches, or else the run's so far, or else `"validation_loss"`.
+        best: Whether that should be low or high. By default high for an accuracy, F1 and such.
     """
 
     resumes = True
@@ -53,7 +54,7 @@ class Checkpoints(tl.Callback):
         folder: str | os.PathLike[str],
         every: int | None = None,
         *,
-        keep: int | None = 3,
+        keep: Keep = "auto",
         monitor: str | None = None,
         best: Literal["lowest", "highest"] | None = None,
     ) -> None:
@@ -61,7 +62,7 @@ class Checkpoints(tl.Callback):
             raise tl.UsageError(f"The run folder must be a path, but got {folder!r}.")
         self.folder = Path(folder)
         self.every: int | None = checked("save_every", every, tl.Positive[int] | None)
-        self.keep: int | None = checked("keep", keep, tl.Positive[int] | None)
+        self.keep: Keep = checked("keep", keep, Keep)
         self.monitor: str | None = checked("monitor", monitor, str | None)
         self.best: str | None = checked("best", best, Literal["lowest", "highest", None])
         self._writer: Writer | None = None  # On the leading rank alone.
@@ -146,8 +147,8 @@ class Checkpoints(tl.Callback):
             self._saved_step, self._memory(trainer).unsaved = trainer.progress.steps, False
         self._opened().record(trainer.progress.history)
 
-    def _new_best(self, trainer: tl.Trainer) -> tuple[str, float] | None:
-        """Return the name and value of the monitored figure, if the last record is the best."""
+    def _new_best(self, trainer: tl.Trainer) -> Score | None:
+        """Return the monitored figure, if the last record is the best."""
         assert trainer.fitting is not None
         record = trainer.progress.history[-1]
         watchers: list[Any] = [self] if self.monitor else []
@@ -156,13 +157,16 @@ class Checkpoints(tl.Callback):
             for callback in trainer.fitting.callbacks
             if isinstance(callback, tl.callbacks.EarlyStopping)
         ]
-        monitor = watchers[0].monitor if watchers else "validation_loss"
+        writer, data = self._opened(), trainer.progress.data
+        monitor, sign = writer.best_figure(data) or ("validation_loss", None)
+        if watchers:
+            monitor, sign = watchers[0].monitor, None
         if monitor not in record and self.monitor is None:
             return None
-        score = float(monitored(record, monitor, "Checkpoints"))
-        sign = sign_of(monitor, self.best or (watchers[0].best if watchers else None))
-        better = self._opened().beats_best(trainer.progress.data, monitor, score, sign)
-        return (monitor, score) if better else None
+        if sign is None or self.best:
+            sign = sign_of(monitor, self.best or (watchers[0].best if watchers else None))
+        score = Score(monitor, float(monitored(record, monitor, "Checkpoints")), sign)
+        return score if writer.beats_best(data, score) else None
 
 
 def _with_other_weights(saved: tl.Snapshot, trainer: tl.Trainer, folder: Path) -> tl.Snapshot:

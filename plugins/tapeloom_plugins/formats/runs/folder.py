@@ -40,11 +40,11 @@ class RunFolder(tl.Serializer):
                 f"{path} is a folder, which takes only a Trainer, as its next version. "
                 "To save anything else, name a file, such as model.tape."
             )
-        with contextlib.closing(Writer(path, keep=None)) as writer:
+        with contextlib.closing(Writer(path, keep="auto")) as writer:
             if (saved := writer.resume()) is not None:
                 check_descent(saved, snapshot, path)
             if not writer.holds(snapshot):
-                writer.add(snapshot)
+                writer.add(snapshot, prune=False)
             writer.record(progress_of(snapshot, path)["history"])
 
     def _read(self, folder: Path, *, tensors: bool) -> tl.Snapshot:

@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,18 @@ from tapeloom_plugins.formats.tape_format.history import Archive
 from tapeloom_plugins.formats.tape_format.reading import read_index, read_tape
 from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 
+Keep: TypeAlias = tl.Positive[int] | Literal["auto"] | None
+
+_USUAL_KEEP = 3
 _UNFINISHED = re.compile(r"\.(v[0-9]{6,}\.tape|history\.jsonl)\.[0-9a-f]{12}\.tmp")
+
+
+class Score(NamedTuple):
+    """A value of the figure named `monitor`. The lower `sign * score` is, the better."""
+
+    monitor: str
+    score: float
+    sign: int
 
 
 @contextlib.contextmanager
@@ -47,14 +58,14 @@ class Writer:
 
     Args:
         folder: Made if it does not exist.
-        keep: How many of the newest checkpoints to keep beside the best. None keeps all.
+        keep: As for `Checkpoints`.
         opened: A list that is given the file which holds the lock.
     """
 
-    def __init__(
-        self, folder: Path, keep: int | None, opened: list[BinaryIO] | None = None
-    ) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: Path, keep: Keep, opened: list[BinaryIO] | None = None) -> None:
+        self._folder, self._asked = folder, keep
+        self._keep: int | None = _USUAL_KEEP if keep == "auto" else keep
+        self._spared = 0  # Versions up to this were saved under no known limit, and stay.
         self._latest: int | None = None
         self._best: dict[str, Any] | None = None
         self._validation: Any = None
@@ -90,14 +101,25 @@ class Writer:
         self._validation = (progress_of(snapshot, self._folder)["data"] or {}).get("validation")
         if (best := best_of(snapshot)) and best["version"] in present:
             self._best = best
+        if self._asked == "auto":
+            match snapshot.get("run"):
+                case {"keep": int() | None as keep, "spared": int(spared)}:
+                    self._keep, self._spared = keep, spared
+                case _:
+                    self._spared = latest
         return snapshot
 
-    def beats_best(self, data: Any, monitor: str, score: float, sign: int) -> bool:
-        """Whether a score, which is better when `sign * score` is lower, is the best so far."""
+    def best_figure(self, data: Any) -> tuple[str, int | None] | None:
+        """Return the figure that chose the best checkpoint so far, and its sign if known."""
         best = self._comparable_best(data)
-        if best is None or best["monitor"] != monitor:
-            return math.isfinite(score)
-        return bool(sign * score < sign * best["score"])
+        return None if best is None else (best["monitor"], best.get("sign"))
+
+    def beats_best(self, data: Any, new: Score) -> bool:
+        """Whether a score is the best so far."""
+        best = self._comparable_best(data)
+        if best is None or best["monitor"] != new.monitor:
+            return math.isfinite(new.score)
+        return bool(new.sign * new.score < new.sign * best["score"])
 
     def _comparable_best(self, data: Any) -> dict[str, Any] | None:
         """Scores on other validation data say nothing about this."""
@@ -114,11 +136,20 @@ class Writer:
         return not differences({**stored, "run": None}, {**snapshot, "run": None})
 
     def add(
-        self, snapshot: tl.Snapshot, best: tuple[str, float] | None = None, *, whole: bool = True
+        self,
+        snapshot: tl.Snapshot,
+        best: Score | None = None,
+        *,
+        whole: bool = True,
+        prune: bool = True,
     ) -> None:
-        """Write the next checkpoint, and only then prune. `best` is its figure, if it is best.
+        """Write the next checkpoint, and only then prune.
 
-        Unless `whole`, the older part of a long history stays in the folder's archive.
+        Args:
+            snapshot: A trainer's.
+            best: Its score, if that is the best so far.
+            whole: Hold all of a long history, and not leave the older part in the archive.
+            prune: Remove old checkpoints. A folder that has never been pruned has no limit yet.
         """
         data = progress_of(snapshot, self._folder)["data"]
         with _using(self._folder):
@@ -127,15 +158,19 @@ class Writer:
                 version += 1
         note = self._comparable_best(data)
         if best is not None:
-            note = {"version": version, "monitor": best[0], "score": best[1]}
-        snapshot = snapshot | {"run": {"version": version, "best": note}}
+            note = {"version": version, **best._asdict()}
+        if not prune and self._spared == (self._latest or 0):
+            self._spared = version
+        retention = {"keep": self._keep, "spared": self._spared}
+        snapshot = snapshot | {"run": {"version": version, "best": note, **retention}}
         with _using(self._folder):
             snapshot = snapshot if whole else self._archive.shortened(snapshot)
         TapeFile().save(snapshot, version_path(self._folder, version))
         self._next, self.relies_on_archive = version + 1, "earlier_history" in snapshot["run"]
         self._latest, self._best, self._validation = version, note, (data or {}).get("validation")
         try:
-            self._prune()
+            if prune:
+                self._prune()
         except OSError as error:
             message = f"Old checkpoints in {self._folder} could not be removed: {error}."
             warnings.warn(message, tl.TapeloomWarning, stacklevel=2)
@@ -144,7 +179,7 @@ class Writer:
         if self._keep is None or len(present := versions(self._folder)) <= self._keep:
             return
         for version in list(filter(self._is_checkpoint, present))[: -self._keep]:
-            if self._best is None or version != self._best["version"]:
+            if version > self._spared and (self._best is None or version != self._best["version"]):
                 _remove_unless_in_use(version_path(self._folder, version))
 
     def _is_checkpoint(self, version: int) -> bool:

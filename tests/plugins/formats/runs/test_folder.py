@@ -213,3 +213,29 @@ def test_only_the_leading_rank_touches_the_folder(tmp_path):
 
     small_fit(small_trainer(strategy=Follower()), tmp_path / "run", 7)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("keep", "left"), [(None, range(1, 10)), (5, range(5, 10))])
+def test_a_resumed_run_keeps_as_many_as_it_did(tmp_path, keep, left):
+    saving = tl.callbacks.Checkpoints(tmp_path, keep=keep)
+    trainer = small_fit(small_trainer(), None, 18, callbacks=[saving])
+    tl.save(small_fit(trainer, None, 21), tmp_path)
+    small_fit(small_trainer(), tmp_path, 27)
+    assert [int(path.stem[1:]) for path in sorted(tmp_path.glob("*.tape"))] == list(left)
+
+
+def test_checkpoints_from_under_no_known_limit_go_only_when_one_is_given(tmp_path):
+    trainer = small_trainer()
+    for steps in range(3, 18, 3):
+        tl.save(small_fit(trainer, None, steps), tmp_path)
+    small_fit(small_trainer(), tmp_path, 30)
+    assert [int(p.stem[1:]) for p in sorted(tmp_path.glob("*.tape"))] == [1, 2, 3, 4, 5, 8, 9, 10]
+    small_fit(small_trainer(), None, 33, callbacks=[tl.callbacks.Checkpoints(tmp_path, keep=1)])
+    assert len(list(tmp_path.glob("*.tape"))) == 1
+
+
+def test_a_resumed_run_chooses_its_best_as_it_did(tmp_path):
+    saving = tl.callbacks.Checkpoints(tmp_path, monitor="loss", best="highest")
+    small_fit(small_trainer(), None, 6, callbacks=[saving], validation=DATA)
+    small_fit(small_trainer(), tmp_path, 30, validation=DATA)
+    assert tl.load_trainer(tmp_path, version="best", backend="numpy").progress.steps == 3

@@ -32,7 +32,7 @@ from tapeloom._plugins.hooks import hookspec
 from tapeloom._plugins.migration import migrate, upgrade_component
 from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.comparing import compare_runs, differences
-from tapeloom._snapshots.snapshot import model_from_snapshot
+from tapeloom._snapshots.snapshot import model_from_snapshot, weights_for_use
 from tapeloom._snapshots.upgrade import upgrade
 from tapeloom._training.trainer import training_graph
 
@@ -85,6 +85,7 @@ __all__ = [
     "training_graph",
     "upgrade",
     "upgrade_component",
+    "weights_for_use",
     "with_unknown_value",
     "write_snapshot",
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
+from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import FileError, TapeloomWarning, UsageError
 from tapeloom._base.pickling import Picklable
@@ -21,12 +22,10 @@ from tapeloom._plugins.component import rebuild
 from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.sections import Snapshot
 from tapeloom._snapshots.snapshot import (
-    check_arrays,
     model_from_snapshot,
     model_snapshot,
-    weights_for_use,
 )
-from tapeloom._snapshots.upgrade import upgrade, upgrade_model, well_formed
+from tapeloom._snapshots.upgrade import upgrade, well_formed
 from tapeloom._training.plan import Plan
 from tapeloom._training.trainer import Trainer
 
@@ -150,6 +149,7 @@ def load_stream(path: PathLike, **options: Any) -> Stream:
     snapshot = read_snapshot(path, **options)
     if "stream" not in snapshot:
         raise FileError(f"{path} holds no stream. Use tapeloom.load(path).stream().")
+    snapshot = upgrade(snapshot, optimizer=False)
     stream = model_from_snapshot(snapshot, **placement).stream()
     with well_formed():
         stream.state = snapshot["stream"]
@@ -174,22 +174,16 @@ class WeightReport(Picklable):
 
 
 def load_weights(
-    model: Model, path: PathLike | Model, *, partial: bool = False, **options: Any
+    model: Model,
+    path: PathLike | Model | Mapping[str, ArrayLike],
+    *,
+    partial: bool = False,
+    **options: Any,
 ) -> WeightReport:
-    """Copy weights into `model` by name, from a file or another model.
+    """Copy weights into `model` by name, from a file, another model or a dict of arrays.
 
     Unless `partial`, all must match or none is copied.
     """
     checked("The model to load weights into", model, Model)
-    copy_weights: Callable[..., WeightReport] = registry.find("services", "copy_weights")
-    if isinstance(path, Model):
-        if options:
-            raise UsageError(f"{list(options)} are options for a file, but a Model was given.")
-        return copy_weights(model, path.parameters.on_host(), repr(path), partial=partial)
-    snapshot = upgrade_model(read_snapshot(path, **options))
-    with well_formed():
-        weights: Mapping[str, Any] = weights_for_use(snapshot)
-        check_arrays("weights", weights, {name: array.shape for name, array in weights.items()})
-    if "graph" not in snapshot:
-        weights = reader_for(path, **options).weights_for(model, weights)
-    return copy_weights(model, weights, str(path), partial=partial)
+    load: Callable[..., WeightReport] = registry.find("services", "load_weights")
+    return load(model, path, partial, options)

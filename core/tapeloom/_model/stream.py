@@ -177,9 +177,11 @@ def _check_state(state: Mapping[str, Array], blocks: Mapping[str, Shape]) -> Non
         if name in shapes or not name.endswith((".history", ".started"))
     }
     if shapes != expected:
+        advice = "To change the batch size, call reset() first."
+        if shapes.keys() != expected.keys():
+            advice = "If a layer has renamed or added a block, its migrator must do so too."
         raise UsageError(
-            f"The stream's state should have shapes {expected}, but has {shapes}. "
-            "To change the batch size, call reset() first."
+            f"The stream's state should have shapes {expected}, but has {shapes}. {advice}"
         )
 
 

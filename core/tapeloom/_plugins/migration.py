@@ -19,8 +19,9 @@ class Migrator(Extension):
 
     - `"settings"`: the saved fields;
     - `"arrays"`: a layer's arrays by role, or an optimizer's state by slot and parameter;
-    - `"holds"`: `"weights"`, `"gradients"` or `"optimizer"`. A layer's step runs once for each
-      set of arrays shaped like its parameters, so that optimizer state follows a reshape.
+    - `"holds"`: `"weights"`, `"gradients"`, `"optimizer"` or `"state"`. A layer's step runs once
+      for each set of arrays shaped like its parameters, so that optimizer state follows a
+      reshape, and once for any carried state, whose blocks are then beside the weights.
     """
 
     _kind = "migrators"

@@ -99,7 +99,7 @@ def differences(saved: Any, given: Any, path: str = "") -> list[str]:
         found = []
         for key in {**saved, **given}:
             if key == "whole_hash" and not (key in saved and key in given):
-                continue  # Memory maps, and the runs of release 0.1.0, have only a sample's hash.
+                continue  # Vast memory maps, and runs of release 0.1.0, have only a sample's hash.
             inner = path if key in ("layer", "settings") else f"{path}.{key}".lstrip(".")
             found += differences(saved.get(key), given.get(key), inner)
         return found

@@ -14,8 +14,8 @@ from tapeloom._graph.layer import Layer
 from tapeloom._graph.tensors import Input, Parameter
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe, rebuild
-from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Snapshot
-from tapeloom._snapshots.upgrade import upgrade_model, well_formed
+from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Arrays, Snapshot
+from tapeloom._snapshots.upgrade import upgrade, well_formed
 
 
 def describe_graph(graph: Graph) -> dict[str, Any]:
@@ -98,11 +98,14 @@ def model_snapshot(model: Model) -> Snapshot:
     return snapshot
 
 
-def weights_for_use(snapshot: Snapshot) -> dict[str, Any]:
+def weights_for_use(snapshot: Snapshot) -> Arrays:
     """Return the best weights if they were kept, or else the averaged or the latest ones."""
-    kept = snapshot.get("kept", {})
-    chosen = kept.get("best") or kept.get("average") or kept.get("latest") or {}
-    return {**snapshot["parameters"], **chosen}
+    with well_formed():
+        kept = snapshot.get("kept", {})
+        chosen = kept.get("best") or kept.get("average") or kept.get("latest") or {}
+        weights = {**snapshot["parameters"], **chosen}
+        check_arrays("weights", weights, {name: np.shape(array) for name, array in weights.items()})
+    return weights
 
 
 def check_arrays(what: str, arrays: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
@@ -135,7 +138,7 @@ def model_from_snapshot(
     """
     if "graph" not in snapshot:
         raise FileError("This holds weights but no graph. Build the model, and use load_weights.")
-    snapshot = upgrade_model(snapshot)
+    snapshot = upgrade(snapshot, optimizer=False)
     with well_formed():
         graph = rebuild_graph(snapshot["graph"])
         weights = snapshot["parameters"] if live else weights_for_use(snapshot)

@@ -24,21 +24,11 @@ def well_formed() -> Iterator[None]:
         raise FileError("The saved content asks for more memory than there is.") from error
 
 
-def upgrade(snapshot: Snapshot) -> Snapshot:
-    """Return a snapshot with its layout, layers and optimizers at today's versions."""
-    snapshot = upgrade_model(snapshot)
-    if "trainer" in snapshot:
-        with well_formed():
-            if any(name.endswith(".logits") for name in snapshot["trainer"]["settings"]["loss"]):
-                registry.find("services", "upgrade_logits")(snapshot)
-            run = snapshot["trainer"]
-            if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
-                registry.find("services", "upgrade_optimizer")(snapshot)
-    return snapshot
+def upgrade(snapshot: Snapshot, *, optimizer: bool = True) -> Snapshot:
+    """Return a snapshot with its layout, its layers and its `optimizer` at today's versions.
 
-
-def upgrade_model(snapshot: Snapshot) -> Snapshot:
-    """Upgrade all but the optimizer, whose plugin a model that only predicts can do without."""
+    A model that only predicts leaves the optimizer out, and so does without its plugin.
+    """
     with well_formed():
         copied = _copy_containers(snapshot)
         snapshot = cast(Snapshot, migrate("snapshot", copied, copied["version"], SNAPSHOT_VERSION))
@@ -47,6 +37,10 @@ def upgrade_model(snapshot: Snapshot) -> Snapshot:
         classes = [(node, saved_class(node["layer"])) for node in nodes]
         if old := [(n, cls) for n, cls in classes if n["layer"]["version"] != cls.schema_version]:
             registry.find("services", "upgrade_layers")(snapshot, old)
+        if optimizer and "trainer" in snapshot:
+            run = snapshot["trainer"]
+            if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
+                registry.find("services", "upgrade_optimizer")(snapshot)
     return snapshot
 
 

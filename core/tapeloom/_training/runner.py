@@ -237,6 +237,11 @@ class Runner:
         for name, buffer in binding.state.items():
             places = places_per_row(self._streaming, name)
             if name not in carried or reset.all():
+                if not reset.all() and (lost := sorted(carried.keys() - set(binding.state))):
+                    raise UsageError(
+                        f"The run carries the state {lost}, but the model needs {name!r}. If a "
+                        "layer has renamed a block, its migrator must do so too."
+                    )
                 buffer.fill(0)
             elif (rows := len(carried[name]) // places) != count:
                 raise UsageError(

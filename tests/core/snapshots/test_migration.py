@@ -233,3 +233,51 @@ def test_a_groups_own_optimizer_is_migrated_with_its_shared_state(tmp_path, regi
     small_fit(make_old(), tmp_path, 4)
     register(optimizers={"Pooled": new}, migrators={"rename": tl.Migrator(new, 1, rename)})
     assert state(small_fit(make_new(), tmp_path, 8)) == state(small_fit(make_new(), None, 8))
+
+
+def smoothing_model(register, version, step=None):
+    """Version 2 renames one of the two blocks of state."""
+
+    class Smooth(tl.Cell):
+        states, schema_version = ("h", "slow") if version == 1 else ("level", "slow"), version
+
+        def step(self, step):
+            step.next[0] = 0.9 * step.previous[0] + step.previous[1] + np.tanh(step.gates[0])
+            step.next[1] = 0.5 * step.previous[1] + 0.1
+
+    register(
+        layers={"Smooth": Smooth}, migrators={"a": tl.Migrator(Smooth, 1, step)} if step else {}
+    )
+    return chain(("batch", "time", 1), Smooth(1), backend="numpy")
+
+
+def rename_block(data):
+    assert "weight_ih" in data["arrays"]
+    if data["holds"] == "state":
+        data["arrays"]["level"] = data["arrays"].pop("h")
+
+
+def test_a_runs_carried_state_is_migrated_or_refused(tmp_path, register):
+    streams = tl.sources.Streams(normal(40, 1), normal(40, 1, seed=1), streams=2, interval=5)
+    trainer = tl.Trainer(smoothing_model(register, 1), "mse")
+    trainer.fit(streams, max_steps=2)
+    tl.save(trainer, path := tmp_path / "run.tape")
+    expected = trainer.fit(streams, max_epochs=1)
+    smoothing_model(register, 2, rename_block)
+    assert tl.load_trainer(path, backend="numpy").fit(streams, max_epochs=1) == expected
+    smoothing_model(register, 2, lambda data: None)
+    with pytest.raises(tl.UsageError, match=r"carries the state \['l0.h'\].*its migrator"):
+        tl.load_trainer(path, backend="numpy").fit(streams, max_epochs=1)
+
+
+@pytest.mark.parametrize("name", ["stream.tape", "stream.npz"])
+def test_a_saved_streams_state_is_migrated_or_refused(tmp_path, register, name):
+    stream, chunk = smoothing_model(register, 1).stream(), normal(2, 3, 1)
+    stream.feed(chunk)
+    tl.save(stream, path := tmp_path / name)
+    expected = stream.feed(chunk)
+    smoothing_model(register, 2, rename_block)
+    np.testing.assert_array_equal(tl.load_stream(path, backend="numpy").feed(chunk), expected)
+    smoothing_model(register, 2, lambda data: None)
+    with pytest.raises(tl.FileError, match="its migrator must"):
+        tl.load_stream(path)

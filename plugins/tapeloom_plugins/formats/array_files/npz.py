@@ -67,7 +67,7 @@ def _read(path: Path, *, contents: bool) -> tl.Snapshot:
                     )
     except _FAULTS as error:
         raise tl.FileError(f"{path} is damaged, or not an npz file of weights: {error}") from error
-    return join(weights, note, path)
+    return join(weights, note, path, check=contents)
 
 
 def _check_sizes(members: list[zipfile.ZipInfo], size: int) -> None:

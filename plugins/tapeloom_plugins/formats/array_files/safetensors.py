@@ -68,7 +68,7 @@ def _read(path: Path, *, contents: bool) -> tl.Snapshot:
                 weights = {name: file.get_tensor(name) for name in names}
     except (library.SafetensorError, ValueError) as error:
         raise tl.FileError(f"{path} is damaged, or not a safetensors file: {error}.") from error
-    return join(weights, note, path)
+    return join(weights, note, path, check=contents)
 
 
 def _widened(raw: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Writing a file, with each tensor going straight from its buffer."""
+"""Writing a file, with the tensors of a large model going straight from their buffers."""
 
 import zlib
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from tapeloom_plugins.formats.tape_format.checksums import Checksums
 from tapeloom_plugins.formats.tape_format.values import encode
 
 _CHUNK_BYTES = 2**20
+_MOST_COPIED_BYTES = 2**22
 
 
 class _Tensor(NamedTuple):
@@ -57,6 +58,9 @@ def write_tape(snapshot: tl.Snapshot, file: BinaryIO) -> None:
 def _write_tensors(file: BinaryIO, position: int, tensors: list[_Tensor]) -> int:
     """Write the bins, note each tensor's offset and checksum, and return where they end."""
     buffers = [tensor.raw() for tensor in tensors]
+    if sum(tensor.array.nbytes for tensor in tensors) <= _MOST_COPIED_BYTES:
+        # If another thread changed a buffer between its checksum and its write, nothing would load.
+        buffers = [None if raw is None else raw.copy() for raw in buffers]
     # The checksums cost about as much as the writes, so the two run side by side.
     with Checksums([b"" if raw is None else raw for raw in buffers]) as checksums:
         for (array, dtype, description), raw in zip(tensors, buffers, strict=True):

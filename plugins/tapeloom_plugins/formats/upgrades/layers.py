@@ -1,4 +1,4 @@
-"""Migrating saved layers, with their weights and all that is shaped like those."""
+"""Migrating saved layers, with their weights all that is shaped like those, and their state."""
 
 from typing import Any
 
@@ -36,6 +36,14 @@ def _upgrade_node(
     weights = {role: _as_used(originals[0][use["name"]], use) for role, use in before.items()}
     settings, migrated = upgrade_component(cls, saved, weights)
     sources = _sources(weights, migrated)
+    for state in (snapshot.get("carried", {}), snapshot.get("stream", {})):
+        blocks = {k.rpartition(".")[2]: k for k in state if k.rpartition(".")[0] == node["name"]}
+        if blocks:
+            old = {block: state.pop(name) for block, name in blocks.items()}
+            # The weights go along, as a migrator that knows nothing of state expects to find them.
+            arrays = upgrade_component(cls, saved, weights | old, "state")[1]
+            new = {k: a for k, a in arrays.items() if k not in migrated or sources.get(k) in old}
+            state |= {f"{node['name']}.{block}": array for block, array in (new or old).items()}
     after = {}
     for role in migrated:
         use = before.get(sources.get(role, ""), attrs.asdict(Use(f"{node['name']}.{role}")))

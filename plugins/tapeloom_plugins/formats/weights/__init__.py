@@ -5,4 +5,4 @@ import tapeloom as tl
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"copy_weights": tl.Lazy(f"{__name__}.matching:copy_weights")}
+    return {"load_weights": tl.Lazy(f"{__name__}.matching:load_weights")}

@@ -1,15 +1,56 @@
 """Copying the weights whose names and shapes match a model's."""
 
+import os
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
-from tapeloom.extend import WeightReport
+from tapeloom.extend import WeightReport, read_snapshot, reader_for, upgrade, weights_for_use
+from tapeloom_plugins.formats.weights.pytorch_names import rename
 
 
-def copy_weights(
-    model: tl.Model, weights: Mapping[str, tl.Array], origin: str, *, partial: bool
+def load_weights(
+    model: tl.Model,
+    origin: str | os.PathLike[str] | tl.Model | Mapping[str, ArrayLike],
+    partial: bool,
+    options: Mapping[str, Any],
 ) -> WeightReport:
-    """Copy `weights`, which came from `origin`. Unless `partial`, all match or none is copied."""
+    """Do the work of `tapeloom.load_weights`."""
+    if isinstance(origin, tl.Model | Mapping) and options:
+        given = type(origin).__name__
+        raise tl.UsageError(f"{list(options)} are options for a file, but a {given} was given.")
+    if isinstance(origin, tl.Model):
+        return _copy(model, origin.parameters.on_host(), repr(origin), partial)
+    if isinstance(origin, Mapping):
+        arrays = {str(name): _numbers(name, given) for name, given in origin.items()}
+        return _copy(model, rename(arrays, model.graph), "the dict", partial)
+    snapshot = upgrade(read_snapshot(origin, **options), optimizer=False)
+    weights: Mapping[str, tl.Array] = weights_for_use(snapshot)
+    if "graph" not in snapshot:
+        weights = reader_for(origin, **options).weights_for(model, weights)
+    return _copy(model, weights, str(origin), partial)
+
+
+def _numbers(name: str, given: ArrayLike) -> tl.Array:
+    """Return a copy, as `given` may be a view of a parameter that is about to be set."""
+    advice = "Give a flat dict of arrays or nested lists, such as a state_dict."
+    try:
+        array = np.asarray(given).copy()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise tl.UsageError(f"The weight {name!r} is not an array: {error}. {advice}") from error
+    if array.dtype.kind not in "biuf":
+        raise tl.UsageError(
+            f"The weight {name!r} should hold real numbers, not {given!r:.60}. {advice}"
+        )
+    return array
+
+
+def _copy(
+    model: tl.Model, weights: Mapping[str, tl.Array], origin: str, partial: bool
+) -> WeightReport:
     needed = {name: array.shape for name, array in model.parameters.items()}
     stored = {name: array.shape for name, array in weights.items()}
     common = [name for name in needed if name in stored]

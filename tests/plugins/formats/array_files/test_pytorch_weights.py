@@ -4,7 +4,7 @@ import pytest
 import tapeloom as tl
 from support import chain, normal
 from tapeloom.extend import Graph
-from tapeloom_plugins.formats.array_files.pytorch_names import rename
+from tapeloom_plugins.formats.weights.pytorch_names import rename
 
 
 @pytest.fixture(params=["npz", "safetensors"])
@@ -126,3 +126,15 @@ def test_a_prefix_does_not_hide_the_names_that_tell_layers_apart(tmp_path):
     np.savez(tmp_path / "a.npz", **{"module.key.weight": TABLE, "module.query.weight": -TABLE})
     tl.load_weights(model, tmp_path / "a.npz")
     np.testing.assert_allclose(model.parameters["key.weight"], TABLE, atol=1e-6)
+
+
+def test_a_dict_of_lists_loads_under_pytorchs_names():
+    x = tl.Input("x", ("batch", "time", 1))
+    model = tl.Model(x, tl.layers.RNN(1, bias=False)(x, name="rec"))
+    tl.load_weights(model, {"rec.weight_ih_l0": [[2]], "rec.weight_hh_l0": [[0.5]]})
+    own = model.parameters
+    tl.load_weights(model, dict(zip(own, reversed(list(own.values())), strict=True)))
+    assert (own["rec.weight_ih"], own["rec.weight_hh"]) == (0.5, 2)
+    for wrong in ({"state_dict": {"rec.weight_ih_l0": [[2]]}}, {"rec.weight_ih_l0": [[1], []]}):
+        with pytest.raises(tl.UsageError, match="Give a flat dict"):
+            tl.load_weights(model, wrong)

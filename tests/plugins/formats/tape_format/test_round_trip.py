@@ -17,8 +17,9 @@ from hypothesis.extra import numpy as arrays
 import tapeloom as tl
 from support import chain, normal
 from support.checkpoints import exactly, rich_fit, rich_trainer, small_trainer, state
-from tapeloom.extend import read_snapshot, write_snapshot
+from tapeloom.extend import read_snapshot, take_snapshot, write_snapshot
 from tapeloom_plugins.formats.tape_format import checksums, layout, limits, reading, writing
+from tapeloom_plugins.formats.tape_format.serializer import TapeFile
 
 DTYPES = st.one_of(
     arrays.boolean_dtypes(),
@@ -227,3 +228,17 @@ def test_plain_msgpack_reads_the_whole_file(tmp_path):
         stored = np.frombuffer(data, tensor["dtype"], array.size, tensor["offset"])
         np.testing.assert_array_equal(stored.reshape(tensor["shape"]), array)
         assert (tensor["offset"] % 64, tensor["crc32"]) == (0, zlib.crc32(stored))
+
+
+def test_weights_that_change_during_a_save_still_give_a_sound_file(tmp_path):
+    model = chain(("batch", 3), tl.layers.Dense(2))
+
+    class Training(io.BytesIO):
+        def write(self, data):
+            written = super().write(data)
+            model.parameters.flat[...] += 1
+            return written
+
+    TapeFile().write(take_snapshot(model), file := Training())
+    (tmp_path / "a.tape").write_bytes(file.getvalue())
+    assert list(tl.load(tmp_path / "a.tape").parameters) == list(model.parameters)

@@ -1,5 +1,7 @@
 """Muon, Schedule-Free AdamW, Prodigy and Lookahead, against PyTorch or their papers' equations."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -129,3 +131,36 @@ def test_exact_resume(name, wrapped, in_group, tmp_path):
     tl.save(trainer, tmp_path / "run.tape")
     resumed = tl.load_trainer(tmp_path / "run.tape", backend="numpy")
     assert not differences(take_snapshot(stepped(trainer, 6)), take_snapshot(stepped(resumed, 6)))
+
+
+KEEP_A_COPY = [
+    optimizers.ScheduleFreeAdamW(),
+    optimizers.Lookahead(),
+    optimizers.Lookahead(optimizers.ScheduleFreeAdamW()),
+    optimizers.Prodigy(),
+]
+
+
+@pytest.mark.parametrize("optimizer", KEEP_A_COPY, ids=repr)
+def test_weights_that_are_set_in_mid_run_stay(optimizer, tmp_path):
+    trainer = stepped(trainer_with(optimizer), 7)
+    trainer.model.parameters.flat[...] += 3
+    loaded = flat(trainer.model.parameters)
+    tl.save(trainer, tmp_path / "run.tape")
+    np.testing.assert_array_equal(flat(trainer.best_model().parameters), loaded)
+    np.testing.assert_array_equal(flat(tl.load(tmp_path / "run.tape").parameters), loaded)
+    twins = tl.load_trainer(tmp_path / "run.tape", backend="numpy"), copy.deepcopy(trainer)
+    np.testing.assert_allclose(flat(stepped(trainer, 6).latest_weights()), loaded, atol=0.2)
+    for twin in twins:
+        assert not differences(take_snapshot(stepped(twin, 6)), take_snapshot(trainer))
+
+
+@pytest.mark.parametrize("optimizer", KEEP_A_COPY, ids=repr)
+def test_weights_that_are_put_back_leave_no_trace(optimizer):
+    trainer = stepped(trainer_with(optimizer), 7)
+    before = trainer.model.clone()
+    trainer.model.parameters["head.bias"] = 9
+    trainer.evaluate(DATA), take_snapshot(trainer)
+    tl.load_weights(trainer.model, before)
+    unbroken = stepped(trainer_with(optimizer), 12)
+    assert not differences(take_snapshot(stepped(trainer, 5)), take_snapshot(unbroken))

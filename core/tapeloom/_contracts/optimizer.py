@@ -70,6 +70,12 @@ class Optimizer(Component):
         `self` has the default group's settings, or else those of the last of these groups.
         """
 
+    def follow_weights(self, update: Update, before: Array) -> None:
+        """Bring any copy of the weights in `update.state` into line with `update.parameter`.
+
+        Something else, such as `load_weights`, has changed that from `before`.
+        """
+
     def for_use(self, update: Update) -> Array:
         """Return the weights to validate and ship, if training works on others. Change nothing."""
         return update.parameter

@@ -19,6 +19,7 @@ from tapeloom._plugins.discovery import Extension
 
 _HASHED_WHOLE = 2**20
 _SAMPLED_ELEMENTS = 16384
+_MOST_MAPPED_BYTES = 2**28
 
 
 @attrs.define(eq=False)
@@ -74,8 +75,8 @@ class Source(Extension):
 def fingerprint(data: Any) -> Any:
     """Return plain data that identifies an array, or a dict of them: shape, dtype and hashes.
 
-    All of an array is hashed, unless it is a memory map of over 2²⁰ elements. Of such a map only
-    16,384 elements are read, so that data larger than memory costs nothing to identify.
+    All of an array is hashed, unless it is a memory map of over 256 MiB. Of such a map only 16,384
+    elements are read, so that a short `fit` on data larger than memory stays short.
     """
     if data is None:
         return None
@@ -90,8 +91,9 @@ def fingerprint(data: Any) -> Any:
     # A few runs, not many single elements, so that a memory map reads few pages.
     starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
     found["sample"] = digest([array.flat[(starts[:, None] + np.arange(256)).ravel()]])
-    is_in_memory = fits(array.nbytes) and not _is_mapped(array)  # A broadcast view may be vast.
-    return found | {"whole_hash": digest([array])} if is_in_memory else found
+    # A broadcast view may be vast too.
+    is_read = array.nbytes <= _MOST_MAPPED_BYTES or (fits(array.nbytes) and not _is_mapped(array))
+    return found | {"whole_hash": digest([array])} if is_read else found
 
 
 def digest(arrays: Iterable[Array], dtype: Any = None) -> str:
@@ -123,10 +125,14 @@ class ArraySource(Source):
 
     def batches(self, epoch: int, random: "np.random.Generator") -> Iterator[Batch]:
         """Yield every row once."""
+        return self.resume(epoch, random, 0)
+
+    def resume(self, epoch: int, random: "np.random.Generator", start: int) -> Iterator[Batch]:
+        """Yield the rows from batch number `start`."""
         with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
             whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
-        for start in range(0, self.count, self.batch_size):
-            rows = slice(start, min(start + self.batch_size, self.count))
+        for first in range(start * self.batch_size, self.count, self.batch_size):
+            rows = slice(first, min(first + self.batch_size, self.count))
             chosen = rows if order is None else order[rows]
             yield Batch(whole.inputs, whole.targets, whole.weights, whole.mask, rows=chosen)
 

@@ -9,23 +9,21 @@ import time
 from typing import TYPE_CHECKING, Any
 
 import attrs
-import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._base.names import Names
 from tapeloom._base.settings import NonNegative, checked
-from tapeloom._execution.batches import Source, as_batch
+from tapeloom._execution.batches import Source
 from tapeloom._snapshots.comparing import differences
 from tapeloom._snapshots.upgrade import well_formed
 from tapeloom._training.callback import Callback
-from tapeloom._training.progress import Aftermath
+from tapeloom._training.cursor import open_epoch, seeks
+from tapeloom._training.progress import Aftermath, Progress
 from tapeloom._training.runner import Runner
 from tapeloom._training.state import RunState
 
 if TYPE_CHECKING:
     from tapeloom._training.trainer import Trainer
-
-_ORDER = 1  # Sets the stream of random numbers for data order apart from the layers'.
 
 
 @attrs.frozen
@@ -41,12 +39,28 @@ class Limits:
         checked("max_steps", self.steps, NonNegative[int] | None)
         checked("max_seconds", self.seconds, NonNegative[float] | None)
 
+    def after(self, epochs: int, steps: int) -> "Limits":
+        """Return these limits as the run's totals, if they count from that point."""
+        return Limits(
+            None if self.epochs is None else epochs + self.epochs,
+            None if self.steps is None else steps + self.steps,
+            self.seconds,
+        )
+
+    def reached(self, progress: Progress) -> str | None:
+        """Return `"epochs"` or `"steps"`, if the run has reached that limit."""
+        if self.epochs and progress.epochs >= self.epochs:
+            return "epochs"
+        return "steps" if self.steps and progress.steps >= self.steps else None
+
 
 @attrs.define(eq=False)
 class Fit:
     """One call of `Trainer.fit`. Callbacks find it as `trainer.fitting`.
 
     Attributes:
+        limits: As the run's totals.
+        new_data: Whether the run has trained before, and not on this data.
         running: Whether the callbacks have been restored and started.
         stepping: Whether the loop's own step is in hand. Only such steps count in the history.
     """
@@ -61,6 +75,7 @@ class Fit:
     _state: RunState
     _runner: Runner
     started: float = attrs.Factory(time.monotonic)
+    new_data: bool = False
     running: bool = False
     stepping: bool = False
     _in_hand: tuple[str, str] | None = attrs.field(default=None, init=False)
@@ -132,9 +147,11 @@ class Fit:
                 "on from its state as it is."
             )
         state.half_done = False
-        state.adopt_data(self.identity(), resuming=bool(resuming), allow_changes=self.allow_changes)
+        self.new_data = state.adopt_data(
+            self.identity(), resuming=bool(resuming), allow_changes=self.allow_changes
+        )
         self._align_ranks()
-        self._report_reached_limit(resumed=trainer.progress.steps != steps)
+        self._count_limits(resumed=trainer.progress.steps != steps)
         for key, callback in self._keyed.items():
             if key in trainer.progress.callbacks:
                 with well_formed():
@@ -143,17 +160,25 @@ class Fit:
             callback.on_start(trainer)
         self.running = True
 
-    def _report_reached_limit(self, *, resumed: bool) -> None:
-        """Say why nothing will be trained. For a finished run that is resumed, that is routine."""
-        for unit in ("epochs", "steps"):
-            limit, done = getattr(self.limits, unit), getattr(self.trainer.progress, unit)
-            if limit and done >= limit and not self.interrupted and not self.trainer.strategy.rank:
-                logging.getLogger("tapeloom").log(
-                    logging.INFO if resumed else logging.WARNING,
-                    f"Nothing to train: max_{unit}={limit} is already reached. Limits are totals "
-                    f"for the whole run, which has done {done}, so give a larger one to go on.",
-                )
-                return
+    def _count_limits(self, *, resumed: bool) -> None:
+        """Limits are totals, but those that other data has used up count from here."""
+        progress, given, last = self.trainer.progress, self.limits, self._state.last_source
+        if self.new_data:
+            progress.limits_from = 0, 0
+        if self.identity()["training"] is None:  # Such a source is known only as an object.
+            self._state.last_source = self.source
+            if last is not self.source and not self.interrupted:
+                self.new_data |= bool(given.after(*progress.limits_from).reached(progress))
+        if self.new_data and given.after(*progress.limits_from).reached(progress):
+            progress.limits_from = progress.epochs, progress.steps
+        self.limits = given.after(*progress.limits_from)
+        unit = self.limits.reached(progress)
+        if unit and not self.interrupted and not self.trainer.strategy.rank:
+            logging.getLogger("tapeloom").log(
+                logging.INFO if resumed else logging.WARNING,  # A finished run is often resumed.
+                f"Nothing to train: max_{unit}={getattr(given, unit)} is already reached. Limits "
+                "are totals that include earlier calls on this data, so give a larger one.",
+            )
 
     def _keep_callback_states(self) -> None:
         self.trainer.progress.callbacks.update(self.callback_states())
@@ -194,14 +219,18 @@ class Fit:
     def _epoch(self) -> bool:
         """Run the rest of an epoch, and return whether it finished."""
         trainer, progress, every = self.trainer, self.trainer.progress, self.validate_every
-        random = np.random.default_rng(
-            np.random.SeedSequence(trainer.model.seed, spawn_key=(_ORDER, progress.epochs))
-        )
-        for batch in self.source.resume(progress.epochs, random, progress.position):
+        cursor, self._state.cursor = self._state.cursor, None
+        place = progress.epochs, progress.position
+        if cursor is None or cursor.source is not self.source or cursor.place != place:
+            shared = trainer.strategy.size > 1
+            cursor = open_epoch(self.source, progress, trainer.model.seed, shared=shared)
+        for batch in cursor:
             if self._should_stop():
+                cursor.drawn, cursor.place = batch, (progress.epochs, progress.position)
+                self._state.cursor = None if seeks(self.source) else cursor
                 return False
             self.stepping = True
-            loss = trainer.step(as_batch(batch))
+            loss = trainer.step(batch)
             self.stepping = False
             is_recorded = every is not None and progress.steps % every == 0
             self._settle(Aftermath(progress.epochs, progress.position + 1, loss, is_recorded))
@@ -230,6 +259,7 @@ class Fit:
             self._tell("on_step", aftermath, aftermath.loss)
         if aftermath.is_recorded and (progress.totals or aftermath.record):
             self._record(aftermath)
+        state.watch_average()
         self._tell("on_settled", aftermath)
         state.aftermath = None
 

@@ -38,6 +38,8 @@ class Progress(Picklable):
         updates: Optimizer updates: fewer than `steps` when gradients accumulate.
         epochs: Finished epochs.
         position: Batches taken in the present epoch.
+        first_batch: A hash of that epoch's first batch, if only skipping can resume the source.
+        limits_from: The counts of epochs and steps from which `fit`'s limits count.
         history: What `fit` has recorded.
         totals: The sum and then the weight of each loss and metric, since the last record.
         pending_steps: Batches in the accumulated gradient.
@@ -58,6 +60,8 @@ class Progress(Picklable):
     schedule: dict[str, Any] = attrs.Factory(dict)
     data: dict[str, Any] | None = None
     callbacks: dict[str, Any] = attrs.Factory(dict)
+    first_batch: str | None = None
+    limits_from: tuple[int, int] = (0, 0)
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "Progress":
@@ -67,6 +71,8 @@ class Progress(Picklable):
             checked(name, getattr(progress, name), NonNegative[int])
         checked("totals", [progress.pending_weight, *progress.totals], tuple[float, ...])
         progress.totals = list(progress.totals)
+        epochs, steps = checked("limits_from", progress.limits_from, tuple[NonNegative[int], ...])
+        progress.limits_from = epochs, steps
         if progress.data is not None:
             progress.data = {"training": None, "validation": None} | progress.data
         progress.schedule, progress.callbacks = dict(progress.schedule), dict(progress.callbacks)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tapeloom._base.errors import TapeloomWarning
 from tapeloom._base.settings import NonNegative, checked
+from tapeloom._execution.batches import Source
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model
@@ -18,6 +19,7 @@ from tapeloom._snapshots.comparing import RunChanges, differences, weights_diges
 from tapeloom._snapshots.sections import Arrays, Snapshot
 from tapeloom._snapshots.snapshot import check_arrays, model_snapshot
 from tapeloom._snapshots.upgrade import well_formed
+from tapeloom._training.cursor import Cursor
 from tapeloom._training.objective import Term
 from tapeloom._training.progress import Aftermath, Progress
 from tapeloom._training.updater import Updater
@@ -44,6 +46,8 @@ class RunState:
         half_done: Whether an interrupt came while the state was being changed.
         aftermath: What `fit` has yet to do about the latest step or epoch.
         interrupted: Whether the latest `fit` ended in an interrupt.
+        cursor: The rest of the epoch in which the latest `fit` stopped. This is not saved.
+        last_source: The latest source that has no identity. Nor is this.
     """
 
     model: Model
@@ -60,6 +64,9 @@ class RunState:
     half_done: bool = False
     aftermath: Aftermath | None = None
     interrupted: bool = False
+    cursor: Cursor | None = None
+    last_source: Source | None = None
+    _stepped: Array | None = None  # The weights as the last step left them, while one is averaged.
 
     def began_from(self) -> str | None:
         """Return the hash of the first weights, or None if an older release began the run."""
@@ -74,6 +81,38 @@ class RunState:
         if not self.progress.steps:
             self.first_weights = self.began_from()
         self.half_done = True
+        if self._stepped is not None:
+            self.kept = self.present_kept()
+
+    def note_weights(self) -> None:
+        """Remember the weights, so that the average can follow any that are then set by hand."""
+        self._stepped = self.model.parameters.flat.copy() if "average" in self.kept else None
+
+    def watch_average(self) -> None:
+        """Start to do so, if a callback has begun an average since the last step."""
+        if self._stepped is None and self.kept:
+            self.note_weights()
+
+    def present_kept(self) -> dict[str, Arrays]:
+        """Return `kept`, with an average that has started again wherever weights were replaced.
+
+        A parameter counts as replaced if it was moved by hand over half as far as the average lay
+        from it. A smaller change, as from clipping after each step, is averaged like an update.
+        """
+        live, before, average = self.model.parameters, self._stepped, self.kept.get("average")
+        if before is None or average is None or (live.flat == before).all():
+            return self.kept
+        replaced = {}
+        with np.errstate(invalid="ignore"):  # A constant may be infinite.
+            for name, array in live.items():
+                old = before[live.ranges[name]].reshape(array.shape)
+                is_near = 2 * abs(array - old).sum() <= abs(average[name] - old).sum()
+                if not is_near and (array != old).any():
+                    replaced[name] = array.copy()
+        trained = (name for group in self.updater.groups.values() for name in group.parameters)
+        if all(name in replaced or name not in live for name in trained):
+            return {label: weights for label, weights in self.kept.items() if label != "average"}
+        return self.kept | {"average": average | replaced}
 
     def note_departure(self) -> None:
         """Let the model remember that its weights, which may be unsaved, belong to this run."""
@@ -87,7 +126,7 @@ class RunState:
         def on_host(arrays: Mapping[str, Array]) -> Arrays:
             return {name: self.model.backend.download(array) for name, array in arrays.items()}
 
-        kept = dict(self.kept)
+        kept = dict(self.present_kept())
         latest = self.latest_weights()
         if any(array is not self.model.parameters[name] for name, array in latest.items()):
             kept["latest"] = latest  # Stored, so that loading them needs no optimizer.
@@ -105,7 +144,7 @@ class RunState:
                 | {"history": list(progress.history)},
                 **{key: value for key, value in optional.items() if value},
             },
-            "optimizer": {slot: on_host(arrays) for slot, arrays in self.updater.state.items()},
+            "optimizer": {slot: on_host(arrays) for slot, arrays in self.updater.slots().items()},
             "accumulated": on_host(self.accumulated) if progress.pending_steps else {},
             "kept": {label: on_host(weights) for label, weights in kept.items()},
             "carried": on_host(self.carried),
@@ -186,6 +225,7 @@ class RunState:
             self.kept.pop("latest", None)
         self.carried, self.progress, self.restored = on_device(carried), progress, True
         model.metadata, model._tapes = metadata | model.metadata, tapes
+        self.note_weights()
         self.aftermath, self.half_done = None, False
 
     def copied(self) -> dict[str, Any]:
@@ -201,8 +241,8 @@ class RunState:
         return {
             "plain": {name: getattr(self, name) for name in _PLAIN_FIELDS},
             "arrays": on_host(arrays),
-            "kept": on_host(self.kept),
-            "slots": on_host(self.updater.state),
+            "kept": on_host(self.present_kept()),
+            "slots": on_host(self.updater.slots()),
             "count": self.updater.count,
             "optimizers": {name: group.optimizer for name, group in self.updater.groups.items()},
             "scales": {name: term.scale for name, term in self.terms.items()},
@@ -223,6 +263,7 @@ class RunState:
         self.updater.restore(state["slots"], state["count"], state["optimizers"])
         for name, scale in state["scales"].items():
             self.terms[name].scale = scale
+        self.note_weights()
 
     def _refitted(self, slots: Mapping[str, Arrays], migrated: list[str]) -> dict[str, Arrays]:
         """Return saved slots, with fresh ones where a layer's migrator left one that cannot fit."""
@@ -240,23 +281,28 @@ class RunState:
                 fitted.setdefault(slot, {})[name] = stored
         return {slot: arrays for slot, arrays in fitted.items() if arrays}
 
-    def adopt_data(self, identity: dict[str, Any], *, resuming: bool, allow_changes: bool) -> None:
-        """Note the data that `fit` was given. A saved run takes other data only if allowed to.
+    def adopt_data(self, identity: dict[str, Any], *, resuming: bool, allow_changes: bool) -> bool:
+        """Note the data that `fit` was given, and return whether its training part is new.
 
+        A saved run takes other data only if allowed to.
         New training data starts the epoch afresh. New validation data makes the old scores
         meaningless, so the callbacks, the schedule and the kept weights start afresh.
         """
         progress, before = self.progress, self.progress.data
+        is_new = bool(
+            differences(before["training"], identity["training"]) if before else progress.steps
+        )
         if before is not None and (changes := differences(before, identity, "data")):
             if resuming or self.restored:
                 RunChanges([], [], changes).check(allow_changes=allow_changes)
-            if differences(before["training"], identity["training"]):
+            if is_new:
                 progress.position, progress.totals, self.carried = 0, [], {}
-                self.aftermath = None
+                self.aftermath = self.cursor = None
             validation = identity["validation"]
             if validation is None or differences(before["validation"], validation):
                 progress.callbacks, progress.schedule, self.kept = {}, {}, {}
         progress.data, self.restored = identity, False
+        return is_new
 
 
 def _shapes(slots: Mapping[str, Arrays]) -> dict[tuple[str, str], tuple[int, ...]]:

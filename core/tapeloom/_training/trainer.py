@@ -177,6 +177,7 @@ class Trainer:
                 self.parameters[name][...] = statistics[name]
             if scored and not progress.pending_steps:
                 self._update(square_norm)
+            state.note_weights()
         progress.steps += 1
         if self.fitting is not None and self.fitting.stepping:  # `fit` finishes its own steps.
             progress.totals = outcome.totals.added_to(progress.totals)
@@ -249,6 +250,7 @@ class Trainer:
                 self.parameters[name] = buffers.statistics[name]
             if scored and not progress.pending_steps:
                 self._update(square_norm)
+            self._state.note_weights()
         progress.steps += 1
         self._state.half_done = self.fitting is not None and self.fitting.stepping
 
@@ -328,8 +330,9 @@ class Trainer:
                 Lists of sequences of different lengths can stand for arrays.
             batch_size: Rows in a step, unless `data` is a source.
             shuffle: Whether each epoch has an order of its own, unless `data` is a source.
-            max_epochs: The run's total, earlier calls included.
-            max_steps: The run's total of steps, earlier calls included.
+            max_epochs: The run's total, earlier calls included. On other data than the last
+                call's, limits that are already reached count from that data's start.
+            max_steps: Likewise in steps.
             max_seconds: A limit on this call alone.
             validation: Data to evaluate for each record of the history.
             validate_every: Record once in this many steps, and not after each epoch.
@@ -386,7 +389,8 @@ class Trainer:
     def best_model(self) -> Model:
         """Return a copy of the model with the weights for use: best, or averaged, or latest."""
         model = self.model.clone()
-        weights = self.kept.get("best") or self.kept.get("average") or self.latest_weights()
+        kept = self._state.present_kept()
+        weights = kept.get("best") or kept.get("average") or self.latest_weights()
         for name, array in weights.items():
             model.parameters[name] = array
         return model

@@ -94,9 +94,19 @@ class Updater:
             for slot, array in family.shared.items():
                 self.state.setdefault(family.prefix + slot, {})[_SHARED] = array
         self.has_other_weights = any(_overrides(group, "for_use") for group in self._active)
+        # Where an optimizer keeps a copy of the weights: those that its last update left.
+        self._left = [
+            (group, update, update.parameter.copy())
+            for group in self._active
+            if _overrides(group, "follow_weights")
+            for update in group._updates
+        ]
 
     def apply(self, rate_factor: float, gradient_factor: float) -> None:
         """Update every group."""
+        for group, update, left in self._left:
+            if (update.parameter != left).any():
+                group.optimizer.follow_weights(update, left)
         self.count += 1
         if self._sharing:
             self._gradients.flat *= gradient_factor
@@ -108,16 +118,44 @@ class Updater:
                 family.groups[0].optimizer.update_shared(family.shared, family.updates)
         for group in self._active:
             group.apply(group.optimizer.lr * rate_factor, self.count, gradient_factor)
+        self._note_weights()
 
     def weights_for_use(self) -> dict[str, Array]:
         """Return every parameter as its optimizer would have it used. Most are the live arrays."""
-        weights = dict(self._parameters)
+        weights, followed = dict(self._parameters), self._followed()
         for group in self._active if self.has_other_weights and self.count else ():
-            for update in group._updates:
+            for update in (followed.get(each.name, each) for each in group._updates):
                 update.count = self.count
                 if (found := group.optimizer.for_use(update)) is not update.parameter:
                     weights |= self._by_name(found, self._spans[update.name])
         return weights
+
+    def slots(self) -> dict[str, dict[str, Array]]:
+        """Return `state` as the next update will find it, once it has followed the weights."""
+        slots, followed = {slot: dict(each) for slot, each in self.state.items()}, self._followed()
+        for key, group in self.groups.items():
+            for name in followed.keys() & set(group.parameters):
+                for slot, array in followed[name].state.items():
+                    views = self._slot_views(group.optimizer, array, self._spans[name])
+                    slots[self._prefixes[key] + slot] |= views
+        return slots
+
+    def _followed(self) -> dict[str, Update]:
+        """Return copies of the updates whose weights were set by hand, which have followed those.
+
+        The state itself waits for the next update, as the weights may yet be put back.
+        """
+        copies = {}
+        for group, update, left in self._left:
+            if (update.parameter != left).any():
+                state = {slot: array.copy() for slot, array in update.state.items()}
+                copies[update.name] = attrs.evolve(update, state=state)
+                group.optimizer.follow_weights(copies[update.name], left)
+        return copies
+
+    def _note_weights(self) -> None:
+        for _, update, left in self._left:
+            left[...] = update.parameter
 
     def fresh_state(self) -> dict[str, dict[str, Array]]:
         """Return, on the host, the state as it is before the first update."""
@@ -142,6 +180,7 @@ class Updater:
             for name, view in arrays.items():
                 self._backend.upload(view, state[slot][name])
         self.count = count
+        self._note_weights()
         for name, optimizer in optimizers.items():
             self.groups[name].optimizer = optimizer
 
@@ -172,9 +211,12 @@ class Updater:
                     "shaped like the parameter. Return state for all parameters from "
                     "start_shared, or set elementwise = False to keep some for each."
                 )
-            arrays = self._by_name(array, names) if optimizer.elementwise else {names[0]: array}
-            self.state.setdefault(prefix + slot, {}).update(arrays)
+            views = self._slot_views(optimizer, array, names)
+            self.state.setdefault(prefix + slot, {}).update(views)
         return Update(xp, names[0], parameter, span(self._gradients), state, shared=shared)
+
+    def _slot_views(self, optimizer: Optimizer, slot: Array, names: list[str]) -> dict[str, Array]:
+        return self._by_name(slot, names) if optimizer.elementwise else {names[0]: slot}
 
     def _by_name(self, merged: Array, names: list[str]) -> dict[str, Array]:
         """Cut an array that covers neighbouring parameters into a view for each."""

@@ -1,12 +1,17 @@
 """Watching one figure of the history, such as the validation loss, for its best value."""
 
 import math
+import re
 from collections.abc import Mapping
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import suggest
+
+_BETTER_HIGH = re.compile(
+    r"(accuracy|precision|recall|(?<![a-z])(acc|auc|auroc|f1|r2|iou|dice|reward))(_?score)?$", re.I
+)
 
 
 def monitored(record: Mapping[str, float], monitor: str, watcher: str, advice: str = "") -> float:
@@ -20,9 +25,9 @@ def monitored(record: Mapping[str, float], monitor: str, watcher: str, advice: s
 def sign_of(monitor: str, best: str | None) -> int:
     """Return the factor, 1 or -1, that turns a figure into a score for which lower is better.
 
-    `best` is "lowest" or "highest". If it is None, only an accuracy is taken to be better high.
+    `best` is "lowest" or "highest". If it is None, the last word of the figure's name decides.
     """
-    highest = best == "highest" if best else monitor.endswith("accuracy")
+    highest = best == "highest" if best else bool(_BETTER_HIGH.search(monitor))
     return -1 if highest else 1
 
 

@@ -50,5 +50,10 @@ class Lookahead(tl.Optimizer):
             slow += self.share * (update.parameter - slow)
             update.parameter[...] = slow
 
+    def follow_weights(self, update: tl.Update, before: tl.Array) -> None:
+        self.inner.follow_weights(update, before)
+        was_set = update.parameter != before
+        update.xp.copyto(update.state["slow_weights"], update.parameter, where=was_set)
+
     def for_use(self, update: tl.Update) -> tl.Array:
         return self.inner.for_use(update)

@@ -60,3 +60,6 @@ class Prodigy(tl.Optimizer):
         square += (1 - self.betas[1]) * (scaled**2 - square)
         direction = mean / (update.xp.sqrt(square) + d * self.eps)
         update.parameter -= update.lr * d * (direction + self.weight_decay * update.parameter)
+
+    def follow_weights(self, update: tl.Update, before: tl.Array) -> None:
+        update.state["origin"] += update.parameter - before  # Only its own steps are distance.

@@ -43,5 +43,9 @@ class ScheduleFreeAdamW(tl.Optimizer):
             x += rate**2 / float(rate_squares) * (z - x)
         y[...] = z + first * (x - z)
 
+    def follow_weights(self, update: tl.Update, before: tl.Array) -> None:
+        for slot in ("z", "x"):
+            update.xp.copyto(update.state[slot], update.parameter, where=update.parameter != before)
+
     def for_use(self, update: tl.Update) -> tl.Array:
         return update.state["x"]

@@ -33,6 +33,7 @@ def select(example: Example, cls: type) -> Selection:
         chosen["descent"] = training_checks.descent
         chosen["backends"] = training_checks.backends
         chosen["separate runs"] = training_checks.separate_runs
+        chosen["loaded weights"] = training_checks.loaded_weights
         if cls.elementwise:
             chosen["merged ranges"] = training_checks.merged_ranges
     if issubclass(cls, tl.Optimizer | tl.Schedule | tl.Callback):

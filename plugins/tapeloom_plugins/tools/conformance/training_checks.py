@@ -104,6 +104,19 @@ def separate_runs(example: Example) -> None:
         require_alike(weights(start(third)), expected, f"After another run, {message}")
 
 
+def loaded_weights(example: Example) -> None:
+    """Weights that are loaded in mid-run are not undone by a copy that the optimizer keeps."""
+    fit(trainer := small_trainer(attrs.evolve(example.component)), _BREAK)
+    loaded = {name: array + 100 for name, array in trainer.model.parameters.items()}
+    tl.load_weights(trainer.model, loaded)
+    trainer.groups["default"].lr = 0.0
+    fit(trainer)
+    require(
+        all(abs(array - loaded[k]).max() < 10 for k, array in trainer.latest_weights().items()),
+        "It undoes weights that are loaded in mid-run. Define follow_weights for its copy of them.",
+    )
+
+
 def reloaded(trainer: tl.Trainer, path: Path, **options: Any) -> tl.Trainer:
     """Save a trainer, and load it again."""
     tl.save(trainer, path, **options)

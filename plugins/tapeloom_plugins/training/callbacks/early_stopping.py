@@ -20,7 +20,7 @@ class EarlyStopping(ScoreKeeper):
     Attributes:
         patience: How many records to wait. None keeps the best weights and never stops.
         monitor: The figure in the history to watch.
-        best: Whether that should be low or high. By default high only for an accuracy.
+        best: Whether that should be low or high. By default high for an accuracy, F1 and such.
         min_delta: How much better a score must be to count.
     """
 
@@ -51,6 +51,8 @@ class EarlyStopping(ScoreKeeper):
             )
         if "best" not in trainer.kept:  # This object may have watched another run before.
             self._score, self._waited = math.inf, 0
+        if trainer.fitting is not None and trainer.fitting.new_data:
+            self._waited = 0
 
     def on_record(self, trainer: tl.Trainer, record: dict[str, float]) -> None:
         advice = "Give fit validation data, or monitor another."

@@ -93,7 +93,7 @@ class ReduceOnPlateau(tl.Schedule):
     After more than `patience` records with no new best, it is multiplied by `rate`, but never goes
     below `floor`.
 
-    `best` says whether `monitor` should be low or high: by default high only for an accuracy.
+    `best` says whether `monitor` should be low or high, as for `EarlyStopping`.
     """
 
     rate: tl.Fraction = 0.5

@@ -44,6 +44,9 @@ class _RaggedSource(tl.Source):
         self._table, self._size, self._shuffle = Rows(data, graph, losses), size, shuffle
 
     def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
+        return self.resume(epoch, random, 0)
+
+    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
         table, size = self._table, self._size
         order = list(range(table.count))
         if self._shuffle:
@@ -51,13 +54,13 @@ class _RaggedSource(tl.Source):
             # Only full batches are sorted. Otherwise the short one would always hold the longest
             # rows, and those would count for more than the others.
             full = table.count - table.count % size
-            for start in range(0, full, pool):
-                pooled = slice(start, min(start + pool, full))
+            for first in range(0, full, pool):
+                pooled = slice(first, min(first + pool, full))
                 order[pooled] = sorted(order[pooled], key=table.shapes)
         starts = np.arange(0, table.count, size)
         fields = table.each(lambda column: column.data)
-        for start in (random.permutation(starts) if self._shuffle else starts).tolist():
-            yield _CheckedBatch(*fields, rows=order[start : start + size], table=table)
+        for first in (random.permutation(starts) if self._shuffle else starts)[start:].tolist():
+            yield _CheckedBatch(*fields, rows=order[first : first + size], table=table)
 
     def identity(self) -> dict[str, Any]:
         columns = self._table.each(lambda column: column.identity())

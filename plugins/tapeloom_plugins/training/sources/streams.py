@@ -12,6 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import Strategy, checked, fingerprint
 
 _UNNAMED = ""
+_MOST_MAPPED_BYTES = 2**28  # As in `fingerprint`.
 
 
 class _Part(NamedTuple):
@@ -26,7 +27,7 @@ class _Part(NamedTuple):
 class _Column:
     """The sequences of one input, target, set of weights or mask."""
 
-    masked = False
+    masked = mapped = False  # For a pickle of release 0.1.0.
 
     def __init__(self, given: Any) -> None:
         several = isinstance(given, list | tuple)
@@ -178,7 +179,8 @@ class Streams(tl.Source):
         }
         columns = [column for field in self._fields().values() for column in field.values()]
         whole = {}
-        if len(sampled) < len(self._lengths) and not any(column.mapped for column in columns):
+        mapped = sum(array.nbytes for each in columns if each.mapped for array in each.sequences)
+        if len(sampled) < len(self._lengths) and mapped <= _MOST_MAPPED_BYTES:
             everything = [fingerprint(array) for column in columns for array in column.sequences]
             whole["whole_hash"] = hashlib.sha256(repr(everything).encode()).hexdigest()[:16]
         return {

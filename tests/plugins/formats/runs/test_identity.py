@@ -79,7 +79,19 @@ def test_any_edit_to_data_in_memory_is_noticed(tmp_path, kind):
         run()
 
 
-def test_a_sampled_hash_still_matches(tmp_path):
+@pytest.mark.parametrize("kind", ["arrays", "streams"])
+def test_an_edit_to_a_memory_map_is_noticed(tmp_path, kind):
+    data = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "float32", (400_000, 3))
+    model = chain(("batch", "time", 3), tl.layers.Dense(3)) if kind == "streams" else new_model()
+    given = tl.sources.Streams(*[np.split(data, 40)] * 2) if kind == "streams" else (data, data)
+    tl.Trainer(model.clone(), "mse").fit(given, max_steps=1, checkpoints=tmp_path / "run")
+    data[10_001, 1] = 1
+    with pytest.raises(tl.UsageError, match="whole_hash"):
+        tl.Trainer(model.clone(), "mse").fit(given, max_steps=2, checkpoints=tmp_path / "run")
+
+
+def test_a_sampled_hash_still_matches(tmp_path, monkeypatch):
+    monkeypatch.setattr("tapeloom._execution.batches._MOST_MAPPED_BYTES", 1000)
     data = normal(400_000, 3)
     np.save(tmp_path / "data.npy", data)
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r")

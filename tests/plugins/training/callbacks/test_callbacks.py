@@ -117,3 +117,16 @@ def test_progress_goes_to_standard_error_and_only_when_asked(capsys):
     history = trainer.fit(regression(), max_epochs=2, callbacks=[tl.callbacks.ProgressBar()])
     assert capsys.readouterr() == ("", f"step 2  epoch 2  loss {history[-1]['loss']:.4f}\n")
     assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"), [("f1", 3), ("validation_roc_auc", 3), ("R2Score", 3), ("layer2", 1)]
+)
+def test_well_known_scores_are_better_high(name, steps):
+    class Rising(tl.Callback):
+        def on_record(self, trainer, record):
+            record[name] = record["step"]
+
+    trainer, stopping = tl.Trainer(mlp(), "mse"), tl.callbacks.EarlyStopping(None, name)
+    trainer.fit(regression(), max_epochs=3, callbacks=[Rising(), stopping])
+    assert abs(stopping.state()["score"]) == steps

@@ -73,7 +73,7 @@ def find_table(
     if not rows:
         raise tl.UsageError(f"{origin} is empty. It should hold a table with a row per example.")
     top = _find_times(rows) if options.wide else None
-    profile = Profile(rows[top:], options.missing, labels)
+    profile = Profile(rows[top:], options.missing, labels, like)
     start, has_header = (
         _find_start(rows, profile, options, like.get("names", ()), named)
         if top is None

@@ -13,7 +13,9 @@ from tapeloom_plugins.tasks.table_files.cells import (
     Row,
 )
 from tapeloom_plugins.tasks.table_files.date_spellings import date_parts
+from tapeloom_plugins.tasks.table_files.dialect import Dialect
 from tapeloom_plugins.tasks.table_files.number_spellings import is_number
+from tapeloom_plugins.tasks.table_files.units import factor, split_unit
 
 MARGIN = 50  # The most rows that may stand above or below a table.
 _SAMPLE = 300
@@ -41,10 +43,13 @@ class _TextCells(NamedTuple):
 class Profile:
     """What the bulk of the rows look like, so that other rows stand out.
 
-    `labels` are the categories that training saw.
+    `labels` are the categories that training saw, and `like` is its dialect.
     """
 
-    def __init__(self, rows: list[Row], missing: Iterable[str], labels: Iterable[str]) -> None:
+    def __init__(
+        self, rows: list[Row], missing: Iterable[str], labels: Iterable[str], like: Dialect
+    ) -> None:
+        self._units = {each.get("unit", "") for each in like.get("columns", {}).values()} - {""}
         self._labels = {label.casefold() for label in labels}
         self.absent = MISSING | PLACEHOLDERS | set(missing)
         self.is_value = functools.cache(lambda cell: is_number(cell) or bool(date_parts(cell)))
@@ -78,17 +83,18 @@ class Profile:
         return self.is_full(row) and (values > words or not self.typed)
 
     def is_example(self, row: Row) -> bool:
-        """Say whether a row is data wherever it stands, by a label, a state or its gaps."""
-        others = {
-            at: cell.casefold()
-            for at, cell in enumerate(row.cells)
-            if cell not in self.absent and not self.is_value(cell)
-        }
-        known = {at for at, cell in others.items() if cell in self._labels or cell in STATES}
-        fits = len(row.cells) >= self.width and all(
-            others[at] in STATES for at in self.typed.intersection(others)
-        )
-        return fits and bool(known or self.absent.issuperset(row.cells))
+        """Say whether a row is data wherever it stands, by a label, unit or state, or its gaps."""
+        known = self.absent.issuperset(row.cells)
+        for at, cell in enumerate(row.cells):
+            if cell in self.absent or self.is_value(cell):
+                continue
+            unit = split_unit(cell).unit
+            if cell.lower() in STATES or (unit and any(factor(unit, each) for each in self._units)):
+                known = True
+            elif at in self.typed:
+                return False
+            known |= cell.casefold() in self._labels
+        return known and len(row.cells) >= self.width
 
     def recurring_and_new(self, row: Row) -> _TextCells:
         """Count the row's words that recur in their columns, and those that stand out."""

@@ -1,5 +1,6 @@
 """The report's cards, or titled panels, for the learning curves and the task's results."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,6 +60,8 @@ def learning(history: Sequence[Mapping[str, float]], kept: int | None, model: tl
     titles, figures = {name: plain_name(name) for name in keys}, []
     if target := model.metadata.get("table", {}).get("target"):
         titles["loss"] = "Log loss" if target["classes"] else "Squared error, over the variance"
+    levels = model.metadata.get("forecast", {}).get("settings", {}).get("quantiles", ())
+    titles |= {f"quantile_{at}_loss": f"Loss of the {q:g} quantile" for at, q in enumerate(levels)}
     for name in keys:
         lines = {"training": name, "validation": f"validation_{name}"}
         values = [f"{line} {number(last[key])}" for line, key in lines.items() if key in last]
@@ -80,7 +83,7 @@ def task(model: tl.Model) -> Iterator[Markup]:
     if "scatter" in shown:
         chart = charts.scatter(shown["scatter"]["actual"], shown["scatter"]["predicted"])
         target = model.metadata.get("table", {}).get("target")
-        caption = tag("figcaption", f"{target['name']} on held-out rows." if target else "")
+        caption = tag("figcaption", f"Held-out rows of {target['name']}." if target else "")
         figure = tag("div", tag("figure", chart, caption), class_="charts")
         yield section("Predicted against actual", figure, narrow=True)
     if "text" in model.metadata:
@@ -93,8 +96,10 @@ def task(model: tl.Model) -> Iterator[Markup]:
             shown["scores"]["cells"],
         )
         heading, *rows = ([cell(each, of_task=of_task) for each in row] for row in cells)
-        verdict = tag("p", shown["scores"].get("verdict", ""))
-        yield section("Validation", table(heading, rows, "scores"), verdict, narrow=True)
+        verdict = shown["scores"].get("verdict", "")
+        if of_task:
+            verdict = re.sub(r"\d(\.\d+)?e[+-]\d+", lambda found: number(float(found[0])), verdict)
+        yield section("Validation", table(heading, rows, "scores"), tag("p", verdict), narrow=True)
 
 
 def notes(model: tl.Model) -> Iterator[Markup]:

@@ -34,7 +34,6 @@ def tick(value: float, ticks: Iterable[float]) -> str:
 
 def plain_name(key: str) -> str:
     """Return words for the key of a figure, such as "Bits per character" for `bits_per_char`."""
-    key = re.sub(r"^q(0\.\d+)_loss$", r"loss of the \1 quantile", key)
     name = " ".join(_NAMES.get(word.lower(), word) for word in key.split("_"))
     return name[:1].upper() + name[1:]
 

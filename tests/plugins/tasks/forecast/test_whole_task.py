@@ -191,8 +191,9 @@ def test_what_cannot_be_written_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_series_that_needs_more_digits_is_float64(tmp_path):
-    values = 1e9 + np.sin(np.arange(3000.0))
+@pytest.mark.parametrize("length", [60, 3000])
+def test_a_series_that_needs_more_digits_is_float64(tmp_path, length):
+    values = 1e9 + np.sin(np.arange(length))
     model = tl.tasks.Forecaster(2, window=8, units=2, backend="numpy")
     model.fit(values, max_steps=1)
     found = whole_file(model.model, tmp_path)({"history": values})["prediction"]

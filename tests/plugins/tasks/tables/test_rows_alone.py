@@ -58,6 +58,11 @@ def test_a_row_that_looks_like_a_title_or_a_total_is_answered_anywhere(file, hea
         np.testing.assert_equal(among[[place]], alone)
 
 
+def test_a_last_row_with_only_a_quantity_is_no_remark(file):
+    model = train({"power": [f"{row} W" for row in range(120)], "x": NOISE, "y": NOISE})
+    assert values(model, file("power,x", "5 W,1", "2 kW,"))[:, 0].tolist() == [5, 2000]
+
+
 def test_a_later_footer_is_like_that_of_training_or_adds_up(file):
     rows = [f"{'ab'[row % 2]},{row},{row % 7}" for row in range(30)]
     reading = ReadingOptions(skip_footer=1)

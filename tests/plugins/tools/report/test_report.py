@@ -92,6 +92,7 @@ def test_a_forecaster_shows_errors_and_its_run_shows_forecasts(tmp_path):
         assert page.rows[0][1] == "Mean absolute error" and "3 steps" in page.texts["dd"]
         assert float(page.rows[1][1]) == pytest.approx(evaluation.mae["model"], 1e-3)
         assert evaluation.verdict in page.texts["p"]
+        assert page.texts["h3"][-1] == "Loss of the 0.9 quantile"
 
 
 def test_a_confusion_matrix_keeps_labels_as_text(tmp_path):

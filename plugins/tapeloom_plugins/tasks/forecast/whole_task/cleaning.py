@@ -44,18 +44,15 @@ def slots_before(recipe: Recipe) -> int:
     return max(recipe.window, recipe.season) + recipe.realigns * int(2 * 3600 / recipe.clock.size)
 
 
-def target_dtype(recipe: Recipe) -> str:
-    """Return float32, or float64 for a series that moves by little beside its size."""
-    sizes = [end[1] for end in recipe.latest.values()]
-    return onnx_columns.float_for(sizes, recipe.unit or np.inf)
-
-
 def read_slots(
-    file: TaskFile, recipe: Recipe, settings: Settings, name_input: Callable[[], Value]
+    file: TaskFile, recipe: Recipe, settings: Settings, dtype: str, name_input: Callable[[], Value]
 ) -> Slots:
-    """Add the inputs, and return the slots around the origin. `name_input` gives the series'."""
+    """Add the inputs, and return the slots around the origin.
+
+    `dtype` is the target's, and `name_input` gives the series' name.
+    """
     target, habits = settings.target or "history", settings.habits
-    values, times = onnx_columns.number_input(file, target, habits, target_dtype(recipe)), None
+    values, times = onnx_columns.number_input(file, target, habits, dtype), None
     columns = {
         name: onnx_columns.number_input(file, name, habits, onnx_columns.float_for(*scaler))
         for name, scaler in recipe.numbers.items()

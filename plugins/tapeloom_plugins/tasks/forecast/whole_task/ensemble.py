@@ -8,20 +8,22 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.whole_task import TaskFile, stack, where
 from tapeloom_plugins.tasks.forecast import versions
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
-from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots, target_dtype
+from tapeloom_plugins.tasks.forecast.whole_task.cleaning import read_slots
 from tapeloom_plugins.tasks.forecast.whole_task.windows import Window
+from tapeloom_plugins.tasks.table_files.onnx_columns import float_for
 
 
 def write(model: tl.Model, file: TaskFile) -> None:
     """Write an input for each column, and the outputs `prediction` and `quantiles`."""
     ensemble = _writable(versions.from_model(model, "this model"))
     recipe, settings, share = ensemble.recipe, ensemble.settings, ensemble.network_share
-    dtype = target_dtype(recipe)
+    change = recipe.unit or (ensemble.evaluation and ensemble.evaluation.mae["last_value"])
+    dtype = float_for([end[1] for end in recipe.latest.values()], change or np.inf)
     # Few files need the series' name, so it becomes an input only when it is asked for.
     name_input = functools.cache(
         lambda: file.input(settings.series or "series", object, "The series' name.")
     )
-    slots = read_slots(file, recipe, settings, name_input)
+    slots = read_slots(file, recipe, settings, dtype, name_input)
     window = Window(slots, recipe, settings)
     if ensemble.negative and len(recipe.latest) > 1:
         was_negative = name_input().look_up(dict.fromkeys(ensemble.negative, 1), 0).sum() > 0

@@ -38,6 +38,8 @@ def upgrade(snapshot: Snapshot, *, optimizer: bool = True) -> Snapshot:
         if old := [(n, cls) for n, cls in classes if n["layer"]["version"] != cls.schema_version]:
             registry.find("services", "upgrade_layers")(snapshot, old)
         if optimizer and "trainer" in snapshot:
+            if any(name.endswith(".logits") for name in snapshot["trainer"]["settings"]["loss"]):
+                registry.find("services", "upgrade_logits")(snapshot)
             run = snapshot["trainer"]
             if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
                 registry.find("services", "upgrade_optimizer")(snapshot)

@@ -1,5 +1,7 @@
 """Files from version 1 of a plugin, opened by its later versions."""
 
+import copy
+
 import attrs
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import tapeloom as tl
 from support import chain, normal
 from support.checkpoints import DATA, small_fit, small_trainer, state
-from tapeloom.extend import take_snapshot
+from tapeloom.extend import differences, take_snapshot, upgrade
 from tapeloom_plugins.formats.tape_format import layout
 from tapeloom_plugins.tools.file_commands.convert import convert
 
@@ -281,3 +283,13 @@ def test_a_saved_streams_state_is_migrated_or_refused(tmp_path, register, name):
     smoothing_model(register, 2, lambda data: None)
     with pytest.raises(tl.FileError, match="its migrator must"):
         tl.load_stream(path)
+
+
+def test_a_loss_on_a_branch_of_logits_moves_to_its_output():
+    model = chain(("batch", 3), tl.layers.Dense(2), tl.layers.Softmax())
+    today = take_snapshot(tl.Trainer(model, "cross_entropy"))
+    old, (output,) = copy.deepcopy(today), model.graph.outputs
+    branch, losses = f"{output}.logits", old["trainer"]["settings"]["loss"]
+    old["graph"]["nodes"].append(old["graph"]["nodes"][0] | {"name": branch, "outputs": [branch]})
+    losses[branch] = losses.pop(output)
+    assert not differences(upgrade(old), today)

@@ -1,7 +1,9 @@
 """The contract for callbacks."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from tapeloom._graph.call import Array
 from tapeloom._plugins.discovery import Extension
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ class Callback(Extension):
     def should_stop(self, trainer: "Trainer") -> bool:
         """Return true to end `fit` before the next step."""
         return False
+
+    def on_gradients(self, trainer: "Trainer", gradients: Mapping[str, Array]) -> None:
+        """A batch's gradients are ready, by parameter. They can be changed in place."""
 
     def on_step(self, trainer: "Trainer", loss: float) -> None:
         """A step has been taken."""

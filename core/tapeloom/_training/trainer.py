@@ -166,6 +166,8 @@ class Trainer:
         with self.model.backend.running():
             outcome = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
             loss = self._objective.loss(outcome.totals)
+            for callback in self.fitting.callbacks if self.fitting else ():
+                callback.on_gradients(self, self._buffers.gradients)
             square_norm = self._check_finite(batch, loss)
             scored = outcome.totals.has_weight()
             if scored and self.accumulate > 1:

@@ -3,7 +3,6 @@
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -40,7 +39,7 @@ def as_batch(arrays: dict[str, tl.Array], graph: Graph, path: Path) -> tl.Batch:
     }
     if named and "target" in left:
         raise tl.UsageError(f"{path} has both 'target' and targets by output. Keep one kind.")
-    targets: Any = named or left.pop("target", None)
+    target = left.pop("target", None)
     weights, mask = left.pop("weights", None), left.pop("mask", None)
     problems = [f"It has no array for the input {name!r}." for name in names if name not in inputs]
     # An array that is named like a parameter gives it its first value.
@@ -51,4 +50,4 @@ def as_batch(arrays: dict[str, tl.Array], graph: Graph, path: Path) -> tl.Batch:
         problems += dict.fromkeys(suggest(name, known) for name in unused)
     if problems:
         raise tl.UsageError(f"{path} does not fit the model. {' '.join(problems)}")
-    return tl.Batch(inputs, targets, weights, mask)
+    return tl.Batch(inputs, named or target, weights, mask)

@@ -14,11 +14,12 @@ from tapeloom_plugins.command_line.training import TrainingOptions, training_opt
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.finetune import edits, task
 from tapeloom_plugins.tasks.finetune.arrays import as_batch, read_arrays
-from tapeloom_plugins.tasks.finetune.mnn_config import read_config
+from tapeloom_plugins.tasks.finetune.mnn_config import Settings, read_config
 from tapeloom_plugins.tasks.finetune.preparing import prepare_finetuning
 
 _PATH = NamedPath(path_type=Path)
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_Value = TypeVar("_Value")
 
 
 def _many(flag: str, metavar: str, text: str) -> Callable[[_Command], _Command]:
@@ -48,6 +49,7 @@ def _many(flag: str, metavar: str, text: str) -> Callable[[_Command], _Command]:
 )
 @click.option("--features", metavar="NODE", help="What the new head reads, if not the old input.")
 @click.option("--batch-size", type=click.IntRange(1), default=32, help="Rows in a step.")
+@click.option("--no-anchor", is_flag=True, help="Let even a few rows move the outputs freely.")
 @click.option("--into", type=_PATH, help="Write the weights into a copy of this ONNX file.")
 @click.option("--export", is_flag=True, help="Write a new ONNX graph, not a copy of MODEL's.")
 @click.option("--gradients-only", is_flag=True, help="Write the loss and gradients to an .npz.")
@@ -61,6 +63,7 @@ def finetune(
     out: Path,
     run: Path | None,
     batch_size: int,
+    no_anchor: bool,
     into: Path | None,
     export: bool,
     gradients_only: bool,
@@ -93,7 +96,7 @@ def finetune(
     size = sum(trainer.model.parameters[name].size for name in trained)
     options.say(f"{len(trained)} parameters with {size:,} weights can learn.")
 
-    report: dict[str, Any] = {"out": out, "parameters": trained}
+    report: dict[str, object] = {"out": out, "parameters": trained}
     if prepare_only:
         if out.suffix != ".tape":
             raise tl.UsageError(f"--prepare-only writes a .tape file, but --out is {out}.")
@@ -114,6 +117,7 @@ def finetune(
             as_batch(arrays, graph, data),
             out=out,
             into=into,
+            anchor=not no_anchor,
             validation=valid and as_batch(read_arrays(valid), graph, valid),
             batch_size=batch_size,
             checkpoints=run,
@@ -124,6 +128,12 @@ def finetune(
             advice = "Run the same command again to carry on" if run else "With --run it can resume"
             raise click.ClickException(f"Training was stopped, so {out} was not written. {advice}.")
         report |= {"steps": trainer.progress.steps, "before": result.before, "after": result.after}
+        report |= {"validated": result.validated, "anchored": result.anchored}
+        if result.anchored:
+            options.say(
+                "The rows are few, so the outputs were kept near the original's. "
+                "--no-anchor lets the model learn more, and forget more."
+            )
         text = str(result)
     options.say(f"Wrote {out}.")
     if options.strategy.rank == 0 and as_json:
@@ -133,7 +143,7 @@ def finetune(
 
 
 def _trainer(
-    source: Path, arrays: dict[str, Any], settings: dict[str, Any], options: TrainingOptions
+    source: Path, arrays: dict[str, tl.Array], settings: Settings, options: TrainingOptions
 ) -> tl.Trainer:
     if not any(settings[name] for name in ("loss", "loss_node", "config")):
         changes = [name for name, value in settings.items() if value not in (None, ())]
@@ -159,7 +169,9 @@ def _trainer(
     if settings["loss_node"]:
         losses[settings["loss_node"]] = "value"
     elif len(model.graph.outputs) > 1 and list(losses) == [first]:
-        options.say(f"The loss is on the output {first!r}. For another, give --loss OUTPUT=NAME.")
+        options.say(
+            f"The loss is on the output {first!r}. For another, or a node, give --loss OUTPUT=NAME."
+        )
     return prepare_finetuning(
         model,
         losses or None,
@@ -175,7 +187,7 @@ def _trainer(
     )
 
 
-def _edited(model: tl.Model, arrays: dict[str, Any], settings: dict[str, Any]) -> tl.Model:
+def _edited(model: tl.Model, arrays: dict[str, tl.Array], settings: Settings) -> tl.Model:
     if shapes := _assignments("--shape", settings["shape"], _axes, "input=1,3,64,64"):
         model = edits.set_input_shapes(model, shapes)
     if names := settings["as_parameter"]:
@@ -191,7 +203,9 @@ def _axes(text: str) -> list[int | str]:
     return [axis if axis.isidentifier() else int(axis) for axis in text.split(",")]
 
 
-def _assignments(flag: str, entries: Sequence[str], parse: Any, example: str) -> dict[str, Any]:
+def _assignments(
+    flag: str, entries: Sequence[str], parse: Callable[[str], _Value], example: str
+) -> dict[str, _Value]:
     parsed = {}
     for entry in entries:
         try:

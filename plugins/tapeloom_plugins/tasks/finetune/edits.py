@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, Use, checked, infer, suggest
@@ -15,7 +15,9 @@ from tapeloom_plugins.tasks.shared.sizes import check_network_fits
 _TRIAL_SIZES = (64, 224, 3)
 
 
-def with_graph(model: tl.Model, graph: Graph, weights: Mapping[str, Any] | None = None) -> tl.Model:
+def with_graph(
+    model: tl.Model, graph: Graph, weights: Mapping[str, tl.Array] | None = None
+) -> tl.Model:
     """Return a model like `model` on another graph, with its weights unless others are given."""
     edited = tl.Model.from_graph(
         graph,
@@ -35,6 +37,14 @@ def producers(graph: Graph) -> dict[str, Node]:
     by_value = {value: node for node in graph.nodes for value in node.outputs}
     by_output = {k: by_value[value] for k, value in graph.outputs.items() if value in by_value}
     return {node.name: node for node in graph.nodes} | by_value | by_output
+
+
+def value_named(graph: Graph, name: str) -> str:
+    """Return the value behind the name of an output, a value or a node."""
+    if name not in (known := producers(graph)):
+        raise tl.UsageError(f"There is no node or value {name!r}. {suggest(name, known)}")
+    outputs = known[name].outputs
+    return graph.outputs.get(name, name if name in outputs else outputs[0])
 
 
 def unused_name(graph: Graph, stem: str) -> str:
@@ -72,7 +82,9 @@ def set_input_shapes(model: tl.Model, shapes: Mapping[str, Sequence[int | str | 
     return with_graph(model, graph)
 
 
-def inputs_to_parameters(model: tl.Model, inputs: Mapping[str, Any] | Sequence[str]) -> tl.Model:
+def inputs_to_parameters(
+    model: tl.Model, inputs: Mapping[str, npt.ArrayLike | None] | Sequence[str]
+) -> tl.Model:
     """Return the model with these inputs as trainable parameters of the same names.
 
     A dict gives their first values; otherwise they start at zero. A parameter has size 1 on the
@@ -115,17 +127,17 @@ def inputs_to_parameters(model: tl.Model, inputs: Mapping[str, Any] | Sequence[s
     return with_graph(model, graph, weights)
 
 
-def _first_value(source: tl.Input, batch_axis: int | None, given: Any) -> tl.Array:
-    shape: list[Any] = list(source.shape)
+def _first_value(source: tl.Input, batch_axis: int | None, given: npt.ArrayLike | None) -> tl.Array:
+    shape = list(source.shape)
     if batch_axis is not None and not isinstance(shape[batch_axis], int):
         shape[batch_axis] = 1
     if given is None:
-        if not all(isinstance(size, int) for size in shape):
+        if len(sizes := [size for size in shape if isinstance(size, int)]) < len(shape):
             raise tl.UsageError(
                 f"Input {source.name!r} has the free axes {source.shape}, but a parameter needs "
                 "fixed ones. Give it a first value, or set its shape."
             )
-        return np.zeros(shape)
+        return np.zeros(sizes)
     value = np.asarray(given)
     if value.ndim != len(shape) or any(
         isinstance(size, int) and size != found
@@ -157,10 +169,8 @@ def replace_head(
         raise tl.UsageError(f"There is no output {output!r}. {suggest(output, graph.outputs)}")
     if features is None:
         features = _head_input(attrs.evolve(graph, outputs={output: graph.outputs[output]}))
-    elif features not in (known := producers(graph)):
-        raise tl.UsageError(f"There is no node or value {features!r}. {suggest(features, known)}")
-    elif features not in known[features].outputs:
-        features = graph.outputs.get(features, known[features].outputs[0])
+    else:
+        features = value_named(graph, features)
     body = attrs.evolve(graph, outputs={**graph.outputs, output: features}).pruned()
     others = {key: value for key, value in body.outputs.items() if key != output}
     name = unused_name(attrs.evolve(body, outputs=others), "head")
@@ -214,7 +224,7 @@ def _check_inputs(graph: Graph, names: Iterable[str]) -> None:
         raise tl.UsageError(" ".join(problems))
 
 
-def trial_specs(graph: Graph, dtype: Any) -> dict[str, tl.Spec]:
+def trial_specs(graph: Graph, dtype: np.dtype[np.floating]) -> dict[str, tl.Spec]:
     """Return every value's spec at some size of the free axes that the graph accepts."""
     errors = []
     for size in _TRIAL_SIZES:

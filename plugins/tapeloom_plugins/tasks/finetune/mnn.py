@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import attrs
 
@@ -15,6 +14,7 @@ from tapeloom_plugins.tasks.finetune.edits import (
     with_graph,
 )
 from tapeloom_plugins.tasks.finetune.layers import SumOfSquares
+from tapeloom_plugins.tasks.finetune.mnn_config import Settings
 
 _PENALTY = "(L2)"
 _PENALTY_FACTOR = 0.0005
@@ -29,7 +29,7 @@ _BATCH_NORM_SUFFIXES = {
 }
 
 
-def optimizer_for(config: Mapping[str, Any], *, summed: bool) -> tl.Optimizer:
+def optimizer_for(config: Settings, *, summed: bool) -> tl.Optimizer:
     """Return the optimizer. MNN's file has no rate, and a `summed` loss needs a low one for SGD."""
     if config.get("Optimizer", {}).get("type") == "ADAM":
         # MNN divides by √(v + 1e-8) + 5e-5. The inner term matters only for tiny gradients.
@@ -37,7 +37,7 @@ def optimizer_for(config: Mapping[str, Any], *, summed: bool) -> tl.Optimizer:
     return tl.optimizers.SGD(lr=1e-5 if summed else 1e-3, momentum=0.9)
 
 
-def translate(model: tl.Model, config: Mapping[str, Any]) -> tuple[tl.Model, tl.Plan]:
+def translate(model: tl.Model, config: Settings) -> tuple[tl.Model, tl.Plan]:
     """Return the edited model and its plan, or say every name that matches nothing."""
     settings, names = config.get("Optimizer", {}), _Names(model.graph)
     inputs = [source.name for source in model.graph.inputs]
@@ -98,9 +98,9 @@ def _with_momentum(model: tl.Model, momentum: float) -> tl.Model:
     return with_graph(model, attrs.evolve(model.graph, nodes=tuple(nodes)))
 
 
-def _groups(entries: Sequence[Mapping[str, Any]], names: "_Names") -> dict[str, dict[str, Any]]:
+def _groups(entries: Sequence[Settings], names: "_Names") -> dict[str, dict[str, list[str]]]:
     owners: dict[str, str] = {}
-    groups: dict[str, dict[str, Any]] = {}
+    groups: dict[str, dict[str, list[str]]] = {}
     for entry in entries:
         if len(entry) < 2:
             _warn(f"As in MNN, {dict(entry)} is skipped: it needs WeightNames and LrName.")

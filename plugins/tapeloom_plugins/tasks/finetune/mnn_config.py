@@ -9,12 +9,13 @@ from typing import Any, Literal, TypeAlias
 import tapeloom as tl
 from tapeloom.extend import checked, suggest
 
-Config: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+Settings: TypeAlias = Mapping[str, Any]
+Config: TypeAlias = Settings | str | os.PathLike[str]
 
 _NAMES = tuple[str, ...]
 # A dict stands for an object with those keys, or with any key where it has `str`, and a list
 # for an array of its one item.
-_SCHEMA: dict[Any, Any] = {
+_SCHEMA: dict[object, object] = {
     "Train": Any,
     "Loss": {"op": str},
     "Shape": {str: tuple[tl.Positive[int], ...]},
@@ -30,7 +31,7 @@ _SCHEMA: dict[Any, Any] = {
 }
 
 
-def read_config(config: Config) -> dict[str, Any]:
+def read_config(config: Config) -> Settings:
     """Return a configuration, given as a dict or a path, or say everything that is wrong in it."""
     where, content = "The configuration", config
     if not isinstance(config, Mapping):
@@ -46,7 +47,7 @@ def read_config(config: Config) -> dict[str, Any]:
     return dict(content)  # type: ignore[arg-type]
 
 
-def _problems(value: Any, schema: Any, path: str) -> list[str]:
+def _problems(value: object, schema: object, path: str) -> list[str]:
     if isinstance(schema, list):
         if not isinstance(value, list | tuple):
             return [f"{path} must be a list, but is {value!r}."]

@@ -1,18 +1,29 @@
 """Making a trainer for a model that was trained elsewhere."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import checked
+from tapeloom.extend import checked, suggest
 from tapeloom_plugins.tasks.finetune import mnn
 from tapeloom_plugins.tasks.finetune.edits import with_graph
 from tapeloom_plugins.tasks.finetune.mnn_config import Config, read_config
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+PREPARING_OPTIONS = {
+    *("optimizer", "plan", "config", "lr", "rates"),
+    *("schedule", "metrics", "clip_norm", "accumulate", "strategy"),
+}
+
+
+def check_options(function: str, given: Iterable[str], known: set[str]) -> None:
+    """Refuse an option that a function does not have."""
+    for name in set(given) - known:
+        raise tl.UsageError(f"{function} has no option {name!r}. {suggest(name, sorted(known))}")
 
 
 def prepare_finetuning(
@@ -39,6 +50,7 @@ def prepare_finetuning(
         rates: Other learning rates, by a group's name or else by a pattern of parameters.
         **options: For `Trainer`. A classification loss brings accuracy as its `metrics`.
     """
+    check_options("prepare_finetuning", options, PREPARING_OPTIONS)
     model = model if isinstance(model, tl.Model) else tl.load(model)
     plan = checked("plan", plan, tl.Plan | None) or tl.Plan()
     if config is not None:

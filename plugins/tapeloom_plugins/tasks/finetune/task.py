@@ -1,31 +1,36 @@
-"""The whole job: measure, train, measure again and write."""
+"""Fine-tuning from start to end: measure, train, measure again and write."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, atomic_write, suggest
+from tapeloom.extend import Picklable, atomic_write, checked
 from tapeloom_plugins.display.tables import as_figures
 from tapeloom_plugins.formats.runs.outputs import check_output
+from tapeloom_plugins.tasks.finetune.anchoring import anchor_for
 from tapeloom_plugins.tasks.finetune.mnn_config import read_config
-from tapeloom_plugins.tasks.finetune.preparing import PathLike, prepare_finetuning
+from tapeloom_plugins.tasks.finetune.preparing import (
+    PREPARING_OPTIONS,
+    PathLike,
+    check_options,
+    prepare_finetuning,
+)
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 
+Data: TypeAlias = Sequence[object] | tl.Batch | tl.Source
+
 DEFAULT_EPOCHS = 10
+_ON_TRAINING_ROWS = "On the training rows, which overstate the gain. Validation data would show it."
 _LIMITS = ("max_epochs", "max_steps", "max_seconds")
 _FIT_OPTIONS = {
     *_LIMITS,
     *("batch_size", "shuffle", "validation", "validate_every"),
     *("callbacks", "checkpoints", "save_every", "allow_changes"),
-}
-_PREPARING_OPTIONS = {
-    *("optimizer", "plan", "config", "lr", "rates"),
-    *("schedule", "metrics", "clip_norm", "accumulate", "strategy"),
 }
 
 
@@ -34,11 +39,13 @@ class Finetuned(Picklable):
     """What `finetune` did.
 
     Attributes:
-        model: The weights meant for use.
+        model: The weights meant for use, rounded as the file that was written has them.
         trainer: The run, with its history.
         before: The loss and metrics at the start, on the validation data if there was any.
         after: The same figures for `model`.
         cancelled: Whether a `Cancellation` ended the run, in which case nothing was written.
+        validated: Whether the figures come from validation data, and not the training rows.
+        anchored: Whether the rows were few, so that the outputs were kept near the original's.
     """
 
     model: tl.Model
@@ -46,21 +53,25 @@ class Finetuned(Picklable):
     before: dict[str, float]
     after: dict[str, float]
     cancelled: bool = False
+    validated: bool = False
+    anchored: bool = False
 
     def __str__(self) -> str:
         rows = [
             [name, f"{value:.5g}", f"{self.after[name]:.5g}"] for name, value in self.before.items()
         ]
-        return as_figures([["", "before", "after"], *rows])
+        table = as_figures([["", "before", "after"], *rows])
+        return table if self.validated else f"{_ON_TRAINING_ROWS}\n{table}"
 
 
 def finetune(
     model: tl.Model | tl.Trainer | PathLike,
-    data: Any,
+    data: Data,
     loss: tl.Loss | str | Mapping[str, tl.Loss | str] | None = None,
     *,
     out: PathLike | None = None,
     into: PathLike | None = None,
+    anchor: bool = True,
     **options: Any,
 ) -> Finetuned:
     """Train a copy of a model on `data`, and report its figures before and after.
@@ -73,12 +84,12 @@ def finetune(
             cancelled writes nothing.
         into: The ONNX file of which `out` is a copy with the new weights. By default `model`,
             where both are ONNX paths.
+        anchor: If the rows are few, keep the outputs near the original's, so that the model does
+            not forget what the rows do not show.
         **options: Those of `prepare_finetuning`, `Trainer` and `Trainer.fit`. Without a limit,
             the run has 10 epochs.
     """
-    known = _FIT_OPTIONS | _PREPARING_OPTIONS
-    for name in options.keys() - known:
-        raise tl.UsageError(f"finetune has no option {name!r}. {suggest(name, known)}")
+    check_options("finetune", options, {"anchor", *_FIT_OPTIONS, *PREPARING_OPTIONS})
     fitting = {name: options.pop(name) for name in _FIT_OPTIONS & options.keys()}
     if all(fitting.get(name) is None for name in _LIMITS):
         fitting["max_epochs"] = DEFAULT_EPOCHS
@@ -105,35 +116,54 @@ def finetune(
     scored = data if fitting.get("validation") is None else fitting["validation"]
     batch_size = fitting.get("batch_size", 32)
     before = trainer.evaluate(scored, batch_size=batch_size)
+    anchoring, callbacks = None, fitting.get("callbacks") or ()
+    folders = [each.folder for each in callbacks if isinstance(each, tl.callbacks.Checkpoints)]
+    folder = folders[0] if folders else fitting.get("checkpoints")
+    if checked("anchor", anchor, bool) and (batch := _as_batch(data)):
+        anchoring = anchor_for(trainer, batch, batch_size, folder)
+        fitting["callbacks"] = [anchoring, *callbacks] if anchoring else callbacks
     trainer.fit(data, **fitting)
     best = trainer.best_model()
     # A signal may reach one rank only, and all must agree on whether to save.
-    cancelled = trainer.strategy.any(was_cancelled(fitting.get("callbacks") or ()))
+    cancelled = trainer.strategy.any(was_cancelled(callbacks))
     if out is not None and not cancelled:
         if Path(out).suffix.lower() == ".tape":
             tl.save(trainer, out)
         else:
             trainer.strategy.lead(lambda: _save(best, out, into))
+        if into is not None and is_onnx(out):  # It may hold fewer bits.
+            written = trainer.strategy.lead(
+                lambda: tl.load(out, backend="numpy").parameters.copied()
+            )
+            for name in best.parameters.keys() & written.keys():
+                best.parameters[name] = written[name]
     after = _figures_of(best, trainer, scored, batch_size)
-    return Finetuned(best, trainer, before, after, cancelled)
+    return Finetuned(
+        best,
+        trainer,
+        before,
+        after,
+        cancelled,
+        scored is not data,
+        bool(anchoring),
+    )
 
 
-def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
+def write_gradients(trainer: tl.Trainer, data: Data, path: PathLike) -> float:
     """Write `loss` and each `<parameter>::grad` to an `.npz`, and return the loss.
 
     `data` is one batch: `(inputs, targets)` or a `Batch`. Nothing is updated.
     """
     if Path(path).suffix != ".npz":
         raise tl.UsageError(f"Gradients are written to an .npz file, but got {path}.")
-    batch = tl.Batch(*data) if isinstance(data, tuple | list) and 1 <= len(data) <= 3 else data
-    if not isinstance(batch, tl.Batch):
+    if (batch := _as_batch(data)) is None:
         raise tl.UsageError(f"Expected (inputs, targets) or a Batch, but got {data!r:.60}.")
     loss, gradients = trainer.gradients(batch)
-    arrays: dict[str, Any] = {f"{name}::grad": array for name, array in gradients.items()}
+    arrays = {f"{name}::grad": array for name, array in gradients.items()}
 
     def write() -> None:
         with atomic_write(path) as file:
-            np.savez(file, loss=loss, **arrays)
+            np.savez(file, allow_pickle=False, loss=loss, **arrays)
 
     trainer.strategy.lead(write)
     return loss
@@ -142,6 +172,12 @@ def write_gradients(trainer: tl.Trainer, data: Any, path: PathLike) -> float:
 def is_onnx(path: PathLike | None) -> bool:
     """Whether a path is named like an ONNX file."""
     return path is not None and Path(path).suffix.lower() == ".onnx"
+
+
+def _as_batch(data: Data) -> tl.Batch | None:
+    """Return data that is given as arrays, and None for a source."""
+    batch = tl.Batch(*data) if isinstance(data, tuple | list) and 1 <= len(data) <= 4 else data
+    return batch if isinstance(batch, tl.Batch) else None
 
 
 def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
@@ -171,13 +207,15 @@ def _rehearse(trainer: tl.Trainer, out: Path, into: PathLike | None) -> None:
 
 
 def _figures_of(
-    model: tl.Model, trainer: tl.Trainer, data: Any, batch_size: int
+    model: tl.Model, trainer: tl.Trainer, data: Data, batch_size: int
 ) -> dict[str, float]:
     """Evaluate the trainer's loss and metrics with another model's weights."""
-    live = trainer.model.parameters.flat
-    saved = live.copy()
-    try:
-        live[...] = model.parameters.flat
-        return trainer.evaluate(data, batch_size=batch_size)
-    finally:
-        live[...] = saved
+    # The trainer itself would not do: its optimizer may keep the weights that are evaluated.
+    settings = trainer.__getstate__()["arguments"]
+    plan = attrs.evolve(trainer.plan, groups={})
+    scorer = tl.Trainer(**settings | {"model": model, "optimizer": "sgd", "plan": plan})
+    for name in trainer.parameters.keys() - model.parameters.keys():
+        scorer.parameters[name] = trainer.parameters[name]
+    for name, term in trainer.losses.items():
+        scorer.losses[name].scale = term.scale
+    return scorer.evaluate(data, batch_size=batch_size)

@@ -30,6 +30,7 @@ def table_model(path, run):
 def forecaster(path, run):
     model = tl.tasks.Forecaster(2, window=4, units=2, target="pay", backend="numpy")
     model.fit(path, checkpoints=run, max_steps=2)
+    assert model.evaluation.notes and b"alice" not in pickle.dumps(model)
     return model.model
 
 

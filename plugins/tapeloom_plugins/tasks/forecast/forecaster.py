@@ -106,7 +106,11 @@ class Forecaster:
         self._training = threading.Lock()
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_training"}
+        state = {name: value for name, value in vars(self).items() if name != "_training"}
+        if self._trained and (evaluation := self._trained.evaluation):  # Notes quote the data.
+            evaluation = attrs.evolve(evaluation, notes=[])
+            state["_trained"] = attrs.evolve(self._trained, evaluation=evaluation)
+        return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _training=threading.Lock())

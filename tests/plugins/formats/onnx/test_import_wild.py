@@ -48,6 +48,28 @@ def test_a_batch_norm_in_training_mode_updates_its_statistics_as_the_runtime_doe
     np.testing.assert_allclose(model.parameters["variance"], expected["v"], 1e-5)
 
 
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_a_pytorch_export_in_training_mode_is_written_back_to_predict(
+    path, tmp_path, opset, tracked
+):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    nn, x, out = torch.nn, 2 * normal(8, 3, 6) + 1, tmp_path / "out.onnx"
+    norm = nn.BatchNorm1d(4, track_running_stats=tracked)
+    module, mode = (
+        nn.Sequential(nn.Conv1d(3, 4, 3), norm, nn.Dropout()),
+        torch.onnx.TrainingMode.TRAINING,
+    )
+    options = {"training": mode, "opset_version": opset, "do_constant_folding": False}
+    torch.onnx.export(module, (torch.tensor(x),), path, input_names=["x"], dynamo=False, **options)
+    model = tl.load(path, backend="numpy")
+    np.testing.assert_allclose(model.predict(x), module.eval()(torch.tensor(x)).detach(), atol=1e-5)
+    tl.Trainer(model, "mse").step(x, normal(8, 4, 4))
+    tl.save(model, out, into=path)
+    assert_matches_runtime(model, out, {"x": x})
+
+
 STEPS = np.arange(6)
 LOWER, ANGLES = np.tril(np.ones((6, 6))), np.outer(STEPS, 0.6**STEPS)
 

@@ -1,6 +1,7 @@
 """Writing trained weights back into a copy of the file that a model was imported from."""
 
 import os
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ _VALUE_FIELDS = ("float_data", "double_data", "int32_data")
 
 
 def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """Return the original with the model's weights, matched by name, and nothing else changed.
+    """Return the original with the model's weights, matched by name, and set to predict.
 
     A weight that has not changed keeps its bytes. External data comes inside the file.
     """
@@ -28,6 +29,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     weights, stored = model.parameters.on_host(), dict[str, TensorProto | AttributeProto]()
     for graph, renamed in scopes(original.graph):
         stored |= {renamed.get(name, name): place for name, place in _stored(graph).items()}
+        _leave_training_mode(graph, renamed, weights)
     stored |= (layouts := StoredLayouts(original)).parameters
     stored |= (quantized := QuantizedWeights(original)).parameters
     problems = [
@@ -59,6 +61,26 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     layouts.store()
     quantized.store()
     return original
+
+
+def _leave_training_mode(
+    graph: onnx.GraphProto, renamed: Mapping[str, str], weights: Container[str]
+) -> None:
+    """Make a graph that was exported in training mode compute what `predict` does."""
+    stored = _stored(graph)
+    for node in graph.node:
+        if node.op_type == "Dropout" and any(
+            name not in stored or _read(stored[name]) for name in node.input[2:] if name
+        ):
+            del node.input[2:]
+        elif (
+            node.op_type == "BatchNormalization"
+            and renamed.get(node.input[3], node.input[3]) in weights
+        ):
+            del node.output[1:]
+            for attribute in node.attribute:
+                if attribute.name == "training_mode":
+                    attribute.i = 0
 
 
 def _stored(graph: onnx.GraphProto) -> dict[str, TensorProto | AttributeProto]:

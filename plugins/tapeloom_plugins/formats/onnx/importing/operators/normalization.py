@@ -8,15 +8,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 from tapeloom_plugins.layers.tensor_maths.operands import axes_of, length, xp
 from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 _MOST_AXES = 64  # NumPy's limit.
 
 
-def batch_norm(operator: Operator) -> Any:
+def batch_norm(operator: ScopedOperator) -> Any:
     """BatchNormalization. ONNX's momentum is the share of the old statistics, ours of the new."""
-    operator.attribute("training_mode")  # As for any batch norm, the trainer decides the mode.
+    is_training = operator.attribute("training_mode", operator.output_count > 1)
     if not operator.attribute("spatial", 1):
         operator.refuse("spatial=0")
     layer = tl.layers.BatchNorm(
@@ -25,7 +26,19 @@ def batch_norm(operator: Operator) -> Any:
         biased_variance=True,
     )
     x, weight, bias, mean, variance = operator.inputs
+    if is_training and _keeps_no_statistics(operator):
+        wiring = Wiring(operator)
+        axes, spread = (0, *range(2, wiring.rank(0))), (..., *[None] * (wiring.rank(0) - 2))
+        even = tl.layers.LayerNorm(axes=axes, epsilon=layer.epsilon, affine=False)(wiring.input(0))
+        return wiring.name(even * wiring.input(1)[spread] + wiring.input(2)[spread])
+    # Otherwise the trainer decides the mode, as for any batch norm.
     return operator.add(layer, x, weight=weight, bias=bias, running_mean=mean, running_var=variance)
+
+
+def _keeps_no_statistics(operator: ScopedOperator) -> bool:
+    """Whether they are the placeholders that PyTorch writes for `track_running_stats=False`."""
+    makers = {operator.scope.makers.get(str(name)) for name in operator.inputs[3:]}
+    return makers == {"Constant"} and all(np.all(operator.constant(3 + n) == n) for n in (0, 1))
 
 
 def layer_norm(operator: Operator) -> Any:

@@ -73,6 +73,17 @@ def assert_ranks_equal_one_process(make_model, loss, data, backend, metrics=(), 
 
 
 @check
+def unlike_processors_do_not_drift_apart(backend, folder):
+    model = mlp(backend=backend)
+    model.backend.processor = lambda: f"kind {world().rank}"
+    trainer = tl.Trainer(model, "mse", strategy="mpi")
+    trainer.step(*regression())
+    model.parameters.flat += 1e-3 * world().rank  # As if it had rounded otherwise.
+    trainer.step(*regression())
+    assert_same_everywhere(digest(trainer))
+
+
+@check
 def sequences_of_different_lengths(backend, folder):
     def make(**options):
         x = tl.Input("x", ("batch", "time", 2))

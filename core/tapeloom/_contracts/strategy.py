@@ -25,6 +25,8 @@ class Strategy(Extension):
 
     rank: int = 0
     size: int = 1
+    rounds_alike: bool = True
+    """Whether equal gradients keep the ranks' weights equal. If not, each pass takes rank 0's."""
 
     def place(self, backend: "Backend") -> None:
         """Fit a new trainer's backend to this rank's share of the machine."""

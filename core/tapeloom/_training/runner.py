@@ -82,7 +82,7 @@ class Runner:
         if self._strategy.size == 1:
             return self._run(batch, carried, seed)
         with self._strategy.together():
-            if not self._aligned:
+            if not (self._aligned and self._strategy.rounds_alike):
                 self.align()
             return self._run(batch, carried, seed)
 

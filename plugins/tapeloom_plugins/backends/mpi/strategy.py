@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import platform
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,12 +33,10 @@ class DataParallel(Strategy):
         # OMP_NUM_THREADS is already a count for one process.
         share = backend.threads if "OMP_NUM_THREADS" in os.environ else usable_cores() // sharers
         threads = backend.threads if self.size == 1 else min(backend.threads, max(1, share))
-        # Each rank works out the update for itself, so all must round alike.
+        # Each rank works out the update for itself, and threads affect its rounding.
         ranks = join().gather((threads, f"{backend.name} on {backend.processor()}"))
         backend.threads = min(threads for threads, _ in ranks)
-        if len(kinds := sorted({kind for _, kind in ranks})) > 1:
-            message = f"The ranks' weights may drift apart by rounding: {'; '.join(kinds)}."
-            warnings.warn(message, tl.TapeloomWarning, stacklevel=3)
+        self.rounds_alike = len({kind for _, kind in ranks}) == 1
 
     def shard(self, rows: int) -> slice:
         each, extra = divmod(rows, self.size)

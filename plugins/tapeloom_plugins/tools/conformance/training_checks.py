@@ -125,11 +125,19 @@ def reloaded(trainer: tl.Trainer, path: Path, **options: Any) -> tl.Trainer:
 
 def backends(example: Example) -> None:
     """An optimizer moves the weights alike on every installed backend."""
-    expected = fit(small_trainer(attrs.evolve(example.component)), 3)["parameters"]
+
+    def moved(backend: str) -> dict[str, tl.Array]:
+        # Each backend is given the same gradients, as an optimizer may magnify their rounding.
+        trainer = small_trainer(attrs.evolve(example.component), backend=backend)
+        weights, random = trainer.model.parameters, np.random.default_rng(0)
+        for _ in range(3):
+            trainer.apply_gradients({k: random.normal(size=w.shape) for k, w in weights.items()})
+        return weights.copied()
+
+    expected = moved("numpy")
     with other_backends() as names:
         for name in names:
-            got = fit(small_trainer(attrs.evolve(example.component), backend=name), 3)["parameters"]
-            require_alike(got, expected, f"On {name}, {{}} as on numpy.", SINGLE_PRECISION)
+            require_alike(moved(name), expected, f"On {name}, {{}} as on numpy.", SINGLE_PRECISION)
 
 
 def shapes_and_dtypes(example: Example) -> None:

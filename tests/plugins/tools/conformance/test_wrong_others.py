@@ -285,6 +285,17 @@ def test_the_mistake_is_found(register, kind, thing, check, words):
         run_checks(check)
 
 
+def test_an_optimizer_may_magnify_the_rounding_of_gradients(register):
+    class Whitened(tl.Optimizer):
+        def update(self, update):
+            # The directions that a gradient of low rank lacks are made of its rounding.
+            left, _, right = np.linalg.svd(np.atleast_2d(update.gradient), full_matrices=False)
+            update.parameter -= update.lr * (left @ right).reshape(update.parameter.shape)
+
+    register(optimizers={"Whitened": Whitened})
+    run_checks("backends")
+
+
 def test_the_right_ones_pass(register):
     register(optimizers={"Descent": Descent}, serializers={"Format": Format})
     testing.check("local")

@@ -1,5 +1,6 @@
 """The `.onnx` format."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -73,7 +74,7 @@ class Onnx(tl.Serializer):
         from tapeloom_plugins.formats.onnx.whole_task import export_task, warn_of_encoding
 
         if self.graph is not None or self.example is not None:
-            file.write(self._training_file(snapshot).SerializeToString())
+            file.write(_encoded(self._training_file(snapshot)))
             return
         if self.into is not None and (others := self._chosen()[1:]):
             raise tl.UsageError(
@@ -88,7 +89,7 @@ class Onnx(tl.Serializer):
             warn_of_encoding(model)
         else:
             proto = write_back(model, self.into)
-        file.write(proto.SerializeToString())
+        file.write(_encoded(proto))
 
     def _training_file(self, snapshot: tl.Snapshot) -> Any:
         from tapeloom_plugins.formats.onnx.training import export_training
@@ -101,3 +102,18 @@ class Onnx(tl.Serializer):
                 f"from zero state. Leave out {' and '.join(others)}."
             )
         return export_training(snapshot, self.graph, self.example)
+
+
+def _encoded(proto: Any) -> bytes:
+    """Return the bytes of a model, if protobuf can read them back."""
+    import onnx
+    from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
+
+    with contextlib.suppress(EncodeError, ValueError):  # Not all its versions refuse by themselves.
+        content: bytes = proto.SerializeToString()
+        if len(content) <= onnx.checker.MAXIMUM_PROTOBUF:
+            return content
+    raise tl.UsageError(
+        "Nothing was written: an ONNX file holds less than 2 GB, and this model needs more, with "
+        "any weights that its original keeps in external files. Save a .tape or .safetensors."
+    )

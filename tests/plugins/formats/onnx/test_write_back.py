@@ -30,6 +30,14 @@ def test_an_untrained_model_gives_the_same_file(original, tmp_path):
     assert (tmp_path / "copy.onnx").read_bytes() == original.read_bytes()
 
 
+def test_a_model_past_protobuf_s_limit_is_refused(original, tmp_path, monkeypatch):
+    model = tl.load(original)
+    monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", original.stat().st_size - 1)
+    with pytest.raises(tl.UsageError, match="holds less than 2 GB"):
+        tl.save(model, tmp_path / "copy.onnx", into=original)
+    assert not (tmp_path / "copy.onnx").exists()
+
+
 @pytest.mark.parametrize(
     ("plan", "kept"),
     [({}, set()), ({"freeze": ["conv", "norm"]}, {"filters", "gamma", "beta", "mean", "variance"})],

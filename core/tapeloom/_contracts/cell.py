@@ -153,7 +153,7 @@ class Cell(Layer):
         shapes = {"weight_ih": (rows, features), "weight_hh": (rows, self.units)}
         biases = {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         bound = self.units**-0.5
-        uniform = registry.find("initializers", "Uniform")(-bound, bound)
+        uniform = registry.find("initializers", "tapeloom:Uniform")(-bound, bound)
         return {
             role: Parameter(shape, uniform)
             for role, shape in {**shapes, **biases}.items()

@@ -81,10 +81,12 @@ def _classes() -> Iterator[tuple[Entry, Any]]:
 
 
 def _only_claimant(path: Path, claims: Any) -> Any:
-    """Return the first built-in that claims `path`, or else the one third party that does."""
-    claimants = []
+    """Return the claimant of `path`: a registered one, the first built-in, or an installed one."""
+    claimants: list[tuple[str, Any]] = []
     for entry, cls in _classes():
         if entry.provider == "tapeloom":
+            if claimants:
+                break
             if claims(cls):
                 return cls
         else:

@@ -60,7 +60,9 @@ class Component(Extension):
         """Return `given`; a registered name or a class gets its default settings."""
         if isinstance(given, cls):
             return given
-        found = registry.find(cls._kind, given) if isinstance(given, str) else given
+        found: object = given
+        if isinstance(given, str):  # Tasks pass on the names that their users chose.
+            found = registry._find_for_caller(cls._kind, given, ("tapeloom_plugins.tasks.",))
         if not (isinstance(found, type) and issubclass(found, cls)):
             raise UsageError(f"Expected one of the {cls._kind} or its name, but got {given!r}.")
         return create(found, {})  # type: ignore[no-any-return]

@@ -123,6 +123,12 @@ class Loader:
         for plugin, implementation in imported:
             with plugin.isolated():
                 plugin.provides = self.collect(implementation)
+                marked = [n for n in dir(implementation) if n.lower().startswith("tapeloom_")]
+                if not plugin.provides and not marked:
+                    raise PluginError(
+                        f"{implementation!r} has no hook. If that is not {plugin.provider}'s "
+                        "module, but a file of the same name that hides it, rename the file."
+                    )
         return [plugin for plugin, _ in ordered]
 
     def declare(self, implementation: Any) -> None:

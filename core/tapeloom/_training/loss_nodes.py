@@ -102,7 +102,7 @@ def _function_nodes(
         uses = {k: attrs.evolve(use, name=inside(use.name)) for k, use in node.parameters.items()}
         inputs, outputs = tuple(map(inside, node.inputs)), tuple(map(inside, node.outputs))
         added.append(Node(inside(node.name), node.layer, inputs, outputs, uses))
-    total, items = registry.find("losses", "Value")(), inside(function.outputs["items"])
+    total, items = registry.find("losses", "tapeloom:Value")(), inside(function.outputs["items"])
     added.append(Node(label, total, (items, None, *reads[2:]), (label,)))
     return added, [attrs.evolve(p, name=inside(p.name)) for p in function.parameters]
 

@@ -349,7 +349,7 @@ class Trainer:
             raise UsageError("fit would never end. Give max_epochs, max_steps or max_seconds.")
         if checkpoints is not None:
             callbacks.append(
-                registry.find("callbacks", "Checkpoints")(checkpoints, every=save_every)
+                registry.find("callbacks", "tapeloom:Checkpoints")(checkpoints, every=save_every)
             )
         elif save_every is not None:
             raise UsageError("save_every needs a folder to save in. Give checkpoints too.")

@@ -47,7 +47,9 @@ def _notes(provider: str, provides: dict[str, dict[str, Any]]) -> list[str]:
             try:
                 own = registry.find(kind, full)
                 if kind != "migrators" and registry.find(kind, name) is not own:
-                    notes.append(f"NOTE: {name!r} is taken by a built-in. Use {full!r}.")
+                    notes.append(
+                        f"NOTE: {name!r} is taken by a built-in. Use {full!r}, or tl.register."
+                    )
             except tl.TapeloomError as error:
                 notes.append(f"NOTE: {error}")
     return notes

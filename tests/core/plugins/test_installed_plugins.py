@@ -137,6 +137,31 @@ def test_each_costs_only_its_own_features(environment, tmp_path):
     run_script(script, environment, tmp_path)
 
 
+def test_registering_an_installed_plugin_gives_it_back_a_built_in_s_name(environment, tmp_path):
+    script = """
+        import takes_relu
+        import tapeloom as tl
+        from tapeloom.extend import registry
+
+        tl.register(takes_relu, "takes-relu")
+        assert tl.activations.ReLU is takes_relu.Triple
+        assert [e.provider for e in registry.entries("activations")].count("takes-relu") == 1
+    """
+    run_script(script, environment, tmp_path)
+
+
+def test_a_plugin_that_a_local_file_hides_is_named(environment, tmp_path):
+    (tmp_path / "healthy.py").write_text("FACTOR = 3")
+    script = """
+        import pytest
+        import tapeloom as tl
+
+        with pytest.raises(tl.UsageError, match=r"healthy.py'> has no hook.*rename the file"):
+            tl.layers.Activation("triple")
+    """
+    run_script(script, environment, tmp_path)
+
+
 def test_a_program_of_built_ins_gives_the_same_bits(environment, tmp_path_factory):
     expected = run_script(BUILT_IN_WORK, None, tmp_path_factory.mktemp("alone"))
     # Even once a listing has loaded every plugin.

@@ -148,5 +148,5 @@ def files() -> Iterator[Example]:
 
     x = tl.Input("x", SEQUENCES)
     recurrent = tl.Model(x, tl.layers.Dense(2)(tl.layers.RNN(4, "relu")(x)), backend="numpy")
-    yield Example(registry.find("serializers", "RecurNet")(), recurrent)
-    yield Example(registry.find("serializers", "RunFolder")(), run_folder)
+    yield Example(registry.find("serializers", "tapeloom:RecurNet")(), recurrent)
+    yield Example(registry.find("serializers", "tapeloom:RunFolder")(), run_folder)

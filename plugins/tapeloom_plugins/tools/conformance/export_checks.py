@@ -58,7 +58,7 @@ def _exported(model: tl.Model, *, state: bool) -> Any:
 
     file = io.BytesIO()
     try:
-        registry.find("serializers", "Onnx")(state=state).write(take_snapshot(model), file)
+        registry.find("serializers", "tapeloom:Onnx")(state=state).write(take_snapshot(model), file)
     except tl.UsageError as error:
         invalid = isinstance(error.__cause__, onnx.checker.ValidationError)
         if invalid or (not state and "needs its exporter to" in str(error)):

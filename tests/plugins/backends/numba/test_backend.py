@@ -237,7 +237,7 @@ def test_a_plugins_kernel_runs_both_ways_unless_it_declines(register):
     tape = model.tape(tuned=True)
     assert (tape.forward(np.ones((3, 2))) == 5).all()
     assert (tape.backward(np.ones((3, 2))).inputs["x"] == 5).all()
-    ours = chain(("batch", 2), tl.layers.Dense(2), backend="numba")
+    ours = chain(("batch", 2), getattr(tl.layers, "tapeloom:Dense")(2), backend="numba")
     expected = ours.clone(backend="numpy").predict(normal(3, 2))
     np.testing.assert_allclose(ours.predict(normal(3, 2)), expected, atol=1e-6)
 

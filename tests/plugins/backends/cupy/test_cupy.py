@@ -4,6 +4,7 @@ import copy
 import inspect
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -215,6 +216,14 @@ def test_a_replayed_sweep_gives_the_bits_of_a_launched_one(cell, cupy, monkeypat
     assert recorded == [True, True]
     with pytest.raises(tl.UsageError, match="lengths from 0 to 9, but got 10"):
         trainer.step(batch(0) | {"lengths": np.array([1, 10, 2])}, targets)
+
+
+def test_threads_record_and_replay_side_by_side(cupy):
+    model = classifier(backend="cupy")
+    reference, batches = model.clone(backend="numpy"), [tokens(2, 9, seed=n) for n in range(24)]
+    with ThreadPoolExecutor(4) as threads:
+        for found, batch in zip(threads.map(model.predict, batches), batches, strict=True):
+            assert_close(found, reference.predict(batch), 1e-5)
 
 
 def test_work_that_reads_a_result_is_left_as_it_is_and_not_done(cupy):

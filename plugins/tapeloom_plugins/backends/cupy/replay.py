@@ -7,6 +7,7 @@ in every pass, so the launches are recorded once and then replayed.
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from tapeloom_plugins.formulas.routines import in_turn
 
 _Work: TypeAlias = Callable[[], object]
 _PASSES_BEFORE_RECORDING = 2  # They compile the kernels, and spare a shape that does not recur.
+_MOST_SHAPES = 8  # For each cell. Graphs take the GPU's memory, some 300 kB for each step of time.
 
 
 class Recorder:
@@ -71,13 +73,16 @@ class Recorder:
 
 
 class _Replayed:
-    """A pass that runs as it is at first, and then from its recording."""
+    """A pass that runs as it is at first, and then from its recording if there is room for one."""
 
-    def __init__(self, recorder: Recorder, work: _Work) -> None:
-        self._recorder, self._work, self._passes = recorder, work, 0
+    def __init__(self, recorder: Recorder, work: _Work, in_use: weakref.WeakSet[Recorder]) -> None:
+        self._recorder, self._work, self._in_use, self._passes = recorder, work, in_use, 0
 
     def __call__(self) -> None:
-        if self._passes == _PASSES_BEFORE_RECORDING:
+        if self._passes == _PASSES_BEFORE_RECORDING and (
+            self._recorder in self._in_use or len(self._in_use) < _MOST_SHAPES
+        ):
+            self._in_use.add(self._recorder)
             self._work = self._recorder.record(self._work)
         self._passes += 1
         self._work()
@@ -89,6 +94,7 @@ def replaying(cell: tl.Layer) -> tl.Layer:
     def prepare(call: tl.Call) -> Passes:
         recorder = Recorder(call.xp)
         forward, backward = cell.prepare(attrs.evolve(call, xp=recorder))
-        return _Replayed(recorder, forward), _Replayed(recorder, backward)
+        in_use = call.site.memo.setdefault("recorders", weakref.WeakSet())
+        return _Replayed(recorder, forward, in_use), _Replayed(recorder, backward, in_use)
 
     return overriding(cell, prepare=prepare)

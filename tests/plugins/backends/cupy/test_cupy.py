@@ -56,7 +56,7 @@ def assert_rig_agrees(rig):
                 for name in ("numpy", "cupy")
             )
             assert all(type(array) is np.ndarray for array in found.values())
-            if repeats or not training:
+            if repeats or not (training or isinstance(rig.layer, tl.layers.Noise)):
                 assert_close(found, expected, tolerance)
 
 
@@ -218,6 +218,17 @@ def test_a_replayed_sweep_gives_the_bits_of_a_launched_one(cell, cupy, monkeypat
         trainer.step(batch(0) | {"lengths": np.array([1, 10, 2])}, targets)
 
 
+def test_only_a_few_shapes_hold_graphs(strict):
+    model, replayed = classifier(backend="cupy"), 0
+    model.predict(tokens(2, 30))  # So that the arena, and with it the bindings, can stay.
+    for length in range(1, 25):
+        before = strict_cupy.Graph.launches
+        for _ in range(3):
+            model.predict(tokens(2, length))
+        replayed += strict_cupy.Graph.launches > before
+    assert replayed == replay._MOST_SHAPES
+
+
 def test_threads_record_and_replay_side_by_side(cupy):
     model = classifier(backend="cupy")
     reference, batches = model.clone(backend="numpy"), [tokens(2, 9, seed=n) for n in range(24)]
@@ -308,6 +319,8 @@ def test_dropout_and_noise_follow_the_seed_and_have_the_right_spread(cupy):
     dropped = model.tape(noise=0).forward(ones)
     assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.02)
     assert_close(model.tape(noise=0).forward(ones), dropped, 0)
+    drawn = chain(("batch", "time", 200), tl.layers.Noise(), backend="cupy").predict(ones)
+    assert (drawn.mean(), drawn.std()) == pytest.approx((0, 1), abs=0.03)
     model = chain(("batch", "time", 200), tl.layers.RNN(200, "identity", noise=2), backend="cupy")
     assert (model.tape().forward(ones) - model.predict(ones)).std() == pytest.approx(2, abs=0.1)
 

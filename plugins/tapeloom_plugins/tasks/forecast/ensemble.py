@@ -37,6 +37,7 @@ class Ensemble(Picklable):
         network_share: The network's weight in the forecast.
         shifts: What validation added to each quantile, in units of a window's spread.
         evaluation: The errors when training last ended.
+        brackets: Whether the quantiles are kept on their own sides of the prediction.
     """
 
     network: tl.Model
@@ -48,6 +49,7 @@ class Ensemble(Picklable):
     network_share: float = 0.5
     shifts: list[float] = attrs.Factory(list)
     evaluation: Evaluation | None = None
+    brackets: bool = False
 
     @property
     def needed(self) -> int:
@@ -62,6 +64,9 @@ class Ensemble(Picklable):
         """Return forecasts, (origins, horizon), by name, and the stacked `quantiles`."""
         assert isinstance(windows, Windows)
         forecasts = self._unbounded(windows, origins)
+        for level, bound in zip(self.settings.quantiles, forecasts["quantiles"], strict=True):
+            if self.brackets and level != 0.5:
+                (np.minimum if level < 0.5 else np.maximum)(bound, forecasts["model"], out=bound)
         forecasts["quantiles"].sort(axis=0)
         names = set(self.negative)
         signed = np.array([track.name in names for track in windows.tracks])

@@ -106,25 +106,26 @@ class Forecaster:
         self._training = threading.Lock()
 
     def __getstate__(self) -> dict[str, object]:
-        state = {name: value for name, value in vars(self).items() if name != "_training"}
-        if self._trained and (evaluation := self._trained.evaluation):  # Notes quote the data.
-            evaluation = attrs.evolve(evaluation, notes=[])
-            state["_trained"] = attrs.evolve(self._trained, evaluation=evaluation)
-        return state
+        """Keep plain data and the network, whose metadata holds the rest as it does in a file."""
+        network = self._trained and self._trained.network
+        return {
+            "settings": attrs.asdict(self._settings),
+            "_placement": self._placement,
+            "network": network,
+        }
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _training=threading.Lock())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._settings, network = versions.from_pickle(state)
+        self._placement, self._training = state["_placement"], threading.Lock()
+        trained = None if network is None else versions.from_model(network, "a pickle")
+        self._trained = trained and _with_max_gap(trained, self._settings.max_gap)
 
     @classmethod
     def load(
         cls, path: str | os.PathLike[str], *, max_gap: int | None = None, **options: Any
     ) -> "Forecaster":
         """Return the forecaster in a file or run folder. `options` are those of `tl.load`."""
-        trained = versions.from_model(tl.load(path, **options), path)
-        if max_gap is not None:
-            trained = attrs.evolve(
-                trained, settings=attrs.evolve(trained.settings, max_gap=max_gap)
-            )
+        trained = _with_max_gap(versions.from_model(tl.load(path, **options), path), max_gap)
         forecaster = cls(
             trained.settings.horizon,
             seed=trained.network.seed,
@@ -187,7 +188,7 @@ class Forecaster:
         settings, notes, begun = self._settings, [], _saved_run(checkpoints)
         _check_sizes(settings)
         if _is_table(data, settings):
-            like = begun.settings.habits if begun else None
+            like = begun.settings.dialect if begun else None
             table = read_table(data, reading, like, named=[str(settings.target)])
             if begun and settings.time is None:
                 settings = attrs.evolve(settings, time=begun.settings.time)
@@ -196,7 +197,7 @@ class Forecaster:
                 settings = attrs.evolve(settings, numbering=begun.settings.numbering)
             many = read_series(table, settings, begun.recipe if begun else None)
             notes = table.notes
-            settings = attrs.evolve(settings, habits=dict(table.dialect))
+            settings = attrs.evolve(settings, dialect=dict(table.dialect))
         elif settings.time or settings.series or settings.covariates:
             raise tl.UsageError(
                 "time, series and covariates name the columns of a table, which needs a target "
@@ -305,6 +306,12 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     check_output(path)
 
 
+def _with_max_gap(trained: Trained, max_gap: int | None) -> Trained:
+    if max_gap is None:
+        return trained
+    return attrs.evolve(trained, settings=attrs.evolve(trained.settings, max_gap=max_gap))
+
+
 def _evaluation_of(trained: Trained) -> Evaluation:
     assert trained.evaluation is not None
     return trained.evaluation
@@ -357,5 +364,5 @@ def _read(
     """Return the series in `data`, read as those of training were, and notes."""
     if not _is_table(data, settings := ensemble.settings):
         return as_series(data), []
-    table = read_table(data, reading, settings.habits)
+    table = read_table(data, reading, settings.dialect)
     return read_series(table, settings, ensemble.recipe), table.notes

@@ -8,9 +8,9 @@ import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.clock import DAY, Clock
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
-from tapeloom_plugins.tasks.forecast.results import Errors
+from tapeloom_plugins.tasks.forecast.results import LABELS, Errors
 
-_CHUNK = 512
+_CHUNK, _WORST = 512, 5
 # The year is 52 weeks, so that the days of the week agree.
 _LONGER_SEASONS = {"last_day": 1, "last_week": 7, "last_year": 364}
 
@@ -149,14 +149,22 @@ class Joined:
 
     def errors(self, forecasts: dict[str, tl.Array], origins: tl.Array, stops: tl.Array) -> Errors:
         """Measure forecasts from these origins. MASE is scaled by the slots before `stops`."""
-        actual = self.actual(origins)
+        actual, owners = self.actual(origins), self.owners(origins)
         forecasts = forecasts | self._longer_seasons(origins, forecasts["seasonal"])
-        errors = Errors.measure(forecasts, actual)
-        if len(self.tracks) == 1:
-            return errors
-        names = [track.name for track in self.tracks]
-        divisors = dict(zip(names, self.naive_errors(stops), strict=True))
-        return errors.with_mase(forecasts, actual, self.owners(origins), divisors)
+        counts = np.bincount(owners, (~np.isnan(actual)).sum(axis=1), len(self.tracks))
+        totals, count = counts * self.naive_errors(stops), counts.sum() or np.nan
+        scored = np.flatnonzero(totals * (len(self.tracks) > 1))
+        errors = Errors({}, {})
+        for name in (name for name in LABELS if name in forecasts):
+            misses = np.where(np.isnan(actual), 0, np.abs(forecasts[name] - actual))
+            errors.mae[name] = float(misses.sum() / count)
+            errors.rmse[name] = float(np.sqrt(np.square(misses).sum() / count))
+            if scored.size:
+                each = np.bincount(owners, misses.sum(axis=1))[scored] / totals[scored]
+                errors.mase[name] = float(each.mean())
+                for place in np.argsort(-each, kind="stable")[: _WORST * (name == "model")]:
+                    errors.worst[self.tracks[scored[place]].name] = float(each[place])
+        return errors
 
 
 def _earlier(track: Track, days: int, clock: Clock, start: int) -> tl.Array:

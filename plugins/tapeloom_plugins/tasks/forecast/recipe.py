@@ -38,9 +38,8 @@ class Recipe(Picklable):
         cycles: The calendar cycles that are features.
         numbers: The mean and deviation of each numeric covariate.
         categories: The commonest texts of each other covariate, with their shares.
-        latest: Where each series ended, as `disguised` gives it, or in a model of release 0.1.0
-            the time and the value. No forecast is computed from it: it tells which rows training
-            saw.
+        latest: Where each series ended, as `disguised` gives it, or in an older model the time and
+            the value. No forecast is computed from it: it tells which rows training saw.
         zoned: Whether the series had time zones that training took account of.
         unit: For a single long series, the spread of its first values, or else 0. It lets the
             model learn effects of a fixed size, which a window's own scale hides.

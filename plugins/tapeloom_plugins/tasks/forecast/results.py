@@ -1,7 +1,6 @@
 """What a forecaster hands back."""
 
 import html
-from collections.abc import Mapping
 
 import attrs
 import numpy as np
@@ -10,7 +9,7 @@ import tapeloom as tl
 from tapeloom.extend import Picklable
 from tapeloom_plugins.display.tables import as_figures
 
-_LABELS = {
+LABELS = {
     "model": "model",
     "network": "  its network",
     "ridge": "  its ridge",
@@ -20,8 +19,7 @@ _LABELS = {
     "last_week": "last week",
     "last_year": "last year",
 }
-_ALWAYS, _BASELINES = list(_LABELS)[:5], list(_LABELS)[3:]
-_WORST = 5
+_BASELINES = list(LABELS)[3:]
 
 
 @attrs.frozen
@@ -44,43 +42,6 @@ class Errors(Picklable):
     mase: dict[str, float] = attrs.field(factory=dict, kw_only=True)
     worst: dict[str, float] = attrs.field(factory=dict, kw_only=True)
 
-    @classmethod
-    def measure(cls, forecasts: Mapping[str, tl.Array], actual: tl.Array) -> "Errors":
-        """Compare forecasts by name with the actual values that are not NaN."""
-        known = ~np.isnan(actual)
-        if not known.any():
-            return cls(dict.fromkeys(_ALWAYS, np.nan), dict.fromkeys(_ALWAYS, np.nan))
-        misses = {
-            name: np.abs(forecasts[name] - actual)[known] for name in _LABELS if name in forecasts
-        }
-        return cls(
-            {name: float(miss.mean()) for name, miss in misses.items()},
-            {name: float(np.sqrt(np.square(miss).mean())) for name, miss in misses.items()},
-        )
-
-    def with_mase(
-        self,
-        forecasts: Mapping[str, tl.Array],
-        actual: tl.Array,
-        owners: tl.Array,
-        divisors: Mapping[str, float],
-    ) -> "Errors":
-        """Add MASE. `owners` gives each row's series, as a place among `divisors`."""
-        counts = np.bincount(owners, (~np.isnan(actual)).sum(axis=1), len(divisors))
-        totals = counts * list(divisors.values())
-        if not (scored := np.flatnonzero(totals)).size:
-            return self
-        each = {}
-        for name in self.mae:
-            misses = np.nansum(np.abs(forecasts[name] - actual), axis=1)
-            each[name] = np.bincount(owners, misses)[scored] / totals[scored]
-        names, order = list(divisors), np.argsort(-each["model"], kind="stable")[:_WORST]
-        return attrs.evolve(
-            self,
-            mase={name: float(figures.mean()) for name, figures in each.items()},
-            worst={names[scored[place]]: float(each["model"][place]) for place in order},
-        )
-
     @property
     def deciding(self) -> dict[str, float]:
         """The figures by which forecasts are compared: MASE if there is one, or else MAE."""
@@ -97,7 +58,7 @@ class Errors(Picklable):
     def verdict(self) -> str:
         """One sentence on the model against the baselines."""
         if self.loses_to:
-            labels = _LABELS | {"seasonal": "last season"}
+            labels = LABELS | {"seasonal": "last season"}
             better = " and ".join(f"the {labels[name]}" for name in self.loses_to)
             return f"The model loses to a baseline: repeating {better} has a lower error."
         own, best = (
@@ -120,7 +81,7 @@ class Errors(Picklable):
         """Return the table, heading first."""
         columns = {"MAE": self.mae, "RMSE": self.rmse} | ({"MASE": self.mase} if self.mase else {})
         rows = [
-            [_LABELS[name], *(f"{column[name]:.4g}" for column in columns.values())]
+            [LABELS[name], *(f"{column[name]:.4g}" for column in columns.values())]
             for name in self.mae
         ]
         return [["forecast", *columns], *rows]

@@ -147,7 +147,7 @@ def validate(ensemble: Trained, tracks: Sequence[Track]) -> Errors:
     origins = windows.join([t.origins(ensemble.needed, windows.horizon) for t in tracks])
     cuts = windows.starts + splits
     if not (origins := origins[origins >= cuts[windows.owners(origins)]]).size:
-        return Errors.measure({}, origins)
+        return Errors({"model": np.nan}, {"model": np.nan})
     return windows.errors(ensemble.forecast(windows, origins), origins, cuts)
 
 

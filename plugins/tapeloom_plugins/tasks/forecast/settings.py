@@ -1,6 +1,6 @@
 """What a user can choose about a forecaster."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
@@ -17,7 +17,7 @@ class Settings(Picklable):
 
     Attributes:
         categorical: The covariates that hold text.
-        habits: How the training file was written, for reading short files in the same way.
+        dialect: How the training file was written, for reading short files in the same way.
         numbering: Which weeks the time counts, such as "ISO weeks", or "quarters", if it does.
     """
 
@@ -33,7 +33,7 @@ class Settings(Picklable):
     series: str | None
     covariates: tuple[str, ...] | None
     categorical: tuple[str, ...] = ()
-    habits: dict[str, Any] | None = None
+    dialect: dict[str, object] | None = None
     future: tuple[str, ...] = ()
     absent: Literal["gap", "zero"] | None = None
     numbering: str | None = None

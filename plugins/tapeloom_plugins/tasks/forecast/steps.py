@@ -236,7 +236,7 @@ def _for_a_log(spans: tl.Array, clock: Clock, many: Sequence[Series]) -> Clock |
     """Return a round step for a log, which has a row whenever its value changes.
 
     Its times keep to no step, or skip too many for gaps, or often skip one while no value follows
-    itself. Rows that are whole days apart are never a log: a day left out may mean no sales.
+    itself. Rows that are whole days apart are never a log: a day left out is a gap or a 0.
     """
     if clock.size >= DAY / 2 and (spans % 3600 == 0).mean() > 0.5:
         return None

@@ -52,7 +52,7 @@ def fit(
     origin = split.last_origins[:1]
     example = windows.network_inputs(origin, windows.scaled(origin))
     network = build_network(example, settings, placement)
-    untrained = Ensemble(network, settings, windows.recipe, np.empty(0), 0, [])
+    untrained = Ensemble(network, settings, windows.recipe, np.empty(0), 0, [], brackets=True)
     return _train(untrained, split, notes, _RATE, strategy, options)
 
 

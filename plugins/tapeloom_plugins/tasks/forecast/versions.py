@@ -1,5 +1,8 @@
 """Reading a saved forecaster of any version."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.clock import Clock
 from tapeloom_plugins.tasks.forecast.ensemble import VERSION, Ensemble
@@ -31,7 +34,10 @@ def from_model(model: tl.Model, source: object) -> Trained:
         for name, array in saved.pop("refitted", {}).items():
             model.parameters[name] = array
         fields = {name: value for name, value in saved.items() if name != "version"}
-        fields["settings"] = Settings(**saved["settings"])
+        renamed = {"habits": "dialect"}
+        fields["settings"] = Settings(
+            **{renamed.get(k, k): v for k, v in saved["settings"].items()}
+        )
         fields["recipe"] = recipe(
             **saved["recipe"] | {"clock": Clock.from_plain(saved["recipe"]["clock"])}
         )
@@ -39,3 +45,10 @@ def from_model(model: tl.Model, source: object) -> Trained:
         return ensemble(model, **fields)
     except (KeyError, TypeError, ValueError) as error:
         raise tl.FileError(f"The forecaster in {source} is damaged: {error!r}.") from error
+
+
+def from_pickle(state: Mapping[str, Any]) -> tuple[Settings, tl.Model | None]:
+    """Return the settings and the network in a pickled forecaster. Older ones held objects."""
+    if "_trained" in state:
+        return state["_settings"], state["_trained"] and state["_trained"].network
+    return Settings(**state["settings"]), state["network"]

@@ -81,3 +81,10 @@ def test_a_refit_that_is_cut_short_says_so():
             self.event.set()
 
     assert "newest rows" in forecaster().fit(wave(), callbacks=[Stop()]).notes[0]
+
+
+def test_the_prediction_lies_between_the_quantiles():
+    values = wave(noise=3)
+    result = trained(values, quantiles=(0.48, 0.52)).backtest(values, 100)
+    assert (result.quantiles[0.48] <= result.prediction).all()
+    assert (result.prediction <= result.quantiles[0.52]).all()

@@ -51,10 +51,10 @@ def read_slots(
 
     `dtype` is the target's, and `name_input` gives the series' name.
     """
-    target, habits = settings.target or "history", settings.habits
-    values, times = onnx_columns.number_input(file, target, habits, dtype), None
+    target, dialect = settings.target or "history", settings.dialect
+    values, times = onnx_columns.number_input(file, target, dialect, dtype), None
     columns = {
-        name: onnx_columns.number_input(file, name, habits, onnx_columns.float_for(*scaler))
+        name: onnx_columns.number_input(file, name, dialect, onnx_columns.float_for(*scaler))
         for name, scaler in recipe.numbers.items()
     }
     columns |= {
@@ -131,8 +131,8 @@ def _count_up_to(values: Value, bounds: tl.Array) -> Value:
 def _codes(file: TaskFile, name: str, categories: list[str], settings: Settings) -> Value:
     """Add an input of texts, and return their places among `categories`, or NaN for none."""
     codes = {text: float(place) for place, text in enumerate(categories)} | {"": np.nan}
-    if settings.habits is not None:
-        spellings, table = onnx_columns.spellings_table(name, categories, settings.habits)
+    if settings.dialect is not None:
+        spellings, table = onnx_columns.spellings_table(name, categories, settings.dialect)
         read = zip(spellings, table.texts(name), strict=True)
         codes = {given: codes[text or ""] for given, text in read if (text or "") in codes}
     return onnx_columns.text_input(file, name).look_up(codes, _UNKNOWN_TEXT)

@@ -40,16 +40,15 @@ def write(model: tl.Model, file: TaskFile) -> None:
     prediction = window.on_real_steps(forecast).maximum(floor).astype(dtype)
     file.output("prediction", prediction, [settings.horizon], "The steps after the last value.")
     if heads:
-        shifts = zip(heads, ensemble.shifts or [0.0] * len(heads), strict=True)
-        bounds = stack(
-            [
-                window.on_real_steps(forecast + window.spread * (head - network + shift))
-                for head, shift in shifts
-            ]
-        )
+        bounds, shifts = [], ensemble.shifts or [0.0] * len(heads)
+        for level, head, shift in zip(settings.quantiles, heads, shifts, strict=True):
+            offset = window.spread * (head - network + shift)
+            if ensemble.brackets and level != 0.5:
+                offset = offset.minimum(0) if level < 0.5 else offset.maximum(0)
+            bounds.append(window.on_real_steps(forecast + offset))
         file.output(
             "quantiles",
-            bounds.maximum(floor).astype(dtype).sorted()[0],
+            stack(bounds).maximum(floor).astype(dtype).sorted()[0],
             [len(heads), settings.horizon],
             "In the order of `quantiles` in the metadata.",
         )

@@ -19,7 +19,7 @@ class Window:
         history: How many of its slots hold a value.
         level: The mean of its last season.
         spread: Its mean distance from the level.
-        seasonal: The forecast that repeats the last season if that is whole, or the last value.
+        seasonal: The forecast that repeats the last season if it has no gap, or the last value.
     """
 
     def __init__(self, slots: Slots, recipe: Recipe, settings: Settings) -> None:

@@ -24,7 +24,7 @@ from tapeloom._base.errors import (
     TapeloomWarning,
     UsageError,
 )
-from tapeloom._base.pickling import OldPathFinder as _OldPathFinder
+from tapeloom._base.old_pickles import OldPathFinder as _OldPathFinder
 from tapeloom._base.settings import Fraction, NonNegative, Positive
 from tapeloom._contracts.activation import Activation
 from tapeloom._contracts.cell import Cell, Step
@@ -38,17 +38,15 @@ from tapeloom._files.storage import load, load_stream, load_trainer, load_weight
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Composite, Layer
 from tapeloom._graph.tensors import Input, Parameter, Tensor
-from tapeloom._model.model import Model
-from tapeloom._model.stream import Stream
+from tapeloom._model.model import Model, Stream
 from tapeloom._plugins.discovery import Lazy
 from tapeloom._plugins.hooks import hookimpl
 from tapeloom._plugins.migration import Migrator
 from tapeloom._plugins.registry import register
 from tapeloom._snapshots.sections import Snapshot
-from tapeloom._training.callback import Callback
 from tapeloom._training.plan import Plan
 from tapeloom._training.progress import History
-from tapeloom._training.trainer import Trainer
+from tapeloom._training.trainer import Callback, Trainer
 
 __version__ = "0.2.0"
 

@@ -24,14 +24,13 @@ from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
 from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of, spec_of
-from tapeloom._model.profile import Profile
+from tapeloom._model.descriptions import Profile, Summary
 from tapeloom._model.sharing import shareable
-from tapeloom._model.summary import Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
 from tapeloom._plugins.migration import migrate, upgrade_component
 from tapeloom._plugins.registry import registry
-from tapeloom._snapshots.comparing import compare_runs, differences
+from tapeloom._snapshots.differences import differences
 from tapeloom._snapshots.snapshot import model_from_snapshot, weights_for_use
 from tapeloom._snapshots.upgrade import upgrade
 from tapeloom._training.trainer import training_graph
@@ -55,7 +54,6 @@ __all__ = [
     "WeightReport",
     "atomic_write",
     "checked",
-    "compare_runs",
     "conditions",
     "delaying_forks",
     "describe",

@@ -1,30 +1,31 @@
 """A pickle that was made before a field was added to its class gets that field's default."""
 
-import importlib
-import pkgutil
+import pickle
 
 import attrs
 import pytest
-
-from tapeloom.extend import Picklable
-from tapeloom_plugins import tasks, training
+from release.cases import RELEASES
 
 
-def attrs_classes(package):
-    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        # These need an extra, and have no attrs class.
-        if any(part in found.name for part in ("sklearn.estimators", ".whole_task", ".onnx_")):
-            continue
-        for value in vars(importlib.import_module(found.name)).values():
-            if isinstance(value, type) and attrs.has(value) and value.__module__ == found.name:
-                yield value
+def attrs_classes():
+    """Return those that the releases' pickles name."""
+    found = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(thing := super().find_class(module, name))
+            return thing
+
+    for path in (path for release in RELEASES for path in release.glob("pickles/*.pickle")):
+        with path.open("rb") as file:
+            Listing(file).load()
+    return [kind for kind in found if isinstance(kind, type) and attrs.has(kind)]
 
 
-@pytest.mark.parametrize("package", [tasks, training])
-def test_every_attrs_class_fills_in_the_fields_that_a_pickle_lacks(package):
-    classes = list(attrs_classes(package))
-    assert len(classes) > 10
-    assert [kind for kind in classes if not issubclass(kind, Picklable)] == []
+def test_every_attrs_class_fills_in_the_fields_that_a_pickle_lacks():
+    pytest.importorskip("sklearn")
+    classes = attrs_classes()
+    assert len(classes) > 100
     for kind in classes:
         if kind.__dict__.get("__abstractmethods__"):
             continue

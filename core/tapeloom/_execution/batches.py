@@ -3,18 +3,17 @@
 import hashlib
 import itertools
 import mmap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from tapeloom._base.errors import MissingMethodError, UsageError
-from tapeloom._base.memory import allocating, fits
+from tapeloom._base.memory import fits
 from tapeloom._base.pickling import Picklable
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._graph.call import Array
-from tapeloom._graph.graph import as_array
 from tapeloom._plugins.discovery import Extension
 
 _HASHED_WHOLE = 2**20
@@ -114,35 +113,6 @@ def _is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-@attrs.frozen
-class ArraySource(Source):
-    """The source behind `fit((inputs, targets))`: batches of rows from arrays or memory maps."""
-
-    whole: Batch
-    count: int
-    batch_size: int
-    shuffle: bool
-
-    def batches(self, epoch: int, random: "np.random.Generator") -> Iterator[Batch]:
-        """Yield every row once."""
-        return self.resume(epoch, random, 0)
-
-    def resume(self, epoch: int, random: "np.random.Generator", start: int) -> Iterator[Batch]:
-        """Yield the rows from batch number `start`."""
-        with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
-            whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
-        for first in range(start * self.batch_size, self.count, self.batch_size):
-            rows = slice(first, min(first + self.batch_size, self.count))
-            chosen = rows if order is None else order[rows]
-            yield Batch(whole.inputs, whole.targets, whole.weights, whole.mask, rows=chosen)
-
-    def identity(self) -> dict[str, Any]:
-        """Describe the arrays and how they are batched."""
-        parts = ("inputs", "targets", "weights", "mask")
-        arrays = {part: fingerprint(getattr(self.whole, part)) for part in parts}
-        return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}
-
-
 def as_batch(data: Any) -> Batch:
     """Accept a `Batch` or a tuple of its first fields."""
     if isinstance(data, Batch):
@@ -174,17 +144,6 @@ def _shape_of(row: Any) -> tuple[int, ...]:
     if isinstance(row, list | tuple):
         return (len(row), *_shape_of(row[0])) if row else (0,)
     return tuple(getattr(row, "shape", ()))
-
-
-def as_arrays(batch: Batch) -> Batch:
-    """Convert a whole data set once, so that taking a batch from it copies only that batch."""
-
-    def converted(part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return {name: converted(array) for name, array in part.items()}
-        return None if part is None else as_array("The data", part, keep_mask=True)
-
-    return Batch(*map(converted, (batch.inputs, batch.targets, batch.weights, batch.mask)))
 
 
 def count_rows(arrays: Sequence[Array | None], axes: Sequence[int | None]) -> int:

@@ -1,7 +1,7 @@
 """The binder, which prepares a graph for each set of input shapes that arrives."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -16,6 +16,7 @@ from tapeloom._graph.call import Context, Site, Spec
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.shapes import infer
 from tapeloom._plugins.registry import registry
+from tapeloom._plugins.services import service
 
 _ALWAYS_KEPT = 64  # Bindings. More are kept while they fit in the budget.
 _BUDGET_BYTES = 2**26
@@ -43,6 +44,19 @@ class Mode:
     stopped: Collection[str] = ()
     tuned: bool = True
     scored: Sequence[tuple[str, str, Sequence[str]]] = ()
+
+
+class LeaveOut(Protocol):
+    def __call__(
+        self,
+        graph: Graph,
+        find_specs: Callable[[], Mapping[str, Spec]],
+        scored: Sequence[tuple[str, str, Sequence[str]]],
+        statistics: Collection[str],
+        *,
+        gradients: bool,
+        stateful: Collection[str] = (),
+    ) -> Graph: ...
 
 
 def _footprint(layout: Layout) -> int:
@@ -166,8 +180,8 @@ class Binder:
         lengths = (node.inputs[at:][:1] for node in graph.nodes for at in node.layer.padding_inputs)
         if not (zeroing or statistics or any(map(any, lengths))):
             return graph
-        scored = [(*loss, [k for k in names if k in zeroing]) for *loss, names in mode.scored]
-        rewritten: Graph = registry.find("services", "leave_out")(
+        scored = [(node, at, [k for k in names if k in zeroing]) for node, at, names in mode.scored]
+        return service(LeaveOut)(
             graph,
             lambda: infer(graph, inputs, self.dtype, training=mode.training)[1],
             scored or [("", value, []) for value in graph.outputs.values()],
@@ -175,7 +189,6 @@ class Binder:
             gradients=bool(mode.sources),
             stateful=mode.stateful,
         )
-        return rewritten
 
     def _refuse_huge_values(self, sites: Sequence[Site]) -> None:
         for site in sites:

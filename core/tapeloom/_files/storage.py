@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 from numpy.typing import ArrayLike
@@ -15,11 +15,11 @@ from tapeloom._base.settings import checked
 from tapeloom._base.sharing import read_in_turn
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._files.serializer import reader_for, writer_for
-from tapeloom._model.model import Model
+from tapeloom._model.model import Model, Stream
 from tapeloom._model.sharing import shareable
-from tapeloom._model.stream import Stream
 from tapeloom._plugins.component import rebuild
 from tapeloom._plugins.registry import registry
+from tapeloom._plugins.services import service
 from tapeloom._snapshots.sections import Snapshot
 from tapeloom._snapshots.snapshot import (
     model_from_snapshot,
@@ -41,7 +41,7 @@ def _as_path(path: Any) -> Path:
 def take_snapshot(subject: Model | Trainer | Stream) -> Snapshot:
     """Return the state of `subject` as plain data. Its arrays may be the live ones."""
     if isinstance(subject, Trainer):
-        if subject.fitting is None and (subject._state.half_done or subject._state.aftermath):
+        if subject.fitting is None and (subject._state.half_done or subject._state.pending):
             message = (
                 "An interrupt cut this trainer's last step short, so it will not resume exactly."
             )
@@ -63,7 +63,7 @@ def write_snapshot(
     **options: Any,
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
-    registry.find("services", "protect_checkpoints")(path := _as_path(path))
+    service(ProtectCheckpoints)(path := _as_path(path))
     if isinstance(snapshot.get("metadata"), dict) and not path.is_dir():
         snapshot = snapshot | {"metadata": shareable(snapshot["metadata"])}
     writer_for(path, format, options).save(snapshot, path, backup=backup)
@@ -185,5 +185,18 @@ def load_weights(
     Unless `partial`, all must match or none is copied.
     """
     checked("The model to load weights into", model, Model)
-    load: Callable[..., WeightReport] = registry.find("services", "load_weights")
-    return load(model, path, partial, options)
+    return service(LoadWeights)(model, path, partial, options)
+
+
+class ProtectCheckpoints(Protocol):
+    def __call__(self, path: PathLike) -> None: ...
+
+
+class LoadWeights(Protocol):
+    def __call__(
+        self,
+        model: Model,
+        origin: PathLike | Model | Mapping[str, ArrayLike],
+        partial: bool,
+        options: Mapping[str, Any],
+    ) -> WeightReport: ...

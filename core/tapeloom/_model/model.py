@@ -1,13 +1,14 @@
-"""The model: a graph with its parameters and a backend."""
+"""The model: a graph with its parameters and a backend. A stream runs one through time."""
 
 import copy
 import functools
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import TapeloomWarning, UsageError
 from tapeloom._base.settings import NonNegative, Positive, checked
@@ -21,13 +22,10 @@ from tapeloom._execution.tape import Tape
 from tapeloom._graph.building import TensorNames, build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
-from tapeloom._graph.tensors import Input, Operand, Parameter
-from tapeloom._model.profile import Profile, time_nodes
+from tapeloom._graph.tensors import Input, Operand, Parameter, Tensor
+from tapeloom._model.descriptions import Profile, Summarise, Summary, TimeNodes
 from tapeloom._model.sharing import shareable
-from tapeloom._model.stream import Stream
-from tapeloom._model.streaming import StreamingPlan
-from tapeloom._model.summary import Summary, summarise
-from tapeloom._plugins.registry import registry
+from tapeloom._plugins.services import service, subclass
 
 
 @functools.cache
@@ -63,9 +61,7 @@ class Model:
     dtype: np.dtype[Any]
     seed: int
     _tensor_names = TensorNames({})
-    _left_by_runs: Mapping[
-        str, str
-    ] = {}  # From a hash of unsaved weights to that of the first ones.
+    _origins: Mapping[str, str] = {}  # From a hash of weights to that of their run's first ones.
     _tapes: int = 0  # How many tapes have drawn noise. It is saved, so that a loop resumes exactly.
 
     def __init__(
@@ -116,7 +112,6 @@ class Model:
         for name, parameter in named.items():
             self.parameters[name] = weights[name] if name in weights else self._draw(parameter)
         self._idle: list[Binder] = []
-        self._streaming: StreamingPlan | None = None
 
     def _set_precision(self, precision: str | None) -> None:
         allowed = ("float32", "mixed") if self.dtype == np.float32 else ("float64",)
@@ -156,7 +151,7 @@ class Model:
             The output's tensor. Several are a dict if the model gave them names of their own, and
             otherwise a tuple.
         """
-        return registry.find("services", "wire_model")(self, inputs, name)
+        return service(WireModel)(self, inputs, name)
 
     def submodel(self, inputs: Any = None, outputs: Any = None) -> "Model":
         """Return the part between two places, with a copy of its present weights.
@@ -169,8 +164,7 @@ class Model:
                 model's inputs that it needs.
             outputs: Where it ends. By default, at the model's outputs.
         """
-        cut = registry.find("services", "submodel")
-        return cast(Model, cut(self, inputs, outputs, self._tensor_names.find))
+        return service(CutModel)(self, inputs, outputs, self._tensor_names.find)
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
         """Return the outputs for an array, or a dict of arrays by name. Safe from any thread.
@@ -179,7 +173,7 @@ class Model:
         different lengths, an output that has a time axis is a list too.
         """
         if is_ragged(inputs):
-            return registry.find("services", "ragged_predict")(self, inputs, batch_size)
+            return service(PredictRagged)(self, inputs, batch_size)
         arrays = self.graph.arrange(inputs)
         try:
             binder = self._idle.pop()
@@ -216,7 +210,7 @@ class Model:
         binding.run()
         return binder.results(binding)
 
-    def stream(self) -> Stream:
+    def stream(self) -> "Stream":
         """Return a new stream, which runs the model a step or a chunk at a time."""
         return Stream(self)
 
@@ -266,7 +260,7 @@ class Model:
 
     def summary(self, **sizes: int) -> Summary:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
-        return summarise(self.graph, self._differentiating(), sizes)
+        return service(Summarise)(self.graph, self._differentiating(), sizes)
 
     def profile(self, inputs: Any, *, training: bool = False, repeats: int = 10) -> Profile:
         """Time each node on these inputs, and say which run without a kernel and why.
@@ -276,7 +270,7 @@ class Model:
         binder = Binder(self.graph, Buffers.of(self.parameters), self.backend, Mode())
         if training:
             binder = self._differentiating(inputs=False)
-        return time_nodes(
+        return service(TimeNodes)(
             binder, self.graph.arrange(inputs), checked("repeats", repeats, Positive[int])
         )
 
@@ -287,3 +281,51 @@ class Model:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+class Stream:
+    """A model and the state that it has reached. Use one stream from one thread at a time."""
+
+    model: Model
+
+    def __new__(cls, model: Model) -> Self:
+        return super().__new__(subclass(cls) if cls is Stream else cls)
+
+    def step(self, inputs: Any) -> Any:
+        """Return the outputs for one time step. Neither has a time axis."""
+        raise NotImplementedError
+
+    def feed(self, inputs: Any) -> Any:
+        """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
+        raise NotImplementedError
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of the state by `node.block`; empty before the first step. It can be set."""
+        raise NotImplementedError
+
+    @state.setter
+    def state(self, state: Mapping[str, ArrayLike]) -> None:
+        raise NotImplementedError
+
+    def reset(self, rows: Any = None) -> None:
+        """Start some rows afresh, by index or mask. With none, the batch size is free too."""
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Copy the model and the state. The buffers, which hold addresses, are made anew."""
+        return Stream, (self.model,), (None, {"state": self.state})
+
+
+class WireModel(Protocol):
+    def __call__(self, model: Model, arguments: Sequence[Any], name: str | None) -> Any: ...
+
+
+class CutModel(Protocol):
+    def __call__(
+        self, model: Model, inputs: Any, outputs: Any, name_of: Callable[[Tensor], str | None]
+    ) -> Model: ...
+
+
+class PredictRagged(Protocol):
+    def __call__(self, model: Model, inputs: object, batch_size: int | None) -> Any: ...

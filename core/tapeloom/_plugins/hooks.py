@@ -101,4 +101,4 @@ def tapeloom_commands() -> Named:
 
 @hookspec
 def tapeloom_services() -> Named:
-    """Functions that the core calls by name, for work that needs none of its internals."""
+    """What built-in plugins do for the core, by the name of the protocol that each follows."""

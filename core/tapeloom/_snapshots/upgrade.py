@@ -1,14 +1,12 @@
 """Bringing a stored snapshot up to today's versions, by running migrators over its sections."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Protocol
 
 from tapeloom._base.errors import FileError, UsageError
-from tapeloom._plugins.component import saved_class
-from tapeloom._plugins.migration import migrate
-from tapeloom._plugins.registry import registry
-from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Snapshot
+from tapeloom._plugins.services import service
+from tapeloom._snapshots.sections import Snapshot
 
 
 @contextlib.contextmanager
@@ -30,33 +28,8 @@ def upgrade(snapshot: Snapshot, *, optimizer: bool = True) -> Snapshot:
     A model that only predicts leaves the optimizer out, and so does without its plugin.
     """
     with well_formed():
-        copied = _copy_containers(snapshot)
-        snapshot = cast(Snapshot, migrate("snapshot", copied, copied["version"], SNAPSHOT_VERSION))
-        snapshot["version"] = SNAPSHOT_VERSION
-        nodes = snapshot.get("graph", {}).get("nodes", [])
-        classes = [(node, saved_class(node["layer"])) for node in nodes]
-        if old := [(n, cls) for n, cls in classes if n["layer"]["version"] != cls.schema_version]:
-            registry.find("services", "upgrade_layers")(snapshot, old)
-        if optimizer and "trainer" in snapshot:
-            if any(name.endswith(".logits") for name in snapshot["trainer"]["settings"]["loss"]):
-                registry.find("services", "upgrade_logits")(snapshot)
-            run = snapshot["trainer"]
-            if _outdated([run["settings"]["optimizer"], *run["groups"].values()]):
-                registry.find("services", "upgrade_optimizer")(snapshot)
-    return snapshot
+        return service(Upgrade)(snapshot, optimizer)
 
 
-def _outdated(values: Iterable[Any]) -> bool:
-    """Whether an optimizer among these saved values, or inside one, has another version now."""
-    return any(
-        saved["version"] != saved_class(saved).schema_version
-        or _outdated(saved["settings"].values())
-        for saved in values
-        if isinstance(saved, dict) and saved.get("kind") == "optimizers"
-    )
-
-
-def _copy_containers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
+class Upgrade(Protocol):
+    def __call__(self, snapshot: Snapshot, optimizer: bool) -> Snapshot: ...

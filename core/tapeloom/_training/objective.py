@@ -1,8 +1,9 @@
 """A model's graph extended by its losses, and how a batch feeds it."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -13,14 +14,13 @@ from tapeloom._base.settings import NonNegative, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
-from tapeloom._execution.batches import Batch, count_rows, is_ragged, take_rows
+from tapeloom._execution.batches import Batch, count_rows, take_rows
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph, Node, as_array, by_name
 from tapeloom._graph.tensors import Input
 from tapeloom._plugins.registry import registry
-from tapeloom._training.loss_nodes import FunctionLoss, loss_nodes, resolve_loss
-from tapeloom._training.masked import item_shape, mask_of_items
-from tapeloom._training.parts import Part
+from tapeloom._plugins.services import service
+from tapeloom._training.loss_nodes import LogitsOf, WiredLoss, loss_nodes, resolve_loss
 from tapeloom._training.totals import Total, Totals
 
 _FEEDS = ("target", "weights", "mask")
@@ -28,7 +28,7 @@ _FEEDS = ("target", "weights", "mask")
 
 @attrs.define
 class Shard:
-    """The part of a batch that one rank works on. With a single rank, it is the whole batch.
+    """Rows of a batch that run together: by default, all of those that one rank works on.
 
     Attributes:
         arrays: This rank's rows of each input of the objective.
@@ -42,6 +42,12 @@ class Shard:
     rows: slice = slice(None)
     batch_size: int = 0
     numbers: Sequence[int] = ()
+
+    def renumbered(self, error: UsageError) -> UsageError:
+        """Return a layer's error, with each row that it names numbered as in the data."""
+        rows = {f"row {at}": f"row {row}" for at, row in enumerate(self.numbers)}
+        error.args = (re.sub(r"\brow \d+", lambda row: rows.get(row[0], row[0]), str(error)),)
+        return error
 
 
 def _scale(value: float) -> float:
@@ -57,7 +63,7 @@ class Term:
         scale: Its factor in the sum of all losses. It can be changed at any time.
     """
 
-    loss: Loss | FunctionLoss = attrs.field(on_setattr=attrs.setters.frozen)
+    loss: Loss | WiredLoss = attrs.field(on_setattr=attrs.setters.frozen)
     scale: float = attrs.field(converter=_scale)
 
 
@@ -86,18 +92,18 @@ class Objective:
         self.ordered_terms = list(self.terms.values())
         self._targeted = [name for name, item in self.losses.items() if item.needs_target]
         self.metrics = self._resolve_metrics(metrics)
-        self._model_graph = graph
+        self.model_graph = graph
         self.scored: list[tuple[str, str, tuple[str, ...]]] = []  # See `Mode`.
-        self._item_axes: dict[Hashable, int] = {}
+        self._places = {name: place for place, name in enumerate(self.losses)}
 
         inputs, self.axes = list(graph.inputs), graph.batch_axes()
         nodes, losses = {node.name: node for node in graph.nodes}, list[Node]()
 
-        def read_by(reader: Loss | FunctionLoss | Metric, value: str) -> str:
+        def read_by(reader: Loss | WiredLoss | Metric, value: str) -> str:
             """Return the value, or add and return its logits if the reader takes those."""
             if reader.logits is None:
                 return value
-            branch = registry.find("services", "logits_of")(graph, value, reader.logits)
+            branch = service(LogitsOf)(graph, value, reader.logits)
             nodes.update((node.name, node) for node in branch)
             return str(branch[-1].outputs[0]) if branch else value
 
@@ -153,7 +159,7 @@ class Objective:
 
     def arrange(self, batch: Batch) -> list[Any]:
         """Return all of a batch's arrays, in the order of the graph's inputs."""
-        arrays = self._model_graph.arrange(batch.inputs)
+        arrays = self.model_graph.arrange(batch.inputs)
         plain = type(batch.targets) is np.ndarray and batch.targets.dtype.kind in "biuf"
         if (
             plain
@@ -192,42 +198,12 @@ class Objective:
         return Shard(self._unmasked(take_rows(arrays, self.axes, chosen)), shard, len(rows), mine)
 
     def _unmasked(self, arrays: list[Any]) -> list[Any]:
-        """Turn the mask of each masked target into the mask of its loss."""
-        for position, name in enumerate(self.losses):
-            at = len(self._model_graph.inputs) + len(_FEEDS) * position
-            if hasattr(target := arrays[at], "mask"):
-                arrays[at] = target.filled(0)
-                axes = self._count_item_axes(f"loss of {name}", arrays)
-                arrays[at + 2] = mask_of_items(np.ma.getmaskarray(target), axes, arrays[at + 2])
-        return arrays
+        is_masked = any(hasattr(array, "mask") for array in arrays)
+        return service(Unmask)(self, arrays) if is_masked else arrays
 
-    def _count_item_axes(self, label: str, arrays: list[Any]) -> int:
-        """Return how many axes the items of a loss have, for targets such as these."""
-        key = label, *(None if a is None else (a.ndim, a.dtype) for a in arrays)
-        if key not in self._item_axes:
-            self._item_axes[key] = len(item_shape(self.loss_graph, label, arrays))
-        return self._item_axes[key]
-
-    def parts(self, batch: Batch, strategy: Strategy) -> list[Part]:
-        """Split this rank's share of a batch into rows of equal lengths, or else single rows."""
-        if not is_ragged(batch):
-            arrays = self.shard(batch, strategy).arrays
-            rows = range(count_rows(arrays, self.axes))
-            return [Part(take_rows(arrays, self.axes, slice(row, row + 1))) for row in rows]
-        split = registry.find("services", "ragged_parts")
-        return [
-            Part(self._unmasked(self.arrange(alike)), rows)
-            for rows, alike in split(batch, self._model_graph, self.losses, strategy)
-        ]
-
-    def check_divisible(self, arrays: list[Any]) -> None:
-        """Refuse a loss whose value would depend on how a batch is split into parts."""
-        for name in self.losses:
-            if not self._count_item_axes(f"loss of {name}", arrays):
-                raise UsageError(
-                    f"The loss of {name} is one number for the whole batch, but rows of different "
-                    "lengths need a loss for each row or item. Leave the mean to the trainer."
-                )
+    def target_position(self, name: str) -> int:
+        """Return where a loss's target is among the inputs. Its weights and mask follow."""
+        return len(self.model_graph.inputs) + len(_FEEDS) * self._places[name]
 
     def loss(self, totals: Totals) -> float:
         """Return the figure that is minimised: the sum of the losses, each times its scale."""
@@ -243,9 +219,8 @@ class Objective:
         """Return each metric's total over a batch, from the graph's outputs and inputs."""
         totals, predictions = [], iter(outputs[len(self.losses) :])
         counted = dict(zip(self.metrics, outputs[-len(self.metrics) :], strict=True))
-        places = {name: place for place, name in enumerate(self.losses)}
         for name, metrics in self.metrics.items():
-            start = len(self._model_graph.inputs) + len(_FEEDS) * places[name]
+            start = self.target_position(name)
             target, *weightings = (
                 a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
             )
@@ -274,3 +249,7 @@ class Objective:
         for (name, metric), total in zip(named, totals.metrics, strict=True):
             figures[name] = metric.finish(total.sum / total.weight) if total.weight else math.nan
         return figures
+
+
+class Unmask(Protocol):
+    def __call__(self, objective: Objective, arrays: list[Any]) -> list[Any]: ...

@@ -8,7 +8,8 @@ import attrs
 
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
-from tapeloom._plugins.registry import registry
+from tapeloom._model.descriptions import Show
+from tapeloom._plugins.services import service
 
 
 class History(list[dict[str, float]]):
@@ -19,10 +20,10 @@ class History(list[dict[str, float]]):
         return [record[key] for record in self if key in record]
 
     def __str__(self) -> str:
-        return str(registry.find("services", "show_history")(self, html=False))
+        return service(Show)(self, html=False)
 
     def _repr_html_(self) -> str:
-        return str(registry.find("services", "show_history")(self, html=True))
+        return service(Show)(self, html=True)
 
 
 def _as_history(records: Iterable[dict[str, float]]) -> History:
@@ -77,28 +78,3 @@ class Progress(Picklable):
             progress.data = {"training": None, "validation": None} | progress.data
         progress.schedule, progress.callbacks = dict(progress.schedule), dict(progress.callbacks)
         return progress
-
-
-@attrs.define(eq=False)
-class Aftermath(Picklable):
-    """What follows a step or an epoch in `fit`, written down so that an interrupt loses none of it.
-
-    Attributes:
-        epochs: The count of epochs that the run has reached.
-        position: Likewise its position in the epoch.
-        loss: The step's loss, or None at the end of an epoch.
-        is_recorded: Whether the history gets a record.
-        record: That record, once it has been made.
-        schedule: The schedule's state, once it has seen the record.
-        told: Each event and callback that has been dealt with.
-        in_doubt: Whether an interrupt came inside a callback, which may have done part of its work.
-    """
-
-    epochs: int
-    position: int
-    loss: float | None
-    is_recorded: bool
-    record: dict[str, float] | None = None
-    schedule: dict[str, Any] | None = None
-    told: set[tuple[str, str]] = attrs.Factory(set)
-    in_doubt: bool = False

@@ -1,28 +1,25 @@
-"""The trainer: a run's settings, and one step as a transaction."""
+"""The trainer, with one step as a transaction, and the contract for its callbacks."""
 
+import copy
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast
 
 import attrs
 import numpy as np
 
-from tapeloom._base.errors import FileError, NonFiniteError, TapeloomWarning, UsageError
+from tapeloom._base.errors import NonFiniteError, UsageError
+from tapeloom._base.old_pickles import old_trainer_state
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import (
-    ArraySource,
     Batch,
     Source,
-    as_arrays,
     as_batch,
-    count_rows,
-    is_ragged,
 )
 from tapeloom._execution.binder import Mode
 from tapeloom._execution.binding import Buffers
@@ -32,11 +29,11 @@ from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Tensor
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe
+from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
-from tapeloom._snapshots.comparing import compare_runs, differences
+from tapeloom._plugins.services import service
 from tapeloom._snapshots.sections import Snapshot
-from tapeloom._snapshots.upgrade import upgrade, well_formed
-from tapeloom._training.callback import Callback
+from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
 from tapeloom._training.gradients import BatchGradients, take_in
 from tapeloom._training.groups import Group
@@ -49,7 +46,52 @@ from tapeloom._training.updater import Updater
 from tapeloom._training.weights import Weights
 
 _GivenLoss: TypeAlias = Loss | str | Callable[[Tensor, Tensor], Tensor]
+_COPIED_FLAGS = ("restored", "half_done", "pending", "interrupted")
 _Value = TypeVar("_Value")
+
+
+class Callback(Extension):
+    """An object that `fit` tells of each event. Override the methods that you need.
+
+    Its state is saved under its class's name, so a renamed class starts afresh in an old run.
+    """
+
+    _kind = "callbacks"
+
+    resumes: ClassVar[bool] = False
+    """Whether it restores the trainer in `on_start`. If so it starts first and ends last."""
+
+    def state(self) -> Any:
+        """Return what to save with the run: plain data and arrays, or None."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Take back what `state` returned, before `on_start`."""
+
+    def on_start(self, trainer: "Trainer") -> None:
+        """`fit` has been called, for a new run or a resumed one."""
+
+    def should_stop(self, trainer: "Trainer") -> bool:
+        """Return true to end `fit` before the next step."""
+        return False
+
+    def on_gradients(self, trainer: "Trainer", gradients: Mapping[str, Array]) -> None:
+        """A batch's gradients are ready, by parameter. They can be changed in place."""
+
+    def on_step(self, trainer: "Trainer", loss: float) -> None:
+        """A step has been taken."""
+
+    def on_record(self, trainer: "Trainer", record: dict[str, float]) -> None:
+        """A record has been added to the history. Figures of your own can go in it."""
+
+    def on_settled(self, trainer: "Trainer") -> None:
+        """Every callback has seen the step or epoch, so a save made now resumes exactly."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """`fit` is ending without an error."""
+
+    def close(self) -> None:
+        """`fit` is over, with or without an error."""
 
 
 class _Delegated(Generic[_Value]):
@@ -110,7 +152,7 @@ class Trainer:
             strategy = registry.find("strategies", strategy)()
         self.strategy: Strategy = checked("strategy", strategy, Strategy | None) or Strategy()
         self.strategy.place(model.backend)
-        self.fitting: Fit | None = None
+        self.fitting: Fit[Callback] | None = None
 
         self._objective = objective = Objective(model.graph, loss, metrics)
         selection = select(self.plan, objective.loss_graph)
@@ -164,17 +206,17 @@ class Trainer:
         state, statistics = self._state, self._buffers.statistics
         progress = state.progress
         with self.model.backend.running():
-            outcome = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
-            loss = self._objective.loss(outcome.totals)
+            result = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
+            loss = self._objective.loss(result.totals)
             for callback in self.fitting.callbacks if self.fitting else ():
                 callback.on_gradients(self, self._buffers.gradients)
             square_norm = self._check_finite(batch, loss)
-            scored = outcome.totals.has_weight()
+            scored = result.totals.has_weight()
             if scored and self.accumulate > 1:
-                square_norm = self._accumulate(batch, outcome.totals.losses[0].weight)
+                square_norm = self._accumulate(batch, result.totals.losses[0].weight)
             state.begin_change()  # From here on nothing fails.
-            if outcome.carried is not None:
-                state.carried = outcome.carried
+            if result.carried is not None:
+                state.carried = result.carried
             for name in statistics.ranges if scored else ():
                 self.parameters[name][...] = statistics[name]
             if scored and not progress.pending_steps:
@@ -182,7 +224,7 @@ class Trainer:
             state.note_weights()
         progress.steps += 1
         if self.fitting is not None and self.fitting.stepping:  # `fit` finishes its own steps.
-            progress.totals = outcome.totals.added_to(progress.totals)
+            progress.totals = result.totals.added_to(progress.totals)
         else:
             state.half_done = False
         return loss
@@ -202,14 +244,12 @@ class Trainer:
         """Return the loss and each trained parameter's gradient, and change nothing."""
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
         with self.model.backend.running():
-            outcome = self._training.run(
-                batch, self.carried, (self.model.seed, self.progress.steps)
-            )
-            loss = self._objective.loss(outcome.totals)
+            result = self._training.run(batch, self.carried, (self.model.seed, self.progress.steps))
+            loss = self._objective.loss(result.totals)
             self._check_finite(batch, loss)
             gradients = BatchGradients(self._buffers.gradients.copied())
         gradients.statistics = self._buffers.statistics.copied()
-        gradients.weight = outcome.totals.losses[0].weight
+        gradients.weight = result.totals.losses[0].weight
         return loss, gradients
 
     def apply_gradients(
@@ -302,9 +342,9 @@ class Trainer:
         carried: dict[str, Array] = {}
         for batch in source.batches(0, np.random.default_rng(self.model.seed)):
             with self.model.backend.running():
-                outcome = self._evaluation.run(as_batch(batch), carried, (self.model.seed,))
-            carried = carried if outcome.carried is None else outcome.carried
-            totals = outcome.totals.added_to(totals)
+                result = self._evaluation.run(as_batch(batch), carried, (self.model.seed,))
+            carried = carried if result.carried is None else result.carried
+            totals = result.totals.added_to(totals)
         if not totals:
             raise UsageError("The data to evaluate gave no batches.")
         return self._objective.figures(totals)
@@ -356,7 +396,6 @@ class Trainer:
         if self.fitting is not None:
             raise UsageError("This trainer is already fitting. Use one trainer for each thread.")
         fit = Fit(
-            self,
             self._source(data, batch_size, shuffle),
             None if validation is None else self._source(validation, max(batch_size, 64), False),
             checked("validate_every", validate_every, Positive[int] | None),
@@ -364,13 +403,12 @@ class Trainer:
             sorted(callbacks, key=lambda callback: not callback.resumes),
             allow_changes,
             self._state,
-            self._training,
         )
         try:
             try:
                 self.fitting = fit
                 with self.strategy.together(), self.model.backend.on_device():
-                    fit.run()
+                    service(RunLoop)(self, self._training)
             finally:
                 self.fitting, self._state.stop_requested = None, False
         finally:  # An interrupt can land in the block above.
@@ -400,29 +438,13 @@ class Trainer:
 
     def restore(self, snapshot: Snapshot, *, allow_changes: bool = False) -> None:
         """Take up a saved run's state, or raise an error that names what differs from it."""
-        if "trainer" not in snapshot:
-            raise FileError("This holds a model but no training state. Use load or load_weights.")
-        saved, live = upgrade(snapshot), self._snapshot()
-        with well_formed():  # A run that another program trained has recorded no environment.
-            present = live["trainer"]["environment"]
-            moved = differences(present | saved["trainer"]["environment"], present)
-            data = Progress.from_saved(saved["trainer"]["progress"]).data
-        live["trainer"]["progress"]["data"] = self.fitting.identity() if self.fitting else data
-        changes = compare_runs(saved, live)
-        if self.strategy.rank:  # Every rank is given the weights of rank 0.
-            changes = attrs.evolve(changes, start=[])
-        changes.check(allow_changes=allow_changes)
-        if moved:
-            message = f"This run will not repeat an unbroken one bit for bit: {'; '.join(moved)}."
-            warnings.warn(message, TapeloomWarning, stacklevel=2)
-        with self.model.backend.on_device():
-            self._state.restore(saved, live["trainer"]["settings"], changes)
+        service(Restore)(self, self._state, snapshot, self._snapshot(), allow_changes)
 
     def _settings(self) -> dict[str, Any]:
         """Return the arguments that make a trainer like this one."""
         objective = self._objective
         return {
-            "loss": objective.losses,
+            "loss": {k: v if isinstance(v, Loss) else v.graph for k, v in objective.losses.items()},
             "optimizer": self.optimizer,
             "plan": self.plan,
             "schedule": self.schedule,
@@ -433,23 +455,37 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         """Give a copy the settings and the state, but not the buffers, which hold addresses."""
-        run = self._state.copied()
-        if self.fitting is not None and self.fitting.running:
-            self.progress.callbacks.update(self.fitting.callback_states())
-        arguments = {"model": self.model, "strategy": self.strategy, **self._settings()}
-        added = {name: value for name, value in vars(self).items() if name not in self._own_names}
-        return {"arguments": arguments, "run": run, "added": added}
+        state = self._state
+        return {
+            "arguments": {"model": self.model, "strategy": self.strategy, **self._settings()},
+            "sections": self._sections(),
+            "flags": {name: getattr(state, name) for name in _COPIED_FLAGS},
+            "added": {
+                name: value for name, value in vars(self).items() if name not in self._own_names
+            },
+        }
 
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_trainer_state(state) if "run" in state else state
         Trainer.__init__(self, **state["arguments"])
         with self.model.backend.on_device():
-            self._state.take_over(state["run"])
+            self._state.load(state["sections"])
+        for name, flag in copy.deepcopy(state["flags"]).items():
+            setattr(self._state, name, flag)
         vars(self).update(state["added"])
+
+    def _sections(self) -> Snapshot:
+        """Return the state of the run, with that of any callbacks that are running."""
+        sections = self._state.sections()
+        if self.fitting is not None:
+            states = self.progress.callbacks | self.fitting.callback_states()
+            sections["trainer"]["progress"]["callbacks"] = states
+        return sections
 
     def _snapshot(self) -> Snapshot:
         """Return the state of the run, with the settings and the machine that it depends on."""
-        snapshot, objective, backend = self._state.snapshot(), self._objective, self.model.backend
-        settings = self._settings()
+        snapshot, settings = model_snapshot(self.model) | self._sections(), self._settings()
+        objective, backend = self._objective, self.model.backend
         settings["plan"] = attrs.asdict(self.plan, recurse=False)
         settings["loss"] = {
             name: loss if isinstance(loss, Loss) else loss.saved()
@@ -462,23 +498,33 @@ class Trainer:
             "ranks": self.strategy.size,
         }
         run = {"settings": describe(settings), **snapshot["trainer"], "environment": environment}
-        if self.fitting is not None and self.fitting.running:
-            run["progress"]["callbacks"] = self.progress.callbacks | self.fitting.callback_states()
-        snapshot["trainer"] = run
+        snapshot["trainer"] = run | {"groups": describe(run["groups"])}
         return snapshot
 
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
         if isinstance(data, Source):
             return data.for_rank(self.strategy)
-        whole, size = as_batch(data), checked("batch_size", batch_size, Positive[int])
-        if whole.rows is not None or whole.reset is not None:
-            raise UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
-        if is_ragged(whole):
-            ragged: Callable[..., Source] = registry.find("services", "ragged_source")
-            return ragged(whole, self.model.graph, self._objective.losses, size, bool(shuffle))
-        whole = as_arrays(whole)
-        count = count_rows(self._objective.arrange(whole), self._objective.axes)
-        return ArraySource(whole, count, size, bool(shuffle))
+        size = checked("batch_size", batch_size, Positive[int])
+        return service(AsSource)(self._objective, as_batch(data), size, bool(shuffle))
+
+
+class RunLoop(Protocol):
+    def __call__(self, trainer: Trainer, runner: Runner) -> None: ...
+
+
+class Restore(Protocol):
+    def __call__(
+        self,
+        trainer: Trainer,
+        state: RunState,
+        saved: Snapshot,
+        live: Snapshot,
+        allow_changes: bool,
+    ) -> None: ...
+
+
+class AsSource(Protocol):
+    def __call__(self, objective: Objective, whole: Batch, size: int, shuffle: bool) -> Source: ...
 
 
 def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:

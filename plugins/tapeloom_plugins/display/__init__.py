@@ -6,7 +6,7 @@ import tapeloom as tl
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        "show_history": tl.Lazy(f"{__name__}.views:show_history"),
-        "show_profile": tl.Lazy(f"{__name__}.views:show_profile"),
-        "show_summary": tl.Lazy(f"{__name__}.views:show_summary"),
+        "Show": tl.Lazy(f"{__name__}.views:show"),
+        "Summarise": tl.Lazy(f"{__name__}.summary:summarise"),
+        "TimeNodes": tl.Lazy(f"{__name__}.profile:time_nodes"),
     }

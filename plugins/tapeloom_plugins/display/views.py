@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 
-import tapeloom as tl
 from tapeloom.extend import Profile, Summary
 from tapeloom_plugins.display.tables import as_html, as_text
 
@@ -11,7 +10,14 @@ _MOST_RECORDS = 50  # A longer history would fill the screen, so it shows only i
 _RECORDS_AT_EACH_END = 10
 
 
-def show_history(history: tl.History, *, html: bool) -> str:
+def show(table: Summary | Profile | list[dict[str, float]], *, html: bool) -> str:
+    """Return a summary, a profile or a history as text or HTML."""
+    if isinstance(table, Summary):
+        return _summary(table, html=html)
+    return _profile(table, html=html) if isinstance(table, Profile) else _history(table, html=html)
+
+
+def _history(history: list[dict[str, float]], *, html: bool) -> str:
     """Return a table with a row for each record."""
     keys = list(dict.fromkeys(key for record in history for key in record))
     records: Sequence[Mapping[str, float | str]] = history
@@ -26,7 +32,7 @@ def _cell(value: float | str) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def show_summary(summary: Summary, *, html: bool) -> str:
+def _summary(summary: Summary, *, html: bool) -> str:
     """Return a table with a row for each node, followed by the totals."""
     cells = [["node", "layer", "output", "parameters", "from"]]
     for row in summary.rows:
@@ -41,7 +47,7 @@ def show_summary(summary: Summary, *, html: bool) -> str:
     return _with_totals(cells, totals, html=html)
 
 
-def show_profile(profile: Profile, *, html: bool) -> str:
+def _profile(profile: Profile, *, html: bool) -> str:
     """Return a table with a row for each node that does work, followed by the total."""
     total = sum(row.forward + row.backward for row in profile.rows)
     cells = [["node", "layer", "forward, µs", "backward, µs", "share", "no kernel, because"]]

@@ -6,6 +6,6 @@ import tapeloom as tl
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        "wire_model": tl.Lazy(f"{__name__}.wiring:wire_model"),
-        "submodel": tl.Lazy(f"{__name__}.cutting:submodel"),
+        "WireModel": tl.Lazy(f"{__name__}.wiring:wire_model"),
+        "CutModel": tl.Lazy(f"{__name__}.cutting:submodel"),
     }

@@ -5,4 +5,7 @@ import tapeloom as tl
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"plan_streaming": tl.Lazy(f"{__name__}.planning:plan_streaming")}
+    return {
+        "Stream": tl.Lazy(f"{__name__}.stream:Stream"),
+        "CarriedState": tl.Lazy(f"{__name__}.carried_state:CarriedState"),
+    }

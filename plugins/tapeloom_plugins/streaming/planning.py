@@ -13,14 +13,22 @@ from tapeloom_plugins.streaming.following import Follower
 from tapeloom_plugins.streaming.lengths import counters, with_lengths
 from tapeloom_plugins.streaming.rewriting import carry_cell
 from tapeloom_plugins.streaming.rows import RowShape, row_shapes
-from tapeloom_plugins.streaming.stepping import for_single_steps, read_rings, write_rings
+from tapeloom_plugins.streaming.stepping import for_single_steps
 from tapeloom_plugins.streaming.timing import RefusalError, Steps
 from tapeloom_plugins.streaming.trials import TimeAxes, Trials
 
 
 @attrs.define(eq=False, slots=False)
 class StreamingPlan:
-    """How a graph runs in chunks. The core's protocol of the same name describes the fields."""
+    """How a graph gives in chunks what it gives on a whole sequence.
+
+    Attributes:
+        graph: The graph, with nodes added that carry state. Its values keep their names.
+        step_graph: The same, for chunks of one step. Its calls may hold state of their own.
+        stateful: The nodes of either that are to be given state.
+        input_axes: Each input's time axis, if it has one.
+        output_axes: Each output's likewise.
+    """
 
     graph: Graph
     step_graph: Graph
@@ -31,13 +39,21 @@ class StreamingPlan:
 
     @functools.cached_property
     def row_shapes(self) -> Mapping[str, RowShape]:
+        """Each block of state's shape for one row, with None for a size that the inputs decide.
+
+        The first size is above 1 if the model merges another axis into the batch. It is None if
+        the rows cannot then be told apart.
+        """
         return row_shapes(Trials(self.graph, self.dtype, self.input_axes), self.stateful)
 
-    def read_held(self, calls: Sequence[tl.Call]) -> dict[str, tl.Array]:
-        return read_rings(calls)
-
-    def write_held(self, calls: Sequence[tl.Call], state: Mapping[str, tl.Array]) -> None:
-        write_rings(calls, state)
+    def places_per_row(self, block: str) -> int:
+        """Return how many places on the first axis of a block of state belong to each row."""
+        if (places := self.row_shapes.get(block, (1,))[0]) is None:
+            raise tl.UsageError(
+                f"The state {block!r} cannot be split into the batch's rows. Where another axis is "
+                "merged into the batch, it must have a fixed size and come after the batch."
+            )
+        return places
 
 
 def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> StreamingPlan:

@@ -19,4 +19,6 @@ def tapeloom_serializers() -> dict[str, tl.Lazy]:
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"protect_checkpoints": tl.Lazy(f"{__name__}.outputs:protect_checkpoints")}
+    return {
+        "ProtectCheckpoints": tl.Lazy(f"{__name__}.outputs:protect_checkpoints"),
+    }

@@ -9,11 +9,13 @@ from typing import Any, BinaryIO, Literal
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import checked, compare_runs, take_snapshot, upgrade
+from tapeloom.extend import checked, take_snapshot, upgrade
 from tapeloom_plugins.formats.runs.lineage import check_descent, progress_of
 from tapeloom_plugins.formats.runs.versions import checkpoint_paths
 from tapeloom_plugins.formats.runs.writer import Keep, Score, Writer
 from tapeloom_plugins.formats.tape_format.reading import read_tape
+from tapeloom_plugins.training.fitting.comparing import compare_runs, holds_first_weights
+from tapeloom_plugins.training.fitting.loop import is_half_done
 from tapeloom_plugins.training.monitoring import monitored, sign_of
 
 
@@ -76,7 +78,7 @@ class Checkpoints(tl.Callback):
         if snapshot is not None:
             trainer.restore(snapshot, allow_changes=allow_changes)
         self._step, self._records = trainer.progress.steps, len(trainer.progress.history)
-        if trainer.fitting.interrupted and snapshot is None:  # A save may still be due.
+        if trainer.fitting.state.interrupted and snapshot is None:  # A save may still be due.
             history = trainer.progress.history
             self._records -= bool(history) and history[-1].get("step") == self._step
             self._step = -1
@@ -128,12 +130,13 @@ class Checkpoints(tl.Callback):
         behind = progress.steps < stored["steps"] or (
             progress.steps == stored["steps"] and never_fitted
         )
-        if behind or (trainer.fitting.half_done and not memory.unsaved):
+        if behind or (is_half_done(trainer.fitting.state) and not memory.unsaved):
             memory.unsaved = False
-            return _with_other_weights(saved, trainer, self.folder)
+            _trace_origin(saved, trainer, self.folder)
+            return saved
         live = take_snapshot(trainer)
         check_descent(saved, live, self.folder, allow_changes=allow_changes)
-        if not trainer.fitting.interrupted:
+        if not trainer.fitting.state.interrupted:
             memory.unsaved = not self._writer.holds(live)
         return None
 
@@ -169,13 +172,12 @@ class Checkpoints(tl.Callback):
         return score if writer.beats_best(data, score) else None
 
 
-def _with_other_weights(saved: tl.Snapshot, trainer: tl.Trainer, folder: Path) -> tl.Snapshot:
-    """Add the weights of the folder's other checkpoints, if the trainer may have begun from one."""
+def _trace_origin(saved: tl.Snapshot, trainer: tl.Trainer, folder: Path) -> None:
+    """Let a trainer that began from the weights of an earlier checkpoint count as the same run."""
+    assert trainer.fitting is not None
     if compare_runs(upgrade(saved), live := take_snapshot(trainer)).start:
         for path in checkpoint_paths(folder):
             with contextlib.suppress(OSError, tl.FileError):
-                other = upgrade(read_tape(path))
-                if not compare_runs(other, live).start:
-                    saved["trainer"]["others"] = [other["parameters"], *other["kept"].values()]
-                    break
-    return saved
+                if holds_first_weights(upgrade(read_tape(path)), live):
+                    return trainer.fitting.state.note_origin(saved["trainer"]["first_weights"])
+    return None

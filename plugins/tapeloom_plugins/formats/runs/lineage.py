@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import tapeloom as tl
-from tapeloom.extend import compare_runs, differences, upgrade
+from tapeloom.extend import differences, upgrade
+from tapeloom_plugins.training.fitting.comparing import compare_runs
 
 
 def progress_of(snapshot: tl.Snapshot, folder: Path) -> dict[str, Any]:

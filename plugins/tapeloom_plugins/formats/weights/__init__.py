@@ -5,4 +5,6 @@ import tapeloom as tl
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"load_weights": tl.Lazy(f"{__name__}.matching:load_weights")}
+    return {
+        "LoadWeights": tl.Lazy(f"{__name__}.matching:load_weights"),
+    }

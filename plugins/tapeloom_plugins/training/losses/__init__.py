@@ -20,8 +20,9 @@ def tapeloom_losses() -> dict[str, tl.Lazy]:
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        "leave_out": tl.Lazy("tapeloom_plugins.training.masking.rewriting:leave_out"),
-        "logits_of": tl.Lazy(f"{__name__}.logits:logits_of"),
+        "LeaveOut": tl.Lazy("tapeloom_plugins.training.masking.rewriting:leave_out"),
+        "LogitsOf": tl.Lazy(f"{__name__}.logits:logits_of"),
+        "WireLoss": tl.Lazy(f"{__name__}.functions:wire_loss"),
     }
 
 

@@ -11,7 +11,8 @@ def tapeloom_sources() -> dict[str, tl.Lazy]:
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        "ragged_source": tl.Lazy(f"{__name__}.ragged:ragged_source"),
-        "ragged_parts": tl.Lazy(f"{__name__}.ragged:split"),
-        "ragged_predict": tl.Lazy(f"{__name__}.ragged:predict"),
+        "AsSource": tl.Lazy(f"{__name__}.arrays:as_source"),
+        "Parts": tl.Lazy(f"{__name__}.parts"),
+        "PredictRagged": tl.Lazy(f"{__name__}.ragged:predict"),
+        "Unmask": tl.Lazy(f"{__name__}.masked:unmask"),
     }

@@ -24,14 +24,7 @@ class _CheckedBatch(tl.Batch):
     table: Rows = attrs.field(kw_only=True)
 
 
-def ragged_source(
-    data: tl.Batch, graph: Graph, losses: Mapping[str, Any], size: int, shuffle: bool
-) -> tl.Source:
-    """Return batches of `size` rows from lists of sequences, for a graph and its losses."""
-    return _RaggedSource(data, graph, losses, size, shuffle)
-
-
-class _RaggedSource(tl.Source):
+class RaggedSource(tl.Source):
     """The source behind `fit` on lists of sequences.
 
     Shuffled rows are sorted by length in pools of some batches, which then come in random order.
@@ -86,7 +79,7 @@ def split(
     return [(group, table.take(group)) for group in groups]
 
 
-def predict(model: tl.Model, inputs: Any, batch_size: int | None) -> Any:
+def predict(model: tl.Model, inputs: object, batch_size: int | None) -> Any:
     """Return each output as a list of rows if it has a free axis, and otherwise as an array."""
     graph = model.graph
     table = Rows(tl.Batch(inputs), graph, {})

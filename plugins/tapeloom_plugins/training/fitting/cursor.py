@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 import attrs
 import numpy as np
 
-from tapeloom._execution.batches import Batch, Source, as_batch, digest
-from tapeloom._graph.call import Array
-from tapeloom._training.progress import Progress
+import tapeloom as tl
+from tapeloom.internal import Progress, as_batch, digest
 
 _ORDER = 1  # Sets the stream of random numbers for data order apart from the layers'.
 
@@ -24,17 +23,17 @@ class Cursor:
         drawn: A batch that has been drawn and not trained on.
     """
 
-    source: Source
-    batches: Iterator[Batch]
+    source: tl.Source
+    batches: Iterator[tl.Batch]
     place: tuple[int, int] | None = None
-    drawn: Batch | None = None
+    drawn: tl.Batch | None = None
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[tl.Batch]:
         drawn, self.drawn, self.place = self.drawn, None, None
         return self.batches if drawn is None else itertools.chain([drawn], self.batches)
 
 
-def open_epoch(source: Source, progress: Progress, seed: int, *, shared: bool) -> Cursor:
+def open_epoch(source: tl.Source, progress: Progress, seed: int, *, shared: bool) -> Cursor:
     """Return an epoch from the run's position.
 
     The batches before that are skipped only if the source gives them again, which its first one
@@ -61,12 +60,12 @@ def open_epoch(source: Source, progress: Progress, seed: int, *, shared: bool) -
     return Cursor(source, rest)
 
 
-def seeks(source: Source) -> bool:
+def seeks(source: tl.Source) -> bool:
     """Whether a source has a way of its own to start in the middle of an epoch."""
-    return type(source).resume is not Source.resume
+    return type(source).resume is not tl.Source.resume
 
 
-def _batch_hash(batch: Batch) -> str:
+def _batch_hash(batch: tl.Batch) -> str:
     """Go by the targets, unless all are equal, as inputs may have noise that is not seeded."""
     if batch.rows is not None:
         return digest(_arrays(batch.rows))
@@ -74,7 +73,7 @@ def _batch_hash(batch: Batch) -> str:
     return digest(varied or _arrays([batch.inputs, batch.targets]))
 
 
-def _arrays(data: object) -> Iterator[Array]:
+def _arrays(data: object) -> Iterator[tl.Array]:
     """Yield the NumPy arrays and numbers in a batch's fields."""
     if isinstance(data, Mapping):
         data = list(data.values())

@@ -1,21 +1,20 @@
 """Running a model a step or a chunk at a time, with its state kept between calls."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from tapeloom._base.errors import UsageError
-from tapeloom._base.forks import cached
-from tapeloom._execution.binder import Binder, Mode
-from tapeloom._execution.binding import Binding, Buffers
-from tapeloom._graph.call import Array, Shape
-from tapeloom._graph.graph import as_array
-from tapeloom._model.streaming import StreamingPlan, places_per_row, plan_streaming, plan_unpadded
+import tapeloom as tl
+from tapeloom.extend import Graph
+from tapeloom.internal import Binder, Binding, Buffers, Mode, as_array, cached
+from tapeloom_plugins.streaming.planning import StreamingPlan, plan_streaming
+from tapeloom_plugins.streaming.stepping import read_rings, write_rings
 
-if TYPE_CHECKING:
-    from tapeloom._model.model import Model
+_plans: weakref.WeakKeyDictionary[tl.Model, StreamingPlan] = weakref.WeakKeyDictionary()
 
 
 @attrs.frozen
@@ -29,30 +28,32 @@ class _Shortcut:
         output: The buffer with the step's output.
     """
 
-    signature: tuple[Shape, Any]
+    signature: tuple[tl.Shape, DTypeLike]
     binding: Binding
-    input: Array
-    output: Array
+    input: tl.Array
+    output: tl.Array
 
 
-class Stream:
-    """A model and the state that it has reached. Use one stream from one thread at a time."""
+class Stream(tl.Stream):
+    """A model's bindings for steps and chunks, with the state in the one that ran last."""
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: tl.Model) -> None:
         self.model = model
-        if model._streaming is None:
-            model._streaming = plan_unpadded(model.graph, model.dtype)
-        self._plan = plan = model._streaming
+        if model not in _plans:
+            _plans[model] = _plan_unpadded(model.graph, model.dtype)
+        self._plan = plan = _plans[model]
         times = zip(plan.graph.inputs, plan.input_axes, strict=True)
         if all(axis is None or isinstance(source.shape[axis], int) for source, axis in times):
-            raise UsageError("A stream needs an input of shape (batch, time, ...) with time free.")
+            raise tl.UsageError(
+                "A stream needs an input of shape (batch, time, ...) with time free."
+            )
         buffers, mode = Buffers.of(model.parameters), Mode(stateful=plan.stateful)
         self._chunks = self._steps = Binder(plan.graph, buffers, model.backend, mode)
         if plan.step_graph is not plan.graph:
             self._steps = Binder(plan.step_graph, buffers, model.backend, mode)
         self._lengths = {s.name for s in model.graph.inputs} - {s.name for s in plan.graph.inputs}
         self._binding: Binding | None = None
-        self._given: dict[str, Array] = {}
+        self._given: dict[str, tl.Array] = {}
         self._shortcut: _Shortcut | None = None
 
     @cached
@@ -62,13 +63,12 @@ class Stream:
         plan, buffers = plan_streaming(model.graph, model.dtype), Buffers.of(model.parameters)
         return plan, Binder(plan.graph, buffers, model.backend, Mode(stateful=plan.stateful))
 
-    def _route(self, inputs: Any) -> tuple[StreamingPlan, Binder]:
+    def _route(self, inputs: object) -> tuple[StreamingPlan, Binder]:
         """Return the plan for these inputs, and its binder for single steps."""
         has_lengths = isinstance(inputs, Mapping) and not self._lengths.isdisjoint(inputs)
         return self._padded if has_lengths else (self._plan, self._steps)
 
     def step(self, inputs: Any) -> Any:
-        """Return the outputs for one time step. Neither has a time axis."""
         backend, last = self.model.backend, self._shortcut
         if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
             binding = last.binding
@@ -94,7 +94,6 @@ class Stream:
         return results[0]
 
     def feed(self, inputs: Any) -> Any:
-        """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
         plan, binder = self._route(inputs)
         arrays = plan.graph.arrange(inputs)
         pairs = zip(arrays, plan.input_axes, strict=True)
@@ -103,39 +102,33 @@ class Stream:
         return binder.results(self._run(binder, arrays))
 
     @property
-    def state(self) -> dict[str, Array]:
-        """A copy of the state by `node.block`; empty before the first step. It can be set."""
+    def state(self) -> dict[str, tl.Array]:
         if self._binding is None:
             return dict(self._given)
         return self._binding.state.copied() | self._held(self._binding)
 
     @state.setter
-    def state(self, state: Mapping[str, Any]) -> None:
+    def state(self, state: Mapping[str, ArrayLike]) -> None:
         arrays = {name: as_array(repr(name), array).copy() for name, array in state.items()}
         if arrays:
             _check_state(arrays, self._shapes_like(arrays))
         self._binding, self._given, self._shortcut = None, arrays, None
 
     def reset(self, rows: Any = None) -> None:
-        """Start some rows afresh, by index or mask. With none, the batch size is free too."""
         state = {} if rows is None else self.state
         for name, array in state.items():
-            places = places_per_row(self._plan, name)
+            places = self._plan.places_per_row(name)
             fresh = np.zeros(len(array) // places, bool)
             try:
                 fresh[rows] = True
             except IndexError:
-                raise UsageError(
+                raise tl.UsageError(
                     f"reset expects indices or a mask of {len(fresh)} rows, but got {rows!r}."
                 ) from None
             array[fresh.repeat(places)] = 0
         self.state = state
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copy the model and the state. The buffers, which hold addresses, are made anew."""
-        return type(self), (self.model,), (None, {"state": self.state})
-
-    def _run(self, binder: Binder, arrays: list[Any]) -> Binding:
+    def _run(self, binder: Binder, arrays: list[tl.Array]) -> Binding:
         binding = binder.bind(arrays)
         if binding is not self._binding:
             if state := self.state:
@@ -144,18 +137,18 @@ class Stream:
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
             with self.model.backend.on_device():
-                self._plan.write_held(binding.calls, state)
+                write_rings(binding.calls, state)
             self._binding, self._shortcut = binding, None
         binding.load(arrays)
         binding.advance()
         return binding
 
-    def _held(self, binding: Binding) -> dict[str, Array]:
+    def _held(self, binding: Binding) -> dict[str, tl.Array]:
         with self.model.backend.on_device():
-            held = self._plan.read_held(binding.calls)
+            held = read_rings(binding.calls)
         return {name: self.model.backend.download(array) for name, array in held.items()}
 
-    def _shapes_like(self, state: Mapping[str, Array]) -> dict[str, Shape]:
+    def _shapes_like(self, state: Mapping[str, tl.Array]) -> dict[str, tl.Shape]:
         """Return the shapes of a state with as many rows as this, and with its free sizes."""
         blocks = self._plan.row_shapes
         given = {name: np.atleast_1d(array).shape for name, array in state.items()}
@@ -168,7 +161,7 @@ class Stream:
         return shapes
 
 
-def _check_state(state: Mapping[str, Array], blocks: Mapping[str, Shape]) -> None:
+def _check_state(state: Mapping[str, tl.Array], blocks: Mapping[str, tl.Shape]) -> None:
     shapes = {name: array.shape for name, array in state.items()}
     expected = {
         name: shape
@@ -180,11 +173,39 @@ def _check_state(state: Mapping[str, Array], blocks: Mapping[str, Shape]) -> Non
         advice = "To change the batch size, call reset() first."
         if shapes.keys() != expected.keys():
             advice = "If a layer has renamed or added a block, its migrator must do so too."
-        raise UsageError(
+        raise tl.UsageError(
             f"The stream's state should have shapes {expected}, but has {shapes}. {advice}"
         )
 
 
-def _without_time(array: Array, axis: int | None) -> Array:
+def _without_time(array: tl.Array, axis: int | None) -> tl.Array:
     """Drop the time axis of one step, unless a reshape has merged another axis into it."""
     return array.squeeze(axis) if axis is not None and array.shape[axis] == 1 else array
+
+
+def _plan_unpadded(graph: Graph, dtype: DTypeLike) -> StreamingPlan:
+    """Return the plan for a stream that is given no lengths, since its chunks have no padding."""
+    whole = _without_padding(graph)
+    plan = plan_streaming(whole, dtype)
+    counted = {source.name for source in whole.inputs}  # Lengths that come from these still hold.
+    for node in graph.nodes:
+        if counted.intersection(node.reads(without=node.layer.shape_inputs)):
+            counted.update(node.outputs)
+    # A cell along another axis, such as the encoder of a memory, still needs its lengths.
+    needing = {
+        node.name
+        for node in graph.nodes
+        if isinstance(node.layer, tl.Cell)
+        and (lengths := node.layer.by_role(node.inputs).lengths)
+        and (node.name not in plan.stateful or lengths in counted)
+    }
+    return plan_streaming(_without_padding(graph, but=needing), dtype) if needing else plan
+
+
+def _without_padding(graph: Graph, but: Collection[str] = ()) -> Graph:
+    nodes = []
+    for node in graph.nodes:
+        omitted = () if node.name in but else node.layer.padding_inputs
+        inputs = tuple(None if at in omitted else name for at, name in enumerate(node.inputs))
+        nodes.append(attrs.evolve(node, inputs=inputs))
+    return attrs.evolve(graph, nodes=tuple(nodes)).pruned()

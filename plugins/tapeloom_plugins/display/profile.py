@@ -3,54 +3,19 @@
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import attrs
 import numpy as np
 
-from tapeloom._base.pickling import Picklable
-from tapeloom._execution.binder import Binder
-from tapeloom._graph.call import Array
-from tapeloom._plugins.registry import registry
+import tapeloom as tl
+from tapeloom.extend import Profile
+from tapeloom.internal import Binder, NodeTime
 
 
-@attrs.frozen
-class NodeTime(Picklable):
-    """One node's median seconds in each pass, and why it has no kernel, or "" if it has one."""
-
-    name: str
-    layer: str
-    forward: float
-    backward: float
-    without_kernel: str
-
-
-@attrs.frozen(repr=False)
-class Profile(Picklable):
-    """What `Model.profile` finds. Print it, or show it in a notebook.
-
-    Attributes:
-        rows: The nodes that do work, slowest first. Views, constants and fused nodes do none.
-        shapes: The shapes of the inputs that were timed.
-        backend: The backend's name.
-    """
-
-    rows: tuple[NodeTime, ...]
-    shapes: dict[str, tuple[int, ...]]
-    backend: str
-
-    def __repr__(self) -> str:
-        return str(registry.find("services", "show_profile")(self, html=False))
-
-    def _repr_html_(self) -> str:
-        return str(registry.find("services", "show_profile")(self, html=True))
-
-
-def time_nodes(binder: Binder, arrays: Sequence[Array], repeats: int) -> Profile:
+def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Profile:
     """Run a pass `repeats` times, after one to warm up, with a clock round each node."""
     backend, binding = binder.backend, binder.bind(arrays)
     marker = backend.zeros(1, "uint8")
-    passes: Sequence[Sequence[tuple[Any, Callable[[], Any]]]]
+    passes: Sequence[Sequence[tuple[tl.Call | None, Callable[[], object]]]]
     passes = binding.forward_steps, binding.backward_steps
     seconds = {call: np.zeros((1 + repeats, len(passes))) for call in binding.calls}
     with backend.running():

@@ -1,0 +1,59 @@
+"""The sources behind `fit` and `evaluate` on arrays."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+import tapeloom as tl
+from tapeloom.extend import fingerprint
+from tapeloom.internal import Objective, allocating, as_array, count_rows, is_ragged
+from tapeloom_plugins.training.sources.ragged import RaggedSource
+
+
+def as_source(objective: Objective, whole: tl.Batch, size: int, shuffle: bool) -> tl.Source:
+    """Return batches of `size` rows from arrays, or from lists of sequences."""
+    if whole.rows is not None or whole.reset is not None:
+        raise tl.UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
+    if is_ragged(whole):
+        return RaggedSource(whole, objective.model_graph, objective.losses, size, shuffle)
+    whole = _as_arrays(whole)
+    return ArraySource(whole, count_rows(objective.arrange(whole), objective.axes), size, shuffle)
+
+
+def _as_arrays(batch: tl.Batch) -> tl.Batch:
+    """Convert a whole data set once, so that taking a batch from it copies only that batch."""
+
+    def converted(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: converted(array) for name, array in part.items()}
+        return None if part is None else as_array("The data", part, keep_mask=True)
+
+    return tl.Batch(*map(converted, (batch.inputs, batch.targets, batch.weights, batch.mask)))
+
+
+@attrs.frozen
+class ArraySource(tl.Source):
+    """The source behind `fit((inputs, targets))`: batches of rows from arrays or memory maps."""
+
+    whole: tl.Batch
+    count: int
+    batch_size: int
+    shuffle: bool
+
+    def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
+        return self.resume(epoch, random, 0)
+
+    def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
+        with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
+            whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
+        for first in range(start * self.batch_size, self.count, self.batch_size):
+            rows = slice(first, min(first + self.batch_size, self.count))
+            chosen = rows if order is None else order[rows]
+            yield tl.Batch(whole.inputs, whole.targets, whole.weights, whole.mask, rows=chosen)
+
+    def identity(self) -> dict[str, Any]:
+        parts = ("inputs", "targets", "weights", "mask")
+        arrays = {part: fingerprint(getattr(self.whole, part)) for part in parts}
+        return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}

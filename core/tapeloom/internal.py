@@ -6,6 +6,7 @@ from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows
 from tapeloom._execution.batches import digest as digest
 from tapeloom._execution.batches import is_ragged as is_ragged
+from tapeloom._execution.batches import most_mapped_bytes as most_mapped_bytes
 from tapeloom._execution.batches import take_rows as take_rows
 from tapeloom._execution.binder import Binder as Binder
 from tapeloom._execution.binder import Mode as Mode

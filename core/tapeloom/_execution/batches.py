@@ -18,7 +18,6 @@ from tapeloom._plugins.discovery import Extension
 
 _HASHED_WHOLE = 2**20
 _SAMPLED_ELEMENTS = 16384
-_MOST_MAPPED_BYTES = 2**28
 
 
 @attrs.define(eq=False)
@@ -71,16 +70,22 @@ class Source(Extension):
         return self
 
 
-def fingerprint(data: Any) -> Any:
+def most_mapped_bytes(strategy: Strategy | None) -> int:
+    """Return how much of a memory map is worth reading only to identify it."""
+    return 2**28 if strategy is None or strategy.size == 1 else 2**24  # A rank has its own rows.
+
+
+def fingerprint(data: Any, strategy: Strategy | None = None) -> Any:
     """Return plain data that identifies an array, or a dict of them: shape, dtype and hashes.
 
-    All of an array is hashed, unless it is a memory map of over 256 MiB. Of such a map only 16,384
-    elements are read, so that a short `fit` on data larger than memory stays short.
+    All of an array is hashed, unless it is a memory map of over 256 MiB, or 16 MiB where
+    several ranks share the run. Of such a map only 16,384 elements are read, so that a short `fit`
+    on data larger than memory stays short.
     """
     if data is None:
         return None
     if isinstance(data, Mapping):
-        return {str(name): fingerprint(array) for name, array in data.items()}
+        return {str(name): fingerprint(array, strategy) for name, array in data.items()}
     array = np.asarray(data)
     found = {"shape": list(array.shape), "dtype": array.dtype.name}
     if isinstance(data, np.ndarray) and np.any(getattr(data, "mask", False)):
@@ -90,8 +95,8 @@ def fingerprint(data: Any) -> Any:
     # A few runs, not many single elements, so that a memory map reads few pages.
     starts = np.linspace(0, array.size - 256, _SAMPLED_ELEMENTS // 256).astype(np.int64)
     found["sample"] = digest([array.flat[(starts[:, None] + np.arange(256)).ravel()]])
-    # A broadcast view may be vast too.
-    is_read = array.nbytes <= _MOST_MAPPED_BYTES or (fits(array.nbytes) and not _is_mapped(array))
+    is_in_memory = fits(array.nbytes) and not _is_mapped(array)  # A broadcast view may be vast.
+    is_read = is_in_memory or array.nbytes <= most_mapped_bytes(strategy)
     return found | {"whole_hash": digest([array])} if is_read else found
 
 

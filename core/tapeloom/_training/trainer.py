@@ -502,10 +502,10 @@ class Trainer:
         return snapshot
 
     def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
-        if isinstance(data, Source):
-            return data.for_rank(self.strategy)
-        size = checked("batch_size", batch_size, Positive[int])
-        return service(AsSource)(self._objective, as_batch(data), size, bool(shuffle))
+        if not isinstance(data, Source):
+            size = checked("batch_size", batch_size, Positive[int])
+            data = service(AsSource)(self._objective, as_batch(data), size, bool(shuffle))
+        return cast(Source, data).for_rank(self.strategy)
 
 
 class RunLoop(Protocol):

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import fingerprint
+from tapeloom.extend import Strategy, fingerprint
 from tapeloom.internal import Objective, allocating, as_array, count_rows, is_ragged
 from tapeloom_plugins.training.sources.ragged import RaggedSource
 
@@ -41,6 +41,10 @@ class ArraySource(tl.Source):
     count: int
     batch_size: int
     shuffle: bool
+    strategy: Strategy | None = None
+
+    def for_rank(self, strategy: Strategy) -> "ArraySource":
+        return attrs.evolve(self, strategy=strategy)
 
     def batches(self, epoch: int, random: np.random.Generator) -> Iterator[tl.Batch]:
         return self.resume(epoch, random, 0)
@@ -55,5 +59,5 @@ class ArraySource(tl.Source):
 
     def identity(self) -> dict[str, Any]:
         parts = ("inputs", "targets", "weights", "mask")
-        arrays = {part: fingerprint(getattr(self.whole, part)) for part in parts}
+        arrays = {part: fingerprint(getattr(self.whole, part), self.strategy) for part in parts}
         return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}

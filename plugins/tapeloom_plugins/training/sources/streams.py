@@ -10,9 +10,9 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked, fingerprint
+from tapeloom.internal import most_mapped_bytes
 
 _UNNAMED = ""
-_MOST_MAPPED_BYTES = 2**28  # As in `fingerprint`.
 
 
 class _Part(NamedTuple):
@@ -171,7 +171,7 @@ class Streams(tl.Source):
         sampled = range(0, len(self._lengths), -(-len(self._lengths) // 16))
         samples = {
             field: {
-                f"{name}{index}": fingerprint(column.sequences[index])
+                f"{name}{index}": fingerprint(column.sequences[index], self._strategy)
                 for name, column in columns.items()
                 for index in sampled
             }
@@ -180,7 +180,7 @@ class Streams(tl.Source):
         columns = [column for field in self._fields().values() for column in field.values()]
         whole = {}
         mapped = sum(array.nbytes for each in columns if each.mapped for array in each.sequences)
-        if len(sampled) < len(self._lengths) and mapped <= _MOST_MAPPED_BYTES:
+        if len(sampled) < len(self._lengths) and mapped <= most_mapped_bytes(self._strategy):
             everything = [fingerprint(array) for column in columns for array in column.sequences]
             whole["whole_hash"] = hashlib.sha256(repr(everything).encode()).hexdigest()[:16]
         return {

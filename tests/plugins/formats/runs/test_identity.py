@@ -91,7 +91,7 @@ def test_an_edit_to_a_memory_map_is_noticed(tmp_path, kind):
 
 
 def test_a_sampled_hash_still_matches(tmp_path, monkeypatch):
-    monkeypatch.setattr("tapeloom._execution.batches._MOST_MAPPED_BYTES", 1000)
+    monkeypatch.setattr("tapeloom._execution.batches.most_mapped_bytes", lambda strategy: 1000)
     data = normal(400_000, 3)
     np.save(tmp_path / "data.npy", data)
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r")

@@ -86,10 +86,12 @@ class RunState:
         from it. A smaller change, as from clipping after each step, is averaged like an update.
         """
         live, before, average = self.model.parameters, self._stepped, self.kept.get("average")
-        if before is None or average is None or (live.flat == before).all():
-            return self.kept
+        on_device = self.model.backend.on_device
+        with on_device():
+            if before is None or average is None or (live.flat == before).all():
+                return self.kept
         replaced = {}
-        with np.errstate(invalid="ignore"):  # A constant may be infinite.
+        with on_device(), np.errstate(invalid="ignore"):  # A constant may be infinite.
             for name, array in live.items():
                 old = before[live.ranges[name]].reshape(array.shape)
                 is_near = 2 * abs(array - old).sum() <= abs(average[name] - old).sum()

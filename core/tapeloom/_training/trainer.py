@@ -429,8 +429,7 @@ class Trainer:
     def best_model(self) -> Model:
         """Return a copy of the model with the weights for use: best, or averaged, or latest."""
         model = self.model.clone()
-        with self.model.backend.on_device():
-            kept = self._state.present_kept()
+        kept = self._state.present_kept()
         weights = kept.get("best") or kept.get("average") or self.latest_weights()
         for name, array in weights.items():
             model.parameters[name] = array

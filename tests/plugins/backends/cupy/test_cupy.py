@@ -438,6 +438,7 @@ def test_a_model_stays_on_its_device_whichever_is_current(strict, tmp_path):
             options = {"validation": data, "callbacks": kept, "checkpoints": folder}
             trainer.fit(data, batch_size=10, max_steps=steps, **options)
         trainer.apply_gradients(trainer.gradients(*data)[1])
+        tl.save(trainer, folder.with_suffix(".tape"))
         tape, stream = model.tape(), model.stream()
         tape.backward(tape.forward(data[0]))
         stream.feed(tokens(2, 3))

@@ -1,10 +1,10 @@
 """For plugins that work on whole graphs, snapshots, files or hardware."""
 
-from tapeloom._base.atomic import atomic_write, sync_folder
+from tapeloom._base.atomic import atomic_write
 from tapeloom._base.errors import import_extra, suggest
 from tapeloom._base.forks import delaying_forks
 from tapeloom._base.names import Names
-from tapeloom._base.pickling import Picklable
+from tapeloom._base.pickling import unpickle
 from tapeloom._base.settings import checked
 from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.cell import Driver
@@ -16,28 +16,24 @@ from tapeloom._files.storage import (
     WeightReport,
     read_snapshot,
     take_snapshot,
-    trainer_from_snapshot,
     write_snapshot,
 )
 from tapeloom._graph import conditions, sizes
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
 from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
-from tapeloom._graph.tensors import Borrowed, Shared, mark_batch, origin_of, spec_of
+from tapeloom._graph.tensors import Shared, origin_of, spec_of
 from tapeloom._model.descriptions import Profile, Summary
-from tapeloom._model.sharing import shareable
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec
-from tapeloom._plugins.migration import migrate, upgrade_component
+from tapeloom._plugins.migration import migrate
 from tapeloom._plugins.registry import registry
 from tapeloom._snapshots.differences import differences
-from tapeloom._snapshots.snapshot import model_from_snapshot, weights_for_use
+from tapeloom._snapshots.snapshot import model_from_snapshot
 from tapeloom._snapshots.upgrade import upgrade
-from tapeloom._training.trainer import training_graph
 
 __all__ = [
     "Backend",
-    "Borrowed",
     "Component",
     "Driver",
     "Graph",
@@ -45,7 +41,6 @@ __all__ = [
     "Node",
     "PassContext",
     "Passes",
-    "Picklable",
     "Profile",
     "Shared",
     "Strategy",
@@ -63,7 +58,6 @@ __all__ = [
     "hookspec",
     "import_extra",
     "infer",
-    "mark_batch",
     "migrate",
     "model_from_snapshot",
     "origin_of",
@@ -73,17 +67,12 @@ __all__ = [
     "rebuild",
     "registry",
     "run_once",
-    "shareable",
     "sizes",
     "spec_of",
     "suggest",
-    "sync_folder",
     "take_snapshot",
-    "trainer_from_snapshot",
-    "training_graph",
+    "unpickle",
     "upgrade",
-    "upgrade_component",
-    "weights_for_use",
     "with_unknown_value",
     "write_snapshot",
 ]

@@ -1,7 +1,9 @@
 """What the built-in plugins share with the core, to do its work. Any release may change it."""
 
+from tapeloom._base.atomic import sync_folder as sync_folder
 from tapeloom._base.forks import cached as cached
 from tapeloom._base.memory import allocating as allocating
+from tapeloom._base.pickling import Picklable as Picklable
 from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows
 from tapeloom._execution.batches import digest as digest
@@ -13,16 +15,22 @@ from tapeloom._execution.binder import Mode as Mode
 from tapeloom._execution.binding import Binding as Binding
 from tapeloom._execution.binding import Buffers as Buffers
 from tapeloom._execution.flat import NamedArrays as NamedArrays
+from tapeloom._files.storage import trainer_from_snapshot as trainer_from_snapshot
 from tapeloom._graph.building import build_graph as build_graph
 from tapeloom._graph.graph import as_array as as_array
+from tapeloom._graph.tensors import Borrowed as Borrowed
+from tapeloom._graph.tensors import mark_batch as mark_batch
 from tapeloom._model.descriptions import NodeTime as NodeTime
 from tapeloom._model.descriptions import Row as Row
+from tapeloom._model.sharing import shareable as shareable
 from tapeloom._plugins.component import saved_class as saved_class
+from tapeloom._plugins.migration import upgrade_component as upgrade_component
 from tapeloom._snapshots.sections import SNAPSHOT_VERSION as SNAPSHOT_VERSION
 from tapeloom._snapshots.sections import Arrays as Arrays
 from tapeloom._snapshots.snapshot import check_arrays as check_arrays
 from tapeloom._snapshots.snapshot import describe_graph as describe_graph
 from tapeloom._snapshots.snapshot import rebuild_graph as rebuild_graph
+from tapeloom._snapshots.snapshot import weights_for_use as weights_for_use
 from tapeloom._snapshots.upgrade import well_formed as well_formed
 from tapeloom._training.fit import Limits as Limits
 from tapeloom._training.loss_nodes import WiredLoss as WiredLoss
@@ -35,3 +43,4 @@ from tapeloom._training.state import RunState as RunState
 from tapeloom._training.state import weights_digest as weights_digest
 from tapeloom._training.totals import Total as Total
 from tapeloom._training.totals import Totals as Totals
+from tapeloom._training.trainer import training_graph as training_graph

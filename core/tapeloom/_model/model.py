@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import TapeloomWarning, UsageError
+from tapeloom._base.pickling import unpickle
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
@@ -250,11 +251,15 @@ class Model:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return self.clone()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Let a model pass to another process. To keep one, use `tapeloom.save`."""
-        backend: Any = {"backend": self.backend.name, "threads": self.backend.threads}
-        backend["precision"] = self.precision
-        build = functools.partial(self.from_graph, seed=self.seed, dtype=self.dtype, **backend)
+        make: Callable[..., object] = self.from_graph
+        if type(self) is Model:
+            make = functools.partial(unpickle, "tapeloom:Model.from_graph")
+        placement = {"backend": self.backend.name, "threads": self.backend.threads}
+        build = functools.partial(
+            make, seed=self.seed, dtype=self.dtype, precision=self.precision, **placement
+        )
         state = {"metadata": shareable(self.metadata), "_tapes": self._tapes}
         return build, (self.graph, self.parameters.on_host()), state
 
@@ -314,7 +319,7 @@ class Stream:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Copy the model and the state. The buffers, which hold addresses, are made anew."""
-        return Stream, (self.model,), (None, {"state": self.state})
+        return unpickle, ("tapeloom:Stream", self.model), (None, {"state": self.state})
 
 
 class WireModel(Protocol):

@@ -12,7 +12,7 @@ from tapeloom._model.descriptions import Show
 from tapeloom._plugins.services import service
 
 
-class History(list[dict[str, float]]):
+class History(Picklable, list[dict[str, float]]):
     """Records of `step`, `epoch`, `loss`, metrics, and `validation_` versions of the figures."""
 
     def column(self, key: str) -> list[float]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tapeloom._base.errors import NonFiniteError, UsageError
 from tapeloom._base.old_pickles import old_trainer_state
+from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
@@ -107,7 +108,7 @@ class _Delegated(Generic[_Value]):
         setattr(trainer._state, self._name, value)
 
 
-class Trainer:
+class Trainer(Picklable):
     """A model with a loss and an optimizer. It trains `model` in place.
 
     Args:

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Borrowed, Graph, Names, Shared, checked, mark_batch
+from tapeloom.extend import Graph, Names, Shared, checked
+from tapeloom.internal import Borrowed, mark_batch
 
 Wired: TypeAlias = tl.Input | tl.Parameter | tl.Tensor
 

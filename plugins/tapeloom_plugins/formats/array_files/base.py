@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import weights_for_use
+from tapeloom.internal import weights_for_use
 from tapeloom_plugins.formats.tape_format.reading import parse_tape
 from tapeloom_plugins.formats.tape_format.writing import write_tape
 from tapeloom_plugins.formats.weights.pytorch_names import rename

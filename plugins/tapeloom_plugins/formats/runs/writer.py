@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import differences, sync_folder
+from tapeloom.extend import differences
+from tapeloom.internal import sync_folder
 from tapeloom_plugins.formats.runs.lineage import progress_of
 from tapeloom_plugins.formats.runs.lock import lock_folder
 from tapeloom_plugins.formats.runs.versions import read_latest, version_path, versions

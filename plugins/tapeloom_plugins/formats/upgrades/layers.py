@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Component, Use, upgrade_component
+from tapeloom.extend import Component, Use
+from tapeloom.internal import upgrade_component
 
 
 def upgrade_layers(

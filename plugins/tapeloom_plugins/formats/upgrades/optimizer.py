@@ -3,7 +3,8 @@
 from typing import Any, TypeAlias
 
 import tapeloom as tl
-from tapeloom.extend import Component, registry, upgrade_component
+from tapeloom.extend import Component, registry
+from tapeloom.internal import upgrade_component
 
 Saved: TypeAlias = dict[str, Any]
 Slots: TypeAlias = dict[str, dict[str, tl.Array]]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tapeloom as tl
-from tapeloom.extend import WeightReport, read_snapshot, reader_for, upgrade, weights_for_use
+from tapeloom.extend import WeightReport, read_snapshot, reader_for, upgrade
+from tapeloom.internal import weights_for_use
 from tapeloom_plugins.formats.weights.pytorch_names import rename
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, Picklable, suggest
+from tapeloom.extend import Graph, Node, suggest
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.finetune.edits import (
     inputs_to_parameters,
     producers,

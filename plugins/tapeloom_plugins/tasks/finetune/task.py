@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, atomic_write, checked
+from tapeloom.extend import atomic_write, checked
+from tapeloom.internal import Picklable
 from tapeloom_plugins.display.tables import as_figures
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.finetune.anchoring import anchor_for

@@ -13,7 +13,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 
 FIRST_DAY, LAST_DAY = np.datetime64("1600-01-01"), np.datetime64("2400-01-01")
 EVERY_DAY, WEEKDAYS = "1111111", "1111100"

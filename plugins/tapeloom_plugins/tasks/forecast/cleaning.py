@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, seconds_into_week
 from tapeloom_plugins.tasks.forecast.gathering import gathered
 from tapeloom_plugins.tasks.forecast.series import Series, in_utc, on_local_calendar

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.calendars import Calendar, DateRule, dates_of, share_on
 
 DAY = 86400.0

@@ -14,6 +14,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked
+from tapeloom.internal import Picklable
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.forecast import rolling, training, versions
 from tapeloom_plugins.tasks.forecast.cleaning import clean
@@ -36,7 +37,7 @@ Column = str | int
 _SAVE_EVERY = 250
 
 
-class Forecaster:
+class Forecaster(Picklable):
     """Forecasts the next `horizon` steps with a blend of small networks and a ridge regression.
 
     Data is an array, a `Series`, or a list or dict of either. With `target` it can also be a

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.joining import chunks, sample
 from tapeloom_plugins.tasks.forecast.network import MEMBERS
 from tapeloom_plugins.tasks.forecast.windows import Scaled, Windows

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, calendar
 from tapeloom_plugins.tasks.forecast.outliers import recur, spikes

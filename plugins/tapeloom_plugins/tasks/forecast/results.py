@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.display.tables import as_figures
 
 LABELS = {

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, checked
+from tapeloom.extend import checked
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.zones import times_of_day, to_local
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.shared.settings import check_fields
 
 

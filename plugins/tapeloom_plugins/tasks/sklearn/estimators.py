@@ -1,7 +1,6 @@
 """The table task's network behind scikit-learn's interface."""
 
 # ruff: noqa: N803 (scikit-learn's argument is X)
-
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -10,6 +9,7 @@ from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.sklearn.learner import Learner, merged
 from tapeloom_plugins.tasks.tables.calibration import log_softmax
@@ -27,7 +27,8 @@ _DEFAULT = TableRecipe()
 _VALUES = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
-class _Estimator(BaseEstimator):  # type: ignore[misc]
+class _Estimator(Picklable, BaseEstimator):  # type: ignore[misc]
+    _learner: Learner
     members, refit = 1, _DEFAULT.refit  # For the first pickles, which lack them.
 
     def __init__(
@@ -58,6 +59,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.members, self.refit = members, refit
         self.random_state, self.backend, self.threads = random_state, backend, threads
 
+    def __getstate__(self) -> dict[str, object]:
+        fitted = {"_learner": self._learner.__getstate__()} if self.__sklearn_is_fitted__() else {}
+        return vars(self) | fitted  # So that a pickle names no private class.
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+        if isinstance(learner := state.get("_learner"), dict):
+            self._learner = Learner.__new__(Learner)
+            self._learner.__setstate__(learner)
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -84,7 +95,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         else:
             learner = self._learner
         learner.partial_fit(rows) if partial else learner.fit(rows)
-        self._learner: Learner = learner
+        self._learner = learner
         self.n_steps_ = learner.trainer.progress.steps
         return self
 

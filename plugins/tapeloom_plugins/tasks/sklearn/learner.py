@@ -15,6 +15,8 @@ from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer
 from tapeloom_plugins.training.monitoring import copied
 
+_RECORDS = {"_recipe": TableRecipe, "_features": Features}
+
 
 def merged(values: tl.Array, targets: tl.Array, weights: tl.Array) -> training.Examples:
     """Return each distinct row once, in a fixed order, with its total weight.
@@ -77,10 +79,14 @@ class Learner:
         snapshot = copy.deepcopy(take_snapshot(self.trainer))
         # A search's workers have other thread counts, which is no cause for a warning.
         snapshot["trainer"]["environment"] = {}
-        return vars(self) | {"trainer": snapshot, "_model": None}
+        plain = {name: attrs.asdict(getattr(self, name), recurse=False) for name in _RECORDS}
+        return vars(self) | plain | {"trainer": snapshot, "_model": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        for name, record in _RECORDS.items():
+            if isinstance(state[name], dict):
+                setattr(self, name, record(**state[name]))
         if "head.weight" in state["trainer"]["parameters"]:  # A single network.
             self._recipe = attrs.evolve(self._recipe, members=1)
         self.trainer = self._new_trainer()

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, suggest
+from tapeloom.extend import suggest
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files.cells import fold
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 

@@ -8,7 +8,8 @@ import attrs
 import click
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, checked
+from tapeloom.extend import checked
+from tapeloom.internal import Picklable
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 

@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 
 _MOST_DEVIATIONS = 100.0  # Keeps a wild value from overflowing the network.
 _ROWS_FOR_EACH_RAMP, _MOST_RAMPS = 12, 512

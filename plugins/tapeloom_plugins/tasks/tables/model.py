@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, Strategy, checked
+from tapeloom.extend import Strategy, checked
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.shared.curves import model_with_curve
 from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.table_files import ReadingOptions
@@ -35,7 +36,7 @@ class TablePrediction(Picklable):
     notes: tuple[str, ...]
 
 
-class TableModel:
+class TableModel(Picklable):
     """A classifier or regressor of raw rows.
 
     A table is a CSV or xlsx path, a DataFrame, a dict of columns, a list of rows or one row as a

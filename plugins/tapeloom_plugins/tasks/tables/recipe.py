@@ -7,7 +7,8 @@ from typing import Unpack
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, Strategy
+from tapeloom.extend import Strategy
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.shared.options import Placement
 from tapeloom_plugins.tasks.shared.settings import check_fields, setting
 from tapeloom_plugins.tasks.tables.features import Features

@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, checked
+from tapeloom.extend import checked
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files import ReadingOptions, Table, read_table
 from tapeloom_plugins.tasks.table_files.cells import counted
 from tapeloom_plugins.tasks.table_files.dialect import Dialect, upgraded

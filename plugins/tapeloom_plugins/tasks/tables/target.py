@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.cells import counted, shown
 from tapeloom_plugins.tasks.table_files.text_columns import Label

@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, fingerprint
+from tapeloom.extend import fingerprint
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
 

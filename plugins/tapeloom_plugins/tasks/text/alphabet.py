@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, checked
+from tapeloom.extend import checked
+from tapeloom.internal import Picklable
 
 PLACEHOLDER = "\N{REPLACEMENT CHARACTER}"
 _LINE_END = re.compile("(?<!\r)\r+\n|\r")  # Looking behind keeps a long run from being rescanned.

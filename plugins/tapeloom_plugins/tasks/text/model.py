@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable, Strategy, checked, suggest
+from tapeloom.extend import Strategy, checked, suggest
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.shared.curves import model_with_curve
 from tapeloom_plugins.tasks.shared.sizes import check_fits
 from tapeloom_plugins.tasks.text.predictor import Predictor
@@ -36,7 +37,7 @@ class TextScore(Picklable):
     classes: dict[str, float]
 
 
-class TextModel:
+class TextModel(Picklable):
     """A model of text, whose `metadata["text"]` holds its alphabet and folding rules.
 
     Attributes:
@@ -49,6 +50,13 @@ class TextModel:
         self.model: tl.Model = checked("A TextModel's model", model, tl.Model)
         self._predictor = Predictor(model)
         self.symbols, self.classes = self._predictor.alphabet.symbols, self._predictor.classes
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_predictor": None}  # So that a pickle names no private class.
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._predictor = Predictor(self.model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "TextModel":

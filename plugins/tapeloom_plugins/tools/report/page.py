@@ -8,14 +8,8 @@ import attrs
 from markupsafe import Markup
 
 import tapeloom as tl
-from tapeloom.extend import (
-    atomic_write,
-    import_extra,
-    model_from_snapshot,
-    read_snapshot,
-    shareable,
-    upgrade,
-)
+from tapeloom.extend import atomic_write, import_extra, model_from_snapshot, read_snapshot, upgrade
+from tapeloom.internal import shareable
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.shared.curves import kept_step
 from tapeloom_plugins.tools.report import sections

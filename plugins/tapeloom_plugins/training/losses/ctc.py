@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.training.losses.ctc_decoding import best_path, prefix_search
 from tapeloom_plugins.training.losses.sequences import first_row, log_sum_exp, real_steps
 

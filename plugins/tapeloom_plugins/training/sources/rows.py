@@ -9,7 +9,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Picklable, fingerprint
+from tapeloom.extend import Graph, fingerprint
+from tapeloom.internal import Picklable
 
 FIELDS = ("inputs", "targets", "weights", "mask")
 

@@ -7,7 +7,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import take_snapshot, trainer_from_snapshot, training_graph
+from tapeloom.extend import take_snapshot
+from tapeloom.internal import trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
 from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs

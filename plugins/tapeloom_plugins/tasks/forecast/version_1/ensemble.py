@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Picklable
+from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.joining import Joined, chunks
 from tapeloom_plugins.tasks.forecast.results import Evaluation

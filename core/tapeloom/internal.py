@@ -1,9 +1,11 @@
 """What the built-in plugins share with the core, to do its work. Any release may change it."""
 
 from tapeloom._base.atomic import sync_folder as sync_folder
+from tapeloom._base.cgroups import read_limits as read_limits
 from tapeloom._base.forks import cached as cached
 from tapeloom._base.memory import allocating as allocating
 from tapeloom._base.pickling import Picklable as Picklable
+from tapeloom._execution.batches import Data as Data
 from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows
 from tapeloom._execution.batches import digest as digest

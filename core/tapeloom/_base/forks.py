@@ -11,8 +11,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
+_Owner = TypeVar("_Owner")
 _Value = TypeVar("_Value")
 _PATIENCE = 120  # Seconds. The work that a fork waits for may itself be waiting for the fork.
 
@@ -22,7 +23,7 @@ class _Gate:
 
     def __init__(self) -> None:
         self.own = threading.local()
-        self.locks: list[weakref.ref[Any]] = []
+        self.locks: list[weakref.ref[threading.RLock]] = []
         self.joining = threading.RLock()
 
     def join(self) -> None:
@@ -49,14 +50,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.open)
 
 
-def delaying_forks() -> contextlib.AbstractContextManager[Any]:
+def delaying_forks() -> contextlib.AbstractContextManager[object]:
     """Return a context that a fork in any other thread waits for. Use it to import or compile."""
     if not hasattr(_gate.own, "lock"):
         _gate.join()
     return _gate.own.lock  # type: ignore[no-any-return]
 
 
-def cached(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:
+def cached(method: Callable[[_Owner], _Value]) -> functools.cached_property[_Value]:
     """Return a `cached_property` without the lock that Python 3.11 shares among all instances."""
     result = functools.cached_property(method)
     vars(result)["lock"] = contextlib.nullcontext()

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tapeloom._base.cgroups import read_limits
 from tapeloom._base.errors import TooLargeError
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @functools.cache
@@ -28,9 +27,8 @@ def host_bytes() -> int:
     limits, swap = [sys.maxsize], 0
     with contextlib.suppress(OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(Path(path).read_text()))
+    for group in (*read_limits("", "memory.max"), *read_limits("memory", "memory.limit_in_bytes")):
+        limits += group
     with contextlib.suppress(OSError, IndexError):
         swap = 1024 * int(Path("/proc/meminfo").read_text().split("SwapTotal:")[1].split()[0])
     return min(limit for limit in limits if limit > 0) + swap

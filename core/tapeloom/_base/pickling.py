@@ -4,10 +4,11 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any, SupportsIndex, cast
+from typing import Any, SupportsIndex, TypeAlias, cast
 
 import attrs
 
+_SetState: TypeAlias = Callable[[object, Mapping[str, object]], None]
 _EXTEND = "tapeloom.extend"  # It is above this module, and so is imported only when it is needed.
 
 
@@ -59,7 +60,7 @@ class Picklable:
             cls.__setstate__ = _with_defaults(vars(cls)["__setstate__"])  # type: ignore[attr-defined]
 
 
-def _with_defaults(set_state: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+def _with_defaults(set_state: _SetState) -> _SetState:
     def set_state_and_defaults(self: Any, state: Mapping[str, Any]) -> None:
         set_state(self, state)
         for field in attrs.fields(type(self)):

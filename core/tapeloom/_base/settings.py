@@ -16,7 +16,7 @@ from tapeloom._base.errors import UsageError
 @attrs.frozen
 class _Rule:
     wording: str
-    holds: Callable[[Any], bool]
+    holds: Callable[[float], bool]
 
 
 _Number = TypeVar("_Number")
@@ -30,14 +30,19 @@ Fraction: TypeAlias = Annotated[float, _Rule("from 0 to below 1", lambda value: 
 """A setting's annotation: a float from 0 to below 1."""
 
 _UNIONS = (typing.Union, types.UnionType)
-_WORDING = {int: "a whole number", float: "a number", bool: "True or False", str: "a string"}
+_WORDING: dict[object, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "a string",
+}
 
 
 class _MismatchError(Exception):
     pass
 
 
-def checked(where: str, value: Any, annotation: Any) -> Any:
+def checked(where: str, value: object, annotation: object) -> Any:
     """Return `value` in the form that `annotation` asks for, or say why it does not fit."""
     try:
         return _convert(value, annotation)
@@ -45,7 +50,7 @@ def checked(where: str, value: Any, annotation: Any) -> Any:
         raise UsageError(f"{where} must be {_wording(annotation)}, but got {value!r}.") from None
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(value: Any, annotation: object) -> Any:
     if type(value) is annotation and annotation is not float:  # A float may yet be NaN.
         return value
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
@@ -85,7 +90,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _wording(annotation: Any) -> str:
+def _wording(annotation: object) -> str:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         rules = [rule.wording for rule in arguments[1:] if isinstance(rule, _Rule)]

@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.memory import fits
@@ -15,6 +16,9 @@ from tapeloom._base.pickling import Picklable
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._graph.call import Array
 from tapeloom._plugins.discovery import Extension
+
+Data: TypeAlias = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike | Sequence[ArrayLike]]
+"""An array, a list of rows of different lengths, or a dict of those by name."""
 
 _HASHED_WHOLE = 2**20
 _SAMPLED_ELEMENTS = 16384

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import BinaryIO, ClassVar
 
 import attrs
 
@@ -69,7 +69,7 @@ class Serializer(Component):
         return weights
 
 
-def _classes() -> Iterator[tuple[Entry, Any]]:
+def _classes() -> Iterator[tuple[Entry, type[Serializer]]]:
     for entry in registry.entries("serializers"):
         try:
             cls = entry.load()
@@ -80,9 +80,11 @@ def _classes() -> Iterator[tuple[Entry, Any]]:
             yield entry, cls
 
 
-def _only_claimant(path: Path, claims: Any) -> Any:
+def _only_claimant(
+    path: Path, claims: Callable[[type[Serializer]], bool]
+) -> type[Serializer] | None:
     """Return the claimant of `path`: a registered one, the first built-in, or an installed one."""
-    claimants: list[tuple[str, Any]] = []
+    claimants: list[tuple[str, type[Serializer]]] = []
     for entry, cls in _classes():
         if entry.provider == "tapeloom":
             if claimants:
@@ -103,7 +105,7 @@ def _suffixes() -> str:
     return ", ".join(sorted({suffix for _, cls in _classes() for suffix in cls.suffixes}))
 
 
-def _configured(cls: Any, path: Path, options: Mapping[str, Any]) -> Serializer:
+def _configured(cls: type[Serializer], path: Path, options: Mapping[str, object]) -> Serializer:
     known = [field.alias for field in attrs.fields(cls)]
     for name in options.keys() - known:
         raise UsageError(
@@ -113,19 +115,19 @@ def _configured(cls: Any, path: Path, options: Mapping[str, Any]) -> Serializer:
     return create(cls, options)  # type: ignore[no-any-return]
 
 
-def writer_for(path: Path, format: str | None, options: Mapping[str, Any]) -> Serializer:
+def writer_for(path: Path, format: str | None, options: Mapping[str, object]) -> Serializer:
     """Return the named serializer, or the one for the suffix of `path` or for that folder."""
     if format is not None:
         cls = registry.find("serializers", format)
     elif path.is_dir():
-        return reader_for(path, **options)
+        return reader_for(path, None, **options)
     elif not (cls := _only_claimant(path, lambda cls: path.name.lower().endswith(cls.suffixes))):
         raise UsageError(f"No format goes by the suffix of {path}. Use one of {_suffixes()}.")
     return _configured(cls, path, options)
 
 
 def reader_for(
-    path: str | os.PathLike[str], format: str | None = None, **options: Any
+    path: str | os.PathLike[str], format: str | None = None, **options: object
 ) -> Serializer:
     """Return the named serializer, or the one that recognises the file or folder."""
     path, head = Path(path), b""

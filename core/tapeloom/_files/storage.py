@@ -32,7 +32,7 @@ from tapeloom._training.trainer import Trainer
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def _as_path(path: Any) -> Path:
+def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise UsageError(f"Expected the path of a file or run folder, but got {path!r:.80}.")
     return Path(path)
@@ -60,7 +60,7 @@ def write_snapshot(
     *,
     format: str | None = None,
     backup: bool = False,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Write a snapshot atomically, in the format that the suffix or `format` picks."""
     service(ProtectCheckpoints)(path := _as_path(path))
@@ -69,7 +69,7 @@ def write_snapshot(
     writer_for(path, format, options).save(snapshot, path, backup=backup)
 
 
-def read_snapshot(path: PathLike, *, format: str | None = None, **options: Any) -> Snapshot:
+def read_snapshot(path: PathLike, *, format: str | None = None, **options: object) -> Snapshot:
     """Return the snapshot in a file or run folder, as it was stored."""
     reader = reader_for(path := _as_path(path), format, **options)
     try:

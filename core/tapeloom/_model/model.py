@@ -5,17 +5,17 @@ import functools
 import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tapeloom._base.errors import TapeloomWarning, UsageError
 from tapeloom._base.pickling import unpickle
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
-from tapeloom._execution.batches import count_rows, is_ragged, take_rows
+from tapeloom._execution.batches import Data, count_rows, is_ragged, take_rows
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.flat import NamedArrays
@@ -27,6 +27,9 @@ from tapeloom._graph.tensors import Input, Operand, Parameter, Tensor
 from tapeloom._model.descriptions import Profile, Summarise, Summary, TimeNodes
 from tapeloom._model.sharing import shareable
 from tapeloom._plugins.services import service, subclass
+
+_Place: TypeAlias = Tensor | Input | str
+Places: TypeAlias = _Place | Sequence[_Place] | Mapping[str, _Place]
 
 
 @functools.cache
@@ -59,7 +62,7 @@ class Model:
     parameters: NamedArrays
     metadata: dict[str, Any]
     backend: Backend
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     seed: int
     _tensor_names = TensorNames({})
     _origins: Mapping[str, str] = {}  # From a hash of weights to that of their run's first ones.
@@ -71,7 +74,7 @@ class Model:
         outputs: Operand | Sequence[Operand] | Mapping[str, Operand],
         *,
         seed: int = 0,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         precision: str | None = None,
         backend: str | None = None,
         threads: int | None = None,
@@ -87,7 +90,7 @@ class Model:
         weights: Mapping[str, Array] | None = None,
         *,
         seed: int = 0,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         precision: str | None = None,
         backend: str | None = None,
         threads: int | None = None,
@@ -99,7 +102,12 @@ class Model:
         return model
 
     def _start(
-        self, graph: Graph, weights: Mapping[str, Array], seed: int, dtype: Any, backend: Backend
+        self,
+        graph: Graph,
+        weights: Mapping[str, Array],
+        seed: int,
+        dtype: DTypeLike | None,
+        backend: Backend,
     ) -> None:
         if dtype is None:
             dtype = "float64" if any(s.dtype == "float64" for s in graph.inputs) else "float32"
@@ -131,14 +139,14 @@ class Model:
         is_mixed = self.backend.mixed_precision and self.dtype == np.float32
         return "mixed" if is_mixed else self.dtype.name
 
-    def _draw(self, parameter: Parameter) -> Any:
+    def _draw(self, parameter: Parameter) -> object:
         if not isinstance(parameter.initial, Initializer | str | type):
             return parameter.initial
         # Seeded by name, so that adding a layer leaves the others' first weights alone.
         random = np.random.default_rng([self.seed, zlib.crc32(str(parameter.name).encode())])
         return Initializer.resolve(parameter.initial).sample(random, parameter.shape)
 
-    def __call__(self, *inputs: Any, name: str | None = None) -> Any:
+    def __call__(self, *inputs: Operand | Mapping[str, Operand], name: str | None = None) -> Any:
         """Wire a copy of this model into another, starting from its present weights.
 
         Its nodes and parameters keep their names, after `name` and a dot. All calls in one model
@@ -154,7 +162,7 @@ class Model:
         """
         return service(WireModel)(self, inputs, name)
 
-    def submodel(self, inputs: Any = None, outputs: Any = None) -> "Model":
+    def submodel(self, inputs: Places | None = None, outputs: Places | None = None) -> "Model":
         """Return the part between two places, with a copy of its present weights.
 
         Each argument is one place, a list of them, or a dict that gives them new names. A place
@@ -167,7 +175,7 @@ class Model:
         """
         return service(CutModel)(self, inputs, outputs, self._tensor_names.find)
 
-    def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
+    def predict(self, inputs: Data, *, batch_size: int | None = None) -> Any:
         """Return the outputs for an array, or a dict of arrays by name. Safe from any thread.
 
         `batch_size` bounds memory by running that many rows at a time. For a list of sequences of
@@ -204,7 +212,7 @@ class Model:
         }
         return joined if len(joined) > 1 else joined.popitem()[1]
 
-    def _run(self, binder: Binder, arrays: list[Any]) -> Any:
+    def _run(self, binder: Binder, arrays: list[Array]) -> Any:
         binding = binder.bind(arrays)
         binder.reseed(self.seed)
         binding.load(arrays)
@@ -238,7 +246,7 @@ class Model:
         mode = Mode(training, sources=sources, seeded=range(len(graph.outputs)), tuned=tuned)
         return Binder(graph, Buffers.of(self.parameters, trained, statistics), self.backend, mode)
 
-    def clone(self, *, dtype: Any = None, backend: str | None = None) -> "Model":
+    def clone(self, *, dtype: DTypeLike | None = None, backend: str | None = None) -> "Model":
         """Return an independent copy, with the same ties between its own parameters."""
         twin = type(self).__new__(type(self))
         chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
@@ -248,7 +256,7 @@ class Model:
         twin._tensor_names = self._tensor_names
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return self.clone()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -267,7 +275,7 @@ class Model:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
         return service(Summarise)(self.graph, self._differentiating(), sizes)
 
-    def profile(self, inputs: Any, *, training: bool = False, repeats: int = 10) -> Profile:
+    def profile(self, inputs: Data, *, training: bool = False, repeats: int = 10) -> Profile:
         """Time each node on these inputs, and say which run without a kernel and why.
 
         With `training`, it times the backward pass too. No weight changes.
@@ -296,11 +304,11 @@ class Stream:
     def __new__(cls, model: Model) -> Self:
         return super().__new__(subclass(cls) if cls is Stream else cls)
 
-    def step(self, inputs: Any) -> Any:
+    def step(self, inputs: Data) -> Any:
         """Return the outputs for one time step. Neither has a time axis."""
         raise NotImplementedError
 
-    def feed(self, inputs: Any) -> Any:
+    def feed(self, inputs: Data) -> Any:
         """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
         raise NotImplementedError
 
@@ -313,7 +321,7 @@ class Stream:
     def state(self, state: Mapping[str, ArrayLike]) -> None:
         raise NotImplementedError
 
-    def reset(self, rows: Any = None) -> None:
+    def reset(self, rows: ArrayLike | slice | None = None) -> None:
         """Start some rows afresh, by index or mask. With none, the batch size is free too."""
         raise NotImplementedError
 
@@ -323,12 +331,12 @@ class Stream:
 
 
 class WireModel(Protocol):
-    def __call__(self, model: Model, arguments: Sequence[Any], name: str | None) -> Any: ...
+    def __call__(self, model: Model, arguments: Sequence[object], name: str | None) -> Any: ...
 
 
 class CutModel(Protocol):
     def __call__(
-        self, model: Model, inputs: Any, outputs: Any, name_of: Callable[[Tensor], str | None]
+        self, model: Model, inputs: object, outputs: object, name_of: Callable[[Tensor], str | None]
     ) -> Model: ...
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tapeloom._plugins.registry import registry
 
 
-def shareable(metadata: dict[str, Any]) -> dict[str, Any]:
+def shareable(metadata: dict[str, object]) -> dict[str, Any]:
     """Return a model's metadata without what its task kept of single rows of the training data.
 
     A task that describes itself in `metadata[KEY]` offers the service `shareable_KEY` for this.

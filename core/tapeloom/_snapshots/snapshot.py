@@ -9,6 +9,7 @@ import numpy as np
 
 from tapeloom._base.errors import FileError
 from tapeloom._base.settings import NonNegative, checked
+from tapeloom._graph.call import Shape
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Layer
 from tapeloom._graph.tensors import Input, Parameter
@@ -54,7 +55,7 @@ def rebuild_graph(saved: Mapping[str, Any]) -> Graph:
             checked("A node's layer", rebuild(node["layer"]), Layer),
             checked("A node's inputs", node["inputs"], tuple[str | None, ...]),
             checked("A node's outputs", node["outputs"], tuple[str, ...]),
-            {role: _checked_fields(Use, use) for role, use in node["parameters"].items()},
+            {role: _checked_use(use) for role, use in node["parameters"].items()},
         )
         for node in saved["nodes"]
     )
@@ -76,9 +77,9 @@ def rebuild_graph(saved: Mapping[str, Any]) -> Graph:
     )
 
 
-def _checked_fields(cls: Any, saved: Mapping[str, Any]) -> Any:
-    fields = attrs.fields_dict(cls)
-    return cls(**{name: checked(name, value, fields[name].type) for name, value in saved.items()})
+def _checked_use(saved: Mapping[str, object]) -> Use:
+    fields = attrs.fields_dict(Use)
+    return Use(**{name: checked(name, value, fields[name].type) for name, value in saved.items()})
 
 
 def model_snapshot(model: Model) -> Snapshot:
@@ -108,7 +109,7 @@ def weights_for_use(snapshot: Snapshot) -> Arrays:
     return weights
 
 
-def check_arrays(what: str, arrays: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
+def check_arrays(what: str, arrays: Mapping[str, object], shapes: Mapping[str, Shape]) -> None:
     """Raise `FileError` unless `arrays` has exactly these names and shapes."""
     found = {
         k: a.shape if isinstance(a, np.ndarray) and a.dtype.kind in "biuf" else None

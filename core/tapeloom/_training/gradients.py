@@ -1,7 +1,6 @@
 """Gradients on their way to and from a loop that the user writes."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ class BatchGradients(dict[str, Array]):
     weight: float
 
 
-def take_in(what: str, given: Any, buffers: NamedArrays, known: Collection[str]) -> None:
+def take_in(what: str, given: object, buffers: NamedArrays, known: Collection[str]) -> None:
     """Check arrays and copy them into `buffers`. The rest of `known` are frozen, and left out."""
     if not isinstance(given, Mapping):
         raise UsageError(f"Expected a dict with each parameter's {what}, but got {given!r:.80}.")

@@ -62,12 +62,12 @@ class Group:
         return f"Group({self.optimizer!r}, {list(self.parameters)})"
 
 
-def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+def settings_of(optimizer: Optimizer) -> dict[str, object]:
     fields = [field for field in attrs.fields(type(optimizer)) if field.init]
     return {field.alias: getattr(optimizer, field.name) for field in fields}
 
 
-def with_settings(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
+def with_settings(optimizer: Optimizer, changes: Mapping[str, object]) -> Optimizer:
     """Return the optimizer with some settings changed."""
     changed: Optimizer = create(type(optimizer), {**settings_of(optimizer), **changes})
     if any(isinstance(value, Optimizer) for value in changes.values()):

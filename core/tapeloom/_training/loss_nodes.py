@@ -31,7 +31,7 @@ class WiredLoss(Protocol):
 
 
 class WireLoss(Protocol):
-    def __call__(self, given: Any, prediction: Callable[[], Input]) -> WiredLoss: ...
+    def __call__(self, given: object, prediction: Callable[[], Input]) -> WiredLoss: ...
 
 
 class LogitsOf(Protocol):

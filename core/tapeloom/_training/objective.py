@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 import numpy as np
@@ -22,6 +23,8 @@ from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service
 from tapeloom._training.loss_nodes import LogitsOf, WiredLoss, loss_nodes, resolve_loss
 from tapeloom._training.totals import Total, Totals
+
+Metrics: TypeAlias = Sequence[Metric | str] | Mapping[str, Sequence[Metric | str]]
 
 _FEEDS = ("target", "weights", "mask")
 
@@ -74,7 +77,7 @@ class Objective:
     outputs are each loss's [sum, weight], what each metric reads, and the steps that count.
     """
 
-    def __init__(self, graph: Graph, loss: Any, metrics: Any) -> None:
+    def __init__(self, graph: Graph, loss: object, metrics: Metrics) -> None:
         if not isinstance(loss, Mapping):
             loss = dict.fromkeys(graph.outputs, loss)
         values = {node.name: node.outputs[0] for node in graph.nodes}
@@ -141,7 +144,7 @@ class Objective:
         )
         self.graph = attrs.evolve(self.loss_graph, outputs=outputs | measured)
 
-    def _resolve_metrics(self, metrics: Any) -> dict[str, dict[str, Metric]]:
+    def _resolve_metrics(self, metrics: Metrics) -> dict[str, dict[str, Metric]]:
         """Return metrics by output and then by the name under which they are reported."""
         if not isinstance(metrics, Mapping):
             metrics = dict.fromkeys(self._targeted, metrics)
@@ -215,7 +218,9 @@ class Objective:
             )
         return loss
 
-    def measure(self, xp: Any, outputs: Sequence[Array], arrays: Sequence[Any]) -> list[Total]:
+    def measure(
+        self, xp: ModuleType, outputs: Sequence[Array], arrays: Sequence[Array | None]
+    ) -> list[Total]:
         """Return each metric's total over a batch, from the graph's outputs and inputs."""
         totals, predictions = [], iter(outputs[len(self.losses) :])
         counted = dict(zip(self.metrics, outputs[-len(self.metrics) :], strict=True))

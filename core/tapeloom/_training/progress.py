@@ -58,9 +58,9 @@ class Progress(Picklable):
     totals: list[float] = attrs.Factory(list)
     pending_steps: int = 0
     pending_weight: float = 0.0
-    schedule: dict[str, Any] = attrs.Factory(dict)
-    data: dict[str, Any] | None = None
-    callbacks: dict[str, Any] = attrs.Factory(dict)
+    schedule: dict[str, object] = attrs.Factory(dict)
+    data: dict[str, object] | None = None
+    callbacks: dict[str, object] = attrs.Factory(dict)
     first_batch: str | None = None
     limits_from: tuple[int, int] = (0, 0)
 

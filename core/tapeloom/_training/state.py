@@ -161,6 +161,7 @@ class RunState:
         self.carried = on_device(sections["carried"])
         self.progress = Progress.from_saved(saved["progress"])
         self.first_weights = saved.get("first_weights")
+        self.model._tapes = sections.get("tapes", self.model._tapes)
         self.note_weights()
 
 

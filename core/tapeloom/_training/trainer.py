@@ -14,11 +14,11 @@ from tapeloom._base.old_pickles import old_trainer_state
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.loss import Loss
-from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.optimizer import Optimizer, Schedule
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import (
     Batch,
+    Data,
     Source,
     as_batch,
 )
@@ -38,7 +38,7 @@ from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
 from tapeloom._training.gradients import BatchGradients, take_in
 from tapeloom._training.groups import Group
-from tapeloom._training.objective import Objective, Term
+from tapeloom._training.objective import Metrics, Objective, Term
 from tapeloom._training.plan import Plan, Selection, select
 from tapeloom._training.progress import History, Progress
 from tapeloom._training.runner import Runner
@@ -47,6 +47,7 @@ from tapeloom._training.updater import Updater
 from tapeloom._training.weights import Weights
 
 _GivenLoss: TypeAlias = Loss | str | Callable[[Tensor, Tensor], Tensor]
+_Dataset: TypeAlias = Sequence[Data | None] | Batch | Source
 _COPIED_FLAGS = ("restored", "half_done", "pending", "interrupted")
 _Value = TypeVar("_Value")
 
@@ -62,7 +63,7 @@ class Callback(Extension):
     resumes: ClassVar[bool] = False
     """Whether it restores the trainer in `on_start`. If so it starts first and ends last."""
 
-    def state(self) -> Any:
+    def state(self) -> object:
         """Return what to save with the run: plain data and arrays, or None."""
         return None
 
@@ -137,7 +138,7 @@ class Trainer(Picklable):
         *,
         plan: Plan | None = None,
         schedule: Schedule | str | None = None,
-        metrics: Sequence[Metric | str] | Mapping[str, Sequence[Metric | str]] = (),
+        metrics: Metrics = (),
         clip_norm: float | None = None,
         accumulate: int = 1,
         strategy: Strategy | str | None = None,
@@ -194,7 +195,12 @@ class Trainer(Picklable):
     """Recurrent state between batches."""
 
     def step(
-        self, inputs: Any, targets: Any = None, *, weights: Any = None, mask: Any = None
+        self,
+        inputs: Data | Batch,
+        targets: Data | None = None,
+        *,
+        weights: Data | None = None,
+        mask: Data | None = None,
     ) -> float:
         """Train on one batch from zero state, and return its loss. `inputs` may be a `Batch`.
 
@@ -240,7 +246,12 @@ class Trainer(Picklable):
         progress.updates += 1
 
     def gradients(
-        self, inputs: Any, targets: Any = None, *, weights: Any = None, mask: Any = None
+        self,
+        inputs: Data | Batch,
+        targets: Data | None = None,
+        *,
+        weights: Data | None = None,
+        mask: Data | None = None,
     ) -> tuple[float, BatchGradients]:
         """Return the loss and each trained parameter's gradient, and change nothing."""
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
@@ -333,7 +344,7 @@ class Trainer(Picklable):
         progress.pending_weight = total_weight if progress.pending_steps else 0.0
         return square_norm
 
-    def evaluate(self, data: Any, *, batch_size: int = 256) -> dict[str, float]:
+    def evaluate(self, data: _Dataset, *, batch_size: int = 256) -> dict[str, float]:
         """Return the loss and metrics of `latest_weights` on data such as `fit` takes."""
         if self._state.updater.has_other_weights:
             for name, array in self._state.updater.weights_for_use().items():
@@ -352,14 +363,14 @@ class Trainer(Picklable):
 
     def fit(
         self,
-        data: Any,
+        data: _Dataset,
         *,
         batch_size: int = 32,
         shuffle: bool = True,
         max_epochs: int | None = None,
         max_steps: int | None = None,
         max_seconds: float | None = None,
-        validation: Any = None,
+        validation: _Dataset | None = None,
         validate_every: int | None = None,
         callbacks: Sequence[Callback] = (),
         checkpoints: str | os.PathLike[str] | None = None,
@@ -501,11 +512,11 @@ class Trainer(Picklable):
         snapshot["trainer"] = run | {"groups": describe(run["groups"])}
         return snapshot
 
-    def _source(self, data: Any, batch_size: int, shuffle: bool) -> Source:
+    def _source(self, data: _Dataset, batch_size: int, shuffle: bool) -> Source:
         if not isinstance(data, Source):
             size = checked("batch_size", batch_size, Positive[int])
             data = service(AsSource)(self._objective, as_batch(data), size, bool(shuffle))
-        return cast(Source, data).for_rank(self.strategy)
+        return data.for_rank(self.strategy)
 
 
 class RunLoop(Protocol):
@@ -524,7 +535,7 @@ class Restore(Protocol):
 
 
 class AsSource(Protocol):
-    def __call__(self, objective: Objective, whole: Batch, size: int, shuffle: bool) -> Source: ...
+    def __call__(self, objective: Objective, data: Batch, size: int, shuffle: bool) -> Source: ...
 
 
 def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import UsageError
 from tapeloom._contracts.backend import Backend
@@ -25,7 +26,7 @@ _SHARED = "(shared)"  # Stands for a parameter's name in the slots of shared sta
 class _SharedState(dict[str, Array]):
     """Arrays by slot. Assigning to a slot copies into it, so that the change is saved."""
 
-    def __setitem__(self, slot: str, value: Any) -> None:
+    def __setitem__(self, slot: str, value: ArrayLike) -> None:
         self[slot][...] = value
 
 

@@ -12,7 +12,7 @@ from tapeloom_plugins.parts.wiring import Wired, wire_nodes
 _NameOf: TypeAlias = Callable[[tl.Tensor], str | None]
 
 
-def submodel(model: tl.Model, inputs: Any, outputs: Any, name_of: _NameOf) -> tl.Model:
+def submodel(model: tl.Model, inputs: object, outputs: object, name_of: _NameOf) -> tl.Model:
     """Do the work of `Model.submodel`. `name_of` finds the value that a tensor became."""
     graph = model.graph
     starts = {} if inputs is None else _places("inputs", graph, inputs, name_of)

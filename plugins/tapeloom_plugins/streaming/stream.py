@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Graph
-from tapeloom.internal import Binder, Binding, Buffers, Mode, as_array, cached
+from tapeloom.internal import Binder, Binding, Buffers, Data, Mode, as_array, cached
 from tapeloom_plugins.streaming.planning import StreamingPlan, plan_streaming
 from tapeloom_plugins.streaming.stepping import read_rings, write_rings
 
@@ -68,7 +68,7 @@ class Stream(tl.Stream):
         has_lengths = isinstance(inputs, Mapping) and not self._lengths.isdisjoint(inputs)
         return self._padded if has_lengths else (self._plan, self._steps)
 
-    def step(self, inputs: Any) -> Any:
+    def step(self, inputs: Data) -> Any:
         backend, last = self.model.backend, self._shortcut
         if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
             binding = last.binding
@@ -93,7 +93,7 @@ class Stream(tl.Stream):
                 )
         return results[0]
 
-    def feed(self, inputs: Any) -> Any:
+    def feed(self, inputs: Data) -> Any:
         plan, binder = self._route(inputs)
         arrays = plan.graph.arrange(inputs)
         pairs = zip(arrays, plan.input_axes, strict=True)
@@ -114,13 +114,13 @@ class Stream(tl.Stream):
             _check_state(arrays, self._shapes_like(arrays))
         self._binding, self._given, self._shortcut = None, arrays, None
 
-    def reset(self, rows: Any = None) -> None:
+    def reset(self, rows: ArrayLike | slice | None = None) -> None:
         state = {} if rows is None else self.state
         for name, array in state.items():
             places = self._plan.places_per_row(name)
             fresh = np.zeros(len(array) // places, bool)
             try:
-                fresh[rows] = True
+                fresh[rows] = True  # type: ignore[index]
             except IndexError:
                 raise tl.UsageError(
                     f"reset expects indices or a mask of {len(fresh)} rows, but got {rows!r}."

@@ -15,8 +15,8 @@ from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
-from tapeloom_plugins.companions import find_companion
 from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
+from tapeloom_plugins.per_class import find_for_class
 
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 
@@ -49,7 +49,7 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
         entry = registry.identify("losses" if issubclass(cls, tl.Loss) else "layers", cls)
     except tl.PluginError:  # A layer need not be registered to run.
         return None
-    maker: _Maker | None = find_companion("kernels", entry.provider, entry.name)
+    maker: _Maker | None = find_for_class("kernels", entry.provider, entry.name)
     return maker
 
 

@@ -6,9 +6,8 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from tapeloom.internal import read_limits
 
 
 def usable_cores() -> int:
@@ -22,32 +21,10 @@ def usable_cores() -> int:
     return max(1, math.floor(min(limits)))
 
 
-def _own_cgroups() -> dict[str, str]:
-    """Return this process's control groups, by their controllers. Version 2's are named ""."""
-    with contextlib.suppress(OSError, ValueError):
-        lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-        return {controllers: group.strip("/") for _, controllers, group in lines}
-    return {}
-
-
 def _cpu_quotas() -> Iterator[float]:
     """Yield the quotas, in cores, of this process's control groups."""
-    groups = _own_cgroups()
-    yield from _quotas_above(_CGROUPS, groups.get("", ""), "cpu.max")
-    controllers = next((names for names in groups if "cpu" in names.split(",")), "cpu")
-    for mount in {"cpu", controllers}:
-        group = groups.get(controllers, "")
-        yield from _quotas_above(_CGROUPS / mount, group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-
-
-def _quotas_above(root: Path, group: str, *names: str) -> Iterator[float]:
-    """Yield the quotas of a group and its parents. The files `names` hold a quota and a period."""
-    for folder in (Path(group), *Path(group).parents):
-        try:
-            text = " ".join((root / folder / name).read_text() for name in names)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):  # Absent, or "max".
-            continue
+    version_1 = read_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for quota, period in (*read_limits("", "cpu.max"), *version_1):
         if quota > 0:
             yield quota / period
 

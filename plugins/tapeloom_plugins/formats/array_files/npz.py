@@ -5,7 +5,7 @@ import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import attrs
 import numpy as np
@@ -80,7 +80,7 @@ def _check_sizes(members: list[zipfile.ZipInfo], size: int) -> None:
         raise ValueError("it claims more bytes than it can hold, or an unusual compression.")
 
 
-def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, contents: bool) -> Any:
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, contents: bool) -> tl.Array:
     with archive.open(member) as file:
         if np.lib.format.read_magic(file) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)

@@ -71,7 +71,7 @@ def _read(path: Path, *, contents: bool) -> tl.Snapshot:
     return join(weights, note, path, check=contents)
 
 
-def _widened(raw: dict[str, Any]) -> Any:
+def _widened(raw: dict[str, Any]) -> tl.Array:
     """A bfloat16 is the upper half of a float32."""
     if raw["dtype"] == "BF16":
         flat = (np.frombuffer(raw["data"], "<u2").astype(np.uint32) << 16).view(np.float32)

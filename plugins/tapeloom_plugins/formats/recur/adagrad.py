@@ -1,6 +1,6 @@
 """Adagrad (Duchi, Hazan and Singer, 2011), as recur has it."""
 
-from typing import Any
+from types import ModuleType
 
 import attrs
 
@@ -15,7 +15,7 @@ class RecurAdagrad(tl.Optimizer):
 
     elementwise = True
 
-    def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
+    def start(self, xp: ModuleType, parameter: tl.Array) -> dict[str, tl.Array]:
         return {"squares": xp.zeros_like(parameter)}
 
     def update(self, update: tl.Update) -> None:

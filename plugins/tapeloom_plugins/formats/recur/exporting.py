@@ -88,7 +88,7 @@ def _chain(model: tl.Model) -> tuple[Node, ...]:
     sources = [tuple(source.name for source in graph.inputs), *(node.outputs for node in nodes)]
     in_a_row = sources == [*(node.inputs for node in nodes), tuple(graph.outputs.values())]
     nodes = tuple(node for node in nodes if type(node.layer) is not tl.layers.Dropout)
-    kinds: list[Any] = [type(node.layer) for node in nodes]
+    kinds: list[type] = [type(node.layer) for node in nodes]
     if RecurClockwork in kinds:
         raise _refuse("version 10 has no clockwork")
     if (

@@ -77,7 +77,7 @@ def encode(fields: Mapping[str, Any]) -> dict[str, bytes]:
     return {key: np.asarray(value, _TYPES[key]).tobytes() for key, value in fields.items()}
 
 
-def has_group(fields: Mapping[str, Any], group: str) -> bool:
+def has_group(fields: Mapping[str, object], group: str) -> bool:
     """Whether any key is of `group`."""
     return any(key.startswith(f"{group}.") for key in fields)
 

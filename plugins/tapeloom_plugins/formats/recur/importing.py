@@ -81,9 +81,9 @@ def _model(fields: Fields, cell: RecurCell) -> tl.Model:
     return model
 
 
-def _record(fields: Fields) -> dict[str, Any]:
+def _record(fields: Fields) -> Fields:
     """Return the file's settings and metadata, which further training and export need."""
-    metadata: Any = None
+    metadata: object = None
     if "net.metadata" in fields:
         metadata = fields["net.metadata"].tobytes().removesuffix(b"\0")
         if metadata.decode(errors="ignore").encode() == metadata:

@@ -1,7 +1,5 @@
 """The loss of recur's multi-class text models."""
 
-from typing import Any
-
 import attrs
 
 import tapeloom as tl
@@ -45,7 +43,9 @@ class RecurCrossEntropy(tl.Loss):
         gradient.fill(0)
         gradient.reshape(len(rows), self.classes, -1)[rows, blocks] = errors
 
-    def _log_softmax(self, call: tl.Call, target: tl.Array) -> tuple[Any, Any, Any, Any]:
+    def _log_softmax(
+        self, call: tl.Call, target: tl.Array
+    ) -> tuple[tl.Array, tl.Array, tl.Array, tl.Array]:
         """Return the log-softmax of each target's block, and its row, block and symbol."""
         xp, ids, size = call.xp, target.reshape(-1), call.input.shape[-1] // self.classes
         rows, blocks = xp.arange(ids.size), ids // size

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 import tapeloom as tl
 from tapeloom_plugins.formats.recur.adagrad import RecurAdagrad
 from tapeloom_plugins.formats.recur.alphabets import stored_settings
@@ -55,7 +57,7 @@ def _optimizer(record: dict[str, Any]) -> tl.Optimizer:
 
 
 def recur_streams(
-    model: tl.Model, inputs: Any, targets: Any, *, streams: int = 1, interval: int = 1
+    model: tl.Model, inputs: ArrayLike, targets: ArrayLike, *, streams: int = 1, interval: int = 1
 ) -> tl.Source:
     """Return `tl.sources.Streams` at the depth that recur stored with `model`.
 

@@ -146,7 +146,7 @@ class Checkpoints(tl.Callback):
     def _settle(self, trainer: tl.Trainer, due: bool, recorded: bool) -> None:
         best = self._new_best(trainer) if recorded else None
         if due or best:
-            self._opened().add(take_snapshot(trainer), best, whole=False)
+            self._opened().add(take_snapshot(trainer), best, use_archive=True)
             self._saved_step, self._memory(trainer).unsaved = trainer.progress.steps, False
         self._opened().record(trainer.progress.history)
 

@@ -7,9 +7,9 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, TypeAlias
+from typing import BinaryIO, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict, cast
 
 import numpy as np
 
@@ -37,6 +37,15 @@ class Score(NamedTuple):
     sign: int
 
 
+class Best(TypedDict):
+    """A checkpoint's note of which version has the best `Score`."""
+
+    version: int
+    monitor: str
+    score: float
+    sign: NotRequired[int]
+
+
 @contextlib.contextmanager
 def _using(folder: Path) -> Iterator[None]:
     try:
@@ -46,11 +55,11 @@ def _using(folder: Path) -> Iterator[None]:
         raise tl.FileError(f"Cannot use the run folder {folder}: {reason}.") from error
 
 
-def best_of(snapshot: tl.Snapshot) -> dict[str, Any] | None:
+def best_of(snapshot: tl.Snapshot) -> Best | None:
     """Return a checkpoint's note of which one was the best when it was written."""
     match snapshot.get("run"):
         case {"best": {"version": int(), "monitor": str(), "score": float()} as best}:
-            return dict(best)
+            return cast(Best, dict(best))
     return None
 
 
@@ -68,8 +77,8 @@ class Writer:
         self._keep: int | None = _USUAL_KEEP if keep == "auto" else keep
         self._spared = 0  # Versions up to this were saved under no known limit, and stay.
         self._latest: int | None = None
-        self._best: dict[str, Any] | None = None
-        self._validation: Any = None
+        self._best: Best | None = None
+        self._validation: object = None
         self._damaged: set[int] = set()
         self._history_refused = False
         self._records: int | None = None
@@ -110,19 +119,19 @@ class Writer:
                     self._spared = latest
         return snapshot
 
-    def best_figure(self, data: Any) -> tuple[str, int | None] | None:
+    def best_figure(self, data: Mapping[str, object] | None) -> tuple[str, int | None] | None:
         """Return the figure that chose the best checkpoint so far, and its sign if known."""
         best = self._comparable_best(data)
         return None if best is None else (best["monitor"], best.get("sign"))
 
-    def beats_best(self, data: Any, new: Score) -> bool:
+    def beats_best(self, data: Mapping[str, object] | None, new: Score) -> bool:
         """Whether a score is the best so far."""
         best = self._comparable_best(data)
         if best is None or best["monitor"] != new.monitor:
             return math.isfinite(new.score)
         return bool(new.sign * new.score < new.sign * best["score"])
 
-    def _comparable_best(self, data: Any) -> dict[str, Any] | None:
+    def _comparable_best(self, data: Mapping[str, object] | None) -> Best | None:
         """Scores on other validation data say nothing about this."""
         return None if differences((data or {}).get("validation"), self._validation) else self._best
 
@@ -141,7 +150,7 @@ class Writer:
         snapshot: tl.Snapshot,
         best: Score | None = None,
         *,
-        whole: bool = True,
+        use_archive: bool = False,
         prune: bool = True,
     ) -> None:
         """Write the next checkpoint, and only then prune.
@@ -149,7 +158,7 @@ class Writer:
         Args:
             snapshot: A trainer's.
             best: Its score, if that is the best so far.
-            whole: Hold all of a long history, and not leave the older part in the archive.
+            use_archive: Leave the older part of a long history in the folder's archive.
             prune: Remove old checkpoints. A folder that has never been pruned has no limit yet.
         """
         data = progress_of(snapshot, self._folder)["data"]
@@ -159,13 +168,13 @@ class Writer:
                 version += 1
         note = self._comparable_best(data)
         if best is not None:
-            note = {"version": version, **best._asdict()}
+            note = Best(version=version, monitor=best.monitor, score=best.score, sign=best.sign)
         if not prune and self._spared == (self._latest or 0):
             self._spared = version
         retention = {"keep": self._keep, "spared": self._spared}
         snapshot = snapshot | {"run": {"version": version, "best": note, **retention}}
         with _using(self._folder):
-            snapshot = snapshot if whole else self._archive.shortened(snapshot)
+            snapshot = self._archive.shortened(snapshot) if use_archive else snapshot
         TapeFile().save(snapshot, version_path(self._folder, version))
         self._next, self.relies_on_archive = version + 1, "earlier_history" in snapshot["run"]
         self._latest, self._best, self._validation = version, note, (data or {}).get("validation")
@@ -193,7 +202,7 @@ class Writer:
             return False
         return version not in self._damaged
 
-    def record(self, history: Sequence[dict[str, Any]]) -> None:
+    def record(self, history: Sequence[Mapping[str, object]]) -> None:
         """Bring `history.jsonl` up to date. It is only a copy of what checkpoints hold."""
         path = self._folder / "history.jsonl"
         if self._records == len(history):
@@ -222,8 +231,8 @@ def _remove_unless_in_use(path: Path) -> None:
             raise
 
 
-def _line(record: dict[str, Any]) -> str:
-    def standard(value: Any) -> Any:
+def _line(record: Mapping[str, object]) -> str:
+    def standard(value: object) -> object:
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
         return None if isinstance(value, float) and not math.isfinite(value) else value
 

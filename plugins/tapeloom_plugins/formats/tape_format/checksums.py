@@ -7,7 +7,7 @@ import os
 import threading
 import zlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 PIECE_BYTES = 2**22
 _POLYNOMIAL = 0xEDB88320
@@ -17,7 +17,7 @@ _ONE = 1 << 31  # CRC-32 keeps the coefficient of x⁰ in the top bit.
 class Checksums:
     """The CRC-32 of each flat array of bytes. Spare cores work on them inside a `with` block."""
 
-    def __init__(self, buffers: Sequence[Any]) -> None:
+    def __init__(self, buffers: Sequence[bytes | memoryview]) -> None:
         self._buffers = buffers
         self._waiting = collections.deque(
             (number, start)

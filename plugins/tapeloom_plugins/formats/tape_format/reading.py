@@ -151,7 +151,7 @@ class _Body:
     end: int
     contents: Any
     position: int = layout.HEADER_BYTES
-    _fetched: list[tuple[Place, np.dtype[Any], Any, int]] = attrs.Factory(list)
+    _fetched: list[tuple[Place, np.dtype, tl.Array, int]] = attrs.Factory(list)
     _bad_leads: list[str] = attrs.Factory(list)
 
     def __attrs_post_init__(self) -> None:
@@ -159,7 +159,7 @@ class _Body:
         if type(size) is not int or not 0 < size < 2**32 or size % layout.ALIGNMENT:
             raise ValueError(f"segment_bytes is {size!r:.40}, not a 32-bit multiple of 64")
 
-    def fetch(self, description: dict[str, Any], place: Place) -> Any:
+    def fetch(self, description: dict[str, Any], place: Place) -> tl.Array:
         dtype, shape = stored_dtype(description["dtype"], place), description["shape"]
         if len(shape) > 64 or not all(type(length) is int and length >= 0 for length in shape):
             raise ValueError(f"{spell(place)} has the shape {shape!r:.80}")
@@ -184,7 +184,7 @@ class _Body:
 
     def faults(self) -> list[str]:
         """Name each damaged tensor."""
-        with Checksums([data for _, _, data, _ in self._fetched]) as checksums:
+        with Checksums([data.data for _, _, data, _ in self._fetched]) as checksums:
             found = checksums.result()
         return self._bad_leads + [
             f"the tensor {spell(place)} does not match its checksum"

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import tapeloom as tl
 from tapeloom_plugins.formats.tape_format import limits
 
-Place: TypeAlias = tuple[Any, ...]
+Place: TypeAlias = tuple[object, ...]
 """The keys that lead from the top of a snapshot to a value."""
 
 _DTYPES = re.compile(
@@ -28,14 +29,14 @@ def spell(place: Place) -> str:
     return text if len(text) <= 200 else f"{text[:200]}..."
 
 
-def stored_dtype(name: Any, place: Place) -> np.dtype[Any]:
+def stored_dtype(name: object, place: Place) -> np.dtype:
     """Return the dtype with this little-endian type string, if files may hold it."""
     if not (isinstance(name, str) and _DTYPES.fullmatch(name)):
         raise ValueError(f"{spell(place)} has the dtype {name!r:.40}, which a file cannot hold")
     return np.dtype(name)
 
 
-def from_bytes(data: Any, dtype: np.dtype[Any], place: Place) -> Any:
+def from_bytes(data: Any, dtype: np.dtype, place: Place) -> tl.Array:
     """Return a flat view of a buffer."""
     array = np.frombuffer(data, dtype)
     if dtype.kind == "U" and array.view("<u4").max(initial=0) > 0x10FFFF:
@@ -48,7 +49,7 @@ def _check_depth(place: Place) -> None:
         raise ValueError(f"{spell(place[:4])} is nested over {limits.NESTING} deep, or in itself")
 
 
-def encode(value: Any, store: Callable[[Any, np.dtype[Any]], Any], place: Place = ()) -> Any:
+def encode(value: Any, store: Callable[[tl.Array, np.dtype], object], place: Place = ()) -> Any:
     """Return `value` in plain form. `store` is given each array, and returns its description."""
     if type(value) in _SIMPLE:
         return value
@@ -89,12 +90,12 @@ def encode(value: Any, store: Callable[[Any, np.dtype[Any]], Any], place: Place 
     )
 
 
-def _tag(value: Mapping[str, Any]) -> str | None:
+def _tag(value: Mapping[str, object]) -> str | None:
     """Return the key of a map that has just one, if it begins with a dollar sign."""
     return next((key for key in value if key.startswith("$")), None) if len(value) == 1 else None
 
 
-def decode(value: Any, fetch: Callable[[Any, Place], Any], place: Place = ()) -> Any:
+def decode(value: Any, fetch: Callable[[Any, Place], tl.Array], place: Place = ()) -> Any:
     """Undo `encode`. `fetch` is given each array's description, and returns the array."""
     if type(value) in _SIMPLE or type(value) in (int, str):
         return value

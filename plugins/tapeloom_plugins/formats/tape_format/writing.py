@@ -17,11 +17,11 @@ _MOST_COPIED_BYTES = 2**22
 
 
 class _Tensor(NamedTuple):
-    array: Any
-    dtype: np.dtype[Any]
+    array: tl.Array
+    dtype: np.dtype
     description: dict[str, Any]
 
-    def raw(self) -> Any:
+    def raw(self) -> tl.Array | None:
         """Return the array's bytes, if their layout in memory is already the file's."""
         if self.array.flags.c_contiguous and self.array.dtype == self.dtype:
             return self.array.reshape(-1).view(np.uint8)
@@ -32,7 +32,7 @@ def write_tape(snapshot: tl.Snapshot, file: BinaryIO) -> None:
     """Write a snapshot, or raise `UsageError` with the key of what cannot be saved."""
     tensors: list[_Tensor] = []
 
-    def store(array: Any, dtype: np.dtype[Any]) -> dict[str, Any]:
+    def store(array: tl.Array, dtype: np.dtype) -> dict[str, Any]:
         description = {"dtype": dtype.str, "shape": list(array.shape)}
         tensors.append(_Tensor(np.asarray(array), dtype, description))
         return description
@@ -62,7 +62,7 @@ def _write_tensors(file: BinaryIO, position: int, tensors: list[_Tensor]) -> int
         # If another thread changed a buffer between its checksum and its write, nothing would load.
         buffers = [None if raw is None else raw.copy() for raw in buffers]
     # The checksums cost about as much as the writes, so the two run side by side.
-    with Checksums([b"" if raw is None else raw for raw in buffers]) as checksums:
+    with Checksums([b"" if raw is None else raw.data for raw in buffers]) as checksums:
         for (array, dtype, description), raw in zip(tensors, buffers, strict=True):
             done = 0
             for lead, start, stop in layout.segments(position, array.nbytes, layout.SEGMENT_BYTES):
@@ -70,7 +70,7 @@ def _write_tensors(file: BinaryIO, position: int, tensors: list[_Tensor]) -> int
                 begin, done, position = done, done + stop - start, stop
                 file.write(lead)
                 if raw is not None:
-                    file.write(raw[begin:done])
+                    file.write(raw[begin:done].data)
                     continue
                 for chunk in _converted(array, dtype, begin, done):
                     file.write(chunk)
@@ -80,7 +80,7 @@ def _write_tensors(file: BinaryIO, position: int, tensors: list[_Tensor]) -> int
     return position
 
 
-def _converted(array: Any, dtype: np.dtype[Any], start: int, stop: int) -> Iterator[bytes]:
+def _converted(array: tl.Array, dtype: np.dtype, start: int, stop: int) -> Iterator[bytes]:
     """Yield a range of the bytes of a strided or big-endian array, without copying it whole."""
     for begin in range(start, stop, _CHUNK_BYTES):
         end = min(begin + _CHUNK_BYTES, stop)

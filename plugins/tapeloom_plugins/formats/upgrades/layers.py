@@ -1,5 +1,6 @@
 """Migrating saved layers, with their weights all that is shaped like those, and their state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -7,7 +8,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Component, Use
-from tapeloom.internal import upgrade_component
+from tapeloom.internal import Arrays, upgrade_component
 
 
 def upgrade_layers(
@@ -20,7 +21,7 @@ def upgrade_layers(
 
 
 def _upgrade_node(
-    snapshot: tl.Snapshot, node: dict[str, Any], cls: Any, stored: dict[int, Any]
+    snapshot: tl.Snapshot, node: dict[str, Any], cls: type[Component], stored: dict[int, Any]
 ) -> None:
     """Run a layer's migrators over its weights and over every table that is shaped like them.
 
@@ -67,7 +68,7 @@ def _upgrade_node(
             if old in found.keys() - held
         }
         if held or table is snapshot["parameters"]:
-            # Zeros stand in for frozen roles, so that a step always sees the whole layer.
+            # Frozen roles are zeros, so that a step always sees the whole layer.
             arrays = {role: np.zeros_like(array) for role, array in weights.items()}
             for role in held:
                 arrays[role] = _as_used(original[before[role]["name"]], before[role])
@@ -90,11 +91,11 @@ def _upgrade_node(
     saved["settings"], saved["version"] = settings, cls.schema_version
 
 
-def _as_used(array: Any, use: dict[str, Any]) -> Any:
+def _as_used(array: tl.Array, use: Mapping[str, object]) -> tl.Array:
     return array.T if use["transposed"] else array
 
 
-def _sources(before: dict[str, Any], after: dict[str, Any]) -> dict[str, str]:
+def _sources(before: Arrays, after: Arrays) -> dict[str, str]:
     """Return the old role behind each migrated one, so that a renamed role keeps its ties."""
     sources = {role: role for role in after if role in before}
     gone = [role for role in before if role not in after]

@@ -3,7 +3,6 @@
 import collections
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ _RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh))_l(\d+)(_reverse)?")
 _NUMBER = re.compile(r"(\d+)")
 
 
-def rename(weights: Mapping[str, Any], graph: Graph) -> dict[str, Any]:
+def rename(weights: Mapping[str, tl.Array], graph: Graph) -> dict[str, tl.Array]:
     """Return `weights` under the names of the graph's parameters. One with no match keeps its name.
 
     A layer goes to the node of its name, or else to the one whose roles and shapes are the same.
@@ -27,7 +26,7 @@ def rename(weights: Mapping[str, Any], graph: Graph) -> dict[str, Any]:
     stored = _layers(weights)
     places = _places(stored, weights, needed, shapes)
 
-    renamed: dict[str, Any] = {}
+    renamed: dict[str, tl.Array] = {}
     left = {}
     for layer, names in stored.items():
         for role, name in names.items():
@@ -58,15 +57,15 @@ def _roles(graph: Graph) -> dict[str, dict[str, Use]]:
 
 
 def _without_prefix(
-    weights: Mapping[str, Any], needed: Mapping[str, Mapping[str, Use]]
-) -> Mapping[str, Any]:
+    weights: Mapping[str, tl.Array], needed: Mapping[str, Mapping[str, Use]]
+) -> Mapping[str, tl.Array]:
     """Drop as much of a prefix that all names have, such as `module.`, as makes most names fit."""
     candidates = [weights]
     while len({name.partition(".")[:2] for name in weights}) == 1 and "." in next(iter(weights)):
         weights = {name.partition(".")[2]: array for name, array in weights.items()}
         candidates.append(weights)
 
-    def fitting(candidate: Mapping[str, Any]) -> int:
+    def fitting(candidate: Mapping[str, tl.Array]) -> int:
         layers = _layers(candidate).items()
         return sum(role in needed.get(layer, ()) for layer, roles in layers for role in roles)
 
@@ -75,7 +74,7 @@ def _without_prefix(
 
 def _places(
     stored: Mapping[str, Mapping[str, str]],
-    weights: Mapping[str, Any],
+    weights: Mapping[str, tl.Array],
     needed: Mapping[str, Mapping[str, Use]],
     shapes: Mapping[str, tl.Shape],
 ) -> dict[str, str]:
@@ -109,7 +108,7 @@ def _places(
     return {layer: node for layer, node in named.items() if node not in taken} | places
 
 
-def _layers(weights: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+def _layers(weights: Mapping[str, tl.Array]) -> dict[str, dict[str, str]]:
     """Group names by layer and role. The levels of a stacked module are `rnn_l0`, `rnn_l1`..."""
     parts = {name: name.rpartition(".") for name in weights}
     levels = {name: _RECURRENT.fullmatch(role) for name, (_, _, role) in parts.items()}
@@ -124,6 +123,6 @@ def _layers(weights: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     return layers
 
 
-def _natural(name: str) -> list[Any]:
+def _natural(name: str) -> list[tuple[int, str] | str]:
     """Sort "2" before "10"."""
     return [(len(part), part) if at % 2 else part for at, part in enumerate(_NUMBER.split(name))]

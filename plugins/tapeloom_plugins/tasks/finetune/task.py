@@ -23,7 +23,7 @@ from tapeloom_plugins.tasks.finetune.preparing import (
 )
 from tapeloom_plugins.tasks.shared.cancelling import was_cancelled
 
-Data: TypeAlias = Sequence[object] | tl.Batch | tl.Source
+Data: TypeAlias = Sequence[Any] | tl.Batch | tl.Source
 
 DEFAULT_EPOCHS = 10
 _ON_TRAINING_ROWS = "On the training rows, which overstate the gain. Validation data would show it."

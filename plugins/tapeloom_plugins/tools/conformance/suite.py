@@ -19,7 +19,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Backend, Component, import_extra, registry, suggest
 from tapeloom_plugins import streaming
-from tapeloom_plugins.companions import find_companion
+from tapeloom_plugins.per_class import find_for_class
 from tapeloom_plugins.tools.conformance import migrator_checks, training_checks
 from tapeloom_plugins.tools.conformance.comparing import ConformanceError, require
 from tapeloom_plugins.tools.conformance.example import Example, fresh
@@ -188,7 +188,7 @@ def _served_elsewhere(exporter: Any) -> Iterator[type]:
         for entry in registry.entries(kind):
             if entry.name == name and entry.provider != exporter.provider:
                 with contextlib.suppress(tl.PluginError):  # Its own loading check reports that.
-                    if find_companion("onnx_exporters", entry.provider, name) is exporter.load():
+                    if find_for_class("onnx_exporters", entry.provider, name) is exporter.load():
                         yield entry.load()
 
 

@@ -42,13 +42,13 @@ def restore(
             if changes.start:
                 saved["trainer"]["first_weights"] = state.began_from()
             _check(saved, state)
-            tapes = checked("tapes", saved.get("tapes", 0), tl.NonNegative[int])
+            saved["tapes"] = checked("tapes", saved.get("tapes", 0), tl.NonNegative[int])
             metadata = copy.deepcopy(dict(saved["metadata"]))
         state.first_weights, state.half_done = saved["trainer"].get("first_weights"), True
         for name, array in saved["parameters"].items():
             model.parameters[name] = array
         state.load(saved)
-    model.metadata, model._tapes = metadata | model.metadata, tapes
+    model.metadata = metadata | model.metadata
     state.restored, state.pending, state.half_done = True, None, False
 
 

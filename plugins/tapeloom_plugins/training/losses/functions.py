@@ -1,7 +1,7 @@
 """A plain function of the prediction and the target as a loss."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -66,11 +66,15 @@ class FunctionLoss(WiredLoss):
         return added, [attrs.evolve(p, name=inside(p.name)) for p in function.parameters]
 
 
-def wire_loss(given: Any, prediction: Callable[[], tl.Input]) -> WiredLoss:
+def wire_loss(given: object, prediction: Callable[[], tl.Input]) -> WiredLoss:
     """Return the loss of a function, of its graph, or of what `FunctionLoss.saved` gave."""
     if isinstance(given, Mapping):
         return FunctionLoss.from_saved(given)
-    return FunctionLoss(given if isinstance(given, Graph) else _wire(given, prediction()))
+    return FunctionLoss(
+        given
+        if isinstance(given, Graph)
+        else _wire(cast(Callable[..., object], given), prediction())
+    )
 
 
 def _possible_targets(shape: Sequence[int | str | None]) -> Iterator[tl.Input]:
@@ -80,7 +84,7 @@ def _possible_targets(shape: Sequence[int | str | None]) -> Iterator[tl.Input]:
         yield from (tl.Input("target", axes, dtype) for dtype in (None, "int64", "bool"))
 
 
-def _wire(function: Callable[..., Any], prediction: tl.Input) -> Graph:
+def _wire(function: Callable[..., object], prediction: tl.Input) -> Graph:
     """Call a function on tensors, with the first kind of target that it can be applied to."""
     errors = []
     for target in _possible_targets(prediction.shape):

@@ -12,14 +12,14 @@ from tapeloom.internal import Objective, allocating, as_array, count_rows, is_ra
 from tapeloom_plugins.training.sources.ragged import RaggedSource
 
 
-def as_source(objective: Objective, whole: tl.Batch, size: int, shuffle: bool) -> tl.Source:
+def as_source(objective: Objective, data: tl.Batch, size: int, shuffle: bool) -> tl.Source:
     """Return batches of `size` rows from arrays, or from lists of sequences."""
-    if whole.rows is not None or whole.reset is not None:
+    if data.rows is not None or data.reset is not None:
         raise tl.UsageError("A Batch with rows or reset is a single step. Yield it from a Source.")
-    if is_ragged(whole):
-        return RaggedSource(whole, objective.model_graph, objective.losses, size, shuffle)
-    whole = _as_arrays(whole)
-    return ArraySource(whole, count_rows(objective.arrange(whole), objective.axes), size, shuffle)
+    if is_ragged(data):
+        return RaggedSource(data, objective.model_graph, objective.losses, size, shuffle)
+    data = _as_arrays(data)
+    return ArraySource(data, count_rows(objective.arrange(data), objective.axes), size, shuffle)
 
 
 def _as_arrays(batch: tl.Batch) -> tl.Batch:
@@ -37,7 +37,7 @@ def _as_arrays(batch: tl.Batch) -> tl.Batch:
 class ArraySource(tl.Source):
     """The source behind `fit((inputs, targets))`: batches of rows from arrays or memory maps."""
 
-    whole: tl.Batch
+    data: tl.Batch
     count: int
     batch_size: int
     shuffle: bool
@@ -51,13 +51,13 @@ class ArraySource(tl.Source):
 
     def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
         with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
-            whole, order = self.whole, random.permutation(self.count) if self.shuffle else None
+            data, order = self.data, random.permutation(self.count) if self.shuffle else None
         for first in range(start * self.batch_size, self.count, self.batch_size):
             rows = slice(first, min(first + self.batch_size, self.count))
             chosen = rows if order is None else order[rows]
-            yield tl.Batch(whole.inputs, whole.targets, whole.weights, whole.mask, rows=chosen)
+            yield tl.Batch(data.inputs, data.targets, data.weights, data.mask, rows=chosen)
 
     def identity(self) -> dict[str, Any]:
         parts = ("inputs", "targets", "weights", "mask")
-        arrays = {part: fingerprint(getattr(self.whole, part), self.strategy) for part in parts}
+        arrays = {part: fingerprint(getattr(self.data, part), self.strategy) for part in parts}
         return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}

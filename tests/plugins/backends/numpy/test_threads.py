@@ -13,8 +13,9 @@ import threadpoolctl
 
 import tapeloom as tl
 from support import chain
+from tapeloom._base.memory import host_bytes
 from tapeloom.extend import Backend
-from tapeloom_plugins.backends.numpy import blas, host
+from tapeloom_plugins.backends.numpy import blas
 from tapeloom_plugins.backends.numpy.backend import NumpyBackend
 
 
@@ -32,8 +33,9 @@ def cgroups(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_own_cgroups", lambda: {"": "pod/job", "cpu,cpuacct": "slurm/7"})
+    monkeypatch.setattr("tapeloom._base.cgroups._ROOT", tmp_path)
+    groups = {"": "pod/job", "cpu,cpuacct": "slurm/7"}
+    monkeypatch.setattr("tapeloom._base.cgroups._own_groups", lambda: groups)
     return tmp_path
 
 
@@ -166,3 +168,13 @@ assert os.wait()[1] == 0
 def test_a_child_forked_while_another_thread_starts_a_pass_can_run():
     result = subprocess.run([sys.executable, "-c", FORK], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no control groups")
+def test_a_parent_groups_memory_limit_counts(cgroups):
+    (cgroups / "pod").mkdir()
+    found = []
+    for limit in (1000, 3000):
+        (cgroups / "pod" / "memory.max").write_text(f"{limit}\n")
+        found.append(host_bytes.__wrapped__())
+    assert found[1] - found[0] == 2000

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Names, registry
-from tapeloom_plugins.companions import find_companion
+from tapeloom_plugins.per_class import find_for_class
 
 OPSET = 19
 END = int(np.iinfo(np.int64).max)
@@ -75,7 +75,7 @@ class Draft:
                 entry = registry.identify(kind, cls)
             except tl.PluginError:  # Only a registered class can have an exporter.
                 return None
-            self._found[cls] = find_companion("onnx_exporters", entry.provider, entry.name)
+            self._found[cls] = find_for_class("onnx_exporters", entry.provider, entry.name)
         return self._found[cls]
 
 

@@ -2,7 +2,7 @@ import attrs
 import pytest
 
 import tapeloom as tl
-from tapeloom_plugins.companions import find_companion
+from tapeloom_plugins.per_class import find_for_class
 
 
 def layer():
@@ -10,7 +10,7 @@ def layer():
 
 
 def found(provider, name="Thing"):
-    return find_companion("kernels", provider, name)
+    return find_for_class("kernels", provider, name)
 
 
 def test_a_bare_name_reaches_another_package_only_while_one_has_the_class(register):
@@ -21,7 +21,7 @@ def test_a_bare_name_reaches_another_package_only_while_one_has_the_class(regist
     assert found("first") is found("second") is None
 
 
-def test_a_package_keeps_its_companion_for_its_own_class(register):
+def test_a_package_keeps_its_kernel_for_its_own_class(register):
     register("first", layers={"Thing": layer()}, kernels={"Thing": "own"})
     register("second", layers={"Thing": layer()})
     register("extras", kernels={"first/Thing": "extra"})

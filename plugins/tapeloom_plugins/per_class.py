@@ -1,4 +1,4 @@
-"""Finding a class's companion: the kernel or exporter that a hook gives for that class alone.
+"""Finding the kernel or exporter that a hook gives for that class alone.
 
 A class is known by the distribution and the name under which it is registered, so a subclass or
 another package's class of the same name is a different class. A hook's key picks one:
@@ -7,7 +7,7 @@ another package's class of the same name is a different class. A hook's key pick
   third party that has one.
 - `"distribution/Name"` is that distribution's class.
 
-A built-in class takes only a built-in companion. So a model of built-ins loads no third party,
+A built-in class takes only a built-in's offer. So a model of built-ins loads no third party,
 and computes the same whatever is installed.
 """
 
@@ -21,7 +21,7 @@ _BUILT_IN = "tapeloom"
 _KINDS = ("layers", "activations", "losses")
 
 
-def find_companion(hook: str, provider: str, name: str) -> Any:
+def find_for_class(hook: str, provider: str, name: str) -> Any:
     """Return what `tapeloom_<hook>` gives for the class `provider:name`, or None.
 
     Among several offers, one made through `tl.register` wins, and then the provider's own.

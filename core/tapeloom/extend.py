@@ -21,6 +21,7 @@ from tapeloom._files.storage import (
 from tapeloom._graph import conditions, sizes
 from tapeloom._graph.graph import Graph, Node, Use
 from tapeloom._graph.layer import Passes
+from tapeloom._graph.maths import Symbolic
 from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
 from tapeloom._graph.tensors import Shared, origin_of, spec_of
 from tapeloom._model.descriptions import Profile, Summary
@@ -45,6 +46,7 @@ __all__ = [
     "Shared",
     "Strategy",
     "Summary",
+    "Symbolic",
     "Use",
     "WeightReport",
     "atomic_write",

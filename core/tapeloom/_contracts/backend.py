@@ -3,12 +3,13 @@
 import contextlib
 import platform
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from tapeloom._base.errors import PluginError, TapeloomWarning
+from tapeloom._base.forks import cached
 from tapeloom._base.settings import Positive, checked
 from tapeloom._contracts.optimizer import Optimizer, Update
 from tapeloom._contracts.pass_context import PassContext
@@ -41,6 +42,11 @@ class Backend(Extension):
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or 1
+
+    @cached
+    def memo(self) -> dict[Hashable, Any]:
+        """What is worked out once for its model, such as traces. Sites have it as `model_memo`."""
+        return {}
 
     @classmethod
     def installed(cls) -> bool:

@@ -8,6 +8,7 @@ import attrs
 from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.settings import NonNegative, Positive
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.inheriting import disinherit, not_callable
 from tapeloom._graph.layer import Layer, Passes
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor
 from tapeloom._plugins.discovery import Extension
@@ -121,6 +122,10 @@ class Cell(Layer):
     vanishing_threshold: NonNegative[float] = attrs.field(default=0.0, kw_only=True)
     adaptive_depth: bool = attrs.field(default=False, kw_only=True)
 
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        disinherit(cls, Cell, "step", ("step_backward",))
+
     @property
     def recurrent_gates(self) -> int:
         """How many gates, from the first, get h·W_hhᵀ from the driver. At 0 there is no W_hh."""
@@ -145,7 +150,7 @@ class Cell(Layer):
 
         Leave it out, and it is derived from `step`.
         """
-        registry.find("services", "step_backward")(self, step)
+        raise not_callable(self, "step_backward", "step")
 
     def step_parameters(self, features: int) -> dict[str, Parameter]:
         """Declare one direction's parameters: by default PyTorch's, uniform in ±1/√units."""

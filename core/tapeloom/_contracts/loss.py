@@ -7,8 +7,8 @@ import attrs
 from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.inheriting import disinherit, not_callable
 from tapeloom._graph.layer import Layer
-from tapeloom._plugins.registry import registry
 
 
 @attrs.frozen
@@ -39,6 +39,10 @@ class Loss(Layer):
     reduction: Literal["mean", "sum"] = attrs.field(default="mean", kw_only=True)
     scale: NonNegative[float] = attrs.field(default=1.0, kw_only=True)
 
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        disinherit(cls, Loss, "measure", ("differentiate", "backward"))
+
     def items(self, prediction: Spec, target: Spec) -> Shape:
         """Check the target and return the shape of the items: by default, every element."""
         shapes = prediction.shape, target.shape
@@ -55,7 +59,7 @@ class Loss(Layer):
 
         Leave it out, and it is derived from `measure`.
         """
-        registry.find("services", "loss_gradient")(self, call, target, gradient)
+        raise not_callable(self, "differentiate", "measure")
 
     def output(self, prediction: Spec, target: Any = None, *weightings: Spec | None) -> Spec:
         """Check that weights and masks cover leading axes of the items."""

@@ -1,7 +1,7 @@
 """The binder, which prepares a graph for each set of input shapes that arrives."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import attrs
 import numpy as np
@@ -9,14 +9,16 @@ import numpy as np
 from tapeloom._base.errors import UsageError
 from tapeloom._base.forks import delaying_forks
 from tapeloom._base.memory import allocating, fits, too_large
+from tapeloom._contracts.activation import Activation
 from tapeloom._contracts.backend import Backend
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._execution.layout import Layout, trace_gradients
 from tapeloom._graph.call import Context, Site, Spec
-from tapeloom._graph.graph import Graph
+from tapeloom._graph.graph import Graph, Node
 from tapeloom._graph.shapes import infer
-from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service
+
+_Component = TypeVar("_Component")
 
 _ALWAYS_KEPT = 64  # Bindings. More are kept while they fit in the budget.
 _BUDGET_BYTES = 2**26
@@ -46,6 +48,12 @@ class Mode:
     scored: Sequence[tuple[str, str, Sequence[str]]] = ()
 
 
+class DeriveSites(Protocol):
+    def __call__(
+        self, sites: list[Site], outputs: Collection[str], *, join: bool
+    ) -> list[Site]: ...
+
+
 class LeaveOut(Protocol):
     def __call__(
         self,
@@ -67,6 +75,28 @@ def _footprint(layout: Layout) -> int:
     return _BYTES_PER_NODE * len(layout.placements) + 2 * arrays
 
 
+def _copy(original: _Component, **changes: object) -> _Component:
+    """Copy every slot and attribute. `copy.copy` would keep only the fields of an attrs class."""
+    copy = object.__new__(type(original))
+    state = object.__getstate__(original)
+    for part in (*(state if isinstance(state, tuple) else [state]), changes):
+        for name, value in (part or {}).items():
+            object.__setattr__(copy, name, value)
+    return copy
+
+
+def _with_own_activations(node: Node, backend: Backend) -> Node:
+    """Give a model its own copies of activations, so that a new model traces them anew."""
+    layer = node.layer
+    fields = attrs.asdict(layer, recurse=False).items()
+    if not (found := {name: value for name, value in fields if isinstance(value, Activation)}):
+        return node
+    if (key := (Activation, id(layer))) not in backend.memo:
+        own = _copy(layer, **{name: _copy(activation) for name, activation in found.items()})
+        backend.memo[key] = own, layer  # While the layer lives, its id is its own.
+    return attrs.evolve(node, layer=backend.memo[key][0])
+
+
 class Binder:
     """The maker of a graph's bindings. It keeps the latest ones, by their inputs' shapes.
 
@@ -74,7 +104,9 @@ class Binder:
     """
 
     def __init__(self, graph: Graph, buffers: Buffers, backend: Backend, mode: Mode) -> None:
-        self.graph = attrs.evolve(graph.with_gradient_scales().pruned(), inputs=graph.inputs)
+        graph = attrs.evolve(graph.with_gradient_scales().pruned(), inputs=graph.inputs)
+        nodes = (_with_own_activations(node, backend) for node in graph.nodes)
+        self.graph = attrs.evolve(graph, nodes=tuple(nodes))
         self.buffers, self.backend, self.mode = buffers, backend, mode
         self.dtype = buffers.parameters.flat.dtype
         self.context = Context()
@@ -164,12 +196,13 @@ class Binder:
                 site,
                 updating=any(name in statistics for name in site.node.reads()),
                 memo=self._memos.setdefault(site.node.name, {}),
+                model_memo=self.backend.memo,
             )
             for site in sites
         ]
         if mode.tuned:
             sites = self.backend.tune(sites, outputs)
-        sites = registry.find("services", "derive_sites")(sites)
+        sites = service(DeriveSites)(sites, outputs, join=mode.tuned)
         layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
         layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
         return layout

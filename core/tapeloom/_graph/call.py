@@ -105,6 +105,7 @@ class Site:
         wanted: The names of the inputs and parameters whose gradients are needed.
         memo: A place for work that need not be done again at other shapes. All of one node's
             sites share it, for as long as one trainer, stream or tape lasts.
+        model_memo: Likewise, but for all the sites of a model, for as long as that lasts.
     """
 
     node: "Node"
@@ -116,6 +117,7 @@ class Site:
     updating: bool = False
     wanted: frozenset[str] = frozenset()
     memo: dict[Any, Any] = attrs.field(factory=dict, repr=False)
+    model_memo: dict[Any, Any] = attrs.field(factory=dict, repr=False, kw_only=True)
 
 
 @attrs.define

@@ -9,9 +9,9 @@ import attrs
 from tapeloom._base.errors import MissingMethodError
 from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.graph import Node
+from tapeloom._graph.inheriting import disinherit, not_callable
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
 from tapeloom._plugins.component import Component
-from tapeloom._plugins.registry import registry
 
 Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
 
@@ -21,8 +21,8 @@ class Layer(Component):
     """An operation and its settings. Calling it on tensors adds a node with new parameters.
 
     A subclass writes `forward`, and overrides whichever other methods it needs. Those that take
-    specs get one for each input, always at concrete sizes. Without a `backward` of its own,
-    `forward` is traced on stand-in arrays, and the gradient is derived from that.
+    specs get one for each input. Without a `backward` that was written for its `forward`, that
+    is traced, and the gradient is derived from it.
     """
 
     _kind = "layers"
@@ -41,6 +41,10 @@ class Layer(Component):
     """If false, a gradient that must pass through this layer is an error."""
     stochastic: ClassVar[bool] = False
     """Whether `forward` may use `call.random`, so that it must never be folded to a constant."""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        disinherit(cls, Layer, "forward", ("backward", "mixed_axes"), always=("prepare", "is_view"))
 
     def __call__(
         self,
@@ -96,7 +100,7 @@ class Layer(Component):
 
     def backward(self, call: Call) -> None:
         """Fill those of `call.input_gradients` and `call.parameter_gradients` that are there."""
-        registry.find("services", "layer_backward")(self, call)
+        raise not_callable(self, "backward", "forward")
 
     def prepare(self, call: Call) -> Passes:
         """Return the forward and backward passes. Override it to do set-up once per binding."""

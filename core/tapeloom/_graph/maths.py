@@ -1,18 +1,22 @@
 """Operators and array methods for what is wired. A plugin turns each into layer calls."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from tapeloom._plugins.registry import registry
+from tapeloom._plugins.services import service
 
 if TYPE_CHECKING:
     from tapeloom._graph.tensors import Tensor
 
 
-def _wire(function: str, /, *arguments: Any, **options: Any) -> Any:
-    return registry.find("services", "tensor_maths")(function, *arguments, **options)
+class TensorMaths(Protocol):
+    def __call__(self, name: str, /, *arguments: object, **options: object) -> object: ...
+
+
+def _wire(function: str, /, *arguments: object, **options: object) -> Any:
+    return service(TensorMaths)(function, *arguments, **options)
 
 
 def _method(function: str) -> Callable[..., "Tensor"]:
@@ -27,7 +31,17 @@ def _reflected(function: str) -> Callable[..., "Tensor"]:
     return lambda self, other: _wire(function, other, self)
 
 
-class Maths:
+class Symbolic:
+    """The base of whatever stands for an array, and records what is done to it."""
+
+    __slots__ = ()
+
+    def _activated(self, activation: Any, owner: Any, xp: object) -> Any:
+        """Apply the `forward` of the class `owner` so that its gradient is that class's slope."""
+        return _wire("activate", self, activation, owner)
+
+
+class Maths(Symbolic):
     """The base of inputs, parameters and tensors, on which NumPy's maths adds nodes.
 
     `==` tells whether two are the same object. To compare their values, use `np.equal`.
@@ -61,14 +75,28 @@ class Maths:
     max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
     argmax, argmin = _method("argmax"), _method("argmin")
     prod, cumsum, dot = _method("prod"), _method("cumsum"), _method("dot")
-    reshape, flatten, ravel = _method("reshape"), _method("ravel"), _method("ravel")
-    transpose, swapaxes, squeeze = _method("transpose"), _method("swapaxes"), _method("squeeze")
-    clip, astype = _method("clip"), _method("astype")
+    flatten, ravel = _method("ravel"), _method("ravel")
+    swapaxes, squeeze = _method("swapaxes"), _method("squeeze")
+    clip, astype, copy, round = map(_method, ("clip", "astype", "copy", "round"))
+    repeat, take = _method("repeat"), _method("take")
+
+    def reshape(self, *shape: Any, **options: Any) -> "Tensor":
+        """Add nodes that compute NumPy's `reshape`."""
+        return _method("reshape")(self, *(shape if len(shape) <= 1 else [shape]), **options)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """Add nodes that compute NumPy's `transpose`."""
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> "Tensor":  # noqa: N802
         """The same with its axes in reverse order."""
         return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":  # noqa: N802
+        """The same with its last two axes swapped."""
+        return self.swapaxes(-1, -2)
 
     @property
     def ndim(self) -> int:

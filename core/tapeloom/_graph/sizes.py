@@ -18,6 +18,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import attrs
 import numpy as np
 
+from tapeloom._base.forks import cached
 from tapeloom._graph import conditions
 
 _LARGE = 2**20
@@ -93,7 +94,7 @@ class Size:
         ((product, coefficient), *others) = self._terms.items()
         return product[0].name if (len(product), coefficient, others) == (1, 1, []) else None
 
-    @functools.cached_property
+    @cached
     def axes(self) -> tuple["Size", ...]:
         """The free axes and unknown sizes that it follows."""
         atoms = [atom for product in self._terms for atom in product]

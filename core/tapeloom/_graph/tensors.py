@@ -148,8 +148,8 @@ class Tensor(Maths):
 
     @property
     def dtype(self) -> str | None:
-        """The name of an integer or boolean type, or None for floating point."""
-        return None if self._spec.dtype.kind == "f" else self._spec.dtype.name
+        """The name of its type, or None for the model's floating-point type."""
+        return None if self._spec.dtype == np.float32 else self._spec.dtype.name
 
     @property
     def parameters(self) -> dict[str, Any]:

@@ -1,32 +1,27 @@
-"""Deriving the backward pass of code that gives only its forward pass.
+"""One meaning for each line of NumPy: what it computes, its gradient, and how both are run.
 
-The author's code runs once on stand-in arrays, which record it as an expression. The expression
-is differentiated, and both are then run on an array module, compiled, or exported.
+Code runs once on tracers, which record it as an expression. The expression is differentiated, and
+both are then run on an array module, compiled, or exported. Maths on tensors goes through the same
+library, and its expression becomes nodes.
 
 | Modules, in reading order | Job |
 |---|---|
-| `expressions`, `operations`, `stable`, `indexing` | expressions, and building them |
-| `stand_ins`, `functions`, `arranging` | NumPy's interface on top of those |
-| `derivatives` | the table of derivatives |
-| `formula`, `recording`, `calls`, `tracing` | running code on stand-ins, which gives a `Formula` |
-| `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
-| `layers`, `cells`, `activations`, `inherited`, `sites` | running that in place of the code |
-| `overriding`, `remembering` | changed copies of a frozen object, and results kept for one |
+| `expressions`, `operations`, `stable`, `indexing` | the primitives, and building with them |
+| `tracer`, `library` | NumPy's interface on top of those |
+| `derivatives` | the table of slopes |
+| `formula`, `patching`, `recording`, `calls`, `tracing` | running code on tracers |
+| `specialising`, `reusing` | one trace for all sizes |
+| `special`, `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
+| `contracts`, `replacing`, `derived`, `cells`, `activations` | running that in place of the code |
+| `joining`, `sites` | one formula for neighbouring nodes, and the pass over a binding |
 """
 
 import tapeloom as tl
-
-_SERVICES = {
-    "activations": ("activation_value", "activation_slope"),
-    "inherited": ("layer_backward", "loss_gradient", "step_backward"),
-    "sites": ("derive_sites",),
-}
 
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
-        name: tl.Lazy(f"{__name__}.{module}:{name}")
-        for module, names in _SERVICES.items()
-        for name in names
+        "Activations": tl.Lazy(f"{__name__}.activations"),
+        "DeriveSites": tl.Lazy(f"{__name__}.sites:derive_sites"),
     }

@@ -4,8 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 import tapeloom as tl
-from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom.extend import sizes
+from tapeloom_plugins.formulas import special
+from tapeloom_plugins.formulas.expressions import Expression, constant, held_as, in_order
 from tapeloom_plugins.formulas.operations import ELEMENTWISE
 
 Work: TypeAlias = Callable[[], Any]
@@ -18,9 +22,22 @@ def _log_add_exp(xp: Any, a: Any, b: Any, *, finite: bool = False) -> Any:
     return xp.maximum(a, b) + xp.log1p(xp.exp(gap))
 
 
+def _chain(xp: Any, a: Any, b: Any, out: tl.Array | None = None) -> Any:
+    """Return a · b, which is 0 where either is. On the host, one sum shows whether that matters."""
+    product = a * b if out is None else xp.multiply(a, b, out=out)
+    if type(product) is np.ndarray and not np.isnan(np.add.reduce(product, None)):
+        return product
+    if out is None:
+        return xp.where((a == 0) | (b == 0), 0, product)
+    return xp.copyto(out, 0, where=(a == 0) | (b == 0))
+
+
 _SPELLED_OUT: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda xp, x: 1 / (1 + xp.exp(-x)),
+    "erf": special.erf,
+    "chain": _chain,
     "stop": lambda xp, x: x,
+    "surrogate": lambda xp, x, other: x,
     "broadcast": lambda xp, x: x,
 }
 
@@ -32,11 +49,11 @@ def element_function(node: Expression, xp: Any, precision: Any) -> Callable[...,
     if node.operation == "logaddexp":
         return functools.partial(_log_add_exp, xp, finite=node.operands[1].number == 0)
     if node.operation == "activate":  # It gets copies, which it may change.
-        return lambda x: node.setting.activation.forward(xp, +x)
+        return lambda x: node.setting.owner.forward(node.setting.activation, xp, +x)
     if node.operation == "slope":
-        return lambda x, y: node.setting.activation.slope(xp, +x, +y)
+        return lambda x, y: node.setting.owner.slope(node.setting.activation, xp, +x, +y)
     if node.operation == "cast":
-        return lambda x: x.astype(precision if node.kind == "f" else "int64")
+        return lambda x: x.astype(held_as(node.dtype, precision))
     return getattr(xp, node.operation)  # type: ignore[no-any-return]
 
 
@@ -73,28 +90,33 @@ def calls(
                 partial(xp.add, out, one, out),
                 partial(xp.divide, one, out, out),
             ]
-        case "cast" | "stop":
+        case "chain":
+            return [partial(_chain, xp, operands[0], operands[1], out)]
+        case "cast" | "stop" | "surrogate":
             return [copying(operands[0], out)]
+        case "unset":
+            return []
         case "reshape":
             return [copying(operands[0], out.reshape(operands[0].shape))]
         case "activate":
-            return assigning(setting.activation.forward, xp, *operands)
+            return assigning(setting.owner.forward, setting.activation, xp, *operands)
         case "slope":
-            return assigning(setting.activation.slope, xp, *operands)
-        case "logaddexp" | "where":
+            return assigning(setting.owner.slope, setting.activation, xp, *operands)
+        case "logaddexp" | "where" | "erf":
             return assigning(element_function(node, xp, out.dtype), *operands)
-        case "sum" | "max":
+        case "sum" | "prod" | "max":
             return [partial(getattr(operands[0], name), axis=setting, keepdims=True, out=out)]
         case "argmax":
             return assigning(partial(operands[0].argmax, axis=setting[0], keepdims=True))
         case "cumsum":
-            return [partial(xp.cumsum, operands[0], axis=setting, out=out)]
+            return [partial(xp.cumsum, operands[0], axis=setting, dtype=out.dtype, out=out)]
         case "concatenate":
             return [partial(xp.concatenate, tuple(operands), axis=setting, out=out)]
         case "gather":
-            return assigning(_gather, xp, operands[0], tuple(operands[1:]))
+            return assigning(_gather, operands[0], setting, tuple(operands[1:]))
         case "scatter":
-            return [partial(out.fill, 0), partial(xp.add.at, out, tuple(operands[1:]), operands[0])]
+            place = (*[slice(None)] * setting, *operands[1:])
+            return [partial(out.fill, 0), partial(xp.add.at, out, place, operands[0])]
         case "matmul":
             left, right = operands
             if right.ndim == 2 and left.ndim > 2 and left.flags.c_contiguous and out.size:
@@ -102,7 +124,7 @@ def calls(
             return [partial(xp.matmul, left, right, out=out)]
         case "random":
             assert call is not None
-            options = dict(setting.options)
+            options = dict(setting.options) | ({"size": node.shape} if setting.is_sized else {})
             return assigning(
                 lambda: getattr(call.random, setting.method)(*setting.arguments, **options)
             )
@@ -115,11 +137,32 @@ def copying(source: tl.Array, target: tl.Array) -> Work:
     return functools.partial(target.__setitem__, ..., source)
 
 
-def _gather(xp: Any, array: tl.Array, indices: tuple[tl.Array, ...]) -> Any:
-    for size, index in zip(array.shape, indices, strict=False):  # CuPy would wrap them round.
+def _gather(array: tl.Array, axis: int, indices: tuple[tl.Array, ...]) -> Any:
+    for size, index in zip(
+        array.shape[axis:], indices, strict=False
+    ):  # CuPy would wrap them round.
         low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
         if low < -size or high >= size:
             raise tl.UsageError(
                 f"expects indices from 0 to {size - 1}, but got {low if low < -size else high}."
             )
-    return array[indices]
+    key: tuple[tl.Array, ...] = (*[slice(None)] * axis, *indices)
+    return array[key]
+
+
+def fold(x: Expression) -> Expression | None:
+    """Return an expression as a constant, if it depends on nothing else and has no free size."""
+    values: dict[Expression, tl.Array] = {}
+    for node in in_order([x]):
+        operands = [values[operand] for operand in node.operands]
+        if sizes.free_axes(node.shape) or not (operands or node.operation == "constant"):
+            return None
+        if node.operation == "constant":
+            values[node] = node.value
+        elif node.operation in ("slice", "transpose", "broadcast", "reshape"):
+            values[node] = view(node, np, operands[0])
+        else:
+            values[node] = np.empty(node.shape, held_as(node.dtype, np.float64))
+            for work in calls(node, np, operands, values[node], None):
+                work()
+    return constant(values[x], x.dtype)

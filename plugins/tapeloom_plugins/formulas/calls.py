@@ -1,31 +1,27 @@
-"""A layer's call as a formula sees it: the names of its arrays, and stand-ins for them."""
+"""A layer's call as a formula sees it: the names of its arrays, and tracers for them."""
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.arranging import xp
-from tapeloom_plugins.formulas.expressions import (
-    Draw,
-    kind_of,
-    leaf,
-    make,
-)
+from tapeloom.extend import conditions
+from tapeloom_plugins.formulas import operations
+from tapeloom_plugins.formulas.expressions import Draw, DType, Expression, leaf, make
 from tapeloom_plugins.formulas.formula import gradient_name
-from tapeloom_plugins.formulas.stand_ins import (
-    StandIn,
-    deliver,
-    refuse,
-)
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer, Value, as_dtype, call, refuse, shape_of, tracer
+
+_SIZE_POSITIONS = {"random": 0, "standard_normal": 0, "standard_exponential": 0, "integers": 2}
 
 
-def read_only(name: str, shape: tl.Shape, dtype: Any = float) -> Any:
-    """Return a stand-in for the leaf `name`, which the author's code may not change."""
-    return StandIn(leaf(name, shape, kind_of(dtype)), read_only=f"its {name}")
+def read_only(name: str, shape: tl.Shape, dtype: DTypeLike | None = None) -> Any:
+    """Return a tracer for the leaf `name`, which the author's code may not change."""
+    return Tracer(leaf(name, shape, as_dtype(dtype)), read_only=f"its {name}")
 
 
 class _Generator:
@@ -34,29 +30,51 @@ class _Generator:
     def __init__(self) -> None:
         self._order = itertools.count()
 
-    def _draw(self, method: str, *arguments: Any, out: Any = None, **options: Any) -> StandIn:
-        if any(isinstance(given, StandIn) for given in (*arguments, *options.values())):
+    def _draw(self, method: str, *arguments: Any, out: Tracer | None = None, **options: Any) -> Any:
+        if any(isinstance(given, Tracer) for given in (*arguments, *options.values())):
             refuse("a draw's settings must be plain numbers. Scale and shift a standard draw")
-        if out is not None and not arguments:
-            options["size"] = out.shape
-        sample = np.asarray(getattr(np.random.default_rng(0), method)(*arguments, **options))
-        draw = Draw(next(self._order), method, arguments, tuple(options.items()))
-        return deliver(make("random", (), sample.shape, kind_of(sample.dtype), draw), out)
+        size = options.pop("size", None if out is None else out.shape)
+        if len(arguments) - 1 == _SIZE_POSITIONS.get(method):
+            arguments, size = arguments[:-1], arguments[-1]
+        sized = {} if size is None else {"size": 1}
+        sample = np.asarray(
+            getattr(np.random.default_rng(0), method)(*arguments, **options, **sized)
+        )
+        shape = sample.shape if size is None else shape_of(size)
+        if size is not None and sample.ndim > 1:
+            refuse(f"a draw of several numbers at a time, as {method} makes, takes no size")
+        draw = Draw(next(self._order), method, arguments, tuple(options.items()), size is not None)
+        dtype = as_dtype(None if sample.dtype.kind == "f" else sample.dtype)
+        return call("positive", make("random", (), shape, dtype, draw), out=out)
 
-    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-        shape = np.broadcast_shapes(np.shape(loc), np.shape(scale)) if size is None else size
-        return loc + scale * self._draw("standard_normal", shape)
+    def _standard(self, method: str, size: object, *settings: Value) -> Any:
+        with conditions.comparing_formulas():
+            shape = operations.broadcast_shapes(*(tracer(each).shape for each in settings))
+        return self._draw(method, shape if size is None else size)
 
-    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-        shape = np.broadcast_shapes(np.shape(low), np.shape(high)) if size is None else size
-        return low + (high - low) * self._draw("random", shape)
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: object = None) -> Any:
+        return loc + scale * self._standard("standard_normal", size, loc, scale)
 
-    def __getattr__(self, method: str) -> Callable[..., StandIn]:
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: object = None) -> Any:
+        return low + (high - low) * self._standard("random", size, low, high)
+
+    def __getattr__(self, method: str) -> Callable[..., Tracer]:
         return functools.partial(self._draw, method)
 
 
-class _Call(tl.Call):
-    """A call whose arrays are stand-ins."""
+class TracedCall(tl.Call):
+    """A call whose arrays are tracers.
+
+    Attributes:
+        saw_site: Whether the code has looked at its site, and so may depend on the mode.
+    """
+
+    saw_site = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "site":
+            self.saw_site = True
+        return super().__getattribute__(name)
 
     @functools.cached_property
     def random(self) -> Any:
@@ -66,23 +84,25 @@ class _Call(tl.Call):
         refuse("a sum across ranks cannot be traced")
 
 
-def stand_in_call(layer: tl.Layer, site: tl.Site) -> Any:
-    """Return a call for this site, whose leaves are named as in `arrays_of`."""
+def traced_call(site: tl.Site, inputs: Sequence[Expression | None] | None = None) -> TracedCall:
+    """Return a call for a site, on `inputs` or else on leaves that are named as in `arrays_of`."""
+    layer = site.node.layer
 
-    def stand_in(at: int, spec: tl.Spec) -> Any:
-        is_known = at in layer.value_inputs
-        return spec.value if is_known else read_only(f"input {at}", spec.shape, spec.dtype)
+    def argument(at: int, spec: tl.Spec) -> object:
+        if at in layer.value_inputs:
+            return spec.value
+        given = inputs and inputs[at]
+        return Tracer(given) if given else read_only(f"input {at}", spec.shape, spec.dtype)
 
-    inputs = [None if spec is None else stand_in(at, spec) for at, spec in enumerate(site.inputs)]
     declared = layer.parameters(*site.inputs) if site.updating else {}
-    return _Call(
+    return TracedCall(
         xp,
         site,
-        tuple(inputs),
+        tuple(None if spec is None else argument(at, spec) for at, spec in enumerate(site.inputs)),
         tuple(xp.empty(spec.shape, spec.dtype) for spec in site.outputs),
         {
-            role: read_only(f"parameter {role}", spec.shape)
-            for role, spec in site.parameters.items()
+            role: read_only(f"parameter {role}", s.shape, s.dtype)
+            for role, s in site.parameters.items()
         },
         {
             name: xp.empty(request.shape, request.dtype or site.outputs[0].dtype)
@@ -91,13 +111,29 @@ def stand_in_call(layer: tl.Layer, site: tl.Site) -> Any:
         {role: read_only(f"state {role}", spec.shape) for role, spec in site.state.items()},
         {role: xp.empty(spec.shape) for role, spec in site.state.items()},
         {role: xp.empty(each.shape) for role, each in declared.items() if each.statistic},
-        input_gradients=(None,) * len(inputs),
+        input_gradients=(None,) * len(site.inputs),
     )
+
+
+def run_forward(layer: tl.Layer, site: tl.Site, call: tl.Call) -> None:
+    """Fill a call's outputs as a model would, also for a view or a layer with its own `prepare`."""
+    with conditions.comparing_formulas():
+        is_view = layer.is_view(site)
+    if is_view:
+        call.output[...] = call.input.reshape(call.output.shape)
+    else:
+        layer.prepare(call)[0]()
+
+
+def applied(site: tl.Site, inputs: Sequence[Expression | None]) -> Expression:
+    """Return what a layer with one output and no parameters makes of some expressions."""
+    run_forward(site.node.layer, site, call := traced_call(site, inputs))
+    return tracer(call.output).expression
 
 
 def arrays_of(call: tl.Call) -> dict[str, tl.Array]:
     """Return a call's arrays and gradients under the names that its formula uses."""
-    named: dict[str, Any] = {
+    named: dict[str, tl.Array | None] = {
         **{f"input {at}": array for at, array in enumerate(call.inputs)},
         **{f"parameter {role}": array for role, array in call.parameters.items()},
         **{f"state {role}": array for role, array in call.state.items()},
@@ -121,7 +157,7 @@ def results_of(call: tl.Call) -> dict[str, tl.Array]:
     }
 
 
-def precision_of(site: tl.Site) -> np.dtype[Any]:
+def precision_of(site: tl.Site) -> DType:
     """Return the dtype in which a site's floats are computed."""
     specs = [*site.outputs, *site.parameters.values(), *site.inputs]
     return next((s.dtype for s in specs if s and s.dtype.kind == "f"), np.dtype(np.float32))

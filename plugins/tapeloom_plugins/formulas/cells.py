@@ -16,7 +16,7 @@ from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Prelude, hoist
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formulas.replacing import Derived, named_after, overriding
 from tapeloom_plugins.formulas.routines import ArrayRoutine, backward_of, in_turn
 
 STEP_INPUTS = ("gates", "recurrent", "previous", "input")
@@ -53,7 +53,7 @@ def _by_block(gradients: Mapping[str, Expression]) -> dict[str, Expression]:
     for name, gradient in gradients.items():
         if name in map(gradient_name, STEP_INPUTS[:3]) and gradient.ndim:
             for block in range(gradient.shape[0]):
-                part = operations.cut(gradient, 0, range(block, block + 1))
+                part = operations.cut(gradient, 0, slice(block, block + 1))
                 results[f"{name} {block}"] = operations.reshape(part, part.shape[1:])
         elif gradient.ndim or gradient.number is None:
             results[name] = gradient
@@ -72,7 +72,9 @@ class _Plan:
         self.preludes = {
             way: Prelude(split.prelude, precision, f"prelude{way}") for way in cell.directions
         }
-        self.sums = [name for name in self.body.wanted if name.startswith("parameter")]
+        given = {*STEP_INPUTS, *split.prelude.outputs}
+        self.sums = [name for name in self.body.wanted if name not in given]
+        self.invariants = split.prelude.differentiated
         self.through_prelude = split.prelude.wanted
         self.block = site.inputs[0].shape[0], cell.units
         block_size = max(1, math.prod(self.block) * precision.itemsize)
@@ -132,9 +134,7 @@ class _Direction:
         }
         self._totals = [(totals[name], body.results[gradient_name(name)]) for name in totals]
         self._unfilled = [
-            arrays[gradient_name(name)]
-            for name in plan.body.wanted
-            if name.startswith("invariant") and name not in totals
+            arrays[gradient_name(name)] for name in plan.invariants if name not in totals
         ]
         shares = [(name, total) for name, total in totals.items() if name in plan.sums]
         shares += [
@@ -218,4 +218,4 @@ def derived_cell(cell: tl.Cell, site: tl.Site, step: Formula, precision: Any) ->
         preludes = [work for way in each for work in way.prelude.forward]
         return in_turn([*preludes, forward]), in_turn([*before, backward, *after])
 
-    return overriding(cell, scratch=scratch, prepare=prepare)
+    return named_after(Derived, cell)(cell, scratch, prepare, cell.constant_inputs)

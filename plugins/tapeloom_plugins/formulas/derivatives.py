@@ -1,8 +1,11 @@
-"""The table of derivatives, and reverse-mode differentiation of expressions with it.
+"""The table of slopes, and reverse-mode differentiation of expressions with it.
 
 Through a chain of element-wise operations, the slopes are multiplied with each other first, and
 with the incoming gradient only at the end. The product of the slopes is then known in the forward
 pass, and is all that the backward pass needs to keep.
+
+A gradient of zero stays zero, whatever slope it meets: the products are `chain`s. That one rule
+covers the branch of `where` that is not taken, masked items and padding.
 """
 
 import collections
@@ -10,144 +13,131 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 
-from tapeloom_plugins.formulas import arranging, operations  # noqa: F401
-from tapeloom_plugins.formulas.expressions import Cut, Expression, constant, in_order
-from tapeloom_plugins.formulas.functions import sigmoid
-from tapeloom_plugins.formulas.operations import broadcast, elementwise, reshape, swap_last
-from tapeloom_plugins.formulas.stand_ins import StandIn, expression_of
+from tapeloom.extend import sizes
+from tapeloom_plugins.formulas import operations
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, in_order
+from tapeloom_plugins.formulas.indexing import spread
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.operations import (
+    broadcast,
+    cut,
+    elementwise,
+    reshape,
+    resized,
+    swap_last,
+)
+from tapeloom_plugins.formulas.tracer import Tracer, Value, expression_of
 
 
-def _larger_share(a: Any, b: Any) -> Any:
+def _larger_share(a: Tracer, b: Tracer) -> Tracer:
     """Give a tie half each, so that max(x, 0) + min(x, 0) has the slope 1 at 0 too."""
-    return np.where(a > b, 1.0, np.where(a == b, 0.5, 0.0))
+    return xp.where(a > b, 1.0, xp.where(a == b, 0.5, 0.0))  # type: ignore[no-any-return]
 
 
-def _power_slopes(y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _power_slopes(y: Tracer, a: Tracer, b: Tracer) -> tuple[Value, Value]:
     """Both are 0 in the limit where their formulas would give 0 · ∞."""
-    return b * a ** (np.where(b == 0, 1, b) - 1), y * np.log(np.where(a == 0, 1, a))
+    return b * a ** (xp.where(b == 0, 1, b) - 1), y * xp.log(xp.where(a == 0, 1, a))
 
 
-SLOPES: dict[str, Callable[..., Any]] = {
+def _log_add_exp_slopes(y: Tracer, a: Tracer, b: Tracer) -> tuple[Value, Value]:
+    """The gap is 0, and not NaN, where both are the same infinity."""
+    gap = a - b if b.expression.number is not None else xp.where(a == b, 0.0, a - b)
+    return xp.sigmoid(gap), xp.sigmoid(-gap)
+
+
+SLOPES: dict[str, Callable[..., Value]] = {
     "add": lambda y, a, b: (1, 1),
     "subtract": lambda y, a, b: (1, -1),
     "multiply": lambda y, a, b: (b, a),
+    "chain": lambda y, a, b: (b, a),
     "divide": lambda y, a, b: (1 / b, -y * (1 / b)),
     "power": _power_slopes,
     "remainder": lambda y, a, b: (1, -(a // b)),
     "negative": lambda y, x: -1,
-    "reciprocal": lambda y, x: -y * y,
-    "absolute": lambda y, x: np.sign(x),
+    "cast": lambda y, x: 1,
+    "surrogate": lambda y, value, x: (0, 1),
+    "absolute": lambda y, x: xp.sign(x),
     "maximum": lambda y, a, b: (_larger_share(a, b), 1 - _larger_share(a, b)),
     "minimum": lambda y, a, b: (_larger_share(b, a), 1 - _larger_share(b, a)),
     "clip": lambda y, x, low, high: (y == x, (x < low) & (low <= high), (x > high) | (low > high)),
+    "where": lambda y, condition, a, b: (0, condition, ~condition),
     "exp": lambda y, x: y,
-    "expm1": lambda y, x: np.exp(x),
+    "expm1": lambda y, x: xp.exp(x),
     "log": lambda y, x: 1 / x,
     "log1p": lambda y, x: 1 / (1 + x),
-    "sqrt": lambda y, x: 0.5 / y,
+    "sqrt": lambda y, x: xp.where(y == 0, 0.0, 0.5 / y),
     "sigmoid": lambda y, x: y * (1 - y),
-    "logaddexp": lambda y, a, b: (sigmoid(_gap(a, b)), sigmoid(-_gap(a, b))),
-    "sin": lambda y, x: np.cos(x),
-    "cos": lambda y, x: -np.sin(x),
+    "erf": lambda y, x: xp.exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "logaddexp": _log_add_exp_slopes,
+    "sin": lambda y, x: xp.cos(x),
+    "cos": lambda y, x: -xp.sin(x),
     "tan": lambda y, x: 1 + y * y,
     "arcsin": lambda y, x: (1 - x * x) ** -0.5,
     "arccos": lambda y, x: -((1 - x * x) ** -0.5),
     "arctan": lambda y, x: 1 / (1 + x * x),
-    "arctan2": lambda y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
-    "sinh": lambda y, x: np.cosh(x),
-    "cosh": lambda y, x: np.sinh(x),
+    "arctan2": lambda y, a, b: tuple(xp.chain(n, 1 / (a * a + b * b)) for n in (b, -a)),
+    "sinh": lambda y, x: xp.cosh(x),
+    "cosh": lambda y, x: xp.sinh(x),
     "tanh": lambda y, x: 1 - y * y,
     "arcsinh": lambda y, x: (x * x + 1) ** -0.5,
     "arccosh": lambda y, x: (x * x - 1) ** -0.5,
     "arctanh": lambda y, x: 1 / (1 - x * x),
 }
 """For each element-wise operation, a function of (result, operands) that gives each one's slope."""
-_FLAT = frozenset({"stop", "sign", "floor", "ceil", "rint", "floor_divide", "cast"})
+_FLAT = frozenset({"stop", "sign", "floor", "ceil", "rint", "floor_divide"})
 """The operations on floats whose derivative is zero wherever they have one."""
-_ZERO, _ONE = constant(0.0), constant(1.0)
+_SMOOTH = frozenset({"add", "subtract", "multiply", "negative", "sigmoid", "tanh", "sin", "cos"})
+"""Element-wise operations whose values and slopes are finite wherever their operands are."""
+_ONE = constant(1.0)
 
 
-def _gap(a: Any, b: Any) -> Any:
-    """Return a - b, which is 0 and not NaN where both are the same infinity."""
-    return a - b if b.expression.number is not None else np.where(a == b, 0.0, a - b)
+def keeps_finite(roots: Iterable[Expression]) -> bool:
+    """Whether no value or slope can be infinite or NaN, as long as no leaf is."""
+    found = {node.operation for node in in_order(roots)}
+    return found & operations.ELEMENTWISE <= _SMOOTH
 
 
-@attrs.frozen
-class _Term:
-    """Part of a gradient: `source` · `factor` where all `conditions` hold, and 0 elsewhere.
-
-    The conditions come from `where`. They are applied last, because the slopes in a branch that
-    was not taken may be infinite, and multiplying those by 0 would give NaN.
-    """
+class _Term(NamedTuple):
+    """Part of a gradient: `source` · `factor`."""
 
     source: Expression
     factor: Expression = _ONE
-    conditions: tuple[Expression, ...] = ()
-
-    def times(self, slope: Any) -> "_Term":
-        return attrs.evolve(self, factor=elementwise("multiply", self.factor, expression_of(slope)))
-
-    def value(self, shape: tuple[int, ...]) -> Expression:
-        product = elementwise("multiply", self.source, _only(self.conditions, self.factor))
-        return broadcast(product, shape)
-
-
-def _only(conditions: Iterable[Expression], x: Expression) -> Expression:
-    for condition in conditions:
-        x = elementwise("where", condition, x, _ZERO)
-    return x
 
 
 def _total(parts: Iterable[Expression]) -> Expression:
     return functools.reduce(functools.partial(elementwise, "add"), parts)
 
 
-def _merged(terms: list[_Term]) -> _Term:
-    """Add terms up, keeping the conditions that they all have."""
-    common = tuple(c for c in terms[0].conditions if all(c in term.conditions for term in terms))
-    factors = collections.defaultdict[Expression, list[Expression]](list)
-    for term in terms:
-        own = (condition for condition in term.conditions if condition not in common)
-        factors[term.source].append(_only(own, term.factor))
-    if len(factors) == 1:
-        return _Term(terms[0].source, _total(factors[terms[0].source]), common)
-    parts = (elementwise("multiply", source, _total(each)) for source, each in factors.items())
-    return _Term(_only(common, _total(parts)), _ONE, common)
-
-
-def _narrowed(term: _Term, node: Expression, operand: Expression) -> _Term:
-    """Return the term for an operand that `node` broadcast, by adding up over the repeats."""
-    if operand.shape == node.shape:
-        return term
-    fitting = (
-        condition
-        for condition in term.conditions
-        if np.broadcast_shapes(condition.shape, operand.shape) == operand.shape
-    )
-    return _Term(operations.sum_to(term.value(node.shape), operand.shape), _ONE, tuple(fitting))
-
-
-def _elementwise_terms(node: Expression, term: _Term) -> Sequence[_Term | None]:
-    if node.operation == "where":
-        condition = node.operands[0]
-        branches = condition, elementwise("logical_not", condition)
-        return [None, *(attrs.evolve(term, conditions=(*term.conditions, c)) for c in branches)]
+def _slopes(node: Expression) -> Sequence[Expression]:
     if node.operation == "activate":
-        return [term.times(elementwise("slope", node.operands[0], node, setting=node.setting))]
-    slopes = SLOPES[node.operation](StandIn(node), *map(StandIn, node.operands))
-    return [term.times(slope) for slope in (slopes if isinstance(slopes, tuple) else [slopes])]
+        return [elementwise("slope", node.operands[0], node, setting=node.setting)]
+    slopes = SLOPES[node.operation](Tracer(node), *map(Tracer, node.operands))
+    return list(map(expression_of, slopes if isinstance(slopes, tuple) else [slopes]))
+
+
+def _share_of_ties(node: Expression) -> list[Expression]:
+    chosen = elementwise("equal", node.operands[0], node)
+    count = operations.reduce("sum", operations.cast(chosen, FLOAT), node.setting)
+    return [elementwise("divide", _ONE, count), chosen]
+
+
+def _product_of_others(node: Expression) -> Expression:
+    """Return each factor's slope, which a division alone cannot give at a zero."""
+    x, axes = Tracer(node.operands[0]), node.setting
+    factors = xp.where(x == 0, 1.0, x)
+    beside_zero = (x == 0).sum(axes, keepdims=True) > (x == 0)
+    return expression_of(xp.where(beside_zero, 0.0, factors.prod(axes, keepdims=True) / factors))
 
 
 def _matmul_gradient(node: Expression, gradient: Expression, position: int) -> Expression:
     left, right = node.operands
     if position == 0:
         return operations.sum_to(operations.matmul(gradient, swap_last(right)), left.shape)
-    if right.ndim == 2:  # One long product, not a stack of them to add up.
+    if right.ndim == 2:  # One large product, and not a stack of them to add up.
         left, gradient = (
             reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (left, gradient)
         )
@@ -162,68 +152,51 @@ def _operand_gradient(node: Expression, gradient: Expression, position: int) -> 
     """Return an operand's gradient, for the operations that move elements about or mix them."""
     operand, axis = node.operands[position], node.setting
     match node.operation:
+        case "reshape":
+            return reshape(gradient, operand.shape)
         case "transpose":
             return operations.transpose(gradient, np.argsort(node.setting).tolist())
         case "concatenate":
-            start = sum(part.shape[axis] for part in node.operands[:position])
-            return operations.cut(gradient, axis, range(start, start + operand.shape[axis]))
-        case "slice":  # With a step: every other position reads a zero that is put at the end.
-            axis, positions = node.setting.axis, node.setting.positions
-            zero = operations.zeros((*node.shape[:axis], 1, *node.shape[axis + 1 :]))
-            sources = np.full(operand.shape[axis], len(positions))
-            sources[positions] = range(len(positions))
-            return operations.take(operations.concatenate([gradient, zero], axis), axis, sources)
+            part = cut(gradient, axis, slice(*node.edges[position : position + 2]))
+            return reshape(part, operand.shape)
+        case "slice":
+            return spread(operations.zeros(operand.shape), gradient, axis.axis, axis.bounds)
         case "cumsum":
-            backward = range(node.shape[axis])[::-1]
-            sums = operations.cumulative_sum(operations.cut(gradient, axis, backward), axis)
-            return operations.cut(sums, axis, backward)
+            backward = slice(None, None, -1)
+            return cut(
+                operations.cumulative_sum(cut(gradient, axis, backward), axis), axis, backward
+            )
         case "gather":
-            return operations.scatter(gradient, node.operands[1:], operand.shape)
+            return operations.scatter(gradient, node.operands[1:], operand.shape, axis)
         case "scatter":
-            return operations.gather(gradient, node.operands[1:])
+            return operations.gather(gradient, node.operands[1:], axis)
     return _matmul_gradient(node, gradient, position)
 
 
-def _operand_terms(
-    node: Expression, term: _Term, varying: set[Expression]
-) -> Iterator[tuple[Expression, _Term]]:
-    """Yield the part of each varying operand's gradient that comes through `node`."""
-    first = node.operands[0]
-    if node.operation in operations.ELEMENTWISE or node.operation == "broadcast":
-        parts = [term] if node.operation == "broadcast" else _elementwise_terms(node, term)
-        for operand, part in zip(node.operands, parts, strict=True):
-            if operand in varying and part is not None:
-                yield operand, _narrowed(part, node, operand)
-    elif node.operation == "sum":
-        yield first, term
-    elif node.operation == "max":  # Ties share the gradient.
-        chosen = operations.cast(elementwise("equal", first, node), "f")
-        count = operations.reduce("sum", chosen, node.setting)
-        yield first, term.times(elementwise("divide", _ONE, count)).times(chosen)
-    elif node.operation == "reshape":
-        conditions = (reshape(broadcast(c, node.shape), first.shape) for c in term.conditions)
-        yield first, _Term(reshape(term.value(node.shape), first.shape), _ONE, tuple(conditions))
-    else:
-        for position, operand in enumerate(node.operands):
-            if operand in varying:
-                yield operand, _Term(_operand_gradient(node, term.value(node.shape), position))
+def _run_of(node: Expression) -> range | None:
+    """Return the positions of a slice, if they are known and neighbours."""
+    if node.operation != "slice" or node.setting.step not in (None, 1):
+        return None
+    size, bounds = node.operands[0].shape[node.setting.axis], node.setting.bounds
+    return None if sizes.free_axes([size, bounds.start, bounds.stop]) else range(size)[bounds]
 
 
-def _assembled(node: Expression, pieces: list[tuple[Cut, Expression]]) -> Iterator[_Term]:
-    """Join the gradients of a value's slices, with zeros between them: one term for each axis."""
-    for axis in dict.fromkeys(cut.axis for cut, _ in pieces):
-        along = [(cut.positions, gradient) for cut, gradient in pieces if cut.axis == axis]
-        edges = {0, node.shape[axis], *(e for run, _ in along for e in (run.start, run.stop))}
-        parts = []
-        for start, stop in itertools.pairwise(sorted(edges)):
-            covering = [
-                operations.cut(gradient, axis, range(start - run.start, stop - run.start))
-                for run, gradient in along
-                if start in run
-            ]
-            gap = operations.zeros((*node.shape[:axis], stop - start, *node.shape[axis + 1 :]))
-            parts.append(_total(covering or [gap]))
-        yield _Term(operations.concatenate(parts, axis))
+def _assembled(
+    shape: tuple[int, ...], axis: int, pieces: list[tuple[range, Expression]]
+) -> Expression:
+    """Join the gradients of a value's slices along one axis, with zeros between them."""
+    edges = sorted({0, shape[axis], *(e for run, _ in pieces for e in (run.start, run.stop))})
+    places = {edge: at for at, edge in enumerate(edges)}
+    covering: list[list[Expression]] = [[] for _ in edges[1:]]
+    for run, gradient in pieces:
+        for at in range(places[run.start], places[run.stop]):
+            own = slice(edges[at] - run.start, edges[at + 1] - run.start)
+            covering[at].append(cut(gradient, axis, own))
+    parts = [
+        _total(found or [operations.zeros(resized(shape, axis, stop - start))])
+        for found, (start, stop) in zip(covering, itertools.pairwise(edges), strict=True)
+    ]
+    return operations.concatenate(parts, axis) if parts else operations.zeros(shape)
 
 
 def varying_with(roots: Iterable[Expression], leaves: Iterable[Expression]) -> set[Expression]:
@@ -239,26 +212,80 @@ def varying_with(roots: Iterable[Expression], leaves: Iterable[Expression]) -> s
     return varying
 
 
+class _Backward:
+    """The gradients that have reached each expression. `product` multiplies them by slopes."""
+
+    def __init__(self, varying: set[Expression], product: str) -> None:
+        self._varying, self._product = varying, functools.partial(elementwise, product)
+        self.terms = collections.defaultdict[Expression, list[_Term]](list)
+        self._slices: dict[Expression, dict[int, list[tuple[range, Expression]]]] = {}
+
+    def value(self, term: _Term, node: Expression) -> Expression:
+        return broadcast(self._product(*term), node.shape)
+
+    def merged(self, node: Expression) -> _Term | None:
+        """Add up all that has reached an expression."""
+        along = self._slices.pop(node, {}).items()
+        joined = [_Term(_assembled(node.shape, axis, pieces)) for axis, pieces in along]
+        factors = collections.defaultdict[Expression, list[Expression]](list)
+        for source, factor in self.terms.pop(node, []) + joined:
+            factors[source].append(factor)
+        terms = [_Term(source, _total(each)) for source, each in factors.items()]
+        if len(terms) > 1:
+            return _Term(_total(itertools.starmap(self._product, terms)))
+        return terms[0] if terms else None
+
+    def pass_on(self, node: Expression, term: _Term) -> None:
+        """Give each varying operand its part of an expression's gradient."""
+        if run := _run_of(node):
+            pieces = self._slices.setdefault(node.operands[0], {}).setdefault(node.setting.axis, [])
+            pieces.append((run, self.value(term, node)))
+        else:
+            for operand, part in self._parts(node, term):
+                self.terms[operand].append(part)
+
+    def _parts(self, node: Expression, term: _Term) -> Iterator[tuple[Expression, _Term]]:
+        def times(*slopes: Expression) -> _Term:
+            return _Term(term.source, functools.reduce(self._product, slopes, term.factor))
+
+        name, first = node.operation, node.operands[0]
+        if name in operations.ELEMENTWISE or name == "broadcast":
+            slopes = [_ONE] if name == "broadcast" else _slopes(node)
+            for operand, slope in zip(node.operands, slopes, strict=True):
+                if operand in self._varying and slope.number != 0:
+                    part = times(slope)
+                    if operand.shape != node.shape:  # It was broadcast, so add up the repeats.
+                        part = _Term(operations.sum_to(self.value(part, node), operand.shape))
+                    yield operand, part
+        elif name in ("sum", "max", "prod"):
+            slopes = _share_of_ties(node) if name == "max" else []
+            yield first, times(_product_of_others(node)) if name == "prod" else times(*slopes)
+        else:
+            gradient = self.value(term, node)
+            for position, operand in enumerate(node.operands):
+                if operand in self._varying:
+                    yield operand, _Term(_operand_gradient(node, gradient, position))
+
+
 def gradients(
-    seeds: Sequence[tuple[Expression, Expression]], leaves: Sequence[Expression]
+    seeds: Sequence[tuple[Expression, Expression]],
+    leaves: Sequence[Expression],
+    *,
+    finite: bool = False,
 ) -> list[Expression]:
-    """Return the gradient of each of `leaves`, given pairs of a result and its gradient."""
+    """Return the gradient of each of `leaves`, given pairs of a result and its gradient.
+
+    If every slope is known to be `finite`, plain products do, which are cheaper.
+    """
     results = [result for result, _ in seeds]
     varying = varying_with(results, leaves)
-    terms = collections.defaultdict[Expression, list[_Term]](list)
-    slices = collections.defaultdict[Expression, list[tuple[Cut, Expression]]](list)
+    backward, found = _Backward(varying, "multiply" if finite else "chain"), {}
     for result, seed in seeds:
-        terms[result].append(_Term(seed))
-    found = {}
+        backward.terms[result].append(_Term(seed))
     for node in reversed(in_order(results)):
-        if node not in varying or not (arrived := [*terms[node], *_assembled(node, slices[node])]):
-            continue
-        term = _merged(arrived)
-        if not node.operands:
-            found[node] = term.value(node.shape)
-        elif node.operation == "slice" and node.setting.positions.step == 1:
-            slices[node.operands[0]].append((node.setting, term.value(node.shape)))
-        else:
-            for operand, part in _operand_terms(node, term, varying):
-                terms[operand].append(part)
+        if node in varying and (term := backward.merged(node)):
+            if node.operands:
+                backward.pass_on(node, term)
+            else:
+                found[node] = backward.value(term, node)
     return [found.get(leaf) or operations.zeros(leaf.shape) for leaf in leaves]

@@ -4,50 +4,64 @@ Expressions are interned: two that compute the same thing from the same leaves a
 Repeated work is therefore done once, and an expression is a sound key for compiled code.
 """
 
+import functools
+import itertools
 import math
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks
 
-Kind: TypeAlias = Literal["f", "i", "b"]
-"""Floats, integers or truth values. The floats' precision is chosen when an expression runs."""
-
-_WIDEST: dict[Kind, type] = {"f": np.float64, "i": np.int64, "b": np.bool_}
+DType: TypeAlias = np.dtype[Any]
+FLOAT: DType = tl.Spec.FLOAT
+"""The model's floating-point type, which is chosen when an expression runs."""
+INTEGER: DType = np.dtype(np.int64)
+BOOL: DType = np.dtype(bool)
+_Key = TypeVar("_Key")
 
 
 @attrs.define(eq=False, repr=False)
 class Expression:
-    """An operation on other expressions.
+    """A primitive operation on other expressions. Its shape may hold a `Size` for a free axis.
 
     | Operation | Operands | Setting |
     |---|---|---|
     | `leaf` | | the name of an array that is given at run time |
     | `constant` | | its bytes |
+    | `unset`: memory that has not been assigned | | |
+    | `size`; `arange`, which counts along its one axis | | a `Size`; none |
     | `random` | | a `Draw` |
-    | an element-wise function, by NumPy's name; `sigmoid`, `cast` | they broadcast | |
-    | `stop`, which passes its operand on but no gradient back | one | |
-    | `activate`, `slope` | x; x and y | an `Opaque` activation with a hand-written slope |
-    | `sum`, `max`, `argmax` | one | the axes, which stay with size 1 |
+    | an element-wise function, by NumPy's name; `sigmoid`, `erf`, `cast` | they broadcast | |
+    | `chain`: a product that is 0 where either factor is, whatever the other | two | |
+    | `stop`: its operand, with no gradient | one | |
+    | `surrogate`: the first operand, with the gradient of the second | two | |
+    | `activate`, `slope` | x; x and y | the `CustomSlope` of an activation |
+    | `sum`, `prod`, `max`, `argmax` | one | the axes, which stay with size 1 |
     | `broadcast`, `reshape` | one | |
     | `transpose` | one | the order of the axes |
     | `slice` | one | a `Cut` |
     | `concatenate`; `cumsum` | several; one | the axis |
-    | `gather`, `scatter` | values, then an index for each leading axis | |
+    | `gather`, `scatter` | values, then an index for each of some axes | the first of those |
     | `matmul` | two, each of two or more axes | |
     """
 
     operation: str
     operands: tuple["Expression", ...]
     shape: tl.Shape
-    kind: Kind
+    dtype: DType
     setting: Any
+    kind: Literal["f", "i", "b"] = attrs.field(init=False)
+    """Whether it holds floats, integers or truth values."""
+
+    def __attrs_post_init__(self) -> None:
+        self.kind = "b" if self.dtype.kind == "b" else "i" if self.dtype.kind in "iu" else "f"
 
     @property
     def ndim(self) -> int:
@@ -61,14 +75,19 @@ class Expression:
 
     @property
     def value(self) -> tl.Array:
-        """A constant's array."""
-        return np.frombuffer(self.setting, _WIDEST[self.kind]).reshape(self.shape)
+        """A constant's array. The model's floats keep every digit until they run."""
+        return np.frombuffer(self.setting, held_as(self.dtype, np.float64)).reshape(self.shape)
 
-    @property
+    @functools.cached_property
     def number(self) -> float | None:
         """The one value of a constant that is the same everywhere, or else None."""
         source = self.operands[0] if self.operation == "broadcast" else self
         return source.value.item() if source.operation == "constant" and not source.shape else None
+
+    @functools.cached_property
+    def edges(self) -> list[int]:
+        """Where each part of a concatenation starts, and where the last one ends."""
+        return [0, *itertools.accumulate(part.shape[self.setting] for part in self.operands)]
 
     def __repr__(self) -> str:
         return f"<{self.operation} {self.shape}>"
@@ -76,33 +95,47 @@ class Expression:
 
 @attrs.frozen
 class Cut:
-    """The setting of a slice: these positions along one axis."""
+    """The setting of a slice: `start:stop:step` along one axis, as Python means it."""
 
     axis: int
-    positions: range
+    start: int | None
+    stop: int | None
+    step: int | None
+
+    @property
+    def bounds(self) -> slice:
+        """The cut along its own axis."""
+        return slice(self.start, self.stop, self.step)
 
     @property
     def index(self) -> tuple[slice, ...]:
         """The cut as NumPy spells it."""
-        start, stop, step = self.positions.start, self.positions.stop, self.positions.step
-        return (*[slice(None)] * self.axis, slice(start, None if stop < 0 else stop, step))
+        return (*[slice(None)] * self.axis, self.bounds)
 
 
 @attrs.frozen
 class Draw:
-    """The setting of random numbers: the `order`th call of a method of `call.random`."""
+    """The setting of random numbers: the `order`th call of a method of `call.random`.
+
+    With `is_sized`, the expression's shape is one more option, `size`.
+    """
 
     order: int
     method: str
     arguments: tuple[Hashable, ...]
     options: tuple[tuple[str, Hashable], ...]
+    is_sized: bool
 
 
 @attrs.frozen
-class Opaque:
-    """An activation that is called and not traced. It goes by identity, not by its own `==`."""
+class CustomSlope:
+    """An activation that is called and not traced, as it has a slope of its own.
+
+    It goes by identity, not by its own `==`. `owner` is the class whose two methods are meant.
+    """
 
     activation: tl.Activation = attrs.field(eq=id)
+    owner: type[tl.Activation]
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Expression] = weakref.WeakValueDictionary()
@@ -110,43 +143,52 @@ _interning = threading.RLock()
 
 
 def make(
-    operation: str, operands: Iterable[Expression], shape: tl.Shape, kind: Kind, setting: Any = None
+    operation: str,
+    operands: Iterable[Expression],
+    shape: Iterable[int],
+    dtype: DType,
+    setting: Hashable = None,
 ) -> Expression:
     """Return the expression exactly as given. `operations` has the functions that simplify."""
-    operands, shape = tuple(operands), tuple(map(int, shape))
+    operands = tuple(operands)
+    shape = tuple([int(size) if isinstance(size, np.integer) else size for size in shape])
     # An expression keeps its operands alive, so their ids cannot be reused while this key exists.
-    key = operation, tuple(map(id, operands)), shape, kind, setting
-    with delaying_forks(), _interning:
-        if (found := _interned.get(key)) is None:
-            found = _interned[key] = Expression(operation, operands, shape, kind, setting)
-        return found
+    key = operation, tuple(map(id, operands)), shape, dtype.char, setting
+    if (found := _interned.get(key)) is None:
+        with delaying_forks(), _interning:
+            found = _interned.setdefault(
+                key, Expression(operation, operands, shape, dtype, setting)
+            )
+    return found
 
 
-def kind_of(dtype: Any) -> Kind:
-    """Return the kind of a dtype. Raise `TypeError` for complex numbers, text and objects."""
-    kinds: dict[str, Kind] = {"f": "f", "i": "i", "u": "i", "b": "b"}
-    if np.dtype(dtype).kind not in kinds:
-        raise TypeError(f"only real numbers can be traced, but this has {np.dtype(dtype)}")
-    return kinds[np.dtype(dtype).kind]
+def held_as(dtype: DType, precision: DTypeLike) -> DType:
+    """Return the dtype in which values are held, given that of the model's floats."""
+    return np.dtype(precision) if dtype is FLOAT else dtype
 
 
-def dtype_of(kind: Kind, precision: Any) -> np.dtype[Any]:
-    """Return the dtype in which values of a kind are held, given the dtype for floats."""
-    return np.dtype(precision if kind == "f" else _WIDEST[kind])
+def traced_as(dtype: DTypeLike, precision: DTypeLike) -> DType:
+    """Undo `held_as`. Raise `TypeError` for complex numbers, text and objects."""
+    if (dtype := np.dtype(dtype)).kind not in "biuf":
+        raise TypeError(f"maths takes real numbers, but this has the dtype {dtype}")
+    return FLOAT if dtype == precision else np.dtype(dtype.name)
 
 
-def leaf(name: Hashable, shape: tl.Shape, kind: Kind = "f") -> Expression:
+def leaf(name: Hashable, shape: tl.Shape, dtype: DType = FLOAT) -> Expression:
     """Return the expression for an array that is given at run time."""
-    return make("leaf", (), shape, kind, name)
+    return make("leaf", (), shape, dtype, name)
 
 
-def constant(value: Any) -> Expression:
-    """Return the expression for a number or an array."""
-    kind = kind_of(np.asarray(value).dtype)
-    array: tl.Array = np.asarray(value, _WIDEST[kind])
-    if array.ndim and array.size and (array == array.flat[0]).all():
-        return make("broadcast", [constant(array.flat[0])], array.shape, kind)
-    return make("constant", (), array.shape, kind, array.tobytes())
+def constant(value: ArrayLike, dtype: DType | None = None) -> Expression:
+    """Return the expression for a number or an array. By default floats are the model's."""
+    array = np.asarray(value)
+    if dtype is None:
+        dtype = FLOAT if array.dtype.kind == "f" else traced_as(array.dtype, np.float64)
+    with np.errstate(all="ignore"):
+        array = array.astype(held_as(dtype, np.float64))
+    if array.ndim and array.size and array.tobytes() == array.flat[0].tobytes() * array.size:
+        return make("broadcast", [constant(array.flat[0], dtype)], array.shape, dtype)
+    return make("constant", (), array.shape, dtype, array.tobytes())
 
 
 def in_order(roots: Iterable[Expression], known: Container[Expression] = ()) -> list[Expression]:
@@ -176,11 +218,11 @@ def dependents(
 
 
 def substitute(
-    roots: Mapping[str, Expression], replacements: Mapping[Expression, Expression]
-) -> dict[str, Expression]:
+    roots: Mapping[_Key, Expression], replacements: Mapping[Expression, Expression]
+) -> dict[_Key, Expression]:
     """Return `roots` with some expressions replaced by others of the same shapes."""
     new = dict(replacements)
     for node in in_order(roots.values(), replacements):
         operands = [new[operand] for operand in node.operands]
-        new[node] = make(node.operation, operands, node.shape, node.kind, node.setting)
+        new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)
     return {name: new[root] for name, root in roots.items()}

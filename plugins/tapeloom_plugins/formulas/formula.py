@@ -2,45 +2,36 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import attrs
 
-from tapeloom_plugins.formulas.expressions import (
-    Expression,
-    in_order,
-)
+from tapeloom_plugins.formulas.expressions import Expression, in_order
+
+
+def _items(outputs: Mapping[str, Expression]) -> Hashable:
+    return tuple(outputs.items())
 
 
 @attrs.frozen
 class Formula:
-    """What some code computes.
+    """What some code computes. Two formulas are equal exactly if they compute the same.
 
     Attributes:
         outputs: Expressions by name. Their leaves are named after the arrays that they stand for.
         differentiated: The names of the outputs that are given a gradient.
         wanted: The names of the leaves that need one.
+        finite: Whether all its slopes are known to be finite.
     """
 
-    outputs: Mapping[str, Expression]
+    outputs: Mapping[str, Expression] = attrs.field(eq=_items)
     differentiated: tuple[str, ...] = ()
     wanted: tuple[str, ...] = ()
+    finite: bool = False
 
     @functools.cached_property
     def leaves(self) -> dict[str, Expression]:
         """The leaves that the outputs depend on, by name."""
         return {n.setting: n for n in in_order(self.outputs.values()) if n.operation == "leaf"}
-
-    @property
-    def key(self) -> Hashable:
-        """A value that is equal for two formulas exactly if they compute the same."""
-        return tuple(self.outputs.items()), self.differentiated, self.wanted
-
-    @classmethod
-    def from_key(cls, key: Any) -> "Formula":
-        """Undo `key`."""
-        outputs, differentiated, wanted = key
-        return cls(dict(outputs), differentiated, wanted)
 
 
 def gradient_name(name: str) -> str:

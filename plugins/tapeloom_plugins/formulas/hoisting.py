@@ -1,20 +1,28 @@
 """Taking what stays the same from row to row, or from step to step, out of a formula."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import attrs
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.derivatives import varying_with
-from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order, leaf, substitute
+from tapeloom_plugins.formulas.expressions import (
+    FLOAT,
+    Expression,
+    dependents,
+    held_as,
+    in_order,
+    leaf,
+    substitute,
+)
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.routines import ArrayRoutine, Prepared, keeps_order
 
 
 @attrs.frozen
-class Split:
+class Hoisted:
     """A formula in two parts.
 
     Attributes:
@@ -26,7 +34,7 @@ class Split:
     body: Formula
 
 
-def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Split:
+def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Hoisted:
     """Split off all that does not depend on the leaves `varying`. Every invariant holds floats.
 
     With `keep_views`, the body takes its own views of a leaf or an invariant, which saves
@@ -49,16 +57,16 @@ def hoist(formula: Formula, varying: Collection[str], *, keep_views: bool) -> Sp
         is_given = node.operation == "leaf" and node.kind == "f"
         if node.number is None and not is_given and node not in replacements:
             name = f"invariant {len(invariants)}"
-            invariants[name] = operations.cast(node, "f") if node.kind == "b" else node
+            invariants[name] = operations.cast(node, FLOAT) if node.kind == "b" else node
             replacements[node] = operations.cast(
-                leaf(name, node.shape, invariants[name].kind), node.kind
+                leaf(name, node.shape, invariants[name].dtype), node.dtype
             )
     differentiated = tuple(name for name, node in invariants.items() if node in trained)
-    prelude = Formula(invariants, differentiated)
-    body = Formula(substitute(formula.outputs, replacements), formula.differentiated)
+    prelude = attrs.evolve(formula, outputs=invariants, differentiated=differentiated)
+    body = attrs.evolve(formula, outputs=substitute(formula.outputs, replacements))
     through = [name for name in formula.wanted if name in prelude.leaves and differentiated]
     direct = [name for name in formula.wanted if name in varying or name in body.leaves]
-    return Split(
+    return Hoisted(
         attrs.evolve(prelude, wanted=tuple(through)),
         attrs.evolve(body, wanted=(*direct, *differentiated)),
     )
@@ -75,22 +83,20 @@ def _beneath_views(node: Expression, keep_views: bool, *, strided: bool) -> Expr
 
 
 class Prelude:
-    """The runner of a split's prelude, with buffers for the invariants and their gradients.
+    """The runner of a prelude, with buffers for the invariants and their gradients.
 
     Its backward pass leaves its share of the leaves' gradients in buffers of its own, for the
     caller to add to the body's share.
     """
 
-    def __init__(self, formula: Formula, precision: Any, name: str) -> None:
+    def __init__(self, formula: Formula, precision: DTypeLike, name: str) -> None:
         self._formula, self._name, self._precision = formula, name, precision
         self._routine = ArrayRoutine(formula, precision, name)
 
     def _requests(self) -> dict[str, tl.Scratch]:
         formula, requests = self._formula, {}
         for name, node in formula.outputs.items():
-            requests[name] = tl.Scratch(
-                node.shape, dtype="int64" if node.kind == "i" else self._precision
-            )
+            requests[name] = tl.Scratch(node.shape, dtype=held_as(node.dtype, self._precision))
         for name in (*formula.differentiated, *formula.wanted):
             shape = (formula.outputs.get(name) or formula.leaves[name]).shape
             requests[gradient_name(name)] = tl.Scratch(shape, "backward", self._precision)

@@ -1,22 +1,37 @@
-"""Building expressions, with NumPy's rules for shapes and types, and simplifying on the way."""
+"""The primitives: building expressions with NumPy's rules for shapes and types, and simplifying.
 
+A size may follow a free axis, so `==` on sizes means "surely equal", and an error is raised only
+for sizes that surely differ. `specialising` builds the expressions again at the real sizes.
+"""
+
+import bisect
 import contextvars
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.expressions import Cut, Expression, Kind, constant, dtype_of, make
+from tapeloom.extend import sizes
+from tapeloom_plugins.formulas.expressions import (
+    BOOL,
+    FLOAT,
+    INTEGER,
+    Cut,
+    DType,
+    Expression,
+    constant,
+    make,
+)
 
 _ON_NUMBERS = (
     "add subtract multiply negative absolute sign maximum minimum clip remainder floor_divide power"
 )
 _ON_FLOATS = (
     "divide exp expm1 log log1p sqrt sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh "
-    "arcsinh arccosh arctanh floor ceil rint logaddexp sigmoid activate slope stop"
+    "arcsinh arccosh arctanh floor ceil rint logaddexp sigmoid erf activate slope chain stop "
+    "surrogate"
 )
 _COMPARISONS = "less less_equal greater greater_equal equal not_equal"
 _ON_TRUTHS = "logical_and logical_or logical_xor logical_not"
@@ -27,53 +42,87 @@ _FAMILIES = {
 }
 ELEMENTWISE = frozenset(_FAMILIES)
 """The operations whose every element follows from the same element of each operand."""
+MOVES = frozenset({"broadcast", "reshape", "transpose", "slice", "gather"})
+"""The operations whose every element is one of their first operand's."""
 _FOR_TRUTHS = {
     **dict.fromkeys(("add", "maximum"), "logical_or"),
     **dict.fromkeys(("multiply", "minimum"), "logical_and"),
 }
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 _MOST_RUNS = 8  # Indices that make no more runs than this are taken as slices.
-sizes_may_change = contextvars.ContextVar("sizes_may_change", default=False)
-"""Whether a trace must hold at other sizes, at which a cut may end in another part of a join."""
+_MOST_PARTS = 32  # Beyond it joins stay nested, or filling an array step by step is quadratic.
+
+verbatim = contextvars.ContextVar("verbatim", default=False)
+"""Whether operations are kept as they are written, since each is to become a node of a graph."""
 
 
-def common_kind(operands: Iterable[Expression]) -> Kind:
-    """Return the kind that can hold all of `operands`."""
-    return max((operand.kind for operand in operands), key="bif".index)
+def fused(name: str, result: Expression, *operands: Expression, setting: Hashable) -> Expression:
+    """Return `result`, or for a graph the one operation that it defines, which has a layer."""
+    return make(name, operands, result.shape, result.dtype, setting) if verbatim.get() else result
 
 
-def elementwise(name: str, *operands: Expression, setting: Any = None) -> Expression:
+def common_dtype(operands: Iterable[Expression]) -> DType:
+    """Return the dtype that can hold all of `operands`. Integers never widen floats."""
+    operands = list(operands)
+    dtypes = {x.dtype for x in operands if x.kind == "f"} or {x.dtype for x in operands}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    if FLOAT in dtypes:
+        return np.dtype(np.float64) if np.dtype(np.float64) in dtypes else FLOAT
+    return np.result_type(*dtypes)
+
+
+def broadcast_shapes(*shapes: tl.Shape) -> tl.Shape:
+    """Return the shape that all of these broadcast to."""
+    distinct = set(shapes) - {()}
+    return sizes.broadcast(*shapes) if len(distinct) > 1 else distinct.pop() if distinct else ()
+
+
+def elementwise(name: str, *operands: Expression, setting: Hashable = None) -> Expression:
     """Apply an element-wise function. Operands broadcast, and are converted as it needs."""
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
     compact = [unbroadcast(operand) for operand in operands]
-    family, kind = _FAMILIES[name], common_kind(compact[name == "where" :])
-    if kind == "b" and name in _FOR_TRUTHS:
+    family, dtype = _FAMILIES[name], common_dtype(compact[name == "where" :])
+    if dtype == BOOL and name in _FOR_TRUTHS:
         return elementwise(_FOR_TRUTHS[name], *operands)
-    if family == _ON_FLOATS:
-        kind = "f"
+    if name == "chain" and (simpler := _simple_chain(*compact)):
+        return broadcast(simpler, shape)
+    if family == _ON_FLOATS and dtype.kind in "biu":
+        dtype = FLOAT
     elif family == _ON_TRUTHS:
-        kind = "b"
-    elif family == _ON_NUMBERS and kind == "b":
-        kind = "i"
+        dtype = BOOL
+    elif family == _ON_NUMBERS and dtype == BOOL:
+        dtype = INTEGER
     converted = [
-        cast(operand, "b" if name == "where" and position == 0 else kind)
+        cast(operand, BOOL if name == "where" and position == 0 else dtype)
         for position, operand in enumerate(compact)
     ]
-    result = _simplified(name, converted) or make(
-        name,
-        converted,
-        np.broadcast_shapes(*(operand.shape for operand in converted)),
-        "b" if family == _COMPARISONS else kind,
-        setting,
-    )
+    dtype = BOOL if family == _COMPARISONS else dtype
+    if all(operand.operation == "constant" for operand in converted) and hasattr(np, name):
+        with np.errstate(all="ignore"):
+            result = constant(getattr(np, name)(*(each.value for each in converted)), dtype)
+    elif verbatim.get() or (result := _simplified(name, converted)) is None:  # type: ignore[assignment]
+        own = broadcast_shapes(*(operand.shape for operand in converted))
+        result = make(name, converted, own, dtype, setting)
     return broadcast(result, shape)
+
+
+def _simple_chain(first: Expression, second: Expression) -> Expression | None:
+    """Return a chain in which one factor is a mask or a number, and so needs no test."""
+    for factor, other in ((first, second), (second, first)):
+        if factor.kind == "b":
+            return elementwise("where", factor, other, constant(0.0))
+        if factor.number == 0:
+            return constant(0.0)
+        if factor.number is not None and math.isfinite(factor.number):
+            return elementwise(
+                "multiply", other if other.kind == "f" else cast(other, FLOAT), factor
+            )
+    return None
 
 
 def _simplified(name: str, operands: list[Expression]) -> Expression | None:
     """Return a cheaper expression of the same value, if there is one. It may reorder `operands`."""
-    if all(operand.operation == "constant" for operand in operands) and hasattr(np, name):
-        with np.errstate(all="ignore"):
-            return constant(getattr(np, name)(*(operand.value for operand in operands)))
     if name in ("add", "multiply", "maximum", "minimum") and operands[0].number is not None:
         operands.reverse()
     first, last = operands[0], operands[-1]
@@ -88,16 +137,26 @@ def _simplified(name: str, operands: list[Expression]) -> Expression | None:
     return None
 
 
-def cast(x: Expression, kind: Kind) -> Expression:
-    """Convert to another kind. Floats become integers by rounding toward zero."""
-    source = unbroadcast(x)
-    if x.kind == kind:
+def cast(x: Expression, dtype: DType) -> Expression:
+    """Convert to another dtype. Floats become integers by rounding toward zero."""
+    if x.dtype == dtype:
         return x
-    if source.operation == "constant":
-        return broadcast(constant(source.value.astype(dtype_of(kind, np.float64))), x.shape)
-    if kind == "b":
-        return elementwise("not_equal", x, constant(0))
-    return broadcast(make("cast", [source], source.shape, kind), x.shape)
+    if (source := unbroadcast(x)).operation == "constant":
+        return broadcast(constant(source.value, dtype), x.shape)
+    if dtype == BOOL and not verbatim.get():
+        return elementwise("not_equal", x, constant(0, x.dtype))
+    return broadcast(make("cast", [source], source.shape, dtype), x.shape)
+
+
+def of_size(size: sizes.Length) -> Expression:
+    """Return a size as an integer of no axes."""
+    return make("size", (), (), INTEGER, size) if isinstance(size, sizes.Size) else constant(size)
+
+
+def arange(count: int) -> Expression:
+    """Return 0, 1, 2 and so on."""
+    is_free = isinstance(count, sizes.Size)
+    return make("arange", (), (count,), INTEGER) if is_free else constant(np.arange(count))
 
 
 def unbroadcast(x: Expression) -> Expression:
@@ -109,28 +168,37 @@ def broadcast(x: Expression, shape: tl.Shape) -> Expression:
     """Repeat along new leading axes and along axes of size 1."""
     if x.shape == shape:
         return x
-    if np.broadcast_shapes(x.shape, shape) != shape:
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(
+        own != new and sizes.differ([own], [new]) and sizes.differ([own], [1]) for own, new in pairs
+    ):
         raise ValueError(f"could not broadcast shape {x.shape} into shape {shape}")
-    return make("broadcast", [unbroadcast(x)], shape, x.kind)
+    return make("broadcast", [unbroadcast(x)], shape, x.dtype)
 
 
-def zeros(shape: tl.Shape, kind: Kind = "f") -> Expression:
+def zeros(shape: tl.Shape, dtype: DType = FLOAT) -> Expression:
     """Return zeros."""
-    return broadcast(cast(constant(0), kind), shape)
+    return broadcast(constant(0, dtype), shape)
 
 
-def _moved(operation: str, x: Expression, shape: tl.Shape, setting: Any = None) -> Expression:
+def _moved(operation: str, x: Expression, shape: tl.Shape, setting: Hashable = None) -> Expression:
     """Rearrange `x`. Where it is one number repeated, only its shape changes."""
-    if not unbroadcast(x).shape and (x.shape or x.operation == "constant"):
-        return broadcast(unbroadcast(x), shape)
-    return make(operation, [x], shape, x.kind, setting)
+    if not (source := unbroadcast(x)).shape and (x.shape or not x.operands):
+        return broadcast(source, shape)
+    return make(operation, [x], shape, x.dtype, setting)
 
 
 def reshape(x: Expression, shape: tl.Shape) -> Expression:
     """Give the same elements another shape."""
-    source = x.operands[0] if x.operation == "reshape" else x
+    if x.shape == shape:
+        return x
+    if x.size != math.prod(shape) and sizes.differ([x.size], [math.prod(shape)]):
+        raise ValueError(f"cannot reshape an array of shape {x.shape} into shape {shape}")
+    source = x.operands[0] if x.operation == "reshape" and x.size == x.operands[0].size else x
     if source.operation == "broadcast" and source.size == source.operands[0].size:
         return reshape(source.operands[0], shape)
+    if source.operation == "constant" and not sizes.free_axes(shape):
+        return constant(source.value.reshape(shape), x.dtype)
     return source if source.shape == shape else _moved("reshape", source, shape)
 
 
@@ -148,78 +216,109 @@ def swap_last(x: Expression) -> Expression:
     return transpose(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
-def _resized(shape: tl.Shape, axis: int, size: int) -> tl.Shape:
+def resized(shape: tl.Shape, axis: int, size: int) -> tl.Shape:
+    """Return a shape with one size replaced."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def cut(x: Expression, axis: int, positions: range) -> Expression:
-    """Take evenly spaced positions along an axis."""
+def cut(x: Expression, axis: int, bounds: slice) -> Expression:
+    """Take a slice along an axis."""
+    first, count = sizes.sliced(x.shape[axis], bounds)
+    step, shape = bounds.step or 1, resized(x.shape, axis, count)
+    if (first, count, step) == (0, x.shape[axis], 1):
+        return x
+    if verbatim.get() or sizes.free_axes([first, count, x.shape[axis]]):
+        return _moved("slice", x, shape, Cut(axis, bounds.start, bounds.stop, bounds.step))
+    positions = range(first, first + count * step, step)
+    if x.operation == "slice" and x.setting.axis == axis and not sizes.free_axes(_lengths(x, axis)):
+        x, positions = x.operands[0], range(_lengths(x, axis)[0])[x.setting.bounds][bounds]
     if len(positions) <= 1:
         positions = range(positions[0], positions[0] + 1) if positions else range(0)
     if positions == range(x.shape[axis]):
         return x
-    if x.operation == "slice" and x.setting.axis == axis:
-        inner = x.setting.positions[Cut(0, positions).index[0]]
-        return cut(x.operands[0], axis, inner)
-    if x.operation == "concatenate" and x.setting == axis and positions and positions.step == 1:
-        pieces, start = [], 0
-        for part in x.operands:
-            size = part.shape[axis]
-            kept = range(max(positions.start - start, 0), min(positions.stop - start, size))
-            pieces += [cut(part, axis, kept)] if kept else []
-            start += size
-        if not sizes_may_change.get() or all(piece in x.operands for piece in pieces):
-            return concatenate(pieces, axis)
-    return _moved("slice", x, _resized(x.shape, axis, len(positions)), Cut(axis, positions))
+    start, stop, step = positions.start, positions.stop, positions.step
+    is_join = (x.operation, x.setting, step) == ("concatenate", axis, 1)
+    if is_join and positions and not sizes.free_axes(x.edges[-1:]):
+        parts = range(bisect.bisect_right(x.edges, start) - 1, bisect.bisect_left(x.edges, stop))
+        own = (slice(max(start - x.edges[at], 0), stop - x.edges[at]) for at in parts)
+        return concatenate([cut(x.operands[at], axis, next(own)) for at in parts], axis)
+    return _moved("slice", x, shape, Cut(axis, start, None if stop < 0 else stop, step))
 
 
-def concatenate(parts: Sequence[Expression], axis: int) -> Expression:
-    """Join along an axis."""
-    if len({_resized(part.shape, axis, 0) for part in parts}) != 1:
+def _lengths(x: Expression, axis: int) -> list[int]:
+    return [operand.shape[axis] for operand in x.operands]
+
+
+def concatenate(parts: Sequence[Expression], axis: int, most: float = _MOST_PARTS) -> Expression:
+    """Join along an axis. Parts that are joins themselves are opened, up to `most` parts in all."""
+    rests = {resized(part.shape, axis, 0): None for part in parts}
+    if len({part.ndim for part in parts}) != 1 or any(
+        sizes.differ(r, min(rests, key=len)) for r in rests
+    ):
         raise ValueError(f"cannot join the shapes {[part.shape for part in parts]} on axis {axis}")
-    kind, flat = common_kind(parts), list[Expression]()
-    for part in (cast(part, kind) for part in parts if part.shape[axis]):
-        flat += part.operands if (part.operation, part.setting) == ("concatenate", axis) else [part]
+    dtype, flat = common_dtype(parts), list[Expression]()
+    for part in (cast(part, dtype) for part in parts if part.shape[axis]):
+        is_join = (part.operation, part.setting) == ("concatenate", axis) and not verbatim.get()
+        flat += part.operands if is_join and len(part.operands) + len(parts) <= most else [part]
     if len(flat) <= 1:
-        return (flat or parts)[0]
-    shape = _resized(parts[0].shape, axis, sum(part.shape[axis] for part in flat))
-    return make("concatenate", flat, shape, kind, axis)
+        return flat[0] if flat else cast(parts[0], dtype)
+    shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in flat))
+    return make("concatenate", flat, shape, dtype, axis)
 
 
-def gather(x: Expression, indices: Sequence[Expression]) -> Expression:
-    """Return `x[i, j, ...]`, with an array of indices for each of the first axes."""
-    shape = np.broadcast_shapes(*(index.shape for index in indices))
-    return make("gather", [x, *indices], shape + x.shape[len(indices) :], x.kind)
+def gather(x: Expression, indices: Sequence[Expression], axis: int = 0) -> Expression:
+    """Return `x[..., i, j, ...]`, with an array of indices for each axis from `axis` on."""
+    own = broadcast_shapes(*(index.shape for index in indices))
+    shape = (*x.shape[:axis], *own, *x.shape[axis + len(indices) :])
+    for index, size in zip(map(unbroadcast, indices), x.shape[axis:], strict=False):
+        if index.operation == "constant" and index.size and isinstance(size, int):
+            low, high = int(index.value.min()), int(index.value.max())
+            if low < -size or high >= size:
+                wrong = low if low < -size else high
+                raise IndexError(f"index {wrong} is out of range for an axis of size {size}")
+    index, size = unbroadcast(indices[0]), x.shape[axis]
+    is_known = len(indices) == 1 and index.operation == "constant" and not verbatim.get()
+    if is_known and not sizes.free_axes([size, *own]) and index.size:
+        positions = np.broadcast_to(index.value, own).reshape(-1) % size
+        if x.operation == "constant":
+            return constant(x.value.take(positions, axis).reshape(shape), x.dtype)
+        edges = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
+        if len(edges) - 1 <= _MOST_RUNS:
+            runs = ((positions[a], positions[b - 1] + 1) for a, b in itertools.pairwise(edges))
+            return reshape(concatenate([cut(x, axis, slice(*run)) for run in runs], axis), shape)
+    return make("gather", [x, *(cast(index, INTEGER) for index in indices)], shape, x.dtype, axis)
 
 
-def scatter(values: Expression, indices: Sequence[Expression], shape: tl.Shape) -> Expression:
+def scatter(
+    values: Expression, indices: Sequence[Expression], shape: tl.Shape, axis: int = 0
+) -> Expression:
     """Return zeros of `shape`, with `values` added where `gather` would read them."""
-    return make("scatter", [values, *indices], shape, values.kind)
-
-
-def take(x: Expression, axis: int, positions: tl.Array) -> Expression:
-    """Take a list of known positions, none of them negative, along an axis."""
-    edges = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1), len(positions)]
-    if len(edges) - 1 <= _MOST_RUNS and len(positions):
-        runs = [range(positions[a], positions[b - 1] + 1) for a, b in itertools.pairwise(edges)]
-        return concatenate([cut(x, axis, run) for run in runs], axis)
-    order = [axis, *(other for other in range(x.ndim) if other != axis)]
-    return transpose(gather(transpose(x, order), [constant(positions)]), np.argsort(order).tolist())
+    return make("scatter", [values, *indices], shape, values.dtype, axis)
 
 
 def reduce(name: str, x: Expression, axes: Iterable[int]) -> Expression:
-    """Take the `sum`, `max` or `argmax` along axes, which stay with size 1."""
-    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1 or name == "argmax"))
+    """Take the `sum`, `prod`, `max` or `argmax` along axes, which stay with size 1."""
+    is_kept = name == "argmax" or verbatim.get()
+    axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1 or is_kept))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    x = cast(x, "i") if name == "sum" and x.kind == "b" else x
+    if name in ("max", "argmax") and 0 in (x.shape[axis] for axis in axes):
+        raise ValueError(f"there is nothing to choose from on axes {axes} of shape {x.shape}")
+    x = cast(x, INTEGER) if name == "sum" and x.kind == "b" else x
     if not axes:
         return x
     if name == "sum" and x.operation == "broadcast" and x.operands[0].size == 1:
-        total = elementwise(
-            "multiply", x.operands[0], constant(math.prod(x.shape[a] for a in axes))
-        )
-        return broadcast(total, shape)
-    return make(name, [x], shape, "i" if name == "argmax" else x.kind, axes)
+        count = cast(of_size(math.prod(x.shape[axis] for axis in axes)), x.dtype)
+        return broadcast(elementwise("multiply", x.operands[0], count), shape)
+    if name == "prod" and not is_kept and all(type(x.shape[a]) is int and x.shape[a] for a in axes):
+        for axis in axes:  # Multiplying halves together can be compiled, and is exact at zeros.
+            while half := x.shape[axis] // 2:
+                low, high, odd = (
+                    cut(x, axis, slice(*pair))
+                    for pair in ((0, half), (half, 2 * half), (2 * half, None))
+                )
+                x = concatenate([elementwise("multiply", low, high), odd], axis)
+        return x
+    return make(name, [x], shape, INTEGER if name == "argmax" else x.dtype, axes)
 
 
 def sum_to(x: Expression, shape: tl.Shape) -> Expression:
@@ -230,14 +329,15 @@ def sum_to(x: Expression, shape: tl.Shape) -> Expression:
 
 def cumulative_sum(x: Expression, axis: int) -> Expression:
     """Return the running sum along an axis."""
-    x = cast(x, "i") if x.kind == "b" else x
-    return x if x.shape[axis] == 1 else make("cumsum", [x], x.shape, x.kind, axis)
+    return x if x.shape[axis] == 1 else make("cumsum", [x], x.shape, x.dtype, axis)
 
 
 def matmul(left: Expression, right: Expression) -> Expression:
     """Multiply matrices, or stacks of them that broadcast."""
-    if left.shape[-1] != right.shape[-2]:
+    if sizes.differ(left.shape[-1:], right.shape[-2:-1]):
         raise ValueError(f"cannot multiply matrices of shapes {left.shape} and {right.shape}")
-    kind, stack = common_kind([left, right]), np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    dtype, stack = common_dtype([left, right]), broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if dtype == BOOL:
+        return cast(matmul(cast(left, INTEGER), right), BOOL)
     shape = (*stack, left.shape[-2], right.shape[-1])
-    return make("matmul", [cast(left, kind), cast(right, kind)], shape, kind)
+    return make("matmul", [cast(left, dtype), cast(right, dtype)], shape, dtype)

@@ -1,35 +1,28 @@
-"""Running an author's code on stand-ins, and explaining where and why that fails."""
+"""Running an author's code on tracers, and explaining where and why that fails."""
 
 import contextlib
-import contextvars
+import random
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import (
-    Expression,
-    Opaque,
-)
-from tapeloom_plugins.formulas.overriding import fields_of, overriding
-from tapeloom_plugins.formulas.stand_ins import (
-    Session,
-    StandIn,
-    expression_of,
-    refuse,
-    session,
-)
+from tapeloom.extend import conditions
+from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.patching import taking_free_sizes
+from tapeloom_plugins.formulas.tracer import Session, Tracer, refuse, session, tracer
 
-_Component = TypeVar("_Component")
+Outputs: TypeAlias = dict[str, Expression]
 _NOT_THE_AUTHORS = (
     *(str(Path(file).parent) for file in (__file__, tl.__file__, np.__file__)),
     str(Path(sysconfig.get_path("stdlib"), "contextlib.py")),
 )
+_FREE_SIZES = "Keep to arithmetic and xp's functions, or fix the axis with set_input_shapes"
 
 
 class TraceError(tl.UsageError):
@@ -37,24 +30,57 @@ class TraceError(tl.UsageError):
 
     method = cause = ""
     """Parts of the message: the code's name, and a sentence on where it fails and why."""
-
-
-def has_own_slope(activation: tl.Activation) -> bool:
-    """Whether an activation's derivative is written by hand."""
-    return type(activation).slope is not tl.Activation.slope
-
-
-is_kept_whole = contextvars.ContextVar("is_kept_whole", default=has_own_slope)
-"""The test for an activation that is recorded as one operation, and not traced."""
+    axes: frozenset[str] = frozenset()
+    """The free axes whose sizes the code needs as numbers, if that is why."""
 
 
 def record(
-    method: Callable[..., Any], precision: Any, run: Callable[[], dict[str, Expression]]
-) -> dict[str, Expression]:
-    """Return what `run`, which calls the author's `method`, records. It must do so every time."""
-    with _explaining(method, Session(precision)):
-        outputs = run()
-        if run() != outputs:
+    method: Callable[..., object],
+    precision: DTypeLike,
+    run: Callable[[], Outputs],
+    *,
+    branching: bool = False,
+) -> Outputs:
+    """Return what `run`, which calls the author's `method`, records. It must do so every time.
+
+    With `branching`, the code may compare free sizes, as long as every answer leads either to the
+    same result or to an error.
+    """
+
+    def once() -> Outputs:
+        if not branching:
+            with conditions.unconditionally(tracer):  # type: ignore[arg-type]
+                return run()
+        first, *others = conditions.cases(run, tracer)  # type: ignore[arg-type]
+        for other in others:
+            if other.result != first.result:
+                asked = next(q for q, a in other.answers.items() if first.answers.get(q) != a)
+                refuse(
+                    f"what it computes depends on whether {asked}. "
+                    "Fix that axis with tapeloom.tasks.set_input_shapes"
+                )
+        return first.result
+
+    try:
+        return _confirmed(method, precision, once)
+    except TraceError as error:
+        if not error.axes:
+            raise
+    with taking_free_sizes():
+        return _confirmed(method, precision, once)
+
+
+def _confirmed(
+    method: Callable[..., object], precision: DTypeLike, once: Callable[[], Outputs]
+) -> Outputs:
+    with explaining(method, precision):
+        marks = [_global_draws()]
+        outputs = once()
+        marks.append(_global_draws())
+        is_same = once() == outputs
+        steps = np.diff([*marks, _global_draws()], axis=0) % 624  # Mersenne twisters wrap round.
+        # Another thread may draw meanwhile, but hardly the same amount both times.
+        if not is_same or (steps[0].any() and (steps[0] == steps[1]).all()):
             refuse(
                 "it computes something else each time that it runs. Draw random numbers from "
                 "call.random, not from a global generator, and keep no state outside the call"
@@ -62,10 +88,16 @@ def record(
     return outputs
 
 
+def _global_draws() -> tuple[int, int]:
+    """Return how far NumPy's and Python's global generators have come."""
+    state = np.random.get_state(legacy=False)["state"]
+    return state.get("pos", 0), random.getstate()[1][-1]
+
+
 @contextlib.contextmanager
-def _explaining(method: Callable[..., Any], current: Session) -> Iterator[None]:
-    """Turn any failure into an error that names the author's line."""
-    token = session.set(current)
+def explaining(method: Callable[..., object], precision: DTypeLike) -> Iterator[None]:
+    """Trace in the block, and turn any failure into an error that names the author's line."""
+    token = session.set(current := Session(np.dtype(precision)))
     try:
         with np.errstate(all="ignore"):
             yield
@@ -73,60 +105,38 @@ def _explaining(method: Callable[..., Any], current: Session) -> Iterator[None]:
             raise current.failure
     except Exception as caught:
         error = current.failure or caught
-        frames = traceback.extract_tb(error.__traceback__)
-        code = getattr(method, "__code__", None)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AUTHORS)]
-        if code and not code.co_filename.startswith(str(Path(__file__).parents[1])):
-            # Skip libraries that the author calls. A built-in, though, calls the author.
-            own = [frame for frame in own if frame.filename == code.co_filename] or own
-        if own:
-            place = f"{own[-1].filename}, line {own[-1].lineno}"
-            place += f" (`{own[-1].line}`)" if own[-1].line else ""
-        else:
-            place = f"{code.co_filename}, line {code.co_firstlineno}" if code else "its code"
         reason = str(error) if current.failure else f"it raises {type(error).__name__}: {error}"
+        if isinstance(error, conditions.FreeSizeError):
+            reason = f"{error}. {_FREE_SIZES}"
         name = getattr(method, "__qualname__", str(method))
-        cause = f"At {place}, {reason.rstrip('.')}."
+        cause = f"At {_place(method, error)}, {reason.rstrip('.')}."
         failure = TraceError(
             f"{name} cannot be traced, so its gradient cannot be derived. {cause} Or write its "
             "backward pass by hand."
         )
         failure.method, failure.cause = name, cause
+        failure.axes = error.axes if isinstance(error, conditions.FreeSizeError) else frozenset()
         raise failure from error
     finally:
         session.reset(token)
 
 
-def with_whole_activations(component: _Component) -> _Component:
-    """Return the component with each activation that `is_kept_whole` recorded as a whole."""
-
-    def shield(value: Any) -> Any:
-        if type(value) in (tuple, list) and any(shield(item) is not item for item in value):
-            return type(value)(map(shield, value))
-        if not isinstance(value, tl.Activation):
-            return value
-        if not is_kept_whole.get()(value):
-            return with_whole_activations(value)
-
-        def forward(_: Any, x: Any) -> StandIn:
-            x = expression_of(x)
-            return StandIn(operations.elementwise("activate", x, setting=Opaque(value)))
-
-        return overriding(value, forward=forward, slope=value.slope)
-
-    fields = fields_of(component)
-    changed = {name: new for name, old in fields.items() if (new := shield(old)) is not old}
-    if not changed:
-        return component
-    copy: _Component = object.__new__(type(component))
-    for name, value in (fields | changed).items():
-        object.__setattr__(copy, name, value)
-    return copy
+def _place(method: Callable[..., object], error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AUTHORS)]
+    if code and not code.co_filename.startswith(str(Path(__file__).parents[1])):
+        # Skip libraries that the author calls. A built-in, though, calls the author.
+        own = [frame for frame in own if frame.filename == code.co_filename] or own
+    if not own:
+        return f"{code.co_filename}, line {code.co_firstlineno}" if code else "its code"
+    source = f" (`{own[-1].line}`)" if own[-1].line else ""
+    return f"{own[-1].filename}, line {own[-1].lineno}{source}"
 
 
-def expressions_of(arrays: Mapping[str, Any]) -> dict[str, Expression]:
-    """Return what the author's code put in some arrays, all of which it must have filled."""
-    for name, array in arrays.items():
-        if not (isinstance(array, StandIn) and array.is_written):
-            refuse(f"it leaves some of its {name} unassigned. Assign with `array[...] = value`")
-    return {name: array.expression for name, array in arrays.items()}
+def expressions_of(arrays: Mapping[str, object]) -> Outputs:
+    """Return what the author's code put in some arrays."""
+    found = {k: array.expression for k, array in arrays.items() if isinstance(array, Tracer)}
+    for name in arrays.keys() - found.keys():
+        refuse(f"it replaces its {name}. Assign with `array[...] = value`")
+    return found

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.formulas import array_calls, operations
 from tapeloom_plugins.formulas.array_calls import Work
 from tapeloom_plugins.formulas.derivatives import gradients
-from tapeloom_plugins.formulas.expressions import Expression, dtype_of, in_order, leaf
+from tapeloom_plugins.formulas.expressions import Expression, held_as, in_order, leaf
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 
 Lifetime: TypeAlias = Literal["saved", "forward", "backward"]
@@ -41,12 +42,12 @@ def in_turn(steps: Sequence[Work]) -> Work:
 def backward_of(formula: Formula) -> dict[str, Expression]:
     """Return the gradients that a formula's leaves need, by the names of their arrays."""
     seeds = [
-        (output, leaf(gradient_name(name), output.shape))
+        (output, leaf(gradient_name(name), output.shape, output.dtype))
         for name, output in formula.outputs.items()
         if name in formula.differentiated
     ]
     used = [name for name in formula.wanted if name in formula.leaves]
-    found = gradients(seeds, [formula.leaves[name] for name in used])
+    found = gradients(seeds, [formula.leaves[name] for name in used], finite=formula.finite)
     named = dict(zip(used, found, strict=True))
     return {gradient_name(name): named.get(name) or operations.zeros(()) for name in formula.wanted}
 
@@ -82,7 +83,7 @@ class ArrayRoutine:
     def __init__(
         self,
         formula: Formula,
-        precision: Any,
+        precision: DTypeLike,
         name: str = "derived",
         backward: Mapping[str, Expression] | None = None,
     ) -> None:
@@ -123,11 +124,12 @@ class ArrayRoutine:
         """Give each computed value of a pass its memory, which a later one takes over."""
         nodes = [node for node in self._nodes[phase] if self._is_computed(node)]
         last_reader = {self._owners[operand]: node for node in nodes for operand in node.operands}
+        computed = set(nodes)
         saved = self._needed if phase == "forward" else set()
         for name, result in results.items():
             last_reader.pop(self._owners[result], None)
             whole = result.operands[0] if result.operation == "reshape" else result
-            if whole in nodes and whole not in saved:
+            if whole in computed and whole not in saved:
                 self._direct.setdefault(whole, name)
         free = collections.defaultdict[int, list[_Place]](list)
 
@@ -141,7 +143,7 @@ class ArrayRoutine:
             ending = [owner for owner in dict.fromkeys(owners) if last_reader.get(owner) is node]
             in_place = [owner for owner in ending if self._may_overwrite(node, owner)]
             release(in_place)
-            size = node.size * dtype_of(node.kind, self._precision).itemsize
+            size = node.size * held_as(node.dtype, self._precision).itemsize
             if node not in self._direct:
                 lifetime: Lifetime = "saved" if node in saved else phase
                 if lifetime == phase and free[size]:
@@ -153,8 +155,9 @@ class ArrayRoutine:
 
     def _may_overwrite(self, node: Expression, value: Expression) -> bool:
         readers = [operand for operand in node.operands if self._owners[operand] is value]
-        alike = (value.shape, value.kind) == (node.shape, node.kind)
-        return node.operation in operations.ELEMENTWISE and alike and set(readers) == {value}
+        alike = (value.shape, value.dtype) == (node.shape, node.dtype)
+        is_single_pass = node.operation in operations.ELEMENTWISE and node.operation != "chain"
+        return is_single_pass and alike and set(readers) == {value}
 
     def scratch(self) -> dict[str, tl.Scratch]:
         return {
@@ -182,7 +185,7 @@ class ArrayRoutine:
         ):
             for node in self._nodes[phase]:
                 operands = [values[operand] for operand in node.operands]
-                dtype = dtype_of(node.kind, self._precision)
+                dtype = held_as(node.dtype, self._precision)
                 if node.operation == "leaf":
                     values[node] = arrays[node.setting]
                 elif node.operation == "constant":
@@ -232,7 +235,5 @@ def _is_view(node: Expression, contiguous: Mapping[Expression, bool]) -> bool:
 def keeps_order(view: Expression) -> bool:
     """Whether a view of a contiguous array is contiguous."""
     if view.operation == "slice":
-        return view.setting.positions.step == 1 and not _without_ones(
-            view.shape[: view.setting.axis]
-        )
+        return view.setting.step == 1 and not _without_ones(view.shape[: view.setting.axis])
     return view.operation == "reshape"

@@ -1,63 +1,25 @@
-"""Finding the forward-only layers of a pass, and putting their formulas in their place.
+"""The pass over a binding's sites that puts formulas in the place of code.
 
 The tracer is imported only once a layer needs it, which spares other models the time.
 """
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+import collections
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks
+from tapeloom_plugins.formulas.contracts import is_forward_only, means_its_formula
 
 if TYPE_CHECKING:
     from tapeloom_plugins.formulas.formula import Formula
+    from tapeloom_plugins.formulas.joining import Region
     from tapeloom_plugins.formulas.routines import Routine
 
 _Made = TypeVar("_Made")
 _MOST_BATCH_SIZES = 32
-
-
-class _Contract(NamedTuple):
-    """A base class, and the names of its methods.
-
-    Attributes:
-        base: The class.
-        forward: The method that is traced.
-        backward: The method that is derived.
-        others: Further methods that a class overrides only if it runs its own backward pass.
-    """
-
-    base: type[tl.Layer]
-    forward: str
-    backward: str
-    others: tuple[str, ...] = ()
-
-
-_CONTRACTS = (
-    _Contract(tl.Cell, "step", "step_backward"),
-    _Contract(tl.Loss, "measure", "differentiate", ("forward", "backward", "prepare")),
-    _Contract(tl.Layer, "forward", "backward", ("prepare",)),
-)
-
-
-def _contract_of(layer: tl.Layer) -> _Contract:
-    return next(contract for contract in _CONTRACTS if isinstance(layer, contract.base))
-
-
-def is_forward_only(layer: object) -> bool:
-    """Whether a layer, loss or cell leaves its backward pass to be derived."""
-    if not isinstance(layer, tl.Layer):  # A backend's own stand-in.
-        return False
-    cls, contract = type(layer), _contract_of(layer)
-    is_by_hand = any(
-        getattr(cls, name) is not getattr(contract.base, name)
-        for name in (contract.backward, *contract.others)
-    )
-    # A derived layer comes from `overriding`, whose classes hold None for each replaced method.
-    is_derived_already = cls.scratch is None
-    return layer.differentiable and not is_derived_already and not is_by_hand
 
 
 def formula_for(site: tl.Site) -> "Formula | None":
@@ -70,46 +32,15 @@ def formula_for(site: tl.Site) -> "Formula | None":
     if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
         return None
     with delaying_forks():
-        from tapeloom_plugins.formulas import calls, inherited, purity, recording, tracing
-
-    is_plain = not isinstance(layer, tl.Cell | tl.Loss)
-    if is_plain and not site.wanted and not purity.is_self_contained(layer):
-        return None
-
-    precision = calls.precision_of(site)
-    dtypes = {spec.dtype.name for spec in (*site.inputs[:1], *site.outputs) if spec}
-    if not site.wanted and not dtypes <= {precision.name, "int64", "bool"}:
-        return None  # A formula would not wrap round or round off as a narrower type does.
-
-    def trace(owner: Any = None) -> "Formula":
-        if isinstance(layer, tl.Cell):
-            return tracing.trace_step(layer, site.inputs[0], precision, owner)
-        if isinstance(layer, tl.Loss):
-            return tracing.trace_loss(layer, site, owner)
-        return tracing.trace_layer(layer, site, owner)
+        from tapeloom_plugins.formulas.recording import TraceError
+        from tapeloom_plugins.formulas.reusing import formula_of
 
     try:
-        return trace()
-    except recording.TraceError as error:
+        return formula_of(site)
+    except TraceError as error:
         if site.wanted:
-            # Its own code can still run, if a base class's method gives it a backward pass.
-            contract = _contract_of(layer)
-            try:
-                inherited.traced_from_bases(layer, contract.forward, contract.backward, trace)
-            except recording.TraceError:
-                raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
+            raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
         return None
-
-
-def with_routine(site: tl.Site, formula: "Formula", routine: "Routine") -> tl.Layer:
-    """Return the layer that runs `routine` in place of a site's layer or loss."""
-    with delaying_forks():
-        from tapeloom_plugins.formulas.layers import derived_layer, derived_loss
-
-    layer = site.node.layer
-    if isinstance(layer, tl.Loss):
-        return derived_loss(layer, formula, routine)
-    return derived_layer(layer, routine)
 
 
 def for_every_length(make: Callable[..., _Made], site: tl.Site, *settings: Hashable) -> _Made:
@@ -128,9 +59,68 @@ def for_every_length(make: Callable[..., _Made], site: tl.Site, *settings: Hasha
     return made
 
 
-def _derived(site: tl.Site) -> tl.Site:
-    layer = for_every_length(_derived_layer, site)
-    return site if layer is None else attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))
+def _can_join(site: tl.Site, needed: set[str]) -> bool:
+    layer, node = site.node.layer, site.node
+    if not isinstance(layer, tl.Layer) or isinstance(layer, tl.Cell | tl.Loss):
+        return False
+    if node.parameters or site.state or layer.stochastic or len(site.outputs) > 1:
+        return False
+    output = site.outputs[0].dtype.kind
+    return (
+        (means_its_formula(layer) or (layer.is_view(site) and not layer.constant_inputs))
+        and output in "fb"
+        and all(spec.size for spec in (*site.inputs, *site.outputs) if spec)
+        and (output == "b" or site.wanted == needed.intersection(node.reads()))  # None stops here.
+    )
+
+
+def regions_of(sites: Sequence[tl.Site], outputs: Collection[str]) -> list[list[tl.Site]]:
+    """Return the sets of neighbouring sites that can be one formula, each in running order."""
+    needed = {name for site in sites for name in site.wanted}
+    # Where each value is read: by the last site of a region, or by None for anything else.
+    readers = collections.defaultdict[str, set[tl.Site | None]](set, {k: {None} for k in outputs})
+    regions: dict[tl.Site, list[tl.Site]] = {}
+    for site in reversed(sites):
+        last, (name, *_) = None, site.node.outputs
+        if _can_join(site, needed):
+            last = next(iter(readers[name])) if len(readers[name]) == 1 else None
+            if (
+                last is None
+                and site.outputs[0].dtype.kind == "f"
+                and not site.node.layer.is_view(site)
+            ):
+                last = site
+        if last is not None:
+            regions.setdefault(last, []).append(site)
+        for read in site.node.reads():
+            readers[read].add(last)
+    working = {
+        last: sum(not s.node.layer.is_view(s) for s in each) for last, each in regions.items()
+    }
+    return [each[::-1] for last, each in regions.items() if working[last] > 1]
+
+
+def with_regions(
+    sites: Sequence[tl.Site],
+    regions: Collection[Sequence[tl.Site]],
+    runner: "Callable[[Region], Routine | None]",
+) -> list[tl.Site]:
+    """Return the sites, with each region that `runner` gives a routine for as one."""
+    if not regions:
+        return list(sites)
+    with delaying_forks():
+        from tapeloom_plugins.formulas.joining import joined
+
+    changes = joined(regions, runner)
+    return [new for site in sites if (new := changes.get(site.node.outputs[0], site))]
+
+
+def on_arrays(region: "Region") -> "Routine":
+    """Return a region's routine on the array module."""
+    from tapeloom_plugins.formulas.calls import precision_of
+    from tapeloom_plugins.formulas.routines import ArrayRoutine
+
+    return ArrayRoutine(region.formula, precision_of(region.sites[-1]))
 
 
 def _derived_layer(site: tl.Site) -> tl.Layer | None:
@@ -139,13 +129,19 @@ def _derived_layer(site: tl.Site) -> tl.Layer | None:
     with delaying_forks():
         from tapeloom_plugins.formulas.calls import precision_of
         from tapeloom_plugins.formulas.cells import derived_cell
+        from tapeloom_plugins.formulas.derived import derived
         from tapeloom_plugins.formulas.routines import ArrayRoutine
 
-    if isinstance(cell := site.node.layer, tl.Cell):
-        return derived_cell(cell, site, formula, precision_of(site))
-    return with_routine(site, formula, ArrayRoutine(formula, precision_of(site)))
+    if isinstance(layer := site.node.layer, tl.Cell):
+        return derived_cell(layer, site, formula, precision_of(site))
+    return derived(layer, formula, ArrayRoutine(formula, precision_of(site)))
 
 
-def derive_sites(sites: list[tl.Site]) -> list[tl.Site]:
-    """Return the sites, with each forward-only layer replaced by one that runs its formula."""
-    return list(map(_derived, sites))
+def derive_sites(sites: list[tl.Site], outputs: Collection[str], *, join: bool) -> list[tl.Site]:
+    """Return the sites, with formulas for forward-only layers and, if `join`, for neighbours."""
+    sites = with_regions(sites, regions_of(sites, outputs) if join else (), on_arrays)
+    layers = (for_every_length(_derived_layer, site) for site in sites)
+    return [
+        site if layer is None else attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))
+        for site, layer in zip(sites, layers, strict=True)
+    ]

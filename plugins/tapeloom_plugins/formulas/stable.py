@@ -1,186 +1,222 @@
-"""Recognising sigmoid, softplus, softmax and log-sum-exp where an author has spelled them out.
+"""Quotients, logarithms and powers, rewritten where an exponential in them would overflow.
 
-Spelled out, they overflow: `log(1 + exp(x))` is infinite at 100 in float32, and the chain rule
-through `1 / (1 + exp(-x))` gives NaN at -100. Each function here returns an expression of the
-same value in which nothing overflows, or the plain operation where no pattern matches.
+`log(1 + exp(x))` is infinite at 100 in float32, and `exp(x) / (1 + exp(x))` is NaN. So a logarithm
+or a quotient looks at how its operands were made. If they are sums and products of exponentials,
+it works with their exponents. A rewrite changes the last bits at most: where nothing could
+overflow, the operation stays as it is written.
 """
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import attrs
-
+from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression, constant, make
-from tapeloom_plugins.formulas.operations import broadcast, elementwise, unbroadcast
+from tapeloom_plugins.formulas.operations import broadcast, elementwise, fused, unbroadcast
 
-_ZERO, _ONE = constant(0.0), constant(1.0)
-_MOST_TERMS = 4
+DEPTH = 6
+"""How many operations back a pattern may reach, which bounds the time to look for one."""
+_ZERO = constant(0.0)
 _LARGEST_MULTIPLIED_POWER = 8
 
 
-@attrs.frozen
-class _Term:
-    """coefficient · exp(exponent). A plain number has the exponent 0."""
+class _Logarithm(NamedTuple):
+    """The logarithm of a value that is positive by the way that it was made.
 
-    coefficient: float
-    exponent: Expression
+    Attributes:
+        build: Returns it.
+        grows: Whether the value holds an exponential, which has no upper limit.
+        vanishes: Whether it holds a sigmoid or a softmax, which can round to 0.
+    """
 
-    @property
-    def logarithm(self) -> Expression:
-        return elementwise("add", self.exponent, constant(math.log(self.coefficient)))
-
-
-def _under(operation: str, x: Expression) -> Expression | None:
-    """Return u if `x` is operation(u), perhaps sliced or rearranged afterwards."""
-    if x.operation in ("slice", "reshape", "transpose"):
-        inner = _under(operation, x.operands[0])
-        return inner and make(x.operation, [inner], x.shape, x.kind, x.setting)
-    return x.operands[0] if x.operation == operation else None
+    build: Callable[[], Expression]
+    grows: bool = False
+    vanishes: bool = False
 
 
-def _terms(x: Expression, budget: int = _MOST_TERMS) -> list[_Term]:
-    """Return `x` as a short sum of exponentials and numbers, or no terms if it is not one."""
-    x = unbroadcast(x)
-    if x.number is not None:
-        return [_Term(x.number, _ZERO)]
-    if exponent := _under("exp", x):
-        return [_Term(1.0, exponent)]
-    if exponent := _under("expm1", x):
-        return [_Term(1.0, exponent), _Term(-1.0, _ZERO)]
-    if not budget:
-        return []
-    if x.operation == "multiply" and (factor := x.operands[1].number) is not None:
-        return _scaled(_terms(x.operands[0], budget - 1), factor)
-    if x.operation == "negative":
-        return _scaled(_terms(x.operands[0], budget - 1), -1)
-    if x.operation in ("add", "subtract"):
-        left, right = (_terms(operand, budget - 1) for operand in x.operands)
-        return left and right and left + _scaled(right, 1 if x.operation == "add" else -1)
-    return []
-
-
-def _scaled(terms: list[_Term], factor: float) -> list[_Term]:
-    return [_Term(term.coefficient * factor, term.exponent) for term in terms]
-
-
-def _positive_terms(x: Expression) -> list[_Term]:
-    terms = _terms(x)
-    return terms if all(0 < term.coefficient < math.inf for term in terms) else []
-
-
-def _total(parts: Iterable[Expression]) -> Expression:
-    return functools.reduce(functools.partial(elementwise, "add"), parts)
+def _negative(x: Expression) -> Expression:
+    return x.operands[0] if x.operation == "negative" else elementwise("negative", x)
 
 
 def _difference(left: Expression, right: Expression) -> Expression:
-    if left is _ZERO:
-        return elementwise("negative", right)
-    return elementwise("subtract", left, right)
+    if right.number == 0:
+        return left
+    return _negative(right) if left.number == 0 else elementwise("subtract", left, right)
 
 
-def divide(numerator: Expression, denominator: Expression) -> Expression:
-    """Return the quotient. Over a sum of two exponentials it is written with sigmoids."""
-    plain = elementwise("divide", numerator, denominator)
-    stable = _over_two_terms(unbroadcast(numerator), unbroadcast(denominator))
-    return broadcast(stable or _softmax(numerator, denominator) or plain, plain.shape)
+def _log_add_exp(a: Expression, b: Expression) -> Expression:
+    return elementwise("logaddexp", *((b, a) if a.number is not None else (a, b)))
 
 
-def _over_two_terms(numerator: Expression, denominator: Expression) -> Expression | None:
-    """Use exp(u) / (a·exp(u) + b·exp(v)) = sigmoid(u + ln a - v - ln b) / a."""
-    if denominator.operation == "multiply" and len(_terms(denominator)) != 2:
-        first, second = denominator.operands  # As in exp(x) / (1 + exp(x))².
-        if any(len(_positive_terms(factor)) == 2 for factor in (first, second)):
-            return divide(divide(numerator, first), second)
-    if len(terms := _positive_terms(denominator)) != 2 or terms[0].exponent is terms[1].exponent:
+def _logarithm(x: Expression, depth: int = DEPTH) -> _Logarithm | None:
+    """Return how to take the logarithm of `x` from its exponents, if it is made that way."""
+    name, operands = x.operation, x.operands
+    if name == "constant" and x.kind == "f" and ((x.value > 0) & (x.value < math.inf)).all():
+        return _Logarithm(lambda: elementwise("log", x))
+    if name == "cast" and operands[0].operation == "size" and sizes.lowest(operands[0].setting) > 0:
+        return _Logarithm(lambda: elementwise("log", x))
+    if name == "exp" and not _is_shifted(operands[0]):
+        return _Logarithm(lambda: operands[0], grows=True)
+    if name == "sigmoid":
+        return _Logarithm(lambda: _log_sigmoid(operands[0]), vanishes=True)
+    if name == "subtract" and operands[0].number == 1 and operands[1].operation == "sigmoid":
+        return _Logarithm(lambda: _log_sigmoid(_negative(operands[1].operands[0])), vanishes=True)
+    if exponent := _softmax_of(x):
+        axes = x.setting or operands[1].setting
+        return _Logarithm(lambda: _log_softmax(exponent, axes), vanishes=True)
+
+    combine: Callable[..., Expression]
+    if name in operations.MOVES:
+        operands, combine = operands[:1], lambda u: _moved_like(x, u)
+    elif name == "sum":
+        combine = lambda u: log_sum_exp(u, x.setting)  # noqa: E731
+    elif name == "mean":
+        count = operations.of_size(math.prod(operands[0].shape[axis] for axis in x.setting))
+        combine = lambda u: _difference(log_sum_exp(u, x.setting), elementwise("log", count))  # noqa: E731
+    elif name in ("add", "multiply", "divide"):
+        combine = {"add": _log_add_exp, "divide": _difference}.get(name, _sum)
+    else:
         return None
-    shares = {
-        term.exponent: elementwise(
-            "multiply",
-            elementwise("sigmoid", _difference(term.logarithm, other.logarithm)),
-            constant(1 / term.coefficient),
-        )
-        for term, other in (terms, terms[::-1])
-    }
-
-    def shared_out(x: Expression) -> Expression | None:
-        if not (parts := _terms(x)) or any(part.exponent not in shares for part in parts):
-            return None
-        return _total(
-            elementwise("multiply", shares[part.exponent], constant(part.coefficient))
-            for part in parts
-        )
-
-    if whole := shared_out(numerator):
-        return whole
-    if numerator.operation == "multiply":
-        for factor, other in (numerator.operands, numerator.operands[::-1]):
-            if factor.number is None and (share := shared_out(factor)):
-                return elementwise("multiply", other, share)
-    return elementwise("multiply", numerator, shares[_ZERO]) if _ZERO in shares else None
-
-
-def _shift(exponent: Expression, axes: tuple[int, ...]) -> Expression:
-    """Return the largest exponent, or 0 where that is infinite. It cancels, so has no gradient."""
-    largest = elementwise("stop", operations.reduce("max", exponent, axes))
-    finite = elementwise("less", elementwise("absolute", largest), constant(math.inf))
-    return elementwise("where", finite, largest, _ZERO)
-
-
-def _softmax(numerator: Expression, denominator: Expression) -> Expression | None:
-    """Take the largest u out of exp(u) / Σ exp(u), unless the author has done so."""
-    if denominator.operation != "sum" or denominator.operands[0] is not numerator:
+    parts = [part for operand in operands if depth and (part := _logarithm(operand, depth - 1))]
+    if len(parts) < len(operands):
         return None
-    if not (exponent := _under("exp", numerator)) or _is_shifted(exponent):
-        return None
-    axes = denominator.setting
-    small = elementwise("exp", elementwise("subtract", exponent, _shift(exponent, axes)))
-    return elementwise("divide", small, operations.reduce("sum", small, axes))
+    return _Logarithm(
+        lambda: combine(
+            *(broadcast(p.build(), o.shape) for p, o in zip(parts, operands, strict=True))
+        ),
+        any(part.grows for part in parts),
+        any(part.vanishes for part in parts),
+    )
+
+
+def _moved_like(move: Expression, x: Expression) -> Expression:
+    if move.operation == "broadcast":
+        return broadcast(x, move.shape)
+    return make(move.operation, [x, *move.operands[1:]], move.shape, x.dtype, move.setting)
+
+
+def _sum(*parts: Expression) -> Expression:
+    return functools.reduce(functools.partial(elementwise, "add"), parts)
+
+
+def _log_sigmoid(x: Expression) -> Expression:
+    return _negative(elementwise("logaddexp", _negative(x), _ZERO))
 
 
 def _is_shifted(exponent: Expression) -> bool:
+    """Whether the largest value has been taken out already, so that nothing can overflow."""
     if exponent.operation != "subtract":
         return False
     values, shift = exponent.operands
+    while shift.operation in ("where", "stop"):
+        shift = shift.operands[shift.operation == "where"]
     return shift.operation == "max" and shift.operands[0] is values
 
 
-def log(x: Expression) -> Expression:
-    """Return the logarithm, with no exponential left under it where that can be helped."""
-    return broadcast(_stable_log(unbroadcast(x)) or elementwise("log", x), x.shape)
+def _shifted(x: Expression, axes: tuple[int, ...]) -> tuple[Expression, Expression]:
+    """Return exp(x - shift) and the shift: the largest x if that is finite. It has no gradient."""
+    largest = elementwise("stop", operations.reduce("max", x, axes))
+    finite = elementwise("less", elementwise("absolute", largest), constant(math.inf))
+    shift = elementwise("where", finite, largest, _ZERO)
+    return elementwise("exp", elementwise("subtract", x, shift)), shift
 
 
-def _stable_log(x: Expression) -> Expression | None:
-    if terms := _positive_terms(x):
-        logarithms = sorted((term.logarithm for term in terms), key=lambda u: u.number is not None)
-        return functools.reduce(functools.partial(elementwise, "logaddexp"), logarithms)
-    if u := _under("sigmoid", x):
-        return elementwise("negative", elementwise("logaddexp", elementwise("negative", u), _ZERO))
-    first, last = (x.operands[0], x.operands[-1]) if x.operands else (x, x)
-    if x.operation == "subtract" and first.number == 1 and (u := _under("sigmoid", last)):
-        return elementwise("negative", elementwise("logaddexp", u, _ZERO))
-    if x.operation == "sum" and (u := _under("exp", first)) and not _is_shifted(u):
-        shift = _shift(u, x.setting)
-        small = elementwise("exp", elementwise("subtract", u, shift))
-        total = operations.reduce("sum", small, x.setting)
-        return elementwise("add", elementwise("log", total), shift)
-    if x.operation == "reshape" and (inner := _stable_log(first)):
-        return operations.reshape(broadcast(inner, first.shape), x.shape)
-    if x.operation == "divide" and (u := _under("exp", first)):  # A log-softmax.
-        return elementwise("subtract", u, log(last))
-    if x.operation == "divide" and (last.number or 0) > 0 and (inner := _stable_log(first)):
-        return elementwise("subtract", inner, log(last))  # The logarithm of a mean.
+def log_sum_exp(x: Expression, axes: tuple[int, ...]) -> Expression:
+    """Return ln Σ exp(x) along axes, which stay with size 1."""
+    small, shift = _shifted(x, axes)
+    return elementwise("add", elementwise("log", operations.reduce("sum", small, axes)), shift)
+
+
+def _softmax(x: Expression, axes: tuple[int, ...]) -> Expression:
+    small, _ = _shifted(x, axes)
+    result = elementwise("divide", small, operations.reduce("sum", small, axes))
+    return fused("softmax", result, x, setting=axes) if len(axes) == 1 else result
+
+
+def _log_softmax(x: Expression, axes: tuple[int, ...]) -> Expression:
+    small, shift = _shifted(x, axes)
+    total = elementwise("log", operations.reduce("sum", small, axes))
+    result = elementwise("subtract", elementwise("subtract", x, shift), total)
+    return fused("log_softmax", result, x, setting=axes) if len(axes) == 1 else result
+
+
+def _softmax_of(x: Expression) -> Expression | None:
+    """Return u if `x` is exp(u) / Σ exp(u), with or without the largest u taken out."""
+    if x.operation == "softmax":
+        return x.operands[0]
+    if x.operation != "divide" or x.operands[0].operation != "exp":
+        return None
+    top, bottom = x.operands
+    if bottom.operation != "sum" or bottom.operands[0] is not top:
+        return None
+    (exponent,) = top.operands
+    return exponent.operands[0] if _is_shifted(exponent) else exponent
+
+
+def divide(top: Expression, bottom: Expression) -> Expression:
+    """Return the quotient."""
+    plain = elementwise("divide", top, bottom)
+    if (quotient := unbroadcast(plain)).operation != "divide":
+        return plain
+    top, bottom = quotient.operands
+    if (below := _logarithm(bottom)) is None or not below.grows:
+        return plain
+    if exponent := _softmax_of(quotient):
+        return broadcast(_softmax(exponent, bottom.setting), plain.shape)
+    return broadcast(_over_exponentials(top, bottom, below, DEPTH // 2) or plain, plain.shape)
+
+
+def _over_exponentials(
+    top: Expression, bottom: Expression, below: _Logarithm, depth: int
+) -> Expression | None:
+    """Return top / bottom, if both can overflow or it is a sigmoid. `below` is ln(bottom)."""
+    above = _logarithm(top)
+    for term, rest in _both_orders(bottom, "add"):
+        if above and term is top and (above.grows or top.number == 1):
+            other = _logarithm(rest)
+            return other and elementwise("sigmoid", _difference(above.build(), other.build()))
+    if above:
+        return (
+            elementwise("exp", _difference(above.build(), below.build())) if above.grows else None
+        )
+    if not depth:
+        return None
+    for factor, rest in _both_orders(top, "multiply"):  # As in x·exp(x) / (1 + exp(x)).
+        if factor.number is None and (
+            share := _over_exponentials(factor, bottom, below, depth - 1)
+        ):
+            return elementwise("multiply", rest, share)
+    if top.operation in ("add", "subtract"):  # As in tanh, spelled out.
+        shares = [_over_exponentials(term, bottom, below, depth - 1) for term in top.operands]
+        if any(shares):
+            pairs = zip(shares, top.operands, strict=True)
+            return elementwise(
+                top.operation, *(s or elementwise("divide", t, bottom) for s, t in pairs)
+            )
     return None
 
 
+def _both_orders(x: Expression, operation: str) -> Iterator[tuple[Expression, ...]]:
+    yield from (x.operands, x.operands[::-1]) if x.operation == operation else ()
+
+
+def log(x: Expression) -> Expression:
+    """Return the logarithm."""
+    known = _logarithm(x)
+    if known and (known.grows or known.vanishes):
+        return broadcast(known.build(), x.shape)
+    return elementwise("log", x)
+
+
 def log1p(x: Expression) -> Expression:
-    """Return ln(1 + x), likewise."""
-    if x.operation == "negative":
-        total = elementwise("subtract", _ONE, x.operands[0])
-    else:
-        total = elementwise("add", x, _ONE)
-    return broadcast(_stable_log(unbroadcast(total)) or elementwise("log1p", x), x.shape)
+    """Return ln(1 + x)."""
+    if x.operation == "negative" and x.operands[0].operation == "sigmoid":
+        return _log_sigmoid(_negative(x.operands[0].operands[0]))
+    if (known := _logarithm(x)) and known.grows:
+        return broadcast(_log_add_exp(known.build(), _ZERO), x.shape)
+    return elementwise("log1p", x)
 
 
 def power(base: Expression, exponent: Expression) -> Expression:
@@ -190,12 +226,26 @@ def power(base: Expression, exponent: Expression) -> Expression:
         return broadcast(elementwise("exp", exponent), plain.shape)
     if number is None or plain.kind != "f" or not abs(number) <= _LARGEST_MULTIPLIED_POWER:
         return plain
-    base = operations.cast(base, "f")
+    base, one = operations.cast(base, plain.dtype), constant(1, plain.dtype)
     if abs(number) == 0.5:
         result = elementwise("sqrt", base)
-    elif number == round(number):
-        factors = [base] * abs(round(number))
-        result = functools.reduce(functools.partial(elementwise, "multiply"), factors, _ONE)
+    elif number in (2, -1, -2) or (number == round(number) and not operations.verbatim.get()):
+        factors = [base] * abs(round(number)) or [one]
+        result = functools.reduce(functools.partial(elementwise, "multiply"), factors)
     else:
         return plain
-    return broadcast(divide(_ONE, result) if number < 0 else result, plain.shape)
+    return broadcast(divide(one, result) if number < 0 else result, plain.shape)
+
+
+REWRITES: dict[str, Callable[..., Expression]] = {
+    "divide": divide,
+    "log": log,
+    "log1p": log1p,
+    "power": power,
+}
+"""The functions that take the place of `elementwise` for these operations."""
+
+
+def apply(name: str, *operands: Expression) -> Expression:
+    """Apply an element-wise primitive, rewritten if it could overflow."""
+    return REWRITES[name](*operands) if name in REWRITES else elementwise(name, *operands)

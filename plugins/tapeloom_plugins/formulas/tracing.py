@@ -1,121 +1,108 @@
-"""The formula of each kind of forward code: a layer, a loss, a cell's step or an activation."""
+"""What each kind of forward code computes: a layer, a loss, a cell's step or an activation.
+
+A site's sizes may follow free axes, and then so do those of the result.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
+from tapeloom.extend import conditions
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.arranging import xp
-from tapeloom_plugins.formulas.calls import precision_of, read_only, results_of, stand_in_call
-from tapeloom_plugins.formulas.expressions import (
-    Expression,
-    in_order,
-    kind_of,
-    leaf,
-    substitute,
+from tapeloom_plugins.formulas.calls import (
+    precision_of,
+    read_only,
+    results_of,
+    run_forward,
+    traced_call,
 )
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, in_order, leaf, substitute
 from tapeloom_plugins.formulas.formula import Formula
-from tapeloom_plugins.formulas.recording import expressions_of, record, with_whole_activations
-from tapeloom_plugins.formulas.stand_ins import (
-    StandIn,
-    expression_of,
-    refuse,
-)
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.recording import Outputs, expressions_of, record
+from tapeloom_plugins.formulas.tracer import Tracer, as_dtype, expression_of, refuse
 
 
-def _wanted(site: tl.Site) -> tuple[str, ...]:
-    node = site.node
-    inputs = [at for at, name in enumerate(node.inputs) if name in site.wanted]
-    return (
-        *(f"input {at}" for at in inputs if at not in node.layer.constant_inputs),
-        *(f"parameter {role}" for role, use in node.parameters.items() if use.name in site.wanted),
-    )
+class Trace(NamedTuple):
+    """What some code computes, and whether that holds in training and in prediction alike."""
+
+    outputs: Outputs
+    in_any_mode: bool = True
 
 
-def trace_layer(
-    layer: tl.Layer,
-    site: tl.Site,
-    owner: type[tl.Layer] | None = None,
-    through: Callable[[tl.Layer, tl.Call], None] | None = None,
-) -> Formula:
-    """Trace `forward`, by default the layer's own and otherwise that of its base class `owner`.
+def trace_layer(site: tl.Site, *, branching: bool = False) -> Trace:
+    """Trace `forward`. The leaves and outputs are named as in `arrays_of`."""
+    layer, saw_site = site.node.layer, set[bool]()
 
-    The leaves and outputs are named as in `arrays_of`. `through` runs the layer in another way.
-    """
-    method = (owner or type(layer)).forward
-
-    def run() -> dict[str, Expression]:
-        (through or method)(with_whole_activations(layer), call := stand_in_call(layer, site))
+    def run() -> Outputs:
+        run_forward(layer, site, call := traced_call(site))
+        saw_site.add(call.saw_site)
         return expressions_of(results_of(call))
 
-    floats = [f"output {at}" for at, spec in enumerate(site.outputs) if spec.dtype.kind == "f"]
-    return Formula(record(method, precision_of(site), run), tuple(floats), _wanted(site))
+    outputs = record(type(layer).forward, precision_of(site), run, branching=branching)
+    return Trace(outputs, not any(saw_site))
 
 
-def trace_loss(loss: tl.Loss, site: tl.Site, owner: type[tl.Loss] | None = None) -> Formula:
+def trace_loss(site: tl.Site, *, branching: bool = False) -> Trace:
     """Trace `measure`, which gives the outputs `losses` and, if it scales them, `weights`.
 
     Besides the call's, the leaves are `target`, `given weights` and `ignored`.
     """
-    method, requests = (owner or type(loss)).measure, loss.scratch(site)
-    items, precision = requests["losses"].shape, precision_of(site)
-    given = leaf("given weights", items)
+    loss: Any = site.node.layer
+    saw_site = set[bool]()
 
-    def run() -> dict[str, Expression]:
-        call, target, ignored = stand_in_call(loss, site), None, False
+    def run() -> Outputs:
+        requests, call, target, ignored = loss.scratch(site), traced_call(site), None, False
+        given = leaf("given weights", items := requests["losses"].shape)
         if request := requests.get("target"):
-            target = StandIn(leaf("target", request.shape, kind_of(request.dtype or precision)))
+            target = Tracer(leaf("target", request.shape, as_dtype(request.dtype)))
         if site.parameters and "ignored" in requests and items == call.input.shape[: len(items)]:
             # Whatever an ignored item holds must not reach the gradient of a parameter.
             ignored = read_only("ignored", items, bool)
-            spread = ignored.reshape(items + (1,) * (call.input.ndim - len(items)))
-            call.inputs = (np.where(spread, 0.0, call.input), *call.inputs[1:])
-        call.scratch.update(target=target, weights=(weights := StandIn(given)))
-        method(with_whole_activations(loss), call, target, call.scratch["losses"], weights)  # type: ignore[arg-type]
-        losses = StandIn(expressions_of({"losses": call.scratch["losses"]})["losses"])
-        scaled = {} if weights.expression is given else {"weights": weights.expression}
-        return {"losses": expression_of(np.where(ignored, 0.0, losses)), **scaled}
+            spread = xp.reshape(ignored, items + (1,) * (call.input.ndim - len(items)))
+            call.inputs = (xp.where(spread, 0.0, call.input), *call.inputs[1:])
+        call.scratch.update(target=target, weights=(weights := Tracer(given)))  # type: ignore[call-overload]
+        loss.measure(call, target, call.scratch["losses"], weights)
+        saw_site.add(call.saw_site)
+        losses = call.scratch["losses"]
+        scaled = {} if weights.expression is given else {"weights": weights}
+        return expressions_of(
+            {"losses": xp.where(ignored, 0.0, losses) if ignored is not False else losses, **scaled}
+        )
 
-    return Formula(record(method, precision, run), ("losses",), _wanted(site))
+    outputs = record(type(loss).measure, precision_of(site), run, branching=branching)
+    return Trace(outputs, not any(saw_site))
 
 
 def trace_step(
-    cell: tl.Cell, x: tl.Spec, precision: Any, owner: type[tl.Cell] | None = None
-) -> Formula:
+    cell: tl.Cell, x: tl.Spec, precision: DTypeLike, *, branching: bool = False
+) -> Trace:
     """Trace `step` for a sequence like `x`. The outputs are `next 0`, `next 1` and so on.
 
-    The leaves are `gates`, `recurrent`, `previous`, `input` and `parameter ROLE`, as `Step` has
-    them. If the step changes `gates` or `recurrent`, the output `changed` says so.
+    The leaves are `gates`, `recurrent`, `previous`, `input` and `parameter ROLE`, as in `Step`.
     """
-    method, batch, features = (owner or type(cell)).step, x.shape[0], x.shape[-1]
+    batch, features = x.shape[0], x.shape[-1]
     declared = cell.step_parameters(features)
 
     def blocks(name: str, count: int) -> Expression:
         return leaf(name, (count, batch, cell.units))
 
-    sums = (
-        blocks("gates", cell.gates),
-        blocks("recurrent", cell.recurrent_gates * (not cell.additive)),
-    )
-
-    def run() -> dict[str, Expression]:
+    def run() -> Outputs:
         step: Any = tl.Step()
         step.xp, step.input = xp, read_only("input", (batch, features))
-        step.gates, step.recurrent = map(StandIn, sums)
-        step.previous = StandIn(blocks("previous", len(cell.states)), read_only="step.previous")
+        step.gates = Tracer(blocks("gates", cell.gates))
+        step.recurrent = Tracer(blocks("recurrent", cell.recurrent_gates * (not cell.additive)))
+        step.previous = Tracer(blocks("previous", len(cell.states)), read_only="step.previous")
         step.next = xp.empty(step.previous.shape)
         step.saved = xp.empty((cell.saved_blocks, batch, cell.units))
         step.parameters = {k: read_only(f"parameter {k}", p.shape) for k, p in declared.items()}
-        method(with_whole_activations(cell), step)
-        outputs = expressions_of({f"next {at}": block for at, block in enumerate(step.next)})
-        unchanged = (step.gates.expression, step.recurrent.expression) == sums
-        return outputs if unchanged or owner is None else outputs | {"changed": sums[0]}
+        cell.step(step)
+        return expressions_of({f"next {at}": block for at, block in enumerate(step.next)})
 
-    outputs = record(method, precision, run)
-    return Formula(outputs, tuple(f"next {at}" for at in range(len(cell.states))))
+    return Trace(record(type(cell).step, precision, run, branching=branching))
 
 
 def with_recurrent_product(cell: tl.Cell, step: Formula, features: int) -> Formula:
@@ -124,7 +111,7 @@ def with_recurrent_product(cell: tl.Cell, step: Formula, features: int) -> Formu
     given = {
         k: read_only(f"parameter {k}", p.shape) for k, p in cell.step_parameters(features).items()
     }
-    gates: Any = StandIn(leaf("gates", (cell.gates, batch, units)))
+    gates = Tracer(leaf("gates", (cell.gates, batch, units)))
     recurrent = xp.zeros((count, batch, units))
     if count:
         hidden = read_only("previous", (len(cell.states), batch, units))[0]
@@ -142,20 +129,28 @@ def with_recurrent_product(cell: tl.Cell, step: Formula, features: int) -> Formu
     return attrs.evolve(step, outputs=substitute(step.outputs, replaced))
 
 
-def trace_activation(
-    activation: tl.Activation, precision: Any, owner: type[tl.Activation] | None = None
+def trace_elements(
+    method: Callable[..., object], precision: DTypeLike, function: Callable[..., Any], *names: str
 ) -> Expression:
-    """Trace `forward` on the leaf `x`, and check that it works element by element."""
-    method, shape = (owner or type(activation)).forward, (2, 3)
+    """Trace a function of leaves with these names, and check that it works element by element."""
+    shape = (2, 3)
 
-    def run() -> dict[str, Expression]:
-        result = expression_of(
-            method(with_whole_activations(activation), xp, StandIn(leaf("x", shape)))
-        )
+    def run() -> Outputs:
+        result = expression_of(function(*(Tracer(leaf(name, shape)) for name in names)))
         for node in in_order([result]):
             plain = node.operation in ("leaf", "broadcast") or node.number is not None
             if not plain and node.operation not in operations.ELEMENTWISE:
                 refuse("it does not treat every element alike and on its own. Make it a Layer")
-        return {"y": operations.broadcast(operations.cast(result, "f"), shape)}
+        return {"y": operations.broadcast(operations.cast(result, FLOAT), shape)}
 
-    return record(method, precision, run)["y"]
+    with conditions.comparing_formulas():
+        return record(method, precision, run)["y"]
+
+
+def trace_activation(
+    activation: tl.Activation, precision: DTypeLike, owner: type[tl.Activation] | None = None
+) -> Expression:
+    """Trace the `forward` of a class, by default its own, on the leaf `x`, whatever its slope."""
+    method = (owner or type(activation)).forward
+    method = getattr(method, "__wrapped__", method)
+    return trace_elements(method, precision, lambda x: method(activation, xp, x), "x")

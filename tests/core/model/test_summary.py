@@ -38,7 +38,11 @@ def test_sizes_are_checked(sizes, message):
 
 
 def test_a_layer_without_a_gradient_only_costs_the_arena():
-    summary = chain(("batch", 3), tl.layers.Floor()).summary(batch=2)
+    class Ranks(tl.Layer):
+        def forward(self, call):
+            call.output[...] = [sorted(row) for row in call.input.tolist()]
+
+    summary = chain(("batch", 3), Ranks()).summary(batch=2)
     assert (shapes(summary)[-1], summary.arena_bytes) == (("batch", 3), None)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import tapeloom as tl
 from support import assert_gradients_match_differences, chain, normal
-from support.forward_only import CELLS, Minimal, NormLSTM, sigmoid
+from support.forward_only import CELLS, Minimal, NormLSTM
 
 every_cell = pytest.mark.parametrize("cell", CELLS, ids=lambda cell: cell.__name__)
 
@@ -118,54 +118,10 @@ def gradients(cell, backend="numpy"):
     return tl.Trainer(model, "mse").gradients(normal(2, 4, 3), normal(2, 4, 5))[1]
 
 
-@pytest.mark.parametrize("base", [Minimal, tl.layers.RNN, tl.layers.LSTM, tl.layers.GRU])
-def test_a_hand_written_subclass_can_call_the_derived_backward_pass(base):
-    def halved(self, step):
-        base.step(self, step)
-        step.next[0] *= 0.5
-
-    class ByHand(base):
-        step = halved
-
+def test_a_derived_backward_pass_cannot_be_called():
+    class ByHand(Minimal):
         def step_backward(self, step):
-            step.next_gradient[0] *= 0.5
             super().step_backward(step)
 
-    expected = gradients(type("Derived", (base,), {"step": halved})(5))
-    for name, gradient in gradients(ByHand(5)).items():
-        np.testing.assert_allclose(gradient, expected[name], atol=1e-6)
-
-
-def test_a_subclass_that_only_adds_a_check_keeps_its_parents_gradient(backend):
-    class Checked(Minimal):
-        def step(self, step):
-            if float(abs(step.gates).max()) > 1e6:
-                raise tl.UsageError("is too loud.")
-            super().step(step)
-
-    class Changed(Minimal):
-        def step(self, step):
-            super().step(step)
-            step.next[0] *= float(sigmoid(np, step.gates).max())
-
-    expected = gradients(Minimal(5))
-    for name, gradient in gradients(Checked(5), backend).items():
-        np.testing.assert_allclose(gradient, expected[name], atol=1e-6)
-    with pytest.raises(tl.UsageError, match=r"test_cells.py, line \d+.*Python number"):
-        gradients(Changed(5), backend)
-
-
-@pytest.mark.parametrize(
-    ("base", "block"), [(tl.layers.LSTM, 2), (tl.layers.GRU, 2), (tl.layers.RecurCell, 1)]
-)
-def test_a_hand_written_subclass_finds_the_saved_blocks(base, block):
-    seen = []
-
-    class Watching(base):
-        def step_backward(self, step):
-            seen.append((step.saved[block].copy(), step.gates[2 % self.gates].copy()))
-            super().step_backward(step)
-
-    gradients(Watching(5, activation="identity", bias=False))
-    candidate, total = seen[-1]  # The first step, whose recurrent product is 0.
-    np.testing.assert_allclose(candidate, total, atol=1e-6)
+    with pytest.raises(tl.TapeloomError, match="Leave step_backward out"):
+        gradients(ByHand(5))

@@ -206,22 +206,6 @@ def test_an_edit_never_runs_stale_code(backend):
         np.testing.assert_allclose(found, np.tanh(x) * settings["factor"], atol=1e-5)
 
 
-def test_hand_written_subclasses_can_call_the_derived_methods():
-    class Doubled(Gated):
-        def backward(self, call):
-            super().backward(call)
-            call.parameter_gradients["weight"] *= 2
-
-    class DoubledLoss(LogCosh):
-        def differentiate(self, call, target, gradient):
-            super().differentiate(call, target, gradient)
-            gradient *= 2
-
-    plain, doubled = (
-        tl.Trainer(chain(("batch", 4), layer), loss).gradients(normal(3, 4), normal(3, 2))[1]
-        for layer, loss in ((Gated(2), LogCosh()), (Doubled(2), DoubledLoss()))
-    )
-    np.testing.assert_allclose(doubled["l0.gain"], 2 * plain["l0.gain"], atol=1e-6)
-    np.testing.assert_allclose(doubled["l0.weight"], 4 * plain["l0.weight"], atol=1e-6)
+def test_a_derived_slope_can_be_called():
     x = np.linspace(-3, 3, 7)
     np.testing.assert_allclose(Softplus().slope(np, x, np.log1p(np.exp(x))), 1 / (1 + np.exp(-x)))

@@ -15,7 +15,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Passes
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formulas.replacing import overriding
 from tapeloom_plugins.formulas.routines import in_turn
 
 _Work: TypeAlias = Callable[[], object]

@@ -4,7 +4,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.backends.cupy.replay import replaying
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formulas.replacing import overriding
 from tapeloom_plugins.formulas.sites import derive_sites
 from tapeloom_plugins.layers.convolution.layers import Convolution
 
@@ -17,7 +17,7 @@ def tuned(site: tl.Site) -> tl.Site:
     if isinstance(layer, Convolution):
         layer = overriding(layer, _chunk_elements=_CHUNK_ELEMENTS)
     elif isinstance(layer, tl.Cell) and _launches_are_fixed(layer, site):
-        (derived,) = derive_sites([site])
+        (derived,) = derive_sites([site], (), join=False)
         if derived is not site:  # A step that is not traced runs as written in every pass.
             layer = replaying(derived.node.layer)
     return attrs.evolve(site, node=attrs.evolve(site.node, layer=layer))

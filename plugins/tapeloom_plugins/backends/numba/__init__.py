@@ -16,7 +16,7 @@ _KERNELS = {
     "dense:MatMul": "MatMul",
     "depthwise:Depthwise": "Conv Conv1d Conv2d",
     "elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
-    "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil",
+    "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil Elementwise",
     "elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",
     "embedding:Embedding": "Embedding",
     "pooling:MaxPool": "MaxPool MaxPool1d MaxPool2d",

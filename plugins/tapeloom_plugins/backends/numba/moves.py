@@ -14,8 +14,9 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node
-from tapeloom_plugins.backends.numba.kernels.base import is_single, named_after
+from tapeloom_plugins.backends.numba.kernels.base import is_single
 from tapeloom_plugins.backends.numba.kernels.copying import ZEROS, Copy, Runs
+from tapeloom_plugins.formulas.replacing import named_after
 from tapeloom_plugins.layers.basic.joining import Concatenate
 from tapeloom_plugins.layers.shapes.arranging import Expand, Identity, Transpose
 from tapeloom_plugins.layers.shapes.cutting import Slice, Split

@@ -4,8 +4,9 @@ A kernel comes from `tapeloom_kernels` or, for a layer that gives only its forwa
 compiling that.
 """
 
+import functools
 from collections.abc import Callable, Collection
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
 
@@ -15,10 +16,16 @@ from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
-from tapeloom_plugins.formulas.sites import for_every_length, is_forward_only
+from tapeloom_plugins.formulas.contracts import is_forward_only
+from tapeloom_plugins.formulas.sites import for_every_length, regions_of, with_regions
 from tapeloom_plugins.per_class import find_for_class
 
+if TYPE_CHECKING:
+    from tapeloom_plugins.formulas.joining import Region
+    from tapeloom_plugins.formulas.routines import Routine
+
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
+_NOT_SINGLE = "kernels take only float32 arrays that are not empty"
 
 
 def tune(
@@ -31,8 +38,24 @@ def tune(
         if (_find_maker, cls) not in memo:
             memo[_find_maker, cls] = _find_maker(cls)
     makers = {cls: memo[_find_maker, cls] for cls, memo in classes.items()}
+    plain = {site.node.outputs[0]: site for site in sites}
     sites = fuse([_with_kernel(s, makers[type(s.node.layer)], threads) for s in sites], outputs)
+    # Fusion has had first choice. What it left as it was may share a formula with its neighbours.
+    unfused = [_unless_fused(site, plain.get(site.node.outputs[0], site)) for site in sites]
+    sites = with_regions(sites, regions_of(unfused, outputs), functools.partial(_joined, threads))
+    sites = [_compiled(site, threads) for site in sites]
     return list(map(_in_mixed_precision, sites)) if mixed else sites
+
+
+def _unless_fused(site: tl.Site, plain: tl.Site) -> tl.Site:
+    layer = site.node.layer
+    return plain if isinstance(layer, Kernel) and layer.original is plain.node.layer else site
+
+
+def _joined(threads: int, region: "Region") -> "Routine | None":
+    from tapeloom_plugins.backends.numba.kernels.traced import routine_for
+
+    return routine_for(region, threads)
 
 
 def _in_mixed_precision(site: tl.Site) -> tl.Site:
@@ -60,21 +83,28 @@ def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     if isinstance(layer, tl.Cell) and (layer.adaptive_depth or layer.by_role(site.inputs).resets):
         maker = None  # A plugin's kernel has its own loop over time, which may not know of these.
     kernel = None if maker is None else maker(site, threads)
-    if kernel is None and is_forward_only(site.node.layer):
-        from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
-
-        kernel = for_every_length(kernel_for, site, threads)
-    elif kernel is None:
-        reason = "its kernel does not take these settings" if maker else "its layer has no kernel"
-        site.memo[NO_KERNEL] = reason
     if kernel is None:
-        if not is_single(site):
-            site.memo[NO_KERNEL] = "kernels take only float32 arrays that are not empty"
-        return site
-    site.memo.pop(NO_KERNEL, None)
+        reason = "its kernel does not take these settings" if maker else "its layer has no kernel"
+        site.memo[NO_KERNEL] = reason if is_single(site) else _NOT_SINGLE
+        return _compiled(site, threads) if isinstance(layer, tl.Cell) else site
     if not isinstance(kernel, tl.Layer):
         raise tl.PluginError(
             f"{site.node} needs its function in tapeloom_kernels to return a tl.Layer or None, "
             f"but got {kernel!r}. Repair that plugin, or use backend='numpy'."
         )
+    return _running(kernel, site)
+
+
+def _compiled(site: tl.Site, threads: int) -> tl.Site:
+    """Return a forward-only site with its compiled formula, if it can have one."""
+    if not is_forward_only(site.node.layer):
+        return site
+    from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
+
+    kernel = for_every_length(kernel_for, site, threads)
+    return site if kernel is None else _running(kernel, site)
+
+
+def _running(kernel: tl.Layer, site: tl.Site) -> tl.Site:
+    site.memo.pop(NO_KERNEL, None)
     return attrs.evolve(site, node=attrs.evolve(site.node, layer=kernel))

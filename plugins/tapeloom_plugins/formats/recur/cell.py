@@ -30,8 +30,6 @@ class RecurCell(tl.Cell):
     hidden_limit: tl.Positive[float] | None = None
     spare_units: tl.NonNegative[int] = 0
 
-    saved_blocks = 2  # Only a subclass that writes its own backward pass reads them.
-
     def check(self) -> None:
         super().check()
         if self.spare_units >= self.units:
@@ -51,7 +49,6 @@ class RecurCell(tl.Cell):
         if (resting := self._resting(step)) is not None:
             sums = xp.where(resting, previous, sums)
         hidden = tl.Activation.resolve(self.activation).forward(xp, sums - self.penalty)
-        step.saved[:2] = xp.stack([sums - self.penalty, hidden])
         if self.hidden_limit:
             limit = self.hidden_limit * self._hidden_size
             hidden = hidden * _soft_clip(xp, hidden.sum(axis=1, keepdims=True), limit)

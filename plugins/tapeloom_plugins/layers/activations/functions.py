@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.layers.activations.normal import normal_cdf
+from tapeloom_plugins.formulas.special import normal_cdf
 
 
 @attrs.frozen

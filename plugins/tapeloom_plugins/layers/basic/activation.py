@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 
 import tapeloom as tl
+from tapeloom_plugins.formulas.contracts import shortcut
 
 
 @attrs.frozen
@@ -31,6 +32,7 @@ class Activation(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         tl.Activation.resolve(self.function).apply(call.xp, call.input, call.output)
 
+    @shortcut
     def backward(self, call: tl.Call) -> None:
         assert call.input_gradient is not None
         function = tl.Activation.resolve(self.function)

@@ -4,12 +4,16 @@ import itertools
 from typing import Any
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
+from tapeloom_plugins.formulas.contracts import shortcut
 
 
-def _common_dtype(specs: tuple[tl.Spec, ...]) -> Any:
+def _common_dtype(specs: tuple[tl.Spec, ...]) -> np.dtype[Any]:
+    if all(spec.dtype.kind == "f" for spec in specs):
+        return np.result_type(*(spec.dtype for spec in specs))
     if len({spec.dtype for spec in specs}) != 1:
         raise tl.UsageError(
             f"expects inputs of one dtype, but got {[str(s.dtype) for s in specs]}."
@@ -39,6 +43,7 @@ class Add(tl.Layer):
         for other in call.inputs[2:]:
             call.xp.add(call.output, other, out=call.output)
 
+    @shortcut
     def backward(self, call: tl.Call) -> None:
         error = call.output_gradient
         for gradient in call.input_gradients:

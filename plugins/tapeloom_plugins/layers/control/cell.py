@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.recording import with_whole_activations
-from tapeloom_plugins.formulas.stand_ins import StandIn
+from tapeloom_plugins.formulas.tracer import Tracer
 
 
 class Rows(NamedTuple):
@@ -101,7 +100,7 @@ class LoopCell(tl.Cell):
         return super().step_parameters(features) | own
 
     def step(self, step: tl.Step) -> None:
-        xp, bound, is_traced = step.xp, self.bound, isinstance(step.previous, StandIn)
+        xp, bound, is_traced = step.xp, self.bound, isinstance(step.previous, Tracer)
         arrays = {k: v if is_traced else xp.asarray(v) for k, v in bound.known.items()}
         arrays |= {name: step.parameters[f"weight_{at}"] for at, name in enumerate(bound.weights)}
         for block, rows in enumerate(bound.previous, int(bool(bound.shown))):
@@ -113,8 +112,7 @@ class LoopCell(tl.Cell):
             arrays[rows.name] = rows.value(xp, step.input[:, start : start + rows.width])
             start += rows.width
         for site in bound.sites:
-            layer = with_whole_activations(site.node.layer) if is_traced else site.node.layer
-            arrays.update(zip(site.node.outputs, _run(layer, site, xp, arrays), strict=True))
+            arrays.update(zip(site.node.outputs, _run(site, xp, arrays), strict=True))
         blocks = [bound.shown] * bool(bound.shown) + [[rows] for rows in bound.following]
         for block, contents in enumerate(blocks):
             start = 0
@@ -125,8 +123,9 @@ class LoopCell(tl.Cell):
                 step.next[block, :, start:] = 0
 
 
-def _run(layer: tl.Layer, site: tl.Site, xp: Any, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Run a layer's forward code on arrays, or on the stand-ins that trace it."""
+def _run(site: tl.Site, xp: Any, arrays: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Run a layer's forward code on arrays, or on tracers."""
+    layer = site.node.layer
     read: tuple[Any, ...] = tuple(arrays[name] if name else None for name in site.node.inputs)
     if layer.is_view(site):
         return (read[0].reshape(site.outputs[0].shape),)

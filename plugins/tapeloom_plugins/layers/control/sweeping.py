@@ -13,7 +13,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node, Use, delaying_forks
-from tapeloom_plugins.formulas.sites import is_forward_only
+from tapeloom_plugins.formulas.contracts import is_forward_only
 from tapeloom_plugins.layers.control.body import Body, Inlining, Nesting, cache_key
 
 if TYPE_CHECKING:

@@ -1,20 +1,18 @@
 """Arithmetic on two tensors."""
 
-from typing import ClassVar
+from typing import Any
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.activations import table_slope
+from tapeloom.extend import sizes
 from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting, broadcast, promoted
 
 
 @attrs.frozen
 class Arithmetic(Broadcasting):
-    """y = function(a, b), for the array module's function of that name."""
-
-    function: ClassVar[str]
-    backward_reads: ClassVar[tuple[str, ...]] = ("inputs",)
+    """y = function(a, b)."""
 
     def output(self, a: tl.Spec, b: tl.Spec) -> tl.Spec:
         if promoted(a, b).kind == "b":
@@ -22,11 +20,17 @@ class Arithmetic(Broadcasting):
         return tl.Spec(broadcast(a.shape, b.shape), promoted(a, b))
 
     def forward(self, call: tl.Call) -> None:
-        getattr(call.xp, self.function)(*call.inputs, out=call.output, dtype=call.output.dtype)
+        if call.site.outputs[0].dtype.kind == "f":
+            super().forward(call)
+        else:
+            call.output[...] = self.on_integers(call.xp, *call.inputs)
 
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        slope = table_slope(self.function, position, call.xp, call.output, *call.inputs)
-        call.xp.multiply(call.output_gradient, slope, out=out)
+    def on_integers(self, xp: Any, a: tl.Array, b: tl.Array) -> Any:
+        """Return y for integers, or refuse them."""
+        return getattr(xp, self.function)(a, b)
+
+    backward = Broadcasting.backward
+    mixed_axes = Broadcasting.mixed_axes
 
 
 def _refuse_zero(divisor: tl.Array) -> None:
@@ -47,6 +51,7 @@ class Multiply(Arithmetic):
     """a · b."""
 
     function = "multiply"
+    backward_reads = ("inputs",)
 
 
 @attrs.frozen
@@ -55,21 +60,9 @@ class Divide(Arithmetic):
 
     function = "divide"
 
-    def forward(self, call: tl.Call) -> None:
-        if call.output.dtype.kind == "f":
-            super().forward(call)
-            return
-        a, b = call.inputs
+    def on_integers(self, xp: Any, a: tl.Array, b: tl.Array) -> Any:
         _refuse_zero(b)
-        call.xp.floor_divide(a - call.xp.fmod(a, b), b, out=call.output)
-
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        a, b = call.inputs
-        call.xp.divide(call.output_gradient, b, out=out)
-        if position:
-            out *= a
-            out /= b
-            call.xp.negative(out, out=out)
+        return a // b + xp.where((a < 0) != (b < 0), a % b, 0).astype(bool)
 
 
 @attrs.frozen
@@ -77,12 +70,11 @@ class Power(Arithmetic):
     """a to the power b."""
 
     function = "power"
-    backward_reads = ("inputs", "outputs")
 
-    def forward(self, call: tl.Call) -> None:
-        if call.output.dtype.kind != "f" and (call.inputs[1] < 0).any():
+    def on_integers(self, xp: Any, a: tl.Array, b: tl.Array) -> Any:
+        if (b < 0).any():
             raise tl.UsageError("cannot raise an integer to a negative power. Cast it to float.")
-        super().forward(call)
+        return a**b
 
 
 @attrs.frozen
@@ -91,16 +83,13 @@ class Remainder(Arithmetic):
 
     truncated: bool = False
 
-    backward_reads = ("inputs", "outputs")
+    @property
+    def function(self) -> str:  # type: ignore[override]
+        return "fmod" if self.truncated else "remainder"
 
-    def forward(self, call: tl.Call) -> None:
-        if call.output.dtype.kind != "f":
-            _refuse_zero(call.inputs[1])
-        (call.xp.fmod if self.truncated else call.xp.remainder)(*call.inputs, out=call.output)
-
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        a, b = call.inputs
-        call.xp.multiply(call.output_gradient, (call.output - a) / b if position else 1, out=out)
+    def on_integers(self, xp: Any, a: tl.Array, b: tl.Array) -> Any:
+        _refuse_zero(b)
+        return super().on_integers(xp, a, b)
 
 
 @attrs.frozen
@@ -108,13 +97,12 @@ class Maximum(Arithmetic):
     """The larger of a and b. Where they tie, they share the gradient."""
 
     function = "maximum"
-    backward_reads = ("inputs", "outputs")
+    backward_reads = ("inputs",)
 
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        call.xp.equal(*call.inputs, out=out)
-        out *= -0.5
-        out += call.inputs[position] == call.output
-        out *= call.output_gradient
+    def on_integers(self, xp: Any, a: tl.Array, b: tl.Array) -> Any:
+        if a.dtype == object or b.dtype == object:  # Sizes, which need not say which is larger.
+            return np.frompyfunc(getattr(sizes, self.function), 2, 1)(a, b)
+        return super().on_integers(xp, a, b)
 
 
 @attrs.frozen

@@ -1,13 +1,28 @@
 """What the layers that broadcast their inputs have in common."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
+from tapeloom_plugins.formulas.activations import element_gradient, element_value
+from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.tracer import Tracer
+
+_BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
+
+
+def blocks(xp: Any, *arrays: tl.Array) -> Iterator[Sequence[tl.Array]]:
+    """Yield matching pieces of contiguous arrays, or the whole if their shapes differ."""
+    if xp is not np or any(array.shape != arrays[0].shape for array in arrays):
+        yield arrays
+        return
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, flat[0].size, _BLOCK):
+        yield [array[start : start + _BLOCK] for array in flat]
 
 
 def broadcast(*shapes: tl.Shape) -> tl.Shape:
@@ -20,7 +35,7 @@ def broadcast(*shapes: tl.Shape) -> tl.Shape:
         ) from None
 
 
-def promoted(*specs: tl.Spec) -> Any:
+def promoted(*specs: tl.Spec) -> np.dtype[Any]:
     """Return the dtype that holds them all. Integers never widen a floating-point type."""
     floats = [spec.dtype for spec in specs if spec.dtype.kind == "f"]
     return np.result_type(*(floats or [spec.dtype for spec in specs]))
@@ -35,7 +50,29 @@ def sum_into(full: tl.Array, gradient: tl.Array) -> None:
 
 @attrs.frozen
 class Broadcasting(tl.Layer):
-    """A layer whose inputs broadcast as in NumPy. Any of them may be a number or an array."""
+    """y = function(...), for the primitive of that name, with its slopes from the one table.
+
+    The inputs broadcast as in NumPy, and any of them may be a number or an array.
+    """
+
+    function: ClassVar[str]
+
+    def value(self, xp: Any, *inputs: Any) -> Any:
+        """Return y, as traced code would compute it."""
+        return getattr(xp, self.function)(*inputs)
+
+    def forward(self, call: tl.Call) -> None:
+        if isinstance(call.output, Tracer) or not hasattr(call.xp, self.function):
+            self._evaluate(call)
+        else:
+            getattr(call.xp, self.function)(*call.inputs, out=call.output)
+
+    def _evaluate(self, call: tl.Call) -> None:
+        if isinstance(call.output, Tracer):
+            call.output[...] = self.value(call.xp, *call.inputs)
+        else:
+            for y, *inputs in blocks(call.xp, call.output, *call.inputs):
+                y[...] = element_value(self.value, call.xp, *inputs)
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return ()
@@ -58,15 +95,14 @@ class Broadcasting(tl.Layer):
             return {}
         return {"full": tl.Scratch(output.shape, "backward")}
 
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        """Write one input's gradient, at the shape of the output."""
-        raise NotImplementedError
-
+    @shortcut
     def backward(self, call: tl.Call) -> None:
         error = call.output_gradient
         for position, gradient in enumerate(call.input_gradients):
-            if gradient is not None and gradient.size == error.size:
-                self.partial(call, position, gradient.reshape(error.shape))
-            elif gradient is not None:
-                self.partial(call, position, call.scratch["full"])
-                sum_into(call.scratch["full"], gradient)
+            if gradient is not None:
+                is_whole = gradient.size == error.size
+                full = gradient.reshape(error.shape) if is_whole else call.scratch["full"]
+                for out, *given in blocks(call.xp, full, error, call.output, *call.inputs):
+                    out[...] = element_gradient(self.value, position, call.xp, *given)
+                if not is_whole:
+                    sum_into(full, gradient)

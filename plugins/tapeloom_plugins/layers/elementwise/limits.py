@@ -1,12 +1,17 @@
 """Layers that change the type or the range of values."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.layers.elementwise.broadcasting import broadcast, sum_into
-from tapeloom_plugins.layers.elementwise.unary import blocks
+from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.layers.elementwise.broadcasting import (
+    Broadcasting,
+    blocks,
+    broadcast,
+    sum_into,
+)
 
 _Signed: TypeAlias = Literal["int8", "int16", "int32", "int64"]
 _Unsigned: TypeAlias = Literal["uint8", "uint16", "uint32", "uint64"]
@@ -16,7 +21,7 @@ _Unsigned: TypeAlias = Literal["uint8", "uint16", "uint32", "uint64"]
 class Cast(tl.Layer):
     """x as another `dtype`. `"float"` is the model's own. Integers are rounded toward zero."""
 
-    dtype: Literal["float", "float32", "float64", "bool", _Signed, _Unsigned] = "float"
+    dtype: Literal["float", "float16", "float32", "float64", "bool", _Signed, _Unsigned] = "float"
 
     backward_reads = ()
 
@@ -32,24 +37,27 @@ class Cast(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         call.xp.copyto(call.output, call.input, casting="unsafe")
 
+    @shortcut
     def backward(self, call: tl.Call) -> None:
         call.xp.copyto(call.input_gradient, call.output_gradient)
 
 
 @attrs.frozen
-class Clip(tl.Layer):
+class Clip(Broadcasting):
     """min(max(x, `minimum`), `maximum`). For limits that are tensors, use Maximum and Minimum."""
 
     minimum: float | None = None
     maximum: float | None = None
+
+    function = "clip"
 
     def output(self, x: tl.Spec) -> tl.Spec:
         if x.dtype.kind != "f":
             raise tl.UsageError(f"expects floats, but got {x.dtype}. Use Maximum and Minimum.")
         return x
 
-    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
-        return ()
+    def value(self, xp: Any, *inputs: Any) -> Any:
+        return xp.clip(*inputs, self.minimum, self.maximum)
 
     def is_view(self, site: tl.Site) -> bool:
         return self.minimum is None and self.maximum is None
@@ -57,9 +65,8 @@ class Clip(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         call.xp.clip(call.input, self.minimum, self.maximum, out=call.output)
 
-    def backward(self, call: tl.Call) -> None:
-        call.xp.equal(call.input, call.output, out=call.input_gradient)
-        call.xp.multiply(call.input_gradient, call.output_gradient, out=call.input_gradient)
+    backward = Broadcasting.backward
+    mixed_axes = Broadcasting.mixed_axes
 
 
 @attrs.frozen

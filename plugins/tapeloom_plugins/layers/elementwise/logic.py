@@ -12,16 +12,12 @@ from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting, broad
 class Predicate(Broadcasting):
     """A boolean result of the array module's `function`."""
 
-    function: ClassVar[str]
     operands: ClassVar[int] = 2
 
     def output(self, *inputs: tl.Spec) -> tl.Spec:
         if len(inputs) != self.operands:
             raise tl.UsageError(f"expects {self.operands} inputs, but got {len(inputs)}.")
         return tl.Spec(broadcast(*(spec.shape for spec in inputs)), bool)
-
-    def forward(self, call: tl.Call) -> None:
-        getattr(call.xp, self.function)(*call.inputs, out=call.output)
 
 
 @attrs.frozen
@@ -93,6 +89,7 @@ class IsNaN(Predicate):
 class Where(Broadcasting):
     """Called on (condition, a, b): a where the condition holds, and b elsewhere."""
 
+    function = "where"
     backward_reads = ("inputs",)
 
     def output(self, condition: tl.Spec, a: tl.Spec, b: tl.Spec) -> tl.Spec:
@@ -105,9 +102,5 @@ class Where(Broadcasting):
         call.output[...] = b
         call.xp.copyto(call.output, a, where=condition)
 
-    def partial(self, call: tl.Call, position: int, out: tl.Array) -> None:
-        # Copying, unlike multiplying by the condition, keeps a NaN out of the other branch.
-        error = call.output_gradient
-        chosen, other = (error, 0) if position == 1 else (0, error)
-        out[...] = other
-        call.xp.copyto(out, chosen, where=call.input)
+    backward = Broadcasting.backward
+    mixed_axes = Broadcasting.mixed_axes

@@ -1,28 +1,38 @@
-"""The rarer functions of one tensor, which share a layer."""
+"""The rarer element-wise functions, which share a layer."""
 
 from typing import Literal
 
 import attrs
 
 import tapeloom as tl
+from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting, broadcast, promoted
+
+_OPERANDS = {
+    **dict.fromkeys(("arctan2", "logaddexp", "floor_divide", "not_equal", "logical_xor"), 2),
+    "clip": 3,
+}
+_ON_INTEGERS = ("sign", "floor_divide", "clip")
+_PREDICATES = ("not_equal", "logical_xor")
 
 
 @attrs.frozen
-class Elementwise(tl.Layer):
-    """NumPy's `function` of each element. `sign` and `rint` have a gradient of 0."""
+class Elementwise(Broadcasting):
+    """NumPy's `function` of its inputs. `"stop"` is the input itself, with a slope of 0."""
 
-    function: Literal[
+    function: Literal[  # type: ignore[misc]
         "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh", "arctanh",
-        "sign", "rint",
+        "sign", "rint", "stop",
+        "arctan2", "logaddexp", "floor_divide", "not_equal", "logical_xor", "clip",
     ]  # fmt: skip
 
-    def output(self, x: tl.Spec) -> tl.Spec:
-        if x.dtype.kind not in ("fiu" if self.function == "sign" else "f"):
-            raise tl.UsageError(f"cannot take {x.dtype}. Cast the input to float first.")
-        return x
-
-    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
-        return ()
-
-    def forward(self, call: tl.Call) -> None:
-        call.output[...] = getattr(call.xp, self.function)(call.input)
+    def output(self, *inputs: tl.Spec) -> tl.Spec:
+        if len(inputs) != (count := _OPERANDS.get(self.function, 1)):
+            raise tl.UsageError(
+                f"expects {count} inputs for {self.function}, but got {len(inputs)}."
+            )
+        shape, dtype = broadcast(*(spec.shape for spec in inputs)), promoted(*inputs)
+        if self.function in _PREDICATES:
+            return tl.Spec(shape, bool)
+        if dtype.kind not in ("fiu" if self.function in _ON_INTEGERS else "f"):
+            raise tl.UsageError(f"cannot take {dtype}. Cast the input to float first.")
+        return tl.Spec(shape, dtype)

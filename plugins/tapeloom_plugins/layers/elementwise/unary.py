@@ -1,58 +1,23 @@
 """Mathematical functions of one tensor."""
 
-import math
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.activations import table_slope
-from tapeloom_plugins.layers.activations.normal import normal_cdf
-
-_BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
-
-
-def blocks(xp: Any, *arrays: tl.Array) -> Iterator[list[tl.Array]]:
-    """Yield matching flat pieces of contiguous arrays of one size."""
-    flat = [array.reshape(-1) for array in arrays]
-    length = _BLOCK if xp is np else max(flat[0].size, 1)
-    for start in range(0, flat[0].size, length):
-        yield [array[start : start + length] for array in flat]
+from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting
 
 
 @attrs.frozen
-class Unary(tl.Layer):
-    """y = function(x), for the array module's function of that name."""
+class Unary(Broadcasting):
+    """y = function(x)."""
 
-    function: ClassVar[str]
     takes_integers: ClassVar[bool] = False
 
     def output(self, x: tl.Spec) -> tl.Spec:
         if x.dtype.kind not in ("fiu" if self.takes_integers else "f"):
             raise tl.UsageError(f"cannot take {x.dtype}. Cast the input to float first.")
         return x
-
-    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
-        return ()
-
-    def value(self, xp: Any, x: Any) -> Any:
-        """Return y."""
-        return getattr(xp, self.function)(x)
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        """Return dy/dx."""
-        return table_slope(self.function, 0, xp, y, x)
-
-    def forward(self, call: tl.Call) -> None:
-        getattr(call.xp, self.function)(call.input, out=call.output)
-
-    def backward(self, call: tl.Call) -> None:
-        xp, gradient = call.xp, call.input_gradient
-        assert gradient is not None
-        for x, y, error, out in blocks(xp, call.input, call.output, call.output_gradient, gradient):
-            xp.multiply(error, self.slope(xp, x, y), out=out)
 
 
 @attrs.frozen
@@ -131,31 +96,18 @@ class Cos(Unary):
 class Erf(Unary):
     """The error function."""
 
-    def value(self, xp: Any, x: Any) -> Any:
-        # Near 0 the subtraction would cancel most digits, so the series takes over.
-        square = x * x
-        series = x * (2 / math.sqrt(math.pi)) * (1 - square * (1 / 3 - square / 10))
-        return xp.where(square < 1e-4, series, 2 * normal_cdf(xp, x * math.sqrt(2)) - 1)
-
-    def forward(self, call: tl.Call) -> None:
-        for x, y in blocks(call.xp, call.input, call.output):
-            y[...] = self.value(call.xp, x)
-
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
-        return xp.exp(-x * x) * (2 / math.sqrt(math.pi))
+    function = "erf"
 
 
 @attrs.frozen
 class Floor(Unary):
-    """x rounded down. It has no gradient."""
+    """x rounded down. Its slope is 0."""
 
     function = "floor"
-    differentiable = False
 
 
 @attrs.frozen
 class Ceil(Unary):
-    """x rounded up. It has no gradient."""
+    """x rounded up. Its slope is 0."""
 
     function = "ceil"
-    differentiable = False

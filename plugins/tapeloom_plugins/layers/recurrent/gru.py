@@ -19,7 +19,6 @@ class GRU(tl.Cell):
     reset_after: bool = True
 
     gates = 3
-    saved_blocks = 3  # Only a subclass that writes its own backward pass reads them.
 
     @property
     def additive(self) -> bool:
@@ -40,4 +39,3 @@ class GRU(tl.Cell):
             remembered = (reset * hidden) @ step.parameters["weight_hh"][2 * self.units :].T
         candidate = squash.forward(xp, sums[2] + remembered)
         step.next[0] = candidate + keep * (hidden - candidate)
-        step.saved[:3] = xp.stack([reset, keep, candidate])

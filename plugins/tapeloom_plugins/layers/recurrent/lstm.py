@@ -17,7 +17,6 @@ class LSTM(tl.Cell):
 
     gates = 4
     states = ("hidden", "cell")
-    saved_blocks = 5  # Only a subclass that writes its own backward pass reads them.
 
     def step(self, step: tl.Step) -> None:
         xp, sums = step.xp, step.gates
@@ -25,6 +24,4 @@ class LSTM(tl.Cell):
         admit, keep = gate.forward(xp, sums[:2])
         candidate, emit = squash.forward(xp, sums[2]), gate.forward(xp, sums[3])
         step.next[1] = cell = keep * step.previous[1] + admit * candidate
-        squashed = squash.forward(xp, cell)
-        step.next[0] = emit * squashed
-        step.saved[:5] = xp.stack([admit, keep, candidate, emit, squashed])
+        step.next[0] = emit * squash.forward(xp, cell)

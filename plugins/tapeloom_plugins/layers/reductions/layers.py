@@ -8,6 +8,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Passes
+from tapeloom_plugins.formulas.contracts import shortcut
 from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
 
 
@@ -48,6 +49,7 @@ class Reduction(tl.Layer):
         """Fill the input's gradient from `error`, the gradient of `y`."""
         raise NotImplementedError
 
+    @shortcut
     def prepare(self, call: tl.Call) -> Passes:
         axes = self._axes(*call.site.inputs)
         y = call.output.reshape(_reduced(call.input.shape, axes, keepdims=True))

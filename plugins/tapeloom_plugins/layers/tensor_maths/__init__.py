@@ -5,4 +5,4 @@ import tapeloom as tl
 
 @tl.hookimpl
 def tapeloom_services() -> dict[str, tl.Lazy]:
-    return {"tensor_maths": tl.Lazy(f"{__name__}.dispatch:wire")}
+    return {"TensorMaths": tl.Lazy(f"{__name__}.dispatch:wire")}

@@ -7,7 +7,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Backend, Passes, registry
+from tapeloom.extend import Backend, Passes
+from tapeloom_plugins.formulas.sites import derive_sites
 
 
 class Probe(Backend):
@@ -34,7 +35,7 @@ class Probe(Backend):
         self.updates: dict[str, tl.Array] = {}
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
-        sites = registry.find("services", "derive_sites")(sites)
+        sites = derive_sites(sites, outputs, join=False)
         stand_ins: list[Any] = [_Watched(site, self) for site in sites]
         return [
             attrs.evolve(site, node=attrs.evolve(site.node, layer=stand_in))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tapeloom as tl
 from support import normal
 from support.guarded import guarded_arenas
 
@@ -39,7 +40,8 @@ def agree(monkeypatch, eager_threads):
                 results.append({**named(outputs), **gradients.parameters, **gradients.inputs})
         layers = [site.node.layer for site in used[-1] if not site.node.layer.is_view(site)]
         for layer in layers if all_kernels else ():  # A fused layer has its own `prepare`.
-            assert isinstance(layer, Kernel) or "prepare" in getattr(layer, "__dict__", ())
+            is_fused = "prepare" in getattr(layer, "__dict__", ())
+            assert isinstance(layer, Kernel) or is_fused or layer == tl.layers.Cast("int64"), layer
         spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
         for name, expected in results[1].items():
             if name in named(outputs) or not spoiled:

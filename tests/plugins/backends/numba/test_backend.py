@@ -1,12 +1,10 @@
 import concurrent.futures
-import gc
 import os
 import subprocess
 import sys
 import textwrap
 import threading
 import warnings
-import weakref
 
 import attrs
 import numpy as np
@@ -271,7 +269,7 @@ def test_training_built_ins_loads_no_third_party():
     """)
 
 
-def test_equal_activations_are_traced_once_and_not_kept(monkeypatch):
+def test_an_activation_is_traced_once_and_equal_ones_share_code(monkeypatch):
     from tapeloom_plugins.backends.numba.blocks import formulas
     from tapeloom_plugins.backends.numba.kernels.base import activation_formula
 
@@ -288,10 +286,8 @@ def test_equal_activations_are_traced_once_and_not_kept(monkeypatch):
         slope = Interpolated.slope
 
     assert code(Opaque(2)) == code(Opaque(2)) != code(Opaque(3))
-    first = Softsign(3.0)
-    addresses, reference = (code(first), code(Unhashable([4.0]))), weakref.ref(first)
+    own = Softsign(3.0), Unhashable([4.0])
+    addresses = [code(activation) for activation in own]
+    assert [code(Softsign(3.0)), code(Unhashable([4.0]))] == addresses
     monkeypatch.delattr(formulas, "_trace")
-    assert (code(Softsign(3.0)), code(Unhashable([4.0]))) == addresses
-    del first
-    gc.collect()
-    assert reference() is None
+    assert [code(activation) for activation in own] == addresses

@@ -79,7 +79,7 @@ def test_machine_code_lives_exactly_as_long_as_what_can_call_it(layer, monkeypat
 
     def count_after_forgetting():
         formulas._addresses.clear()
-        for cache in (linking.machine_code, machine_code.compile_loops, planning._plan):
+        for cache in (linking.machine_code, machine_code.compile_loops, planning.plan):
             cache.cache_clear()
         gc.collect()
         return len(engines)

@@ -11,7 +11,6 @@ import tapeloom as tl
 from support import chain, forward_only, normal
 from support.array_functions import CASES, Function, function_of
 from support.onnx_exports import assert_exports, export_model, session
-from tapeloom_plugins.layers.attention import layer as attention
 
 FREE = ("batch", "time", 4)
 SIZES = [(1, 1), (3, 1), (1, 2), (2, 9), (5, 5), (2, 150)]
@@ -68,6 +67,9 @@ def rotated(xp, x, w):
         "xp.pad(x, ((0, 0), (2, 0), (0, 0)))[:, :-2]",
         "(x.reshape(-1, 2, 2) * w[:2]).reshape(x.shape)",
         "xp.cumsum(x, 1) / np.arange(1, x.shape[1] + 1)[:, None]",
+        "np.sin(np.arange(len(x)))[:, None, None] + np.tril(np.ones((x.shape[1],) * 2)) @ x / 9",
+        "x + x[:, -5000:].sum(1, keepdims=True) - x[:, :3].mean(1, keepdims=True)",
+        "x[:, -4::-2].sum(1, keepdims=True) + xp.pad(x, ((0,), (3,), (0,)), 'reflect')[:, :-6]",
         "xp.triu(xp.tril(x @ x.mT), -70) @ x / 70",
         "x + xp.take_along_axis(x, x.argmax(1)[:, None] - x.shape[1], 1)",
     ],
@@ -80,18 +82,15 @@ def test_what_depends_on_free_axes(case):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        ("xp.stack([x[:, t] * t for t in range(x.shape[1])], 1)", "Python loop"),
-        ("x * np.sin(np.arange(x.shape[1]))[:, None]", "call.xp.arange"),
-        ("x / min(x.shape[1], 1000)", "no simple rule"),
-        ("x if x.shape[1] > 1 else -x", r"something else for inputs of shape \(\d+, 1, 4\)"),
-        ("x if x.shape[1] < 1000 else -x", "something else"),
-        ("x + x[:, -5000:].sum(1, keepdims=True)", "very large inputs"),
-        ("x - x[:, :3].mean(1, keepdims=True)", "something else"),
+        ("xp.stack([x[:, t] * t for t in range(x.shape[1])], 1)", "'time' as a plain number"),
+        ("x / min(x.shape[1], 1000)", "depends on whether 'time' >= 1001"),
+        ("x if x.shape[1] > 1 else -x", "depends on whether 'time' >= 2"),
+        ("x if x.shape[1] < 10**6 else -x", "depends on whether 'time' >= 1000000"),
     ],
 )
 def test_what_would_be_wrong_at_some_size_is_refused(case, reason):
     layer = Keeping(function_of(case))
-    with pytest.raises(tl.UsageError, match=f"l0 .*cannot keep its axes free.*{reason}"):
+    with pytest.raises(tl.UsageError, match=f"l0 .*line .*{reason}"):
         export_model(chain(FREE, layer))
     x = tl.Input("x", ("batch", 6, 4))
     assert_exports(x, layer(x), normal(1, 6, 4), normal(3, 6, 4))
@@ -209,16 +208,7 @@ def test_a_traced_file_can_be_imported_again(tmp_path, register):
     np.testing.assert_allclose(again.predict(x), model.predict(x), atol=1e-5)
 
 
-def test_causal_attention_is_exported_without_building_a_vast_mask(monkeypatch):
-    allowed_pairs = attention._allowed_pairs
-
-    def checked(call, causal):
-        is_real = isinstance(call.xp.arange(2), np.ndarray)
-        if is_real and call.input.shape[1] > 10_000:
-            pytest.fail("A real mask of every pair of steps was asked for.")
-        return allowed_pairs(call, causal)
-
-    monkeypatch.setattr(attention, "_allowed_pairs", checked)
+def test_causal_attention():
     x, lengths = tl.Input("x", ("batch", "time", 6)), tl.Input("n", ("batch",), "int64")
     attended = tl.layers.MultiHeadAttention(3, causal=True)(x, lengths=lengths)
     feed = {"x": normal(2, 5, 6), "n": np.array([5, 3])}

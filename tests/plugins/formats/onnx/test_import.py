@@ -43,14 +43,10 @@ def test_epsilons_exponents_shapes_masks_and_statistics_do_not_train(path):
     assert trainable(tl.load(write_model(path, text, **vectors, **others))) == {"gamma", "beta"}
 
 
-def test_nothing_to_train_and_no_gradient_are_errors(path):
+def test_nothing_to_train_is_an_error(path):
     model = tl.load(write_model(path, "(float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }"))
     with pytest.raises(tl.UsageError, match="nothing to train"):
         tl.Trainer(model, "mse")
-    text = "(float[N, 3] x) => (float[N, 2] y) { a = MatMul(x, w)  y = Floor(a) }"
-    model = tl.load(write_model(path, text, w=normal(3, 2)))
-    with pytest.raises(tl.UsageError, match=r"y \(Floor\) has no gradient"):
-        tl.Trainer(model, "mse").step(normal(4, 3), normal(4, 2))
 
 
 def test_an_imported_model_saves_as_a_tape(path, tmp_path):

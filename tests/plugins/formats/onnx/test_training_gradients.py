@@ -340,7 +340,7 @@ def test_a_cells_noise_has_its_deviation():
 def test_all_that_cannot_be_written_is_listed_by_node():
     x = tl.Input("x", SEQUENCE)
     y = L.GRU(3, vanishing_threshold=1e-6)(Reversal()(x, name="harmless"), name="short")
-    y = L.Floor()(Reversal()(y, name="reversed"), name="floor")
+    y = Reversal()(y, name="reversed")
     outputs = {"tags": L.CRFScores()(y), "labels": L.Dense(3)(y)}
     losses = {"tags": "crf", "labels": "ctc"}
     with pytest.raises(tl.UsageError) as caught:
@@ -349,7 +349,6 @@ def test_all_that_cannot_be_written_is_listed_by_node():
     starts = [
         "loss of tags (CRF) works on whole sequences",
         "loss of labels (CTC) works on whole sequences",
-        "floor (Floor) has no gradient",
         "reversed (Reversal) has a backward pass that is written by hand",
         "short (GRU) cuts its backward pass short, which a file cannot. Leave out vanishing_thr",
         "The schedule has a ReduceOnPlateau",

@@ -126,7 +126,7 @@ def test_shapes_that_do_not_broadcast_are_named():
         applied(layers.Multiply(), draw((2,)), draw((3,)))
 
 
-def test_training_through_a_layer_without_a_gradient_is_an_error():
+def test_rounding_has_a_slope_of_zero():
     model = chain(("batch", 2), layers.Dense(2), layers.Floor())
-    with pytest.raises(tl.UsageError, match=r"l1 \(Floor\) has no gradient"):
-        tl.Trainer(model, loss="mse", optimizer="sgd").step(normal(3, 2), normal(3, 2))
+    _, gradients = tl.Trainer(model, loss="mse").gradients(normal(3, 2), normal(3, 2))
+    assert not gradients["l0.weight"].any()

@@ -66,11 +66,15 @@ class NeedsTwoRows(Right):
         call.output[1] = 0
         super().forward(call)
 
+    backward = Right.backward
+
 
 class WritesToInput(Right):
     def forward(self, call):
         super().forward(call)
         call.input[...] *= -1
+
+    backward = Right.backward
 
 
 class WritesToOutputGradient(Right):
@@ -82,6 +86,8 @@ class WritesToOutputGradient(Right):
 class AddsToOutput(Right):
     def forward(self, call):
         call.output[...] += call.input**2 * call.parameters["weight"]
+
+    backward = Right.backward
 
 
 class ForgetsItsStatistic(Right):
@@ -124,6 +130,8 @@ class OwnRandomness(Right):
     def forward(self, call):
         super().forward(call)
         call.output[...] += self.random.random()
+
+    backward = Right.backward
 
 
 class UndeclaredRandomness(Right):

@@ -30,6 +30,7 @@ from tapeloom_plugins.backends.numba.blocks.emitting import (
 )
 from tapeloom_plugins.backends.numba.blocks.linking import FUNCTION_NAME, CodeAddress, machine_code
 from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS, Vector
+from tapeloom_plugins.formulas.expressions import CustomSlope, Expression
 
 _ROWS = 5
 _SIGNATURE = ir.FunctionType(FLOAT, [INDEX] * (1 + _ROWS))
@@ -107,6 +108,10 @@ def _value_key(setting: Any) -> object:
         return kind, *map(_value_key, setting.items())
     if kind is FunctionType and not setting.__closure__:
         return kind, setting
+    if kind is Expression:
+        return setting
+    if isinstance(setting, tl.Activation) and not kind.__module__.startswith("tapeloom_plugins."):
+        return CustomSlope(setting, kind)  # By identity: its code may read what has since changed.
     if isinstance(setting, tl.Activation | tl.Layer):
         return kind, _value_key(object.__getstate__(setting))  # Every attribute and slot.
     raise TypeError(f"a {kind.__name__} is not plain data")

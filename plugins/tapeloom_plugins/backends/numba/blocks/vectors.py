@@ -58,7 +58,7 @@ class Vector(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any) -> "Vector":
         """Allow the usual way of turning truth values into floats."""
-        if np.dtype(dtype).kind != "f":
+        if np.dtype(dtype) not in (np.float32, np.float64) and self.value.type.element == FLOAT:
             raise TypeError(f"a conversion to {dtype} cannot be compiled")
         return self.like(self.floats)
 

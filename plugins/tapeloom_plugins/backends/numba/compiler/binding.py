@@ -20,13 +20,14 @@ from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.array_calls import copying
 from tapeloom_plugins.formulas.expressions import (
     Expression,
-    constant,
     dependents,
     in_order,
     substitute,
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
-from tapeloom_plugins.formulas.hoisting import Prelude, Split, hoist
+from tapeloom_plugins.formulas.hoisting import Hoisted, Prelude, hoist
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer
 
 _LINE = 16  # Floats in a cache line.
 _LONGEST_RUNNING_SUM = 512
@@ -38,7 +39,7 @@ def padded(size: int) -> int:
     return size and (-(-size // _LINE) | 1) * _LINE
 
 
-def split(formula: Formula, varying: Collection[str]) -> Split:
+def split(formula: Formula, varying: Collection[str]) -> Hoisted:
     """Split off the prelude, after rewriting the operations that have no lines of their own."""
     while True:
         roots = formula.outputs.values()
@@ -53,14 +54,24 @@ def _rewritten(node: Expression) -> Expression:
     """Return a running sum as a product, a choice of known positions as slices, or else `node`."""
     is_along_row = node.operation == "cumsum" and node.setting == node.ndim - 1 > 0
     if is_along_row and node.kind == "f" and node.shape[-1] <= _LONGEST_RUNNING_SUM:
-        return operations.matmul(node.operands[0], constant(np.tri(node.shape[-1]).T))
+        return _running_sum(Tracer(node.operands[0])).expression
     if node.operation == "gather" and len(node.operands) == 2:
-        source, index = node.operands
-        is_known = index.operation == "constant" and 0 < index.size <= _MOST_POSITIONS
-        if is_known and all(0 <= at < source.shape[0] for at in index.value.flat):
-            parts = [operations.cut(source, 0, range(at, at + 1)) for at in index.value.flat]
-            return operations.reshape(operations.concatenate(parts, 0), node.shape)
+        (source, index), axis = node.operands, node.setting
+        if index.operation == "constant" and 0 < index.size <= _MOST_POSITIONS:
+            places = (index.value % source.shape[axis]).flat
+            parts = [operations.cut(source, axis, slice(at, at + 1)) for at in places]
+            return operations.reshape(operations.concatenate(parts, axis), node.shape)
     return node
+
+
+def _running_sum(x: Tracer) -> Tracer:
+    """Multiply by a triangle of ones. Its zeros must not meet an infinity, so those are counted."""
+    ones, is_finite, unit = np.tri(x.shape[-1]).T, xp.isfinite(x), 2.0 * _LONGEST_RUNNING_SUM
+    marks = xp.where(is_finite, 0.0, xp.where(x < 0, 0.0, 1.0) + xp.where(x > 0, 0.0, unit))
+    counts = xp.stop(marks) @ ones
+    falls = xp.floor(counts / unit)
+    ends = xp.where(counts > falls * unit, np.inf, 0.0) - xp.where(falls > 0, np.inf, 0.0)
+    return xp.where(is_finite, x, 0.0) @ ones + ends  # type: ignore[no-any-return]
 
 
 def table_for(code: Code, buffers: Mapping[str, tl.Array]) -> tl.Array:
@@ -118,7 +129,7 @@ class SharedArrays:
 
     def __init__(
         self,
-        halves: Split,
+        halves: Hoisted,
         prelude: Prelude,
         call: tl.Call,
         given: Mapping[str, tl.Array],

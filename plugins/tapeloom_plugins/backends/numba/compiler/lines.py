@@ -113,7 +113,7 @@ def part(line: Expression, offset: int, width: int) -> Expression:
             parts[node] = node.setting.part(offset, width).line
         else:
             operands = [parts.get(operand, operand) for operand in node.operands]
-            parts[node] = make(node.operation, operands, (width,), node.kind, node.setting)
+            parts[node] = make(node.operation, operands, (width,), node.dtype, node.setting)
     return parts[line]
 
 

@@ -8,7 +8,7 @@ elements that are neighbours in all its operands, and makes a new line for each 
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -24,7 +24,7 @@ from tapeloom_plugins.backends.numba.compiler.lines import (
     part,
 )
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import Expression, constant, in_order, make
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, in_order, make
 
 _POSITION_BITS = 32
 # Code grows with each run and product, so beyond these limits NumPy is the better choice.
@@ -151,7 +151,7 @@ class Lowering:
             case "leaf" if node.kind == "f":
                 return self._leaf(node)
             case "constant" if node.number is not None:
-                number = operations.cast(node, "f") if node.kind == "i" else node
+                number = operations.cast(node, FLOAT) if node.kind == "i" else node
                 return _Value(self._new(number, 1).reshape(()))
             case "sum" | "max":
                 return self._reduce(node, operands[0])
@@ -210,7 +210,7 @@ class Lowering:
     def _reduce(self, node: Expression, value: _Value) -> _Value:
         axes, sources = node.setting, value.sources
         row_axes = _row_axes_of([value], *axes)
-        shape, pairwise = _for_one_row(node.shape, row_axes), _PAIRWISE[node.operation]
+        shape = _for_one_row(node.shape, row_axes)
         order = [axis for axis in range(node.ndim) if axis not in axes] + list(axes)
         table = sources.transpose(order).reshape(math.prod(shape), -1)
         along_lines = math.prod(sources.shape[axes[-1] + 1 :]) == 1
@@ -220,21 +220,27 @@ class Lowering:
             parts = [self._new(self._total(node.operation, row), 1) for row in table]
         else:
             parts = [
-                self._new(combined(pairwise, r.lines), r.width) for r in self._runs(list(table.T))
+                self._new(_sharing_ties(node.operation, run.lines, _across), run.width)
+                for run in self._runs(list(table.T))
             ]
         return _Value(np.concatenate(parts).reshape(shape), row_axes)
 
     def _total(self, operation: str, sources: tl.Array) -> Expression:
         """Reduce elements to a number. Lines of one width are combined first, which is cheaper."""
-        by_width: dict[int, list[Expression]] = {}
-        for run in self._runs([sources]):
-            by_width.setdefault(run.width, []).append(operations.cast(run.lines[0], "f"))
-        totals = []
-        for width, lines in by_width.items():
-            line = combined(_PAIRWISE[operation], lines)
-            whole = line if operation == "max" else operations.broadcast(line, (width,))
-            totals.append(operations.reduce(operation, whole, range(whole.ndim)))
-        return combined(_PAIRWISE[operation], totals)
+        runs = list(self._runs([sources]))
+
+        def along(operation: str, lines: Sequence[Expression]) -> Expression:
+            by_width: dict[int, list[Expression]] = {}
+            for run, line in zip(runs, lines, strict=True):
+                by_width.setdefault(run.width, []).append(line)
+            totals = []
+            for width, alike in by_width.items():
+                line = _across(operation, alike)
+                whole = line if operation == "max" else operations.broadcast(line, (width,))
+                totals.append(operations.reduce(operation, whole, range(whole.ndim)))
+            return _across(operation, totals)
+
+        return _sharing_ties(operation, [operations.cast(r.lines[0], FLOAT) for r in runs], along)
 
     def _product(self, node: Expression, left: _Value, right: _Value) -> _Value:
         left, right = left.widened(node.ndim), right.widened(node.ndim)
@@ -256,9 +262,9 @@ class Lowering:
         row_axes = _row_axes_of(factors, depth_axis)
         if math.prod(_for_one_row(shape, row_axes)) > _MOST_TERMS:
             raise UncompilableError("it has a large product in which neither side is a parameter")
-        terms = self._elementwise(make("multiply", (), shape, "f"), factors)
+        terms = self._elementwise(make("multiply", (), shape, FLOAT), factors)
         summed = (*node.shape[:-1], 1, node.shape[-1])
-        total = self._reduce(make("sum", (), summed, "f", (depth_axis,)), terms)
+        total = self._reduce(make("sum", (), summed, FLOAT, (depth_axis,)), terms)
         row_axes = tuple(axis - (axis > depth_axis) for axis in total.row_axes)
         return _Value(total.sources.squeeze(depth_axis), row_axes)
 
@@ -297,7 +303,25 @@ class Lowering:
         return None
 
 
-_PAIRWISE = {"sum": "add", "max": "maximum"}
+def _across(operation: str, lines: Sequence[Expression]) -> Expression:
+    """Return the `sum` or the `max` of some lines, element by element."""
+    return combined({"sum": "add", "max": "maximum"}[operation], lines)
+
+
+def _sharing_ties(
+    operation: str,
+    lines: Sequence[Expression],
+    reduce: Callable[[str, Sequence[Expression]], Expression],
+) -> Expression:
+    """Reduce lines. A maximum that is taken in pairs would give later ties a larger share."""
+    result = reduce(operation, lines)
+    if operation != "max" or len(lines) == 1:
+        return result
+    chosen = [operations.elementwise("equal", line, result) for line in lines]
+    count = reduce("sum", [operations.cast(each, FLOAT) for each in chosen])
+    picked = [operations.elementwise("chain", *pair) for pair in zip(chosen, lines, strict=True)]
+    mean = operations.elementwise("divide", reduce("sum", picked), count)
+    return operations.unbroadcast(operations.elementwise("surrogate", result, mean))
 
 
 def _for_one_row(shape: tl.Shape, row_axes: tuple[int, ...]) -> tl.Shape:
@@ -321,11 +345,8 @@ def _swapped(value: _Value) -> _Value:
 def _line(node: Expression, lines: list[Expression]) -> Expression:
     """Apply an element-wise operation to lines. Small integers, such as counts, become floats."""
     if node.operation == "cast":
-        if node.kind == "i" and node.operands[0].kind == "f":
-            raise UncompilableError("an integer cannot be compiled")
-        return operations.cast(lines[0], "f")
-    divisor = lines[-1]
-    if node.operation == "divide" and (divisor.size < lines[0].size or divisor.number is not None):
-        reciprocal = operations.elementwise("divide", constant(1.0), divisor)
-        return operations.elementwise("multiply", lines[0], reciprocal)  # Several times as fast.
+        return operations.cast(lines[0], FLOAT)
+    divisor = lines[-1].number
+    if node.operation == "divide" and divisor and abs(math.frexp(divisor)[0]) == 0.5:
+        return operations.elementwise("multiply", lines[0], constant(1 / divisor))  # It is exact.
     return operations.elementwise(node.operation, *lines, setting=node.setting)

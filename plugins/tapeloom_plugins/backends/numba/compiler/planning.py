@@ -7,7 +7,7 @@ row by row, in each thread's *sums*.
 """
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
@@ -24,7 +24,7 @@ from tapeloom_plugins.backends.numba.compiler.saving import lines_to_save
 from tapeloom_plugins.backends.numba.compiler.scheduling import SPARE, WORK, Memory, schedule
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.derivatives import gradients, varying_with
-from tapeloom_plugins.formulas.expressions import Expression, in_order, substitute
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, in_order, substitute
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 
 RECORD, SUMS = "record", "sums"
@@ -109,14 +109,10 @@ class Plan:
     vectors: tuple[VectorGradient, ...]
 
 
+@functools.lru_cache(128)
 def plan(formula: Formula, rows: Rows) -> Plan:
     """Compile a formula. Raise `UncompilableError` if its rows are not independent."""
-    return _plan(formula.key, rows)
-
-
-@functools.lru_cache(128)
-def _plan(key: Hashable, rows: Rows) -> Plan:
-    return _Planner(Formula.from_key(key), rows).plan()
+    return _Planner(formula, rows).plan()
 
 
 class _Planner:
@@ -132,6 +128,9 @@ class _Planner:
         self.errors: dict[Product, list[Store]] = {}  # The gradients of the products' results.
         self.vectors: list[VectorGradient] = []
         self.matrices: list[MatrixGradient] = []
+        self.seeds: set[str] = (
+            set()
+        )  # The buffers of the gradients that the backward pass is given.
         self.memory = Memory(dict(rows.homes), {})  # For the record and the sums.
 
     def plan(self) -> Plan:
@@ -168,7 +167,7 @@ class _Planner:
         def seed(store: Store) -> tuple[Expression, Expression]:
             place = attrs.evolve(store.target, buffer=gradient_name(store.target.buffer))
             return operations.broadcast(
-                operations.cast(store.value, "f"), (place.width,)
+                operations.cast(store.value, FLOAT), (place.width,)
             ), place.line
 
         def wanted_leaves(stores: Sequence[Store]) -> list[Expression]:
@@ -186,7 +185,10 @@ class _Planner:
                 wanted.add(product.target.buffer)
         leaves = wanted_leaves(seeded)
         found: dict[str, list[Store]] = {name: [] for name in sorted(wanted)}
-        for leaf, gradient in zip(leaves, gradients(list(map(seed, seeded)), leaves), strict=True):
+        seeds = list(map(seed, seeded))
+        self.seeds = {line.setting.buffer for _, line in seeds}
+        results = gradients(seeds, leaves, finite=self.formula.finite)
+        for leaf, gradient in zip(leaves, results, strict=True):
             target = attrs.evolve(leaf.setting, buffer=gradient_name(leaf.setting.buffer))
             found[leaf.setting.buffer].append(Store(target, operations.unbroadcast(gradient)))
 
@@ -290,7 +292,7 @@ class _Planner:
         fleeting = {product.target.buffer for product in self.products}
         fleeting |= {each.name for each in self.rows.inputs if not each.lasts}
         leaves = [node for node in in_order(backward) if node.operation == "leaf"]
-        given = {n for n in leaves if n.setting.buffer.startswith(gradient_name(""))}
+        given = {n for n in leaves if n.setting.buffer in self.seeds}
         lasting = {n for n in leaves if n not in given and n.setting.buffer not in fleeting}
         return lines_to_save(forward, backward, given.__contains__, lasting | sources.keys())
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Sequence
 from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order
 
 _CHEAP = frozenset(
-    "add subtract multiply negative absolute sign maximum minimum clip where cast stop less "  # noqa: SIM905
-    "less_equal greater greater_equal equal not_equal logical_and logical_or logical_not".split()
+    "add subtract multiply chain negative absolute sign maximum minimum clip where cast stop "  # noqa: SIM905
+    "surrogate less less_equal greater greater_equal equal not_equal logical_and logical_or "
+    "logical_not".split()
 )
 _START, _END = 0, 1
 

@@ -3,7 +3,8 @@
 import functools
 import math
 import warnings
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
 import numpy as np
@@ -11,28 +12,33 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, compiled
 from tapeloom_plugins.backends.numba.blocks.products import Mixed
+from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS
+from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.formulas.activations import activation_value
-from tapeloom_plugins.formulas.recording import has_own_slope
+from tapeloom_plugins.formulas.contracts import has_own_slope
+from tapeloom_plugins.formulas.expressions import BOOL, FLOAT, INTEGER, Expression, in_order
+from tapeloom_plugins.formulas.operations import ELEMENTWISE
+from tapeloom_plugins.formulas.replacing import Replacement, named_after
 
 _Original = TypeVar("_Original")
-_Kernel = TypeVar("_Kernel")
+INSTRUCTIONS = frozenset(
+    {function.__name__ for function in OPERATIONS}
+    | {"sigmoid", "erf", "chain", "stop", "surrogate", "cast", "broadcast", "activate", "slope"}
+)
+"""The element-wise primitives that can be compiled."""
 
 
 @attrs.frozen(eq=False)
-class Kernel(Generic[_Original], tl.Layer):
+class Kernel(Replacement[_Original]):
     """A compiled layer that runs in place of `original`, on up to `threads` threads.
 
     With `mixed`, its large matrix products may be of 16-bit numbers.
     """
 
-    original: _Original
     threads: int
     mixed: Mixed | None = attrs.field(default=None, kw_only=True)
 
     backward_reads: ClassVar[tuple[str, ...]] = ("inputs",)
-
-    def __attrs_post_init__(self) -> None:
-        """Skip the checks on settings: the original has passed them."""
 
     @classmethod
     def for_site(cls, site: tl.Site, threads: int) -> Self | None:
@@ -62,17 +68,6 @@ def is_single(site: tl.Site) -> bool:
     return all(spec.size and (spec.dtype.kind != "f" or spec.dtype == np.float32) for spec in specs)
 
 
-def named_after(kernel: type[_Kernel], layer: object) -> type[_Kernel]:
-    """Return a kernel's class under the name of the layer that it replaces, which errors show."""
-    cls: type = kernel
-    return _renamed(cls, type(layer).__name__)
-
-
-@functools.cache
-def _renamed(kernel: type, name: str) -> type:
-    return kernel if kernel.__name__ == name else type(name, (kernel,), {"__slots__": ()})
-
-
 def activate(function: tl.Activation, x: Any) -> tuple[Any, Any]:
     """Return an activation's value and slope at `x`. The compiler drops one that is unused."""
     # The function gets a copy, which it may change.
@@ -91,8 +86,8 @@ def activation_formula(
 
 
 def product_formula(first: Row, second: Row, result: Row) -> None:
-    """The formula result = first · second."""
-    result[0] = first[0] * second[0]
+    """The formula result = gradient · slope, in which a gradient of zero stays zero."""
+    result[0] = np.where(first[0] == 0, 0.0, first[0] * second[0])
 
 
 def compiles(function: tl.Activation | str | None) -> bool:
@@ -102,6 +97,19 @@ def compiles(function: tl.Activation | str | None) -> bool:
     except Exception as error:
         _warn_once(type(function).__name__, str(error).rstrip("."))
         return False
+
+
+def check_instructions(roots: Iterable[Expression]) -> None:
+    """Raise `UncompilableError` for a dtype, an activation or a function that has no code."""
+    for node in in_order(roots):
+        if node.dtype not in (FLOAT, BOOL, INTEGER):
+            raise UncompilableError(f"{node.dtype} cannot be compiled")
+        if node.operation in ELEMENTWISE - INSTRUCTIONS:
+            raise UncompilableError(f"{node.operation} cannot be compiled")
+        if node.operation == "cast" and (node.kind, node.operands[0].kind) == ("i", "f"):
+            raise UncompilableError("an integer cannot be compiled")
+        if node.operation == "activate" and not compiles(node.setting.activation):
+            raise UncompilableError("its activation cannot be compiled")
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from tapeloom_plugins.backends.numba.compiler.planning import RECORD, Plan, RowI
 from tapeloom_plugins.backends.numba.compiler.scheduling import WORK
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, with_gradients
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
-from tapeloom_plugins.formulas.hoisting import Prelude, Split
+from tapeloom_plugins.formulas.hoisting import Hoisted, Prelude
 from tapeloom_plugins.formulas.tracing import with_recurrent_product
 
 
@@ -25,7 +25,7 @@ class CompiledCell:
         features: The width of the cell's input.
     """
 
-    halves: Split
+    halves: Hoisted
     preludes: dict[str, Prelude]
     plan: Plan
     features: int
@@ -41,7 +41,7 @@ def compile_cell(cell: tl.Cell, site: tl.Site, step: Formula) -> CompiledCell:
     (batch, _, features), units, blocks = site.inputs[0].shape, cell.units, len(cell.states)
     step = with_gradients(with_recurrent_product(cell, step, features), cell, site)
     outputs = {**step.outputs, "output": step.outputs["next 0"]}
-    halves = split(Formula(outputs, tuple(outputs), step.wanted), STEP_INPUTS)
+    halves = split(attrs.evolve(step, outputs=outputs, differentiated=tuple(outputs)), STEP_INPUTS)
     bias = "parameter bias_ih" if "parameter bias_ih" in step.wanted else None
     inputs = (
         RowInput("gates", (1,), cell.gates * units, lasts=False, added_to=bias),

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -12,10 +11,11 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.backends.numba.blocks.programs import Program, in_turn
 from tapeloom_plugins.backends.numba.blocks.walks import MOST_SOURCES, walk
-from tapeloom_plugins.backends.numba.kernels.base import Kernel
+from tapeloom_plugins.backends.numba.kernels.base import INSTRUCTIONS, Kernel
+from tapeloom_plugins.formulas.activations import element_gradient, element_value, operations_in
 from tapeloom_plugins.layers.basic.joining import Add
+from tapeloom_plugins.layers.elementwise.broadcasting import Broadcasting
 from tapeloom_plugins.layers.elementwise.limits import PReLU
-from tapeloom_plugins.layers.elementwise.unary import Unary
 from tapeloom_plugins.layers.reductions.layers import ReduceMean, ReduceSum
 
 _MOST_TERMS = 1 << 16  # NumPy adds in pairs, which keeps longer sums more accurate.
@@ -27,9 +27,7 @@ def _value(layer: Any, *inputs: Any) -> Any:
     if isinstance(layer, PReLU):
         x, weight = inputs
         return np.where(x > 0, x, weight * x)
-    if isinstance(layer, Unary):
-        return layer.value(np, *inputs)
-    return getattr(np, layer.function)(*inputs)
+    return element_value(layer.value, np, *inputs)
 
 
 def _partial(layer: Any, position: int, error: Any, y: Any, *inputs: Any) -> Any:
@@ -37,11 +35,7 @@ def _partial(layer: Any, position: int, error: Any, y: Any, *inputs: Any) -> Any
     if isinstance(layer, PReLU):
         x, weight = inputs
         return error * np.minimum(x, 0) if position else np.where(x > 0, error, error * weight)
-    if isinstance(layer, Unary):
-        return error * layer.slope(np, inputs[0], y)
-    call, result = SimpleNamespace(xp=np, inputs=inputs, output=y, output_gradient=error), +error
-    layer.partial(call, position, result)
-    return result
+    return element_gradient(layer.value, position, np, error, y, *inputs)
 
 
 def _same(x: Any) -> Any:
@@ -63,7 +57,10 @@ class Elementwise(Kernel[tl.Layer]):
     def accepts(self, site: tl.Site) -> bool:
         plain = not any(use.transposed for use in site.node.parameters.values())
         floats = all(spec.dtype == np.float32 for spec in site.inputs)
-        return plain and floats and len(site.inputs) <= MOST_SOURCES
+        if not isinstance(layer := self.original, Broadcasting):
+            return plain and floats and len(site.inputs) <= MOST_SOURCES
+        is_small = floats and site.outputs[0].dtype.kind == "f" and len(site.inputs) <= 2
+        return is_small and operations_in(layer.value, len(site.inputs)) <= INSTRUCTIONS
 
     def prepare(self, call: tl.Call) -> Passes:
         layer, threads, backward = self.original, self.threads, list[Program]()

@@ -51,16 +51,21 @@ def _each_row(job: _Job) -> None:
 
 
 class FusedRoutine:
-    """A formula whose leading axes, of shape `rows`, count rows that are independent."""
+    """A formula whose leading axes, of shape `rows`, count rows that are independent.
 
-    def __init__(self, formula: Formula, rows: tl.Shape, threads: int) -> None:
+    The leaves `shared` are the same for all rows, whatever their shapes.
+    """
+
+    def __init__(
+        self, formula: Formula, rows: tl.Shape, shared: Collection[str], threads: int
+    ) -> None:
         self._threads, self._wanted = threads, formula.wanted
         count, axes = math.prod(rows), tuple(range(len(rows)))
         if any(n.shape[: len(rows)] != rows or n.kind != "f" for n in formula.outputs.values()):
             raise UncompilableError("its outputs are not all rows of floats")
 
         def has_rows(node: Expression) -> bool:
-            given = node.operation == "leaf" and not node.setting.startswith("parameter")
+            given = node.operation == "leaf" and node.setting not in shared
             return (given or node.operation == "random") and node.shape[: len(rows)] == rows
 
         varying = [name for name, n in formula.leaves.items() if has_rows(n) and n.kind == "f"]
@@ -84,16 +89,18 @@ class FusedRoutine:
         )
 
     @classmethod
-    def of(cls, formula: Formula, threads: int) -> "FusedRoutine":
-        """Return the routine with the most leading axes as rows that the formula allows."""
+    def of(
+        cls, formula: Formula, shared: Collection[str], threads: int, least: int = 1
+    ) -> "FusedRoutine":
+        """Return the routine with the most leading axes as rows, and at `least` so many."""
         shape = next(iter(formula.outputs.values())).shape
-        inputs = [n.ndim for name, n in formula.leaves.items() if name.startswith("input")]
+        inputs = [node.ndim for name, node in formula.leaves.items() if name not in shared]
         # An output with fewer axes than its input is a number for each row.
-        most = len(shape) if len(shape) < max(inputs, default=0) else len(shape) - 1
+        most = max(len(shape) if len(shape) < max(inputs, default=0) else len(shape) - 1, 1)
         reasons = []
-        for axes in range(max(most, 1), 0, -1):
+        for axes in range(most, min(least, most) - 1, -1):
             try:
-                return cls(formula, shape[:axes], threads)
+                return cls(formula, shape[:axes], shared, threads)
             except UncompilableError as reason:
                 reasons.append(reason)
         raise reasons[0]
@@ -183,7 +190,7 @@ def _with_joined_rows(formula: Formula, by_row: Collection[str]) -> Formula | No
     for node in nodes:
         shape = (whole.size // width, width) if node.shape == whole.shape else ()
         new[node] = make(
-            node.operation, map(new.__getitem__, node.operands), shape, node.kind, node.setting
+            node.operation, map(new.__getitem__, node.operands), shape, node.dtype, node.setting
         )
     return attrs.evolve(
         formula, outputs={name: new[node] for name, node in formula.outputs.items()}

@@ -2,23 +2,15 @@
 
 import functools
 
-from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, remainder
+from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, widening
 from tapeloom_plugins.formats.onnx.exporting.shapes import argument
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
 from tapeloom_plugins.layers.elementwise.broadcasting import promoted
 
-_SAME_NAME = ("Abs", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos", "Erf", "Floor", "Ceil")
-_OPERATORS = {
-    "Subtract": "Sub",
-    "Multiply": "Mul",
-    "Divide": "Div",
-    "Power": "Pow",
-    "Maximum": "Max",
-    "Minimum": "Min",
-    "Negate": "Neg",
-    **{name: name for name in (*_SAME_NAME, "MatMul", "And", "Or", "Not")},
-}
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_NAMED = (
+    "Subtract Multiply Divide Power Maximum Minimum Negate Abs Sqrt Exp Expm1 Log Log1p Sin Cos "
+    "Erf Floor Ceil Elementwise Equal Greater GreaterOrEqual Less LessOrEqual And Or Not"
+)
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 
 
@@ -26,21 +18,21 @@ def _operands(node: Export, start: int = 0) -> list[str]:
     return [node.cast(position, node.dtype) for position in range(start, len(node.inputs))]
 
 
-def _operator(operator: str, node: Export) -> str:
-    return node.add(operator, *_operands(node))
+def _named(node: Export) -> str:
+    """Write an element-wise layer from the table, at the dtype that holds all its inputs."""
+    function = node.layer.function
+    typed = node.with_dtype(bool if function.startswith("logical") else promoted(*node.specs))
+    return ELEMENTS[function](typed, *_operands(typed))
 
 
-def _comparison(operator: str, node: Export) -> str:
-    common = promoted(*node.specs)
-    if common.kind == "b" and operator != "Equal":
-        common = "int32"
-    return node.add(operator, node.cast(0, common), node.cast(1, common))
+def _sum(node: Export) -> str:
+    return functools.reduce(functools.partial(ELEMENTS["add"], node), _operands(node))
 
 
 def _remainder(node: Export) -> str:
-    if node.layer.truncated:
-        return node.add("Mod", *_operands(node), fmod=1)
-    return remainder(node, *_operands(node))
+    if not node.layer.truncated:
+        return _named(node)
+    return widening(node, lambda wide, *given: wide.add("Mod", *given, fmod=1), *_operands(node))
 
 
 def _clip(node: Export) -> str:
@@ -50,9 +42,14 @@ def _clip(node: Export) -> str:
 
 def _reduction(operator: str, node: Export) -> str:
     axes, keepdims = argument(node, 1, node.layer.axes), int(node.layer.keepdims)
-    return node.add(
-        operator, node.input, axes, keepdims=keepdims, noop_with_empty_axes=int(bool(axes))
-    )
+    options = {"keepdims": keepdims, "noop_with_empty_axes": int(bool(axes))}
+    return widening(node, lambda wide, x: wide.add(operator, x, axes, **options), node.input)
+
+
+def _arg_max(node: Export) -> str:
+    options = {"axis": node.layer.axis, "keepdims": int(node.layer.keepdims)}
+    typed = node.with_dtype(node.specs[0].dtype)
+    return widening(typed, lambda wide, x: wide.add("ArgMax", x, **options), node.input, back=False)
 
 
 def _arg_sort(node: Export) -> str:
@@ -68,13 +65,14 @@ def _sum_of_squares(node: Export) -> str:
 
 EXPORTERS = exporters(
     {
-        **{name: functools.partial(_operator, operator) for name, operator in _OPERATORS.items()},
-        **{name: functools.partial(_comparison, name) for name in _COMPARISONS},
+        **dict.fromkeys(_NAMED.split(), _named),
         **{name: functools.partial(_reduction, name) for name in _REDUCTIONS},
-        "Add": lambda node: functools.reduce(functools.partial(node.add, "Add"), node.inputs),
+        "Add": _sum,
+        "Reciprocal": lambda node: node.add("Reciprocal", node.input),
+        "MatMul": lambda node: widening(
+            node, lambda wide, *given: wide.add("MatMul", *given), *_operands(node)
+        ),
         "Remainder": _remainder,
-        "Log1p": lambda node: ELEMENTS["log1p"](node, *_operands(node)),
-        "Expm1": lambda node: ELEMENTS["expm1"](node, *_operands(node)),
         "CumSum": lambda node: node.add(
             "CumSum",
             node.input,
@@ -83,13 +81,11 @@ EXPORTERS = exporters(
             reverse=int(node.layer.reverse),
         ),
         "IsNaN": lambda node: node.add("IsNaN", node.cast(0, "float32")),
-        "Where": lambda node: node.add("Where", node.input, *_operands(node, 1)),
+        "Where": lambda node: ELEMENTS["where"](node, node.input, *_operands(node, 1)),
         "Cast": lambda node: node.cast(0, node.dtype),
         "Clip": _clip,
         "PReLU": lambda node: node.add("PRelu", node.input, node.parameters["weight"]),
-        "ArgMax": lambda node: node.add(
-            "ArgMax", node.input, axis=node.layer.axis, keepdims=int(node.layer.keepdims)
-        ),
+        "ArgMax": _arg_max,
         "ArgSort": _arg_sort,
         "SumOfSquares": _sum_of_squares,
     }

@@ -50,7 +50,7 @@ def specs_inside(
     found: dict[str, tl.Spec] = {}
     for node in nodes:
         for inner in bodies_of(node):
-            given = _given(node.layer, [specs[str(node.inputs[at])] for at in inner.sources])
+            given = _given(node.layer, [specs[str(name)] for name in node.inputs])
             sources = tuple(tl.Input(name, ()) for name in inner.inputs)
             graph = Graph(sources, (), tuple(inner.nodes), {})
             with contextlib.suppress(tl.UsageError):
@@ -60,12 +60,5 @@ def specs_inside(
 
 
 def _given(layer: tl.Layer, specs: list[tl.Spec]) -> list[tl.Spec]:
-    """Return what a body sees of its node's inputs. What changes with the step has no value."""
-    moving: list[tl.Spec] = []
-    if isinstance(layer, Loop):
-        moving = [spec.with_shape(*spec.shape) for spec in specs[: layer.states]]
-        moving += [s.with_shape(*s.shape[1:]) for s in specs[layer.states :][: layer.sequences]]
-    elif isinstance(layer, LoopCounter):
-        counters = specs[1 : 1 + layer.counters]
-        moving = [tl.Spec((), "int64"), *(spec.with_shape(*spec.shape) for spec in counters)]
-    return moving + specs[len(moving) :]
+    """Return what a body sees of its node's inputs."""
+    return layer.step_specs(specs) if isinstance(layer, Loop | LoopCounter) else specs[1:]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import attrs
 
-from tapeloom_plugins.formats.onnx.exporting.sizes import Axes
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export
 from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
 
@@ -21,7 +20,7 @@ class Port:
     """
 
     name: str
-    axes: Axes
+    axes: tuple[int | str | None, ...]
     following: str = ""
     offset: str = ""
 
@@ -33,7 +32,7 @@ class Ports:
     _draft: Draft
     by_key: dict[str, Port] = attrs.Factory(dict)
 
-    def open(self, key: str, axes: Axes) -> Port:
+    def open(self, key: str, axes: tuple[int | str | None, ...]) -> Port:
         """Add a block."""
         port = self.by_key[key] = Port(self._draft.fresh(key), axes)
         return port

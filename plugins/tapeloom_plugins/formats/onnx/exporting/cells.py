@@ -9,7 +9,6 @@ from onnx import helper
 
 import tapeloom as tl
 from tapeloom.extend import Graph
-from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
 from tapeloom_plugins.formulas.formula import Formula
@@ -19,7 +18,6 @@ from tapeloom_plugins.formulas.tracing import trace_step, with_recurrent_product
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
 # Runtimes disagree on how the settings of other activations are listed.
 _ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
-_TRIAL_BATCHES = (7, 10, 13, 24, 521)
 
 
 def traced_cell(node: Export) -> list[str]:
@@ -129,11 +127,9 @@ def _operator(
 def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[str, list[str]]:
     add, integers, cell = node.add, node.integers, node.layer
     features = node.specs[0].shape[2]
-    specs = [node.specs[0].with_shape(batch, 1, features) for batch in _TRIAL_BATCHES]
-    traces = (trace_step(cell, spec, node.dtype) for spec in specs)
-    trials = [with_recurrent_product(cell, trace, features) for trace in traces]
-    free = FreeAxes(node, {node.input: [spec.shape for spec in specs]})
-    sequences = {"input": x} if "input" in trials[0].leaves else {}
+    traced = Formula(trace_step(cell, node.specs[0], node.dtype, branching=True).outputs)
+    formula = with_recurrent_product(cell, traced, features)
+    sequences = {"input": x} if "input" in formula.leaves else {}
     if lengths:
         time = add("Gather", add("Shape", x), node.constant(0, "int64"))
         steps = add("Range", node.constant(0, "int64"), time, node.constant(1, "int64"))
@@ -159,7 +155,7 @@ def _scans(node: Export, x: str, lengths: str, initial: Sequence[str]) -> tuple[
                 len(state) + 1,
                 *state,
                 *scanned.values(),
-                body=_body(node, trials, free, weights, list(scanned), restart),
+                body=_body(node, formula, weights, list(scanned), restart),
                 num_scan_inputs=len(scanned),
                 scan_input_directions=[int(backward)] * len(scanned),
                 scan_output_directions=[int(backward)],
@@ -196,8 +192,7 @@ def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
 
 def _body(
     node: Export,
-    trials: list[Formula],
-    free: FreeAxes,
+    formula: Formula,
     weights: dict[str, str],
     scanned: list[str],
     restart: list[str],
@@ -215,7 +210,7 @@ def _body(
     blocks = [step.add("Unsqueeze", block, step.integers(0)) for block in blocks]
     moving = given | {"previous": step.add("Concat", *blocks, axis=0)}
     fixed = {f"parameter {role}": name for role, name in weights.items()}
-    state = list(translate(node, trials, fixed, free, (step, moving)).values())
+    state = list(translate(node, formula.outputs, fixed, (step, moving)).values())
     if live := given.get("live"):
         outputs = [step.add("Where", live, *pair) for pair in zip(state, previous, strict=True)]
         outputs.append(step.add("Where", live, state[0], 0))

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, tensor_type
 
 OPERATORS = {
     "subtract": "Sub",
@@ -22,7 +22,7 @@ OPERATORS = {
     "less_equal": "LessOrEqual",
     "greater_equal": "GreaterOrEqual",
     **{name: name.title() for name in ("add", "sign", "exp", "log", "sqrt", "floor", "ceil")},
-    **{name: name.title() for name in ("sigmoid", "less", "greater", "equal")},
+    **{name: name.title() for name in ("erf", "less", "greater", "equal")},
     **{f"logical_{name}": name.title() for name in ("and", "or", "xor", "not")},
     **{name + h: name.title() + h for name in ("sin", "cos", "tan") for h in ("", "h")},
     **{f"arc{name}{h}": f"A{name}{h}" for name in ("sin", "cos", "tan") for h in ("", "h")},
@@ -86,23 +86,54 @@ def _arctan2(node: Export, y: str, x: str) -> str:
 def _where(node: Export, condition: str, a: str, b: str) -> str:
     add = node.add
     if node.dtype.kind != "b":
-        return add("Where", condition, a, b)
+        return widening(node, lambda wide, *given: wide.add("Where", condition, *given), a, b)
     # ONNX Runtime has no Where for truth values.
     return add("Or", add("And", condition, a), add("And", add("Not", condition), b))
 
 
+def _chain(node: Export, a: str, b: str) -> str:
+    add = node.add
+    return add("Where", add("Or", add("Equal", a, 0), add("Equal", b, 0)), 0, add("Mul", a, b))
+
+
+def widening(node: Export, write: Callable[..., str], *operands: str, back: bool = True) -> str:
+    """Call `write(node, *operands)`, in int64 if runtimes have few operators for the dtype.
+
+    With `back`, the result is cast to the dtype again, which wraps round as NumPy does.
+    """
+    if node.dtype.kind == "f" or node.dtype in ("int32", "int64"):
+        return write(node, *operands)
+    wide = (node.add("Cast", operand, to=tensor_type("int64")) for operand in operands)
+    result = write(node.with_dtype("int64"), *wide)
+    return node.add("Cast", result, to=tensor_type(node.dtype)) if back else result
+
+
 def _operator(operator: str, node: Export, *operands: str) -> str:
-    return node.add(operator, *operands)
+    if operator in ("And", "Or", "Xor", "Not"):
+        return node.add(operator, *operands)
+    is_number = not operator.startswith(("Less", "Greater", "Equal"))
+    return widening(
+        node, lambda wide, *given: wide.add(operator, *given), *operands, back=is_number
+    )
 
 
 def _whole(name: str, node: Export, *operands: str) -> str:
-    return node.whole(_SPELLED_OUT[name](node, *operands), name, *operands)
+    write, is_plain = _SPELLED_OUT[name], name in ("where", "not_equal")
+    return node.whole(
+        write(node, *operands) if is_plain else widening(node, write, *operands), name, *operands
+    )
 
 
 _SPELLED_OUT: dict[str, Callable[..., str]] = {
-    "not_equal": lambda node, a, b: node.add("Not", node.add("Equal", a, b)),
+    "not_equal": lambda node, a, b: node.add("Not", _operator("Equal", node, a, b)),
     "clip": lambda node, x, low, high: node.add("Min", node.add("Max", x, low), high),
     "stop": lambda node, x: x,
+    "surrogate": lambda node, x, other: x,
+    "chain": _chain,
+    # ONNX Runtime's Sigmoid is 0 below -18, which a later product or quotient would show.
+    "sigmoid": lambda node, x: node.add(
+        "Reciprocal", node.add("Add", node.add("Exp", node.add("Neg", x)), 1)
+    ),
     "remainder": remainder,
     "floor_divide": _floor_divide,
     "log1p": _log1p,

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from tapeloom.extend import sizes
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, exporters
 from tapeloom_plugins.layers.convolution.window import Axis, Window
 
@@ -29,9 +30,7 @@ def _pads(window: Window) -> list[int]:
 
 def _padding(node: Export, window: Window) -> dict[str, Any] | None:
     """Return the attributes that give the padding, or None if none can."""
-    sizes = zip(window, node.shapes[0][2:], strict=True)
-    fixed = all(axis.stride == 1 or isinstance(size, int) for axis, size in sizes)
-    if fixed or node.layer.padding not in _AUTO_PAD:
+    if not sizes.free_axes(_pads(window)):
         return {"pads": _pads(window)}
     if all(axis.dilation == 1 and axis.kernel >= axis.stride for axis in window):
         return {"auto_pad": _AUTO_PAD[node.layer.padding]}
@@ -116,13 +115,14 @@ def _pool(operator: str, node: Export) -> str:
     settings = _geometry(window)
     if layer.ceil_mode and layer.padding not in _AUTO_PAD:
         node, window = _without_remainders(node, window)
-        sizes = zip(window, node.shapes[0][2:], strict=True)
+        pairs = zip(window, node.shapes[0][2:], strict=True)
         settings["ceil_mode"] = int(
-            any(not isinstance(size, int) or _overhang(axis) > axis.after for axis, size in sizes)
+            any(not isinstance(size, int) or _overhang(axis) > axis.after for axis, size in pairs)
         )
     padding = _padding(node, window)
     averaging = operator == "AveragePool"
-    if padding and all(max(axis.before, axis.after) < axis.kernel for axis in window):
+    widest = (-sizes.lowest(-sizes.maximum(axis.before, axis.after)) for axis in window)
+    if padding and all(most < axis.kernel for most, axis in zip(widest, window, strict=True)):
         counting = int(layer.count_include_pad) if averaging else None
         return node.add(operator, node.input, count_include_pad=counting, **settings, **padding)
     fill = 0 if averaging else -math.inf

@@ -17,11 +17,10 @@ from tapeloom_plugins.formats.onnx.exporting.cells import (
 )
 from tapeloom_plugins.formats.onnx.exporting.folding import fold_output_copies
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
-from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.traced import (
     traced_activation,
     traced_layer,
-    tracing_for,
 )
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
 from tapeloom_plugins.formats.onnx.trainable import record_trainable
@@ -91,9 +90,10 @@ class _Writer(NodeWriter):
     def __init__(self, graph: Graph, dtype: Any, stateful: Collection[str] | None) -> None:
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
-        super().__init__(draft, find_sizes(graph, dtype), dtype)
+        super().__init__(draft, Specs.of(graph, dtype), dtype)
         self._graph, self._stateful = graph, stateful
-        self.names |= {name: name for name in sources}
+        for name in sources:
+            self.bind(name, name)
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._ports = Ports(self.draft)
 
@@ -101,13 +101,13 @@ class _Writer(NodeWriter):
         problems = []
         for node in self._graph.nodes:
             try:
-                with tracing_for(self.draft):
-                    results = self.write_node(node)
+                results = self.write_node(node)
             except tl.UsageError as error:
                 advice = _EXPORTER_ADVICE if isinstance(error, TraceError) else ""
                 problems.append(f"{node} {reason_for(error)}{advice}")
                 results = list(node.outputs)
-            self.names.update(zip(node.outputs, results, strict=True))
+            for value, name in zip(node.outputs, results, strict=True):
+                self.bind(value, name)
         if self._stateful is not None and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
@@ -145,9 +145,7 @@ class _Writer(NodeWriter):
         elif isinstance(node.layer, tl.Cell):
             results = traced_cell(export)
         else:
-            results = traced_layer(
-                export, self.sizes.trials(node, self.dtype, stateful=is_stateful)
-            )
+            results = traced_layer(export, self.specs.site(node, self.dtype, stateful=is_stateful))
         results = [results] if isinstance(results, str) else list(results or ())
         if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
             raise tl.UsageError(
@@ -159,4 +157,4 @@ class _Writer(NodeWriter):
         return results
 
     def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:
-        return declare(name, self.sizes.specs[value].dtype, self.sizes.shapes[value])
+        return declare(name, self.specs[value].dtype, self.specs[value].axes)

@@ -4,14 +4,17 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
 from onnx import GraphProto, helper
 
 import tapeloom as tl
-from tapeloom.extend import Node
+from tapeloom.extend import Node, sizes
 from tapeloom_plugins.formats.onnx.exporting.bodies import WRITE_BACK, Inner, bodies_of
-from tapeloom_plugins.formats.onnx.exporting.sizes import Sizes
+from tapeloom_plugins.formats.onnx.exporting.free_axes import sources_in
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
 from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formulas.tracer import has_exporter
 from tapeloom_plugins.layers.control.counter import LoopCounter
 from tapeloom_plugins.layers.control.loop import Loop
 
@@ -21,14 +24,14 @@ class NodeWriter:
 
     Attributes:
         draft: The operators so far.
-        sizes: What is known of the graph's values.
+        specs: Those of the graph's values.
         dtype: That of the model's floats.
         names: Each value's ONNX name.
         is_inner: Whether it writes a body.
     """
 
-    def __init__(self, draft: Draft, sizes: Sizes, dtype: Any) -> None:
-        self.draft, self.sizes, self.dtype = draft, sizes, dtype
+    def __init__(self, draft: Draft, specs: Specs, dtype: DTypeLike) -> None:
+        self.draft, self.specs, self.dtype = draft, specs, dtype
         self.names: dict[str, str] = {}
         self.is_inner = False
 
@@ -39,12 +42,14 @@ class NodeWriter:
     def bind(self, value: str, name: str) -> None:
         """Note a value's ONNX name."""
         self.names[value] = name
+        spec, sources = self.specs[value], self.draft.sources
+        sources |= {k: source for k, source in sources_in({name: spec}).items() if k not in sources}
         if (hints := self.draft.hints) is not None:
-            hints.types.setdefault(name, (self.sizes.specs[value].dtype, self.sizes.shapes[value]))
+            hints.types.setdefault(name, (spec.dtype, spec.axes))
 
     def export_of(self, node: Node) -> Export:
         """Return a node as its exporter sees it."""
-        specs, shapes = self.sizes.specs, self.sizes.shapes
+        specs = self.specs
         export = Export(
             self.draft,
             node.name,
@@ -52,7 +57,7 @@ class NodeWriter:
             inputs=tuple(self.names[name] if name else "" for name in node.inputs),
             parameters={},
             specs=tuple(specs[name] if name else None for name in node.inputs),
-            shapes=tuple(shapes[name] if name else None for name in node.inputs),
+            shapes=tuple(specs[name].axes if name else None for name in node.inputs),
             outputs=tuple(specs[name] for name in node.outputs),
         )
         for role, use in node.parameters.items():
@@ -64,7 +69,11 @@ class NodeWriter:
         """Write a node, and return its outputs."""
         export, layer = self.export_of(node), node.layer
         if not (bodies := bodies_of(node)):
-            return self.write_layer(node, export)
+            token = has_exporter.set(lambda each: bool(self.draft.exporter("activations", each)))
+            try:
+                return self.write_layer(node, export)
+            finally:
+                has_exporter.reset(token)
         if isinstance(layer, Loop):
             return self._scan(export, *bodies)
         if isinstance(layer, LoopCounter):
@@ -76,14 +85,10 @@ class NodeWriter:
         return export.add_many("If", count, export.input, then_branch=then, else_branch=otherwise)
 
     def _check_branch(self, node: Node, inner: Inner) -> None:
-        """Later nodes are written for the shapes that the trials gave, so keep to those."""
-        inside = self.sizes.inside(inner.results[0]).shapes
+        """Later nodes are written for one rank and the fixed sizes, so keep to those."""
         for output, result in zip(node.outputs, inner.results, strict=True):
-            wanted, own = self.sizes.shapes[output], inside[result]
-            pairs = zip(wanted, own, strict=False)
-            if len(wanted) != len(own) or any(
-                None not in pair and len(set(pair)) > 1 for pair in pairs
-            ):
+            wanted, own = self.specs[output].shape, self.specs[result].shape
+            if sizes.differ(wanted, own):
                 raise tl.UsageError(
                     f"gives {own} in one branch and {wanted} in the other. {WRITE_BACK}"
                 )
@@ -91,8 +96,8 @@ class NodeWriter:
     def _scan(self, export: Export, inner: Inner) -> list[str]:
         states, sequences = export.layer.states, export.layer.sequences
         body = self._graph_of(export, inner, states + sequences, inner.results)
-        specs = self.sizes.inside(inner.inputs[0]).specs
-        if any(specs[inner.inputs[at]] != specs[inner.results[at]] for at in range(states)):
+        pairs = zip(inner.inputs[:states], inner.results, strict=False)
+        if any(sizes.differ(*(self.specs[name].shape for name in pair)) for pair in pairs):
             raise tl.UsageError(f"has a state whose shape changes from step to step. {WRITE_BACK}")
         moving, count = export.inputs[: states + sequences], len(inner.results)
         return export.add_many("Scan", count, *moving, body=body, num_scan_inputs=sequences)
@@ -115,8 +120,7 @@ class NodeWriter:
     ) -> GraphProto:
         """Write a body. Only its first `own` values are inputs; it reads the rest from outside."""
         writer, (inside, draft) = copy.copy(self), export.inside()
-        known = [*inner.inputs, *inner.results]
-        writer.draft, writer.sizes, writer.is_inner = draft, self.sizes.inside(known[0]), True
+        writer.draft, writer.is_inner = draft, True
         for at, (value, source) in enumerate(zip(inner.inputs, inner.sources, strict=True)):
             writer.bind(value, draft.fresh(value) if at < own else export.inputs[source])
         for node in inner.nodes:
@@ -130,7 +134,7 @@ class NodeWriter:
         outputs = {inside.add("Identity", self.names[value]): value for value in results}
 
         def declared(values: Mapping[str, str]) -> list[Any]:
-            specs = writer.sizes.specs  # ONNX Runtime's Scan needs ranks, and may not infer them.
+            specs = self.specs  # ONNX Runtime's Scan needs ranks, and may not infer them.
             return [declare(k, specs[v].dtype, [None] * specs[v].ndim) for k, v in values.items()]
 
         return helper.make_graph(

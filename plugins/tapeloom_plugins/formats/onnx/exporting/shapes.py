@@ -1,8 +1,15 @@
 """Exporters of constants, and of the layers that rearrange, cut, pad and index."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from tapeloom.extend import sizes
+from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, exporters
+from tapeloom_plugins.formulas.expressions import leaf
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer
 
 
 def argument(node: Export, position: int, setting: tuple[int, ...] | int | None) -> str:
@@ -17,6 +24,12 @@ def _count(node: Export, position: int, setting: tuple[int, ...] | int | None) -
     if position < len(node.inputs) and node.inputs[position]:
         return int(node.specs[position].size)
     return None if setting is None else int(np.size(setting))
+
+
+def _traced(node: Export, function: Callable[[Tracer], Tracer]) -> str:
+    """Write a function of the first input that only moves its elements."""
+    result = function(Tracer(leaf("x", node.specs[0].shape)))
+    return translate(node, {"y": result.expression}, {"x": node.input})["y"]
 
 
 def _flatten(node: Export) -> str:
@@ -44,6 +57,10 @@ def _transpose(node: Export) -> str:
 
 def _slice(node: Export) -> str:
     layer = node.layer
+    if all(spec is None or not spec.is_free for spec in node.specs[1:]):
+        cuts = layer.cuts(*node.specs)[:-1]
+        if any((cut.step or 1) < 0 and (cut.start or 0) < -1 for cut in cuts):
+            return _traced(node, lambda x: x[tuple(cuts)])  # ONNX clamps such a start otherwise.
     settings = list(enumerate((layer.starts, layer.stops, layer.axes, layer.steps), 1))
     starts, stops, axes, steps = (argument(node, *pair) for pair in settings)
     if not (starts and stops):
@@ -68,7 +85,16 @@ def _scalar(node: Export, position: int) -> str:
 
 
 def _pad(node: Export) -> str:
-    layer, given = node.layer, len(node.inputs) > 3 and node.inputs[3]
+    layer = node.layer
+    if layer.mode in ("reflect", "wrap") and not any(s and s.is_free for s in node.specs[1:3]):
+        amounts = layer.amounts(*node.specs[:3])
+        room = (
+            sizes.lowest(n - max(pair))
+            for n, pair in zip(node.specs[0].shape, amounts, strict=True)
+        )
+        if min(map(min, amounts)) >= 0 and min(room) < 1:  # Runtimes pad only within the axis.
+            return _traced(node, lambda x: xp.pad(x, amounts, layer.mode))
+    given = len(node.inputs) > 3 and node.inputs[3]
     value = _scalar(node, 3) if given else layer.value
     if layer.axes is None or layer.pads is None or any(node.inputs[1:3]):
         pads, axes = argument(node, 1, layer.pads), argument(node, 2, layer.axes)
@@ -107,7 +133,11 @@ EXPORTERS = exporters(
         "Transpose": _transpose,
         "Expand": lambda node: node.add("Expand", node.input, argument(node, 1, node.layer.shape)),
         "RepeatRows": _repeat_rows,
-        "Concatenate": lambda node: node.add("Concat", *node.inputs, axis=node.layer.axis),
+        "Concatenate": lambda node: node.add(
+            "Concat",
+            *(node.cast(at, node.dtype) for at in range(len(node.inputs))),
+            axis=node.layer.axis,
+        ),
         "Slice": _slice,
         "Split": _split,
         "Pad": _pad,

@@ -1,6 +1,6 @@
 """What an exporter is handed, and how the exporter for a layer or activation is found."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +9,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import Names, registry
+from tapeloom.extend import Names, registry, sizes
+from tapeloom_plugins.formats.onnx.exporting.free_axes import Source
 from tapeloom_plugins.per_class import find_for_class
 
 OPSET = 19
@@ -48,12 +49,13 @@ class Hints:
 class Draft:
     """An ONNX graph that is being written. A loop's body shares the names of the graph outside.
 
-    It keeps `hints` only if it is written for training.
+    It keeps `hints` only if it is written for training. `sources` says where each free size is.
     """
 
     names: Names
-    trace_activation: Exporter
+    trace_activation: Callable[["Export", type[tl.Activation] | None], str]
     hints: Hints | None = attrs.field(default=None, kw_only=True)
+    sources: dict[sizes.Size, Source] = attrs.field(factory=dict, kw_only=True)
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
     _found: dict[type, Exporter | None] = attrs.field(factory=dict, init=False)
@@ -90,9 +92,9 @@ class Export:
         layer: The layer or activation.
         inputs: ONNX names. An omitted input is `""`.
         parameters: ONNX names by role, already transposed if the node uses them so.
-        specs: The inputs' specs at some size of the free axes.
+        specs: The inputs' specs, in which a size that follows a free axis is a `Size`.
         shapes: The inputs' shapes, with a name or None for each size that can vary.
-        outputs: The outputs' specs, at the same size as `specs`.
+        outputs: The outputs' specs, likewise.
         state: With `state=True`, the ONNX names of the layer's carried state, by role.
         next_state: For the exporter to fill, with the same keys.
         updates: In a training graph, the new values of statistics by role, for it to fill too.
@@ -129,6 +131,11 @@ class Export:
     def hints(self) -> Hints | None:
         """The graph's hints, if it is written for training."""
         return self._draft.hints
+
+    @property
+    def sources(self) -> Mapping[sizes.Size, Source]:
+        """Where the graph so far has each size that follows a free axis."""
+        return self._draft.sources
 
     def whole(self, result: str, operation: str, *operands: str, setting: Any = None) -> str:
         """Return `result`, whose gradient is to be that of one operation on `operands`."""
@@ -173,18 +180,32 @@ class Export:
             return self.inputs[position]
         return self.add("Cast", self.inputs[position], to=tensor_type(dtype))
 
-    def activate(self, activation: tl.Activation | str | None, value: str) -> str:
-        """Apply an activation, if there is one, to a value."""
+    def activate(
+        self,
+        activation: tl.Activation | str | None,
+        value: str,
+        owner: type[tl.Activation] | None = None,
+    ) -> str:
+        """Apply an activation, if there is one, to a value: by default, its own class's code."""
         if activation is None:
             return value
         function = tl.Activation.resolve(activation)
-        exporter = self._draft.exporter("activations", function) or self._draft.trace_activation
-        result = exporter(attrs.evolve(self, layer=function, inputs=(value,), parameters={}))
+        node = attrs.evolve(self, layer=function, inputs=(value,), parameters={}, specs=())
+        exporter = self._draft.exporter("activations", function)
+        is_own = exporter and owner in (None, type(function))
+        result = (
+            exporter(node) if exporter and is_own else self._draft.trace_activation(node, owner)
+        )
         return self.whole(str(result), "activate", value, setting=function)
 
     def inside(self) -> tuple["Export", Draft]:
         """Return an export that adds to the body of a loop, and that body."""
-        body = Draft(self._draft.names, self._draft.trace_activation, hints=self.hints)
+        body = Draft(
+            self._draft.names,
+            self._draft.trace_activation,
+            hints=self.hints,
+            sources=dict(self.sources),
+        )
         return attrs.evolve(self, draft=body), body
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tapeloom_plugins.formats.onnx.exporting.free_axes import FreeAxes
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Export
 from tapeloom_plugins.formulas.expressions import Expression, leaf
-from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.recording import record
-from tapeloom_plugins.formulas.stand_ins import StandIn, expression_of
+from tapeloom_plugins.formulas.tracer import Tracer, expression_of
 
 
 def calculate(
@@ -22,15 +20,15 @@ def calculate(
 
     Args:
         export: Where to write.
-        function: It takes a stand-in for each of `inputs`.
+        function: It takes a tracer for each of `inputs`.
         inputs: ONNX names. One stands for a single element, unless it comes with its shape.
         like: The code that an error should name, if not `function`.
     """
     shaped = [(each, ()) if isinstance(each, str) else each for each in inputs]
 
     def run() -> dict[str, Expression]:
-        results = function(*(StandIn(leaf(name, shape)) for name, shape in shaped))
+        results = function(*(Tracer(leaf(name, shape)) for name, shape in shaped))
         return {name: expression_of(result) for name, result in results.items()}
 
-    formula = Formula(record(like or function, export.dtype, run))
-    return translate(export, [formula], {name: name for name, _ in shaped}, FreeAxes(export, {}))
+    outputs = record(like or function, export.dtype, run)
+    return translate(export, outputs, {name: name for name, _ in shaped})

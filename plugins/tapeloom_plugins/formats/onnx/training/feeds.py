@@ -8,9 +8,9 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, checked, infer
-from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
-from tapeloom_plugins.formats.onnx.exporting.sizes import find_sizes
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
+from tapeloom_plugins.formats.onnx.training.probing import expected_of
+from tapeloom_plugins.formulas.replacing import overriding
 from tapeloom_plugins.training.masking.rewriting import leave_out
 
 _FIELDS = {"target": "targets", "weights": "weights", "mask": "mask"}
@@ -67,7 +67,7 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
     model = attrs.evolve(graph, outputs=predictions).pruned()
     model = attrs.evolve(model, inputs=inputs)
     if example is None:
-        specs, given = find_sizes(model, dtype).specs, {}
+        specs, given = dict(Specs.of(model, dtype)), {}
     else:
         given = _given(checked("example", example, tl.Batch), trainer)
         specs = infer(model, _input_specs(model, example, dtype), dtype)[1]
@@ -111,10 +111,9 @@ def leaving_out(graph: Graph, trainer: tl.Trainer, statistics: Collection[str]) 
     for label in graph.outputs:
         value, _, *weightings = nodes.get(f"{label}.prediction", nodes[label]).inputs
         scored.append((label, str(value), list(filter(None, weightings))))
-    sizes = find_sizes(graph, trainer.model.dtype)
-    return leave_out(
-        graph, lambda: sizes.specs, scored, statistics, gradients=True, shapes=sizes.shapes
-    )
+    specs = dict(Specs.of(graph, trainer.model.dtype))
+    shapes = {name: spec.axes for name, spec in specs.items()}
+    return leave_out(graph, lambda: specs, scored, statistics, gradients=True, shapes=shapes)
 
 
 def _reader(graph: Graph, name: str) -> Node:

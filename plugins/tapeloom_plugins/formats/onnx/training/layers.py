@@ -1,18 +1,17 @@
 """Writing a layer as it trains, where that is not how it is written to predict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.cells import traced_cell
-from tapeloom_plugins.formats.onnx.exporting.confirming import expected_of
-from tapeloom_plugins.formats.onnx.exporting.sizes import Trial
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_layer
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, tensor_type
+from tapeloom_plugins.formats.onnx.training.probing import expected_of
+from tapeloom_plugins.formulas.contracts import is_forward_only
 from tapeloom_plugins.formulas.recording import TraceError
-from tapeloom_plugins.formulas.sites import is_forward_only
 
 _PASSES = {"forward", "backward", "prepare", "step", "step_backward", "measure", "differentiate"}
 
@@ -56,7 +55,7 @@ def check_in_body(layer: tl.Layer) -> None:
 def write_as_it_trains(
     node: Export,
     exporter: Exporter | None,
-    trials: Callable[[], Sequence[Trial]],
+    site: tl.Site,
     *,
     updating: bool,
 ) -> list[str]:
@@ -70,18 +69,17 @@ def write_as_it_trains(
     elif exporter and is_built_in(type(layer)) and not (layer.stochastic or updating):
         results = exporter(node)
     else:
-        results = _traced_or_exported(node, exporter, trials())
+        results = _traced_or_exported(node, exporter, site)
     return [results] if isinstance(results, str) else list(results)
 
 
 def _traced_or_exported(
-    node: Export, exporter: Exporter | None, trials: Sequence[Trial]
+    node: Export, exporter: Exporter | None, site: tl.Site
 ) -> str | Sequence[str]:
     """Prefer a trace, which shows training mode. An exporter will do if the mode is no matter."""
     try:
-        return traced_layer(node, trials)
+        return traced_layer(node, site)
     except TraceError:
-        site = trials[0].site
         if exporter is None or node.layer.stochastic or site.updating:
             raise
         trained, predicted = map(expected_of, (site, attrs.evolve(site, training=False)))

@@ -1,21 +1,18 @@
 """Writing a loss, with its weights and mask."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS
-from tapeloom_plugins.formats.onnx.exporting.sizes import Trial
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_layer
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, tensor_type
 from tapeloom_plugins.formats.onnx.training.calculating import calculate
-from tapeloom_plugins.formulas.arranging import xp
-from tapeloom_plugins.formulas.overriding import overriding
-from tapeloom_plugins.formulas.recording import with_whole_activations
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.replacing import overriding
 
 
 class Total(NamedTuple):
@@ -34,7 +31,7 @@ class _Items(NamedTuple):
     has_ids: bool
 
 
-def write_loss(node: Export, trials: Callable[[], Sequence[Trial]]) -> Total:
+def write_loss(node: Export, site: tl.Site) -> Total:
     """Do what `Loss.forward` does, on a node that reads (prediction, target, weights, mask)."""
     add, loss, prediction = node.add, node.layer, node.input
     requests = _requests(node)
@@ -70,7 +67,7 @@ def write_loss(node: Export, trials: Callable[[], Sequence[Trial]]) -> Total:
     if measure := _MEASURES.get(type(loss)):
         losses, weights = measure(node, given)
     else:
-        losses, weights = _traced(node, given, trials())
+        losses, weights = _traced(node, given, site)
     weights = node.whole(weights, "stop", weights)
     weighted = add("Mul", losses, weights)
     weighted = add("Where", ignored, 0, weighted) if ignored else weighted
@@ -191,11 +188,10 @@ class _Measuring(tl.Layer):
         inner, (losses, weights) = copy.copy(call), call.outputs
         inner.inputs, (weights[...], target) = call.inputs[:-2], call.inputs[-2:]
         inner.scratch.update(losses=losses, weights=weights, target=target)
-        loss = self.loss if call.xp is np else with_whole_activations(self.loss)
-        loss.measure(inner, target, losses, weights)
+        self.loss.measure(inner, target, losses, weights)
 
 
-def _traced(node: Export, given: _Items, trials: Sequence[Trial]) -> tuple[str, str]:
+def _traced(node: Export, given: _Items, site: tl.Site) -> tuple[str, str]:
     layer = _Measuring(node.layer)
 
     def measuring(site: tl.Site) -> tl.Site:
@@ -213,10 +209,10 @@ def _traced(node: Export, given: _Items, trials: Sequence[Trial]) -> tuple[str, 
             site, node=attrs.evolve(site.node, layer=layer), inputs=inputs, outputs=outputs
         )
 
-    trials = [attrs.evolve(trial, site=measuring(trial.site)) for trial in trials]
+    site = measuring(site)
     inputs = given.prediction, *node.inputs[1:], given.weights, given.target
-    inner = attrs.evolve(node, layer=layer, inputs=inputs, specs=trials[0].site.inputs)
-    losses, weights = traced_layer(inner, trials)
+    inner = attrs.evolve(node, layer=layer, inputs=inputs, specs=site.inputs)
+    losses, weights = traced_layer(inner, site)
     return losses, weights
 
 

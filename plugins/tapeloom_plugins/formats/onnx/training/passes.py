@@ -1,7 +1,6 @@
 """The forward and backward passes over a trainer's graph, node by node."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
-from tapeloom_plugins.formats.onnx.exporting.sizes import Trial, find_sizes
-from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation, tracing_for
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
+from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, Hints, declare
 from tapeloom_plugins.formats.onnx.training.backward import Backward
 from tapeloom_plugins.formats.onnx.training.feeds import Feed
@@ -43,7 +42,7 @@ class Passes(NodeWriter):
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         self._hints = Hints()
         draft = Draft(Names(sources), traced_activation, hints=self._hints)
-        super().__init__(draft, find_sizes(graph, dtype), dtype)
+        super().__init__(draft, Specs.of(graph, dtype), dtype)
         self._graph, self._statistics, self._stopped = graph, set(statistics), stopped
         self._spans: list[tuple[Node, slice]] = []
         self.totals: dict[str, Total] = {}
@@ -71,7 +70,7 @@ class Passes(NodeWriter):
         """Write every node."""
         for node in self._graph.nodes:
             start, results = len(self.draft.nodes), None
-            with self.noting(node), tracing_for(self.draft):
+            with self.noting(node):
                 results = self.write_node(node)
             if results is None:
                 del self.draft.nodes[start:]
@@ -94,7 +93,7 @@ class Passes(NodeWriter):
             if node.name not in reached:
                 continue
             export, is_written = self.export(f"{node.name}/gradient"), False
-            with self.noting(node), tracing_for(self.draft):
+            with self.noting(node):
                 check_gradient_is_plain(node.layer)
                 backward.through(export, nodes[span])
                 is_written = True
@@ -109,7 +108,7 @@ class Passes(NodeWriter):
         varying, wanted, reached = set(trained), set(self._graph.outputs.values()), set()
         for node in nodes:
             if node.differentiable_reads() & varying:
-                varying.update(k for k in node.outputs if self.sizes.specs[k].dtype.kind == "f")
+                varying.update(k for k in node.outputs if self.specs[k].dtype.kind == "f")
         for node in reversed(nodes):
             if any(name in wanted and name in varying for name in node.outputs):
                 wanted |= node.differentiable_reads()
@@ -149,25 +148,21 @@ class Passes(NodeWriter):
         updated = {
             k: use.name for k, use in node.parameters.items() if use.name in self._statistics
         }
-        trials = functools.partial(self._trials, node, updating=bool(updated))
+        site = attrs.evolve(
+            self.specs.site(node, self.dtype), training=True, updating=bool(updated)
+        )
         if isinstance(layer, Feed):
             (value,), name = node.outputs, self.draft.fresh(layer.name)
-            self.inputs.append(declare(name, export.dtype, self.sizes.shapes[value]))
+            self.inputs.append(declare(name, export.dtype, self.specs[value].axes))
             return [name]
         if isinstance(layer, tl.Loss):
-            total = self.totals[node.name] = write_loss(export, trials)
+            total = self.totals[node.name] = write_loss(export, site)
             parts = (export.add("Unsqueeze", part, export.integers(0)) for part in total)
             return [export.add("Concat", *parts, axis=0)]
         label, _, gate = node.name.rpartition(".")
         if label in self._graph.outputs and gate in ("prediction", "target"):
             return [write_gate(export, int(gate == "target"))]
         exporter = self.draft.exporter("layers", layer)
-        results = write_as_it_trains(export, exporter, trials, updating=bool(updated))
+        results = write_as_it_trains(export, exporter, site, updating=bool(updated))
         self.updates |= {updated[k]: name for k, name in export.updates.items() if k in updated}
         return results
-
-    def _trials(self, node: Node, *, updating: bool) -> list[Trial]:
-        return [
-            attrs.evolve(trial, site=attrs.evolve(trial.site, training=True, updating=updating))
-            for trial in self.sizes.trials(node, self.dtype, stateful=False)
-        ]

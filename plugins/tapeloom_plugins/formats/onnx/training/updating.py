@@ -12,8 +12,8 @@ from tapeloom_plugins.formats.onnx.exporting.writing import tensor_type
 from tapeloom_plugins.formats.onnx.training import counting
 from tapeloom_plugins.formats.onnx.training.calculating import calculate
 from tapeloom_plugins.formats.onnx.training.passes import Passes
-from tapeloom_plugins.formulas.arranging import xp
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.replacing import overriding
 from tapeloom_plugins.training.optimizers.adam import Adam, AdamW, Corrected
 from tapeloom_plugins.training.optimizers.sgd import SGD, Mix
 

@@ -7,17 +7,21 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
+    floating,
+    length,
+    positions,
+    xp,
+)
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.arranging import positions
-from tapeloom_plugins.layers.tensor_maths.operands import floating, length, xp
 
 
 def _heads(wiring: Wiring, position: int, count: int | None) -> Any:
     """Return an input as (batch, heads, time, features). With three axes, its heads are joined."""
     if wiring.rank(position) == 4:
-        return wiring.input(position, (1, 1, 1, 2))
+        return wiring.input(position, 4)
     apart = tl.layers.Reshape((0, 0, count or 0, -1))
-    return wiring.apply(apart, wiring.input(position, (1, 1, 1, 2))).transpose(0, 2, 1, 3)
+    return wiring.apply(apart, wiring.input(position, 4)).transpose(0, 2, 1, 3)
 
 
 def _as_given(wiring: Wiring, y: Any) -> Any:
@@ -33,10 +37,10 @@ def attention(operator: Operator, wiring: Wiring) -> Any:
     query = _heads(wiring, 0, attribute("q_num_heads"))
     key, value = (_heads(wiring, position, attribute("kv_num_heads")) for position in (1, 2))
     steps: Any = positions(query, 2)[:, None]
-    if (past := wiring.input(4, (1, 1, 0, 2))) is not None:
+    if (past := wiring.input(4, 4)) is not None:
         steps = steps + length(past, 2)
         key = np.concatenate([past, key], 2)
-        value = np.concatenate([wiring.input(5, (1, 1, 0, 2)), value], 2)
+        value = np.concatenate([wiring.input(5, 4), value], 2)
     group = length(query, 1) // length(key, 1)
     scale = attribute("scale") or 1 / np.sqrt(floating(length(query, 3)))
     stages = [scores := (query * scale) @ xp.repeat(key, group, 1).swapaxes(2, 3)]
@@ -45,7 +49,7 @@ def attention(operator: Operator, wiring: Wiring) -> Any:
     stages.append(scores)
 
     places, limits = positions(key, 2), []
-    if (counts := wiring.input(6, (1,))) is not None:
+    if (counts := wiring.input(6, 1)) is not None:
         counts = counts[:, None, None, None]
         limits.append(places < counts)
         steps = steps + (counts - length(query, 2) if past is None else 0)
@@ -76,7 +80,7 @@ def attention(operator: Operator, wiring: Wiring) -> Any:
 @wired
 def rotary_embedding(operator: Operator, wiring: Wiring) -> Any:
     """RotaryEmbedding."""
-    x, ids = _heads(wiring, 0, operator.attribute("num_heads")), wiring.input(3, (1, 1))
+    x, ids = _heads(wiring, 0, operator.attribute("num_heads")), wiring.input(3, 2)
     tables = [wiring.setting(position) for position in (1, 2)]
     cosine, sine = ((table if ids is None else table[ids])[:, None] for table in tables)
     size = operator.attribute("rotary_embedding_dim") or length(x, 3)

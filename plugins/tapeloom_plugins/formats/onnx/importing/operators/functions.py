@@ -8,8 +8,13 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
 from tapeloom_plugins.formats.onnx.importing.operators.plain import chained, gelu
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
+    as_tensor,
+    axis_of,
+    floating,
+    xp,
+)
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, axis_of, floating, xp
 
 
 def named(operator: Operator) -> Any:
@@ -26,7 +31,7 @@ def mean(operator: Operator) -> Any:
 @wired
 def formula(operator: Operator, wiring: Wiring) -> Any:
     """An operator that is a short formula of its inputs."""
-    x, other, attribute = wiring.input(0, ()), wiring.input(1, ()), operator.attribute
+    x, other, attribute = wiring.input(0, 0), wiring.input(1, 0), operator.attribute
     activation = tl.layers.Activation
     match operator.type:
         case "Celu":

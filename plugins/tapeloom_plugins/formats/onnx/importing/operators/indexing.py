@@ -6,10 +6,15 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
+    as_tensor,
+    axis_of,
+    count_to,
+    positions,
+    xp,
+)
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
-from tapeloom_plugins.layers.tensor_maths.arranging import positions
-from tapeloom_plugins.layers.tensor_maths.operands import alike, as_tensor, axis_of, xp
 
 _REDUCTIONS: dict[str, Any] = {
     "none": None,
@@ -51,7 +56,7 @@ def gather_nd(operator: Operator, wiring: Wiring) -> Any:
     """GatherND."""
     if (depth := (operator.known_shape(1) or (None,))[-1]) is None:
         raise UnknownValueError(f"needs the last axis of {operator.input(1)!r} to be fixed.")
-    x, indices = wiring.input(0), wiring.input(1, (*[1] * (wiring.rank(1) - 1), depth))
+    x, indices = wiring.input(0), wiring.input(1, last=depth)
     columns = [indices[..., at] for at in range(depth)]
     batch = [_grid(columns[0], at) for at in range(operator.attribute("batch_dims", 0))]
     return x[(*batch, *columns)]
@@ -69,12 +74,12 @@ def scatter(operator: Operator, wiring: Wiring) -> Any:
         places = _places(indices, axis_of(indices, operator.attribute("axis", 0)))
         shape = tl.layers.Shape()(indices)
         rows = wiring.name(xp.stack([tl.layers.Expand()(place, shape) for place in places], -1))
-    layer, x = tl.layers.ScatterND(_REDUCTIONS.get(reduction)), wiring.input(0, ())
+    layer, x = tl.layers.ScatterND(_REDUCTIONS.get(reduction)), wiring.input(0, 0)
     y = wiring.apply(layer, x, rows, operator.input(2))
     if reduction != "mean":
         return y
     counts = wiring.apply(
-        layer, xp.ones_like(x), rows, wiring.name(xp.ones_like(wiring.input(2, ())))
+        layer, xp.ones_like(x), rows, wiring.name(xp.ones_like(wiring.input(2, 0)))
     )
     return y / counts if x.dtype is None else y // xp.maximum(counts, 1)
 
@@ -82,12 +87,12 @@ def scatter(operator: Operator, wiring: Wiring) -> Any:
 @wired
 def one_hot(operator: Operator, wiring: Wiring) -> Any:
     """OneHot. An index that is out of range marks nothing."""
-    values = wiring.setting(2, (2,))
+    values = wiring.setting(2, 1)
     indices = as_tensor(wiring.input(0), "int64")
-    depth = as_tensor(wiring.input(1, (), fill=1), "int64").reshape(())
+    depth = as_tensor(wiring.input(1, 0), "int64").reshape(())
     if operator.opset >= 11:
         indices = xp.where(indices < 0, indices + depth, indices)
-    marks = xp.equal(indices[..., None], tl.layers.Range()(*alike(0, depth, 1)))
+    marks = xp.equal(indices[..., None], count_to(depth))
     marks = xp.moveaxis(marks, -1, operator.attribute("axis", -1))
     return xp.where(marks, values[1], values[0])
 
@@ -95,7 +100,7 @@ def one_hot(operator: Operator, wiring: Wiring) -> Any:
 @wired
 def triangle(operator: Operator, wiring: Wiring) -> Any:
     """Trilu."""
-    x, offset = wiring.input(0), wiring.input(1, ())
+    x, offset = wiring.input(0), wiring.input(1, 0)
     keep = xp.triu if operator.attribute("upper", 1) else xp.tril
     return keep(x, 0 if offset is None else offset)
 
@@ -103,7 +108,7 @@ def triangle(operator: Operator, wiring: Wiring) -> Any:
 def eye(operator: Operator) -> Any:
     """EyeLike."""
     wiring, code = Wiring(operator), operator.attribute("dtype")
-    x = wiring.input(0, (1, 1))
+    x = wiring.input(0, 2)
     marks = np.equal(_grid(x, 1) - _grid(x, 0), operator.attribute("k", 0))
     dtype = operator.dtype(0) if code is None else element_type(code)
     return operator.add(tl.layers.Cast(operator.type_name(dtype)), wiring.name(marks))
@@ -112,7 +117,7 @@ def eye(operator: Operator) -> Any:
 @wired
 def reverse_sequence(operator: Operator, wiring: Wiring) -> Any:
     """ReverseSequence."""
-    x, lengths = wiring.input(0), wiring.input(1, (1,))
+    x, lengths = wiring.input(0), wiring.input(1, 1)
     batch, time = operator.attribute("batch_axis", 1), operator.attribute("time_axis", 0)
     if {batch, time} != {0, 1}:
         raise tl.UsageError(f"needs the axes 0 and 1, but has {batch} and {time}.")

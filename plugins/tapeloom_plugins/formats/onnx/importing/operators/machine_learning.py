@@ -7,8 +7,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, floating, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, floating, xp
 
 
 def _as_float32(operator: Operator, wiring: Wiring, y: Any) -> Any:
@@ -20,14 +20,14 @@ def scaler(operator: Operator) -> Any:
     """Scaler. Its statistics are attributes, and so are not among the parameters."""
     wiring = Wiring(operator)
     offset, scale = operator.attribute("offset", 0.0), operator.attribute("scale", 1.0)
-    y = (wiring.input(0, ()) - np.array(offset)) * np.array(scale)
+    y = (wiring.input(0, 0) - np.array(offset)) * np.array(scale)
     return _as_float32(operator, wiring, y)
 
 
 def normalizer(operator: Operator) -> Any:
     """Normalizer. A row whose norm is 0 stays as it is."""
     wiring = Wiring(operator)
-    x, norm = floating(wiring.input(0, (1,))), operator.attribute("norm", "MAX")
+    x, norm = floating(wiring.input(0, 1)), operator.attribute("norm", "MAX")
     if norm not in ("MAX", "L1", "L2"):
         operator.refuse(f"norm={norm!r}")
     if norm == "MAX":
@@ -41,14 +41,14 @@ def normalizer(operator: Operator) -> Any:
 @wired
 def binarizer(operator: Operator, wiring: Wiring) -> Any:
     """Binarizer."""
-    x = wiring.input(0, ())
+    x = wiring.input(0, 0)
     return as_tensor(x > operator.attribute("threshold", 0.0), x.dtype)
 
 
 @wired
 def imputer(operator: Operator, wiring: Wiring) -> Any:
     """Imputer."""
-    x = wiring.input(0, ())
+    x = wiring.input(0, 0)
     forms = [
         (
             operator.attribute(f"replaced_value_{kind}", 0),
@@ -67,7 +67,7 @@ def feature_extractor(operator: Operator, wiring: Wiring) -> Any:
     x = wiring.setting(0)
     return xp.take(
         x[None] if x.ndim == 1 else x,
-        wiring.apply(tl.layers.Reshape((-1,)), wiring.input(1, (1,))),
+        wiring.apply(tl.layers.Reshape((-1,)), wiring.input(1, 1)),
         -1,
     )
 
@@ -97,7 +97,7 @@ def one_hot_encoder(operator: Operator) -> Any:
     columns = np.arange(len(categories))
     if not operator.attribute("zeros", 1):
         known = operator.add(tl.layers.Gather(), columns, wiring.name(places))
-        places = wiring.standing_for(known, np.zeros(places.shape, "int64"))
+        places = wiring.standing_for(known, places.ndim, "int64")
     return _as_float32(operator, wiring, xp.equal(places[..., None], columns))
 
 

@@ -7,10 +7,9 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import axes_of, length, root, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
-from tapeloom_plugins.layers.tensor_maths.operands import axes_of, length, xp
-from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 _MOST_AXES = 64  # NumPy's limit.
 
@@ -81,7 +80,7 @@ def group_norm(operator: Operator) -> Any:
     )
     if operator.opset < 21:
         wiring = Wiring(operator)
-        members = length(wiring.input(0, (1, layer.groups)), 1) // layer.groups
+        members = length(wiring.input(0, 2), 1) // layer.groups
         weight, bias = (wiring.name(xp.repeat(wiring.input(at), members)) for at in (1, 2))
     return operator.add(layer, x, weight=weight, bias=bias)
 
@@ -111,7 +110,7 @@ def standardised(operator: Operator, wiring: Wiring) -> Any:
 @wired
 def unit_norm(operator: Operator, wiring: Wiring) -> Any:
     """LpNormalization. A vector of zeros stays so."""
-    x, degree = wiring.input(0, ()), operator.attribute("p", 2)
+    x, degree = wiring.input(0, 0), operator.attribute("p", 2)
     if degree not in (1, 2):
         operator.refuse(f"p={degree}")
     layer = tl.layers.ReduceSum(operator.attribute("axis", -1), keepdims=True)

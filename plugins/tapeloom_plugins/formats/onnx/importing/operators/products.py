@@ -6,9 +6,8 @@ from typing import Any
 import tapeloom as tl
 from tapeloom.extend import Use
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, positions, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.arranging import positions
-from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, xp
 
 
 def _weight_shape(operator: Operator) -> tl.Shape | None:

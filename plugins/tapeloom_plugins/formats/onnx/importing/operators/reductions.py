@@ -8,10 +8,16 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
 from tapeloom_plugins.formats.onnx.importing.operators.indexing import along_axis
 from tapeloom_plugins.formats.onnx.importing.operators.shapes import integers
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
+    as_tensor,
+    axis_of,
+    floating,
+    length,
+    positions,
+    root,
+    xp,
+)
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.arranging import positions
-from tapeloom_plugins.layers.tensor_maths.operands import as_tensor, axis_of, floating, length, xp
-from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 
 def _settings(operator: Operator) -> tuple[Any, bool, str | None]:
@@ -35,7 +41,7 @@ def reduction(operator: Operator) -> Any:
 @wired
 def summed(operator: Operator, wiring: Wiring) -> Any:
     """A reduction that is a function of a sum."""
-    (axes, keepdims, given), x = _settings(operator), wiring.input(0, ())
+    (axes, keepdims, given), x = _settings(operator), wiring.input(0, 0)
 
     def total(terms: Any) -> Any:
         return wiring.apply(tl.layers.ReduceSum(axes, keepdims), terms, given)
@@ -96,6 +102,6 @@ def top_k(operator: Operator, wiring: Wiring) -> Any:
     axis = axis_of(x, operator.attribute("axis", -1))
     operator.attribute("sorted")  # If not, any order is right.
     order = tl.layers.ArgSort(axis, descending=bool(operator.attribute("largest", 1)))(x)
-    count = operator.attribute("k") if operator.opset < 10 else wiring.input(1, (), fill=1)
+    count = operator.attribute("k") if operator.opset < 10 else wiring.input(1, 0).reshape(())
     indices = order[(*[slice(None)] * axis, slice(count))]
     return along_axis(x, indices, axis), indices

@@ -7,15 +7,15 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.operands import (
-    alike,
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     as_tensor,
     axes_of,
+    count_to,
     floating,
     length,
     xp,
 )
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 _ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
@@ -79,7 +79,7 @@ class _Resize:
         if (known := operator.attribute("scales")) is not None:
             asked = tl.layers.Constant(known)()
         else:
-            asked = self.wiring.setting(position, (count,), fill=1)
+            asked = self.wiring.setting(position, 1)
             known = operator.known_contents(position) or (None,) * count
         if asked is None or len(known) != count:
             raise tl.UsageError(f"needs scales or sizes for each of its {count} axes.")
@@ -146,7 +146,7 @@ class _Resize:
 
     def _places(self, at: int, old: Any, new: Any, scale: Any) -> Any:
         """Return where each element of the result lies in the input."""
-        index = floating(tl.layers.Range()(*alike(0, as_tensor(new, "int64"), 1)))
+        index = floating(count_to(new))
         match self.transformation:
             case "asymmetric":
                 return index / scale
@@ -155,7 +155,7 @@ class _Resize:
             case "align_corners":
                 return index * (old - 1) / xp.maximum(new - 1, 1)
             case "tf_crop_and_resize":
-                region = self.wiring.setting(1, (2 * len(self.axes),))
+                region = self.wiring.setting(1, 1)
                 start, stop = region[at], region[at + len(self.axes)]
                 spread = index * (stop - start) * (old - 1) / xp.maximum(new - 1, 1)
                 return xp.where(new > 1, start * (old - 1) + spread, (start + stop) * (old - 1) / 2)
@@ -170,7 +170,7 @@ class _Resize:
         # To avoid aliasing, the filter widens by as much as the axis shrinks.
         squeeze = xp.minimum(scale, 1) if self.antialias else floating(1)
         radius = as_tensor(np.ceil(reach / squeeze), "int64")
-        taps = np.floor(place) + tl.layers.Range()(*alike(1 - radius, 1 + radius, 1))[:, None]
+        taps = np.floor(place) + count_to(1 + radius, 1 - radius)[:, None]
         gap = abs(taps - place) * squeeze
         if self.mode == "linear":
             weights = xp.maximum(1 - gap, 0)
@@ -194,7 +194,7 @@ def blocks(operator: Operator, wiring: Wiring) -> Any:
     # Where channel, row, row in block, column and column in block lie in the deep form.
     order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     spreading = operator.type == "DepthToSpace"
-    x = wiring.input(0, (1, block * block, 1, 1) if spreading else (1, 1, block, block))
+    x = wiring.input(0, 4)
     channels, height, width = (length(x, axis) for axis in (1, 2, 3))
     if spreading:
         channels = channels // (block * block)

@@ -5,9 +5,9 @@ import onnx
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import Wired, as_tensor
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
-from tapeloom_plugins.layers.tensor_maths.operands import Wired, as_tensor
 
 
 @wired
@@ -16,7 +16,7 @@ def random(operator: Operator, wiring: Wiring) -> Wired:
     kind, attribute = operator.type.removesuffix("Like"), operator.attribute
     attribute("seed")  # The model's own seed decides what is drawn.
     if operator.inputs:
-        x = wiring.input(0, (1, 1) if kind == "Multinomial" else ())
+        x = wiring.input(0, 2 if kind == "Multinomial" else 0)
     else:
         x = tl.layers.Expand(attribute("shape"))(tl.layers.Constant(0.0)())
     code = attribute("dtype", onnx.TensorProto.INT32 if kind == "Multinomial" else None)

@@ -5,31 +5,30 @@ from typing import Any
 
 import numpy as np
 
-import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.arranging import positions
-from tapeloom_plugins.layers.tensor_maths.operands import (
-    alike,
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     as_tensor,
     axis_of,
+    count_to,
     floating,
     length,
+    positions,
     xp,
 )
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 _LONGEST = 4096  # The basis grows with the square of the length.
 
 
 def _count(stop: Any, step: Any = 1) -> Any:
-    return tl.layers.Range()(*alike(0, stop, step))
+    return count_to(stop, step=step)
 
 
 def _signal(operator: Operator, wiring: Wiring) -> Any:
     """Return the first input, whose example keeps the size of the last axis."""
     if (parts := (operator.known_shape(0) or (None,))[-1]) not in (1, 2):
         raise UnknownValueError("needs a last axis of size 1 for real or 2 for complex numbers.")
-    return wiring.input(0, (*[1] * (wiring.rank(0) - 1), parts))
+    return wiring.input(0, last=parts)
 
 
 def _check_size(operator: Operator, size: Any) -> None:
@@ -74,7 +73,7 @@ def fourier(operator: Operator, wiring: Wiring) -> Any:
     if given[0] is None:
         operator.refuse("a length that is not fixed")
     _check_size(operator, given[0])
-    if (size := wiring.input(1, (), fill=1)) is not None:
+    if (size := wiring.input(1, 0)) is not None:
         size = as_tensor(size, "int64").reshape(())
     else:
         size = xp.maximum(2 * length(x, axis) - 2, 1) if inverse and onesided else length(x, axis)
@@ -94,8 +93,8 @@ def short_time_fourier(operator: Operator, wiring: Wiring) -> Any:
     """STFT."""
     # PyTorch leaves out the last axis of a real signal.
     x = wiring.input(0)[..., None] if wiring.rank(0) == 2 else _signal(operator, wiring)
-    step = as_tensor(wiring.input(1, (), fill=1), "int64").reshape(())
-    window, size = wiring.setting(2, (1,)), wiring.input(3, (), fill=1)
+    step = as_tensor(wiring.input(1, 0), "int64").reshape(())
+    window, size = wiring.setting(2, 1), wiring.input(3, 0)
     if size is None:
         size = length(x, 1) if window is None else length(window, 0)
     _check_size(operator, (operator.known_contents(3) or operator.known_shape(2) or (None,))[0])

@@ -5,8 +5,8 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import root
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
-from tapeloom_plugins.layers.tensor_maths.reducing import root
 
 _AUTOMATIC = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -81,7 +81,7 @@ def norm_pool(operator: Operator, wiring: Wiring) -> Any:
     if operator.attribute("ceil_mode", 0):
         operator.refuse("ceil_mode=1")
     layer = tl.layers.AveragePool(**_geometry(operator, kernel), count_include_pad=True)
-    return root(wiring.apply(layer, abs(wiring.input(0, ())) ** degree) * math.prod(kernel), degree)
+    return root(wiring.apply(layer, abs(wiring.input(0, 0)) ** degree) * math.prod(kernel), degree)
 
 
 @wired

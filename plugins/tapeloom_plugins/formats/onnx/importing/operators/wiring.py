@@ -6,17 +6,34 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import origin_of
+from tapeloom.extend import origin_of, sizes
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+
+
+@attrs.frozen
+class _Placeholder(tl.Layer):
+    """A value of which a binding may know anything, and which no rule may take for a constant."""
+
+    ndim: int
+    dtype: str
+    last: int | None
+
+    shape_inputs = (0,)
+
+    def output(self, free: tl.Spec) -> tl.Spec:
+        fixed = [] if self.last is None else [self.last]
+        unknown = (sizes.Size.unknown(1) for _ in range(self.ndim - len(fixed)))
+        return tl.Spec((), self.dtype).with_shape(*unknown, *fixed)
 
 
 class Wiring:
     """Tensors that stand for an operator's values.
 
-    Each is a tiny example with the value's dtype and number of axes, so its `shape` means nothing.
-    Maths on tensors reads sizes when the model is bound, and so holds at the real ones.
+    Each has its value's dtype and number of axes, and sizes that are unknown. Maths on tensors
+    then reads them when the model is bound, and so holds at the real ones.
 
     Attributes:
         precision: The dtype of the floats that the code brings in, or None for the model's own.
@@ -27,12 +44,12 @@ class Wiring:
         self._names: dict[Any, str] = {}
         self.precision: Any = None
 
-    def input(self, position: int, shape: tl.Shape | None = None, fill: int = 0) -> Any:
+    def input(self, position: int, ndim: int | None = None, *, last: int | None = None) -> Any:
         """Return an input, or None if it is left out.
 
-        The example has `shape`, by default 1 on every axis, and holds `fill`. Element-wise code
-        passes `()`, and then works even if the number of axes is unknown. Any other must not,
-        since an axis such as -1 is counted on the example.
+        It has `ndim` axes, by default the value's own. Element-wise code passes 0, and then works
+        even if the number of axes is unknown. Any other must not, or an axis such as -1 is wrong.
+        `last` is the size of its last axis, where the code needs that.
         """
         operator = self._operator
         if (name := operator.input(position)) is None:
@@ -40,18 +57,21 @@ class Wiring:
         dtype = operator.dtype(position)
         if not self._names and dtype.kind == "f" and operator.type_name(dtype) != "float":
             self.precision = self.precision or dtype.name
-        shape = (1,) * self.rank(position) if shape is None else shape
-        return self.standing_for(name, np.full(shape, fill, dtype))
+        ndim = (
+            self.rank(position)
+            if ndim is None
+            else ndim or len(operator.known_shape(position) or ())
+        )
+        return self.standing_for(name, ndim, dtype, last)
 
-    def setting(self, position: int, shape: tl.Shape | None = None, fill: int = 0) -> Any:
+    def setting(self, position: int, ndim: int | None = None) -> Any:
         """Return an input that is never learned. A stored one is kept out of the parameters."""
         if (stored := self._operator.constant(position)) is None:
-            given = self.input(position, shape, fill)
+            given = self.input(position, ndim)
             is_float = given is not None and self._operator.dtype(position).kind == "f"
             return tl.layers.Cast("float")(given) if is_float and self.precision else given
-        shape = (1,) * stored.ndim if shape is None else shape
         name = self.name(tl.layers.Constant(stored)())
-        return self.standing_for(name, np.full(shape, fill, stored.dtype))
+        return self.standing_for(name, ndim or stored.ndim, stored.dtype)
 
     def rank(self, position: int) -> int:
         """Return an input's number of axes."""
@@ -61,9 +81,9 @@ class Wiring:
         return len(shape)
 
     def apply(self, layer: tl.Layer, x: Any, *others: str | None) -> Any:
-        """Apply a layer that the example would not suit. The result has the example of `x`."""
+        """Apply a layer by name alone. The result has the dtype and the number of axes of `x`."""
         name = self._operator.add(layer, self.name(x), *others)
-        return self.standing_for(name, np.zeros(x.shape, x.dtype))
+        return self.standing_for(name, x.ndim, x.dtype)
 
     def name(self, tensor: tl.Tensor) -> str:
         """Add the nodes that compute a tensor, and return the name of its value."""
@@ -80,10 +100,12 @@ class Wiring:
                 self._names[waiting.pop()] = self._operator.add(self._at_precision(layer), *read)
         return self._names[tensor]
 
-    def standing_for(self, name: str, example: tl.Array) -> tl.Tensor:
+    def standing_for(
+        self, name: str, ndim: int, dtype: DTypeLike | None, last: int | None = None
+    ) -> tl.Tensor:
         """Return a tensor for the value with this name."""
-        # Identity keeps the example's value from the rules that simplify maths on constants.
-        tensor = tl.layers.Identity()(tl.layers.Constant(example)())
+        own = "float32" if np.dtype(dtype).kind == "f" else np.dtype(dtype).name
+        tensor = _Placeholder(ndim, own, last)(tl.Input("free", (None,)))
         self._names[tensor] = name
         return tensor
 

@@ -1,7 +1,6 @@
 """Gradients of element-wise operators, from the table of derivatives and activations' slopes."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,15 +11,15 @@ from tapeloom_plugins.formats.onnx.exporting.elements import OPERATORS
 from tapeloom_plugins.formats.onnx.exporting.writing import tensor_type
 from tapeloom_plugins.formats.onnx.training.backward import Back, Rule
 from tapeloom_plugins.formats.onnx.training.calculating import calculate
-from tapeloom_plugins.formulas.arranging import xp
 from tapeloom_plugins.formulas.derivatives import SLOPES
-from tapeloom_plugins.formulas.stand_ins import StandIn, expression_of
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer, expression_of
 
 # The operators that a formula never gives, in the form of `SLOPES`.
 _OTHER_SLOPES: dict[str, Callable[..., Any]] = {
-    "Reciprocal": SLOPES["reciprocal"],
+    "Reciprocal": lambda y, x: -y * y,
     "Relu": lambda y, x: y > 0,
-    "Erf": lambda y, x: np.exp(-x * x) * (2 / math.sqrt(math.pi)),
+    "Sigmoid": SLOPES["sigmoid"],
     "PRelu": lambda y, x, weight: (np.where(x > 0, 1.0, weight), np.minimum(x, 0)),
     "Mod": lambda y, a, b: (1, (y - a) / b),
     "Sum": lambda y, *parts: (1,) * len(parts),
@@ -32,7 +31,7 @@ def _chained(slopes: Callable[..., Any], back: Back, position: int) -> str:
 
     def gradient_of(gradient: Any, y: Any, *operands: Any) -> Mapping[str, Any]:
         found = slopes(y, *operands)
-        slope = StandIn(expression_of(found[position] if isinstance(found, tuple) else found))
+        slope = Tracer(expression_of(found[position] if isinstance(found, tuple) else found))
         if back.is_guarded and slope.expression.number is None:
             return {"part": np.where(gradient == 0, 0.0, gradient * slope)}
         return {"part": gradient * slope}

@@ -6,27 +6,28 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.formulas.calls import arrays_of
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
-from tapeloom_plugins.formulas.overriding import overriding
+from tapeloom_plugins.formulas.replacing import Derived, named_after, overriding
 from tapeloom_plugins.formulas.routines import Routine
 
 
-def derived_layer(layer: tl.Layer, routine: Routine) -> tl.Layer:
-    """Return a layer that runs `routine`, which is that of the formula from `trace_layer`."""
-    return overriding(
+def derived(layer: tl.Layer, formula: Formula, routine: Routine) -> tl.Layer:
+    """Return the layer that runs `routine`, which is that of the layer's or loss's formula."""
+    if isinstance(layer, tl.Loss):
+        return _derived_loss(layer, formula, routine)
+    return running(layer, routine, layer.constant_inputs)
+
+
+def running(layer: tl.Layer, routine: Routine, constant_inputs: tuple[int, ...] = ()) -> tl.Layer:
+    """Return a layer, named after `layer`, that runs `routine` on the arrays of its call."""
+    return named_after(Derived, layer)(
         layer,
-        backward_reads=("inputs",),
-        scratch=lambda site: routine.scratch(),
-        prepare=lambda call: routine.prepare(call, arrays_of(call)),
+        lambda site: routine.scratch(),
+        lambda call: routine.prepare(call, arrays_of(call)),
+        constant_inputs,
     )
 
 
-def loss_arrays(call: tl.Call) -> dict[str, tl.Array]:
-    """Return a loss's arrays under the names that `trace_loss` uses."""
-    names = ("target", "ignored", "losses", "weights", "given weights", gradient_name("losses"))
-    return arrays_of(call) | {name: call.scratch[name] for name in names if name in call.scratch}
-
-
-def derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:
+def _derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:
     """Return a loss whose items come from `routine`. They are weighed and added up as ever."""
 
     def scratch(site: tl.Site) -> dict[str, tl.Scratch]:
@@ -38,7 +39,8 @@ def derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:
         return requests
 
     def prepare(call: tl.Call) -> Passes:
-        arrays = loss_arrays(call)
+        names = ("target", "ignored", "losses", "weights", "given weights", gradient_name("losses"))
+        arrays = arrays_of(call) | {k: call.scratch[k] for k in names if k in call.scratch}
         forward, backward = routine.prepare(call, arrays)
 
         def measure(call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
@@ -51,10 +53,10 @@ def derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:
             call.xp.multiply(arrays["weights"], call.output_gradient[0], out=seed)
             backward()
             if (gradient := call.input_gradient) is not None and "ignored" in arrays:
-                ignored = arrays["ignored"]  # Such an item's slope may be NaN.
+                ignored = arrays["ignored"]  # A product of matrices can carry NaN to such an item.
                 ignored = ignored.reshape(ignored.shape + (1,) * (gradient.ndim - ignored.ndim))
                 call.xp.copyto(gradient, 0, where=ignored)
 
         return functools.partial(overriding(loss, measure=measure).forward, call), differentiate
 
-    return overriding(loss, backward_reads=("inputs",), scratch=scratch, prepare=prepare)
+    return named_after(Derived, loss)(loss, scratch, prepare, loss.constant_inputs)

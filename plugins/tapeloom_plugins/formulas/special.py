@@ -1,4 +1,4 @@
-"""The normal distribution function from array arithmetic alone, since NumPy has no erf."""
+"""The normal distribution function and erf from array arithmetic alone, since NumPy has no erf."""
 
 import functools
 import math
@@ -36,3 +36,10 @@ def normal_cdf(xp: Any, x: Any) -> Any:
         factor = factor * point + coefficient
     tail = 0.5 * factor * xp.exp(-z * z)
     return xp.where(x > 0, 1 - tail, tail)
+
+
+def erf(xp: Any, x: Any) -> Any:
+    """Return the error function. Near 0 digits would cancel, so a series takes over."""
+    square = x * x
+    series = x * (2 / math.sqrt(math.pi)) * (1 - square * (1 / 3 - square / 10))
+    return xp.where(square < 1e-4, series, 2 * normal_cdf(xp, x * math.sqrt(2)) - 1)

@@ -1,0 +1,70 @@
+"""Shorthands for the operators that are wired from maths on tensors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import tapeloom as tl
+from tapeloom_plugins.formulas.library import arranging
+from tapeloom_plugins.layers.tensor_maths.dispatch import wire
+from tapeloom_plugins.layers.tensor_maths.nodes import Wired
+
+__all__ = [
+    "Wired",
+    "as_tensor",
+    "axes_of",
+    "axis_of",
+    "count_to",
+    "floating",
+    "length",
+    "positions",
+    "root",
+    "xp",
+]
+
+xp: Any = np  # For functions whose annotations allow only arrays, though they take tensors.
+
+
+def as_tensor(x: object, dtype: DTypeLike | None) -> Wired:
+    """Return a tensor, number or array as a tensor of `dtype`. Any float is the model's."""
+    result: Wired = wire("astype", x, float if np.dtype(dtype).kind == "f" else dtype)
+    return result
+
+
+def floating(x: object) -> Wired:
+    """Return `x` as a tensor of the model's floating-point type."""
+    return as_tensor(x, float)
+
+
+def axes_of(x: Wired, axis: int | tuple[int, ...] | list[int] | None) -> tuple[int, ...]:
+    """Return distinct axes counted from the front, and all of them for None."""
+    try:
+        return arranging.axes_of(x.ndim, axis)
+    except ValueError as error:
+        raise tl.UsageError(f"For an input of shape {x.shape}, {error}.") from None
+
+
+def axis_of(x: Wired, axis: int) -> int:
+    """Return one axis, counted from the front."""
+    return axes_of(x, axis)[0]
+
+
+def length(x: Wired, axis: int) -> Any:
+    """Return an axis's size: an int if it is fixed, and otherwise a tensor."""
+    return xp.size(x, axis)
+
+
+def count_to(stop: object, start: object = 0, step: object = 1) -> tl.Tensor:
+    """Return NumPy's `arange` of whole numbers or tensors of them."""
+    return tl.layers.Range()(*(as_tensor(bound, "int64") for bound in (start, stop, step)))
+
+
+def positions(x: Wired, axis: int) -> tl.Tensor:
+    """Return 0, 1, 2 and so on, for each position of an axis."""
+    return count_to(length(x, axis))
+
+
+def root(x: Wired, degree: float = 2) -> Any:
+    """Return a root whose slope at 0 is 0, as that of `sqrt` is."""
+    return xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))

@@ -1,0 +1,45 @@
+"""Which layers mean their formula: those with only a forward pass, and those with a shortcut."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import tapeloom as tl
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
+_BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
+    tl.Cell: ("step_backward",),
+    tl.Loss: ("differentiate", "forward", "backward", "prepare"),
+    tl.Layer: ("backward", "prepare"),
+}
+"""For each contract, the methods that a class overrides only to run its own backward pass."""
+_shortcuts: set[Callable[..., object]] = set()
+
+
+def shortcut(method: _Method) -> _Method:
+    """Mark a `backward` or `prepare` as just a quicker way to what tracing the layer would give.
+
+    It runs where the layer stands alone. Beside others, the layer is traced with them.
+    """
+    _shortcuts.add(method)
+    return method
+
+
+def _written_by_hand(layer: tl.Layer) -> set[Callable[..., object]]:
+    base = next(base for base in _BY_HAND if isinstance(layer, base))
+    own = {name: getattr(type(layer), name) for name in _BY_HAND[base]}
+    return {method for name, method in own.items() if method is not getattr(base, name)}
+
+
+def is_forward_only(layer: object) -> bool:
+    """Whether a layer, loss or cell leaves its backward pass to be derived."""
+    return isinstance(layer, tl.Layer) and layer.differentiable and not _written_by_hand(layer)
+
+
+def means_its_formula(layer: tl.Layer) -> bool:
+    """Whether a layer's gradient is that of its traced forward pass."""
+    return layer.differentiable and _written_by_hand(layer) <= _shortcuts
+
+
+def has_own_slope(activation: tl.Activation) -> bool:
+    """Whether an activation's derivative is written by hand."""
+    return type(activation).slope is not tl.Activation.slope

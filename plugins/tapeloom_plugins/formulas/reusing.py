@@ -1,0 +1,150 @@
+"""One trace for all sizes: code is traced with free axes, and then given each binding's sizes.
+
+Only the axes whose sizes the code needs as numbers, such as one that it loops over, are fixed while
+it is traced. So a new batch size or length costs no second trace unless the code depends on it,
+and what the code reads from outside itself is read once for a model.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import sizes
+from tapeloom_plugins.formulas.calls import precision_of
+from tapeloom_plugins.formulas.derivatives import keeps_finite
+from tapeloom_plugins.formulas.formula import Formula
+from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining
+from tapeloom_plugins.formulas.specialising import reads_unset_memory, specialise
+from tapeloom_plugins.formulas.tracer import refuse
+from tapeloom_plugins.formulas.tracing import Trace, trace_layer, trace_loss, trace_step
+
+_MOST_TRACES = 64
+_MOST_LAYERS = 1024
+
+
+class _General(NamedTuple):
+    """A site with free axes, and the sizes that they have in the site that it was made from."""
+
+    site: tl.Site
+    axes: dict[sizes.Size, int]
+
+
+@attrs.define
+class _Traces:
+    """A layer's traces in one model. While the layer is kept here, its id is its own.
+
+    Attributes:
+        fixed: The axes that must have their real sizes while it is traced, as they are printed.
+    """
+
+    layer: tl.Layer
+    fixed: set[str] = attrs.Factory(set)
+    found: dict[Hashable, Trace | TraceError] = attrs.Factory(dict)
+
+
+def formula_of(site: tl.Site) -> Formula:
+    """Return the formula of a layer, a loss or a cell's step. Raise `TraceError` if it has none."""
+    layer = site.node.layer
+    known = site.model_memo.setdefault(_Traces, {})
+    if len(known) >= _MOST_LAYERS:  # Some layers are made anew for each binding.
+        known.pop(next(iter(known)), None)
+    traces = known.setdefault(id(layer), _Traces(layer))
+    outputs = None
+    while outputs is None and (general := _generalised(site, traces.fixed)).axes:
+        try:
+            outputs = specialise(_remembered(traces, general.site), general.axes)
+        except TraceError as error:
+            traces.fixed |= (error.axes - traces.fixed) or set(map(repr, general.axes))
+        except (ValueError, IndexError):  # At these sizes the code fails, and will say where.
+            break
+    if outputs is None:
+        outputs = specialise(_remembered(traces, site), {})
+    if unset := reads_unset_memory(outputs):
+        with explaining(getattr(type(layer), _method(layer)), precision_of(site)):
+            refuse(f"it leaves some of its {unset[0]} unassigned. Assign with `array[...] = value`")
+    if isinstance(layer, tl.Cell):
+        return Formula(outputs, tuple(outputs), finite=keeps_finite(outputs.values()))
+    floats = [f"output {at}" for at, spec in enumerate(site.outputs) if spec.dtype.kind == "f"]
+    return Formula(
+        outputs, ("losses",) if isinstance(layer, tl.Loss) else tuple(floats), _wanted(site)
+    )
+
+
+def _method(layer: tl.Layer) -> str:
+    return (
+        "step"
+        if isinstance(layer, tl.Cell)
+        else "measure"
+        if isinstance(layer, tl.Loss)
+        else "forward"
+    )
+
+
+def _wanted(site: tl.Site) -> tuple[str, ...]:
+    node = site.node
+    inputs = [at for at, name in enumerate(node.inputs) if name in site.wanted]
+    return (
+        *(f"input {at}" for at in inputs if at not in node.layer.constant_inputs),
+        *(f"parameter {role}" for role, use in node.parameters.items() if use.name in site.wanted),
+    )
+
+
+def _generalised(site: tl.Site, fixed: set[str]) -> _General:
+    """Free every axis but the `fixed` ones. Those of one place and size are taken to be one."""
+    layer, shared = site.node.layer, dict[tuple[int, int], sizes.Size]()
+
+    def free(label: str, spec: tl.Spec, count: int | None = None) -> tl.Spec:
+        shape: list[sizes.Length] = list(spec.shape)
+        for axis, size in enumerate(spec.shape[:count]):
+            own = shared.setdefault((axis, size), sizes.Size.axis(None, f"{label}.shape[{axis}]"))
+            shape[axis] = own if size and repr(own) not in fixed else size
+        return spec.with_shape(*shape)
+
+    if isinstance(layer, tl.Cell):  # A step sees no time, and its weights fix its other sizes.
+        general = attrs.evolve(site, inputs=(free("x", site.inputs[0], 1),))
+    else:
+        inputs = tuple(
+            spec if spec is None or at in layer.value_inputs else free(f"inputs[{at}]", spec)
+            for at, spec in enumerate(site.inputs)
+        )
+        outputs = tuple(free(f"outputs[{at}]", spec) for at, spec in enumerate(site.outputs))
+        state = {role: free(f"state[{role!r}]", spec) for role, spec in site.state.items()}
+        general = attrs.evolve(site, inputs=inputs, outputs=outputs, state=state)
+    axes = {own: size for (_, size), own in shared.items() if size and repr(own) not in fixed}
+    return _General(general, axes)
+
+
+def _remembered(traces: _Traces, site: tl.Site) -> Outputs:
+    layer = site.node.layer
+    key: Hashable
+    if isinstance(layer, tl.Cell):
+        key = site.inputs[0].shape[::2], precision_of(site)
+    else:
+        values = [site.inputs[at] for at in layer.value_inputs if at < len(site.inputs)]
+        contents = tuple(spec and spec.value.tobytes() for spec in values)
+        specs = site.inputs, site.outputs, tuple(site.state.items()), tuple(site.parameters.items())
+        key = specs, contents, site.updating
+    mode = site.training, bool(site.wanted)
+    if (found := traces.found.get(key) or traces.found.get((key, mode))) is None:
+        try:
+            found = _trace(site)
+        except TraceError as error:
+            found = error
+        if len(traces.found) >= _MOST_TRACES:
+            traces.found.pop(next(iter(traces.found)), None)
+        traces.found[key if isinstance(found, Trace) and found.in_any_mode else (key, mode)] = found
+    if isinstance(found, TraceError):
+        raise found
+    return found.outputs
+
+
+def _trace(site: tl.Site) -> Trace:
+    if isinstance(layer := site.node.layer, tl.Cell):
+        return trace_step(layer, site.inputs[0], precision_of(site))
+    if isinstance(layer, tl.Loss):
+        return trace_loss(site)
+    trace = trace_layer(site)
+    # Scratch memory is asked for by a site's mode, and the code can see which buffers it has.
+    return trace._replace(in_any_mode=trace.in_any_mode and type(layer).scratch is tl.Layer.scratch)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class TensorMaths(Protocol):
-    def __call__(self, name: str, /, *arguments: object, **options: object) -> object: ...
+    def __call__(self, name: str, /, *arguments: Any, **options: Any) -> Any: ...
 
 
 def _wire(function: str, /, *arguments: object, **options: object) -> Any:

@@ -178,3 +178,22 @@ def test_arg_min_at_the_ends_of_an_integer_type(path, dtype):
     write_model(path, f"({dtype}[3] x) => (int64[1] y) {{ y = ArgMin(x) }}")
     x = np.array([np.iinfo(dtype).max, 5, np.iinfo(dtype).min], dtype)
     assert tl.load(path, backend="numpy").predict(x) == [2]
+
+
+@pytest.mark.parametrize(("start", "trains"), [([-1, 0, 1], True), ([0, 0, 0], False)])
+def test_a_loops_start_trains_whatever_its_pattern(tmp_path, start, trains):
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+    g (float[T,N,3] x) => (float[N,3] y) {
+        sizes = Shape<start=1>(x)
+        first = Expand(start, sizes)
+        y = Scan<num_scan_inputs=1, body=step (float[N,3] h, float[N,3] now) => (float[N,3] next) {
+            windowed = Mul(now, taper)
+            total = Add(h, windowed)
+            next = Tanh(total)
+        }>(first, x)
+    }""")
+    for name, array in {"start": start, "taper": np.hanning(3)}.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(array), name))
+    onnx.save(proto, tmp_path / "m.onnx")
+    found = {p.name: p.trainable for p in tl.load(tmp_path / "m.onnx").graph.parameters}
+    assert found == {"start": trains, "taper": False}

@@ -89,16 +89,14 @@ def _parameters(
     outlined = attrs.evolve(graph, nodes=tuple(_outlined(graph.nodes)))
     nested = {n for node in graph.nodes if isinstance(node.layer, Nesting) for n in node.reads()}
     loops = [(node, node.layer.states) for node in graph.nodes if isinstance(node.layer, Loop)]
-    states = {name for node, count in loops for name in node.inputs[:count]}
+    starts = {str(name) for node, count in loops for name in node.inputs[:count]}
 
     def settled(parameter: tl.Parameter) -> tl.Parameter:
         # A batch norm in there does not run once in each training step, so it gathers nothing.
-        is_statistic = parameter.statistic and parameter.name in nested
-        is_blank = parameter.name in states and not weights[str(parameter.name)].any()
         fixed = attrs.evolve(parameter, statistic=False, trainable=False)
-        return fixed if is_statistic or is_blank else parameter
+        return fixed if parameter.statistic and parameter.name in nested else parameter
 
-    return tuple(map(settled, declare_parameters(weights, outlined, initializers)))
+    return tuple(map(settled, declare_parameters(weights, outlined, initializers, starts)))
 
 
 def _outlined(nodes: Iterable[Node]) -> Iterator[Node]:

@@ -27,10 +27,13 @@ def can_be_parameter(array: tl.Array, dtype: np.dtype[np.generic]) -> bool:
 
 
 def declare_parameters(
-    tensors: Mapping[str, tl.Array], graph: Graph, initializers: Collection[str]
+    tensors: Mapping[str, tl.Array],
+    graph: Graph,
+    initializers: Collection[str],
+    starts: Collection[str],
 ) -> tuple[tl.Parameter, ...]:
-    """Return a parameter for each tensor."""
-    uses = _uses(graph)
+    """Return a parameter for each tensor. `starts` are the values that loops' states begin with."""
+    uses = _uses(graph, starts)
     statistics = _statistics(graph.nodes, tensors)
     # Exporters that keep weights as initializers use Constant nodes for buffers, such as anchors.
     constants_learn = not any("weight" in uses[name] for name in initializers)
@@ -43,18 +46,15 @@ def declare_parameters(
         found = uses[name]
         if "statistic" in found or _BUFFER_NAME.search(name):
             return False
+        may_learn = constants_learn or name in initializers
+        if "state" in found:  # No table starts a recurrence, so a pattern is only a first value.
+            return may_learn and array.shape not in ((), (1,)) and bool(array.any())
         is_bias = "bias" in found and array.size in array.shape
         if name in tables and (name in matrices or not (is_bias or "weight" in found)):
             return False
         if "weight" in found:
             return array.ndim > 0
-        if is_bias:
-            return True
-        if not (constants_learn or name in initializers):
-            return False
-        if "state" in found:
-            return bool(array.any())
-        return bool(found & {"bias", "operand"}) and array.size > 1
+        return is_bias or (may_learn and bool(found & {"bias", "operand"}) and array.size > 1)
 
     return tuple(
         tl.Parameter(
@@ -83,7 +83,7 @@ def _is_table(array: tl.Array) -> bool:
     )  # fmt: skip
 
 
-def _uses(graph: Graph) -> dict[str, set[str]]:
+def _uses(graph: Graph, starts: Collection[str]) -> dict[str, set[str]]:
     """Return what each value is finally used as.
 
     A weight may be transposed or sliced on its way, so a use counts through any nodes that do not
@@ -93,7 +93,7 @@ def _uses(graph: Graph) -> dict[str, set[str]]:
     for node in nodes:
         if data.intersection(node.reads(without=node.layer.shape_inputs)):
             data.update(node.outputs)
-    uses: dict[str, set[str]] = collections.defaultdict(set)
+    uses = collections.defaultdict(set, {name: {"state"} for name in starts})
     products = {name for node in nodes if _is_product(node, data) for name in node.outputs}
     subtractions = [node for node in nodes if isinstance(node.layer, tl.layers.Subtract)]
     centred = {node.outputs[0] for node in subtractions if _standardises(node, data)}

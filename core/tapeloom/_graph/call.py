@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapeloom._base.pickling import Picklable
-from tapeloom._graph.sizes import Length, Size, evaluate
+from tapeloom._graph.sizes import Length, Size, evaluate, free_axes
 
 if TYPE_CHECKING:
     from tapeloom._graph.graph import Node
@@ -69,12 +69,16 @@ class Spec(Picklable):
         return Spec(cast(Shape, shape), self.dtype)
 
     def at(self, axes: Mapping[Size, int]) -> "Spec":
-        """Return it at these sizes of the free axes."""
-        numbers, value = [evaluate(size, axes) for size in self.sizes], self.value
+        """Return it at these sizes of the free axes. Any that are left out stay free."""
+        given = {axis: axes.get(axis, axis) for axis in free_axes(self.sizes)}
+        numbers, value = [evaluate(size, given) for size in self.sizes], self.value
         shape = tuple(numbers[: self.ndim])
         if value is not None and value.dtype == object:
-            elements = np.array(numbers[self.ndim :]).astype(self.dtype).reshape(value.shape)
-            value = np.broadcast_to(elements, shape)
+            value = np.array(numbers[self.ndim :], object).reshape(value.shape)
+            if not free_axes(numbers):
+                value = np.broadcast_to(value.astype(self.dtype), shape)
+            elif value.shape == shape and not free_axes(value.flat):
+                value = value.astype(self.dtype)
         return Spec(shape, self.dtype, value)
 
 

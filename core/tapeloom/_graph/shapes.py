@@ -249,20 +249,26 @@ def _inlined(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> lis
 
 
 def _parameter_specs(site: Site, specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    uses = site.node.parameters
-    if any(spec.is_free for spec in site.inputs if spec):  # Each binding checks their shapes.
-        return {
-            role: specs[use.name].with_shape(*specs[use.name].shape[:: -1 if use.transposed else 1])
-            for role, use in uses.items()
-        }
-    declared = site.node.layer.parameters(*site.inputs)
+    """Return the specs of a node's parameters, which must be those that its layer declares."""
+    uses, layer = site.node.parameters, site.node.layer
+    given = {
+        role: specs[use.name].with_shape(*specs[use.name].shape[:: -1 if use.transposed else 1])
+        for role, use in uses.items()
+    }
+    if not any(spec.is_free for spec in site.inputs if spec):
+        declared = layer.parameters(*site.inputs)
+    else:
+        try:
+            with conditions.unconditionally():
+                declared = layer.parameters(*site.inputs)
+        except (UsageError, TypeError):  # They follow a free axis, so each binding checks them.
+            return given
     if declared.keys() != uses.keys():
         raise UsageError(f"needs the parameters {list(declared)}, but has {list(uses)}.")
-    for role, use in uses.items():
-        shape = specs[use.name].shape[:: -1 if use.transposed else 1]
-        if shape != declared[role].shape:
+    for role, spec in given.items():
+        if sizes.differ(spec.shape, declared[role].shape):
             raise UsageError(
                 f"needs a {role} of shape {declared[role].shape} for an input of shape "
-                f"{site.inputs[0].shape}, but {use.name!r} gives {shape}."
+                f"{site.inputs[0].shape}, but {uses[role].name!r} gives {spec.shape}."
             )
-    return {role: Spec(declared[role].shape, specs[use.name].dtype) for role, use in uses.items()}
+    return given

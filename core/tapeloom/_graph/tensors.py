@@ -70,11 +70,6 @@ class Input(Maths, Picklable):
         ]
         return Spec((), self.dtype or dtype).with_shape(*shape)
 
-    def at(self, size: int, dtype: DTypeLike = "float32") -> Spec:
-        """Return the spec with every free axis at `size`."""
-        shape = tuple(axis if isinstance(axis, int) else size for axis in self.shape)
-        return Spec(shape, self.dtype or dtype)
-
 
 def _sizes(value: Sequence[int]) -> Shape:
     return checked("A parameter's shape", value, tuple[NonNegative[int], ...])  # type: ignore[no-any-return]

@@ -8,11 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Names, Node, Use, checked, infer, suggest
+from tapeloom.extend import Graph, Names, Node, Use, checked, free_specs, suggest
 from tapeloom_plugins.tasks.finetune.layers import RepeatRows
 from tapeloom_plugins.tasks.shared.sizes import check_network_fits
-
-_TRIAL_SIZES = (64, 224, 3)
 
 
 def with_graph(
@@ -76,7 +74,7 @@ def set_input_shapes(model: tl.Model, shapes: Mapping[str, Sequence[int | str | 
         inputs.append(attrs.evolve(source, shape=tuple(shape)))
     graph = attrs.evolve(graph, inputs=tuple(inputs))
     try:
-        trial_specs(graph, model.dtype)
+        free_specs(graph, model.dtype)
     except tl.UsageError as error:
         raise tl.UsageError(f"The model cannot take the shapes {dict(shapes)}: {error}") from None
     return with_graph(model, graph)
@@ -174,11 +172,15 @@ def replace_head(
     body = attrs.evolve(graph, outputs={**graph.outputs, output: features}).pruned()
     others = {key: value for key, value in body.outputs.items() if key != output}
     name = unused_name(attrs.evolve(body, outputs=others), "head")
-    spec = trial_specs(body, model.dtype)[features]
-    if spec.ndim < 2 or (spec.ndim > 2 and spec.shape[-1] == 1):
+    spec = free_specs(body, model.dtype)[features]
+    if (
+        spec.ndim < 2
+        or not isinstance(spec.axes[-1], int)
+        or (spec.ndim > 2 and spec.shape[-1] == 1)
+    ):
         raise tl.UsageError(
             f"A head reads (batch, ..., features), but {features!r} has shape {spec.shape}. "
-            "Name a flattened value as the features."
+            "Name a flattened value of a fixed size as the features, or set the input's shape."
         )
     check_network_fits(f"a head of {units} units", spec.shape[-1] * units)
     declared = layer.parameters(spec)
@@ -222,14 +224,3 @@ def _check_inputs(graph: Graph, names: Iterable[str]) -> None:
         f"There is no input {n!r}. {suggest(n, known)}" for n in names if n not in known
     ]:
         raise tl.UsageError(" ".join(problems))
-
-
-def trial_specs(graph: Graph, dtype: np.dtype[np.floating]) -> dict[str, tl.Spec]:
-    """Return every value's spec at some size of the free axes that the graph accepts."""
-    errors = []
-    for size in _TRIAL_SIZES:
-        try:
-            return infer(graph, {s.name: s.at(size, dtype) for s in graph.inputs}, dtype)[1]
-        except tl.UsageError as error:
-            errors.append(error)
-    raise errors[0]

@@ -197,3 +197,29 @@ def test_a_loops_start_trains_whatever_its_pattern(tmp_path, start, trains):
     onnx.save(proto, tmp_path / "m.onnx")
     found = {p.name: p.trainable for p in tl.load(tmp_path / "m.onnx").graph.parameters}
     assert found == {"start": trains, "taper": False}
+
+
+@pytest.mark.parametrize(
+    ("file", "samples", "fixed"),
+    [
+        ("onnx/silero_vad_openvino_16k.onnx", 576, (258, 1, 256)),
+        ("wild/basic_pitch.onnx", 43_844, (36, 1, 1, 256)),
+        ("wild/dnsmos_sig_bak_ovr.onnx", 144_160, None),  # It has learned its filters.
+    ],
+)
+def test_real_audio_models_are_fine_tuned_on_sound_that_ends_in_silence(
+    shared_data, file, samples, fixed
+):
+    model = tl.load(shared_data / file, backend="numpy")
+    sound, *others = model.graph.inputs
+    audio = 0.1 * normal(1, *sound.shape[1:])
+    audio[:, samples // 3 :] = 0
+    feed = {sound.name: audio} | {state.name: np.zeros((2, 1, 128), "float32") for state in others}
+    output, expected = next(iter(runtime_outputs(shared_data / file, feed).items()))
+    data = feed, {output: expected + 0.1}
+    tuned = tl.tasks.finetune(model, data, {output: "mse"}, max_steps=1, anchor=False).model
+    assert all(np.isfinite(array).all() for array in tuned.parameters.values())
+    before = model.parameters
+    moved = {a.shape for name, a in tuned.parameters.items() if (a != before[name]).any()}
+    assert len(moved) > 5
+    assert fixed not in moved

@@ -1,28 +1,27 @@
 """Finding a graph's batch axis, and freeing one that was exported with size 1.
 
 A graph may be resized if every value that it computes from a batch is the values of the single
-samples, concatenated along one axis. That is shown node by node: the shapes at two batch sizes
-say where the axis goes, and a table says along which axes each layer mixes elements.
+samples, concatenated along one axis. That is shown node by node: the formulas of the sizes say
+where the axis goes, and each layer says along which axes it mixes elements.
 """
 
 import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, infer
+from tapeloom.extend import Graph, Node, infer, sizes
 from tapeloom_plugins.formats.onnx.importing.values import output_specs
 from tapeloom_plugins.layers.control.body import Nesting
 from tapeloom_plugins.layers.control.loop import Loop
 from tapeloom_plugins.streaming.declarations import mixed_axes
 
-_BATCH = 13
-_OTHER_SIZES = (37, 96, 224, 1024)  # Tried in turn for the other free axes.
+_BATCH = sizes.Size.axis("batch")
 _MOST_GUESSES = 16
 _VIEWS = (tl.layers.Reshape, tl.layers.Flatten, tl.layers.Squeeze, tl.layers.Unsqueeze)
 
@@ -31,7 +30,7 @@ class _UnprovenError(Exception):
     pass
 
 
-def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
+def with_batch_axis(graph: Graph, dtype: DTypeLike) -> Graph:
     """Return the graph with its batch axes named "batch", if it has any that can be told."""
     deciding = graph.deciding_values()
     if not (inputs := [source for source in graph.inputs if source.name not in deciding]):
@@ -39,18 +38,14 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     guesses = list(itertools.islice(_guesses(graph, inputs), _MOST_GUESSES))
     runnable = []
     for axes in guesses:
-        if (single := _single_specs(graph, axes, dtype)) is None:
-            continue
-        runnable.append((axes, single))
-        try:
-            return _Resizing(graph, inputs[0], axes, single, dtype).graph
-        except (_UnprovenError, tl.UsageError):
-            continue
+        with contextlib.suppress(_UnprovenError, tl.UsageError):
+            runnable.append((axes, _specs(graph, axes, 1, dtype)))
+            return _Resizing(graph, inputs[0], axes, dtype).graph
     if not runnable:
         return graph
     lead, (axes, single) = inputs[0], runnable[0]
     if lead.shape[axes[lead.name]] != 1:  # A first axis not fixed at 1 is trusted as the batch.
-        return graph if axes[lead.name] else _trusted(graph, axes, single, dtype)
+        return graph if axes[lead.name] else _trusted(graph, axes, dtype)
     # A state that goes out has its batch where the state that comes in has it.
     like = {single[name].shape: axis for name, axis in axes.items()}
     shapes = {name: single[value].shape for name, value in graph.outputs.items()}
@@ -66,30 +61,26 @@ def with_batch_axis(graph: Graph, dtype: Any) -> Graph:
     )
 
 
-def _trusted(
-    graph: Graph, axes: Mapping[str, int], single: dict[str, tl.Spec], dtype: Any
-) -> Graph:
+def _trusted(graph: Graph, axes: Mapping[str, int], dtype: DTypeLike) -> Graph:
     """Return the graph with these batch axes, and each output's where its size follows them."""
-    specs, found = {source.name: single[source.name] for source in graph.inputs}, {}
+    found = {}
     with contextlib.suppress(tl.UsageError):
-        many = infer(graph, _with_batch(specs, axes, _BATCH), dtype)[1]
-        for name, value in graph.outputs.items():
-            pairs = enumerate(zip(single[value].shape, many[value].shape, strict=False))
-            found[name] = next((axis for axis, sizes in pairs if sizes == (1, _BATCH)), 0)
+        specs = _specs(graph, axes, None, dtype)
+        shapes = {name: specs[value].shape for name, value in graph.outputs.items()}
+        found = {k: shape.index(_BATCH) for k, shape in shapes.items() if _BATCH in shape[1:]}
     moved = {name: axis for name, axis in found.items() if axis}
     return attrs.evolve(graph, inputs=_renamed(graph, axes), output_batch_axes=moved)
 
 
-def _with_batch(
-    specs: Mapping[str, tl.Spec], axes: Mapping[str, int], size: int
+def _specs(
+    graph: Graph, axes: Mapping[str, int], rows: int | None, dtype: DTypeLike
 ) -> dict[str, tl.Spec]:
-    resized = {
-        k: specs[k].with_shape(*_replaced(specs[k].shape, at, size)) for k, at in axes.items()
-    }
-    return {**specs, **resized}
+    """Return every value's spec for a number of rows, or for any. Other free axes stay free."""
+    given = {_BATCH: rows} if rows else {}
+    return infer(graph, {s.name: s.spec(dtype).at(given) for s in _renamed(graph, axes)}, dtype)[1]
 
 
-def _unit_axes(shape: tuple[Any, ...]) -> list[int]:
+def _unit_axes(shape: Sequence[object]) -> list[int]:
     """Return the axes of size 1, ordered by how likely each is to be the batch axis.
 
     The front axis comes first, and then those nearest the features.
@@ -118,26 +109,13 @@ def _guesses(graph: Graph, inputs: Sequence[tl.Input]) -> Iterator[dict[str, int
             yield dict(zip(choices, axes, strict=True))
 
 
-def _replaced(shape: Iterable[Any], axis: int | None, size: Any) -> tuple[Any, ...]:
-    return tuple(size if at == axis else other for at, other in enumerate(shape))
-
-
 def _renamed(graph: Graph, axes: Mapping[str, int]) -> tuple[tl.Input, ...]:
     return tuple(
-        attrs.evolve(source, shape=_replaced(source.shape, axes.get(source.name), "batch"))
-        for source in graph.inputs
+        attrs.evolve(s, shape=(*s.shape[:at], "batch", *s.shape[at + 1 :]))
+        if (at := axes.get(s.name)) is not None
+        else s
+        for s in graph.inputs
     )
-
-
-def _single_specs(graph: Graph, axes: Mapping[str, int], dtype: Any) -> dict[str, tl.Spec] | None:
-    """Return every value's spec for one sample."""
-    for size in _OTHER_SIZES:
-        specs = {source.name: source.at(size, dtype) for source in graph.inputs}
-        try:
-            return infer(graph, _with_batch(specs, axes, 1), dtype)[1]
-        except tl.UsageError:
-            continue
-    return None
 
 
 class _Resizing:
@@ -147,29 +125,24 @@ class _Resizing:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        lead: tl.Input,
-        axes: Mapping[str, int],
-        single: dict[str, tl.Spec],
-        dtype: Any,
+        self, graph: Graph, lead: tl.Input, axes: Mapping[str, int], dtype: DTypeLike
     ) -> None:
-        self._single, self._many = dict(single), _with_batch(single, axes, _BATCH)
-        self._axes, self._dtype = dict(axes), dtype
+        inputs, self._axes, self._dtype = _renamed(graph, axes), dict(axes), dtype
+        self._specs = {source.name: source.spec(dtype) for source in inputs}
+        self._specs |= {str(p.name): tl.Spec(p.shape, dtype) for p in graph.parameters}
         self._varying: set[str] = set()  # Values, such as shapes, that vary with batch size.
-        inputs = _renamed(graph, axes)
+        self._tied = {_BATCH}  # With the unknown sizes that may follow it.
         # Where the file leaves the axis free, it already says what a batch gives.
         self._rewriting = rewriting = lead.shape[axes[lead.name]] == 1
         self._fixed = all(isinstance(n, int) or n == "batch" for s in inputs for n in s.shape)
         nodes = []
         for node in graph.nodes:
-            if any(name in self._axes or name in self._varying for name in node.reads()):
-                if rewriting and isinstance(node.layer, Loop):
+            if rewriting and self._meets_batch(node):
+                if isinstance(node.layer, Loop):
                     *repeating, node = self._with_states_repeated(node, node.layer, lead)
                     nodes += repeating
-                node = self._rewritten(node) if rewriting else node
-                self._many.update(output_specs(node, self._many, dtype))
-                self._follow(node)
+                node = self._rewritten(node)
+            self._follow(node)
             nodes.append(node)
         _require(all(value in self._axes for value in graph.outputs.values()))
         found = {name: self._axes[value] for name, value in graph.outputs.items()}
@@ -180,21 +153,35 @@ class _Resizing:
             output_batch_axes={name: axis for name, axis in found.items() if axis},
         )
 
+    def _meets_batch(self, node: Node) -> bool:
+        return any(name in self._axes or name in self._varying for name in node.reads())
+
+    def _follows_batch(self, numbers: Iterable[object]) -> bool:
+        return not self._tied.isdisjoint(sizes.free_axes(numbers))
+
+    def _is_per_sample(self, size: sizes.Length) -> bool:
+        """Whether a size is the number of samples times one that does not depend on that."""
+        return bool(size % _BATCH == 0) and not self._follows_batch([size // _BATCH])
+
+    def _at(self, rows: int, node: Node) -> dict[str, tl.Spec]:
+        """Return the specs of what a node reads, in a batch of this many rows."""
+        return {name: self._specs[name].at({_BATCH: rows}) for name in node.reads()}
+
     def _with_states_repeated(self, node: Node, loop: Loop, lead: tl.Input) -> list[Node]:
         """Return nodes that give each sample a copy of a loop's stored start, and then the loop."""
         inputs, nodes, axis = list(node.inputs), [], self._axes[lead.name]
         for at, name in enumerate(map(str, inputs[: loop.states])):
-            shape = self._single[name].shape
+            shape = self._specs[name].shape
             if name in self._axes or name in self._varying or not (units := _unit_axes(shape)):
                 continue
-            rows, sizes, copies = (
+            rows, asked, copies = (
                 f"{node.name}.{part}_{at}" for part in ("rows", "sizes", "start")
             )
             with_ones = tl.layers.Pad((0, len(shape) - 1 - units[0]), value=1.0)
             nodes += [
                 Node(rows, tl.layers.Shape(axis, axis + 1), (lead.name,), (rows,)),
-                Node(sizes, with_ones, (rows,), (sizes,)),
-                Node(copies, tl.layers.Expand(), (name, sizes), (copies,)),
+                Node(asked, with_ones, (rows,), (asked,)),
+                Node(copies, tl.layers.Expand(), (name, asked), (copies,)),
             ]
             inputs[at] = copies
         _require(self._follow_parts(nodes))
@@ -202,26 +189,32 @@ class _Resizing:
 
     def _follow_parts(self, nodes: Sequence[Node]) -> bool:
         """Follow nodes that are not the graph's own. Return whether they fit a single sample."""
+        single = {
+            name: spec.at({_BATCH: 1})
+            for n in nodes
+            for name in n.reads()
+            if (spec := self._specs.get(name))
+        }
         try:
             for node in nodes:
-                self._single.update(output_specs(node, self._single, self._dtype))
+                single.update(output_specs(node, single, self._dtype))
         except tl.UsageError:
             return False
         for node in nodes:
-            self._many.update(output_specs(node, self._many, self._dtype))
-            if any(name in self._axes or name in self._varying for name in node.reads()):
-                self._follow(node)
+            self._follow(node)
         return True
 
     def _rewritten(self, node: Node) -> Node:
         layer, source = node.layer, str(node.inputs[0])
         if not isinstance(layer, tl.layers.Reshape) or source not in self._axes:
             return node
-        before, after = self._single[source].shape, self._single[node.outputs[0]].shape
+        single = self._at(1, node)
+        before = single[source].shape
+        after = output_specs(node, single, self._dtype)[node.outputs[0]].shape
         if isinstance(layer.shape, tuple):
             asked = list(layer.shape)
-        elif self._fixed and node.inputs[1] not in self._varying:
-            asked = np.asarray(self._single[str(node.inputs[1])].value).tolist()
+        elif not (target := self._specs[str(node.inputs[1])]).is_free:
+            asked = np.asarray(target.value).tolist()
         else:
             return node
         _require(0 not in after)
@@ -235,39 +228,49 @@ class _Resizing:
         if asked[place] > 0 and place == axis and after[place] == before[axis]:
             asked[place] = 0
         elif asked[place] > 0:
-            _require(self._fixed or -1 not in asked)
             asked = [after[at] if size == -1 else size for at, size in enumerate(asked)]
+            _require(not sizes.free_axes(asked))
             asked[place] = -1
         return attrs.evolve(node, layer=tl.layers.Reshape(tuple(asked)), inputs=(source,))
 
     def _follow(self, node: Node) -> None:
-        layer, single, many = node.layer, self._single, self._many
+        layer, specs = node.layer, self._specs
+        specs.update(outputs := output_specs(node, specs, self._dtype))
+        if not self._meets_batch(node):
+            return
+        # A formula holds wherever its node runs, and that might be on single samples alone.
+        output_specs(node, self._at(2, node), self._dtype)
         if isinstance(layer, Nesting) and (outlines := layer.outlines(node)):
             self._follow_inside(node, outlines)
             return
         sizing = isinstance(layer, tl.layers.Reshape | tl.layers.Expand)
         read = node.reads(without=(*layer.shape_inputs, *([1] if sizing else [])))
         batched, varying = self._axes.keys() & read, self._varying.intersection(read)
-        grows = any(single[name].shape != many[name].shape for name in node.outputs)
+        grows = any(self._follows_batch(spec.shape) for spec in outputs.values())
         if not batched and not (isinstance(layer, tl.layers.Expand) and grows and not varying):
-            self._varying.update(n for n in node.outputs if not _same(single[n], many[n]))
+            old = sizes.free_axes(size for name in node.reads() for size in specs[name].sizes)
+            for name, spec in outputs.items():
+                self._tied |= set(sizes.free_axes(spec.sizes)) - set(old)
+                if spec.value is None or self._follows_batch(spec.sizes):
+                    self._varying.add(name)
             return
         _require(not varying and not any(use.name in batched for use in node.parameters.values()))
-        specs = [single[name] if name else None for name in node.inputs]
-        for position, name in enumerate(node.inputs):
+        asked = [n for name in node.inputs[1:] if sizing and name for n in specs[name].sizes]
+        _require(all(self._is_per_sample(n) for n in asked if self._follows_batch([n])))
+        single = self._at(1, node)
+        given = [single[name] if name else None for name in node.inputs]
+        for position, name in enumerate(map(str, node.inputs)):
             if name in batched and not isinstance(layer, _VIEWS):
-                mixed = mixed_axes(layer, specs, position)
+                mixed = mixed_axes(layer, given, position)
                 _require(mixed is not None and self._axes[name] not in mixed)
-        for name in node.outputs:
-            pairs = list(zip(single[name].shape, many[name].shape, strict=False))
-            changed = [axis for axis, (one, all_) in enumerate(pairs) if one != all_]
-            _require(len(changed) == 1 and single[name].ndim == many[name].ndim)
+        for name, spec in outputs.items():
+            changed = [axis for axis, size in enumerate(spec.shape) if self._follows_batch([size])]
+            _require(len(changed) == 1 and self._is_per_sample(spec.shape[changed[0]]))
             self._axes[name] = axis = changed[0]
-            _require(pairs[axis][1] == _BATCH * pairs[axis][0])
             if isinstance(layer, _VIEWS):
                 source = str(node.inputs[0])
-                leading = single[source].shape[: self._axes[source]]
-                _require(math.prod(leading) == math.prod(single[name].shape[:axis]))
+                leading = specs[source].shape[: self._axes[source]]
+                _require(math.prod(leading) == math.prod(spec.shape[:axis]))
 
     def _follow_inside(self, node: Node, outlines: list[list[Node]]) -> None:
         """Follow each branch that fits, or a loop's first step, which the others must be like."""
@@ -289,11 +292,6 @@ class _Resizing:
         for name, (axis, varies) in zip(node.outputs, found[0], strict=True):
             self._axes.update({} if axis is None else {name: axis})
             self._varying.update([name] * varies)
-
-
-def _same(first: tl.Spec, second: tl.Spec) -> bool:
-    known = first.value is not None and second.value is not None
-    return known and np.array_equal(np.asarray(first.value), np.asarray(second.value))
 
 
 def _require(condition: bool) -> None:

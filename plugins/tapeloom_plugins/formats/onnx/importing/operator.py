@@ -1,7 +1,7 @@
 """One ONNX node, as the function that converts it sees it."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -10,6 +10,9 @@ import tapeloom as tl
 from tapeloom.extend import Node, Use
 from tapeloom_plugins.formats.onnx.importing.reading import to_array
 from tapeloom_plugins.formats.onnx.importing.values import Values
+
+Results: TypeAlias = str | Sequence[str | None]
+"""The names of the values behind an operator's outputs, with None for one that is not given."""
 
 
 class UnknownValueError(tl.UsageError):
@@ -67,9 +70,13 @@ class Operator:
         """Return an input's contents, if it is an initializer or a Constant node."""
         return self._values.stored.get(self.input(position) or "")
 
-    def known_contents(self, position: int) -> tuple[Any, ...] | None:
+    def known_contents(self, position: int) -> tuple[float | None, ...] | None:
         """Return a vector that follows from constants and shapes, with None for what can vary."""
         return self._values.contents(self.input(position) or "")
+
+    def spec(self, position: int) -> tl.Spec | None:
+        """Return what holds of an input at every size, in formulas of the free axes, if known."""
+        return self._values.specs.get(self.input(position) or "")
 
     def is_data(self, position: int) -> bool:
         """Whether an input depends on what the model's inputs hold."""

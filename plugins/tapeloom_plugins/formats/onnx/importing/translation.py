@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 
 import tapeloom as tl
 from tapeloom.extend import Names, Node, registry
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.reading import declared_type, graphs_in, to_array
 from tapeloom_plugins.formats.onnx.importing.scopes import make_names_distinct, names_read
 from tapeloom_plugins.formats.onnx.importing.values import Values
@@ -20,6 +20,7 @@ from tapeloom_plugins.layers.control.body import Nesting
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD = ("", "ai.onnx")
 _LITERALS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+Converter = Callable[[Operator], Results]
 
 
 class Inner(NamedTuple):
@@ -28,25 +29,30 @@ class Inner(NamedTuple):
     Attributes:
         nodes: They may read values from outside.
         results: The values behind its outputs.
-        tried: The specs of those, as `Values.tried` gives them.
+        specs: Of those, where they are known.
     """
 
     nodes: list[Node]
     results: list[str]
-    tried: list[list[tl.Spec | None]]
+    specs: list[tl.Spec | None]
 
 
 class ScopedOperator(Operator):
-    """An operator with the translation that it is part of, for those that hold graphs."""
+    """An operator with the translation that it is part of, for those that hold graphs.
+
+    Attributes:
+        unranked: The positions of outputs whose number of axes only a binding can tell.
+    """
 
     scope: "Translation"
+    unranked: Collection[int] = ()
 
-    def flush(self, *, must_run: bool = False) -> None:
+    def flush(self) -> None:
         """Put the nodes so far into the graph, so that their values can be asked about."""
         nodes, self.nodes = self.nodes, []
         for node in nodes:
             try:
-                self.scope.values.follow(node, must_run=must_run)
+                self.scope.values.follow(node, must_run=not self.scope.depth)
             except tl.UsageError as error:
                 raise tl.UsageError(str(error).removeprefix(f"{node} ")) from None
             self.scope.nodes.append(node)
@@ -64,6 +70,7 @@ class Translation:
         problems: One sentence each.
         values: What is known about each value.
         read: The values that something reads.
+        depth: How many branches and bodies hold the present node, which then need not run.
         makers: The type of the ONNX node that gives each value.
     """
 
@@ -83,8 +90,8 @@ class Translation:
         for each in graphs_in(graph):
             self._names.taken.update(x.name for x in (*each.node, *each.input, *each.initializer))
         self._node_names: set[str] = set()
-        self._converters: dict[str, tuple[Any, bool]] = {}
-        self._depth = 0
+        self._converters: dict[str, tuple[Converter, bool]] = {}
+        self.depth = 0
 
         for each in graphs_in(graph):
             self._read_tensors(each)
@@ -112,26 +119,26 @@ class Translation:
             raise UnknownValueError("holds a node that is unsupported.")
         return results
 
-    def apart(
+    def subgraph(
         self,
         nodes: Iterable[onnx.NodeProto],
         outputs: Sequence[str],
-        given: Mapping[str, Sequence[tl.Spec | None]],
+        given: Mapping[str, tl.Spec | None],
         aliases: Mapping[str, str],
     ) -> Inner:
         """Translate a branch or a body into nodes of its own.
 
-        Each of its inputs is either `given`, with its specs, or an alias of a value from outside.
+        Each of its inputs is either `given`, with its spec, or an alias of a value from outside.
         """
-        outer, self.nodes, self._depth = self.nodes, [], self._depth + 1
+        outer, self.nodes, self.depth = self.nodes, [], self.depth + 1
         self._given.update(given, aliases)
         self._aliases.update(aliases)
         try:
             with self.values.inside(given):
                 results = self.inline(nodes, outputs)
-                return Inner(self.nodes, results, list(map(self.values.tried, results)))
+                return Inner(self.nodes, results, list(map(self.values.specs.get, results)))
         finally:
-            self.nodes, self._depth = outer, self._depth - 1
+            self.nodes, self.depth = outer, self.depth - 1
 
     @contextlib.contextmanager
     def _reporting(self, subject: str, *values: str) -> Iterator[None]:
@@ -179,8 +186,11 @@ class Translation:
         inputs = [self._aliases.get(given, given) or None for given in proto.input]
         undefined = [given for given in proto.input if given and given not in self._given]
         self._given.update(proto.output)
+        for output in proto.output:  # A loop's body may be translated again, assuming less.
+            self._aliases.pop(output, None)
+            self.missing.discard(output)
         is_copy = _key(proto) == "Identity" and len(inputs) == 1 and inputs[0] and not undefined
-        if is_copy and (self._depth or inputs[0] in self.stored):
+        if is_copy and (self.depth or inputs[0] in self.stored):
             self._aliases.update(dict.fromkeys(proto.output, str(inputs[0])))
             return
         opset = self._opsets.get(_domain(proto.domain), 0)
@@ -194,7 +204,7 @@ class Translation:
             self._convert(proto, operator, name)
         self.problems += [f"{subject} {problem}" for problem in operator.problems]
 
-    def _convert(self, proto: onnx.NodeProto, operator: Operator, name: str) -> None:
+    def _convert(self, proto: onnx.NodeProto, operator: ScopedOperator, name: str) -> None:
         if (key := _key(proto)) not in self._converters:
             self._converters[key] = _converter(key)
         converter, built_in = self._converters[key]
@@ -228,10 +238,12 @@ class Translation:
                     self._aliases[output] = renamed.get(value, value)
         for node in _named(operator.nodes, name, renamed):
             try:
-                self.values.follow(node)
+                self.values.follow(node, must_run=not self.depth)
             except tl.UsageError as error:
                 operator.problems.append(str(error).removeprefix(f"{node} "))
             self.nodes.append(node)
+        for position in operator.unranked:
+            self.values.specs.pop(proto.output[position], None)
 
     def fresh(self, *parts: str) -> str:
         """Return a name that nothing else has."""
@@ -273,7 +285,7 @@ def _constant(node: onnx.NodeProto) -> tl.Array:
     return np.array(onnx.helper.get_attribute_value(node.attribute[0]), _LITERALS[names[0]])
 
 
-def _converter(key: str) -> tuple[Any, bool]:
+def _converter(key: str) -> tuple[Converter, bool]:
     """Return an operator's function, and whether it is built in."""
     entry = next((e for e in registry.entries("onnx_operators") if e.name == key), None)
     if entry is None:

@@ -5,16 +5,15 @@ import contextlib
 import enum
 import functools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, infer
+from tapeloom.extend import Graph, Node, infer, sizes
 from tapeloom_plugins.formats.onnx.importing.reading import declared_type, graphs_in
 
-_TRIAL_SIZES = (8, 32, 64)
 _LARGEST_FOLDED_WEIGHT = 64  # Small floats may go on to decide shapes, as in a Range.
 
 
@@ -31,19 +30,19 @@ class Origin(enum.IntEnum):
     """Other inputs, weights or noise, of which binding can know nothing."""
 
 
-def output_specs(node: Node, specs: Mapping[str, tl.Spec], dtype: Any) -> dict[str, tl.Spec]:
+def output_specs(node: Node, specs: Mapping[str, tl.Spec], dtype: DTypeLike) -> dict[str, tl.Spec]:
     """Return the specs of a node's outputs, with their contents too if its inputs' are known."""
     read = {name: specs[name] for name in node.reads()}
-    unshaped: Any = None
-    graph = Graph(tuple(tl.Input(name, unshaped) for name in read), (), (node,), {})
+    graph = Graph(tuple(tl.Input(name, ()) for name in read), (), (node,), {})
     found = infer(graph, read, dtype)[1]
     return {name: found[name] for name in node.outputs}
 
 
 class Values:
-    """The dtype and shape of each value, found by trying nodes at a few sizes of the free axes.
+    """What holds of each value at every size of the free axes.
 
     Attributes:
+        specs: Those that are known, with a `Size` wherever one follows a free axis.
         dtype: The model's floating-point type.
         stored: The initializers and Constant nodes, by name.
         data: The names of the values that depend on the contents of the inputs.
@@ -54,38 +53,33 @@ class Values:
         proto: onnx.ModelProto,
         inputs: Sequence[tl.Input],
         stored: dict[str, tl.Array],
-        dtype: np.dtype[Any],
+        dtype: np.dtype[np.generic],
     ) -> None:
         self._proto, self.stored, self.dtype = proto, stored, dtype
         self.data = {source.name for source in inputs}
-        self._fixed = all(isinstance(size, int) for source in inputs for size in source.shape)
-        tensors = {name: _stored_spec(array) for name, array in stored.items()}
+        self.specs: MutableMapping[str, tl.Spec] = {s.name: s.spec(dtype) for s in inputs}
+        self.specs.update({name: _stored_spec(array) for name, array in stored.items()})
         self._origins = {name: _stored_origin(array) for name, array in stored.items()}
         self._origins |= {source.name: _input_origin(source) for source in inputs}
-        self._trials: list[MutableMapping[str, tl.Spec]] = [
-            tensors | {source.name: source.at(size, dtype) for source in inputs}
-            for size in _TRIAL_SIZES[: 1 if self._fixed else None]
-        ]
 
-    def follow(self, node: Node, *, must_run: bool = False) -> None:
-        """Note a node's outputs. Raise `UsageError` if it can be seen that it will never run.
-
-        `must_run` says that a failure at a trial size would be one at any size.
-        """
+    def follow(self, node: Node, *, must_run: bool) -> None:
+        """Note a node's outputs. Raise `UsageError` if it `must_run`, and plainly never can."""
         layer, read = node.layer, node.reads(without=node.layer.shape_inputs)
         if self.data.intersection(read):
             self.data.update(node.outputs)
         least = Origin.SHAPES if layer.shape_inputs else Origin.CONSTANTS
         least = Origin.COMPUTED if node.parameters or layer.stochastic else least
         self._origins |= dict.fromkeys(node.outputs, max([least, *map(self.origin, read)]))
-        deciding = [name for at, name in enumerate(node.inputs) if at in node.layer.value_inputs]
-        for specs in self._trials:
-            if all(name in specs for name in node.reads()):
-                # With free axes, a failure may only mean that the trial size does not suit.
-                is_decided = all(specs[name].value is not None for name in deciding if name)
-                is_certain = is_decided and (self._fixed or must_run)
-                with contextlib.suppress(*() if is_certain else (tl.UsageError,)):
-                    specs.update(output_specs(node, specs, self.dtype))
+        if not all(name in self.specs for name in node.reads()):
+            return
+        try:
+            self.specs.update(output_specs(node, self.specs, self.dtype))
+        except tl.UsageError:
+            deciding = [n for at, n in enumerate(node.inputs) if n and at in layer.value_inputs]
+            is_decided = all(self.specs[name].value is not None for name in deciding)
+            # With free axes, binding will give the error, in the caller's own sizes.
+            if must_run and is_decided and not any(self.specs[n].is_free for n in node.reads()):
+                raise
 
     def origin(self, name: str) -> Origin:
         """Return what a value's contents follow from."""
@@ -93,50 +87,39 @@ class Values:
 
     def certain(self, name: str) -> tl.Array | None:
         """Return a value's contents, if no input that the file allows can change them."""
-        is_certain = self.origin(name) <= (Origin.SHAPES if self._fixed else Origin.CONSTANTS)
-        return spec.value if is_certain and (spec := self._trials[0].get(name)) else None
-
-    def tried(self, name: str) -> list[tl.Spec | None]:
-        """Return a value's spec in each trial of a loop's body, or None where it is not known."""
-        return [specs.get(name) for specs in self._repeated_trials()]
-
-    def _repeated_trials(self) -> list[MutableMapping[str, tl.Spec]]:
-        """Return several trials even if the sizes are fixed, so that a loop's steps can differ."""
-        return self._trials * (len(_TRIAL_SIZES) // len(self._trials))
+        spec = self.specs.get(name)
+        return (
+            spec.value if spec and not spec.is_free and self.origin(name) <= Origin.SHAPES else None
+        )
 
     @contextlib.contextmanager
-    def inside(self, given: Mapping[str, Sequence[tl.Spec | None]]) -> Iterator[None]:
-        """Follow a branch or a body, which need not run. `given` has its inputs, as in `tried`."""
-        before = self._trials, self._fixed
-        trials = self._repeated_trials() if given else self._trials
-        self._fixed, self._trials = False, []
-        for at, outer in enumerate(trials):
-            own = {name: spec for name, specs in given.items() if (spec := specs[at]) is not None}
-            self._trials.append(collections.ChainMap(own, outer))
+    def inside(self, given: Mapping[str, tl.Spec | None]) -> Iterator[None]:
+        """Follow a branch or a body. `given` has what holds of its inputs at every step."""
+        outer = self.specs
+        self.specs = collections.ChainMap({k: spec for k, spec in given.items() if spec}, outer)
         self.data.update(given)
         try:
             yield
         finally:
-            self._trials, self._fixed = before
+            self.specs = outer
 
-    def describe(self, name: str) -> tuple[np.dtype[Any] | None, tuple[int | None, ...] | None]:
+    def describe(
+        self, name: str
+    ) -> tuple[np.dtype[np.generic] | None, tuple[int | None, ...] | None]:
         """Return a value's dtype and shape as far as they are known, with None for free axes."""
-        found = [specs[name] for specs in self._trials if name in specs]
-        if len(found) >= min(2, len(self._trials)):
-            axes = zip(*(spec.shape for spec in found), strict=False)
-            return found[0].dtype, tuple(int(s[0]) if len(set(s)) == 1 else None for s in axes)
+        if spec := self.specs.get(name):
+            return spec.dtype, _fixed(spec.axes)
         if name not in self._inferred:
             return None, None
         dtype, shape = declared_type(self._inferred[name])
-        return dtype, shape and tuple(size if isinstance(size, int) else None for size in shape)
+        return dtype, None if shape is None else _fixed(shape)
 
-    def contents(self, name: str) -> tuple[Any, ...] | None:
+    def contents(self, name: str) -> tuple[float | None, ...] | None:
         """Return a value's elements if they are known, with None for those that free axes move."""
-        found = [specs[name].value for specs in self._trials if name in specs]
-        if len(found) < min(2, len(self._trials)) or any(value is None for value in found):
+        spec = self.specs.get(name)
+        if spec is None or spec.value is None or spec.value.shape != spec.shape:
             return None
-        columns = zip(*(np.ravel(np.asarray(value)).tolist() for value in found), strict=False)
-        return tuple(column[0] if len(set(column)) == 1 else None for column in columns)
+        return tuple(None if isinstance(x, sizes.Size) else x for x in spec.value.ravel().tolist())
 
     @functools.cached_property
     def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
@@ -147,6 +130,10 @@ class Values:
             graph = self._proto.graph
         infos = (i for g in graphs_in(graph) for i in (*g.input, *g.value_info, *g.output))
         return {info.name: info for info in infos if info.type.tensor_type.elem_type}
+
+
+def _fixed(shape: Sequence[object]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
 
 
 def _stored_origin(array: tl.Array) -> Origin:

@@ -16,6 +16,7 @@ _STATISTICS = ("running_mean", "running_var")
 _BUFFER_NAME = re.compile(r"(mask|buffer|window|basis|running_(mean|var)|\b(mean|std|pe))$", re.I)
 _MATRIX_LAYERS = (tl.layers.Conv, tl.layers.ConvTranspose, tl.layers.Dense)
 _NEARLY_ONE = 0.99
+_LONG_FILTER = 32
 _LARGEST_WEIGHT = 1e30  # Anything larger is a mask that stands for infinity.
 
 
@@ -75,11 +76,13 @@ def _is_table(array: tl.Array) -> bool:
     low, high, sizes = array.min(), array.max(), abs(array)
     if low == high:
         return False
+    is_long = array.ndim > 2 and array.shape[-1] >= _LONG_FILTER
     return bool(
         low == 0 or high == 0  # Masks, filter banks, adjacency matrices, distance penalties.
         or sizes.max() == 1  # Cosines, windows, Fourier bases.
         or (_NEARLY_ONE < sizes.max() < 1 and sizes.min() == 0)  # Sines.
         or (array.size > 4 and np.array_equal(sizes, np.flip(sizes)))  # Symmetric filters.
+        or (is_long and not array[..., [0, -1]].any())  # Wavelets.
     )  # fmt: skip
 
 

@@ -46,12 +46,12 @@ def branch(operator: ScopedOperator) -> Any:
         taken = int(not known.item())
         return scope.inline(graphs[taken].node, outputs[taken])
 
-    branches, tried, failures = [], [], []
+    branches, specs, failures = [], [], []
     for graph, names in zip(graphs, outputs, strict=True):
         try:
-            inner = scope.apart(graph.node, names, {}, {})
+            inner = scope.subgraph(graph.node, names, {}, {})
             branches.append((fuse_gelu(inner.nodes, scope.stored), inner.results))
-            tried.append([spec for at in sorted(operator.used) for spec in inner.tried[at]])
+            specs.append(inner.specs)
         except tl.UsageError as error:  # The other branch's problems are to be listed too.
             failures.append(error)
     if failures:
@@ -59,7 +59,9 @@ def branch(operator: ScopedOperator) -> Any:
 
     # An input with many possible values is worth a binding for each only if shapes depend on it.
     origin = scope.values.origin
-    differ = any(one and other and one != other for one, other in zip(*tried, strict=True))
+    pairs = {at: (specs[0][at], specs[1][at]) for at in operator.used}
+    operator.unranked = [at for at, (a, b) in pairs.items() if not (a and b and a.ndim == b.ndim)]
+    differ = any(one and other and one != other for one, other in pairs.values())
     at_binding = origin(condition) <= (Origin.NUMBERS if differ else Origin.SWITCHES)
     # Sizes get a node of their own, since all that goes into a size must be known at binding.
     sizes = {

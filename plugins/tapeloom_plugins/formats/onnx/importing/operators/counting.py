@@ -103,8 +103,7 @@ def _add_counter(
     layer = LoopCounter(Body.of([step, *counters, *values], nodes, results), len(counters))
     inputs = [going, *(loop.states[name][0] for name in counters), *values]
     given = operator.add(layer, limit or _ENDLESS, *inputs, outputs=len(results))
-    origins = map(operator.scope.values.origin, filter(None, [limit, *inputs]))
-    operator.flush(must_run=max(origins) == Origin.CONSTANTS)
+    operator.flush()
     return list(given)
 
 

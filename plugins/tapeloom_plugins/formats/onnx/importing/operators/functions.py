@@ -76,5 +76,5 @@ def quantization(operator: Operator, wiring: Wiring) -> Any:
     if operator.type == "DequantizeLinear":
         return (floating(x) - offset) * scale
     limits = np.iinfo("uint8" if zero is None else zero.dtype)
-    rounded = tl.layers.Elementwise("rint")(x / scale) + offset
+    rounded = np.rint(x / scale) + offset
     return as_tensor(rounded.clip(limits.min, limits.max), limits.dtype)

@@ -101,8 +101,10 @@ def one_hot(operator: Operator, wiring: Wiring) -> Any:
 def triangle(operator: Operator, wiring: Wiring) -> Any:
     """Trilu."""
     x, offset = wiring.input(0), wiring.input(1, 0)
-    keep = xp.triu if operator.attribute("upper", 1) else xp.tril
-    return keep(x, 0 if offset is None else offset)
+    above = _grid(x, x.ndim - 1) - _grid(x, x.ndim - 2) - (0 if offset is None else offset)
+    return xp.where(
+        above >= 0 if operator.attribute("upper", 1) else above <= 0, x, as_tensor(0, x.dtype)
+    )
 
 
 def eye(operator: Operator) -> Any:

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 import tapeloom as tl
+from tapeloom.extend import sizes, with_unknown_value
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
 from tapeloom_plugins.formats.onnx.importing.operators.counting import counted
 from tapeloom_plugins.formats.onnx.importing.operators.lists import extended, moved, rank_of
@@ -46,15 +46,12 @@ def loop(operator: ScopedOperator) -> Any:
     lists = {node.output[0] for node in appends.values()}
     nodes = [node for node in graph.node if not lists.intersection(node.output)]
     nodes = [node for node in nodes if not lists.intersection(_originals(graph, node.output))]
-    numbers = [
-        tl.Spec((), "int64", np.array(at)) for at, _ in enumerate(operator.scope.values.tried(true))
-    ]
     repetition, (*results, condition), _ = _translated(
         operator,
         nodes,
         states,
         [*shown.values(), condition],
-        {step: numbers},
+        {step: with_unknown_value(tl.Spec((), "int64"))},
         handed_on | {going: true},
     )
     repetition.shown = results
@@ -95,7 +92,7 @@ def _translated(
     nodes: Sequence[onnx.NodeProto],
     states: Mapping[str, tuple[str, str]],
     outputs: Sequence[str],
-    entries: Mapping[str, Sequence[tl.Spec | None]],
+    entries: Mapping[str, tl.Spec | None],
     aliases: Mapping[str, str],
 ) -> tuple[Repetition, list[str], list[int | None]]:
     """Translate a body. Also return the values behind `outputs`, and their numbers of axes.
@@ -104,36 +101,48 @@ def _translated(
     """
     scope, asked = operator.scope, [*(after for _, after in states.values()), *outputs]
     given = {
-        name: [spec and _as_state(spec, at) for at, spec in enumerate(scope.values.tried(initial))]
-        for name, (initial, _) in states.items()
+        name: _at_any_step(scope.values.specs.get(first)) for name, (first, _) in states.items()
     }
-    problems = len(scope.problems)
-    inner = scope.apart(nodes, asked, {**given, **entries}, aliases)
-    growing = {
-        name: [given[name][0], *(spec and spec.with_shape(*spec.shape) for spec in later[1:])]
-        for name, later in zip(states, inner.tried, strict=False)
-        if any(old and new and old != new for old, new in zip(given[name], later, strict=True))
-    }
-    if growing:  # No converter may take such a state's first shape for a fixed one.
+    problems, changing = len(scope.problems), set[sizes.Size]()
+    while True:  # Until a step keeps whatever was assumed of the states, and so all steps do.
         del scope.problems[problems:]
-        inner = scope.apart(nodes, asked, {**given, **growing, **entries}, aliases)
+        inner = scope.subgraph(nodes, asked, {**given, **entries}, aliases)
+        later = zip(given.items(), inner.specs, strict=False)
+        if (wider := {name: _widened(old, new, changing) for (name, old), new in later}) == given:
+            break
+        given = wider
     repetition = Repetition(
         operator, list(fuse_gelu(inner.nodes, scope.stored)), {*given, *entries}
     )
     for (name, (initial, _)), result in zip(states.items(), inner.results, strict=False):
         repetition.states[name] = initial, result
     ranks = [
-        next((spec.ndim for spec in specs if spec), rank_of(operator, name))
-        for name, specs in zip(inner.results, inner.tried, strict=True)
+        spec.ndim if spec else rank_of(operator, name)
+        for name, spec in zip(inner.results, inner.specs, strict=True)
     ]
     return repetition, inner.results[len(states) :], ranks[len(states) :]
 
 
-def _as_state(initial: tl.Spec, trial: int) -> tl.Spec:
-    """Return a state's spec in a trial. A counter gets a value, in case that decides shapes."""
-    if initial.value is None or initial.dtype.kind != "i" or initial.size != 1:
-        return initial.with_shape(*initial.shape)
-    return tl.Spec(initial.shape, initial.dtype, np.asarray(initial.value + trial, initial.dtype))
+def _at_any_step(initial: tl.Spec | None) -> tl.Spec | None:
+    """Return a state's spec without its first value. A counter may still decide shapes."""
+    if initial is None:
+        return None
+    is_counter = initial.value is not None and initial.dtype.kind == "i"
+    return with_unknown_value(initial) if is_counter else initial.with_shape(*initial.shape)
+
+
+def _widened(old: tl.Spec | None, new: tl.Spec | None, changing: set[sizes.Size]) -> tl.Spec | None:
+    """Return what holds of a state before and after a step. Add its new sizes to `changing`."""
+    if old is None or new is None:
+        return old
+    if old.ndim != new.ndim:
+        if old.shape != (0,):
+            return None
+        old = new.with_shape(0, *new.shape[1:])  # An empty list takes the shape of its entries.
+    pairs = list(zip(old.shape, new.shape, strict=True))
+    fresh = {at: sizes.Size.unknown() for at, (a, b) in enumerate(pairs) if a not in {b, *changing}}
+    changing.update(fresh.values())
+    return old.with_shape(*(fresh.get(at, n) for at, n in enumerate(old.shape))) if fresh else old
 
 
 def scan(operator: ScopedOperator) -> Any:
@@ -163,12 +172,8 @@ def scan(operator: ScopedOperator) -> Any:
             operator.add(tl.layers.Slice(**_BACKWARD), leading) if backward else leading
         )
     operator.flush()
-    entries = {
-        name: [
-            spec and spec.with_shape(*spec.shape[1:]) for spec in operator.scope.values.tried(value)
-        ]
-        for name, value in sequences.items()
-    }
+    specs = {name: operator.scope.values.specs.get(value) for name, value in sequences.items()}
+    entries = {name: spec and spec.with_shape(*spec.shape[1:]) for name, spec in specs.items()}
     triples = list(zip(names[:count], inputs, _originals(graph, outputs), strict=False))
     handed_on = {name: before for name, before, after in triples if after == name}
     states = {name: (before, after) for name, before, after in triples if after != name}

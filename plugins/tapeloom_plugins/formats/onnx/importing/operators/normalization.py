@@ -7,7 +7,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
-from tapeloom_plugins.formats.onnx.importing.operators.tensors import axes_of, length, root, xp
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import axes_of, length, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 
@@ -63,12 +63,9 @@ def layer_norm(operator: Operator) -> Any:
         y = operator.add(tl.layers.Add(), y, bias) if bias else y
     if operator.used <= {0}:
         return y
-    average = tl.layers.ReduceMean(axes, keepdims=True)
-    mean = operator.add(average, x)
-    centred = operator.add(tl.layers.Subtract(), x, mean)
-    variance = operator.add(average, operator.add(tl.layers.Multiply(), centred, centred))
-    variance = operator.add(tl.layers.Add(), variance, operator.dtype(0).type(epsilon))
-    return y, mean, operator.add(tl.layers.Reciprocal(), operator.add(tl.layers.Sqrt(), variance))
+    wiring = Wiring(operator)
+    mean, variance = (f(wiring.input(0), axes, keepdims=True) for f in (xp.mean, xp.var))
+    return y, wiring.name(mean), wiring.name(1 / np.sqrt(variance + epsilon))
 
 
 def group_norm(operator: Operator) -> Any:
@@ -114,7 +111,7 @@ def unit_norm(operator: Operator, wiring: Wiring) -> Any:
     if degree not in (1, 2):
         operator.refuse(f"p={degree}")
     layer = tl.layers.ReduceSum(operator.attribute("axis", -1), keepdims=True)
-    norm = wiring.apply(layer, abs(x)) if degree == 1 else root(wiring.apply(layer, x * x))
+    norm = wiring.apply(layer, abs(x)) if degree == 1 else np.sqrt(wiring.apply(layer, x * x))
     return x / xp.where(np.equal(norm, 0), 1, norm)
 
 

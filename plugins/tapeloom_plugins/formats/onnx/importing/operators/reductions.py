@@ -14,7 +14,6 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     floating,
     length,
     positions,
-    root,
     xp,
 )
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
@@ -52,7 +51,7 @@ def summed(operator: Operator, wiring: Wiring) -> Any:
         case "ReduceSumSquare":
             return total(x * x)
         case "ReduceL2":
-            return as_tensor(root(floating(total(x * x))), x.dtype)
+            return as_tensor(np.sqrt(floating(total(x * x))), x.dtype)
         case "ReduceLogSum":
             return as_tensor(np.log(total(x)), x.dtype)
     largest = wiring.apply(tl.layers.ReduceMax(axes, keepdims=True), floating(x), given)

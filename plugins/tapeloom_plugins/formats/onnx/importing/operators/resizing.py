@@ -91,7 +91,7 @@ class _Resize:
             common = (xp.min if self.policy == "not_larger" else xp.max)(xp.stack(scales))
             scales = [common] * count
         for at, axis in enumerate(self.axes):
-            if stretches and self._keeps(axis, known[at], by_size=by_size):
+            if stretches and self._keeps(at, known[at], by_size=by_size):
                 continue
             if not by_size and self._repeats(known[at]):
                 x = xp.repeat(x, int(known[at]), axis)
@@ -104,18 +104,18 @@ class _Resize:
             x = self.wiring.apply(tl.layers.Reshape(), x, operator.input(3))
         return x
 
-    def _keeps(self, axis: int, asked: Any, *, by_size: bool) -> bool:
-        """Whether an axis is left as it is. A free first axis is the batch, and stays."""
+    def _keeps(self, at: int, asked: float | None, *, by_size: bool) -> bool:
+        """Whether one of the axes is left as it is, at every size."""
         if self.transformation == "tf_crop_and_resize":
             region = self.operator.known_contents(1)
-            if region is None or region[self.axes.index(axis) :: len(self.axes)] != (0, 1):
+            if region is None or region[at :: len(self.axes)] != (0, 1):
                 return False
         if not by_size:
             return bool(asked == 1)
-        size = (self.operator.known_shape(0) or ())[axis]
-        is_batch = axis == 0 and len(self.axes) == self.x.ndim > 2
-        is_known = self.operator.known_contents(3) is not None
-        return is_known and asked == size and (size is not None or is_batch)
+        x, sizes = self.operator.spec(0), self.operator.spec(3)
+        if x is None or sizes is None or self.operator.known_contents(3) is None:
+            return False
+        return bool(np.asarray(sizes.value)[at] == x.shape[self.axes[at]])
 
     def _repeats(self, scale: float | None) -> bool:
         """Whether each element is just repeated, which has a far faster gradient than gathering."""

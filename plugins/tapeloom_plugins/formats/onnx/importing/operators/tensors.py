@@ -19,7 +19,6 @@ __all__ = [
     "floating",
     "length",
     "positions",
-    "root",
     "xp",
 ]
 
@@ -63,8 +62,3 @@ def count_to(stop: object, start: object = 0, step: object = 1) -> tl.Tensor:
 def positions(x: Wired, axis: int) -> tl.Tensor:
     """Return 0, 1, 2 and so on, for each position of an axis."""
     return count_to(length(x, axis))
-
-
-def root(x: Wired, degree: float = 2) -> Any:
-    """Return a root whose slope at 0 is 0, as that of `sqrt` is."""
-    return xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))

@@ -5,7 +5,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
-from tapeloom_plugins.formats.onnx.importing.operators.tensors import root
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import Wired, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 _AUTOMATIC = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -81,7 +81,7 @@ def norm_pool(operator: Operator, wiring: Wiring) -> Any:
     if operator.attribute("ceil_mode", 0):
         operator.refuse("ceil_mode=1")
     layer = tl.layers.AveragePool(**_geometry(operator, kernel), count_include_pad=True)
-    return root(wiring.apply(layer, abs(wiring.input(0, 0)) ** degree) * math.prod(kernel), degree)
+    return _root(wiring.apply(layer, abs(wiring.input(0, 0)) ** degree) * math.prod(kernel), degree)
 
 
 @wired
@@ -92,4 +92,10 @@ def global_pool(operator: Operator, wiring: Wiring) -> Any:
     if operator.type == "GlobalMaxPool":
         return x.max(axes, keepdims=True)
     degree = operator.attribute("p", 2)
-    return root((abs(x) ** degree).sum(axes, keepdims=True), degree)
+    return _root((abs(x) ** degree).sum(axes, keepdims=True), degree)
+
+
+def _root(x: Wired, degree: float) -> Wired:
+    """Return a root whose slope at 0 is 0, as that of `sqrt` is."""
+    root: Wired = xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))
+    return root

@@ -37,6 +37,7 @@ from tapeloom._files.serializer import Serializer
 from tapeloom._files.storage import load, load_stream, load_trainer, load_weights, save
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Composite, Layer
+from tapeloom._graph.scanning import scan
 from tapeloom._graph.tensors import Input, Parameter, Tensor
 from tapeloom._model.model import Model, Stream
 from tapeloom._plugins.discovery import Lazy
@@ -108,6 +109,7 @@ __all__ = [
     "optimizers",
     "register",
     "save",
+    "scan",
     "schedules",
     "sources",
     "tasks",

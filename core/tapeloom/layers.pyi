@@ -13,6 +13,7 @@ from tapeloom_plugins.layers.basic.sampling import Noise as Noise
 from tapeloom_plugins.layers.control.branch import If as If
 from tapeloom_plugins.layers.control.counter import LoopCounter as LoopCounter
 from tapeloom_plugins.layers.control.loop import Loop as Loop
+from tapeloom_plugins.layers.control.scan import Scan as Scan
 from tapeloom_plugins.layers.convolution.layers import Conv as Conv
 from tapeloom_plugins.layers.convolution.layers import Conv1d as Conv1d
 from tapeloom_plugins.layers.convolution.layers import Conv2d as Conv2d

@@ -88,7 +88,7 @@ def _keeping_slope(owner: type[Activation], forward: Callable[..., Any]) -> Call
 
 def _blocks(xp: Any, *arrays: Array) -> list[tuple[Array, ...]]:
     size = arrays[0].size
-    if size <= _BLOCK or xp is not np or not all(array.flags.c_contiguous for array in arrays):
+    if xp is not np or size <= _BLOCK or not all(array.flags.c_contiguous for array in arrays):
         return [arrays]
     flat = [array.reshape(-1) for array in arrays]
     return [tuple(array[at : at + _BLOCK] for array in flat) for at in range(0, size, _BLOCK)]

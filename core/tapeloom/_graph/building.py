@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -55,19 +55,7 @@ def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
             raise UsageError(f"The outputs depend on {operand.name!r}. Add it to the inputs.")
         return operand.name
 
-    nodes = []
-    for call in calls:
-        name = names[call]
-        read = tuple(
-            None if operand is None else value(operand, f"{name}.input_{position}")
-            for position, operand in enumerate(call.inputs)
-        )
-        uses = {
-            role: attrs.evolve(shared.use, name=value(shared.source, f"{name}.{role}"))
-            for role, shared in call.parameters.items()
-        }
-        written = tuple(_output_name(name, index) for index in range(call.output_count))
-        nodes.append(Node(name, call.layer, read, written, uses))
+    nodes = [_node(call, names[call], value) for call in calls]
     values = [value(result, f"output_{position}") for position, result in enumerate(results)]
     named = dict(zip(keys or values, values, strict=True))
     axes = {
@@ -78,6 +66,56 @@ def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
     singly = any(call.one_at_a_time for call in calls)
     graph = Graph(tuple(sources), tuple(parameters.values()), tuple(nodes), named, axes, singly)
     return graph, TensorNames(names)
+
+
+class Enclosed(NamedTuple):
+    """The nodes between some tensors and others, as a layer holds them.
+
+    Attributes:
+        inputs: The names of the former.
+        outside: Whatever else the nodes read, by name.
+        outputs: The names of the latter.
+    """
+
+    nodes: list[Node]
+    inputs: list[str]
+    outside: dict[str, Operand]
+    outputs: list[str]
+
+
+def enclose(inputs: Sequence[Tensor], outputs: Sequence[Operand]) -> Enclosed:
+    """Return the calls made since `inputs` that `outputs` need, and the constants before those."""
+    since = max(tensor._origin.order for tensor in inputs)
+    calls = _reachable(outputs, lambda x: x._origin.order > since or x._spec.value is not None)
+    given: dict[Operand, str] = {tensor: f"now {at}" for at, tensor in enumerate(inputs)}
+    name_of = _namer(calls, set(), inputs[0]._origin.parent)
+    names, outside = {call: name_of(call) for call in calls}, dict[Operand, str]()
+    supply = Names({*given.values(), *names.values()})
+
+    def value(operand: Operand, default: str) -> str:
+        if isinstance(operand, Tensor) and operand._origin in names:
+            return _output_name(names[operand._origin], operand._index)
+        if operand not in given:
+            given[operand] = outside[operand] = supply.fresh(default)
+        return given[operand]
+
+    nodes = [_node(call, names[call], value) for call in calls]
+    results = [value(output, f"output_{at}") for at, output in enumerate(outputs)]
+    return Enclosed(nodes, [given[x] for x in inputs], {k: x for x, k in outside.items()}, results)
+
+
+def _node(call: Scope, name: str, value: Callable[[Operand, str], str]) -> Node:
+    """Return a call as a node. `value` names an operand, given a name that would do for it."""
+    read = tuple(
+        None if operand is None else value(operand, f"{name}.input_{position}")
+        for position, operand in enumerate(call.inputs)
+    )
+    uses = {
+        role: attrs.evolve(shared.use, name=value(shared.source, f"{name}.{role}"))
+        for role, shared in call.parameters.items()
+    }
+    written = tuple(_output_name(name, index) for index in range(call.output_count))
+    return Node(name, call.layer, read, written, uses)
 
 
 def _named(parameter: Parameter, default: str, name_of: Callable[[Scope], str]) -> Parameter:
@@ -94,25 +132,31 @@ def _named(parameter: Parameter, default: str, name_of: Callable[[Scope], str]) 
     )
 
 
-def _reachable(results: list[Operand]) -> list[Scope]:
+def _reachable(
+    results: Sequence[Operand], is_within: Callable[[Tensor], bool] = lambda x: True
+) -> list[Scope]:
     found: set[Scope] = set()
     waiting: list[Operand | None] = list(results)
     while waiting:
         operand = waiting.pop()
-        if isinstance(operand, Tensor) and (call := operand._origin) not in found:
+        if (
+            isinstance(operand, Tensor)
+            and (call := operand._origin) not in found
+            and is_within(operand)
+        ):
             found.add(call)
             waiting += [*call.inputs, *(shared.source for shared in call.parameters.values())]
     return sorted(found, key=lambda call: call.order)
 
 
-def _namer(calls: list[Scope], taken: set[str]) -> Callable[[Scope], str]:
+def _namer(calls: list[Scope], taken: set[str], top: Scope | None = None) -> Callable[[Scope], str]:
     """Return what names unnamed calls `dense`, `dense_1` and so on, each under its composite."""
-    supply = Names(taken | {call.name for call in calls if call.name and call.parent is None})
+    supply = Names(taken | {call.name for call in calls if call.name and call.parent is top})
     names: dict[Scope, str] = {}
 
     def name_of(call: Scope) -> str:
         if call not in names:
-            prefix = f"{name_of(call.parent)}." if call.parent else ""
+            prefix = f"{name_of(call.parent)}." if call.parent and call.parent is not top else ""
             stem = prefix + snake_case(type(call.layer).__name__)
             names[call] = prefix + call.name if call.name else supply.fresh(stem)
             supply.taken.add(names[call])

@@ -8,9 +8,9 @@ library, and its expression becomes nodes.
 |---|---|
 | `expressions`, `operations`, `stable`, `indexing` | the primitives, and building with them |
 | `tracer`, `library` | NumPy's interface on top of those |
-| `derivatives` | the table of slopes |
+| `scans`, `through_time`, `derivatives` | recurrences, their gradient, and the table of slopes |
 | `formula`, `patching`, `recording`, `calls`, `tracing` | running code on tracers |
-| `specialising`, `reusing` | one trace for all sizes |
+| `specialising`, `recurrences`, `reusing` | one trace for all sizes |
 | `special`, `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
 | `contracts`, `replacing`, `derived`, `cells`, `activations` | running that in place of the code |
 | `joining`, `sites` | one formula for neighbouring nodes, and the pass over a binding |

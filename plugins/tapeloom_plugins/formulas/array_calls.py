@@ -155,7 +155,8 @@ def fold(x: Expression) -> Expression | None:
     values: dict[Expression, tl.Array] = {}
     for node in in_order([x]):
         operands = [values[operand] for operand in node.operands]
-        if sizes.free_axes(node.shape) or not (operands or node.operation == "constant"):
+        is_given = not operands and node.operation != "constant"
+        if is_given or node.operation == "scan" or sizes.free_axes(node.shape):
             return None
         if node.operation == "constant":
             values[node] = node.value

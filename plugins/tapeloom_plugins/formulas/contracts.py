@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import attrs
+
 import tapeloom as tl
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
@@ -13,6 +15,29 @@ _BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
 }
 """For each contract, the methods that a class overrides only to run its own backward pass."""
 _shortcuts: set[Callable[..., object]] = set()
+
+
+@attrs.frozen
+class Recurring(tl.Layer):
+    """A layer whose forward pass is a scan. It is only ever traced, never run as written."""
+
+    stochastic = True
+
+    def free_axes(self, position: int) -> int:
+        """Return whether an input starts with the batch and time (2), the batch (1), or neither."""
+        return 0
+
+
+def checked_lengths(call: tl.Call) -> tl.Array | None:
+    """Return the rows' lengths, if the call of a cell or a scan has any."""
+    lengths: tl.Array | None = call.inputs[1] if len(call.inputs) > 1 else None
+    if lengths is not None:
+        low, high, time = int(lengths.min()), int(lengths.max()), call.input.shape[1]
+        if low < 0 or high > time:
+            raise tl.UsageError(
+                f"expects lengths from 0 to {time}, but got {low if low < 0 else high}."
+            )
+    return lengths
 
 
 def shortcut(method: _Method) -> _Method:
@@ -38,6 +63,12 @@ def is_forward_only(layer: object) -> bool:
 def means_its_formula(layer: tl.Layer) -> bool:
     """Whether a layer's gradient is that of its traced forward pass."""
     return layer.differentiable and _written_by_hand(layer) <= _shortcuts
+
+
+def can_be_traced(layer: tl.Layer) -> bool:
+    """Whether a layer's forward code may stand for it in another's formula, gradient included."""
+    is_ours = type(layer).__module__.startswith("tapeloom_plugins.")
+    return is_ours or not _written_by_hand(layer)
 
 
 def has_own_slope(activation: tl.Activation) -> bool:

@@ -12,14 +12,15 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, in_order
+from tapeloom_plugins.formulas import operations, scans
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, dependents, in_order
 from tapeloom_plugins.formulas.indexing import spread
 from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.operations import (
@@ -30,6 +31,7 @@ from tapeloom_plugins.formulas.operations import (
     resized,
     swap_last,
 )
+from tapeloom_plugins.formulas.through_time import backward_scan
 from tapeloom_plugins.formulas.tracer import Tracer, Value, expression_of
 
 
@@ -98,7 +100,7 @@ _ONE = constant(1.0)
 def keeps_finite(roots: Iterable[Expression]) -> bool:
     """Whether no value or slope can be infinite or NaN, as long as no leaf is."""
     found = {node.operation for node in in_order(roots)}
-    return found & operations.ELEMENTWISE <= _SMOOTH
+    return found & (operations.ELEMENTWISE | {"scan"}) <= _SMOOTH
 
 
 class _Term(NamedTuple):
@@ -133,8 +135,14 @@ def _product_of_others(node: Expression) -> Expression:
     return expression_of(xp.where(beside_zero, 0.0, factors.prod(axes, keepdims=True) / factors))
 
 
-def _matmul_gradient(node: Expression, gradient: Expression, position: int) -> Expression:
-    left, right = node.operands
+def _matmul_gradient(
+    node: Expression, gradient: Expression, position: int, suspects: Container[Expression] = ()
+) -> Expression:
+    """A factor among `suspects` may be NaN where its product is skipped, and there counts as 0."""
+    left, right = (
+        expression_of(xp.where(xp.isfinite(Tracer(x)), Tracer(x), 0.0)) if x in suspects else x
+        for x in node.operands
+    )
     if position == 0:
         return operations.sum_to(operations.matmul(gradient, swap_last(right)), left.shape)
     if right.ndim == 2:  # One large product, and not a stack of them to add up.
@@ -170,7 +178,7 @@ def _operand_gradient(node: Expression, gradient: Expression, position: int) -> 
             return operations.scatter(gradient, node.operands[1:], operand.shape, axis)
         case "scatter":
             return operations.gather(gradient, node.operands[1:], axis)
-    return _matmul_gradient(node, gradient, position)
+    raise tl.UsageError(f"The operation {node.operation!r} has no gradient.")
 
 
 def _run_of(node: Expression) -> range | None:
@@ -212,10 +220,22 @@ def varying_with(roots: Iterable[Expression], leaves: Iterable[Expression]) -> s
     return varying
 
 
+def varying_leaves(loop: scans.Recurrence, given: Iterable[Expression]) -> set[Expression]:
+    """Return some leaves of a scan's step, and all the states that come to vary with them."""
+    found = set(given)
+    while True:
+        varying, pairs = varying_with(loop.following, found), (loop.states, loop.following)
+        if not (more := {old for old, new in zip(*pairs, strict=True) if new in varying} - found):
+            return found
+        found |= more
+
+
 class _Backward:
     """The gradients that have reached each expression. `product` multiplies them by slopes."""
 
-    def __init__(self, varying: set[Expression], product: str) -> None:
+    def __init__(self, varying: set[Expression], product: str, suspects: set[Expression]) -> None:
+        self._suspects = suspects
+        self._errors = collections.defaultdict[Expression, dict[Expression, Expression]](dict)
         self._varying, self._product = varying, functools.partial(elementwise, product)
         self.terms = collections.defaultdict[Expression, list[_Term]](list)
         self._slices: dict[Expression, dict[int, list[tuple[range, Expression]]]] = {}
@@ -240,9 +260,23 @@ class _Backward:
         if run := _run_of(node):
             pieces = self._slices.setdefault(node.operands[0], {}).setdefault(node.setting.axis, [])
             pieces.append((run, self.value(term, node)))
+        elif node.operation in scans.RESULTS:
+            self._errors[node.operands[0]][node] = self.value(term, node)
         else:
             for operand, part in self._parts(node, term):
                 self.terms[operand].append(part)
+
+    def pass_through_time(self, node: Expression) -> None:
+        """Give a scan's varying operands their gradients, once all its results have theirs."""
+        loop, errors = node.setting, self._errors.pop(node, {})
+        pairs = zip(loop.leaves, node.operands, strict=True)
+        leaves = varying_leaves(loop, [own for own, given in pairs if given in self._varying])
+        roots, changing = scans.body_of(node, list(errors)), {*loop.states, *loop.entries}
+        is_safe = keeps_finite(roots) and not dependents(roots, lambda x: x.kind == "b")
+        suspects = set() if is_safe else dependents(roots, changing.__contains__)
+        differentiate = functools.partial(gradients, finite=is_safe, suspects=suspects)
+        for operand, part in backward_scan(node, errors, leaves, differentiate) if errors else ():
+            self.terms[operand].append(_Term(part))
 
     def _parts(self, node: Expression, term: _Term) -> Iterator[tuple[Expression, _Term]]:
         def times(*slopes: Expression) -> _Term:
@@ -263,7 +297,9 @@ class _Backward:
         else:
             gradient = self.value(term, node)
             for position, operand in enumerate(node.operands):
-                if operand in self._varying:
+                if operand in self._varying and name == "matmul":
+                    yield operand, _Term(_matmul_gradient(node, gradient, position, self._suspects))
+                elif operand in self._varying:
                     yield operand, _Term(_operand_gradient(node, gradient, position))
 
 
@@ -272,18 +308,22 @@ def gradients(
     leaves: Sequence[Expression],
     *,
     finite: bool = False,
+    suspects: Iterable[Expression] = (),
 ) -> list[Expression]:
     """Return the gradient of each of `leaves`, given pairs of a result and its gradient.
 
-    If every slope is known to be `finite`, plain products do, which are cheaper.
+    If every slope is known to be `finite`, plain products do, which are cheaper. `suspects` are the
+    factors of matrix products that may not be finite where the gradient is zero.
     """
     results = [result for result, _ in seeds]
     varying = varying_with(results, leaves)
-    backward, found = _Backward(varying, "multiply" if finite else "chain"), {}
+    backward, found = _Backward(varying, "multiply" if finite else "chain", set(suspects)), {}
     for result, seed in seeds:
         backward.terms[result].append(_Term(seed))
     for node in reversed(in_order(results)):
-        if node in varying and (term := backward.merged(node)):
+        if node.operation == "scan":
+            backward.pass_through_time(node)
+        elif node in varying and (term := backward.merged(node)):
             if node.operands:
                 backward.pass_on(node, term)
             else:

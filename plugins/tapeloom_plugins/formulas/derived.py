@@ -5,9 +5,10 @@ import functools
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.formulas.calls import arrays_of
+from tapeloom_plugins.formulas.contracts import Recurring, checked_lengths
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.replacing import Derived, named_after, overriding
-from tapeloom_plugins.formulas.routines import Routine
+from tapeloom_plugins.formulas.routines import Routine, in_turn
 
 
 def derived(layer: tl.Layer, formula: Formula, routine: Routine) -> tl.Layer:
@@ -19,12 +20,19 @@ def derived(layer: tl.Layer, formula: Formula, routine: Routine) -> tl.Layer:
 
 def running(layer: tl.Layer, routine: Routine, constant_inputs: tuple[int, ...] = ()) -> tl.Layer:
     """Return a layer, named after `layer`, that runs `routine` on the arrays of its call."""
-    return named_after(Derived, layer)(
-        layer,
-        lambda site: routine.scratch(),
-        lambda call: routine.prepare(call, arrays_of(call)),
-        constant_inputs,
-    )
+
+    def prepare(call: tl.Call) -> Passes:
+        forward, backward = routine.prepare(call, arrays_of(call))
+        if (
+            isinstance(layer, tl.Cell | Recurring)
+            and layer.padding_inputs
+            and any(call.site.inputs[1:2])
+        ):
+            forward = in_turn([functools.partial(checked_lengths, call), forward])
+        return forward, backward
+
+    cls = named_after(Derived, layer)
+    return cls(layer, lambda site: routine.scratch(), prepare, constant_inputs)
 
 
 def _derived_loss(loss: tl.Loss, formula: Formula, routine: Routine) -> tl.Layer:

@@ -50,6 +50,7 @@ class Expression:
     | `concatenate`; `cumsum` | several; one | the axis |
     | `gather`, `scatter` | values, then an index for each of some axes | the first of those |
     | `matmul` | two, each of two or more axes | |
+    | `scan`; `final`, `steps` | see `scans` | |
     """
 
     operation: str

@@ -5,22 +5,27 @@ it is traced. So a new batch size or length costs no second trace unless the cod
 and what the code reads from outside itself is read once for a model.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import sizes
+from tapeloom.extend import place, sizes
 from tapeloom_plugins.formulas.calls import precision_of
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.formulas.derivatives import keeps_finite
 from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining
+from tapeloom_plugins.formulas.recurrences import trace_cell
+from tapeloom_plugins.formulas.scans import in_chunks, results_in
 from tapeloom_plugins.formulas.specialising import reads_unset_memory, specialise
 from tapeloom_plugins.formulas.tracer import refuse
 from tapeloom_plugins.formulas.tracing import Trace, trace_layer, trace_loss, trace_step
 
+BATCH, TIME = sizes.Size.axis("batch"), sizes.Size.axis("time")
 _MOST_TRACES = 64
+_MOST_KEPT = 2**24  # Elements of state that a gradient keeps, before it recomputes instead.
 _MOST_LAYERS = 1024
 
 
@@ -46,12 +51,7 @@ class _Traces:
 
 def formula_of(site: tl.Site) -> Formula:
     """Return the formula of a layer, a loss or a cell's step. Raise `TraceError` if it has none."""
-    layer = site.node.layer
-    known = site.model_memo.setdefault(_Traces, {})
-    if len(known) >= _MOST_LAYERS:  # Some layers are made anew for each binding.
-        known.pop(next(iter(known)), None)
-    traces = known.setdefault(id(layer), _Traces(layer))
-    outputs = None
+    layer, traces, outputs = site.node.layer, _traces_of(site), None
     while outputs is None and (general := _generalised(site, traces.fixed)).axes:
         try:
             outputs = specialise(_remembered(traces, general.site), general.axes)
@@ -66,10 +66,37 @@ def formula_of(site: tl.Site) -> Formula:
             refuse(f"it leaves some of its {unset[0]} unassigned. Assign with `array[...] = value`")
     if isinstance(layer, tl.Cell):
         return Formula(outputs, tuple(outputs), finite=keeps_finite(outputs.values()))
+    formula = _with_gradients(outputs, site)
+    return attrs.evolve(formula, outputs=in_chunks(outputs)) if needs_chunks(formula) else formula
+
+
+def free_formula_of(site: tl.Site) -> Formula:
+    """Return the formula of a whole recurrence, in which `BATCH` and `TIME` stay free."""
+    general, traces = _over_time(site, set()).site, _traces_of(site)
+    trace = trace_cell if isinstance(site.node.layer, tl.Cell) else None
+    return _with_gradients(_remembered(traces, general, trace), site)
+
+
+def _traces_of(site: tl.Site) -> _Traces:
+    known: dict[int, _Traces] = site.model_memo.setdefault(_Traces, {})
+    if len(known) >= _MOST_LAYERS:  # Some layers are made anew for each binding.
+        del known[next(iter(known))]
+    return known.setdefault(id(site.node.layer), _Traces(site.node.layer))
+
+
+def _with_gradients(outputs: Outputs, site: tl.Site) -> Formula:
     floats = [f"output {at}" for at, spec in enumerate(site.outputs) if spec.dtype.kind == "f"]
-    return Formula(
-        outputs, ("losses",) if isinstance(layer, tl.Loss) else tuple(floats), _wanted(site)
+    seeded = ("losses",) if isinstance(site.node.layer, tl.Loss) else tuple(floats)
+    return Formula(outputs, seeded, _wanted(site))
+
+
+def needs_chunks(formula: Formula, axes: Mapping[sizes.Size, int] = {}) -> bool:
+    """Whether the states of a formula's scans, at all steps, are too many to keep."""
+    loops = (
+        [node.setting for node in results_in(formula.outputs.values())] if formula.wanted else []
     )
+    kept = sum(loop.length * state.size for loop in loops for state in loop.states)
+    return bool(sizes.evaluate(kept, axes) > _MOST_KEPT)
 
 
 def _method(layer: tl.Layer) -> str:
@@ -94,6 +121,8 @@ def _wanted(site: tl.Site) -> tuple[str, ...]:
 def _generalised(site: tl.Site, fixed: set[str]) -> _General:
     """Free every axis but the `fixed` ones. Those of one place and size are taken to be one."""
     layer, shared = site.node.layer, dict[tuple[int, int], sizes.Size]()
+    if isinstance(layer, Recurring):
+        return _over_time(site, fixed)
 
     def free(label: str, spec: tl.Spec, count: int | None = None) -> tl.Spec:
         shape: list[sizes.Length] = list(spec.shape)
@@ -116,10 +145,37 @@ def _generalised(site: tl.Site, fixed: set[str]) -> _General:
     return _General(general, axes)
 
 
-def _remembered(traces: _Traces, site: tl.Site) -> Outputs:
+def _over_time(site: tl.Site, fixed: set[str]) -> _General:
+    """Free a recurrence's batch and time, unless they are `fixed`."""
+    layer = site.node.layer
+    if isinstance(layer, tl.Cell):
+        counts = [2, *[1] * (1 + len(layer.states)), 2]
+    else:
+        assert isinstance(layer, Recurring)
+        counts = list(map(layer.free_axes, range(len(site.inputs))))
+    real = dict(zip((BATCH, TIME)[: counts[0]], site.inputs[0].shape, strict=False))
+    if not (
+        axes := {axis: size for axis, size in real.items() if size and repr(axis) not in fixed}
+    ):
+        return _General(site, {})
+    leading = [axis if axis in axes else size for axis, size in real.items()]
+    inputs = [
+        x.with_shape(*leading[:count], *x.shape[count:])
+        if x and x.shape[:count] == site.inputs[0].shape[:count]
+        else x
+        for x, count in zip(site.inputs, counts, strict=False)
+    ]
+    outputs = place(site.node, inputs, precision_of(site)).outputs
+    state = {role: x.with_shape(leading[0], *x.shape[1:]) for role, x in site.state.items()}
+    return _General(attrs.evolve(site, inputs=tuple(inputs), outputs=outputs, state=state), axes)
+
+
+def _remembered(
+    traces: _Traces, site: tl.Site, trace: Callable[[tl.Site], Outputs] | None = None
+) -> Outputs:
     layer = site.node.layer
     key: Hashable
-    if isinstance(layer, tl.Cell):
+    if isinstance(layer, tl.Cell) and not trace:
         key = site.inputs[0].shape[::2], precision_of(site)
     else:
         values = [site.inputs[at] for at in layer.value_inputs if at < len(site.inputs)]
@@ -129,7 +185,7 @@ def _remembered(traces: _Traces, site: tl.Site) -> Outputs:
     mode = site.training, bool(site.wanted)
     if (found := traces.found.get(key) or traces.found.get((key, mode))) is None:
         try:
-            found = _trace(site)
+            found = Trace(trace(site), in_any_mode=False) if trace else _trace(site)
         except TraceError as error:
             found = error
         if len(traces.found) >= _MOST_TRACES:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Passes
-from tapeloom_plugins.formulas import array_calls, operations
+from tapeloom_plugins.formulas import array_calls, operations, scans
 from tapeloom_plugins.formulas.array_calls import Work
 from tapeloom_plugins.formulas.derivatives import gradients
 from tapeloom_plugins.formulas.expressions import Expression, held_as, in_order, leaf
@@ -94,10 +94,11 @@ class ArrayRoutine:
         )
         nodes = in_order(self.forward.values())
         draws = sorted((n for n in nodes if n.operation == "random"), key=lambda n: n.setting.order)
-        forward = in_order([*draws, *self.forward.values()])
+        self._results = scans.results_in([*self.forward.values(), *self.backward.values()])
+        forward = scans.with_results([*draws, *self.forward.values()], self._results)
         self._nodes = {
             "forward": forward,
-            "backward": in_order(self.backward.values(), set(forward)),
+            "backward": scans.with_results(self.backward.values(), self._results, set(forward)),
         }
         self._owners: dict[Expression, Expression] = {}  # What a view shares its memory with.
         contiguous: dict[Expression, bool] = {}
@@ -123,7 +124,7 @@ class ArrayRoutine:
     def _place(self, phase: Lifetime, results: Mapping[str, Expression]) -> None:
         """Give each computed value of a pass its memory, which a later one takes over."""
         nodes = [node for node in self._nodes[phase] if self._is_computed(node)]
-        last_reader = {self._owners[operand]: node for node in nodes for operand in node.operands}
+        last_reader = {self._owners[operand]: node for node in nodes for operand in _read_by(node)}
         computed = set(nodes)
         saved = self._needed if phase == "forward" else set()
         for name, result in results.items():
@@ -139,7 +140,7 @@ class ArrayRoutine:
                     free[self._places[value].size].append(self._places[value])
 
         for node in nodes:
-            owners = [self._owners[operand] for operand in node.operands]
+            owners = [self._owners[operand] for operand in _read_by(node)]
             ending = [owner for owner in dict.fromkeys(owners) if last_reader.get(owner) is node]
             in_place = [owner for owner in ending if self._may_overwrite(node, owner)]
             release(in_place)
@@ -205,13 +206,61 @@ class ArrayRoutine:
                         memory = scratch[f"{self._name} {place.lifetime}"]
                         memory = memory[place.offset : place.offset + place.size].view(dtype)
                     values[node] = memory.reshape(node.shape)
-                    steps += array_calls.calls(node, xp, operands, values[node], call)
+                    if node.operation not in ("scan", *scans.RESULTS):
+                        steps += array_calls.calls(node, xp, operands, values[node], call)
+                    elif self._ends_scan(node):
+                        steps.append(self._loop(node.operands[0], xp, values))
             for name, result in results.items():
                 prepared.results[name] = arrays.get(name, values[result])
                 whole = result.operands[0] if result.operation == "reshape" else result
                 if name in arrays and self._direct.get(whole) != name:
                     steps.append(array_calls.copying(values[result], arrays[name]))
         return prepared
+
+    def _ends_scan(self, node: Expression) -> bool:
+        return node.operation != "scan" and self._results[node.operands[0]][-1] is node
+
+    def _loop(self, node: Expression, xp: Any, values: Mapping[Expression, tl.Array]) -> Work:
+        """Return the call that fills all of a scan's results. Its step has buffers of its own."""
+        loop, results = node.setting, self._results[node]
+        roots = {str(at): root for at, root in enumerate(scans.body_of(node, results))}
+        body = ArrayRoutine(Formula(roots), self._precision)
+
+        def buffers(likes: Iterable[Expression]) -> list[tl.Array]:
+            return [xp.empty(x.shape, held_as(x.dtype, self._precision)) for x in likes]
+
+        starts, sequences, fixed = ([values[x] for x in part] for part in scans.operands_of(node))
+        states, entries, following = map(buffers, (loop.states, loop.entries, loop.following))
+        arrays = zip(loop.leaves, (*states, *entries, *fixed), strict=True)
+        named = {x.setting: array for x, array in arrays} | dict(
+            zip(roots, following, strict=False)
+        )
+        scratch = {name: xp.empty(each.shape, "uint8") for name, each in body.scratch().items()}
+        step = body.bind(xp, scratch, named)
+        stacks = [values[x] for x in results if x.operation == "steps"]
+        shown = list(zip(stacks, list(step.results.values())[len(states) :], strict=True))
+        read, kept = list(zip(entries, sequences, strict=True)), (states, following)
+        advance = in_turn([array_calls.copying(new, old) for old, new in zip(*kept, strict=True)])
+        compute = in_turn(step.forward)
+
+        def run() -> None:
+            for state, start in zip(states, starts, strict=True):
+                state[...] = start
+            for time in range(loop.length)[:: -1 if loop.reverse else 1]:
+                for entry, sequence in read:
+                    entry[...] = sequence[time]
+                compute()
+                for stack, value in shown:
+                    stack[time] = value
+                advance()
+
+        finals = (x for x in results if x.operation == "final")
+        return in_turn([run, *(array_calls.copying(states[x.setting], values[x]) for x in finals)])
+
+
+def _read_by(node: Expression) -> Sequence[Expression]:
+    """A scan runs once all its results have their memory, so they all read its operands."""
+    return (node.operands[0] if node.operation in scans.RESULTS else node).operands
 
 
 def _without_ones(shape: tl.Shape) -> list[int]:

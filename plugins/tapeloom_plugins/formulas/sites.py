@@ -11,7 +11,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks
-from tapeloom_plugins.formulas.contracts import is_forward_only, means_its_formula
+from tapeloom_plugins.formulas.contracts import Recurring, is_forward_only, means_its_formula
 
 if TYPE_CHECKING:
     from tapeloom_plugins.formulas.formula import Formula
@@ -29,7 +29,8 @@ def formula_for(site: tl.Site) -> "Formula | None":
         UsageError: If the site needs a gradient, and its code cannot be traced.
     """
     layer, floats = site.node.layer, [spec.dtype.kind == "f" for spec in site.outputs]
-    if not is_forward_only(layer) or not any(floats) or layer.is_view(site):
+    must = isinstance(layer, Recurring)
+    if not must and (not is_forward_only(layer) or not any(floats) or layer.is_view(site)):
         return None
     with delaying_forks():
         from tapeloom_plugins.formulas.recording import TraceError
@@ -38,6 +39,8 @@ def formula_for(site: tl.Site) -> "Formula | None":
     try:
         return formula_of(site)
     except TraceError as error:
+        if must:
+            raise tl.UsageError(f"{site.node} cannot trace its step. {error.cause}") from error
         if site.wanted:
             raise tl.UsageError(f"In {site.node}, {error}") from error.__cause__
         return None
@@ -61,7 +64,7 @@ def for_every_length(make: Callable[..., _Made], site: tl.Site, *settings: Hasha
 
 def _can_join(site: tl.Site, needed: set[str]) -> bool:
     layer, node = site.node.layer, site.node
-    if not isinstance(layer, tl.Layer) or isinstance(layer, tl.Cell | tl.Loss):
+    if not isinstance(layer, tl.Layer) or isinstance(layer, tl.Cell | tl.Loss | Recurring):
         return False
     if node.parameters or site.state or layer.stochastic or len(site.outputs) > 1:
         return False

@@ -3,6 +3,7 @@
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Symbolic
 
 
 @attrs.frozen
@@ -38,8 +39,12 @@ class Embedding(tl.Layer):
             )
 
     def forward(self, call: tl.Call) -> None:
-        self.check_ids(call.input)
-        call.xp.take(call.parameters["weight"], call.input, axis=0, out=call.output)
+        ids = call.input
+        if isinstance(ids, Symbolic):  # A formula checks the range, but counts back from -1.
+            ids = call.xp.where(ids < 0, self.vocabulary, ids.astype("int64"))
+        else:
+            self.check_ids(ids)
+        call.xp.take(call.parameters["weight"], ids, axis=0, out=call.output)
 
     def backward(self, call: tl.Call) -> None:
         xp, gradient = call.xp, call.parameter_gradients["weight"].reshape(-1)

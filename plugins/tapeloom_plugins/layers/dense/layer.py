@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node
@@ -56,7 +57,7 @@ class Dense(tl.Layer):
         xp, weight = call.xp, call.parameters["weight"]
         sums = call.scratch.get("sums", call.output)
         x, rows = _rows(call.input), _rows(sums)
-        if len(x) == 1:
+        if xp is np and len(x) == 1:
             xp.matmul(weight, x[0], out=rows[0])
         else:
             xp.matmul(x, weight.T, out=rows)

@@ -10,6 +10,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Driver, Passes
+from tapeloom_plugins.formulas.contracts import checked_lengths
 from tapeloom_plugins.layers.recurrent.depth import Depth
 
 _STEPS_THAT_REPAY_A_COPY = 8  # BLAS is slower on a transposed weight than on a copy of it.
@@ -80,18 +81,6 @@ class BPTT(Driver):
                 call.input_gradient[...] = call.scratch["input_gradient"][0].transpose(1, 0, 2)
 
         return forward, backward
-
-
-def checked_lengths(call: tl.Call) -> tl.Array | None:
-    """Return the rows' lengths, if the call has any."""
-    lengths: tl.Array | None = call.inputs[1] if len(call.inputs) > 1 else None
-    if lengths is not None:
-        low, high, time = int(lengths.min()), int(lengths.max()), call.input.shape[1]
-        if low < 0 or high > time:
-            raise tl.UsageError(
-                f"expects lengths from 0 to {time}, but got {low if low < 0 else high}."
-            )
-    return lengths
 
 
 def find_padding(call: tl.Call) -> Any:

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Symbolic
 from tapeloom_plugins.layers.shapes.arguments import along, checked_axes
 
 _COMBINERS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
@@ -18,7 +19,7 @@ def _check_dtype(indices: tl.Spec) -> None:
 
 def _check_range(indices: tl.Array, size: int) -> None:
     """Refuse an index that is out of range, which some array modules would wrap around."""
-    if indices.size:
+    if not isinstance(indices, Symbolic) and indices.size:  # A formula checks its own.
         low, high = int(indices.min()), int(indices.max())
         if low < -size or high >= size:
             raise tl.UsageError(

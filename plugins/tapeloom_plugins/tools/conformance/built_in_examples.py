@@ -121,6 +121,8 @@ def _control() -> Iterator[Example]:
     choice = known.If(body("ab", known.Multiply(), "y"), body("ab", known.Subtract(), "y"))
     yield Example(choice, Values((), 0, 2, "bool"), ROWS, ROWS)
     yield Example(known.Loop(body("ab", known.Multiply(), "yy"), 1, 1), (3, 6), (4, 3, 6))
+    scan = known.Scan(body("ab", known.Multiply(), "yy"), ("state",), 1, (True,))
+    yield Example(scan, (3, 4, 6), None, None, (3, 6))
     counter = known.LoopCounter(body("ab", known.Less(), "ya"))
     yield Example(counter, np.array(9), np.array(True), np.array(3))
 

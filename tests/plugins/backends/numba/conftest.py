@@ -18,7 +18,7 @@ def eager_threads(monkeypatch):
 def agree(monkeypatch, eager_threads):
     """Check that kernels run, stay in bounds, and give the layers' own results."""
     from tapeloom_plugins.backends.numba import selection
-    from tapeloom_plugins.backends.numba.kernels.base import Kernel
+    from tapeloom_plugins.formulas.replacing import Replacement
 
     used = []
     tune = selection.tune
@@ -41,7 +41,7 @@ def agree(monkeypatch, eager_threads):
         layers = [site.node.layer for site in used[-1] if not site.node.layer.is_view(site)]
         for layer in layers if all_kernels else ():  # A fused layer has its own `prepare`.
             is_fused = "prepare" in getattr(layer, "__dict__", ())
-            assert isinstance(layer, Kernel) or is_fused or layer == tl.layers.Cast("int64"), layer
+            assert isinstance(layer, Replacement) or is_fused or isinstance(layer, tl.layers.Cast)
         spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
         for name, expected in results[1].items():
             if name in named(outputs) or not spoiled:

@@ -15,7 +15,7 @@ from tapeloom_plugins.backends.numba.compiler.lines import Product
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, rows_of
 from tapeloom_plugins.backends.numba.kernels.cells import CompiledCell
 from tapeloom_plugins.backends.numba.kernels.directions import Direction, row_parts
-from tapeloom_plugins.layers.recurrent.driver import checked_lengths
+from tapeloom_plugins.formulas.contracts import checked_lengths
 
 
 @attrs.frozen(eq=False)

@@ -10,6 +10,7 @@ from tapeloom_plugins.backends.numba.kernels.cells import compile_cell
 from tapeloom_plugins.backends.numba.kernels.fused_rows import FusedRoutine
 from tapeloom_plugins.backends.numba.kernels.recurrent import Recurrent
 from tapeloom_plugins.backends.numba.kernels.walking import WalkRoutine
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.formulas.derived import derived
 from tapeloom_plugins.formulas.joining import Region
 from tapeloom_plugins.formulas.replacing import named_after
@@ -20,7 +21,7 @@ from tapeloom_plugins.formulas.sites import formula_for, on_arrays
 def kernel_for(site: tl.Site, threads: int) -> tl.Layer | None:
     """Return the kernel of a forward-only layer, loss or cell, or None to run it on NumPy."""
     layer = site.node.layer
-    if not is_single(site):
+    if not is_single(site) or isinstance(layer, Recurring):
         return None
     try:
         if (formula := formula_for(site)) is None:

@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
+from onnx import helper
 
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, widening
 from tapeloom_plugins.formats.onnx.exporting.free_axes import sources_in
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, tensor_type
-from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import Expression, held_as, in_order
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, declare, tensor_type
+from tapeloom_plugins.formulas import operations, scans
+from tapeloom_plugins.formulas.expressions import INTEGER, Expression, held_as, in_order, leaf
 from tapeloom_plugins.formulas.tracer import Tracer, expression_of
 
 _Key = TypeVar("_Key")
@@ -33,6 +34,7 @@ def translate(
         loop: A loop's body and its own leaves. Only what depends on those is written there.
     """
     writer = _Writer(node, leaves, *(loop or (node, {})))
+    writer.results = scans.results_in(outputs.values())
     return {key: writer.name(root) for key, root in outputs.items()}
 
 
@@ -48,6 +50,7 @@ class _Writer:
         self._node, self._leaves, self._body, self._moving_leaves = node, leaves, body, moving
         self._names: dict[Expression, str] = {}
         self._moving: set[Expression] = set()
+        self.results: dict[Expression, list[Expression]] = {}
         own = {name: spec for name, spec in zip(node.inputs, node.specs, strict=False) if name}
         self._sources = {**node.sources, **sources_in(own)}
 
@@ -102,6 +105,8 @@ class _Writer:
                     return node.constant(x.value if x.operation == "constant" else 0)
             case "size":
                 return self._size(node, setting)
+            case "scan":
+                return self._scan(node, x)
             case "arange":
                 return add("Range", 0, self.name(operations.of_size(x.shape[0])), 1)
             case "activate":
@@ -158,6 +163,41 @@ class _Writer:
             case name if name not in ELEMENTS:
                 raise tl.UsageError(f"uses the operation {name!r}, which has no ONNX form.")
         return ELEMENTS[x.operation](given, *operands)
+
+    def _scan(self, node: Export, x: Expression) -> str:
+        """Write a scan, and name all its results."""
+        loop, (inside, draft), results = x.setting, node.inside(), self.results[x]
+        starts, sequences, fixed = (list(map(self.name, part)) for part in scans.operands_of(x))
+        moving = [*loop.states, *loop.entries]
+        if not sequences:  # ONNX takes the number of steps from a sequence.
+            sequences.append(self.name(operations.arange(loop.length)))
+            moving.append(leaf("number", (), INTEGER))
+        own = [draft.fresh(f"{node.name}/now") for _ in moving]
+        leaves = {
+            k.setting: name for k, name in zip((*moving, *loop.fixed), own + fixed, strict=True)
+        }
+        roots = scans.body_of(x, results)
+        step = inside.with_dtype(self._node.dtype)
+        names = translate(step, dict(enumerate(roots)), leaves).values()  # type: ignore[arg-type]
+        ends = [step.add("Identity", name) for name in names]
+        inputs, outputs = (
+            [declare(k, self._dtype(v), [None] * v.ndim) for k, v in zip(*pair, strict=True)]
+            for pair in ((own, moving), (ends, roots))
+        )
+        stacks = [each for each in results if each.operation == "steps"]
+        made = node.add_many(
+            "Scan",
+            len(roots),
+            *starts,
+            *sequences,
+            body=helper.make_graph(draft.nodes, draft.fresh(f"{node.name}/step"), inputs, outputs),
+            num_scan_inputs=len(sequences),
+            scan_input_directions=[int(loop.reverse)] * len(sequences),
+            scan_output_directions=[int(loop.reverse)] * len(stacks) or None,
+        )
+        self._names |= {each: made[each.setting] for each in results if each.operation == "final"}
+        self._names |= zip(stacks, made[len(starts) :], strict=True)
+        return ""
 
     def _reshape(self, node: Export, x: Expression, source: str) -> str:
         """Where only axes of size 1 come and go, no size need be named."""

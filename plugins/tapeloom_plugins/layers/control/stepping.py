@@ -1,0 +1,110 @@
+"""The formula of a body: its layers' forward code, run one after another on tracers."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+import tapeloom as tl
+from tapeloom.extend import conditions
+from tapeloom_plugins.formulas import operations
+from tapeloom_plugins.formulas.calls import results_of, run_forward, traced_call
+from tapeloom_plugins.formulas.expressions import (
+    Expression,
+    constant,
+    held_as,
+    in_order,
+    leaf,
+    make,
+    substitute,
+)
+from tapeloom_plugins.formulas.recording import expressions_of
+from tapeloom_plugins.formulas.recurrences import trace_cell
+from tapeloom_plugins.formulas.scans import Several
+from tapeloom_plugins.formulas.tracer import Tracer, as_dtype, precision
+from tapeloom_plugins.layers.control.body import Body
+
+
+class TracedStep:
+    """A body as the step of a scan.
+
+    Args:
+        body: From the states, one entry of each sequence and `values`, to the states and outputs.
+        moving: The shapes and dtypes of the states and the entries.
+        values: Its other inputs.
+        call: The traced call of the layer that holds it.
+
+    Attributes:
+        draws: The random numbers of one step. They are the entries of further sequences.
+    """
+
+    def __init__(
+        self, body: Body, moving: Sequence[tl.Spec], values: Several, call: tl.Call
+    ) -> None:
+        self._call, self._values = call, values
+        self._moving = [leaf(at, s.shape, as_dtype(s.dtype)) for at, s in enumerate(moving)]
+        # Leaves stand in for the values too, so that none of theirs is taken for the body's own.
+        self._fixed = [
+            x if x.operation == "constant" else leaf(-1 - at, x.shape, x.dtype)
+            for at, x in enumerate(values)
+        ]
+        self._known = dict(zip(body.inputs, (*self._moving, *self._fixed), strict=True))
+        sites, self._specs = body.infer(list(map(_spec, self._known.values())), precision())
+        self._folded = {name: node for node in body.graph().nodes for name in node.outputs}
+        for site in sites:
+            self._run(site)
+        self._results = list(map(self._value, body.outputs))
+        self.draws = [node for node in in_order(self._results) if node.operation == "random"]
+
+    def drawn(self, time: int, axis: int) -> list[Expression]:
+        """Return the random numbers of all steps, with time as the axis `axis`."""
+        found = []
+        for x in self.draws:
+            shape = (*x.shape[:axis], *[1] * (axis - x.ndim), time, *x.shape[axis:])
+            found.append(make("random", (), shape, x.dtype, attrs.evolve(x.setting, is_sized=True)))
+        return found
+
+    def __call__(self, states: Several, entries: Several) -> tuple[Several, Several]:
+        read = (*self._moving, *self.draws, *self._fixed)
+        pairs = zip(read, (*states, *entries, *self._values), strict=True)
+        given = {old: operations.reshape(new, old.shape) for old, new in pairs}
+        found = list(substitute(dict(enumerate(self._results)), given).values())
+        return found[: len(states)], found[len(states) :]
+
+    def _value(self, name: str) -> Expression:
+        spec = self._specs[name]
+        if name not in self._known and spec.value is not None and not spec.is_free:
+            self._known[name] = constant(spec.value, as_dtype(spec.dtype))
+        elif name not in self._known:  # It was folded, but follows a free axis.
+            node, specs = self._folded[name], self._specs
+            inputs = tuple(specs[read] if read else None for read in node.inputs)
+            self._run(tl.Site(node, inputs, tuple(specs[written] for written in node.outputs)))
+        return self._known[name]
+
+    def _run(self, site: tl.Site) -> None:
+        node, layer = site.node, site.node.layer
+        site = attrs.evolve(site, training=self._call.training)
+        inputs = [
+            self._value(name) if name and at not in layer.value_inputs else None
+            for at, name in enumerate(node.inputs)
+        ]
+        with conditions.comparing_formulas():
+            for at in layer.constant_inputs:
+                if at < len(inputs) and (x := inputs[at]) and x.kind == "f":
+                    inputs[at] = operations.elementwise("stop", x)
+        call = traced_call(site, inputs)
+        call.random = self._call.random  # type: ignore[misc]
+        for role, use in node.parameters.items():
+            weight = Tracer(self._value(use.name), read_only=f"its parameter {role}")
+            call.parameters[role] = weight.T if use.transposed else weight  # type: ignore[assignment]
+        results: Mapping[str, Expression]
+        if isinstance(layer, tl.Cell):
+            results = trace_cell(site, call)
+        else:
+            run_forward(layer, site, call)
+            results = expressions_of(results_of(call))
+        self._known |= {name: results[f"output {at}"] for at, name in enumerate(node.outputs)}
+
+
+def _spec(x: Expression) -> tl.Spec:
+    value = x.value if x.operation == "constant" else None
+    return tl.Spec(x.shape, held_as(x.dtype, precision()), value)

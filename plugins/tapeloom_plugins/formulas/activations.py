@@ -66,7 +66,8 @@ def _value(activation: tl.Activation, dtype: np.dtype[Any]) -> list[Expression]:
 def activation_value(activation: tl.Activation, xp: ModuleType, x: tl.Array) -> tl.Array:
     """Return f(x): from its formula, which cannot overflow, or else from its own code."""
     nodes = [] if isinstance(x, Tracer) else _value(activation, x.dtype)
-    return evaluate(nodes, xp, x=x) if nodes else activation.forward(xp, x)
+    y: tl.Array = evaluate(nodes, xp, x=x) if nodes else activation.forward(xp, x)
+    return y
 
 
 def activation_slope(
@@ -79,7 +80,8 @@ def activation_slope(
         (value,) = _value(activation, x.dtype)[-1:] or [trace_activation(activation, x.dtype)]
         return _gradient(value, constant(1.0), leaf("x", value.shape))
 
-    return evaluate(_remembered(activation, ("slope", x.dtype), trace), xp, x=x, y=y)
+    slope: tl.Array = evaluate(_remembered(activation, ("slope", x.dtype), trace), xp, x=x, y=y)
+    return slope
 
 
 def _gradient(value: Expression, seed: Expression, source: Expression) -> list[Expression]:

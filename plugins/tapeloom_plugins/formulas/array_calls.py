@@ -146,8 +146,7 @@ def _gather(array: tl.Array, axis: int, indices: tuple[tl.Array, ...]) -> Any:
             raise tl.UsageError(
                 f"expects indices from 0 to {size - 1}, but got {low if low < -size else high}."
             )
-    key: tuple[tl.Array, ...] = (*[slice(None)] * axis, *indices)
-    return array[key]
+    return array[(slice(None),) * axis + indices]
 
 
 def fold(x: Expression) -> Expression | None:

@@ -13,7 +13,7 @@ from tapeloom_plugins.formulas.operations import elementwise
 from tapeloom_plugins.formulas.recording import Outputs, explaining, expressions_of
 from tapeloom_plugins.formulas.scans import Scanned, Several
 from tapeloom_plugins.formulas.specialising import specialise
-from tapeloom_plugins.formulas.tracer import Tracer, expression_of
+from tapeloom_plugins.formulas.tracer import Tracer, Value, expression_of
 from tapeloom_plugins.formulas.tracing import trace_step, with_recurrent_product
 
 
@@ -105,7 +105,7 @@ def _direction(cell: tl.Cell, step: Formula, call: tl.Call, index: int) -> list[
 
     def one_step(states: Several, entries: Several) -> tuple[Several, Several]:
         x, *noise = map(Tracer, entries)
-        arrays = {f"parameter {role}": weight for role, weight in weights.items()}
+        arrays: dict[str, Value] = {f"parameter {role}": weight for role, weight in weights.items()}
         arrays |= {"input": x, "previous": xp.stack(list(map(Tracer, states)))}
         arrays["gates"] = _gates(cell, weights, x, *noise)
         leaves = {each: expression_of(arrays[name]) for name, each in step.leaves.items()}
@@ -125,4 +125,4 @@ def _gates(cell: tl.Cell, weights: Mapping[str, tl.Array], x: Tracer, *noise: Tr
     if "weight_ih" in weights:
         sums = x @ weights["weight_ih"].T
     sums = sum(noise, sums + weights.get("bias_ih", 0))
-    return sums.reshape(x.shape[0], cell.gates, cell.units).swapaxes(0, 1)  # type: ignore[no-any-return]
+    return sums.reshape(x.shape[0], cell.gates, cell.units).swapaxes(0, 1)

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import numpy as np
 
-import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import array_calls, operations, scans, stable
 from tapeloom_plugins.formulas.expressions import Expression, dependents, in_order, make
@@ -99,8 +98,7 @@ def reads_unset_memory(roots: Mapping[_Key, Expression]) -> list[_Key]:
             arrays = (
                 np.broadcast_to(operations.unbroadcast(i).value, i.shape) for i in indices if i
             )
-            key: tuple[tl.Array, ...] = (*[slice(None)] * node.setting, *arrays)
-            flags[node] = given[0][key]
+            flags[node] = given[0][(slice(None),) * node.setting + tuple(arrays)]
         elif node.operation in operations.MOVES - {"gather"}:
             flags[node] = array_calls.view(node, np, given[0])
         elif node.operation == "where":  # The condition decides, as with `out=` and `where=`.

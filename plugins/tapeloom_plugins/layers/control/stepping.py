@@ -92,7 +92,7 @@ class TracedStep:
                 if at < len(inputs) and (x := inputs[at]) and x.kind == "f":
                     inputs[at] = operations.elementwise("stop", x)
         call = traced_call(site, inputs)
-        call.random = self._call.random  # type: ignore[misc]
+        call.random = self._call.random
         for role, use in node.parameters.items():
             weight = Tracer(self._value(use.name), read_only=f"its parameter {role}")
             call.parameters[role] = weight.T if use.transposed else weight  # type: ignore[assignment]

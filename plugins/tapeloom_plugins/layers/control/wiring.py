@@ -111,7 +111,8 @@ class _Rows:
         """Give a value that is the same for every row the batch axis."""
         if self.has_batch(x):
             return x
-        return np.broadcast_to(x, (np.size(self._sequence, 0), *x.shape))  # type: ignore[return-value]
+        rows, ones = tl.layers.Shape(0, 1)(self._sequence), np.ones(x.ndim, np.int64)
+        return tl.layers.Expand()(x, tl.layers.Concatenate(0)(rows, tl.layers.Constant(ones)()))
 
     def fitted(self, step: object, old: tl.Tensor, new: _Leaf) -> Wired:
         """Return a next state with the shape and dtype of the one before."""
@@ -173,7 +174,7 @@ def _parts(tree: object) -> dict[object, object] | None:
     return dict(enumerate(tree)) if isinstance(tree, tuple | list) and not is_array else None
 
 
-def _rebuilt(tree: object, parts: Sequence[object]) -> object:
+def _rebuilt(tree: Any, parts: Sequence[object]) -> object:
     if isinstance(tree, Mapping):
         return dict(zip(tree, parts, strict=True))
     return getattr(type(tree), "_make", type(tree))(parts)

@@ -178,7 +178,7 @@ class _Writer:
         }
         roots = scans.body_of(x, results)
         step = inside.with_dtype(self._node.dtype)
-        names = translate(step, dict(enumerate(roots)), leaves).values()  # type: ignore[arg-type]
+        names = translate(step, dict(enumerate(roots)), leaves).values()
         ends = [step.add("Identity", name) for name in names]
         inputs, outputs = (
             [declare(k, self._dtype(v), [None] * v.ndim) for k, v in zip(*pair, strict=True)]

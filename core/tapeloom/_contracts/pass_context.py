@@ -2,17 +2,11 @@
 
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-_Change: TypeAlias = Callable[[object], Any]
-
-# NumPy keeps its handling of errors in a context variable. `np.errstate` sets it too, but cannot
-# put it back after Ctrl-C on the way in or out.
-_silenced = contextvars.Context()
-_silenced.run(np.seterr, all="ignore")
-((_ERROR_STATE, _SILENT),) = _silenced.items()
+_Change: TypeAlias = Callable[[object], object]
 
 
 class PassContext:
@@ -36,15 +30,24 @@ class PassContext:
 
 
 def _around_pass(change: _Change, undo: _Change) -> Iterator[None]:
-    key, before = object(), _ERROR_STATE.get()
+    # `with` would not put NumPy's settings back after Ctrl-C on the way in or out.
+    before, silence = contextvars.copy_context(), np.errstate(all="ignore")
     try:
-        _ERROR_STATE.set(_SILENT)
-        change(key)
+        silence.__enter__()
+        change(silence)
         yield
-        undo(key)
-        _ERROR_STATE.set(before)
-    except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the two lines above.
-        if before is not _SILENT:  # An inner pass may be dropped after the outer one has ended.
-            _ERROR_STATE.set(before)
-        undo(key)
+        undo(silence)
+        _leave(silence)
+    except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the lines above.
+        # An inner pass may be dropped after the outer one has ended.
+        if set((settings := before.run(np.geterr)).values()) != {"ignore"}:
+            np.seterr(**settings)
+        undo(silence)
         raise
+
+
+def _leave(silence: np.errstate) -> None:
+    try:
+        silence.__exit__(None, None, None)
+    except ValueError:  # The pass began in another thread, whose settings are its own.
+        return

@@ -19,11 +19,12 @@ from tapeloom._files.storage import (
     write_snapshot,
 )
 from tapeloom._graph import conditions, sizes
-from tapeloom._graph.graph import Graph, Node, Use
-from tapeloom._graph.layer import Passes
-from tapeloom._graph.maths import Symbolic
+from tapeloom._graph.call import Passes
+from tapeloom._graph.graph import Graph
+from tapeloom._graph.layer import origin_of
+from tapeloom._graph.node import Node, Use
 from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
-from tapeloom._graph.tensors import Shared, origin_of, spec_of
+from tapeloom._graph.tensors import Shared, Symbolic, spec_of
 from tapeloom._model.descriptions import Profile, Summary
 from tapeloom._plugins.component import Component, describe, rebuild
 from tapeloom._plugins.hooks import hookspec

@@ -12,7 +12,7 @@ import numpy as np
 from tapeloom._base.errors import MissingMethodError, TapeloomWarning
 from tapeloom._graph.call import Array
 from tapeloom._graph.inheriting import disinherit
-from tapeloom._graph.maths import Symbolic
+from tapeloom._graph.tensors import Symbolic
 from tapeloom._plugins.component import Component
 from tapeloom._plugins.services import service
 

@@ -7,9 +7,9 @@ import attrs
 
 from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.settings import NonNegative, Positive
-from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
+from tapeloom._graph.call import Array, Call, Passes, Scratch, Shape, Site, Spec
 from tapeloom._graph.inheriting import disinherit, not_callable
-from tapeloom._graph.layer import Layer, Passes
+from tapeloom._graph.layer import Layer
 from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry

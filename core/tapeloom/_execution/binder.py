@@ -14,7 +14,8 @@ from tapeloom._contracts.backend import Backend
 from tapeloom._execution.binding import Binding, Buffers
 from tapeloom._execution.layout import Layout, trace_gradients
 from tapeloom._graph.call import Context, Site, Spec
-from tapeloom._graph.graph import Graph, Node
+from tapeloom._graph.graph import Graph
+from tapeloom._graph.node import Node
 from tapeloom._graph.shapes import infer
 from tapeloom._plugins.services import service
 

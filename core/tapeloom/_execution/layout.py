@@ -12,7 +12,7 @@ import attrs
 from tapeloom._base.errors import UsageError
 from tapeloom._execution.arena import Block, lay_out, live_peak
 from tapeloom._graph.call import Site, Spec
-from tapeloom._graph.graph import Use
+from tapeloom._graph.node import Use
 
 Home: TypeAlias = Block | tuple[str, str]
 """A block of the arena, or (table, name) for a parameter, its gradient or a constant."""

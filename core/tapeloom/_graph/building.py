@@ -8,7 +8,8 @@ import attrs
 
 from tapeloom._base.errors import UsageError
 from tapeloom._base.names import Names
-from tapeloom._graph.graph import Graph, Node
+from tapeloom._graph.graph import Graph
+from tapeloom._graph.node import Node
 from tapeloom._graph.tensors import Borrowed, Input, Operand, Parameter, Scope, Tensor
 from tapeloom._plugins.component import snake_case
 
@@ -25,7 +26,7 @@ class TensorNames:
         return node and _output_name(node, tensor._index)
 
 
-def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
+def build_graph(inputs: Input | Sequence[Input], outputs: Any) -> tuple[Graph, TensorNames]:
     """Return the graph from an input or a list of them to an output, a list or a dict of them."""
     sources = list(inputs) if isinstance(inputs, Sequence) else [inputs]
     keys = list(outputs) if isinstance(outputs, Mapping) else None
@@ -45,7 +46,7 @@ def build_graph(inputs: Any, outputs: Any) -> tuple[Graph, TensorNames]:
 
     def value(operand: Operand, default: str) -> str:
         if isinstance(operand, Parameter):
-            key = (operand.lender, operand.name) if isinstance(operand, Borrowed) else operand
+            key = (operand.owner, operand.name) if isinstance(operand, Borrowed) else operand
             if key not in parameters:
                 parameters[key] = _named(operand, default, name_of)
             return str(parameters[key].name)
@@ -115,7 +116,7 @@ def _node(call: Scope, name: str, value: Callable[[Operand, str], str]) -> Node:
         for role, shared in call.parameters.items()
     }
     written = tuple(_output_name(name, index) for index in range(call.output_count))
-    return Node(name, call.layer, read, written, uses)
+    return Node(name, call.label.layer, read, written, uses)
 
 
 def _named(parameter: Parameter, default: str, name_of: Callable[[Scope], str]) -> Parameter:
@@ -157,7 +158,7 @@ def _namer(calls: list[Scope], taken: set[str], top: Scope | None = None) -> Cal
     def name_of(call: Scope) -> str:
         if call not in names:
             prefix = f"{name_of(call.parent)}." if call.parent and call.parent is not top else ""
-            stem = prefix + snake_case(type(call.layer).__name__)
+            stem = prefix + snake_case(type(call.label.layer).__name__)
             names[call] = prefix + call.name if call.name else supply.fresh(stem)
             supply.taken.add(names[call])
         return names[call]

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, cast
+from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tapeloom._base.pickling import Picklable
+from tapeloom._graph.node import Node
 from tapeloom._graph.sizes import Length, Size, evaluate, free_axes
-
-if TYPE_CHECKING:
-    from tapeloom._graph.graph import Node
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+Passes: TypeAlias = tuple[Callable[[], object], Callable[[], object]]
 
 
-def _as_dtype(dtype: Any) -> np.dtype[Any]:
-    return np.dtype(dtype)  # type: ignore[no-any-return]
+def _as_dtype(dtype: DTypeLike | None) -> np.dtype:
+    return np.dtype(dtype)
 
 
 @attrs.frozen
@@ -31,7 +30,7 @@ class Spec(Picklable):
     """
 
     FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
-    """A stand-in for the model's floating-point type, for a layer with no float input to copy."""
+    """Stands for the model's floating-point type, for a layer with no float input to copy."""
 
     shape: Shape
     dtype: np.dtype[Any] = attrs.field(converter=_as_dtype)
@@ -91,7 +90,7 @@ class Scratch:
 
     shape: Shape
     lifetime: Literal["saved", "forward", "backward"] = "saved"
-    dtype: Any = None
+    dtype: DTypeLike | None = None
 
 
 @attrs.frozen(eq=False)
@@ -112,7 +111,7 @@ class Site:
         model_memo: Likewise, but for all the sites of a model, for as long as that lasts.
     """
 
-    node: "Node"
+    node: Node
     inputs: tuple[Any, ...]
     outputs: tuple[Spec, ...]
     parameters: dict[str, Spec] = attrs.Factory(dict)
@@ -130,7 +129,7 @@ class Context:
 
     sum_across_ranks: Callable[[Array], None] = lambda array: None
     seed: tuple[int, ...] = (0,)
-    generator: Any = None
+    generator: "np.random.Generator | None" = None
 
 
 @attrs.define(eq=False)
@@ -198,7 +197,7 @@ class Call:
         if context.generator is None:
             words = np.random.SeedSequence(context.seed).generate_state(1, np.uint64)
             context.generator = self.xp.random.default_rng(int(words[0]))
-        return context.generator  # type: ignore[no-any-return]
+        return context.generator
 
     def sum_across_ranks(self, array: Array) -> None:
         """Add up, in place, a statistic of the batch over the processes that share the batch."""

@@ -3,16 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tapeloom._base.errors import TapeloomError, UsageError
-from tapeloom._graph.call import Call, Site
-
-if TYPE_CHECKING:
-    from tapeloom._graph.layer import Passes
+from tapeloom._graph.call import Call, Passes, Site
 
 
-def prepare(call: Call) -> "Passes":
+def prepare(call: Call) -> Passes:
     """Return the passes of a call's layer, allowing for empty inputs.
 
     If the outputs are empty too, there is nothing to compute. Otherwise the layer runs, and if it

@@ -2,8 +2,8 @@
 
 import collections
 import math
-from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
@@ -11,54 +11,8 @@ import numpy as np
 from tapeloom._base.errors import UsageError, suggest
 from tapeloom._base.pickling import Picklable
 from tapeloom._graph.call import Array
-
-if TYPE_CHECKING:
-    from tapeloom._graph.layer import Layer
-    from tapeloom._graph.tensors import Input, Parameter
-
-
-@attrs.frozen
-class Use(Picklable):
-    """A node's reference to a parameter, or to a computed value that stands in for one.
-
-    Attributes:
-        name: The parameter or value.
-        transposed: Whether the node sees it transposed.
-        gradient_scale: A factor on the gradient that this node gives it.
-    """
-
-    name: str
-    transposed: bool = False
-    gradient_scale: float | Literal["1/sqrt(uses)"] = 1.0
-
-
-@attrs.frozen
-class Node(Picklable):
-    """A layer with the names of the values that it reads and writes."""
-
-    name: str
-    layer: "Layer"
-    inputs: tuple[str | None, ...]
-    outputs: tuple[str, ...]
-    parameters: Mapping[str, Use] = attrs.Factory(dict)
-
-    def __str__(self) -> str:
-        return f"{self.name} ({type(self.layer).__name__})"
-
-    def reads(self, *, without: Collection[int] = ()) -> list[str]:
-        """Return the names of the parameters and inputs, less the inputs at some positions."""
-        inputs = [name for at, name in enumerate(self.inputs) if name and at not in without]
-        return inputs + [use.name for use in self.parameters.values()]
-
-    def state_key(self, role: str) -> str:
-        """Return the name of a block of carried state. A role "/key" is shared, under that key."""
-        return role[1:] if role.startswith("/") else f"{self.name}.{role}"
-
-    def differentiable_reads(self) -> set[str]:
-        """Return the names of the values that a gradient can pass on to."""
-        layer = self.layer
-        closed = (*layer.constant_inputs, *layer.value_inputs, *layer.shape_inputs)
-        return set(self.reads(without=closed))
+from tapeloom._graph.node import Node, Use
+from tapeloom._graph.tensors import Input, Parameter
 
 
 @attrs.frozen(eq=False)
@@ -75,8 +29,8 @@ class Graph(Picklable):
             batches must be run sample by sample.
     """
 
-    inputs: tuple["Input", ...]
-    parameters: tuple["Parameter", ...]
+    inputs: tuple[Input, ...]
+    parameters: tuple[Parameter, ...]
     nodes: tuple[Node, ...]
     outputs: Mapping[str, str]
     output_batch_axes: Mapping[str, int] = attrs.Factory(dict)
@@ -126,7 +80,7 @@ class Graph(Picklable):
 
     def with_gradient_scales(self) -> "Graph":
         """Return the graph with each `"1/sqrt(uses)"` worked out."""
-        own = (node for node in self.nodes if " > " not in node.name)  # Not those that stand in.
+        own = (node for node in self.nodes if " > " not in node.name)  # Not the inlined ones.
         uses = collections.Counter(name for node in own for name in node.reads())
 
         def settled(use: Use) -> Use:
@@ -152,14 +106,16 @@ class Graph(Picklable):
             for shape in shapes
         ]
 
-    def arrange(self, inputs: Any) -> list[Any]:
+    def arrange(self, inputs: object) -> list[Any]:
         """Return a caller's array, or dict of arrays, as a list in the order of the inputs."""
         if type(inputs) is np.ndarray and len(self.inputs) == 1:
             return [inputs]
         return by_name("input", inputs, [source.name for source in self.inputs])
 
 
-def by_name(what: str, given: Any, names: Iterable[str], *, keep_mask: bool = False) -> list[Any]:
+def by_name(
+    what: str, given: object, names: Iterable[str], *, keep_mask: bool = False
+) -> list[Array]:
     """Return one array for each of `names`, from a dict or, for a single name, a bare array."""
     names = list(names)
     if not isinstance(given, Mapping):
@@ -175,7 +131,7 @@ def by_name(what: str, given: Any, names: Iterable[str], *, keep_mask: bool = Fa
     return [as_array(f"The {what} {name!r}", given[name], keep_mask=keep_mask) for name in names]
 
 
-def as_array(what: str, given: Any, *, keep_mask: bool = False) -> Array:
+def as_array(what: str, given: object, *, keep_mask: bool = False) -> Array:
     """Return `given` as a host array of real numbers, without a copy if it is one.
 
     With `keep_mask`, one with masked elements stays a masked array. Otherwise it is an error.
@@ -196,7 +152,7 @@ def as_array(what: str, given: Any, *, keep_mask: bool = False) -> Array:
     return array
 
 
-def _has_mask(given: Any) -> bool:
+def _has_mask(given: object) -> bool:
     """Whether an array, or any in nested lists, has a masked element."""
     if isinstance(given, list | tuple):
         kinds = set(map(type, given))
@@ -204,6 +160,7 @@ def _has_mask(given: Any) -> bool:
     return isinstance(given, np.ndarray) and hasattr(given, "mask") and bool(np.any(given.mask))
 
 
-def _masked(given: Any) -> Any:
-    nested = isinstance(given, list | tuple)
-    return np.ma.stack(list(map(_masked, given))) if nested else np.ma.asarray(given)
+def _masked(given: object) -> Array:
+    if isinstance(given, list | tuple):
+        return np.ma.stack(list(map(_masked, given)))
+    return np.ma.asarray(given)

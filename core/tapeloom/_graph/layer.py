@@ -1,19 +1,20 @@
 """The contracts for layers."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, cast
 
 import attrs
+from numpy.typing import DTypeLike
 
 from tapeloom._base.errors import MissingMethodError
-from tapeloom._graph.call import Call, Scratch, Shape, Site, Spec
-from tapeloom._graph.graph import Node
+from tapeloom._base.settings import checked
+from tapeloom._graph.call import Call, Passes, Scratch, Shape, Site, Spec
 from tapeloom._graph.inheriting import disinherit, not_callable
-from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor, connect, scope
+from tapeloom._graph.node import Node
+from tapeloom._graph.tensors import Operand, Parameter, Shared, Tensor
+from tapeloom._graph.wiring import connect, scope
 from tapeloom._plugins.component import Component
-
-Passes: TypeAlias = tuple[Callable[[], Any], Callable[[], Any]]
 
 
 @attrs.frozen
@@ -56,7 +57,7 @@ class Layer(Component):
 
         `parameters` gives existing parameters or computed tensors for some roles.
         """
-        return cast(Tensor, connect(self, inputs, name, parameters or {}))
+        return cast(Tensor, connect(_label(self, inputs, name), inputs, name, parameters or {}))
 
     def output(self, *inputs: Any, **_: Any) -> Spec | tuple[Spec, ...]:
         """Check the inputs, raising `UsageError`, and return the output. By default, the input."""
@@ -87,7 +88,9 @@ class Layer(Component):
         """Whether the output is the first input's memory reshaped, so that nothing need run."""
         return False
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+    def inlined_nodes(
+        self, node: Node, inputs: Sequence[Any], dtype: DTypeLike
+    ) -> list[Node] | None:
         """Return nodes that take this one's place at these specs, such as the branch it picks.
 
         They give `node`'s outputs, and are named `f"{node.name} > {part}"`.
@@ -118,9 +121,20 @@ class Composite(Layer):
         parameters: Mapping[str, Operand | Shared] | None = None,
     ) -> Tensor:
         """Add the parts. Keys of `parameters` are `part.role`."""
-        with scope(self, name, parameters or {}):
+        with scope(_label(self, inputs, name), name, parameters or {}):
             return cast(Tensor, self.compose(*inputs))
 
     def compose(self, *inputs: Any, **_: Any) -> Any:
         """Call other layers on the input tensors, and return the output."""
         raise MissingMethodError(f"{type(self).__name__} must define compose(self, *inputs).")
+
+
+def _label(layer: Layer, inputs: Sequence[object], name: str | None) -> Node:
+    # Values have no names yet, but a layer that is folded may look for one for each input.
+    read = tuple(None if item is None else f"input_{at}" for at, item in enumerate(inputs))
+    return Node(checked("A node's name", name, str | None) or "A node", layer, read, ())
+
+
+def origin_of(tensor: Tensor) -> tuple[Layer, tuple[Operand | None, ...]]:
+    """Return the layer that gives a tensor, and the inputs that it was called on."""
+    return tensor._origin.label.layer, tensor._origin.inputs

@@ -7,7 +7,6 @@ work at concrete sizes and, with a `Size` for each free axis, at all sizes at on
 import contextlib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -18,7 +17,8 @@ from tapeloom._base.memory import allocating
 from tapeloom._graph import conditions, sizes
 from tapeloom._graph.call import Array, Call, Site, Spec
 from tapeloom._graph.empty import prepare
-from tapeloom._graph.graph import Graph, Node
+from tapeloom._graph.graph import Graph
+from tapeloom._graph.node import Node
 from tapeloom._graph.sizes import Size
 
 _MISFITS = (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, MemoryError)
@@ -129,8 +129,8 @@ def fold(site: Site, limit: float = math.inf) -> tuple[Spec, ...] | None:
     return tuple(Spec(value.shape, value.dtype, value) for value in outputs)
 
 
-def _viewed(site: Site, inputs: Sequence[Any]) -> Array:
-    return inputs[0].reshape(site.outputs[0].shape)  # type: ignore[no-any-return]
+def _viewed(site: Site, inputs: Sequence[Array | None]) -> Array:
+    return np.asarray(inputs[0]).reshape(site.outputs[0].shape)
 
 
 def run_once(site: Site, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:

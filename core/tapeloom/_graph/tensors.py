@@ -1,42 +1,145 @@
 """Symbolic tensors: what a user wires layers with, before there is a graph.
 
 A tensor carries its spec, in which each axis that follows the inputs' free axes is a `Size`.
+A plugin turns its operators and array methods into layer calls.
 """
 
-import contextlib
 import contextvars
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tapeloom._base.errors import UsageError, suggest
+from tapeloom._base.errors import UsageError
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
-from tapeloom._graph import conditions
-from tapeloom._graph.call import Shape, Site, Spec
-from tapeloom._graph.graph import Node, Use
-from tapeloom._graph.maths import Maths
-from tapeloom._graph.shapes import fold, place
-from tapeloom._graph.sizes import Size, free_axes
-
-if TYPE_CHECKING:
-    from tapeloom._graph.layer import Layer
+from tapeloom._graph.call import Shape, Spec
+from tapeloom._graph.node import Node, Use
+from tapeloom._graph.sizes import Size
+from tapeloom._plugins.services import service
 
 Axes: TypeAlias = tuple[int | str | None, ...]
 
-_LARGEST_FOLD = 4096  # Larger constants are computed when the model is bound, and only then.
 _order = itertools.count()
 
 
-def _axes(value: Any) -> Any:
+class TensorMaths(Protocol):
+    def __call__(self, name: str, /, *arguments: Any, **options: Any) -> Any: ...
+
+
+def _wire(function: str, /, *arguments: object, **options: object) -> Any:
+    return service(TensorMaths)(function, *arguments, **options)
+
+
+def _method(function: str) -> Callable[..., "Tensor"]:
+    def method(self: "Maths", *arguments: Any, **options: Any) -> Any:
+        return _wire(function, self, *arguments, **options)
+
+    method.__doc__ = f"Add nodes that compute NumPy's `{function}`."
+    return method
+
+
+def _reflected(function: str) -> Callable[..., "Tensor"]:
+    return lambda self, other: _wire(function, other, self)
+
+
+class Symbolic:
+    """The base of whatever stands for an array, and records what is done to it."""
+
+    __slots__ = ()
+
+    def _activated(self, activation: Any, owner: Any, xp: object) -> Any:
+        """Apply the `forward` of the class `owner` so that its gradient is that class's slope."""
+        return _wire("activate", self, activation, owner)
+
+
+class Maths(Symbolic):
+    """The base of inputs, parameters and tensors, on which NumPy's maths adds nodes.
+
+    `==` tells whether two are the same object. To compare their values, use `np.equal`.
+    """
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int | str | None, ...]: ...
+
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _method("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _method("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _method("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _method("matmul"), _reflected("matmul")
+    __and__, __rand__ = _method("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _method("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _method("bitwise_xor"), _reflected("bitwise_xor")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("absolute"), _method("invert")
+    __getitem__, __array__ = _method("getitem"), _method("asarray")
+
+    sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
+    max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    prod, cumsum, dot = _method("prod"), _method("cumsum"), _method("dot")
+    flatten, ravel = _method("ravel"), _method("ravel")
+    swapaxes, squeeze = _method("swapaxes"), _method("squeeze")
+    clip, astype, copy, round = map(_method, ("clip", "astype", "copy", "round"))
+    repeat, take = _method("repeat"), _method("take")
+
+    def reshape(self, *shape: Any, **options: Any) -> "Tensor":
+        """Add nodes that compute NumPy's `reshape`."""
+        return _method("reshape")(self, *(shape if len(shape) <= 1 else [shape]), **options)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """Add nodes that compute NumPy's `transpose`."""
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        """The same with its axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":  # noqa: N802
+        """The same with its last two axes swapped."""
+        return self.swapaxes(-1, -2)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    def __bool__(self) -> bool:
+        return bool(_wire("bool", self))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        rows: tuple[Tensor, ...] = _wire("unstack", self)
+        return iter(rows)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return _wire(name, *inputs, **options)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]
+    ) -> Any:
+        return _wire(function.__name__, *arguments, **options)
+
+
+def _axes(value: object) -> Any:
     return checked("An input's shape", value, tuple[NonNegative[int] | str | None, ...] | None)
 
 
-def _dtype_name(value: Any) -> str | None:
+def _dtype_name(value: DTypeLike | None) -> str | None:
     try:
         if value is None or np.dtype(value).kind in "biuf":
             return None if value is None else np.dtype(value).name
@@ -115,9 +218,12 @@ class Shared:
 
 @attrs.define(eq=False)
 class Scope:
-    """A layer call, of a composite or not, that will get a name when the graph is built."""
+    """A layer call, of a composite or not, that will get a name when the graph is built.
 
-    layer: "Layer"
+    Until then, `label` holds its layer and stands for it in errors.
+    """
+
+    label: Node
     name: str | None
     parent: "Scope | None"
     parameters: dict[str, Any]
@@ -152,103 +258,28 @@ class Tensor(Maths):
         return {role: shared.source for role, shared in self._origin.parameters.items()}
 
     def __repr__(self) -> str:
-        return f"Tensor({self.shape}, from {self._origin.layer!r})"
+        return f"Tensor({self.shape}, from {self._origin.label.layer!r})"
 
 
 Operand: TypeAlias = Input | Parameter | Tensor
-_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 
 
 @attrs.frozen(eq=False)
 class Borrowed(Parameter):
     """Another model's parameter, made inside a composite layer and named under it.
 
-    In one graph, all those with the same `lender` and `name` are one parameter: the first.
+    In one graph, all those with the same `owner` and `name` are one parameter: the first.
     """
 
-    lender: object = attrs.field(kw_only=True, repr=False)
-    _within: Scope | None = attrs.field(init=False, factory=_scope.get, repr=False)
+    owner: object = attrs.field(kw_only=True, repr=False)
+    _within: Scope | None = attrs.field(init=False, factory=current_scope.get, repr=False)
 
 
 def mark_batch(tensor: Tensor, axis: int, *, one_at_a_time: bool = False) -> None:
     """Give a graph that uses `tensor` its `output_batch_axes` and `one_at_a_time`."""
     tensor._origin.batch_axes[tensor._index] = axis
     tensor._origin.one_at_a_time |= one_at_a_time
-
-
-def origin_of(tensor: Tensor) -> tuple["Layer", tuple[Operand | None, ...]]:
-    """Return the layer that gives a tensor, and the inputs that it was called on."""
-    return tensor._origin.layer, tensor._origin.inputs
-
-
-@contextlib.contextmanager
-def scope(layer: "Layer", name: str | None, parameters: Mapping[str, Any]) -> Iterator[None]:
-    """Name the calls in the block as parts of a composite layer."""
-    current = Scope(layer, name, _scope.get(), _inherited(name) | dict(parameters))
-    token = _scope.set(current)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
-    if current.parameters:
-        raise UsageError(f"{type(layer).__name__} has no parameters {list(current.parameters)}.")
-
-
-def connect(
-    layer: "Layer", inputs: Sequence[Operand | None], name: str | None, given: Mapping[str, Any]
-) -> Tensor | tuple[Tensor, ...]:
-    """Check a layer against its inputs, declare its parameters and return its outputs."""
-    # Values have no names yet, but a layer that is folded may look for one for each input.
-    read = tuple(None if item is None else f"input_{at}" for at, item in enumerate(inputs))
-    label = Node(checked("A node's name", name, str | None) or "A node", layer, read, ())
-    site = place(label, [None if x is None else spec_of(x, label) for x in inputs], "float32")
-    declared = _declared_parameters(site)
-    uses = {role: Shared(parameter) for role, parameter in declared.items()}
-    for role, source in (_inherited(name) | dict(given)).items():
-        if role not in declared:
-            raise UsageError(f"{label} has no parameter {role!r}. {suggest(role, declared)}")
-        uses[role] = shared = source if isinstance(source, Shared) else Shared(source)
-        spec_of(shared.source, label)
-        shape = shared.source.shape[:: -1 if shared.use.transposed else 1]
-        if shape != declared[role].shape:
-            raise UsageError(
-                f"{label} needs a {role} of shape {declared[role].shape}, but got {shape}. "
-                "For tied weights, use parameter.share(transposed=True)."
-            )
-    origin = Scope(layer, name, _scope.get(), uses, tuple(inputs), len(site.outputs))
-    specs = site.outputs if uses else fold(site, _LARGEST_FOLD) or site.outputs
-    tensors = tuple(Tensor(origin, index, spec) for index, spec in enumerate(specs))
-    return tensors[0] if len(tensors) == 1 else tensors
-
-
-def _declared_parameters(site: Site) -> dict[str, Parameter]:
-    """Return a layer's parameters, which must have one shape at all sizes at which it can run."""
-    layer = site.node.layer
-    with contextlib.suppress(UsageError, TypeError):
-        return conditions.cases(lambda: layer.parameters(*site.inputs))[0].result
-    # An axis such as that of `x[:, :2]` is fixed but for short inputs, which a binding refuses.
-    axes = free_axes(size for spec in site.inputs if spec for size in spec.sizes)
-    short, long = (
-        layer.parameters(*(spec and spec.at(dict.fromkeys(axes, size)) for spec in site.inputs))
-        for size in (224, 1024)
-    )
-    for role, parameter in long.items():
-        if parameter.shape != short[role].shape:
-            raise UsageError(
-                f"{site.node} cannot size its {role} from an input of shape "
-                f"{site.inputs[0].shape}. If that axis is the features, give it a fixed size in "
-                "the Input. If it is time, move the channels with swapaxes or axis=."
-            )
-    return long
-
-
-def _inherited(name: str | None) -> dict[str, Any]:
-    """Take from the enclosing composite the parameters that were given for the part `name`."""
-    outer, prefix = _scope.get(), f"{name}."
-    if outer is None:
-        return {}
-    keys = [key for key in outer.parameters if key.startswith(prefix)]
-    return {key.removeprefix(prefix): outer.parameters.pop(key) for key in keys}
 
 
 def spec_of(operand: object, reader: object = "Maths") -> Spec:

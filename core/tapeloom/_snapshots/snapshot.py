@@ -10,8 +10,9 @@ import numpy as np
 from tapeloom._base.errors import FileError
 from tapeloom._base.settings import NonNegative, checked
 from tapeloom._graph.call import Shape
-from tapeloom._graph.graph import Graph, Node, Use
+from tapeloom._graph.graph import Graph
 from tapeloom._graph.layer import Layer
+from tapeloom._graph.node import Node, Use
 from tapeloom._graph.tensors import Input, Parameter
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe, rebuild

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Protocol
 import attrs
 
 from tapeloom._contracts.loss import Loss
-from tapeloom._graph.graph import Graph, Node, Use
+from tapeloom._graph.graph import Graph
 from tapeloom._graph.layer import Layer
+from tapeloom._graph.node import Node, Use
 from tapeloom._graph.shapes import free_specs
 from tapeloom._graph.sizes import Size
 from tapeloom._graph.tensors import Axes, Input, Parameter

@@ -17,7 +17,8 @@ from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, count_rows, take_rows
 from tapeloom._graph.call import Array
-from tapeloom._graph.graph import Graph, Node, as_array, by_name
+from tapeloom._graph.graph import Graph, as_array, by_name
+from tapeloom._graph.node import Node
 from tapeloom._graph.tensors import Input
 from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service

@@ -28,7 +28,7 @@ class Part(tl.Composite):
                 name=source.name,
                 trainable=source.trainable,
                 statistic=source.statistic,
-                lender=self.model,
+                owner=self.model,
             )
             for source in graph.parameters
         }
@@ -98,7 +98,7 @@ def _singly(part: Part, inputs: Mapping[str, Wired], name: str | None) -> dict[s
 
 
 def wire_nodes(graph: Graph, sources: Mapping[str, Wired]) -> dict[str, Wired]:
-    """Call a graph's layers on stand-ins for its inputs and parameters. Return every value."""
+    """Call a graph's layers on placeholders for its inputs and parameters. Return every value."""
     values = dict(sources)
     # A wired node names its outputs, where an imported one may share its name with a parameter.
     names = Names({str(source.name) for source in graph.parameters})

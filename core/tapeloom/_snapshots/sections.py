@@ -11,6 +11,9 @@ SNAPSHOT_VERSION = 1
 
 Arrays: TypeAlias = dict[str, Array]
 
+FOR_USE = ("final", "best", "average", "latest")
+"""The labels of kept weights. The first of them that a run has gives the weights for use."""
+
 
 class Snapshot(TypedDict, total=False):
     """A dict of sections. A model has the first six, and a file of bare weights fewer.

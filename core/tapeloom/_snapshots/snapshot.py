@@ -16,7 +16,7 @@ from tapeloom._graph.node import Node, Use
 from tapeloom._graph.tensors import Input, Parameter
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe, rebuild
-from tapeloom._snapshots.sections import SNAPSHOT_VERSION, Arrays, Snapshot
+from tapeloom._snapshots.sections import FOR_USE, SNAPSHOT_VERSION, Arrays, Snapshot
 from tapeloom._snapshots.upgrade import upgrade, well_formed
 
 
@@ -101,10 +101,10 @@ def model_snapshot(model: Model) -> Snapshot:
 
 
 def weights_for_use(snapshot: Snapshot) -> Arrays:
-    """Return the best weights if they were kept, or else the averaged or the latest ones."""
+    """Return the final weights if they were kept, or else the best, averaged or latest ones."""
     with well_formed():
         kept = snapshot.get("kept", {})
-        chosen = kept.get("best") or kept.get("average") or kept.get("latest") or {}
+        chosen = next(filter(None, map(kept.get, FOR_USE)), {})
         weights = {**snapshot["parameters"], **chosen}
         check_arrays("weights", weights, {name: np.shape(array) for name, array in weights.items()})
     return weights

@@ -33,7 +33,7 @@ from tapeloom._plugins.component import describe
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service
-from tapeloom._snapshots.sections import Snapshot
+from tapeloom._snapshots.sections import FOR_USE, Snapshot
 from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
 from tapeloom._training.gradients import BatchGradients, take_in
@@ -442,7 +442,7 @@ class Trainer(Picklable):
         """Return a copy of the model with the weights for use: best, or averaged, or latest."""
         model = self.model.clone()
         kept = self._state.present_kept()
-        weights = kept.get("best") or kept.get("average") or self.latest_weights()
+        weights = next(filter(None, map(kept.get, FOR_USE)), None) or self.latest_weights()
         for name, array in weights.items():
             model.parameters[name] = array
         return model

@@ -16,6 +16,9 @@ def upgrade(snapshot: tl.Snapshot, optimizer: bool) -> tl.Snapshot:
     copied = _copy_containers(snapshot)
     snapshot = cast(tl.Snapshot, migrate("snapshot", copied, copied["version"], SNAPSHOT_VERSION))
     snapshot["version"] = SNAPSHOT_VERSION
+    forecast = snapshot.get("metadata", {}).get("forecast")
+    if isinstance(forecast, dict) and "refitted" in forecast:  # Where 0.1.0 kept those weights.
+        snapshot.setdefault("kept", {})["final"] = forecast.pop("refitted")
     nodes = snapshot.get("graph", {}).get("nodes", [])
     classes = [(node, saved_class(node["layer"])) for node in nodes]
     if old := [(n, cls) for n, cls in classes if n["layer"]["version"] != cls.schema_version]:

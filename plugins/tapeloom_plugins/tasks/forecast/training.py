@@ -23,6 +23,7 @@ from tapeloom_plugins.tasks.forecast.windows import Windows
 from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.training.callbacks.cancellation import Cancellation
+from tapeloom_plugins.training.monitoring import copied
 
 _RATE, _CONTINUED_RATE = 2e-3, 1e-3
 _FEWEST_STEPS, _MOST_STEPS, _PAIRS_PER_STEP = 400, 2000, 20
@@ -168,6 +169,7 @@ class _Conclusion(tl.Callback):
     def on_start(self, trainer: tl.Trainer) -> None:
         # A resumed run must not keep the refit of its earlier end.
         trainer.model.metadata["forecast"] = self.ensemble.describe()
+        trainer.kept.pop("final", None)
 
     def on_end(self, trainer: tl.Trainer) -> None:
         split, windows = self.split, self.split.windows
@@ -194,11 +196,8 @@ class _Conclusion(tl.Callback):
         self.ensemble = final = attrs.evolve(
             final, evaluation=attrs.evolve(evaluation, notes=notes)
         )
-        refitted = final.network.parameters.on_host()
-        trainer.model.metadata |= {
-            "forecast": final.describe() | {"refitted": refitted},
-            "report": report,
-        }
+        trainer.kept["final"] = copied(final.network.parameters)
+        trainer.model.metadata |= {"forecast": final.describe(), "report": report}
         # A model saved without its trainer would lose the learning curve.
         history = [dict(record) for record in trainer.progress.history]
         final.network.metadata |= {

@@ -30,9 +30,6 @@ def from_model(model: tl.Model, source: object) -> Trained:
         )
     ensemble, recipe = (FirstEnsemble, ScalingRecipe) if version == 1 else (Ensemble, Recipe)
     try:
-        # A run keeps the refitted weights beside those that it would carry on from.
-        for name, array in saved.pop("refitted", {}).items():
-            model.parameters[name] = array
         fields = {name: value for name, value in saved.items() if name != "version"}
         renamed = {"habits": "dialect"}
         fields["settings"] = Settings(

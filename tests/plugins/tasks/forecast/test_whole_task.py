@@ -6,6 +6,7 @@ import pytest
 import tapeloom as tl
 from support.forecasting import HOURS, forecaster, trained, wave
 from support.whole_tasks import whole_file
+from tapeloom.extend import read_snapshot
 
 pytest.importorskip("onnx")
 RELEASE = Path(__file__).parents[3] / "release" / "version_0_1_0"
@@ -178,7 +179,19 @@ def test_a_run_folder_gives_its_refitted_weights(tmp_path):
     run = whole_file(tl.load(tmp_path / "run"), tmp_path)
     assert_same(run({"history": values}), model.predict(values))
     with pytest.warns(tl.TapeloomWarning, match="--whole-task"):
-        tl.save(model.model, tmp_path / "plain.onnx")
+        tl.save(tl.load(tmp_path / "run"), tmp_path / "plain.onnx")
+    exported = tl.load(tmp_path / "plain.onnx").parameters
+    for name, array in model.model.parameters.items():
+        np.testing.assert_array_equal(exported[name], array)
+
+
+def test_a_released_run_gives_its_refitted_weights():
+    run = RELEASE.parent / "f87e8e9/runs/forecast"
+    stored = read_snapshot(run / "v000002.tape")
+    refitted, loaded = stored["metadata"]["forecast"]["refitted"], tl.load(run).parameters
+    assert any((array != stored["parameters"][name]).any() for name, array in refitted.items())
+    for name, array in refitted.items():
+        np.testing.assert_array_equal(loaded[name], array)
 
 
 def test_what_cannot_be_written_is_named(tmp_path):

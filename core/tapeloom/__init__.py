@@ -38,7 +38,7 @@ from tapeloom._files.storage import load, load_stream, load_trainer, load_weight
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.layer import Composite, Layer
 from tapeloom._graph.scanning import scan
-from tapeloom._graph.tensors import Input, Parameter, Tensor
+from tapeloom._graph.tensors import Input, Parameter, Tensor, stop_gradient
 from tapeloom._model.model import Model, Stream
 from tapeloom._plugins.discovery import Lazy
 from tapeloom._plugins.hooks import hookimpl
@@ -112,6 +112,7 @@ __all__ = [
     "scan",
     "schedules",
     "sources",
+    "stop_gradient",
     "tasks",
     "testing",
 ]

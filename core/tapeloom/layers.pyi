@@ -74,6 +74,7 @@ from tapeloom_plugins.layers.recurrent.lstm import LSTM as LSTM
 from tapeloom_plugins.layers.recurrent.rnn import RNN as RNN
 from tapeloom_plugins.layers.reductions.layers import ArgMax as ArgMax
 from tapeloom_plugins.layers.reductions.layers import ArgSort as ArgSort
+from tapeloom_plugins.layers.reductions.layers import CumProd as CumProd
 from tapeloom_plugins.layers.reductions.layers import CumSum as CumSum
 from tapeloom_plugins.layers.reductions.layers import ReduceMax as ReduceMax
 from tapeloom_plugins.layers.reductions.layers import ReduceMean as ReduceMean
@@ -88,6 +89,7 @@ from tapeloom_plugins.layers.shapes.arranging import Transpose as Transpose
 from tapeloom_plugins.layers.shapes.arranging import Unsqueeze as Unsqueeze
 from tapeloom_plugins.layers.shapes.cutting import Slice as Slice
 from tapeloom_plugins.layers.shapes.cutting import Split as Split
+from tapeloom_plugins.layers.shapes.cutting import Windows as Windows
 from tapeloom_plugins.layers.shapes.indexing import Gather as Gather
 from tapeloom_plugins.layers.shapes.indexing import ScatterND as ScatterND
 from tapeloom_plugins.layers.shapes.padding import Pad as Pad

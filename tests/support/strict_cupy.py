@@ -32,6 +32,7 @@ METHODS = REDUCTIONS | {
     "astype": "dtype order copy",
     "clip": "min max out",
     "copy": "order",
+    "cumprod": "axis dtype out",
     "cumsum": "axis dtype out",
     "dot": "out",
     "fill": "",
@@ -52,6 +53,7 @@ FUNCTIONS = REDUCTIONS | {
     "clip": "out",
     "concatenate": "axis out",
     "copyto": "casting where",
+    "cumprod": "axis dtype out",
     "cumsum": "axis dtype out",
     "dot": "out",
     "einsum": "dtype optimize",
@@ -356,7 +358,8 @@ def module(major=14):
         cupy.matmul = _on_device(_matmul_of_13, "out")
     cupy.asnumpy = lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array)
     as_strided = _on_device(np.lib.stride_tricks.as_strided, "shape strides")
-    cupy.lib = space(stride_tricks=space(as_strided=as_strided))
+    windows = _on_device(np.lib.stride_tricks.sliding_window_view, "axis")
+    cupy.lib = space(stride_tricks=space(as_strided=as_strided, sliding_window_view=windows))
     cupy.random = space(default_rng=_default_rng)
     runtime = space(
         getDevice=lambda: _current.device,

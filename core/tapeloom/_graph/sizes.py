@@ -382,6 +382,8 @@ def sliced(size: Length, cut: slice) -> tuple[Any, Any]:
         positions = range(size)[cut]
         return positions.start, len(positions)
     step = 1 if cut.step is None else operator.index(cut.step)
+    if cut.start is cut.stop is None and step == 1:
+        return 0, size
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(bound: Length | None, default: Length) -> Any:

@@ -7,7 +7,7 @@ A plugin turns its operators and array methods into layer calls.
 import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -24,6 +24,7 @@ from tapeloom._plugins.services import service
 Axes: TypeAlias = tuple[int | str | None, ...]
 
 _order = itertools.count()
+_Value = TypeVar("_Value")
 
 
 class TensorMaths(Protocol):
@@ -51,9 +52,35 @@ class Symbolic:
 
     __slots__ = ()
 
+    def _apply(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        """Record NumPy's function of this name, such as `linalg.solve` or `add.reduce`."""
+        return _wire(name, *arguments, **options)
+
     def _activated(self, activation: Any, owner: Any, xp: object) -> Any:
         """Apply the `forward` of the class `owner` so that its gradient is that class's slope."""
-        return _wire("activate", self, activation, owner)
+        return self._apply("activate", self, activation, owner)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        (options["out"],) = options.get("out", (None,))
+        options.pop("casting", None)
+        if method == "__call__" and (dtype := options.pop("dtype", None)) is not None:
+            inputs = tuple(
+                self._apply("astype", x, dtype) if isinstance(x, Symbolic) else np.asarray(x, dtype)
+                for x in inputs
+            )
+        return self._apply(name, *inputs, **options)
+
+    def __array_function__(
+        self, function: Any, types: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]
+    ) -> Any:
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return self._apply(name, *arguments, **options)
+
+
+def stop_gradient(x: _Value) -> _Value:
+    """Return `x` with a slope of 0. It may be a tensor, or an array in a forward pass."""
+    return x._apply("stop", x) if isinstance(x, Symbolic) else x
 
 
 class Maths(Symbolic):
@@ -85,6 +112,7 @@ class Maths(Symbolic):
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("absolute"), _method("invert")
     __getitem__, __array__ = _method("getitem"), _method("asarray")
+    __setitem__ = _method("setitem")
 
     sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
     max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
@@ -93,7 +121,9 @@ class Maths(Symbolic):
     flatten, ravel = _method("ravel"), _method("ravel")
     swapaxes, squeeze = _method("swapaxes"), _method("squeeze")
     clip, astype, copy, round = map(_method, ("clip", "astype", "copy", "round"))
-    repeat, take = _method("repeat"), _method("take")
+    repeat, take, trace, diagonal = map(_method, ("repeat", "take", "trace", "diagonal"))
+    cumprod, conj, conjugate = map(_method, ("cumprod", "conjugate", "conjugate"))
+    real, imag = property(_method("real")), property(_method("imag"))
 
     def reshape(self, *shape: Any, **options: Any) -> "Tensor":
         """Add nodes that compute NumPy's `reshape`."""
@@ -124,15 +154,6 @@ class Maths(Symbolic):
     def __iter__(self) -> Iterator["Tensor"]:
         rows: tuple[Tensor, ...] = _wire("unstack", self)
         return iter(rows)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _wire(name, *inputs, **options)
-
-    def __array_function__(
-        self, function: Any, types: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]
-    ) -> Any:
-        return _wire(function.__name__, *arguments, **options)
 
 
 def _axes(value: object) -> Any:

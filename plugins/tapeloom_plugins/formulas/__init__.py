@@ -7,7 +7,7 @@ library, and its expression becomes nodes.
 | Modules, in reading order | Job |
 |---|---|
 | `expressions`, `operations`, `stable`, `indexing` | the primitives, and building with them |
-| `tracer`, `library` | NumPy's interface on top of those |
+| `tracer`, `pairs`, `library` | NumPy's interface on top of those |
 | `scans`, `through_time`, `derivatives` | recurrences, their gradient, and the table of slopes |
 | `formula`, `patching`, `recording`, `calls`, `tracing` | running code on tracers |
 | `specialising`, `recurrences`, `reusing` | one trace for all sizes |

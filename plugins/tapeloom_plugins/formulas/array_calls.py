@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import special
 from tapeloom_plugins.formulas.expressions import Expression, constant, held_as, in_order
-from tapeloom_plugins.formulas.operations import ELEMENTWISE
+from tapeloom_plugins.formulas.operations import ELEMENTWISE, MOVES, resized
 
 Work: TypeAlias = Callable[[], Any]
 
@@ -42,6 +42,24 @@ _SPELLED_OUT: dict[str, Callable[..., Any]] = {
 }
 
 
+def _divided(xp: Any, name: str, a: Any, b: Any, out: tl.Array | None = None) -> Any:
+    """Return a // b or a % b as NumPy has them for floats, which is from the exact `fmod`."""
+    rest = xp.fmod(a, b)
+    if rest.dtype.kind != "f":
+        return getattr(xp, name)(a, b, out=out)
+    is_opposed = (rest != 0) & ((rest < 0) != (b < 0))
+    if name == "remainder":
+        return xp.positive(xp.where(is_opposed, rest + b, rest), out=out)
+    whole = xp.rint((a - rest) / b) - is_opposed
+    return xp.positive(xp.where(xp.equal(b, 0), xp.divide(a, b), whole), out=out)
+
+
+def ufunc(xp: Any, name: str) -> Callable[..., Any]:
+    """Return an array module's function. CuPy's a // b is floor(a / b), so 1 // 0.1 would be 10."""
+    is_inexact = xp is not np and name in ("floor_divide", "remainder")
+    return functools.partial(_divided, xp, name) if is_inexact else getattr(xp, name)
+
+
 def element_function(node: Expression, xp: Any, precision: Any) -> Callable[..., Any]:
     """Return an element-wise operation as a function, for arrays or whatever acts like them."""
     if node.operation in _SPELLED_OUT:
@@ -54,7 +72,7 @@ def element_function(node: Expression, xp: Any, precision: Any) -> Callable[...,
         return lambda x, y: node.setting.owner.slope(node.setting.activation, xp, +x, +y)
     if node.operation == "cast":
         return lambda x: x.astype(held_as(node.dtype, precision))
-    return getattr(xp, node.operation)  # type: ignore[no-any-return]
+    return ufunc(xp, node.operation)
 
 
 def view(node: Expression, xp: Any, array: tl.Array) -> tl.Array:
@@ -64,6 +82,10 @@ def view(node: Expression, xp: Any, array: tl.Array) -> tl.Array:
             return array[node.setting.index]  # type: ignore[no-any-return]
         case "transpose":
             return array.transpose(node.setting)
+        case "windows":
+            axis, step, strides = node.setting.axis, node.setting.step, array.strides
+            strides = (*resized(strides, axis, step * strides[axis]), strides[axis])
+            return xp.lib.stride_tricks.as_strided(array, node.shape, strides)  # type: ignore[no-any-return]
         case "broadcast":
             return xp.broadcast_to(array, node.shape)  # type: ignore[no-any-return]
     return array.reshape(node.shape)
@@ -108,8 +130,8 @@ def calls(
             return [partial(getattr(operands[0], name), axis=setting, keepdims=True, out=out)]
         case "argmax":
             return assigning(partial(operands[0].argmax, axis=setting[0], keepdims=True))
-        case "cumsum":
-            return [partial(xp.cumsum, operands[0], axis=setting, dtype=out.dtype, out=out)]
+        case "cumsum" | "cumprod":
+            return [partial(getattr(xp, name), operands[0], axis=setting, dtype=out.dtype, out=out)]
         case "concatenate":
             return [partial(xp.concatenate, tuple(operands), axis=setting, out=out)]
         case "gather":
@@ -117,6 +139,9 @@ def calls(
         case "scatter":
             place = (*[slice(None)] * setting, *operands[1:])
             return [partial(out.fill, 0), partial(xp.add.at, out, place, operands[0])]
+        case "latest":
+            order = xp.arange(1, operands[0].size + 1, dtype=out.dtype)
+            return [partial(out.fill, 0), partial(xp.maximum.at, out, operands[0], order)]
         case "matmul":
             left, right = operands
             if right.ndim == 2 and left.ndim > 2 and left.flags.c_contiguous and out.size:
@@ -129,7 +154,7 @@ def calls(
                 lambda: getattr(call.random, setting.method)(*setting.arguments, **options)
             )
     assert name in ELEMENTWISE, name
-    return [partial(getattr(xp, name), *operands, out=out)]
+    return [partial(ufunc(xp, name), *operands, out=out)]
 
 
 def copying(source: tl.Array, target: tl.Array) -> Work:
@@ -159,7 +184,7 @@ def fold(x: Expression) -> Expression | None:
             return None
         if node.operation == "constant":
             values[node] = node.value
-        elif node.operation in ("slice", "transpose", "broadcast", "reshape"):
+        elif node.operation in MOVES - {"gather"}:
             values[node] = view(node, np, operands[0])
         else:
             values[node] = np.empty(node.shape, held_as(node.dtype, np.float64))

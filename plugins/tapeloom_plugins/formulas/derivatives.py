@@ -20,7 +20,14 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations, scans
-from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, dependents, in_order
+from tapeloom_plugins.formulas.expressions import (
+    FLOAT,
+    Expression,
+    Window,
+    constant,
+    dependents,
+    in_order,
+)
 from tapeloom_plugins.formulas.indexing import spread
 from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.operations import (
@@ -156,6 +163,35 @@ def _matmul_gradient(
     return operations.sum_to(product, right.shape)
 
 
+def _sum_of_later(x: Tracer, axis: int) -> Tracer:
+    return xp.flip(xp.flip(x, axis).cumsum(axis), axis)  # type: ignore[no-any-return]
+
+
+def _cumprod_gradient(node: Expression, gradient: Tracer) -> Expression:
+    """Take the first zero for a 1. Its own slope is then a quotient too, and later ones are 0."""
+    x, axis = Tracer(node.operands[0]), node.setting
+    zeros = (x == 0).cumsum(axis)
+    is_first = (x == 0) & (zeros == 1)
+    beyond = _sum_of_later(xp.chain(gradient, xp.where(is_first, 1.0, x).cumprod(axis)), axis)
+    before = xp.chain(_sum_of_later(xp.chain(gradient, Tracer(node)), axis), 1 / x)
+    return expression_of(xp.where(zeros == 0, before, xp.where(is_first, beyond, 0.0)))
+
+
+def _overlapped(gradient: Tracer, window: Window, shape: tuple[int, ...]) -> Expression:
+    """Add windows up where they were taken. Their parts of one step's width do not overlap."""
+    frames, step = xp.moveaxis(gradient, window.axis, -2), window.step
+    *lead, count, _ = frames.shape
+    blocks, untouched = -(-window.width // step), [(0, 0)] * len(lead)
+    parts = []
+    for at in range(blocks):  # One more block holds the places that come after the last window.
+        part = frames[..., at * step : (at + 1) * step]
+        widths = [*untouched, (at, blocks - at), (0, step - part.shape[-1])]
+        parts.append(xp.pad(part, widths).expression)
+    total = Tracer(_total(parts)).reshape(*lead, (count + blocks) * step)
+    total = xp.moveaxis(total[..., : shape[window.axis]], -1, window.axis)
+    return reshape(total.expression, shape)
+
+
 def _operand_gradient(node: Expression, gradient: Expression, position: int) -> Expression:
     """Return an operand's gradient, for the operations that move elements about or mix them."""
     operand, axis = node.operands[position], node.setting
@@ -170,10 +206,11 @@ def _operand_gradient(node: Expression, gradient: Expression, position: int) -> 
         case "slice":
             return spread(operations.zeros(operand.shape), gradient, axis.axis, axis.bounds)
         case "cumsum":
-            backward = slice(None, None, -1)
-            return cut(
-                operations.cumulative_sum(cut(gradient, axis, backward), axis), axis, backward
-            )
+            return _sum_of_later(Tracer(gradient), axis).expression
+        case "cumprod":
+            return _cumprod_gradient(node, Tracer(gradient))
+        case "windows":
+            return _overlapped(Tracer(gradient), node.setting, operand.shape)
         case "gather":
             return operations.scatter(gradient, node.operands[1:], operand.shape, axis)
         case "scatter":

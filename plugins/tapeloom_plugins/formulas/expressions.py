@@ -47,8 +47,10 @@ class Expression:
     | `broadcast`, `reshape` | one | |
     | `transpose` | one | the order of the axes |
     | `slice` | one | a `Cut` |
-    | `concatenate`; `cumsum` | several; one | the axis |
+    | `windows` | one | a `Window` |
+    | `concatenate`; `cumsum`, `cumprod` | several; one | the axis |
     | `gather`, `scatter` | values, then an index for each of some axes | the first of those |
+    | `latest`: for each place, 1 + where a vector last names it, or 0 | the vector | |
     | `matmul` | two, each of two or more axes | |
     | `scan`; `final`, `steps` | see `scans` | |
     """
@@ -112,6 +114,15 @@ class Cut:
     def index(self) -> tuple[slice, ...]:
         """The cut as NumPy spells it."""
         return (*[slice(None)] * self.axis, self.bounds)
+
+
+@attrs.frozen
+class Window:
+    """The setting of windows: runs of `width` places along an axis, which start `step` apart."""
+
+    axis: int
+    width: int
+    step: int
 
 
 @attrs.frozen

@@ -17,6 +17,7 @@ from tapeloom_plugins.formulas.operations import elementwise, of_size, resized
 
 _Part: TypeAlias = int | slice | Expression | None
 """A position, a slice or an array of positions for one axis, or None for a new axis."""
+_INT32 = np.dtype(np.int32)  # CuPy has no `maximum.at` for int64.
 
 
 @attrs.frozen
@@ -118,23 +119,21 @@ class Index:
             ones = operations.broadcast(constant(1.0), places.shape)
             hit = operations.reshape(operations.scatter(ones, [places], (count,)), own)
             return elementwise("where", fold(hit) or hit, number, x)
-        if (known := fold(places)) is None:
-            raise TypeError(
-                "only one number can be assigned at computed indices. Use xp.where, with a "
-                "comparison such as ids[..., None] == xp.arange(count)"
-            )
         # The value's axes that are no whole slice become one, in front, as do those of `x`.
         others = [axis for axis in range(x.ndim) if axis not in axes]
         marks = tuple(1 if axis in axes else sizes.Size.unknown(2) for axis in range(x.ndim))
         whole = self._whole_axes(x, marks)  # type: ignore[arg-type]
         order = [*(axis for axis in range(value.ndim) if axis not in whole), *whole]
         rest = tuple(x.shape[axis] for axis in others)
-        new = operations.reshape(operations.transpose(value, order), (known.size, *rest))
+        new = operations.reshape(operations.transpose(value, order), (places.size, *rest))
         old = operations.reshape(operations.transpose(x, axes + others), (count, *rest))
-        sources = np.arange(count)
-        picked = np.broadcast_to(operations.unbroadcast(known).value, known.shape).reshape(-1)
-        sources[picked] = count + np.arange(known.size)
-        joined = operations.gather(operations.concatenate([old, new], 0), [constant(sources)])
+        # Where an index repeats, the last value stays, as in NumPy.
+        latest = make("latest", [operations.reshape(places, (places.size,))], (count,), _INT32)
+        written = elementwise("add", latest, of_size(count - 1))
+        sources = elementwise("where", latest, written, operations.arange(count))
+        joined = operations.gather(
+            operations.concatenate([old, new], 0), [fold(sources) or sources]
+        )
         moved = operations.reshape(joined, tuple(x.shape[axis] for axis in axes + others))
         return operations.transpose(moved, np.argsort(axes + others).tolist())
 

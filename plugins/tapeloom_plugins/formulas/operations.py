@@ -21,6 +21,7 @@ from tapeloom_plugins.formulas.expressions import (
     Cut,
     DType,
     Expression,
+    Window,
     constant,
     make,
 )
@@ -42,7 +43,7 @@ _FAMILIES = {
 }
 ELEMENTWISE = frozenset(_FAMILIES)
 """The operations whose every element follows from the same element of each operand."""
-MOVES = frozenset({"broadcast", "reshape", "transpose", "slice", "gather"})
+MOVES = frozenset({"broadcast", "reshape", "transpose", "slice", "windows", "gather"})
 """The operations whose every element is one of their first operand's."""
 _FOR_TRUTHS = {
     **dict.fromkeys(("add", "maximum"), "logical_or"),
@@ -227,6 +228,12 @@ def cut(x: Expression, axis: int, bounds: slice) -> Expression:
     step, shape = bounds.step or 1, resized(x.shape, axis, count)
     if (first, count, step) == (0, x.shape[axis], 1):
         return x
+    is_onward = count != 0 and step > 1 and sizes.lowest(start := bounds.start or 0) >= 0
+    if x.operation == "windows" and x.setting.axis == axis and is_onward:
+        # Whatever reads the windows, and their gradient, then has only those that are taken.
+        later = cut(x.operands[0], axis, slice(start * x.setting.step, None))
+        taken = windows(later, Window(axis, x.setting.width, x.setting.step * step))
+        return taken if bounds.stop is None else cut(taken, axis, slice(count))
     if verbatim.get() or sizes.free_axes([first, count, x.shape[axis]]):
         return _moved("slice", x, shape, Cut(axis, bounds.start, bounds.stop, bounds.step))
     positions = range(first, first + count * step, step)
@@ -282,6 +289,8 @@ def gather(x: Expression, indices: Sequence[Expression], axis: int = 0) -> Expre
         positions = np.broadcast_to(index.value, own).reshape(-1) % size
         if x.operation == "constant":
             return constant(x.value.take(positions, axis).reshape(shape), x.dtype)
+        if len(steps := set(np.diff(positions).tolist())) == 1 and min(steps) > 0:
+            return reshape(cut(x, axis, slice(positions[0], positions[-1] + 1, *steps)), shape)
         edges = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
         if len(edges) - 1 <= _MOST_RUNS:
             runs = ((positions[a], positions[b - 1] + 1) for a, b in itertools.pairwise(edges))
@@ -327,9 +336,23 @@ def sum_to(x: Expression, shape: tl.Shape) -> Expression:
     return reshape(reduce("sum", x, [axis for axis, size in enumerate(padded) if size == 1]), shape)
 
 
-def cumulative_sum(x: Expression, axis: int) -> Expression:
-    """Return the running sum along an axis."""
-    return x if x.shape[axis] == 1 else make("cumsum", [x], x.shape, x.dtype, axis)
+def accumulate(name: str, x: Expression, axis: int) -> Expression:
+    """Return the `cumsum` or the `cumprod` along an axis."""
+    size = x.shape[axis]
+    if name == "cumprod" and size in range(2, _MOST_PARTS + 1) and not verbatim.get():
+        factors = (cut(x, axis, slice(at, at + 1)) for at in range(size))  # These can be compiled.
+        products = itertools.accumulate(factors, lambda a, b: elementwise("multiply", a, b))
+        return concatenate(list(products), axis)
+    return x if size == 1 else make(name, [x], x.shape, x.dtype, axis)
+
+
+def windows(x: Expression, window: Window) -> Expression:
+    """Return the windows along an axis. That axis then counts them, and each lies on a new last."""
+    axis, size = window.axis, x.shape[window.axis]
+    if sizes.lowest(window.width - size) > 0:
+        raise ValueError(f"a window of {window.width} does not fit in axis {axis} of {x.shape}")
+    count = (size - window.width) // window.step + 1
+    return make("windows", [x], (*resized(x.shape, axis, count), window.width), x.dtype, window)
 
 
 def matmul(left: Expression, right: Expression) -> Expression:

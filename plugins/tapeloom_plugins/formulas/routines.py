@@ -278,7 +278,7 @@ def _is_view(node: Expression, contiguous: Mapping[Expression, bool]) -> bool:
     if node.operation == "reshape":
         (source,) = node.operands
         return contiguous[source] or _without_ones(source.shape) == _without_ones(node.shape)
-    return node.operation in ("slice", "transpose", "broadcast")
+    return node.operation in ("slice", "transpose", "broadcast", "windows")
 
 
 def keeps_order(view: Expression) -> bool:

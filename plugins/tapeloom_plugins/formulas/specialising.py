@@ -63,6 +63,10 @@ def specialise(
                 result = make(name, operands, (), node.dtype, _step_at(setting, axes))
             case "steps":
                 result = scans.steps(operands[0], specialise({"": setting}, axes)[""])
+            case "cumprod":
+                result = operations.accumulate(name, operands[0], setting)
+            case "windows":
+                result = operations.windows(operands[0], setting)
             case "matmul":
                 result = operations.matmul(*operands)
             case _:

@@ -9,7 +9,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import attrs
@@ -32,6 +32,7 @@ from tapeloom_plugins.formulas.expressions import (
     traced_as,
 )
 from tapeloom_plugins.formulas.indexing import Index
+from tapeloom_plugins.formulas.pairs import Complex, is_complex
 
 Value: TypeAlias = "Tracer | Expression | sizes.Size | ArrayLike | Sequence[Value]"
 """Whatever a function of the library takes for an array."""
@@ -39,6 +40,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What each NumPy function does to tracers, by its name. `library` fills it in."""
+ON_COMPLEX: dict[str, Callable[..., Any]] = {}
+"""The same, for calls in which an argument is complex."""
 
 
 def implements(*names: str) -> Callable[[_Function], _Function]:
@@ -106,7 +109,10 @@ def call(name: str, /, *arguments: Any, **options: Any) -> Any:
     """Apply a function of the library, and put its result in `out` if that is given."""
     if name not in FUNCTIONS:
         refuse(f"the function `{name}` cannot be traced. Write it with simpler ones")
-    function, out = FUNCTIONS[name], options.pop("out", None)
+    out = options.pop("out", None)
+    table = ON_COMPLEX if is_complex([arguments, list(options.values())]) else FUNCTIONS
+    if (function := table.get(name)) is None:
+        refuse(f"`{name}` cannot take complex numbers. Write it with .real and .imag")
     where = options.pop("where", True) if out is not None and name in _ufuncs else True
     with conditions.comparing_formulas():
         try:
@@ -119,6 +125,9 @@ def call(name: str, /, *arguments: Any, **options: Any) -> Any:
         result = Tracer(result) if isinstance(result, Expression) else result
         if out is None:
             return result
+        if isinstance(out, Complex):
+            out[...] = result if where is True else call("where", where, result, out)
+            return out
         if not isinstance(out, Tracer):
             refuse("it puts a traced result in a plain array. Make that array with xp.zeros")
         out.assign(result, where)
@@ -152,7 +161,7 @@ class _Link:
     up: Callable[[Expression, Expression], Expression]
 
 
-class Tracer(NDArrayOperatorsMixin, Symbolic):
+class Tracer(Symbolic, NDArrayOperatorsMixin):
     """An array whose contents are an expression.
 
     Args:
@@ -333,7 +342,9 @@ class Tracer(NDArrayOperatorsMixin, Symbolic):
     argmax, argmin, cumsum, cumprod = map(_method, ("argmax", "argmin", "cumsum", "cumprod"))
     astype, copy, clip, round, dot = map(_method, ("astype", "copy", "clip", "round", "dot"))
     ravel, squeeze, swapaxes = map(_method, ("ravel", "squeeze", "swapaxes"))
-    repeat, take = map(_method, ("repeat", "take"))
+    repeat, take, trace, diagonal = map(_method, ("repeat", "take", "trace", "diagonal"))
+    conj = conjugate = _method("conjugate")
+    real, imag = property(_method("real")), property(_method("imag"))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("item", "tolist", "get"):
@@ -348,19 +359,8 @@ class Tracer(NDArrayOperatorsMixin, Symbolic):
     def __iter__(self) -> Iterator["Tracer"]:
         return (self[position] for position in range(len(self)))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        (out,) = options.pop("out", (None,))
-        options.pop("casting", None)
-        if method != "__call__":
-            return call(f"{ufunc.__name__}.{method}", *inputs, out=out, **options)
-        if (dtype := options.pop("dtype", None)) is not None:
-            inputs = tuple(call("astype", operand, dtype) for operand in inputs)
-        return call(ufunc.__name__, *inputs, out=out, **options)
-
-    def __array_function__(
-        self, function: Any, types: object, arguments: Sequence[Any], options: Mapping[str, Any]
-    ) -> Any:
-        return call(function.__name__, *arguments, **options)
+    def _apply(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        return call(name, *arguments, **options)
 
     def _activated(self, activation: tl.Activation, owner: type[tl.Activation], xp: object) -> Any:
         """Record an activation as one operation, unless its code can simply be traced."""
@@ -398,7 +398,8 @@ class Tracer(NDArrayOperatorsMixin, Symbolic):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         refuse(
             "it turns a traced array into a plain one, which has no gradient. Use xp.stack to "
-            "join arrays, xp.zeros to make one to assign to, and xp's functions on it"
+            "join arrays, xp.zeros to make one to assign to, and xp's functions on it. For SciPy's "
+            "logsumexp, call xp.logaddexp.reduce"
         )
 
     def __repr__(self) -> str:
@@ -429,7 +430,7 @@ def _reshaped(x: Tracer, shape: tl.Shape) -> tuple[int, ...] | None:
 def is_traced(value: object) -> bool:
     """Whether a value is, or holds, a tracer or a size that follows a free axis."""
     nested = isinstance(value, list | tuple) and any(map(is_traced, value))
-    return nested or isinstance(value, Tracer | sizes.Size)
+    return nested or isinstance(value, Tracer | Complex | sizes.Size)
 
 
 def expression_of(value: Value) -> Expression:
@@ -440,6 +441,8 @@ def expression_of(value: Value) -> Expression:
         return contents
     if isinstance(value, Expression | sizes.Size):
         return value if isinstance(value, Expression) else operations.of_size(value)
+    if isinstance(value, Complex):
+        refuse("it has complex numbers where real ones are needed. Take .real, .imag or abs()")
     if is_traced(value):
         return expression_of(call("stack", value))
     if (array := np.asarray(value)).dtype == object and any(map(is_traced, array.flat)):

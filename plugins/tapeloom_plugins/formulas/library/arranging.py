@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.expressions import Expression, Window
 from tapeloom_plugins.formulas.library.arithmetic import alike, apply, astype, where
 from tapeloom_plugins.formulas.operations import resized
 from tapeloom_plugins.formulas.tracer import (
@@ -192,17 +192,69 @@ def _take(x: Value, indices: Value, axis: int | None = None) -> Tracer:
     return along(_ravel(x) if axis is None else tracer(x), axis or 0, Tracer(index)).copy()
 
 
-@implements("take_along_axis")
-def _take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Tracer:
-    x, indices = (_ravel(x) if axis is None else tracer(x)), tracer(indices)
+def _index_along(x: Tracer, indices: Tracer, axis: int) -> tuple[Tracer, ...]:
     if indices.ndim != x.ndim:
         raise ValueError(
-            f"take_along_axis expects indices with {x.ndim} axes, as shape {x.shape} has, "
+            f"expected indices with {x.ndim} axes, as shape {x.shape} has, "
             f"but got shape {indices.shape}. Add axes with None"
         )
     grid = [positions(n).reshape(n, *[1] * (x.ndim - at - 1)) for at, n in enumerate(x.shape)]
-    grid[axis_of(x.ndim, axis or 0)] = indices
-    return x[tuple(grid)]
+    grid[axis_of(x.ndim, axis)] = indices
+    return tuple(grid)
+
+
+@implements("take_along_axis")
+def _take_along_axis(x: Value, indices: Value, axis: int | None = -1) -> Tracer:
+    x = _ravel(x) if axis is None else tracer(x)
+    return x[_index_along(x, tracer(indices), axis or 0)]
+
+
+@implements("put_along_axis")
+def _put_along_axis(arr: Value, indices: Value, values: Value, axis: int) -> None:
+    if not isinstance(arr, Tracer):
+        refuse("it puts traced values in a plain array. Make that array with xp.zeros")
+    arr[_index_along(arr, tracer(indices), axis)] = values
+
+
+@implements("diagonal")
+def diagonal(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    """Return the diagonal of two axes, as a new last one."""
+    x = _moveaxis(tracer(x), (axis1, axis2), (-2, -1))
+    *lead, rows, columns = x.shape
+    down, across = max(-offset, 0), max(offset, 0)
+    count = sizes.maximum(sizes.minimum(rows - down, columns - across), 0)
+    flat, first = x.reshaped((*lead, rows * columns)), down * columns + across
+    if isinstance(columns, sizes.Size):
+        return flat[..., first + positions(count) * (columns + 1)]
+    return flat[..., first : first + count * (columns + 1) : columns + 1].copy()
+
+
+@implements("diag")
+def _diag(v: Value, k: int = 0) -> Tracer:
+    if (v := tracer(v)).ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError(
+            f"diag expects one vector or one matrix, but got shape {v.shape}. For a batch, write "
+            "np.linalg.diagonal(x), or x[..., None] * np.eye(n)"
+        )
+    v = concatenate([v, operations.zeros((abs(k),), v.expression.dtype)])
+    at = positions(v.shape[0])
+    return where(at - at[:, None] == k, v[:, None] if k > 0 else v, astype(0, v.dtype))
+
+
+@implements("lib.stride_tricks.sliding_window_view")
+def _sliding_window_view(x: Value, window_shape: object, axis: _Axes = None) -> Expression:
+    result, widths = expression_of(x), list(map(operator.index, shape_of(window_shape)))
+    axes = [
+        axis_of(result.ndim, at)
+        for at in shape_of(axes_of(result.ndim, None) if axis is None else axis)
+    ]
+    if len(widths) != len(axes) or min(widths, default=1) < 1:
+        raise ValueError(f"expected a width of 1 or more for each of the axes {axes}, not {widths}")
+    for at, width in zip(axes, widths, strict=True):
+        result = operations.windows(result, Window(at, width, 1))
+    return result
 
 
 def _copies(x: Tracer, axis: int, count: int, *, interleaved: bool) -> Tracer:
@@ -307,12 +359,13 @@ def _last_two(x: Tracer) -> tuple[int, int]:
     return x.shape[-min(x.ndim, 2)], x.shape[-1]
 
 
+implements("matrix_transpose", "linalg.matrix_transpose")(lambda x: x.mT)
+FUNCTIONS["linalg.diagonal"] = lambda x, *, offset=0: diagonal(x, offset, -2, -1)
 FUNCTIONS.update(
     tril=lambda x, k=0: where(triangle(*_last_two(x), k), x, astype(0, x.dtype)),
     triu=lambda x, k=0: where(triangle(*_last_two(x), k - 1), astype(0, x.dtype), x),
     atleast_1d=lambda x: _at_least(1, x),
     atleast_2d=lambda x: _at_least(2, x),
-    matrix_transpose=lambda x: x.mT,
     getitem=lambda x, key: tracer(x)[key],
     shape=lambda x: x.shape,
     ndim=lambda x: x.ndim,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.library.arithmetic import astype
-from tapeloom_plugins.formulas.library.arranging import axes_of, axis_of
+from tapeloom_plugins.formulas.library.arranging import axes_of, axis_of, diagonal
 from tapeloom_plugins.formulas.tracer import (
     Tracer,
     Value,
@@ -25,6 +25,14 @@ class _Term(NamedTuple):
 
     array: Tracer
     labels: list[Hashable]
+
+    def without_repeats(self) -> "_Term":
+        """Return the diagonal of each two axes that have one label."""
+        for at, label in enumerate(self.labels):
+            if (first := self.labels.index(label)) < at:
+                others = [n for axis, n in enumerate(self.labels) if axis not in (first, at)]
+                return _Term(diagonal(self.array, 0, first, at), [*others, label]).without_repeats()
+        return self
 
     def arranged(self, labels: Sequence[Hashable]) -> Tracer:
         """Return the array with these axes in this order, summed over its others."""
@@ -59,7 +67,7 @@ def _contract(a: _Term, b: _Term, needed: Sequence[Hashable]) -> _Term:
     return _Term(product.reshaped((*product.shape[:-2], *own, *other)), stack + rows + columns)
 
 
-@implements("matmul")
+@implements("matmul", "linalg.matmul")
 def _matmul(left: Value, right: Value) -> Expression:
     a, b = expression_of(left), expression_of(right)
     if not a.ndim or not b.ndim:
@@ -86,12 +94,12 @@ def _inner(a: Value, b: Value) -> Tracer:
     return _tensordot(a, b, (-1, -1) if tracer(a).ndim and tracer(b).ndim else 0)
 
 
-@implements("outer")
+@implements("outer", "linalg.outer")
 def _outer(a: Value, b: Value) -> Tracer:
     return tracer(a).ravel()[:, None] * tracer(b).ravel()  # type: ignore[no-any-return]
 
 
-@implements("vecdot")
+@implements("vecdot", "linalg.vecdot")
 def _vecdot(a: Value, b: Value, *, axis: int = -1) -> Tracer:
     def vectors(x: Tracer) -> Tracer:
         at = axis_of(x.ndim, axis)
@@ -100,7 +108,7 @@ def _vecdot(a: Value, b: Value, *, axis: int = -1) -> Tracer:
     return _einsum("...i,...i->...", vectors(tracer(a)), vectors(tracer(b)))
 
 
-@implements("tensordot")
+@implements("tensordot", "linalg.tensordot")
 def _tensordot(a: Value, b: Value, axes: int | Sequence[int | Sequence[int]] = 2) -> Tracer:
     a, b = tracer(a), tracer(b)
     if isinstance(axes, int):
@@ -127,12 +135,14 @@ def _einsum(subscripts: str, *operands: Value, optimize: object = False) -> Trac
     if not arrow:
         result = "..." + "".join(sorted(n for n in uses if isinstance(n, str) and uses[n] == 1))
     wanted = _labels(result, sum(isinstance(label, int) for label in uses))
-    distinct = all(len(set(term.labels)) == len(term.labels) == term.array.ndim for term in terms)
-    if not distinct or len(set(wanted) & set(uses)) != len(wanted):
+    if any(len(t.labels) != t.array.ndim for t in terms) or len(set(wanted) & set(uses)) != len(
+        wanted
+    ):
         refuse(
             f"einsum cannot apply {subscripts!r} to shapes {[t.array.shape for t in terms]}. "
-            "Give each axis of an array a letter of its own, and use only those after the arrow"
+            "Give each axis of an array a letter, and use only those after the arrow"
         )
+    terms = [term.without_repeats() for term in terms]
     total = terms[0]
     for at, term in enumerate(terms[1:], 2):
         total = _contract(total, term, wanted + [n for later in terms[at:] for n in later.labels])

@@ -1,5 +1,6 @@
 """Sums, means, extremes and norms along axes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -10,7 +11,13 @@ from numpy.typing import DTypeLike
 from tapeloom_plugins.formulas import operations, stable
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.library.arithmetic import apply, astype, floating, where
-from tapeloom_plugins.formulas.library.arranging import along, axes_of, axis_of, concatenate
+from tapeloom_plugins.formulas.library.arranging import (
+    along,
+    axes_of,
+    axis_of,
+    concatenate,
+    diagonal,
+)
 from tapeloom_plugins.formulas.tracer import (
     FUNCTIONS,
     Tracer,
@@ -176,7 +183,7 @@ def _std(
     return apply("sqrt", _var(x, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
-@implements("norm")
+@implements("linalg.norm")
 def _norm(
     x: Value, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
 ) -> Tracer:
@@ -210,11 +217,22 @@ def _argmin(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Tra
     return _argmax(_reversed(tracer(x)), axis, keepdims=keepdims)
 
 
-@implements("cumsum")
-def _cumsum(x: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Expression:
+def _running(
+    name: str, x: Value, axis: int | None = None, dtype: DTypeLike | None = None
+) -> Expression:
     x = _widened(x, dtype)
     x = x.ravel() if axis is None else x
-    return operations.cumulative_sum(x.expression, axis_of(x.ndim, axis or 0))
+    return operations.accumulate(name, x.expression, axis_of(x.ndim, axis or 0))
+
+
+@implements("trace")
+def _trace(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    return _sum(diagonal(x, offset, axis1, axis2), -1)
+
+
+@implements("linalg.trace")
+def _trace_of_each(x: Value, *, offset: int = 0) -> Tracer:
+    return _trace(x, offset, -2, -1)
 
 
 @implements("diff")
@@ -255,4 +273,5 @@ _OF_UFUNCS = {
     "minimum": _min,
     "logaddexp": _log_sum_exp,
 }
+FUNCTIONS.update({name: functools.partial(_running, name) for name in ("cumsum", "cumprod")})
 FUNCTIONS.update({f"{name}.reduce": _along_first_axis(each) for name, each in _OF_UFUNCS.items()})

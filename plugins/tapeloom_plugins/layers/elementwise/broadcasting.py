@@ -9,6 +9,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas.activations import element_gradient, element_value
+from tapeloom_plugins.formulas.array_calls import ufunc
 from tapeloom_plugins.formulas.contracts import shortcut
 from tapeloom_plugins.formulas.tracer import Tracer
 
@@ -65,7 +66,7 @@ class Broadcasting(tl.Layer):
         if isinstance(call.output, Tracer) or not hasattr(call.xp, self.function):
             self._evaluate(call)
         else:
-            getattr(call.xp, self.function)(*call.inputs, out=call.output)
+            ufunc(call.xp, self.function)(*call.inputs, out=call.output)
 
     def _evaluate(self, call: tl.Call) -> None:
         if isinstance(call.output, Tracer):

@@ -17,11 +17,11 @@ _PREDICATES = ("not_equal", "logical_xor")
 
 @attrs.frozen
 class Elementwise(Broadcasting):
-    """NumPy's `function` of its inputs. `"stop"` is the input itself, with a slope of 0."""
+    """NumPy's or SciPy's `function` of its inputs. `"stop"` is the input, with a slope of 0."""
 
     function: Literal[  # type: ignore[misc]
         "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh", "arctanh",
-        "sign", "rint", "stop",
+        "sign", "rint", "gammaln", "stop",
         "arctan2", "logaddexp", "floor_divide", "not_equal", "logical_xor", "clip",
     ]  # fmt: skip
 

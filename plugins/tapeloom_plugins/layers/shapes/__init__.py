@@ -5,7 +5,7 @@ import tapeloom as tl
 _LAYERS = {
     "sources": "Constant Shape Range",
     "arranging": "Identity Reshape Squeeze Unsqueeze Transpose Expand",
-    "cutting": "Slice Split",
+    "cutting": "Slice Split Windows",
     "padding": "Pad",
     "indexing": "Gather ScatterND",
 }

@@ -115,3 +115,29 @@ class Split(tl.Layer):
         axis = self.axis % call.input.ndim
         edges = itertools.accumulate((part.shape[axis] for part in call.outputs), initial=0)
         return [along(axis, slice(*pair)) for pair in itertools.pairwise(edges)]
+
+
+@attrs.frozen
+class Windows(tl.Layer):
+    """Runs of `width` places along `axis`, which start `step` apart.
+
+    That axis then counts them, and each lies on a new last axis, as with `sliding_window_view`.
+    """
+
+    width: tl.Positive[int]
+    step: tl.Positive[int] = 1
+    axis: int = -1
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        (axis,) = checked_axes([self.axis], x.ndim)
+        if x.shape[axis] < self.width:
+            raise tl.UsageError(f"needs {self.width} places on axis {axis}, but got {x.shape}.")
+        count = (x.shape[axis] - self.width) // self.step + 1
+        return x.with_shape(*x.shape[:axis], count, *x.shape[axis + 1 :], self.width)
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
+    def forward(self, call: tl.Call) -> None:
+        every = call.xp.lib.stride_tricks.sliding_window_view(call.input, self.width, self.axis)
+        call.output[...] = every[along(self.axis % call.input.ndim, slice(None, None, self.step))]

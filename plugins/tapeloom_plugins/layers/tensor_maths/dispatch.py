@@ -10,6 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import conditions, sizes, spec_of, suggest
 from tapeloom_plugins.formulas import library, operations, stable  # noqa: F401
+from tapeloom_plugins.formulas.pairs import Complex
 from tapeloom_plugins.formulas.tracer import FUNCTIONS, Session, Tracer, call, session
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired, Wiring, ancestors
 
@@ -17,9 +18,9 @@ from tapeloom_plugins.layers.tensor_maths.nodes import Wired, Wiring, ancestors
 # it was given, as in `if lengths:`.
 _conditions: weakref.WeakSet[tl.Tensor] = weakref.WeakSet()
 _REWRITTEN = {*stable.REWRITES, "log2", "log10", "reciprocal", "float_power"}
-_TAKING_FLAGS = {"equal", "not_equal", "full_like", "nan_to_num", "norm", "astype", "pad"}
+_TAKING_FLAGS = {"equal", "not_equal", "full_like", "nan_to_num", "linalg.norm", "astype", "pad"}
 _TAKING_SHAPES = {"reshape", "broadcast_to", "tile", "repeat"}
-_TAKING_TEXT = {"einsum": 0, "astype": 1, "pad": 2, "norm": 1, "ravel": 1, "reshape": 2}
+_TAKING_TEXT = {"einsum": 0, "astype": 1, "pad": 2, "linalg.norm": 1, "ravel": 1, "reshape": 2}
 
 
 class NoValuesError(tl.UsageError, TypeError):
@@ -30,7 +31,7 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
     """Add the nodes that compute NumPy's function `name`, and return its result."""
     if name in _ON_TENSORS:
         return _ON_TENSORS[name](*arguments, **options)
-    if name not in FUNCTIONS or name == "copyto":
+    if name not in FUNCTIONS:
         raise NoValuesError(
             f"NumPy's {name} does not work on tensors. {suggest(name, FUNCTIONS)} "
             "Write it with functions that do, or as a layer of your own."
@@ -52,6 +53,11 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
             return slice(traced(value.start), traced(value.stop), traced(value.step))
         if isinstance(value, str) and (name in _TAKING_SHAPES or _is_axis(value, tensors)):
             return _size_named(value, tensors)
+        if isinstance(value, Complex):
+            imag = Tracer(wiring.expression(value.imag))
+            return Complex(
+                call("zeros_like", imag) if value.is_imaginary else traced(value.real), imag
+            )
         return Tracer(wiring.expression(value)) if isinstance(value, Wired) else value
 
     with _wiring(name, tensors):
@@ -87,7 +93,11 @@ def _wiring(name: str, tensors: list[Wired]) -> Iterator[None]:
 
 def _wired(result: object, wiring: Wiring, operands: list[Wired]) -> object:
     if isinstance(result, tuple | list):
-        return type(result)(_wired(part, wiring, operands) for part in result)
+        named = getattr(result, "_make", type(result))
+        return named(_wired(part, wiring, operands) for part in result)
+    if isinstance(result, Complex):
+        real, imag = (wiring.tensor(part.expression) for part in (result.real, result.imag))
+        return Complex(real, imag, is_imaginary=result.real.expression.number == 0)
     if isinstance(result, sizes.Size):
         result = Tracer(operations.of_size(result))
     if not isinstance(result, Tracer):
@@ -102,6 +112,8 @@ def _wired(result: object, wiring: Wiring, operands: list[Wired]) -> object:
 def _tensors_in(value: object) -> Iterator[Wired]:
     if isinstance(value, Wired):
         yield value
+    elif isinstance(value, Complex):
+        yield from (value.real, value.imag)
     elif isinstance(value, slice):
         yield from _tensors_in([value.start, value.stop, value.step])
     elif isinstance(value, tuple | list):
@@ -155,13 +167,22 @@ def _refuse_conversion(x: Wired, dtype: object = None, copy: object = None) -> N
     raise NoValuesError(
         f"{x!r} has no values while a model is wired, so it cannot become an array. Join tensors "
         "with np.stack, index an array by a tensor with tl.layers.Constant(array)()[tensor], "
-        "or build a Model and call predict."
+        "or build a Model and call predict. For SciPy's logsumexp, call np.logaddexp.reduce."
+    )
+
+
+def _refuse_assignment(x: Wired, *_: object, **__: object) -> None:
+    raise NoValuesError(
+        f"{x!r} cannot be changed in place. Make a new tensor: to write values[row] at "
+        "buffer[row, index[row]], use np.where(np.equal(np.arange(size), index[:, None]), "
+        "values[:, None], buffer)."
     )
 
 
 _ON_TENSORS: dict[str, Any] = {
     "bool": _truth,
     "asarray": _refuse_conversion,
+    **dict.fromkeys(("setitem", "copyto", "put_along_axis"), _refuse_assignment),
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
 }

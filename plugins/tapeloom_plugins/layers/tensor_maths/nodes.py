@@ -13,7 +13,7 @@ import tapeloom as tl
 from tapeloom.extend import Node, origin_of, sizes, spec_of
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.calls import applied
-from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, leaf
+from tapeloom_plugins.formulas.expressions import FLOAT, Expression, constant, in_order, leaf
 from tapeloom_plugins.formulas.tracer import Tracer, as_dtype, expression_of
 
 Wired: TypeAlias = tl.Input | tl.Parameter | tl.Tensor
@@ -78,11 +78,9 @@ class Wiring:
         if spec.value is not None and not spec.ndim and spec.dtype == "int64":
             return operations.of_size(spec.value.item())  # It can serve as a size.
         layer, inputs = origin_of(x) if isinstance(x, tl.Tensor) else (None, ())
-        if (
-            layer
-            and depth
-            and any(type(layer) is getattr(tl.layers, n) for n in _SEEN_THROUGH.split())
-        ):
+        # Windows are always seen through, so that a slice with a step can thin them out.
+        seen = ["Windows", *(_SEEN_THROUGH.split() if depth > 0 else ())]
+        if layer and any(type(layer) is getattr(tl.layers, name) for name in seen):
             given = [each if each is None else self.expression(each, depth - 1) for each in inputs]
             specs = tuple(each if each is None else spec_of(each) for each in inputs)
             with contextlib.suppress(TypeError, ValueError):  # It needs values, or fixed sizes.
@@ -93,8 +91,9 @@ class Wiring:
 
     def tensor(self, x: Expression) -> Wired:
         """Return the tensor for an expression, after adding the nodes that it needs."""
-        if x not in self._tensors:
-            self._tensors[x] = self._added(x)
+        for node in in_order([x], self._tensors):  # The others may merge with what reads them.
+            if node is x or node.operation in operations.ELEMENTWISE:
+                self._tensors[node] = self._added(node)
         return self._tensors[x]
 
     def _added(self, x: Expression) -> Wired:
@@ -148,6 +147,10 @@ class Wiring:
                 return tl.layers.Concatenate(setting)(*inputs)
             case "cumsum":
                 return tl.layers.CumSum(setting)(*inputs)
+            case "cumprod":
+                return tl.layers.CumProd(setting)(*inputs)
+            case "windows":
+                return tl.layers.Windows(setting.width, setting.step, setting.axis)(*inputs)
             case "gather":
                 return tl.layers.Gather(setting)(*inputs)
             case "pad":

@@ -89,6 +89,8 @@ def _shapes() -> Iterator[Example]:
     yield Example(known.Pad((2, -1, 1, 3), (1, 2), value=0.5), SEQUENCES)
     yield Example(known.Pad((2, 3), (1,), "reflect"), ROWS)
     yield Example(known.CumSum(1), ROWS)
+    yield Example(known.CumProd(1), ROWS)
+    yield Example(known.Windows(2, 2), ROWS)
     yield Example(known.ArgSort(descending=True), ROWS)
     yield Example(known.ReduceProd(1), ROWS)
     yield Example(known.Elementwise("arctan"), ROWS)

@@ -18,7 +18,7 @@ def built_in(kind):
 
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
-    traced |= {"Elementwise"}
+    traced |= {"Elementwise", "CumProd", "Windows"}
     imported = {"If", "Loop", "LoopCounter", "Noise"}  # The tests of importing export these.
     assert set(built_in("layers") + built_in("activations")) == {
         *built_in("onnx_exporters"),
@@ -36,6 +36,7 @@ def test_every_built_in_has_an_exporter_and_a_case():
 def forward_only_layers():
     x = tl.Input("x", ("batch", "time", 6))
     single = L.CRFScores(), L.GroupNorm(2, axis=2), L.MultiHeadAttention(2), L.RMSNorm()
+    single += L.CumProd(1), L.Windows(3, 2)
     return x, [*(layer(x) for layer in single), L.GaussianSample()(x, -x), L.Elementwise("sinh")(x)]
 
 

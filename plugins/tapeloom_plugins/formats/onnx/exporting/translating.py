@@ -12,8 +12,8 @@ from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, widening
 from tapeloom_plugins.formats.onnx.exporting.free_axes import sources_in
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, declare, tensor_type
 from tapeloom_plugins.formulas import operations, scans
-from tapeloom_plugins.formulas.expressions import INTEGER, Expression, held_as, in_order, leaf
-from tapeloom_plugins.formulas.tracer import Tracer, expression_of
+from tapeloom_plugins.formulas.expressions import INTEGER, Expression, held_as, in_order, leaf, make
+from tapeloom_plugins.formulas.tracer import Tracer, call, expression_of
 
 _Key = TypeVar("_Key")
 _DRAWS = {"random": "RandomUniformLike", "standard_normal": "RandomNormalLike"}
@@ -130,6 +130,14 @@ class _Writer:
                 return widening(
                     node, lambda wide, value: wide.add("CumSum", value, axis), *operands
                 )
+            case "cumprod":
+                return self.name(_by_logarithms(x))
+            case "windows":
+                return self.name(_as_gather(x))
+            case "latest":
+                zeros, count = add("Expand", 0, self._shape(x.shape)), x.operands[0].size
+                order = operations.cast((Tracer(operations.arange(count)) + 1).expression, x.dtype)
+                return add("ScatterElements", zeros, *operands, self.name(order), reduction="max")
             case "matmul":
                 return widening(
                     node, lambda wide, *factors: wide.add("MatMul", *factors), *operands
@@ -241,6 +249,26 @@ def _along_first_axis(x: Expression) -> Expression:
     order = [axis, *(other for other in range(x.ndim) if other != axis)]
     moved = operations.scatter(values, [index], tuple(x.shape[at] for at in order))
     return operations.transpose(moved, np.argsort(order).tolist())
+
+
+def _by_logarithms(x: Expression) -> Expression:
+    """Return a running product, which ONNX lacks, from running sums in float64."""
+    factors, axis = Tracer(operations.cast(x.operands[0], np.dtype(np.float64))), x.setting
+    logarithms = Tracer(operations.elementwise("log", abs(factors).expression))
+    size = np.exp(logarithms.cumsum(axis))
+    product = np.where((factors < 0).cumsum(axis) % 2 == 1, -size, size)
+    return operations.cast(expression_of(product if x.kind == "f" else np.rint(product)), x.dtype)
+
+
+def _as_gather(x: Expression) -> Expression:
+    """Return windows as the elements at their positions."""
+    axis, count = x.setting.axis, x.shape[x.setting.axis]
+    starts = Tracer(operations.arange(count))[:, None] * x.setting.step
+    # Left unfolded, since a file need not hold every position of every window.
+    offsets = operations.arange(x.setting.width)
+    index = make("add", [starts.expression, offsets], (count, x.setting.width), offsets.dtype)
+    gathered = operations.gather(x.operands[0], [index], axis)
+    return expression_of(call("moveaxis", Tracer(gathered), axis + 1, -1))
 
 
 def _draw(node: Export, method: str, shape: str) -> str:

@@ -1,0 +1,92 @@
+"""Complex values, each a pair of real ones, so that no backend or file needs a complex type."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from tapeloom.extend import Symbolic
+
+_ON_EACH_PART = {"reshape", "transpose", "flatten", "T", "mT"}
+
+
+class Complex(Symbolic, NDArrayOperatorsMixin):
+    """`real + 1j * imag`, where the two are tracers, or tensors, of one shape.
+
+    Attributes:
+        is_imaginary: Whether `real` is known to be zero, which a tensor cannot show.
+    """
+
+    def __init__(self, real: Any, imag: Any, *, is_imaginary: bool = False) -> None:
+        self.real, self.imag, self.is_imaginary = real, imag, is_imaginary
+
+    @property
+    def shape(self) -> Any:
+        """That of each part."""
+        return self.imag.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype that an array of these values would have."""
+        return np.result_type(self.imag.dtype or np.float32, np.complex64)
+
+    def _apply(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(self.imag, NDArrayOperatorsMixin) and options.get("out") is self:
+            del options["out"]  # Tensors never change, so `z += w` gives a new one.
+        return self.imag._apply(name, *arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a complex value has no attribute `{name}`")
+        if name not in _ON_EACH_PART:
+            method = functools.partial(self._apply, {"conj": "conjugate"}.get(name, name), self)
+            return method() if name == "size" else method
+        parts = getattr(self.real, name), getattr(self.imag, name)
+        if name in ("T", "mT"):
+            return Complex(*parts)
+        return lambda *given, **options: Complex(*(part(*given, **options) for part in parts))
+
+    def __getitem__(self, key: object) -> "Complex":
+        return Complex(self.real[key], self.imag[key])
+
+    def __setitem__(self, key: object, value: Any) -> None:
+        # Copies, since `value` may be a view of the part that is changed first.
+        self.real[key], self.imag[key] = +np.real(value), +np.imag(value)
+
+    def __iter__(self) -> Iterator["Complex"]:
+        return map(Complex, self.real, self.imag)
+
+    def __len__(self) -> int:
+        return len(self.imag)
+
+    def __bool__(self) -> bool:
+        return bool(self.real) or bool(self.imag)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("expected real numbers, but got complex ones. Take .real, .imag or abs()")
+
+    def __repr__(self) -> str:
+        return f"Complex({self.shape})"
+
+
+def is_complex(value: object) -> bool:
+    """Whether an argument is, or holds, complex numbers or the name of their dtype."""
+    if isinstance(value, list | tuple):
+        return any(map(is_complex, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind == "c"
+    return isinstance(value, Complex | complex) or is_complex_dtype(value)
+
+
+def is_complex_dtype(value: object) -> bool:
+    """Whether an argument names a complex dtype."""
+    if isinstance(value, str):
+        return value in ("complex", "complex64", "complex128")
+    return isinstance(value, type | np.dtype) and np.dtype(value).kind == "c"

@@ -36,6 +36,7 @@ from tapeloom._snapshots.snapshot import rebuild_graph as rebuild_graph
 from tapeloom._snapshots.snapshot import weights_for_use as weights_for_use
 from tapeloom._snapshots.upgrade import well_formed as well_formed
 from tapeloom._training.fit import Limits as Limits
+from tapeloom._training.gradients import clipping_factor as clipping_factor
 from tapeloom._training.loss_nodes import WiredLoss as WiredLoss
 from tapeloom._training.objective import Objective as Objective
 from tapeloom._training.objective import Shard as Shard

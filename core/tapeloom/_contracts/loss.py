@@ -9,6 +9,7 @@ from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.inheriting import disinherit, not_callable
 from tapeloom._graph.layer import Layer
+from tapeloom._graph.tensors import Symbolic
 
 
 @attrs.frozen
@@ -94,7 +95,7 @@ class Loss(Layer):
         weights.fill(1)
         for weighting in call.inputs[2:]:
             if weighting is not None:
-                if not bool(weighting.min() >= 0):
+                if not isinstance(weighting, Symbolic) and not bool(weighting.min() >= 0):
                     raise UsageError("expects weights and masks of 0 or more, but got less or NaN.")
                 weights *= _leading(weighting, weights)
 

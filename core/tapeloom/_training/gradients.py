@@ -1,5 +1,6 @@
 """Gradients on their way to and from a loop that the user writes."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -20,6 +21,11 @@ class BatchGradients(dict[str, Array]):
 
     statistics: dict[str, Array]
     weight: float
+
+
+def clipping_factor(clip_norm: float | None, square_norm: float) -> float:
+    """Return what scales a gradient down to `clip_norm`, if it is longer."""
+    return min(1.0, clip_norm / (math.sqrt(square_norm) + 1e-6)) if clip_norm else 1.0
 
 
 def take_in(what: str, given: object, buffers: NamedArrays, known: Collection[str]) -> None:

@@ -36,7 +36,7 @@ from tapeloom._plugins.services import service
 from tapeloom._snapshots.sections import FOR_USE, Snapshot
 from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
-from tapeloom._training.gradients import BatchGradients, take_in
+from tapeloom._training.gradients import BatchGradients, clipping_factor, take_in
 from tapeloom._training.groups import Group
 from tapeloom._training.objective import Metrics, Objective, Term
 from tapeloom._training.plan import Plan, Selection, select
@@ -238,10 +238,10 @@ class Trainer(Picklable):
 
     def _update(self, square_norm: float) -> None:
         """Run the optimizer, with the schedule's factor on the rates and the gradient clipped."""
-        progress, schedule, clip = self._state.progress, self.schedule, self.clip_norm
+        progress, schedule = self._state.progress, self.schedule
         self._state.updater.apply(
             schedule.factor(progress.updates, progress.schedule) if schedule else 1.0,
-            min(1.0, clip / (math.sqrt(square_norm) + 1e-6)) if clip else 1.0,
+            clipping_factor(self.clip_norm, square_norm),
         )
         progress.updates += 1
 

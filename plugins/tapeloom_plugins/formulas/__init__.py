@@ -6,10 +6,10 @@ library, and its expression becomes nodes.
 
 | Modules, in reading order | Job |
 |---|---|
-| `expressions`, `operations`, `stable`, `indexing` | the primitives, and building with them |
+| `expressions`, `operations`, `stable`, `indexing`, `convolutions`, `nested` | the primitives |
 | `tracer`, `pairs`, `library` | NumPy's interface on top of those |
 | `scans`, `through_time`, `derivatives` | recurrences, their gradient, and the table of slopes |
-| `formula`, `patching`, `recording`, `calls`, `tracing` | running code on tracers |
+| `formula`, `patching`, `recording`, `calls`, `tracing`, `updates` | running code on tracers |
 | `specialising`, `recurrences`, `reusing` | one trace for all sizes |
 | `special`, `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
 | `contracts`, `replacing`, `derived`, `cells`, `activations` | running that in place of the code |

@@ -24,11 +24,11 @@ def read_only(name: str, shape: tl.Shape, dtype: DTypeLike | None = None) -> Any
     return Tracer(leaf(name, shape, as_dtype(dtype)), read_only=f"its {name}")
 
 
-class _Generator:
+class Generator:
     """The `call.random` of traced code. It records each draw, to be made anew in each pass."""
 
-    def __init__(self) -> None:
-        self._order = itertools.count()
+    def __init__(self, first: int = 0) -> None:
+        self._order = itertools.count(first)
 
     def _draw(self, method: str, *arguments: Any, out: Tracer | None = None, **options: Any) -> Any:
         if any(isinstance(given, Tracer) for given in (*arguments, *options.values())):
@@ -78,7 +78,7 @@ class TracedCall(tl.Call):
 
     @functools.cached_property
     def random(self) -> Any:
-        return _Generator()
+        return Generator()
 
     def sum_across_ranks(self, array: tl.Array) -> None:
         refuse("a sum across ranks cannot be traced")
@@ -92,7 +92,11 @@ def traced_call(site: tl.Site, inputs: Sequence[Expression | None] | None = None
         if at in layer.value_inputs:
             return spec.value
         given = inputs and inputs[at]
-        return Tracer(given) if given else read_only(f"input {at}", spec.shape, spec.dtype)
+        return (
+            Tracer(given, read_only=f"its input {at}")
+            if given
+            else read_only(f"input {at}", spec.shape, spec.dtype)
+        )
 
     declared = layer.parameters(*site.inputs) if site.updating else {}
     return TracedCall(

@@ -20,6 +20,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations, scans
+from tapeloom_plugins.formulas.convolutions import window_gradient
 from tapeloom_plugins.formulas.expressions import (
     FLOAT,
     Expression,
@@ -30,6 +31,7 @@ from tapeloom_plugins.formulas.expressions import (
 )
 from tapeloom_plugins.formulas.indexing import spread
 from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.nested import backward_nested
 from tapeloom_plugins.formulas.operations import (
     broadcast,
     cut,
@@ -203,6 +205,13 @@ def _operand_gradient(node: Expression, gradient: Expression, position: int) -> 
         case "concatenate":
             part = cut(gradient, axis, slice(*node.edges[position : position + 2]))
             return reshape(part, operand.shape)
+        case "slice" if axis.step in (None, 1):
+            first, count = sizes.sliced(size := operand.shape[axis.axis], axis.bounds)
+            ends = (resized(operand.shape, axis.axis, n) for n in (first, size - first - count))
+            before, after = (operations.zeros(end, gradient.dtype) for end in ends)
+            return operations.concatenate([before, gradient, after], axis.axis)
+        case "convolve" | "spread":
+            return window_gradient(node, gradient, position)
         case "slice":
             return spread(operations.zeros(operand.shape), gradient, axis.axis, axis.bounds)
         case "cumsum":
@@ -297,7 +306,7 @@ class _Backward:
         if run := _run_of(node):
             pieces = self._slices.setdefault(node.operands[0], {}).setdefault(node.setting.axis, [])
             pieces.append((run, self.value(term, node)))
-        elif node.operation in scans.RESULTS:
+        elif node.operation in (*scans.RESULTS, "result"):
             self._errors[node.operands[0]][node] = self.value(term, node)
         else:
             for operand, part in self._parts(node, term):
@@ -315,6 +324,12 @@ class _Backward:
         for operand, part in backward_scan(node, errors, leaves, differentiate) if errors else ():
             self.terms[operand].append(_Term(part))
 
+    def pass_through_nested(self, node: Expression) -> None:
+        """Do likewise for a nested graph."""
+        errors = self._errors.pop(node, {})
+        for operand, part in backward_nested(node, errors, self._varying) if errors else ():
+            self.terms[operand].append(_Term(part))
+
     def _parts(self, node: Expression, term: _Term) -> Iterator[tuple[Expression, _Term]]:
         def times(*slopes: Expression) -> _Term:
             return _Term(term.source, functools.reduce(self._product, slopes, term.factor))
@@ -327,6 +342,8 @@ class _Backward:
                     part = times(slope)
                     if operand.shape != node.shape:  # It was broadcast, so add up the repeats.
                         part = _Term(operations.sum_to(self.value(part, node), operand.shape))
+                    if operand.dtype != node.dtype:
+                        part = _Term(operations.cast(self.value(part, operand), operand.dtype))
                     yield operand, part
         elif name in ("sum", "max", "prod"):
             slopes = _share_of_ties(node) if name == "max" else []
@@ -360,6 +377,8 @@ def gradients(
     for node in reversed(in_order(results)):
         if node.operation == "scan":
             backward.pass_through_time(node)
+        elif node.operation == "nested":
+            backward.pass_through_nested(node)
         elif node in varying and (term := backward.merged(node)):
             if node.operands:
                 backward.pass_on(node, term)

@@ -51,6 +51,8 @@ class Expression:
     | `concatenate`; `cumsum`, `cumprod` | several; one | the axis |
     | `gather`, `scatter` | values, then an index for each of some axes | the first of those |
     | `latest`: for each place, 1 + where a vector last names it, or 0 | the vector | |
+    | `convolve`, `spread`, `window_argmax` | see `convolutions` | a `Slide` |
+    | `nested`; `result` | see `nested` | |
     | `matmul` | two, each of two or more axes | |
     | `scan`; `final`, `steps` | see `scans` | |
     """

@@ -333,6 +333,11 @@ def reduce(name: str, x: Expression, axes: Iterable[int]) -> Expression:
 def sum_to(x: Expression, shape: tl.Shape) -> Expression:
     """Undo broadcasting: add `x` up over the axes along which `shape` was repeated."""
     padded = (1,) * (x.ndim - len(shape)) + shape
+    for axis, size in enumerate(padded):
+        if isinstance(size, sizes.Size) and size != x.shape[axis]:  # Only a run shows if it is 1.
+            is_single = elementwise("equal", of_size(size), constant(1))
+            x = elementwise("where", is_single, reduce("sum", x, [axis]), x)
+            x = reshape(cut(x, axis, slice(size)), resized(x.shape, axis, size))
     return reshape(reduce("sum", x, [axis for axis, size in enumerate(padded) if size == 1]), shape)
 
 

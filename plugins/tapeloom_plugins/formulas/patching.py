@@ -17,7 +17,10 @@ import numpy as np
 from tapeloom.extend import delaying_forks
 from tapeloom_plugins.formulas.tracer import Tracer, call, is_traced
 
-_FUNCTIONS = {np: "arange linspace tri eye identity zeros ones full", math: "sqrt log"}
+_FUNCTIONS = {
+    np: "arange linspace tri eye identity zeros ones full",
+    math: "sqrt log log1p exp expm1 sin cos tanh floor ceil pow",
+}
 _lock = threading.RLock()
 
 
@@ -28,7 +31,9 @@ def _length(plain: Callable[[Sized], int]) -> Callable[..., object]:
 def _function(name: str, plain: Callable[..., object]) -> Callable[..., object]:
     def function(*arguments: object, **options: object) -> object:
         is_ours = is_traced([*arguments, *options.values()])
-        return (functools.partial(call, name) if is_ours else plain)(*arguments, **options)
+        return (functools.partial(call, name.replace("pow", "power")) if is_ours else plain)(
+            *arguments, **options
+        )
 
     return function
 

@@ -20,6 +20,8 @@ def specialise(
 ) -> dict[_Key, Expression]:
     """Return `roots` at these sizes, and on these `leaves`, with all that then simplifies.
 
+    Without `axes`, sizes stay free.
+
     Raises:
         ValueError: If shapes that might have agreed turn out not to.
         IndexError: If a position turns out to be beyond its axis.
@@ -27,7 +29,7 @@ def specialise(
     known: dict[int, int] = {}
 
     def real(size: int) -> int:
-        if isinstance(size, sizes.Size) and size not in known:
+        if axes and isinstance(size, sizes.Size) and size not in known:
             known[size] = sizes.evaluate(size, axes)
         return known.get(size, size)
 
@@ -81,7 +83,7 @@ def _step_at(loop: scans.Recurrence, axes: Mapping[sizes.Size, int]) -> scans.Re
     groups = loop.states, loop.entries, loop.fixed, loop.following
     new = specialise({x: x for group in groups for x in group}, axes)
     states, entries, fixed, following = (tuple(new[x] for x in group) for group in groups)
-    length = sizes.evaluate(loop.length, axes)
+    length = sizes.evaluate(loop.length, axes) if axes else loop.length
     return scans.Recurrence(length, loop.reverse, states, entries, fixed, following)
 
 

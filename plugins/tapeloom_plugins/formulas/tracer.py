@@ -65,10 +65,12 @@ class Session:
     Attributes:
         precision: The dtype of the model's floats.
         failure: The first thing that could not be recorded, even if the code caught the error.
+        decide: Answers an `if` on a single value, for code that is run once for each answer.
     """
 
     precision: DType = np.dtype(np.float64)  # noqa: RUF009
     failure: UntraceableError | None = None
+    decide: Callable[[Expression], bool] | None = None
 
 
 session: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
@@ -383,6 +385,8 @@ class Tracer(Symbolic, NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         if any(node.operation in ("leaf", "random") for node in in_order([self.expression])):
+            if (current := session.get()) and current.decide and self.size == 1:
+                return current.decide(self.expression)
             refuse(
                 "a Python `if`, `and`, `or`, `min` or `max` depends on an array's values. "
                 "Use xp.where(condition, a, b), & and |, or xp.minimum and xp.maximum"

@@ -82,8 +82,7 @@ class Concatenate(tl.Layer):
         return (self.axis,)
 
     def forward(self, call: tl.Call) -> None:
-        for array, place in zip(call.inputs, self._places(call), strict=True):
-            call.output[place] = array
+        call.xp.concatenate(call.inputs, self.axis, out=call.output)
 
     def backward(self, call: tl.Call) -> None:
         for gradient, place in zip(call.input_gradients, self._places(call), strict=True):

@@ -72,31 +72,34 @@ class BatchNorm(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         xp, parameters, scratch = call.xp, call.parameters, call.scratch
         x, y = self._blocks(call.input), self._blocks(call.output)
-        mean, variance, count = parameters["running_mean"], parameters["running_var"], 0.0
-        counted = self._counted(call)
+        mean, variance = parameters["running_mean"], parameters["running_var"]
+        count, counted = scratch["count"], self._counted(call)
 
         def kept(array: Any) -> Any:
             return array if counted is None else xp.where(counted, array, 0)
 
+        def of_batch(sums: tl.Array, divisor: tl.Array, otherwise: tl.Array) -> tl.Array:
+            mean = sums / xp.maximum(divisor, 1).astype(sums.dtype)
+            return xp.where(count > 1, mean.astype(y.dtype), otherwise)  # type: ignore[no-any-return]
+
+        count.fill(0)
         if call.updates:
             totals = xp.empty(x.shape[1] + 1, "float64")
             totals[:-1] = kept(x).sum(axis=(0, 2))
             totals[-1] = x.shape[0] * x.shape[2] if counted is None else counted.sum()
             call.sum_across_ranks(totals)
-            count = float(totals[-1])
-        scratch["count"].fill(count)
-        scratch["mean"][...] = totals[:-1] / count if count > 1 else mean
-        xp.subtract(x, scratch["mean"][:, None], out=y)
-        for role, update in call.updates.items():
-            update[...] = parameters[role]
-        if count > 1:
+            count[...] = totals[-1]
+            mean = of_batch(totals[:-1], count, mean)
+        scratch["mean"][...] = mean
+        xp.subtract(x, mean[:, None], out=y)
+        if call.updates:
             squares = xp.einsum("ncp,ncp->c", centred := kept(y), centred)
             call.sum_across_ranks(squares)
-            variance = squares / count
-            tracked = variance if self.biased_variance else squares / (count - 1)
-            for role, batch in (("running_mean", scratch["mean"]), ("running_var", tracked)):
-                if role in call.updates:
-                    call.updates[role] += self.momentum * (batch - parameters[role])
+            tracked = of_batch(squares, count - (not self.biased_variance), variance)
+            variance = of_batch(squares, count, variance)
+            for role, update in call.updates.items():
+                batch, running = mean if role == "running_mean" else tracked, parameters[role]
+                update[...] = running - self.momentum * (running - batch)
         scratch["reciprocal"][...] = 1 / xp.sqrt(variance + self.epsilon)
         y *= self._scale(call)[:, None]
         if self.affine:

@@ -60,7 +60,7 @@ class SumOfSquares(tl.Layer):
         sharers.fill(1)
         if self.once:
             call.sum_across_ranks(sharers)
-        call.output[...] = sum(call.xp.vdot(x, x) for x in call.inputs) / sharers
+        call.output[...] = sum(x.ravel() @ x.ravel() for x in call.inputs) / sharers
 
     def backward(self, call: tl.Call) -> None:
         factor = 2 * call.output_gradient[0] / call.scratch["sharers"][0]

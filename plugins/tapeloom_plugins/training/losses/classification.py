@@ -3,6 +3,7 @@
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Symbolic
 
 
 @attrs.frozen
@@ -67,16 +68,15 @@ class CrossEntropy(tl.Loss):
             call.scratch["class_weights"] = xp.asarray(self.class_weights, logits.dtype)
         factors = call.scratch.get("class_weights")
         if target.dtype.kind == "f":
-            if bool(target.min() < 0):
+            if not isinstance(target, Symbolic) and bool(target.min() < 0):
                 raise tl.UsageError(f"expects probabilities, but got {float(target.min())}.")
             mass = target.sum(axis=-1)
             # Where the target is 0 the logit may be -inf, and 0·∞ must count as 0.
             chosen = xp.where(target == 0, 0, target * shifted).sum(axis=-1)
             weights *= 1 if factors is None else (target * factors).sum(axis=-1)
         else:
-            self.check_ids(target, logits.shape[-1])
-            mass, chosen = 1, shifted.reshape(-1)[self._positions(call, target)]
-            weights *= 1 if factors is None else factors[target]
+            mass, chosen = 1, self._chosen(call, shifted, target)
+            weights *= 1 if factors is None else xp.take(factors, target)
         if self.label_smoothing:
             chosen = chosen + self.label_smoothing * (mass * shifted.mean(axis=-1) - chosen)
         xp.exp(shifted, out=shifted).sum(axis=-1, keepdims=True, out=sums)
@@ -92,6 +92,14 @@ class CrossEntropy(tl.Loss):
             gradient -= kept * target
         else:
             gradient.reshape(-1)[self._positions(call, target)] -= kept
+
+    def _chosen(self, call: tl.Call, logits: tl.Array, ids: tl.Array) -> tl.Array:
+        """Return each item's logit for its class."""
+        if isinstance(ids, Symbolic):  # A gather refuses an id past the end, but not one below 0.
+            ids = call.xp.where(ids < 0, logits.shape[-1], ids)
+            return call.xp.take_along_axis(logits, ids[..., None], -1)[..., 0]  # type: ignore[no-any-return]
+        self.check_ids(ids, logits.shape[-1])
+        return logits.reshape(-1)[self._positions(call, ids)]
 
     def _positions(self, call: tl.Call, ids: tl.Array) -> tl.Array:
         """Return where each item's class is among the flattened logits."""
@@ -123,7 +131,8 @@ class BinaryCrossEntropy(tl.Loss):
 
     def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
         xp, logits = call.xp, call.input
-        self.check_targets(target)
+        if not isinstance(target, Symbolic):
+            self.check_targets(target)
         xp.logaddexp(logits, 0, out=losses)
         losses -= logits * self._smoothed(target)
         if self.class_weights is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Graph, infer, sizes
+from tapeloom.extend import Graph, Symbolic, infer, sizes
 
 
 def check_pairing(function: Graph, prediction: tl.Spec, target: tl.Spec) -> tl.Spec:
@@ -114,9 +114,13 @@ def _ignored(call: tl.Call, array: tl.Array) -> tl.Array:
 
 
 def _pass_on(call: tl.Call, source: tl.Array) -> None:
+    xp, ignored, is_traced = call.xp, _ignored(call, source), isinstance(source, Symbolic)
     call.output[...] = source
-    ignored = _ignored(call, source)
-    if ignored.any():
-        items = source.reshape(math.prod(ignored.shape), *source.shape[ignored.ndim :])
+    if is_traced or ignored.any():
+        items = call.output.reshape(math.prod(ignored.shape), *source.shape[ignored.ndim :])
         # With no item that counts, 1/2 is in the domain of most functions, and is 0 as an id.
-        call.output[ignored] = 0.5 if ignored.all() else items[int(ignored.argmin())]
+        half = xp.full((), 0.5).astype(items.dtype)
+        item = xp.where(ignored.all(), half, items[ignored.argmin()])
+        item = xp.stop(item) if is_traced and item.dtype.kind == "f" else item
+        places = ignored.reshape(ignored.shape + (1,) * (source.ndim - ignored.ndim))
+        xp.copyto(call.output, item, where=places)

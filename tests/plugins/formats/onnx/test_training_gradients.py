@@ -66,6 +66,16 @@ class Spread(tl.Loss):
 
 
 @attrs.frozen
+class Hinge(tl.Loss):
+    def items(self, prediction, target):
+        return prediction.shape[:-1]
+
+    def measure(self, call, target, losses, weights):
+        right = np.take_along_axis(call.input, target[..., None], -1)
+        losses[...] = np.maximum(1 + call.input - right, 0).sum(-1)
+
+
+@attrs.frozen
 class Reversal(tl.Layer):
     def forward(self, call):
         call.output[...] = call.input
@@ -113,7 +123,7 @@ class Plugin:
 
     @tl.hookimpl
     def tapeloom_losses(self):
-        return {"Spread": Spread}
+        return {"Spread": Spread, "Hinge": Hinge}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -143,7 +153,28 @@ def tied(x):
     return L.Dense(4)(hidden, parameters={"weight": shared})
 
 
+def smoothed(x):
+    share, dense = tl.Parameter((4,), 0.3, name="share"), L.Dense(4, "tanh")
+    return tl.scan(lambda level, now: (level + share * dense(now - level), level), np.zeros(4), x)[
+        1
+    ]
+
+
+def scattered(reduction):
+    places = L.Constant(np.array([[2], [0]]))
+    return lambda y: L.ScatterND(reduction)(y.T, places(), np.sin(y.T[:2])).T
+
+
 CASES = {
+    "scan": (SEQUENCE, smoothed),
+    "softmax head": (SEQUENCE, L.Dense(3, "softmax"), L.Dense(2)),
+    "padding": (
+        SEQUENCE,
+        *(L.Pad((2, -1, 1, 2), axes=(1, 2), mode=mode) for mode in ("edge", "reflect", "wrap")),
+        L.Pad((-2, 3), axes=1, value=0.5),
+    ),
+    "scatters": (("batch", 4), scattered(None), scattered("add")),
+    "ties at zero": (SIGNAL, np.round, L.Conv1d(4, 1), lambda y: y - y[:, :, :1], L.PReLU((4, 1))),
     "dense": (SEQUENCE, L.Dense(5, "gelu"), L.Dense(3, "relu"), lambda y: y[:, -1], L.Dense(2)),
     "tied weights": (SEQUENCE, tied),
     "convolution": (
@@ -238,7 +269,7 @@ def test_an_embedding_with_repeated_ids():
     trainer = trainer_of(x, L.Dense(5)(L.Embedding(5, 3)(x)), "cross_entropy")
     ids = RANDOM.integers(4, size=(3, 6))
     assert_gradients_match(trainer, tl.Batch(ids.astype("int32"), ids + 1))
-    with pytest.raises(Exception, match="GatherElements"):
+    with pytest.raises(Exception, match="GatherND"):
         File(trainer).run(tl.Batch(ids.astype("int32"), ids - 1))
 
 
@@ -273,17 +304,40 @@ def test_losses_with_weights_and_a_mask_over_nonsense(case):
     assert_gradients_match(trainer_of(x, L.Dense(3)(x), loss), batch, smaller, example=batch)
 
 
-def test_what_is_written_apart_from_its_own_code_has_no_other_options():
-    """A new option of one of these must be written too, or refused."""
-    known = {
-        LOSSES.CrossEntropy: "class_weights label_smoothing reduction scale",
-        L.BatchNorm: "affine axis biased_variance epsilon momentum",
-        tl.Cell: "adaptive_depth bias bidirectional noise return_sequences return_state reverse "
-        "units vanishing_threshold",
-        tl.optimizers.Adam: "betas eps form lr weight_decay",
-        tl.optimizers.SGD: "lr momentum momentum_weight nesterov soft_start weight_decay",
+def test_a_cell_has_no_option_that_a_file_forgets():
+    """A new one must be traced too, or refused."""
+    assert " ".join(sorted(attrs.fields_dict(tl.Cell))) == (
+        "adaptive_depth bias bidirectional noise return_sequences return_state reverse units "
+        "vanishing_threshold"
+    )
+
+
+def test_a_plugins_loss_on_class_ids_needs_no_example():
+    x = tl.Input("x", SEQUENCE)
+    assert_gradients_match(trainer_of(x, L.Dense(3)(x), Hinge()), tl.Batch(normal(4, 5, 4), IDS))
+
+
+def test_the_rules_of_the_maths_hold():
+    x, w = tl.Input("x", ("batch", 4)), tl.Parameter((4,), 1.0, name="w")
+    h = x * w
+    terms = {
+        "untaken": np.where(h > 0, np.log(h), 0.0),
+        "root": np.sqrt(h * h),
+        "rounding": np.floor(h),
+        "ties": np.maximum(h, 2.0) + h.max(1, keepdims=True),
     }
-    assert {cls: " ".join(sorted(attrs.fields_dict(cls))) for cls in known} == known
+    row = np.float32([[0, -1, 2, 2]])
+    expected = {"untaken": [0, 0, 1, 1], "root": [0, 1, 2, 2], "rounding": 0, "ties": [0, 0, 5, 5]}
+    for name, y in terms.items():
+        file = File(trainer_of(x, y, LOSSES.Value(reduction="sum")), "gradients")
+        np.testing.assert_allclose(file.run(tl.Batch(row))["w::grad"], expected[name], err_msg=name)
+
+
+def test_a_free_axis_that_turns_out_to_be_broadcast():
+    x, other = tl.Input("x", ("batch", "time", 4)), tl.Input("other", ("batch", "steps", 4))
+    trainer = trainer_of([x, other], np.tanh(L.Dense(4)(x) * L.Dense(4)(other)))
+    feeds = ({"x": normal(2, a, 4), "other": normal(2, b, 4)} for a, b in ((1, 3), (3, 1), (3, 3)))
+    assert_gradients_match(trainer, *(tl.Batch(feed, normal(2, 3, 4)) for feed in feeds))
 
 
 def test_an_imported_model(tmp_path):
@@ -329,6 +383,11 @@ def test_dropout_has_the_same_mask_in_both_passes():
     file = File(trainer_of(x, y, LOSSES.Value(reduction="sum")), "gradients")
     found = file.run(tl.Batch(normal(1, 200)))
     assert found["loss"] == pytest.approx(found["probe::grad"].sum(), abs=1e-4)
+
+
+def test_nodes_of_one_shape_draw_apart():
+    _, (found,) = noisy_gradients(lambda x, name: L.Dropout(0.5)(x) + L.Dropout(0.5)(x), runs=1)
+    assert set(np.unique(found)) == {0, 2, 4}
 
 
 def test_a_cells_noise_has_its_deviation():

@@ -93,16 +93,33 @@ def test_noise_in_a_loop_is_refused(tmp_path):
         File(trainer)
 
 
-def test_shapes_that_a_file_cannot_follow_are_refused(tmp_path):
-    step = """zero = Constant<value_int = 0>()  j = Add(i, one)  past = Range(zero, j, one)
-        seen = Gather<axis = 1>(x, past)  m = ReduceMean<keepdims = 0>(seen)  next = Mul(t, m)
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "past = Range(zero, j, one)  seen = Gather<axis = 1>(x, past)",
+        "a1 = Unsqueeze(i, first)  a2 = Unsqueeze(j, first)  seen = Slice(x, a1, a2, second)",
+    ],
+    ids=["all the past", "a slice"],
+)
+def test_sizes_in_a_loop_may_follow_the_steps_number(tmp_path, reading):
+    step = f"""zero = Constant<value_int = 0>()  j = Add(i, one)
+        first = Constant<value_ints = [0]>()  second = Constant<value_ints = [1]>()  {reading}
+        p = MatMul(seen, w)  m = ReduceMean<keepdims = 0>(p)  q = Add(t, m)  next = Tanh(q)
         more = Identity(c)"""
-    with pytest.raises(tl.UsageError, match=r"last \(Loop\) .*follow the step's number"):
-        File(imported(tmp_path, looping(step).replace("[N, T, 3]", "[N, 3, 3]")))
+    check(imported(tmp_path, looping(step)), *SEQUENCES)
+
+
+def test_branches_may_differ_in_their_sizes_but_not_in_their_ranks(tmp_path):
     text = """(float[N, 3] x) => (float[N, ?] y) {
         n = Shape<end = 1>(x)  k = Constant<value_int = 77>()  c = Equal(n, k)  h = MatMul(x, w)
-        y = If(c) <then_branch = yes () => (float[N, 3] a) { a = Neg(x) },
+        t = Transpose(w)  g = MatMul(h, t)
+        y = If(c) <then_branch = yes () => (float[N, 3] a) { a = Neg(g) },
                    else_branch = no () => (float[N, 4] b) { b = Sin(h) }> }"""
+    batches = tl.Batch(normal(2, 3), normal(2, 4)), tl.Batch(normal(77, 3), normal(77, 3))
+    check(imported(tmp_path, text), *batches)
+    text = text.replace("(float[N, 3] a) { a = ", "(float a) { a = ").replace(
+        "Neg(", "ReduceSum<keepdims = 0>("
+    )
     with pytest.raises(tl.UsageError, match=r"y \(If\) gives .* in one branch"):
         File(imported(tmp_path, text))
 

@@ -1,5 +1,7 @@
 """`graph="train_step"`: twenty steps in ONNX Runtime, against twenty of the trainer's."""
 
+import math
+
 import attrs
 import numpy as np
 import pytest
@@ -15,6 +17,47 @@ L, SGD, Adam, S = tl.layers, tl.optimizers.SGD, tl.optimizers.Adam, tl.schedules
 BATCHES = [
     tl.Batch(normal(2 + n % 3, 4, seed=n), normal(2 + n % 3, 2, seed=n + 50)) for n in range(20)
 ]
+
+
+@attrs.frozen
+class Restarting(tl.Optimizer):
+    """It branches on the count and on the gradient, and keeps a slot of another shape."""
+
+    def start(self, xp, parameter):
+        return {"size": xp.zeros(1, parameter.dtype), "seen": xp.zeros(parameter.shape, "int64")}
+
+    def update(self, update):
+        size, length = update.state["size"], update.xp.linalg.norm(update.gradient)
+        size[...] = length if update.count % 5 == 1 else 0.5 * (size + length)
+        update.state["seen"] += update.gradient > 0
+        if length > 0.1:
+            rate = update.lr * max(0.5, math.exp(-update.count / 10))
+            update.parameter -= rate * update.gradient / size * update.state["seen"] / update.count
+
+
+@attrs.frozen
+class Triangle(tl.Schedule):
+    def factor(self, update, state):
+        if update < 4:
+            return (update + 1) / 4
+        return 0.1 if update >= 15 else math.pow(update, -0.5) + abs(math.cos(update))
+
+
+class Plugin:
+    @tl.hookimpl
+    def tapeloom_optimizers(self):
+        return {"Restarting": Restarting}
+
+    @tl.hookimpl
+    def tapeloom_schedules(self):
+        return {"Triangle": Triangle}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugin():
+    tl.register(Plugin(), "training-steps")
+    yield
+    tl.extend.registry.unregister("training-steps")
 
 
 def small(optimizer="adam", **options):
@@ -33,6 +76,7 @@ def small(optimizer="adam", **options):
         Adam(0.02, betas=(0, 0.9), eps=1e-2, form="keras"),
         tl.optimizers.AdamW(0.02, weight_decay=0.3),
         "recur_adagrad",
+        Restarting(0.1),
     ],
     ids=str,
 )
@@ -44,6 +88,7 @@ def test_optimizers(optimizer):
     "schedule",
     [
         S.Constant(0.5),
+        Triangle(),
         S.Step(7, 0.5),
         S.Step((3, 11), 0.3),
         S.Exponential(0.5, 6),
@@ -101,6 +146,15 @@ def test_rates_can_be_fed_even_one_that_no_parameter_has():
     trainer.step(BATCHES[0])
     for name, array in trainer.parameters.items():
         np.testing.assert_allclose(found[f"{name}.next"], array, 1e-5)
+
+
+def test_numbers_that_follow_the_count_keep_their_digits():
+    """In float32, 0.999999 to the power of a million would be off by a hundredth."""
+    file = File(trainer := small(SGD(0.1), schedule=S.Exponential(0.999999)))
+    found = file.run(BATCHES[0], updates=np.array(10**6))
+    step = trainer.parameters["head.bias"] - found["head.bias.next"]
+    expected = 0.1 * 0.999999**10**6 * trainer.gradients(BATCHES[0])[1]["head.bias"]
+    np.testing.assert_allclose(step, expected, 1e-4)
 
 
 def test_a_batch_with_no_weight_or_with_nan_changes_nothing():

@@ -22,12 +22,17 @@ _ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
 
 def traced_cell(node: Export) -> list[str]:
     """Export any cell as a Scan over its traced step."""
-    if node.layer.driver != tl.Cell.driver or type(node.layer).prepare is not tl.Cell.prepare:
+    check_usual_driver(node.layer)
+    return _cell("", node)
+
+
+def check_usual_driver(cell: tl.Cell) -> None:
+    """Refuse a cell that is more than its step."""
+    if cell.driver != tl.Cell.driver or type(cell).prepare is not tl.Cell.prepare:
         raise tl.UsageError(
             "runs its own loop over time, which tracing its step does not show. A plugin can give "
             "an exporter through the hook tapeloom_onnx_exporters."
         )
-    return _cell("", node)
 
 
 def adapted_thresholds(graph: Graph) -> set[str]:
@@ -184,8 +189,6 @@ def _input_product(node: Export, x: str, weights: dict[str, str]) -> str:
     add, cell = node.add, node.layer
     sums = add("MatMul", x, add("Transpose", weights["weight_ih"]))
     sums = add("Add", sums, weights["bias_ih"]) if "bias_ih" in weights else sums
-    if cell.noise and node.hints is not None:  # Only a training graph has hints.
-        sums = add("Add", sums, add("RandomNormalLike", sums, scale=float(cell.noise)))
     blocks = add("Reshape", sums, node.integers(0, 0, cell.gates, cell.units))
     return add("Transpose", blocks, perm=[0, 2, 1, 3])
 

@@ -117,11 +117,9 @@ def _operator(operator: str, node: Export, *operands: str) -> str:
     )
 
 
-def _whole(name: str, node: Export, *operands: str) -> str:
+def _spelled_out(name: str, node: Export, *operands: str) -> str:
     write, is_plain = _SPELLED_OUT[name], name in ("where", "not_equal")
-    return node.whole(
-        write(node, *operands) if is_plain else widening(node, write, *operands), name, *operands
-    )
+    return write(node, *operands) if is_plain else widening(node, write, *operands)
 
 
 _SPELLED_OUT: dict[str, Callable[..., str]] = {
@@ -144,5 +142,5 @@ _SPELLED_OUT: dict[str, Callable[..., str]] = {
 }
 ELEMENTS: dict[str, Callable[..., str]] = {
     **{name: functools.partial(_operator, operator) for name, operator in OPERATORS.items()},
-    **{name: functools.partial(_whole, name) for name in _SPELLED_OUT},
+    **{name: functools.partial(_spelled_out, name) for name in _SPELLED_OUT},
 }

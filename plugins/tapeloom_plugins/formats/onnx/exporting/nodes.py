@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import DTypeLike
 from onnx import GraphProto, helper
@@ -15,6 +15,7 @@ from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.formulas.tracer import has_exporter
+from tapeloom_plugins.layers.control.branch import If
 from tapeloom_plugins.layers.control.counter import LoopCounter
 from tapeloom_plugins.layers.control.loop import Loop
 
@@ -44,8 +45,12 @@ class NodeWriter:
         self.names[value] = name
         spec, sources = self.specs[value], self.draft.sources
         sources |= {k: source for k, source in sources_in({name: spec}).items() if k not in sources}
-        if (hints := self.draft.hints) is not None:
-            hints.types.setdefault(name, (spec.dtype, spec.axes))
+
+    def inside(self, draft: Draft) -> Self:
+        """Return the writer of a body."""
+        writer = copy.copy(self)
+        writer.draft, writer.is_inner = draft, True
+        return writer
 
     def export_of(self, node: Node) -> Export:
         """Return a node as its exporter sees it."""
@@ -74,31 +79,32 @@ class NodeWriter:
                 return self.write_layer(node, export)
             finally:
                 has_exporter.reset(token)
+        self.check_bodies(node, bodies)
         if isinstance(layer, Loop):
             return self._scan(export, *bodies)
         if isinstance(layer, LoopCounter):
             return self._counter(export, *bodies)
         then, otherwise = (self._graph_of(export, each, 0, each.results) for each in bodies)
-        for inner in bodies:
-            self._check_branch(node, inner)
         count = len(node.outputs)
         return export.add_many("If", count, export.input, then_branch=then, else_branch=otherwise)
 
-    def _check_branch(self, node: Node, inner: Inner) -> None:
-        """Later nodes are written for one rank and the fixed sizes, so keep to those."""
-        for output, result in zip(node.outputs, inner.results, strict=True):
-            wanted, own = self.specs[output].shape, self.specs[result].shape
-            if sizes.differ(wanted, own):
-                raise tl.UsageError(
-                    f"gives {own} in one branch and {wanted} in the other. {WRITE_BACK}"
-                )
+    def check_bodies(self, node: Node, bodies: Sequence[Inner]) -> None:
+        """Later nodes and steps are written for one rank and the fixed sizes, so keep to those."""
+        layer, specs = node.layer, self.specs
+        for inner in bodies if isinstance(layer, If) else ():
+            for output, result in zip(node.outputs, inner.results, strict=True):
+                if sizes.differ(wanted := specs[output].shape, own := specs[result].shape):
+                    raise tl.UsageError(
+                        f"gives {own} in one branch and {wanted} in the other. {WRITE_BACK}"
+                    )
+        states = bodies[0].inputs[: layer.states] if isinstance(layer, Loop) else []
+        pairs = zip(states, bodies[0].results, strict=False)
+        if any(sizes.differ(*(specs[name].shape for name in pair)) for pair in pairs):
+            raise tl.UsageError(f"has a state whose shape changes from step to step. {WRITE_BACK}")
 
     def _scan(self, export: Export, inner: Inner) -> list[str]:
         states, sequences = export.layer.states, export.layer.sequences
         body = self._graph_of(export, inner, states + sequences, inner.results)
-        pairs = zip(inner.inputs[:states], inner.results, strict=False)
-        if any(sizes.differ(*(self.specs[name].shape for name in pair)) for pair in pairs):
-            raise tl.UsageError(f"has a state whose shape changes from step to step. {WRITE_BACK}")
         moving, count = export.inputs[: states + sequences], len(inner.results)
         return export.add_many("Scan", count, *moving, body=body, num_scan_inputs=sequences)
 
@@ -119,8 +125,8 @@ class NodeWriter:
         self, export: Export, inner: Inner, own: int, results: Sequence[str]
     ) -> GraphProto:
         """Write a body. Only its first `own` values are inputs; it reads the rest from outside."""
-        writer, (inside, draft) = copy.copy(self), export.inside()
-        writer.draft, writer.is_inner = draft, True
+        inside, draft = export.inside()
+        writer = self.inside(draft)
         for at, (value, source) in enumerate(zip(inner.inputs, inner.sources, strict=True)):
             writer.bind(value, draft.fresh(value) if at < own else export.inputs[source])
         for node in inner.nodes:

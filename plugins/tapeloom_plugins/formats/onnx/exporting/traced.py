@@ -22,6 +22,4 @@ def traced_layer(node: Export, site: tl.Site) -> list[str]:
     leaves |= {f"input {at}": name for at, name in enumerate(node.inputs)}
     names = translate(node.with_dtype(precision_of(site)), outputs, leaves)
     node.next_state.update({role: names[f"next state {role}"] for role in node.state})
-    updates = {role: names.get(f"update of {role}") for role in node.parameters}
-    node.updates.update({role: name for role, name in updates.items() if name})
     return [names[f"output {at}"] for at in range(len(site.outputs))]

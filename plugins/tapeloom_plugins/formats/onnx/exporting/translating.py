@@ -1,18 +1,22 @@
 """Writing traced expressions as ONNX nodes."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
-from onnx import helper
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, widening
 from tapeloom_plugins.formats.onnx.exporting.free_axes import sources_in
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, declare, tensor_type
-from tapeloom_plugins.formulas import operations, scans
-from tapeloom_plugins.formulas.expressions import INTEGER, Expression, held_as, in_order, leaf, make
+from tapeloom_plugins.formats.onnx.exporting.scanning import Scan
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, tensor_type
+from tapeloom_plugins.formulas import operations
+from tapeloom_plugins.formulas.expressions import Expression, held_as, in_order, make
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.recording import record
 from tapeloom_plugins.formulas.tracer import Tracer, call, expression_of
 
 _Key = TypeVar("_Key")
@@ -24,6 +28,8 @@ def translate(
     outputs: Mapping[_Key, Expression],
     leaves: Mapping[str, str],
     loop: tuple[Export, Mapping[str, str]] | None = None,
+    *,
+    written: dict[Expression, str] | None = None,
 ) -> dict[_Key, str]:
     """Write expressions, and return their ONNX names.
 
@@ -32,9 +38,9 @@ def translate(
         outputs: The expressions.
         leaves: ONNX names, by the leaves' names.
         loop: A loop's body and its own leaves. Only what depends on those is written there.
+        written: The names of expressions that the graph has already. New ones are added.
     """
-    writer = _Writer(node, leaves, *(loop or (node, {})))
-    writer.results = scans.results_in(outputs.values())
+    writer = _Writer(node, leaves, *(loop or (node, {})), {} if written is None else written)
     return {key: writer.name(root) for key, root in outputs.items()}
 
 
@@ -45,12 +51,16 @@ def shape_vector(node: Export, shape: Sequence[sizes.Length]) -> str:
 
 class _Writer:
     def __init__(
-        self, node: Export, leaves: Mapping[str, str], body: Export, moving: Mapping[str, str]
+        self,
+        node: Export,
+        leaves: Mapping[str, str],
+        body: Export,
+        moving: Mapping[str, str],
+        names: dict[Expression, str],
     ) -> None:
         self._node, self._leaves, self._body, self._moving_leaves = node, leaves, body, moving
-        self._names: dict[Expression, str] = {}
+        self._names = names
         self._moving: set[Expression] = set()
-        self.results: dict[Expression, list[Expression]] = {}
         own = {name: spec for name, spec in zip(node.inputs, node.specs, strict=False) if name}
         self._sources = {**node.sources, **sources_in(own)}
 
@@ -67,10 +77,6 @@ class _Writer:
             elif x not in self._names:
                 node, dtype = self._body if x in self._moving else self._node, self._dtype(x)
                 self._names[x] = self._write(node.with_dtype(dtype), x)
-                if node.hints is not None and x.operands and x.shape != x.operands[0].shape:
-                    node.hints.types.setdefault(
-                        self._names[x], (dtype, tl.Spec(x.shape, dtype).axes)
-                    )
         return self._names[root]
 
     def _dtype(self, x: Expression) -> np.dtype[np.generic]:
@@ -105,12 +111,29 @@ class _Writer:
                     return node.constant(x.value if x.operation == "constant" else 0)
             case "size":
                 return self._size(node, setting)
-            case "scan":
-                return self._scan(node, x)
+            case "scan" | "nested":
+                node.draft.parts[name := node.draft.fresh(node.name)] = self._parts(
+                    node, x, operands
+                )
+                return name
+            case "final" | "steps" | "result":
+                return node.draft.parts[operands[0]](x)
             case "arange":
                 return add("Range", 0, self.name(operations.of_size(x.shape[0])), 1)
             case "activate":
                 return node.activate(setting.activation, operands[0], setting.owner)
+            case "slope":
+                return self.name(_traced_slope(x, node.dtype))
+            case "convolve" | "spread":
+                operator = "Conv" if x.operation == "convolve" else "ConvTranspose"
+                steps = {"strides": setting.strides, "dilations": setting.dilations}
+                return add(operator, *operands, group=setting.groups, **steps)
+            case "window_argmax":
+                steps = {"strides": setting.strides, "dilations": setting.dilations}
+                _, places = node.add_many(
+                    "MaxPool", 2, *operands, kernel_shape=setting.kernel, **steps
+                )
+                return places
             case "cast":
                 return add("Cast", *operands, to=tensor_type(node.dtype))
             case "sum" | "prod" | "max":
@@ -156,12 +179,9 @@ class _Writer:
                 return add("Gather", *operands, axis=setting)
             case "gather":
                 return add("GatherND", operands[0], self._index_rows(node, x))
-            case "scatter" if setting:
-                return self.name(_along_first_axis(x))
             case "scatter":
-                zeros, rows = add("Expand", 0, self._shape(x.shape)), self._index_rows(node, x)
-                return add("ScatterND", zeros, rows, operands[0], reduction="add")
-            case "random" if node.hints is not None:
+                return self._scatter(node, x)
+            case "random" if node.draft.training:
                 return _draw(node, setting.method, self._shape(x.shape))
             case "random":
                 raise tl.UsageError(
@@ -172,40 +192,16 @@ class _Writer:
                 raise tl.UsageError(f"uses the operation {name!r}, which has no ONNX form.")
         return ELEMENTS[x.operation](given, *operands)
 
-    def _scan(self, node: Export, x: Expression) -> str:
-        """Write a scan, and name all its results."""
-        loop, (inside, draft), results = x.setting, node.inside(), self.results[x]
-        starts, sequences, fixed = (list(map(self.name, part)) for part in scans.operands_of(x))
-        moving = [*loop.states, *loop.entries]
-        if not sequences:  # ONNX takes the number of steps from a sequence.
-            sequences.append(self.name(operations.arange(loop.length)))
-            moving.append(leaf("number", (), INTEGER))
-        own = [draft.fresh(f"{node.name}/now") for _ in moving]
-        leaves = {
-            k.setting: name for k, name in zip((*moving, *loop.fixed), own + fixed, strict=True)
-        }
-        roots = scans.body_of(x, results)
-        step = inside.with_dtype(self._node.dtype)
-        names = translate(step, dict(enumerate(roots)), leaves).values()
-        ends = [step.add("Identity", name) for name in names]
-        inputs, outputs = (
-            [declare(k, self._dtype(v), [None] * v.ndim) for k, v in zip(*pair, strict=True)]
-            for pair in ((own, moving), (ends, roots))
-        )
-        stacks = [each for each in results if each.operation == "steps"]
-        made = node.add_many(
-            "Scan",
-            len(roots),
-            *starts,
-            *sequences,
-            body=helper.make_graph(draft.nodes, draft.fresh(f"{node.name}/step"), inputs, outputs),
-            num_scan_inputs=len(sequences),
-            scan_input_directions=[int(loop.reverse)] * len(sequences),
-            scan_output_directions=[int(loop.reverse)] * len(stacks) or None,
-        )
-        self._names |= {each: made[each.setting] for each in results if each.operation == "final"}
-        self._names |= zip(stacks, made[len(starts) :], strict=True)
-        return ""
+    def _parts(
+        self, node: Export, x: Expression, operands: list[str]
+    ) -> Callable[[Expression], str]:
+        """Write a scan or a nested graph, and return what names each of its results."""
+        if x.operation == "nested":
+            names: list[str] = x.setting.write(node, operands)
+            return lambda result: names[int(result.setting)]
+        if not x.setting.entries:  # ONNX takes the number of steps from a sequence.
+            operands = [*operands, self.name(operations.arange(x.setting.length))]
+        return Scan(node, x.setting, operands, _write_step).result
 
     def _reshape(self, node: Export, x: Expression, source: str) -> str:
         """Where only axes of size 1 come and go, no size need be named."""
@@ -233,22 +229,43 @@ class _Writer:
         stop = (END if step > 0 else -END) if stop is None else stop
         return node.add("Slice", source, *(self._shape([n]) for n in (start, stop, cut.axis, step)))
 
+    def _scatter(self, node: Export, x: Expression) -> str:
+        """Work on (before, places, after). ONNX Runtime's ScatterND loses sums among threads."""
+        (values, *indices), first = x.operands, x.setting
+        own = operations.broadcast_shapes(*(index.shape for index in indices))
+        indexed, places = x.shape[first : first + len(indices)], Tracer(indices[0])
+        for index, size in zip(map(Tracer, indices[1:]), indexed[1:], strict=True):
+            places = places * size + index % size
+        before, after = math.prod(x.shape[:first]), math.prod(x.shape[first + len(indices) :])
+        column = operations.broadcast(places.expression, own)
+        column = operations.reshape(column, (1, math.prod(own), 1))
+        parts = operations.reshape(values, (before, math.prod(own), after))
+        zeros = operations.zeros((before, math.prod(indexed), after), x.dtype)
+        given = map(self.name, (zeros, operations.broadcast(column, parts.shape), parts))
+        sums = node.add("ScatterElements", *given, axis=1, reduction="add")
+        return node.add("Reshape", sums, self._shape(x.shape), allowzero=1)
+
     def _index_rows(self, node: Export, x: Expression) -> str:
-        """Return the indices of a gather or scatter, broadcast and stacked on a new last axis."""
+        """Return the indices of a gather, broadcast and stacked on a new last axis."""
         shape = operations.broadcast_shapes(*(index.shape for index in x.operands[1:]))
         columns = (operations.broadcast(index, shape) for index in x.operands[1:])
         stacked = [operations.reshape(column, (*shape, 1)) for column in columns]
         return self.name(operations.concatenate(stacked, len(shape)))
 
 
-def _along_first_axis(x: Expression) -> Expression:
-    """Return a scatter along a later axis as one along the first."""
-    (values, index), axis = x.operands, x.setting
-    own = range(axis, axis + index.ndim)
-    values = operations.transpose(values, [*own, *(a for a in range(values.ndim) if a not in own)])
-    order = [axis, *(other for other in range(x.ndim) if other != axis)]
-    moved = operations.scatter(values, [index], tuple(x.shape[at] for at in order))
-    return operations.transpose(moved, np.argsort(order).tolist())
+def _write_step(step: Export, x: Expression, written: dict[Expression, str]) -> str:
+    return translate(step, {"": x}, {}, written=written)[""]
+
+
+def _traced_slope(x: Expression, precision: DTypeLike) -> Expression:
+    """Return what an activation's own `slope` computes."""
+    activation, method = x.setting.activation, x.setting.owner.slope
+
+    def run() -> dict[str, Expression]:
+        return {"": expression_of(method(activation, xp, *map(Tracer, x.operands)))}
+
+    slope = record(method, precision, run)[""]
+    return operations.broadcast(operations.cast(slope, x.dtype), x.shape)
 
 
 def _by_logarithms(x: Expression) -> Expression:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 import tapeloom as tl
 from tapeloom.extend import Names, registry, sizes
 from tapeloom_plugins.formats.onnx.exporting.free_axes import Source
+from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.per_class import find_for_class
 
 OPSET = 19
@@ -24,38 +25,19 @@ def exporters(by_name: dict[str, Exporter]) -> SimpleNamespace:
     return SimpleNamespace(**by_name)
 
 
-class Whole(NamedTuple):
-    """An operation of a formula that took several operators, and is differentiated as one."""
-
-    operation: str
-    operands: tuple[str, ...]
-    setting: Any = None
-
-
-@attrs.define
-class Hints:
-    """What differentiation needs to know of values besides their operators, by ONNX name.
-
-    Attributes:
-        wholes: The operation that gave the value.
-        types: Its dtype and shape, with None or a name for each size that can vary.
-    """
-
-    wholes: dict[str, Whole] = attrs.Factory(dict)
-    types: dict[str, tuple[np.dtype[Any], Sequence[int | str | None]]] = attrs.Factory(dict)
-
-
 @attrs.define
 class Draft:
     """An ONNX graph that is being written. A loop's body shares the names of the graph outside.
 
-    It keeps `hints` only if it is written for training. `sources` says where each free size is.
+    Only a graph for `training` may draw noise. `sources` says where each free size is,
+    and `parts` names the results of each expression that has several.
     """
 
     names: Names
     trace_activation: Callable[["Export", type[tl.Activation] | None], str]
-    hints: Hints | None = attrs.field(default=None, kw_only=True)
+    training: bool = attrs.field(default=False, kw_only=True)
     sources: dict[sizes.Size, Source] = attrs.field(factory=dict, kw_only=True)
+    parts: dict[str, Callable[[Expression], str]] = attrs.field(factory=dict, kw_only=True)
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
     _found: dict[type, Exporter | None] = attrs.field(factory=dict, init=False)
@@ -97,7 +79,6 @@ class Export:
         outputs: The outputs' specs, likewise.
         state: With `state=True`, the ONNX names of the layer's carried state, by role.
         next_state: For the exporter to fill, with the same keys.
-        updates: In a training graph, the new values of statistics by role, for it to fill too.
     """
 
     _draft: Draft
@@ -110,7 +91,6 @@ class Export:
     outputs: tuple[tl.Spec, ...]
     state: dict[str, str] = attrs.Factory(dict)
     next_state: dict[str, str] = attrs.Factory(dict)
-    updates: dict[str, str] = attrs.field(factory=dict, kw_only=True)
 
     @property
     def input(self) -> str:
@@ -128,21 +108,14 @@ class Export:
         return self._draft.nodes
 
     @property
-    def hints(self) -> Hints | None:
-        """The graph's hints, if it is written for training."""
-        return self._draft.hints
+    def draft(self) -> Draft:
+        """The graph that it is written to."""
+        return self._draft
 
     @property
     def sources(self) -> Mapping[sizes.Size, Source]:
         """Where the graph so far has each size that follows a free axis."""
         return self._draft.sources
-
-    def whole(self, result: str, operation: str, *operands: str, setting: Any = None) -> str:
-        """Return `result`, whose gradient is to be that of one operation on `operands`."""
-        if self.hints is not None:
-            result = self.add("Identity", result) if result in operands else result
-            self.hints.wholes[result] = Whole(operation, operands, setting)
-        return result
 
     def with_dtype(self, dtype: Any) -> "Export":
         """Return an export to the same graph, whose numbers become constants of `dtype`."""
@@ -196,14 +169,14 @@ class Export:
         result = (
             exporter(node) if exporter and is_own else self._draft.trace_activation(node, owner)
         )
-        return self.whole(str(result), "activate", value, setting=function)
+        return str(result)
 
     def inside(self) -> tuple["Export", Draft]:
         """Return an export that adds to the body of a loop, and that body."""
         body = Draft(
             self._draft.names,
             self._draft.trace_activation,
-            hints=self.hints,
+            training=self._draft.training,
             sources=dict(self.sources),
         )
         return attrs.evolve(self, draft=body), body

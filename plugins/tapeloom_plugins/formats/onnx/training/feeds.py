@@ -7,10 +7,12 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, checked, infer
+from tapeloom.extend import Graph, Node, checked, infer, sizes
 from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
-from tapeloom_plugins.formats.onnx.training.probing import expected_of
+from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.formulas.replacing import overriding
+from tapeloom_plugins.formulas.tracer import UntraceableError
+from tapeloom_plugins.formulas.tracing import trace_loss
 from tapeloom_plugins.training.masking.rewriting import leave_out
 
 _FIELDS = {"target": "targets", "weights": "weights", "mask": "mask"}
@@ -169,21 +171,23 @@ def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed | None:
     if not isinstance(loss, tl.Loss):
         wired, target = loss.graph.inputs
         return Feed.like(target.shape, target.dtype, wired.shape)
-    if type(loss) is tl.losses.CrossEntropy:
+    if isinstance(loss, tl.losses.CrossEntropy):
         return Feed(prediction.ndim - 1, (), "int64")
+    if type(loss).items is tl.Loss.items:
+        return next(_possible_targets(prediction))
+    # Sizes that all differ let no wrong shape broadcast by luck.
+    axes = sizes.free_axes(prediction.shape)
+    x = prediction.with_shape(*prediction.shape).at({k: 64 * at + 64 for at, k in enumerate(axes)})
+    parameters = {k: x.with_shape(*p.shape) for k, p in loss.parameters(x, x, None, None).items()}
     for feed in _possible_targets(prediction):
-        site = tl.Site(
-            node,
-            (prediction, feed.output(prediction), None, None),
-            (prediction.with_shape(2),),
-            {
-                k: prediction.with_shape(*p.shape)
-                for k, p in loss.parameters(prediction, prediction, None, None).items()
-            },
-        )
-        # Made-up floats need not suit a loss that takes a target for each element.
-        if type(loss).items is tl.Loss.items or expected_of(site) is not None:
-            return feed
+        try:
+            trace_loss(
+                tl.Site(node, (x, feed.output(x), None, None), (x.with_shape(2),), parameters)
+            )
+        except TraceError as error:
+            if not isinstance(error.__cause__, UntraceableError):  # That one is no target's fault.
+                continue
+        return feed
     return None
 
 

@@ -1,21 +1,25 @@
 """Putting a training file together, from a saved trainer."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import take_snapshot
 from tapeloom.internal import trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
+from tapeloom_plugins.formats.onnx.layouts import replace
+from tapeloom_plugins.formats.onnx.training.bodies import ForwardWithBodies
 from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs
 from tapeloom_plugins.formats.onnx.training.feeds import leaving_out, with_feeds
-from tapeloom_plugins.formats.onnx.training.passes import Passes
+from tapeloom_plugins.formats.onnx.training.forward import Forward
 from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step
-from tapeloom_plugins.formats.onnx.training.values import needed, reads
+from tapeloom_plugins.formulas.derivatives import gradients
+from tapeloom_plugins.formulas.expressions import Expression, held_as
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer, tracer
 
 
 def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) -> onnx.ModelProto:
@@ -31,70 +35,88 @@ def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) 
     graph, selection = training_graph(trainer)
     graph = exported_graph(with_feeds(graph, trainer, example))
     graph = leaving_out(graph, trainer, selection.statistics)
-    passes = Passes(graph, trainer.model.dtype, selection.statistics, selection.stopped)
+    dtype = trainer.model.dtype
+    sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
+    forward = ForwardWithBodies(
+        specs := Specs.of(graph, dtype), dtype, sources, selection.statistics
+    )
+    forward.inputs += [
+        declare(s.name, specs[s.name].dtype, specs[s.name].axes) for s in graph.inputs
+    ]
     if trainer.model.precision == "mixed":
-        passes.problems["The model"] = (
+        forward.problems["The model"] = (
             "has precision='mixed', which cannot be written. "
             "Use load_trainer(path, precision='float32')."
         )
-    passes.forward()
-    outcome = _differentiate(passes, trainer, selection.trained)
+    forward.run(graph.nodes, selection.stopped, graph.outputs.values(), selection.trained)
+    outcome = _differentiate(forward, trainer, selection.trained)
 
     weights = trainer.parameters.on_host()
-    changing = [*selection.trained, *passes.updates]
-    state = State(passes.draft.fresh, {name: weights[name] for name in changing})
-    outputs = {"loss": (outcome.loss, trainer.model.dtype, tuple[int, ...]())}
+    state = State(forward, {k: weights[k] for k in (*selection.trained, *forward.updates)})
+    outputs, names = {"loss": outcome.loss.expression}, {}
+    grads = {f"{name}::grad": each.expression for name, each in outcome.gradients.items()}
     if kind == "train_step":
-        Step(passes, state, trainer, take_snapshot(trainer)).write(outcome)
+        Step(forward, state, trainer).take(outcome)
     else:
-        state.following |= passes.updates
-        for name, gradient in outcome.gradients.items():
-            outputs[f"{name}::grad"] = gradient, weights[name].dtype, weights[name].shape
-    if passes.problems:
-        listed = "".join(f"\n  {place} {reason}" for place, reason in passes.problems.items())
+        state.following, outputs = forward.updates, outputs | grads
+    outputs |= {f"{k}.next": state.following[k] for k in state.defaults if k in state.following}
+    if not forward.problems:
+        with forward.noting("The gradient"):
+            forward.write("gradient", grads)
+            names = forward.write("step", outputs)
+    if forward.problems:
+        listed = "".join(f"\n  {place} {reason}" for place, reason in forward.problems.items())
         raise tl.UsageError(f"Cannot write graph={kind!r}:{listed}")
-    for name, array in state.defaults.items():
-        if name in state.following:
-            outputs[f"{name}.next"] = state.following[name], array.dtype, array.shape
-    return _assemble(passes, outputs, state.defaults, weights)
+    return _assemble(forward, outputs, names, state.defaults, weights)
 
 
-def _differentiate(passes: Passes, trainer: tl.Trainer, trained: list[str]) -> Outcome:
-    add, seeds, parts, weights = passes.export("loss").add, dict[str, str](), [], []
+def _differentiate(forward: Forward, trainer: tl.Trainer, trained: Sequence[str]) -> Outcome:
+    seeds, loss, weights = [], tracer(0.0), list[Tracer]()
     for name, term in trainer.losses.items():
-        total = passes.totals[f"loss of {name}"]
-        factor = passes.export("loss").constant(term.scale)
+        total, weight = Tracer(forward.expression(f"loss of {name}"))
+        factor = tracer(float(term.scale))
         if term.loss.reduction == "mean":
-            factor = add(
-                "Where", add("Greater", total.weight, 0), add("Div", factor, total.weight), 0
-            )
-        seeds[total.sum] = factor
-        parts.append(add("Mul", total.sum, factor))
-        weights.append(total.weight)
-    loss = functools.reduce(functools.partial(add, "Add"), parts)
-    return Outcome(loss, weights, passes.backward(seeds, trained))
+            factor = xp.where(weight > 0, factor / weight, 0)
+        seeds.append((total.expression, factor.expression))
+        loss, weights = loss + total * factor, [*weights, weight]
+    found = gradients(seeds, list(map(forward.expression, trained)))
+    return Outcome(loss, weights, dict(zip(trained, map(Tracer, found), strict=True)))
 
 
 def _assemble(
-    passes: Passes,
-    outputs: Mapping[str, tuple[str, object, tl.Shape]],
+    forward: Forward,
+    outputs: Mapping[str, Expression],
+    names: Mapping[str, str],
     defaults: Mapping[str, tl.Array],
     weights: Mapping[str, tl.Array],
 ) -> onnx.ModelProto:
-    """Return the file. `outputs` has the value, dtype and shape behind each public name."""
-    draft, declared = passes.draft, []
-    for stem, (value, dtype, shape) in outputs.items():
-        declared.append(declare(name := draft.fresh(stem), dtype, shape))
-        draft.nodes.append(helper.make_node("Identity", [value], [name], f"{name}/output"))
-    nodes = needed(draft.nodes, (output.name for output in declared))
-    read = {name for node in nodes for name in reads(node)} - defaults.keys()
+    """Return the file. `names` has the ONNX value behind each of `outputs`."""
+    draft, declared = forward.draft, []
+    for stem, x in outputs.items():
+        declared.append(
+            declare(name := draft.fresh(stem), held_as(x.dtype, forward.dtype), x.shape)
+        )
+        draft.nodes.append(helper.make_node("Identity", [names[stem]], [name], f"{name}/output"))
+    graph = helper.make_graph(draft.nodes, "tapeloom", forward.inputs, declared)
+    read = _prune(graph) - defaults.keys()
     arrays = {name: array for name, array in weights.items() if name in read}
     if (
         sum(array.nbytes for array in (*arrays.values(), *defaults.values()))
         >= onnx.checker.MAXIMUM_PROTOBUF
     ):
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights and optimizer state.")
-    initializers = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    graph = helper.make_graph(nodes, "tapeloom", passes.inputs, declared, initializers)
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
     add_optional_inputs(graph, defaults, draft.fresh)
     return checked_model(graph, {"": OPSET})
+
+
+def _prune(graph: onnx.GraphProto) -> set[str]:
+    """Drop the nodes that no output needs, at any depth. Return the names that the others read."""
+    wanted, kept = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if not wanted.isdisjoint(node.output):
+            bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+            wanted.update(filter(None, node.input), *map(_prune, bodies))
+            kept.append(node)
+    replace(graph.node, kept[::-1])
+    return wanted

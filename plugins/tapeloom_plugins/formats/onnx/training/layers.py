@@ -1,17 +1,23 @@
-"""Writing a layer as it trains, where that is not how it is written to predict."""
+"""Tracing one layer or loss as it trains, and refusing those that a file cannot follow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.exporting.cells import traced_cell
-from tapeloom_plugins.formats.onnx.exporting.traced import traced_layer
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, Exporter, tensor_type
-from tapeloom_plugins.formats.onnx.training.probing import expected_of
+from tapeloom.extend import conditions, sizes
+from tapeloom_plugins.formats.onnx.exporting.cells import check_usual_driver
+from tapeloom_plugins.formats.onnx.training.formulas import formula_for
+from tapeloom_plugins.formulas.calls import Generator, results_of, run_forward, traced_call
 from tapeloom_plugins.formulas.contracts import is_forward_only
-from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.recording import Outputs, expressions_of, record
+from tapeloom_plugins.formulas.recurrences import trace_cell
+from tapeloom_plugins.formulas.replacing import overriding
+from tapeloom_plugins.formulas.tracer import Tracer, expression_of
 
 _PASSES = {"forward", "backward", "prepare", "step", "step_backward", "measure", "differentiate"}
 
@@ -41,97 +47,91 @@ def check_gradient_is_plain(layer: tl.Layer) -> None:
         )
 
 
-def check_in_body(layer: tl.Layer) -> None:
-    """Refuse a layer that cannot be in a branch or loop, whose backward pass repeats the body."""
-    if layer.noise if isinstance(layer, tl.Cell) else layer.stochastic:
-        raise tl.UsageError(
-            "draws noise, which the backward pass of a branch or loop would draw anew. Export the "
-            "original model without it."
-        )
-    if layer.differentiable:
-        check_gradient_is_plain(layer)
+def draws_noise(layer: tl.Layer) -> bool:
+    """Whether a layer may use random numbers in training."""
+    return bool(layer.noise) if isinstance(layer, tl.Cell) else layer.stochastic
 
 
-def write_as_it_trains(
-    node: Export,
-    exporter: Exporter | None,
+def trace_as_it_trains(
     site: tl.Site,
-    *,
-    updating: bool,
-) -> list[str]:
-    """Write a layer in training mode. `exporter` is its own, which is for predicting."""
-    layer = node.layer
-    results: str | Sequence[str]
-    if isinstance(layer, tl.Cell):  # ONNX's own cells do not show their gates to a backward pass.
-        results = traced_cell(_without_padding(node))
-    elif type(layer) is tl.layers.BatchNorm:
-        results = _batch_norm(node, updating=updating)
-    elif exporter and is_built_in(type(layer)) and not (layer.stochastic or updating):
-        results = exporter(node)
-    else:
-        results = _traced_or_exported(node, exporter, site)
-    return [results] if isinstance(results, str) else list(results)
+    inputs: Sequence[Expression | None],
+    parameters: Mapping[str, Expression],
+    precision: DTypeLike,
+    first_draw: int = 0,
+) -> Outputs:
+    """Return each `output N` and `update of ROLE` of a layer or loss on these expressions."""
+    layer = site.node.layer
+    method = type(layer).measure if isinstance(layer, tl.Loss) else type(layer).forward
+    formula, traced = formula_for(layer), _guarded(layer, site)
+
+    def new_call(own: tl.Layer = layer) -> tl.Call:
+        with conditions.comparing_formulas():
+            call = traced_call(attrs.evolve(site, node=attrs.evolve(site.node, layer=own)), inputs)
+        call.parameters = {k: Tracer(v, read_only=f"its {k}") for k, v in parameters.items()}  # type: ignore[misc]
+        vars(call).update(random=Generator(first_draw), sum_across_ranks=lambda array: None)
+        return call
+
+    def run() -> Outputs:
+        run_forward(traced, site, call := new_call())
+        return expressions_of(results_of(call))
+
+    if not formula and not isinstance(layer, tl.Cell):
+        return record(method, precision, run, branching=True)
+    if isinstance(layer, tl.Cell):
+        check_usual_driver(layer)
+    call = new_call(overriding(layer, scratch=lambda site: {}))
+    return {"output 0": expression_of(formula(layer, call))} if formula else trace_cell(site, call)
 
 
-def _traced_or_exported(
-    node: Export, exporter: Exporter | None, site: tl.Site
-) -> str | Sequence[str]:
-    """Prefer a trace, which shows training mode. An exporter will do if the mode is no matter."""
+def _guarded(loss: tl.Layer, site: tl.Site) -> tl.Layer:
+    """Return a loss whose `forward` alone gives no gradient to its weights or an ignored item."""
+    if not isinstance(loss, tl.Loss):
+        return loss
+    is_own = any(getattr(type(loss), k) is not getattr(tl.Loss, k) for k in ("weigh", "forward"))
+    if is_own or isinstance(loss, tl.losses.CRF):
+        raise tl.UsageError(
+            "works on whole sequences or weighs its items in its own way, which cannot be written. "
+            "Use a loss that is measured item by item."
+        )
+    if loss.needs_target and not any(site.inputs[1:2]):
+        raise tl.UsageError(
+            "takes targets of a shape that cannot be guessed. Show them with "
+            "example=tapeloom.Batch(inputs, targets)."
+        )
+
+    def measure(call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
+        x, ignored = call.input, call.scratch.get("ignored")
+        with conditions.comparing_formulas():
+            if ignored is not None and ignored.shape == x.shape[: ignored.ndim]:
+                ignored = ignored.reshape(ignored.shape + (1,) * (x.ndim - ignored.ndim))
+                harmless = 0.0 if call.parameters else xp.stop(x)
+                call.inputs = (xp.where(ignored, harmless, x), *call.inputs[1:])
+        loss.measure(call, target, losses, weights)
+        weights[...] = xp.stop(weights)
+
+    return overriding(loss, measure=measure)
+
+
+def differs_in_training(site: tl.Site) -> bool:
+    """Whether a run on made-up values belies an exporter, which is written for predicting."""
+    layer, random = site.node.layer, np.random.default_rng(0)
+    axes = dict.fromkeys(sizes.free_axes(n for s in site.inputs if s for n in s.sizes), 32)
+
+    def made_up(spec: tl.Spec) -> tl.Array:
+        drawn = random.normal(size=spec.shape) if spec.dtype.kind == "f" else np.ones(spec.shape)
+        return np.asarray(drawn, spec.dtype) if spec.value is None else spec.value
+
     try:
-        return traced_layer(node, site)
-    except TraceError:
-        if exporter is None or node.layer.stochastic or site.updating:
-            raise
-        trained, predicted = map(expected_of, (site, attrs.evolve(site, training=False)))
-        if not trained or not predicted:
-            raise
-        if not all(map(np.array_equal, trained.outputs, predicted.outputs)):
-            raise
-        return exporter(node)
-
-
-def _without_padding(node: Export) -> Export:
-    """Zero a cell's input past each row's length. NaN there would reach the weights' gradients."""
-    if len(node.inputs) < 2 or not node.inputs[1]:
-        return node
-    whole, x = node.with_dtype("int64"), node.input
-    steps = whole.add("Range", 0, whole.add("Gather", whole.add("Shape", x), 1), 1)
-    lengths = whole.add("Unsqueeze", node.cast(1, "int64"), node.integers(1, 2))
-    live = whole.add("Less", whole.add("Unsqueeze", steps, node.integers(1)), lengths)
-    return attrs.evolve(node, inputs=(node.add("Where", live, x, 0), *node.inputs[1:]))
-
-
-def _batch_norm(node: Export, *, updating: bool) -> str:
-    add, layer, spec, x = node.add, node.layer, node.specs[0], node.input
-    channels, flat = layer.axis % spec.ndim, node.integers(-1)
-    others = node.integers(*(axis for axis in range(spec.ndim) if axis != channels))
-    spread = node.integers(*(-1 if axis == channels else 1 for axis in range(spec.ndim)))
-    given = {role: add("Reshape", name, spread) for role, name in node.parameters.items()}
-    mean, variance = given["running_mean"], given["running_var"]
-    if updating:
-        size = add("Cast", add("Size", x), to=tensor_type(node.dtype))
-        count = add("Div", size, spec.shape[channels])
-        counted = "".join(node.inputs[1:])
-        if counted:
-            ones = add("Expand", node.cast(1, node.dtype), add("Shape", x))
-            count = add("ReduceSum", ones, others)
-        several = add("Greater", count, 1)  # One value a channel has no variance.
-
-        def of_batch(values: str, otherwise: str) -> str:
-            values = add("Where", counted, values, 0) if counted else values
-            total = add("ReduceSum", values, others, noop_with_empty_axes=1)
-            average = add("Div", total, add("Max", count, 1))
-            return add("Where", several, average, otherwise)
-
-        centred = add("Sub", x, mean := of_batch(x, mean))
-        tracked = variance = of_batch(add("Mul", centred, centred), variance)
-        if not layer.biased_variance:
-            tracked = add("Mul", variance, add("Div", count, add("Max", add("Sub", count, 1), 1)))
-        for role, batch in (("running_mean", mean), ("running_var", tracked)):
-            change = add("Mul", add("Sub", batch, given[role]), layer.momentum)
-            node.updates[role] = add("Reshape", add("Add", given[role], change), flat)
-    else:
-        centred = add("Sub", x, mean)
-    deviation = add("Sqrt", add("Add", variance, layer.epsilon))
-    result = add("Mul", centred, add("Div", given.get("weight", 1), deviation))
-    return add("Add", result, given["bias"]) if layer.affine else result
+        inputs, outputs = (tuple(s and s.at(axes) for s in k) for k in (site.inputs, site.outputs))
+        arrays, results = tuple(spec and made_up(spec) for spec in inputs), []
+        parameters = {role: made_up(spec) for role, spec in site.parameters.items()}
+        for training in (True, False):
+            own = attrs.evolve(site, inputs=inputs, outputs=outputs, training=training)
+            requests = layer.scratch(own).items()
+            scratch = {k: np.zeros(s.shape, s.dtype or outputs[0].dtype) for k, s in requests}
+            results.append(tuple(map(made_up, outputs)))
+            with np.errstate(all="ignore"):
+                run_forward(layer, own, tl.Call(np, own, arrays, results[-1], parameters, scratch))
+    except Exception:  # The author's code may refuse a size in any way.
+        return True
+    return not all(map(np.array_equal, *results))

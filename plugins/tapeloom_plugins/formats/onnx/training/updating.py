@@ -1,208 +1,204 @@
-"""Writing what a trainer does with a gradient: accumulating, clipping and updating."""
+"""What a trainer does with a gradient, as expressions: accumulating, clipping and updating."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import attrs
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 import tapeloom as tl
+from tapeloom.extend import take_snapshot
+from tapeloom.internal import clipping_factor
+from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import tensor_type
-from tapeloom_plugins.formats.onnx.training import counting
-from tapeloom_plugins.formats.onnx.training.calculating import calculate
-from tapeloom_plugins.formats.onnx.training.passes import Passes
+from tapeloom_plugins.formats.onnx.training.forward import Forward
+from tapeloom_plugins.formulas.expressions import (
+    Expression,
+    constant,
+    dependents,
+    in_order,
+    leaf,
+    make,
+    substitute,
+)
 from tapeloom_plugins.formulas.library import xp
-from tapeloom_plugins.formulas.replacing import overriding
-from tapeloom_plugins.training.optimizers.adam import Adam, AdamW, Corrected
-from tapeloom_plugins.training.optimizers.sgd import SGD, Mix
+from tapeloom_plugins.formulas.operations import cast
+from tapeloom_plugins.formulas.tracer import Tracer, tracer
+from tapeloom_plugins.formulas.updates import COUNT, RATE, trace_number, trace_update
+
+# ONNX Runtime has these only for float32.
+_SINGLE = "cos tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erf"
 
 
-@attrs.define
 class State:
     """The inputs of a file that have defaults.
 
     Attributes:
-        fresh: Reserves a name.
         defaults: Arrays by name.
-        following: For those that a step changes, the value behind the output `NAME.next`.
+        following: For those that a step changes, the output `NAME.next`.
     """
 
-    fresh: Callable[[str], str]
-    defaults: dict[str, tl.Array] = attrs.Factory(dict)
-    following: dict[str, str] = attrs.Factory(dict)
+    def __init__(self, forward: Forward, parameters: dict[str, tl.Array]) -> None:
+        self._forward, self.defaults = forward, parameters
+        self.following: dict[str, Expression] = {}
 
-    def open(self, stem: str, default: Any, dtype: Any) -> str:
+    def __getitem__(self, name: str) -> Tracer:
+        array = self.defaults[name]
+        return Tracer(self._forward.given(name, tl.Spec(array.shape, array.dtype)))
+
+    def open(self, stem: str, default: ArrayLike, dtype: DTypeLike) -> str:
         """Add an input, and return its name."""
-        self.defaults[name := self.fresh(stem)] = np.asarray(default, dtype)
+        self.defaults[name := self._forward.draft.fresh(stem)] = np.asarray(default, dtype)
         return name
 
 
 class Outcome(NamedTuple):
-    """What the passes give: the loss, each loss's weight, and the gradients by parameter."""
+    """What a batch gives: the loss, each loss's weight, and the gradients by parameter."""
 
-    loss: str
-    weights: list[str]
-    gradients: dict[str, str]
-
-
-class _Counted(NamedTuple):
-    """A method of a built-in optimizer that reads the count, its traceable form, and its result."""
-
-    method: str
-    traceable: Callable[..., tuple[Any, ...]]
-    result: Callable[..., Any]
-
-
-_COUNTED: dict[type, _Counted] = {
-    **dict.fromkeys((Adam, AdamW), _Counted("corrected", counting.corrected, Corrected)),
-    SGD: _Counted("mix", counting.mix, Mix),
-}
+    loss: Tracer
+    weights: list[Tracer]
+    gradients: dict[str, Tracer]
 
 
 class Step:
-    """The writer of one step's changes to `state`, which has the parameters already."""
+    """The maker of one step's changes to `state`, which has the parameters already."""
 
-    def __init__(
-        self, passes: Passes, state: State, trainer: tl.Trainer, saved: tl.Snapshot
-    ) -> None:
-        self._passes, self._state, self._trainer, self._saved = passes, state, trainer, saved
-        self._export = passes.export("step")
+    def __init__(self, forward: Forward, state: State, trainer: tl.Trainer) -> None:
+        self._forward, self._state, self._trainer = forward, state, trainer
+        self._saved, self._dtype = take_snapshot(trainer), trainer.model.dtype
+        self._numbers: dict[Expression, str] = {}
 
-    def write(self, outcome: Outcome) -> None:
+    def take(self, outcome: Outcome) -> None:
         """As in `Trainer.step`, a batch that has no weight or is not finite changes nothing."""
-        export, state, trainer = self._export, self._state, self._trainer
-        add, gradients, kept = export.add, outcome.gradients, dict(self._passes.updates)
-        is_due = ""
+        state, trainer, gradients = self._state, self._trainer, outcome.gradients
+        statistics = {name: Tracer(each) for name, each in self._forward.updates.items()}
+        kept, is_due = dict(statistics), tracer(True)
         if trainer.accumulate > 1:
             gradients, is_due = self._accumulate(outcome, kept)
-        square_norm = self._sum("ReduceSumSquare", gradients.values())
-        figure = add(
-            "Add",
-            add("Add", outcome.loss, square_norm),
-            self._sum("ReduceSum", self._passes.updates.values()),
+        square_norm = _total(each * each for each in gradients.values())
+        is_finite = xp.isfinite(outcome.loss + square_norm + _total(statistics.values()))
+        counts = is_finite & (_total(outcome.weights) > 0)
+        share = trace_number(
+            clipping_factor, self._dtype, trainer.clip_norm, square_norm.expression
         )
-        is_finite = add("Less", add("Abs", figure), np.inf)
-        counts = add("And", is_finite, add("Greater", self._sum("ReduceSum", outcome.weights), 0))
-        if trainer.clip_norm:
-            share = add("Div", trainer.clip_norm, add("Add", add("Sqrt", square_norm), 1e-6))
-            share = add("Min", share, 1)
-            gradients = {name: add("Mul", each, share) for name, each in gradients.items()}
-        updates = add("And", counts, is_due) if is_due else counts
-        for condition, changes in ((updates, self._update(gradients)), (counts, kept)):
-            state.following |= {k: add("Where", condition, new, k) for k, new in changes.items()}
+        changes = self._update({name: each * Tracer(share) for name, each in gradients.items()})
+        for condition, new in ((counts & is_due, changes), (counts, kept)):
+            state.following |= {k: xp.where(condition, new[k], state[k]).expression for k in new}
 
-    def _sum(self, reduction: str, values: Iterable[str]) -> str:
-        add = self._export.add
-        parts = [add(reduction, value, keepdims=0) for value in values]
-        return functools.reduce(functools.partial(add, "Add"), parts, self._export.constant(0))
-
-    def _accumulate(self, outcome: Outcome, kept: dict[str, str]) -> tuple[dict[str, str], str]:
+    def _accumulate(
+        self, outcome: Outcome, kept: dict[str, Tracer]
+    ) -> tuple[dict[str, Tracer], Tracer]:
         """Return the gradients combined with earlier steps', and whether an update is due."""
-        export, state, progress = self._export, self._state, self._trainer.progress
-        add, whole, dtype = export.add, export.with_dtype("int64"), export.dtype
-        steps = state.open("pending_steps", progress.pending_steps, "int64")
-        weight = state.open("pending_weight", progress.pending_weight, dtype)
-        kept[steps] = whole.add("Mod", whole.add("Add", steps, 1), self._trainer.accumulate)
-        is_due, is_first = whole.add("Equal", kept[steps], 0), whole.add("Equal", steps, 0)
-        total = add("Add", weight, outcome.weights[0])
-        kept[weight] = add("Where", is_due, 0, total)
-        share = add("Where", add("Greater", total, 0), add("Div", outcome.weights[0], total), 0)
-        share, combined = add("Where", is_first, 1, share), {}
-        is_mean = next(iter(self._trainer.losses.values())).loss.reduction == "mean"
+        state, trainer, combined = self._state, self._trainer, {}
+        steps = state.open("pending_steps", trainer.progress.pending_steps, "int64")
+        weight = state.open("pending_weight", trainer.progress.pending_weight, self._dtype)
+        kept[steps] = (state[steps] + 1) % trainer.accumulate
+        is_due, total = xp.equal(kept[steps], 0), state[weight] + outcome.weights[0]
+        kept[weight] = xp.where(is_due, 0, total)
+        share = xp.where(state[steps] == 0, 1, xp.where(total > 0, outcome.weights[0] / total, 0))
+        is_mean = next(iter(trainer.losses.values())).loss.reduction == "mean"
         for name, gradient in outcome.gradients.items():
             default = self._saved["accumulated"].get(name, np.zeros_like(state.defaults[name]))
-            earlier = state.open(f"{name}::accumulated", default, dtype)
-            change = add("Mul", add("Sub", gradient, earlier), share) if is_mean else gradient
-            combined[name] = add("Add", earlier, change)
-            kept[earlier] = add("Where", is_due, 0, combined[name])
+            earlier = state[key := state.open(f"{name}::accumulated", default, self._dtype)]
+            combined[name] = earlier + ((gradient - earlier) * share if is_mean else gradient)
+            kept[key] = xp.where(is_due, 0, combined[name])
         return combined, is_due
 
-    def _update(self, gradients: Mapping[str, str]) -> dict[str, str]:
-        export, trainer, done = (
-            self._export,
-            self._trainer,
-            self._saved["trainer"]["optimizer_count"],
-        )
-        updates = self._state.open("updates", done, "int64")
-        changes = {updates: export.with_dtype("int64").add("Add", updates, 1)}
-        count = export.add("Cast", changes[updates], to=tensor_type(export.dtype))
-        factor = export.constant(1)
-        if (schedule := trainer.schedule) is not None:
+    def _update(self, gradients: Mapping[str, Tracer]) -> dict[str, Tracer]:
+        state, trainer, done = self._state, self._trainer, self._saved["trainer"]["optimizer_count"]
+        updates = state.open("updates", done, "int64")
+        changes, factor = {updates: state[updates] + 1}, constant(1.0)
+        with self._forward.noting("The schedule"):
             # The optimizer's count starts again if a run changes it, but the schedule's goes on.
-            offset, memory = trainer.progress.updates - done - 1, trainer.progress.schedule
-            with self._passes.noting("The schedule"):
-                function = counting.factor_of(schedule, memory)
-                factor = calculate(
-                    export,
-                    lambda count: {"factor": function(count + offset)},
-                    count,
-                    like=schedule.factor,
-                )["factor"]
+            factor = self._factor(state[updates] + (trainer.progress.updates - done))
         for key, group in trainer.groups.items():
             stem = "learning_rate" if key == "default" else f"learning_rate.{key}"
-            rate = export.add("Mul", self._state.open(stem, group.lr, export.dtype), factor)
-            with self._passes.noting(f"The optimizer {type(group.optimizer).__name__}"):
-                if group.parameters:
-                    own = {name: gradients[name] for name in group.parameters}
-                    changes |= self._update_group(group.optimizer, own, rate, count)
+            rate = state[state.open(stem, group.lr, self._dtype)] * Tracer(factor)
+            numbers = {RATE: rate.expression, COUNT: changes[updates].expression}
+            with self._forward.noting(f"The optimizer {type(group.optimizer).__name__}"):
+                for name in group.parameters:
+                    changes |= self._update_one(group.optimizer, name, gradients[name], numbers)
         return changes
 
-    def _update_group(
-        self, optimizer: tl.Optimizer, gradients: Mapping[str, str], rate: str, count: str
-    ) -> dict[str, str]:
+    def _factor(self, update: Tracer) -> Expression:
+        if (schedule := self._trainer.schedule) is None:
+            return constant(1.0)
+        last: tl.Schedule = schedule
+        while type(last) is tl.schedules.WarmUp:
+            last = tl.Schedule.resolve(last.then)
+        if type(last).observe is not tl.Schedule.observe:
+            raise tl.UsageError(
+                f"has a {type(last).__name__}, which follows a history that a file does not have. "
+                "Set trainer.schedule = None, and feed the file its learning_rate."
+            )
+        memory = self._trainer.progress.schedule
+        return trace_number(schedule.factor, self._dtype, update.expression, memory)
+
+    def _update_one(
+        self,
+        optimizer: tl.Optimizer,
+        name: str,
+        gradient: Tracer,
+        numbers: Mapping[Expression, Expression],
+    ) -> dict[str, Tracer]:
+        """Return a parameter and its slots after an update, by the names of their inputs."""
         for method in ("start_shared", "update_shared", "for_use"):
             if getattr(type(optimizer), method) is not getattr(tl.Optimizer, method):
                 raise tl.UsageError(
                     f"has its own {method}, which cannot be written. Use SGD or Adam."
                 )
-        counted, numbers = _COUNTED.get(type(optimizer)), {}
-        if counted:
-
-            def traced(*arguments: Any) -> dict[str, Any]:
-                return {str(k): v for k, v in enumerate(counted.traceable(optimizer, *arguments))}
-
-            numbers = calculate(self._export, traced, rate, count)
-
-        def run(name: str, slots: list[str], lr: Any, count: Any, *arrays: Any) -> dict[str, Any]:
-            parameter, gradient, *rest = arrays
-            chosen, held = optimizer, dict(zip(slots, rest, strict=False))
-            if counted:  # Its `update` then needs the count only to flush denormal numbers.
-                result, count = counted.result(*rest[len(slots) :]), 1
-                chosen = overriding(optimizer, **{counted.method: lambda *_: result})
-            chosen.update(tl.Update(xp, name, parameter, gradient, dict(held), lr, count))
-            return {"": parameter, **held}
-
-        changes, dtype = dict[str, str](), self._export.dtype
-        for name, gradient in gradients.items():
-            default = self._state.defaults[name]
+        state, inputs, slots = self._state, {"parameter": name}, {}
+        for slot in optimizer.start(np, state.defaults[name]):
             # The slots of a group with an optimizer of its own are saved as `group/slot`.
-            stored = {
-                slot: next(
-                    arrays[name]
-                    for key, arrays in self._saved["optimizer"].items()
-                    if name in arrays and f"/{key}".endswith(f"/{slot}")
-                )
-                for slot in optimizer.start(np, default)
-            }
-            if any(array.dtype.kind != "f" for array in stored.values()):
-                raise tl.UsageError("keeps state that is not floating-point. Use SGD or Adam.")
-            names = {"": name} | {
-                k: self._state.open(f"{name}::{k}", a, dtype) for k, a in stored.items()
-            }
-            arrays = [
-                (each, () if optimizer.elementwise else self._state.defaults[each].shape)
-                for each in names.values()
-            ]
-            arrays.insert(1, (gradient, arrays[0][1]))
-            results = calculate(
-                self._passes.export(f"{name}/update"),
-                functools.partial(run, name, list(stored)),
-                rate,
-                count,
-                *arrays,
-                *numbers.values(),
-                like=optimizer.update,
+            stored = next(
+                arrays[name]
+                for key, arrays in self._saved["optimizer"].items()
+                if name in arrays and f"/{key}".endswith(f"/{slot}")
             )
-            changes |= {names[slot]: result for slot, result in results.items()}
-        return changes
+            inputs[f"slot {slot}"] = state.open(f"{name}::{slot}", stored, stored.dtype)
+            slots[slot] = tl.Spec(stored.shape, stored.dtype)
+        spec = tl.Spec(gradient.shape, self._dtype)
+        traced = trace_update(optimizer, name, spec, slots, self._dtype)
+        arrays = {k: state[v].expression for k, v in inputs.items()} | {
+            "gradient": gradient.expression
+        }
+        known = {leaf(k, x.shape, x.dtype): x for k, x in arrays.items()}
+        after = substitute(traced, known | self._in_float64(traced, set(known), numbers))
+        return {inputs[key]: Tracer(each) for key, each in after.items()}
+
+    def _in_float64(
+        self,
+        traced: Mapping[str, Expression],
+        arrays: set[Expression],
+        numbers: Mapping[Expression, Expression],
+    ) -> dict[Expression, Expression]:
+        """Write what follows from the rate and the count alone in float64, as Python has it.
+
+        In float32, 1 - βᵗ would lose half of its digits.
+        """
+        moving = dependents(traced.values(), arrays.__contains__)
+        counted = dependents(traced.values(), numbers.__contains__) - moving
+        edge = [x for node in in_order(traced.values()) if node in moving for x in node.operands]
+        own = {x: x for x in (*edge, *traced.values()) if x in counted}
+        forward, export = self._forward, self._forward.export("numbers").with_dtype("float64")
+        wide: dict[Expression, Expression] = {}
+        for x in in_order((own := substitute(own, numbers)).values()):
+            operands = [wide[operand] for operand in x.operands]
+            if x.operation in _SINGLE.split():
+                single = [cast(operand, np.dtype("float32")) for operand in operands]
+                wide[x] = cast(make(x.operation, single, x.shape, single[0].dtype), x.dtype)
+            else:
+                wide[x] = make(x.operation, operands, x.shape, x.dtype, x.setting)
+            if x.operation == "leaf" and x not in self._numbers:
+                self._numbers[x] = self._cast(x.setting, x, "float64")
+        names = translate(export, {k: wide[x] for k, x in own.items()}, {}, written=self._numbers)
+        specs = {x: tl.Spec(x.shape, self._dtype if x.kind == "f" else x.dtype) for x in names}
+        return {x: forward.given(self._cast(names[x], x, self._dtype), specs[x]) for x in names}
+
+    def _cast(self, name: str, x: Expression, dtype: DTypeLike) -> str:
+        export = self._forward.export("numbers")
+        return export.add("Cast", name, to=tensor_type(dtype)) if x.kind == "f" else name
+
+
+def _total(arrays: Iterable[Tracer]) -> Tracer:
+    return tracer(sum((array.sum() for array in arrays), 0.0))

@@ -1,0 +1,206 @@
+"""A graph as it trains: each node is written, and those that a gradient crosses are also traced."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Self, TypeVar
+
+import attrs
+import onnx
+from numpy.typing import DTypeLike
+
+import tapeloom as tl
+from tapeloom.extend import Names, Node, Use, sizes
+from tapeloom_plugins.formats.onnx.exporting.cells import has_resets
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
+from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
+from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
+from tapeloom_plugins.formats.onnx.exporting.translating import translate
+from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
+from tapeloom_plugins.formats.onnx.training.feeds import Feed
+from tapeloom_plugins.formats.onnx.training.formulas import formula_for
+from tapeloom_plugins.formats.onnx.training.layers import (
+    check_gradient_is_plain,
+    differs_in_training,
+    draws_noise,
+    is_built_in,
+    trace_as_it_trains,
+)
+from tapeloom_plugins.formulas.expressions import Expression, constant, leaf, make, traced_as
+from tapeloom_plugins.formulas.operations import broadcast, elementwise, transpose
+from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.formulas.tracer import has_exporter
+
+_Key = TypeVar("_Key")
+_DRAWS_OF_A_NODE = 2**20
+
+
+class Forward(NodeWriter):
+    """The writer of a graph in training mode. A node that fails does not hide later ones.
+
+    A value that no gradient crosses is written as plain export would, and is a leaf to the others.
+
+    Attributes:
+        inputs: The declarations of the losses' inputs.
+        updates: The new values of statistics, by parameter.
+        problems: What cannot be written, by where it is.
+    """
+
+    def __init__(
+        self, specs: Specs, dtype: DTypeLike, sources: Sequence[str], statistics: Collection[str]
+    ) -> None:
+        super().__init__(Draft(Names(sources), traced_activation, training=True), specs, dtype)
+        self._statistics, self._crossed = set(statistics), set[str]()
+        self._traced: dict[str, Expression] = {}
+        self._written: dict[Expression, str] = {}
+        self.inputs = list[onnx.ValueInfoProto]()
+        self.updates: dict[str, Expression] = {}
+        self.problems: dict[str, str] = {}
+        for name in sources:
+            self.bind(name, name)
+
+    def inside(self, draft: Draft) -> Self:
+        writer = super().inside(draft)
+        writer._crossed, writer._traced, writer._written = set(), {}, {}
+        writer.problems = {}
+        return writer
+
+    @contextlib.contextmanager
+    def noting(self, place: object) -> Iterator[None]:
+        """Add a refusal to the problems, and carry on."""
+        try:
+            yield
+        except tl.UsageError as error:
+            self.problems.setdefault(str(place), reason_for(error))
+
+    def given(self, name: str, spec: tl.Spec) -> Expression:
+        """Return the leaf that stands for an ONNX value."""
+        self._written[found := leaf(name, spec.shape, traced_as(spec.dtype, self.dtype))] = name
+        return found
+
+    def expression(self, value: str) -> Expression:
+        """Return one of the graph's values."""
+        spec = self.specs[value]
+        if spec.value is not None and not spec.is_free and spec.size == 1:
+            number = constant(spec.value.item(), traced_as(spec.dtype, self.dtype))
+            return broadcast(number, spec.shape)
+        return self._traced.get(value) or self.given(self.names[value], spec)
+
+    def export(self, name: str) -> Export:
+        """Return a place to write floats that belong to no node."""
+        return Export(self.draft, name, None, (), {}, (), (), (tl.Spec((), self.dtype),))
+
+    def write(self, name: str, outputs: Mapping[_Key, Expression]) -> dict[_Key, str]:
+        """Write what expressions need beyond the graph so far, and return their ONNX names."""
+        return translate(self.export(name), outputs, {}, written=self._written)
+
+    def run(self, nodes: Sequence[Node], stopped: Collection[str], *ends: Iterable[str]) -> None:
+        """Write nodes, for the gradient of some results by some sources, which are `ends`."""
+        self._crossed = self._between([n for n in nodes if n.name not in stopped], *ends)
+        for node in nodes:
+            results = None
+            with self.noting(node):
+                results = self.write_node(node)
+            for at, value in enumerate(node.outputs):
+                self.bind(value, results[at] if results else self.draft.fresh(value))
+        for node in reversed(nodes):
+            if node.name in self._crossed:
+                with self.noting(node):
+                    check_gradient_is_plain(node.layer)
+
+    def _between(
+        self, nodes: list[Node], results: Iterable[str], sources: Iterable[str]
+    ) -> set[str]:
+        """Return the nodes whose backward pass a trainer runs."""
+        varying, wanted, crossed = set(sources), set(results), set()
+        for node in nodes:
+            if node.differentiable_reads() & varying:
+                varying.update(k for k in node.outputs if self.specs[k].dtype.kind == "f")
+        for node in reversed(nodes):
+            if any(name in wanted and name in varying for name in node.outputs):
+                wanted |= node.differentiable_reads()
+                crossed.add(node.name)
+        return crossed
+
+    def write_layer(self, node: Node, export: Export) -> list[str]:
+        """Write a layer, a loss or one of a loss's inputs."""
+        layer, is_crossed = node.layer, node.name in self._crossed
+        if isinstance(layer, Feed):
+            name = self.draft.fresh(layer.name)
+            self.inputs.append(declare(name, export.dtype, export.outputs[0].axes))
+            return [name]
+        if self.is_inner and draws_noise(layer):
+            raise tl.UsageError(
+                "draws noise, which the backward pass of a branch or loop would draw anew. Export "
+                "the original model without it."
+            )
+        # A batch norm in a body keeps its statistics, since the names there are the body's own.
+        updated = {
+            k: use.name for k, use in node.parameters.items() if use.name in self._statistics
+        }
+        site = attrs.evolve(
+            self.specs.site(node, self.dtype), training=True, updating=bool(updated)
+        )
+        is_alike = not (updated or draws_noise(layer) or has_resets(export))
+        exporter = self.draft.exporter("layers", layer) if is_alike else None
+
+        def exported() -> list[str]:
+            assert exporter is not None
+            return [names] if isinstance(names := exporter(export), str) else list(names)
+
+        if exporter and is_built_in(type(layer)) and not is_crossed:
+            return exported()
+        if is_crossed:  # As in a trainer, rewrites then see into activations. The caller resets it.
+            has_exporter.set(lambda activation: False)
+        try:
+            found = self._trace(node, site)
+        except TraceError:
+            if is_crossed or not exporter or differs_in_training(site):
+                raise
+            return exported()
+        outputs = [found[f"output {at}"] for at in range(len(node.outputs))]
+        unknown = set(sizes.free_axes(n for s in site.outputs for n in s.shape))
+        if exporter and (formula_for(layer) or unknown - self.draft.sources.keys()):
+            names = exported()
+            outputs = list(map(self._with_gradient_of, names, site.outputs, outputs))
+        else:
+            names = list(self.write(node.name, dict(enumerate(outputs))).values())
+        if is_crossed:
+            self._traced.update(zip(node.outputs, outputs, strict=True))
+        for role, name in updated.items():
+            self.updates[name] = update = elementwise("stop", found[f"update of {role}"])
+            self.bind(name, self.write(node.name, {name: update})[name])
+        return names
+
+    def _with_gradient_of(self, name: str, spec: tl.Spec, formula: Expression) -> Expression:
+        """Return an ONNX value, with the gradient of a formula that is not itself written."""
+        value = self.given(name, spec)
+        both = make("surrogate", [value, broadcast(formula, value.shape)], value.shape, value.dtype)
+        self._written[both] = name
+        return both
+
+    def _trace(self, node: Node, site: tl.Site) -> dict[str, Expression]:
+        def argument(at: int, name: str) -> Expression:
+            x = self.expression(name)
+            return (
+                elementwise("stop", x) if at in node.layer.constant_inputs and x.kind == "f" else x
+            )
+
+        inputs = [argument(at, name) if name else None for at, name in enumerate(node.inputs)]
+        parameters = {role: self._used(use) for role, use in node.parameters.items()}
+        first_draw = (
+            len(self.draft.taken) * _DRAWS_OF_A_NODE
+        )  # Equal draws would be made just once.
+        self.draft.fresh(node.name + "/noise")
+        if isinstance(node.layer, tl.layers.Dense) and node.layer.activation == "softmax":
+            sums, softmax = node.layer.inlined_nodes(node, site.inputs, self.dtype) or []
+            inputs = [*self._trace(sums, attrs.evolve(site, node=sums)).values()]
+            site = attrs.evolve(site, node=softmax, inputs=site.outputs)
+        return trace_as_it_trains(site, inputs, parameters, self.dtype, first_draw)
+
+    def _used(self, use: Use) -> Expression:
+        x = self.expression(use.name)
+        if use.gradient_scale != 1:
+            x = elementwise(
+                "surrogate", x, elementwise("multiply", x, constant(use.gradient_scale))
+            )
+        return transpose(x, range(x.ndim)[::-1]) if use.transposed else x

@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := $(BIN)/python contrib/benchmarks
+OLD_JAX := $(VENV)/jax-0.4.31
 
 .PHONY: demo test test-arm test-windows lint docs bench bench-long
 
@@ -25,8 +26,9 @@ lint: $(VENV)/has-dev
 docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(OLD_JAX)/ready
 	$(BENCH)/steps.py
+	$(BENCH)/recurrences.py --old-jax $(OLD_JAX)
 	$(BENCH)/mixed.py
 	$(BENCH)/forward_only.py
 	$(BENCH)/cliffs.py
@@ -49,4 +51,10 @@ $(BIN)/python:
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The last JAX that runs small loops quickly.
+$(OLD_JAX)/ready: | $(BIN)/python
+	$(BIN)/python -m venv $(OLD_JAX)
+	$(OLD_JAX)/bin/python -m pip install --quiet jax==0.4.31 jaxlib==0.4.31
 	touch $@

@@ -130,6 +130,7 @@ def _named(parameter: Parameter, default: str, name_of: Callable[[Scope], str]) 
         name=f"{name_of(parameter._within)}.{name}" if parameter._within else name,
         trainable=parameter.trainable,
         statistic=parameter.statistic,
+        bounds=parameter.bounds,
     )
 
 

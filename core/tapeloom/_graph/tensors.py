@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from tapeloom._base.errors import UsageError
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
+from tapeloom._graph.bounds import Bounds, as_bounds, check_bounds, check_within
 from tapeloom._graph.call import Shape, Spec
 from tapeloom._graph.node import Node, Use
 from tapeloom._graph.sizes import Size
@@ -209,6 +210,8 @@ class Parameter(Maths, Picklable):
         name: By default `node.role`, after its first use.
         trainable: If false, only a plan that names it in `train_only` trains it.
         statistic: Whether its layer updates it through `call.updates`, and no optimizer does.
+        bounds: (low, high), each a number or an array, which may be infinite. Training and
+            estimation keep every element within them.
     """
 
     shape: Shape = attrs.field(converter=_sizes)
@@ -216,6 +219,14 @@ class Parameter(Maths, Picklable):
     name: str | None = attrs.field(default=None, kw_only=True)
     trainable: bool = attrs.field(default=True, kw_only=True)
     statistic: bool = attrs.field(default=False, kw_only=True)
+    bounds: Bounds | None = attrs.field(default=None, kw_only=True, converter=as_bounds, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.bounds:
+            label = f"The parameter {self.name!r}" if self.name else "A parameter"
+            check_bounds(label, self.bounds, self.shape)
+            if isinstance(self.initial, int | float | list | tuple | np.ndarray | np.generic):
+                check_within(label, self.initial, self.bounds)
 
     @property
     def dtype(self) -> None:

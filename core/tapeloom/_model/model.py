@@ -20,6 +20,7 @@ from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Buffers
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._execution.tape import Tape
+from tapeloom._graph.bounds import check_within
 from tapeloom._graph.building import TensorNames, build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
@@ -140,11 +141,14 @@ class Model:
         return "mixed" if is_mixed else self.dtype.name
 
     def _draw(self, parameter: Parameter) -> object:
-        if not isinstance(parameter.initial, Initializer | str | type):
-            return parameter.initial
-        # Seeded by name, so that adding a layer leaves the others' first weights alone.
-        random = np.random.default_rng([self.seed, zlib.crc32(str(parameter.name).encode())])
-        return Initializer.resolve(parameter.initial).sample(random, parameter.shape)
+        first = parameter.initial
+        if isinstance(first, Initializer | str | type):
+            # Seeded by name, so that adding a layer leaves the others' first weights alone.
+            random = np.random.default_rng([self.seed, zlib.crc32(str(parameter.name).encode())])
+            first = Initializer.resolve(first).sample(random, parameter.shape)
+        if parameter.bounds:
+            check_within(f"The parameter {parameter.name!r}", first, parameter.bounds)
+        return first
 
     def __call__(self, *inputs: Operand | Mapping[str, Operand], name: str | None = None) -> Any:
         """Wire a copy of this model into another, starting from its present weights.

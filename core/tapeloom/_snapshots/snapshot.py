@@ -9,6 +9,7 @@ import numpy as np
 
 from tapeloom._base.errors import FileError
 from tapeloom._base.settings import NonNegative, checked
+from tapeloom._graph.bounds import as_bounds
 from tapeloom._graph.call import Shape
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.layer import Layer
@@ -30,6 +31,7 @@ def describe_graph(graph: Graph) -> dict[str, Any]:
                 "trainable": source.trainable,
                 "statistic": source.statistic,
             }
+            | ({"bounds": [end.tolist() for end in source.bounds]} if source.bounds else {})
             for source in graph.parameters
         },
         "nodes": [
@@ -62,19 +64,24 @@ def rebuild_graph(saved: Mapping[str, Any]) -> Graph:
     )
     return Graph(
         tuple(Input(**source) for source in saved["inputs"]),
-        tuple(
-            Parameter(
-                source["shape"],
-                name=checked("A parameter's name", name, str),
-                trainable=checked("trainable", source["trainable"], bool),
-                statistic=checked("statistic", source["statistic"], bool),
-            )
-            for name, source in saved["parameters"].items()
-        ),
+        tuple(_rebuild_parameter(name, source) for name, source in saved["parameters"].items()),
         tuple(nodes),
         dict(checked("outputs", list(saved["outputs"].items()), tuple[tuple[str, str], ...])),
         {k: checked("A batch axis", axis, int) for k, axis in saved["output_batch_axes"].items()},
         checked("one_at_a_time", saved["one_at_a_time"], bool),
+    )
+
+
+def _rebuild_parameter(name: str, saved: Mapping[str, Any]) -> Parameter:
+    """A file holds no first value, so that is the nearest to 0 that the bounds allow."""
+    bounds = as_bounds(saved.get("bounds"))
+    return Parameter(
+        saved["shape"],
+        np.broadcast_to(np.clip(0.0, *bounds), saved["shape"]) if bounds else 0.0,
+        name=checked("A parameter's name", name, str),
+        trainable=checked("trainable", saved["trainable"], bool),
+        statistic=checked("statistic", saved["statistic"], bool),
+        bounds=bounds,
     )
 
 

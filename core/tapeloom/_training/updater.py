@@ -86,6 +86,11 @@ class Updater:
             family.updates += updates
         self.groups = {name: self.groups[name] for name in members}
         self._active = [group for group in self.groups.values() if group.parameters]
+        self._bounds = {
+            name: [backend.xp.asarray(end) for end in parameters.bounds[name]]
+            for group in self._active
+            for name in parameters.bounds.keys() & set(group.parameters)
+        }
         self._sharing = [
             family
             for family in families.values()
@@ -104,7 +109,7 @@ class Updater:
         ]
 
     def apply(self, rate_factor: float, gradient_factor: float) -> None:
-        """Update every group."""
+        """Update every group, and put whatever has left its bounds back on them."""
         for group, update, left in self._left:
             if (update.parameter != left).any():
                 group.optimizer.follow_weights(update, left)
@@ -119,6 +124,8 @@ class Updater:
                 family.groups[0].optimizer.update_shared(family.shared, family.updates)
         for group in self._active:
             group.apply(group.optimizer.lr * rate_factor, self.count, gradient_factor)
+        for name, (low, high) in self._bounds.items():
+            self._parameters[name].clip(low, high, out=self._parameters[name])
         self._note_weights()
 
     def weights_for_use(self) -> dict[str, Array]:
@@ -129,6 +136,9 @@ class Updater:
                 update.count = self.count
                 if (found := group.optimizer.for_use(update)) is not update.parameter:
                     weights |= self._by_name(found, self._spans[update.name])
+        for name, (low, high) in self._bounds.items():
+            if weights[name] is not self._parameters[name]:
+                weights[name] = self._backend.xp.asarray(weights[name].clip(low, high))
         return weights
 
     def slots(self) -> dict[str, dict[str, Array]]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tapeloom._execution.flat import NamedArrays
+from tapeloom._graph.bounds import rounded_inward
 from tapeloom._graph.tensors import Parameter
 from tapeloom._model.model import Model
 
@@ -12,6 +13,7 @@ class Weights(NamedArrays):
 
     Attributes:
         of_losses: The losses' part, which the model never sees.
+        bounds: Those of the parameters that have any, on the host and in the model's dtype.
     """
 
     def __init__(self, model: Model, declared: Sequence[Parameter]) -> None:
@@ -23,6 +25,9 @@ class Weights(NamedArrays):
             self.of_losses[name] = model._draw(parameter)
         self._backend, self._views = model.backend, {**model.parameters, **self.of_losses}
         self.flat, self.ranges = model.parameters.flat, model.parameters.ranges
+        self.bounds = {
+            str(p.name): rounded_inward(p.bounds, model.dtype) for p in declared if p.bounds
+        }
 
     def holder(self, name: str) -> NamedArrays:
         """Return the part whose flat buffer holds a parameter."""

@@ -28,6 +28,7 @@ class Part(tl.Composite):
                 name=source.name,
                 trainable=source.trainable,
                 statistic=source.statistic,
+                bounds=source.bounds,
                 owner=self.model,
             )
             for source in graph.parameters

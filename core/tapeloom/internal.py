@@ -20,6 +20,7 @@ from tapeloom._execution.flat import NamedArrays as NamedArrays
 from tapeloom._files.storage import trainer_from_snapshot as trainer_from_snapshot
 from tapeloom._graph.building import build_graph as build_graph
 from tapeloom._graph.building import enclose as enclose
+from tapeloom._graph.call import ArrayModule as ArrayModule
 from tapeloom._graph.graph import as_array as as_array
 from tapeloom._graph.tensors import Borrowed as Borrowed
 from tapeloom._graph.tensors import mark_batch as mark_batch

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tapeloom._base.errors import PluginError, TapeloomWarning
 from tapeloom._base.forks import cached
@@ -18,7 +19,7 @@ from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
 
 ALIGNMENT = 64
-Apply: TypeAlias = Callable[[float, int, float], Any]
+Apply: TypeAlias = Callable[[float, int, float], object]
 
 
 class Backend(Extension):
@@ -61,12 +62,12 @@ class Backend(Extension):
         """Say why it has no faster products on 16-bit numbers, or return "" if it has."""
         return f"the {self.name} backend has no 16-bit products"
 
-    def zeros(self, size: int, dtype: Any) -> Array:
+    def zeros(self, size: int, dtype: DTypeLike) -> Array:
         """Return a flat array that starts on a cache line."""
         length = size * np.dtype(dtype).itemsize
         raw: Array = np.zeros(length + ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % ALIGNMENT
-        return raw[start : start + length].view(np.dtype(dtype))  # type: ignore[no-any-return]
+        return raw[start : start + length].view(np.dtype(dtype))
 
     def upload(self, target: Array, source: Array) -> None:
         """Copy a NumPy array into one of this backend's, converting its dtype."""
@@ -76,11 +77,11 @@ class Backend(Extension):
         """Return one of this backend's arrays as a NumPy array, which may share its memory."""
         return array
 
-    def on_device(self) -> contextlib.AbstractContextManager[Any]:
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
         """Return a context in which `xp` works on this backend's device, as it does in a pass."""
         return contextlib.nullcontext()
 
-    def running(self) -> contextlib.AbstractContextManager[Any]:
+    def running(self) -> contextlib.AbstractContextManager[object]:
         """Return the context for a pass, which puts back any global setting that it changes."""
         # Non-finite values are reported once, by the trainer, and not by every operation.
         return PassContext()
@@ -93,7 +94,7 @@ class Backend(Extension):
         """Say why a site from `tune` runs its layer's own code, or return "" if it does not."""
         return f"the {self.name} backend has no kernels" if type(self).tune is Backend.tune else ""
 
-    def join(self, steps: Sequence[Callable[[], Any]]) -> Callable[[], Any] | None:
+    def join(self, steps: Sequence[Callable[[], object]]) -> Callable[[], object] | None:
         """Return one call that runs all of `steps`, or None to have them called one by one.
 
         It may join them only if none can raise an error or needs the context from `running`.

@@ -49,6 +49,6 @@ class Strategy(Extension):
         """Run `action` on rank 0 alone, and give every rank its result or its error."""
         return action()
 
-    def together(self) -> contextlib.AbstractContextManager[Any]:
+    def together(self) -> contextlib.AbstractContextManager[object]:
         """Guard collective work: an error on one rank is raised on all, so none waits."""
         return contextlib.nullcontext()

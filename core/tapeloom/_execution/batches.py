@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from tapeloom._base.errors import MissingMethodError, UsageError
 from tapeloom._base.memory import fits
@@ -104,7 +104,7 @@ def fingerprint(data: Any, strategy: Strategy | None = None) -> Any:
     return found | {"whole_hash": digest([array])} if is_read else found
 
 
-def digest(arrays: Iterable[Array], dtype: Any = None) -> str:
+def digest(arrays: Iterable[Array], dtype: DTypeLike | None = None) -> str:
     """Return a short hash of the elements of some arrays, as `dtype` if that is given."""
     hashed = hashlib.sha256()
     for array in arrays:

@@ -117,8 +117,8 @@ class Binder:
         self._weightings = [
             (at, s.name) for at, s in enumerate(graph.inputs) if s.name in weightings
         ]
-        self._bindings: dict[tuple[Any, ...], Binding] = {}
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._bindings: dict[tuple[object, ...], Binding] = {}
+        self._layouts: dict[tuple[object, ...], Layout] = {}
         self._footprint = 0
         self._memos: dict[str, dict[Any, Any]] = {}
         self._arena = backend.zeros(0, np.uint8)
@@ -150,7 +150,7 @@ class Binder:
                 )
         return binding
 
-    def _keep(self, key: tuple[Any, ...], layout: Layout) -> None:
+    def _keep(self, key: tuple[object, ...], layout: Layout) -> None:
         """Remember a layout, and forget the oldest if there is no room for them."""
         self._layouts[key] = layout
         self._footprint += _footprint(layout)

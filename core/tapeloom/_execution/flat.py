@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tapeloom._base.errors import TapeloomError, UsageError, suggest
 from tapeloom._base.memory import allocating
@@ -20,7 +20,7 @@ class _UnknownNameError(TapeloomError, KeyError):
 class NamedArrays(Mapping[str, Array]):
     """Writable views, by name, of the one buffer `flat`. Assigning to a name copies into it."""
 
-    def __init__(self, shapes: Mapping[str, Shape], dtype: Any, backend: Backend) -> None:
+    def __init__(self, shapes: Mapping[str, Shape], dtype: DTypeLike, backend: Backend) -> None:
         self._backend = backend
         self.ranges: dict[str, slice] = {}
         size = 0
@@ -40,7 +40,7 @@ class NamedArrays(Mapping[str, Array]):
             raise _UnknownNameError(f"There is no {name!r}. {suggest(str(name), self._views)}")
         return self._views[name]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         view = self[name]
         if type(value) is type(view) and value.shape == view.shape and value.dtype.kind == "f":
             with self._backend.on_device():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, TypeAlias, cast
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -17,6 +17,12 @@ Shape: TypeAlias = tuple[int, ...]
 Passes: TypeAlias = tuple[Callable[[], object], Callable[[], object]]
 
 
+class ArrayModule(Protocol):
+    """NumPy or a look-alike, such as CuPy or the tracer's, whose functions give arrays."""
+
+    def __getattr__(self, name: str) -> Callable[..., Array]: ...
+
+
 def _as_dtype(dtype: DTypeLike | None) -> np.dtype:
     return np.dtype(dtype)
 
@@ -29,7 +35,7 @@ class Spec(Picklable):
     follows them is an array of such objects, or a single unknown one if it is too large for that.
     """
 
-    FLOAT: ClassVar[np.dtype[Any]] = np.dtype([("float", "u1")])
+    FLOAT: ClassVar[np.dtype[np.generic]] = np.dtype([("float", "u1")])
     """Stands for the model's floating-point type, for a layer with no float input to copy."""
 
     shape: Shape

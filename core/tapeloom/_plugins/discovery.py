@@ -131,7 +131,7 @@ class Loader:
                     )
         return [plugin for plugin, _ in ordered]
 
-    def declare(self, implementation: Any) -> None:
+    def declare(self, implementation: object) -> None:
         """Check the interface version, and add any hooks of the plugin's own."""
         needed = getattr(implementation, "TAPELOOM_API", 1)
         if needed > _hooks.PLUGIN_API:
@@ -144,7 +144,7 @@ class Loader:
             self._manager.add_hookspecs(specifications)
             self._declared.add(id(specifications))
 
-    def collect(self, implementation: Any) -> dict[str, dict[str, Any]]:
+    def collect(self, implementation: object) -> dict[str, dict[str, Any]]:
         """Call the hooks of this plugin alone, and return what they give by kind."""
         manager = self._manager
         known = [name for name, hook in vars(manager.hook).items() if hook.has_spec()]

@@ -56,7 +56,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
-def _stand_in(error: Any) -> tuple[str | bytes, int]:
+def _replacement(error: Any) -> tuple[str | bytes, int]:
     """Return what to print for text that cannot be encoded: a file name's own bytes, or escapes."""
     try:
         return codecs.lookup_error("surrogateescape")(error)
@@ -66,7 +66,7 @@ def _stand_in(error: Any) -> tuple[str | bytes, int]:
 
 def _print_any_text() -> None:
     """Write UTF-8 to files and pipes, since the locale's encoding may lack the user's letters."""
-    codecs.register_error("tapeloom", _stand_in)
+    codecs.register_error("tapeloom", _replacement)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="tapeloom")

@@ -6,6 +6,7 @@ import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import attrs
@@ -135,7 +136,7 @@ def _stopping_on_signals(options: TrainingOptions) -> Iterator[list[int]]:
         for number, handler in before.items():
             signal.signal(number, handler)
 
-    def handle(number: int, frame: Any) -> None:
+    def handle(number: int, frame: FrameType | None) -> None:
         received.append(number)
         options.stop.cancel()
         restore()

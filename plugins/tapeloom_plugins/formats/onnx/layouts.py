@@ -21,18 +21,20 @@ from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
 KEY = "tapeloom.layouts"
 
 
-def _sliced(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+def _sliced(
+    x: tl.Array, starts: tl.Array, ends: tl.Array, axes: Any = None, steps: Any = None
+) -> Any:
     index = [slice(None)] * x.ndim
     for at, bounds in enumerate(zip(starts, ends, strict=True)):
         index[at if axes is None else axes[at]] = slice(*bounds, 1 if steps is None else steps[at])
     return x[tuple(index)]
 
 
-def _reshaped(x: Any, shape: Any, allowzero: int = 0) -> Any:
+def _reshaped(x: tl.Array, shape: tl.Array, allowzero: int = 0) -> tl.Array:
     return x.reshape([size if size or allowzero else x.shape[at] for at, size in enumerate(shape)])
 
 
-def _split(x: Any, sizes: Any = None, axis: int = 0, num_outputs: int = 1) -> Any:
+def _split(x: tl.Array, sizes: Any = None, axis: int = 0, num_outputs: int = 1) -> Any:
     if sizes is None:
         sizes = [math.ceil(x.shape[axis] / num_outputs)] * min(num_outputs, x.shape[axis])
     return np.split(x, np.cumsum(sizes)[:-1], axis)
@@ -51,7 +53,7 @@ REARRANGING: dict[str, Callable[..., Any]] = {
 """The operators that only move elements. All but Concat move those of their first input alone."""
 
 
-class Step(NamedTuple):
+class Rearrangement(NamedTuple):
     """A rearranging operator. Each of its `inputs` is a name, or else a list of integers."""
 
     operator: str
@@ -72,7 +74,7 @@ class Layout(NamedTuple):
     """How some stored tensors follow from some parameters, whose every element they hold once."""
 
     shapes: dict[str, list[int]]
-    steps: list[Step]
+    steps: list[Rearrangement]
     stored: list[str]
 
     def arrange(self, parameters: Mapping[str, tl.Array]) -> dict[str, tl.Array]:
@@ -150,7 +152,7 @@ class StoredLayouts:
                 ValueError, TypeError, LookupError, ArithmeticError, AttributeError
             ):
                 layout = Layout(
-                    saved["shapes"], [Step(*s) for s in saved["steps"]], saved["stored"]
+                    saved["shapes"], [Rearrangement(*s) for s in saved["steps"]], saved["stored"]
                 )
                 nodes = [node for step in layout.steps for node in _nodes(step)]
                 made = [*layout.shapes, *(name for node in nodes for name in node.output)]
@@ -192,7 +194,7 @@ def replace(field: Any, items: Sequence[Any]) -> None:
     del field[:count]
 
 
-def _nodes(step: Step) -> Iterator[onnx.NodeProto]:
+def _nodes(step: Rearrangement) -> Iterator[onnx.NodeProto]:
     inputs = list(step.inputs)
     for at, given in enumerate(inputs):
         if not isinstance(given, str):

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
+from tapeloom.internal import ArrayModule
 from tapeloom_plugins.formats.recur.fields import MOST_CLOCKWORK_CYCLES, padded
 
 
@@ -63,7 +64,7 @@ class RecurCell(tl.Cell):
     def _hidden_size(self) -> int:
         return padded(self.bias + self._live_units)
 
-    def _resting(self, step: tl.Step) -> Any:
+    def _resting(self, step: tl.Step) -> tl.Array | None:
         """Return a mask of the units that keep their old value in this step, or None if none do."""
         return None
 
@@ -101,7 +102,7 @@ class RecurClockwork(RecurCell):
         return (xp.arange(self.units) + self.bias) % size >= computed
 
 
-def _soft_clip(xp: Any, total: Any, limit: float) -> Any:
+def _soft_clip(xp: ArrayModule, total: tl.Array, limit: float) -> tl.Array:
     """Return the factor for a vector whose sum is `total`."""
     # In terms of 1/r nothing overflows, however loud the input.
     inverse = limit / xp.maximum(total, limit)

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
+from tapeloom.internal import ArrayModule
 from tapeloom_plugins.formulas.special import normal_cdf
 
 
@@ -13,7 +14,7 @@ from tapeloom_plugins.formulas.special import normal_cdf
 class Identity(tl.Activation):
     """x."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return x
 
 
@@ -21,10 +22,10 @@ class Identity(tl.Activation):
 class ReLU(tl.Activation):
     """max(x, 0)."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.maximum(x, 0)
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> tl.Array:
         return y > 0
 
 
@@ -34,7 +35,7 @@ class LeakyReLU(tl.Activation):
 
     negative_slope: float = 0.01
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.where(x > 0, x, self.negative_slope * x)
 
 
@@ -42,7 +43,7 @@ class LeakyReLU(tl.Activation):
 class Tanh(tl.Activation):
     """tanh(x)."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.tanh(x)
 
 
@@ -50,7 +51,7 @@ class Tanh(tl.Activation):
 class Sigmoid(tl.Activation):
     """1 / (1 + exp(-x))."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> Any:
         return 1 / (1 + xp.exp(-x))
 
 
@@ -60,10 +61,10 @@ class GELU(tl.Activation):
 
     approximate: bool = False
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> Any:
         return x * (_tanh_cdf(xp, x) if self.approximate else normal_cdf(xp, x))
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> Any:
         if not self.approximate:
             return normal_cdf(xp, x) + x * xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
         cdf, inner_slope = _tanh_cdf(xp, x), math.sqrt(8 / math.pi) * (1 + 3 * _CUBIC * x * x)
@@ -73,7 +74,7 @@ class GELU(tl.Activation):
 _CUBIC = 0.044715
 
 
-def _tanh_cdf(xp: Any, x: Any) -> Any:
+def _tanh_cdf(xp: ArrayModule, x: tl.Array) -> Any:
     """(1 + tanh u) / 2, written as sigmoid(2u) so that nothing cancels below zero."""
     return 1 / (1 + xp.exp(-math.sqrt(8 / math.pi) * (x + _CUBIC * x * x * x)))
 
@@ -82,7 +83,7 @@ def _tanh_cdf(xp: Any, x: Any) -> Any:
 class SiLU(tl.Activation):
     """x·sigmoid(x)."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> Any:
         return x / (1 + xp.exp(-x))
 
 
@@ -90,7 +91,7 @@ class SiLU(tl.Activation):
 class Softplus(tl.Activation):
     """ln(1 + exp(x))."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.logaddexp(x, 0)
 
 
@@ -98,10 +99,10 @@ class Softplus(tl.Activation):
 class RectifiedSqrt(tl.Activation):
     """√(x + 1) - 1 above 0, and 0 otherwise."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.sqrt(xp.maximum(x, 0) + 1) - 1
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> Any:
         return (x > 0) * (0.5 / (y + 1))
 
 
@@ -109,10 +110,10 @@ class RectifiedSqrt(tl.Activation):
 class RectifiedLog(tl.Activation):
     """ln(x + 1) above 0, and 0 otherwise."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.log1p(xp.maximum(x, 0))
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> Any:
         return (x > 0) / (xp.maximum(x, 0) + 1)
 
 
@@ -120,10 +121,10 @@ class RectifiedLog(tl.Activation):
 class RectifiedTanh(tl.Activation):
     """tanh(x + 1) above 0, and 0 otherwise, so that it jumps to 0.76 at 0."""
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.where(x <= 0, 0.0, xp.tanh(x + 1))
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> Any:
         return (x > 0) * (1 - y * y)
 
 
@@ -133,8 +134,8 @@ class ClippedReLU(tl.Activation):
 
     ceiling: tl.Positive[float] = 20.0
 
-    def forward(self, xp: Any, x: Any) -> Any:
+    def forward(self, xp: ArrayModule, x: tl.Array) -> tl.Array:
         return xp.minimum(xp.maximum(x, 0), self.ceiling)
 
-    def slope(self, xp: Any, x: Any, y: Any) -> Any:
+    def slope(self, xp: ArrayModule, x: tl.Array, y: tl.Array) -> tl.Array:
         return (y > 0) & (y < self.ceiling)

@@ -9,11 +9,13 @@ so the plain and the transposed layer use the same products in different passes.
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal, cast
 
 import attrs
 
 import tapeloom as tl
+from tapeloom.internal import ArrayModule
 from tapeloom_plugins.layers.convolution.window import Window, overlaps
 
 _WIDE_ENOUGH = 768  # Columns, to give BLAS a wide matrix where images are small.
@@ -70,7 +72,12 @@ class Products:
         return {f"{phase}_{name}": tl.Scratch(shape, phase) for name, shape in shapes.items()}
 
     def respond(
-        self, xp: Any, scratch: dict[str, Any], image: Any, weight: Any, response: Any
+        self,
+        xp: ArrayModule,
+        scratch: dict[str, tl.Array],
+        image: tl.Array,
+        weight: tl.Array,
+        response: tl.Array,
     ) -> None:
         """Fill `response` with weight · unfold(image)."""
         matrices = self._grouped(weight, self.filters)
@@ -84,7 +91,12 @@ class Products:
                 xp.copyto(target, staged.swapaxes(0, 1))
 
     def spread(
-        self, xp: Any, scratch: dict[str, Any], response: Any, weight: Any, image: Any
+        self,
+        xp: ArrayModule,
+        scratch: dict[str, tl.Array],
+        response: tl.Array,
+        weight: tl.Array,
+        image: tl.Array,
     ) -> None:
         """Fill `image` with fold(weightᵀ · response), the adjoint of `respond`."""
         matrices = self._grouped(weight, self.filters).swapaxes(1, 2)
@@ -103,7 +115,12 @@ class Products:
                 covered += columns[:, tap][positions]
 
     def correlate(
-        self, xp: Any, scratch: dict[str, Any], image: Any, response: Any, weight: Any
+        self,
+        xp: ArrayModule,
+        scratch: dict[str, tl.Array],
+        image: tl.Array,
+        response: tl.Array,
+        weight: tl.Array,
     ) -> None:
         """Fill `weight` with response · unfold(image)ᵀ, summed over the batch."""
         total = self._grouped(weight, self.filters)
@@ -119,10 +136,12 @@ class Products:
         chunk = self._chunk
         return [slice(start, start + chunk) for start in range(0, self.batch, chunk)]
 
-    def _grouped(self, array: Any, rows: int) -> Any:
+    def _grouped(self, array: tl.Array, rows: int) -> tl.Array:
         return array.reshape(self.groups, rows // self.groups, -1)
 
-    def _responses(self, xp: Any, scratch: dict[str, Any], samples: Any) -> Any:
+    def _responses(
+        self, xp: ArrayModule, scratch: dict[str, tl.Array], samples: tl.Array
+    ) -> tl.Array:
         """Return samples as (groups, filters / groups, samples · positions)."""
         if len(samples) == 1:
             return self._grouped(samples, self.filters)
@@ -131,8 +150,8 @@ class Products:
         return self._grouped(staged, self.filters)
 
     def _unfolded(
-        self, xp: Any, scratch: dict[str, Any], image: Any
-    ) -> Iterator[tuple[slice, Any]]:
+        self, xp: ArrayModule, scratch: dict[str, tl.Array], image: tl.Array
+    ) -> Iterator[tuple[slice, tl.Array]]:
         """Yield each chunk's windows as (groups, channels / groups · taps, samples · positions)."""
         window, kernel, padded = self.window, self._kernel, scratch.get("padded")
         if padded is not None:
@@ -156,11 +175,13 @@ class Products:
                 *(step * axis.stride for step, axis in zip(steps, window, strict=True)),
             )
             columns = _front(scratch["columns"], shape)
-            xp.copyto(columns, xp.lib.stride_tricks.as_strided(source, shape, strides))
+            xp.copyto(
+                columns, cast(ModuleType, xp).lib.stride_tricks.as_strided(source, shape, strides)
+            )
             yield rows, self._grouped(columns, self.channels * math.prod(kernel))
 
 
-def buffers(call: tl.Call, phase: Literal["forward", "backward"]) -> dict[str, Any]:
+def buffers(call: tl.Call, phase: Literal["forward", "backward"]) -> dict[str, tl.Array]:
     """Return the buffers that `Products.scratch` asked for in one pass."""
     return {
         name.removeprefix(f"{phase}_"): array
@@ -169,10 +190,10 @@ def buffers(call: tl.Call, phase: Literal["forward", "backward"]) -> dict[str, A
     }
 
 
-def _front(buffer: Any, shape: tl.Shape) -> Any:
+def _front(buffer: tl.Array, shape: tl.Shape) -> tl.Array:
     return buffer[: math.prod(shape)].reshape(shape)
 
 
-def _multiply(xp: Any, left: Any, right: Any, out: Any) -> None:
+def _multiply(xp: ArrayModule, left: tl.Array, right: tl.Array, out: tl.Array) -> None:
     # A depthwise layer has outer products, for which NumPy's matmul does not use BLAS.
     (xp.multiply if left.shape[-1] == 1 else xp.matmul)(left, right, out=out)

@@ -36,10 +36,10 @@ class Probe(Backend):
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
         sites = derive_sites(sites, outputs, join=False)
-        stand_ins: list[Any] = [_Watched(site, self) for site in sites]
+        wrappers: list[Any] = [_Watched(site, self) for site in sites]
         return [
             attrs.evolve(site, node=attrs.evolve(site.node, layer=stand_in))
-            for site, stand_in in zip(sites, stand_ins, strict=True)
+            for site, stand_in in zip(sites, wrappers, strict=True)
         ]
 
     def run(self, step: Callable[[], Any], where: str, stale: Any, read_only: Any) -> None:

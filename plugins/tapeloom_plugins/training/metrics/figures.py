@@ -6,11 +6,12 @@ from typing import Any
 import attrs
 
 import tapeloom as tl
+from tapeloom.internal import ArrayModule
 
 
-def _class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
+def _class_ids(prediction: tl.Array, target: tl.Array) -> Any:
     if target.shape == prediction.shape:
-        return target.argmax(axis=-1)  # type: ignore[no-any-return]
+        return target.argmax(axis=-1)
     if target.size * prediction.shape[-1] != prediction.size or target.dtype.kind == "f":
         raise tl.UsageError(
             f"A class metric expects integer targets of shape {prediction.shape[:-1]}, "
@@ -19,10 +20,10 @@ def _class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
     return target.reshape(prediction.shape[:-1]).astype("int64")
 
 
-def _chosen(xp: Any, prediction: tl.Array, target: tl.Array) -> tl.Array:
+def _chosen(xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> tl.Array:
     """Return the logit of each item's class. Masked items may hold any id."""
     ids = xp.clip(_class_ids(prediction, target), 0, prediction.shape[-1] - 1)
-    return xp.take_along_axis(prediction, ids[..., None], axis=-1)  # type: ignore[no-any-return]
+    return xp.take_along_axis(prediction, ids[..., None], axis=-1)
 
 
 def _alike(prediction: tl.Array, target: tl.Array) -> tl.Array:
@@ -39,7 +40,7 @@ class BinaryAccuracy(tl.Metric):
 
     logits = "sigmoid"
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         return (prediction > 0) == (_alike(prediction, target) > 0.5)
 
 
@@ -49,7 +50,7 @@ class Accuracy(tl.Metric):
 
     logits = "either"
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         if prediction.ndim == 1 or prediction.shape[-1] == 1:
             return BinaryAccuracy().measure(xp, prediction, target)
         return prediction.argmax(axis=-1) == _class_ids(prediction, target)
@@ -67,7 +68,7 @@ class TopKAccuracy(tl.Metric):
     def label(self) -> str:
         return f"top_{self.k}_accuracy"
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         return (prediction >= _chosen(xp, prediction, target)).sum(axis=-1) <= self.k
 
 
@@ -77,7 +78,7 @@ class Perplexity(tl.Metric):
 
     logits = "softmax"
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         shifted = prediction - prediction.max(axis=-1, keepdims=True)
         if target.shape == prediction.shape:
             chosen = xp.where(target == 0, 0, target * shifted).sum(axis=-1)
@@ -93,7 +94,7 @@ class Perplexity(tl.Metric):
 class MAE(tl.Metric):
     """The mean of |y - t|."""
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> tl.Array:
         return xp.abs(prediction - _alike(prediction, target))
 
 
@@ -101,7 +102,7 @@ class MAE(tl.Metric):
 class MSE(tl.Metric):
     """The mean of (y - t)²."""
 
-    def measure(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
+    def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         return (prediction - _alike(prediction, target)) ** 2
 
 

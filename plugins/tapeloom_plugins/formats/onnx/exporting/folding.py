@@ -11,7 +11,7 @@ import tapeloom as tl
 from tapeloom.extend import Names
 from tapeloom_plugins.formats.onnx import layouts
 from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
-from tapeloom_plugins.formats.onnx.layouts import REARRANGING, Layout, Step
+from tapeloom_plugins.formats.onnx.layouts import REARRANGING, Layout, Rearrangement
 
 
 def fold_layouts(proto: onnx.ModelProto) -> None:
@@ -96,14 +96,14 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 def _follow(
     graph: onnx.GraphProto,
-) -> tuple[dict[str, Step], dict[str, tl.Array], dict[str, list[str]]]:
+) -> tuple[dict[str, Rearrangement], dict[str, tl.Array], dict[str, list[str]]]:
     """Find the values that are parameters, or that only rearrange some.
 
     Returns:
         For each such value: the step that makes it, the number of each of its elements among all
         the parameters', and the parameters that it comes from.
     """
-    steps: dict[str, Step] = {}
+    steps: dict[str, Rearrangement] = {}
     places, sources, integers, start = {}, {}, {}, 0
     for tensor in graph.initializer:
         stop = start + int(np.prod(tensor.dims))
@@ -117,7 +117,7 @@ def _follow(
         count = len(node.input) if node.op_type == "Concat" else 1
         moved, settings = node.input[:count], node.input[count:]
         if all(name in places for name in moved) and all(name in integers for name in settings):
-            step = Step(
+            step = Rearrangement(
                 node.op_type,
                 [*moved, *(numpy_helper.to_array(integers[name]).tolist() for name in settings)],
                 list(node.output),
@@ -130,7 +130,7 @@ def _follow(
     return steps, places, sources
 
 
-def _uses(graph: onnx.GraphProto, steps: Mapping[str, Step]) -> set[str]:
+def _uses(graph: onnx.GraphProto, steps: Mapping[str, Rearrangement]) -> set[str]:
     """Return the values that are read by anything but `steps`."""
     uses: set[str] = set()
     for each in graphs_in(graph):
@@ -173,10 +173,10 @@ def _hold_once(stored: list[tl.Array], parameters: list[tl.Array]) -> bool:
 
 
 def _leading_to(
-    stored: Mapping[str, str], steps: Mapping[str, Step], group: list[str]
-) -> list[Step]:
+    stored: Mapping[str, str], steps: Mapping[str, Rearrangement], group: list[str]
+) -> list[Rearrangement]:
     """Return the steps that make the `stored` values, which get their new names."""
-    needed, found = set(stored), list[Step]()
+    needed, found = set(stored), list[Rearrangement]()
     for name in reversed(group):
         if name in needed and name in steps:
             step = steps[name]

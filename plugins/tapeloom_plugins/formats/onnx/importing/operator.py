@@ -1,10 +1,11 @@
 """One ONNX node, as the function that converts it sees it."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast, overload
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom.extend import Node, Use
@@ -13,6 +14,8 @@ from tapeloom_plugins.formats.onnx.importing.values import Values
 
 Results: TypeAlias = str | Sequence[str | None]
 """The names of the values behind an operator's outputs, with None for one that is not given."""
+_Given: TypeAlias = str | ArrayLike | None
+_Role: TypeAlias = str | Use | None
 
 
 class UnknownValueError(tl.UsageError):
@@ -82,7 +85,7 @@ class Operator:
         """Whether an input depends on what the model's inputs hold."""
         return self.input(position) in self._values.data
 
-    def dtype(self, position: int) -> np.dtype[Any]:
+    def dtype(self, position: int) -> np.dtype[np.generic]:
         """Return an input's dtype."""
         if (dtype := self._values.describe(self.input(position) or "")[0]) is None:
             raise UnknownValueError(f"needs the type of {self.input(position)!r} to be known.")
@@ -99,11 +102,19 @@ class Operator:
             raise UnknownValueError(f"needs {self.input(position)!r} to have a fixed shape.")
         return tuple(shape)
 
-    def type_name(self, dtype: np.dtype[Any]) -> Any:
+    def type_name(self, dtype: np.dtype[np.generic]) -> Any:
         """Return what `Cast` calls a dtype: `"float"` for the model's own."""
         return "float" if dtype == self._values.dtype else dtype.name
 
-    def add(self, layer: tl.Layer, *inputs: Any, outputs: int = 0, **roles: Any) -> Any:
+    @overload
+    def add(
+        self, layer: tl.Layer, *inputs: _Given, outputs: int, **roles: _Role
+    ) -> tuple[str, ...]: ...
+    @overload
+    def add(self, layer: tl.Layer, *inputs: _Given, **roles: _Role) -> str: ...
+    def add(
+        self, layer: tl.Layer, *inputs: _Given, outputs: int | _Role = 0, **roles: _Role
+    ) -> Results:
         """Add a layer, and return its output or, given a number of `outputs`, a tuple of them.
 
         Inputs are values, None, or arrays, which become constants. `roles` gives a value, or a
@@ -118,17 +129,17 @@ class Operator:
             if given is not None
         }
         name = self._name_part(type(layer).__name__.lower())
-        names = (name, *(f"{name}:{index}" for index in range(1, outputs)))
+        names = (name, *(f"{name}:{index}" for index in range(1, cast(int, outputs))))
         self.nodes.append(Node(name, layer, tuple(read), names, uses))
         return names if outputs else name
 
-    def _value(self, given: Any) -> Any:
+    def _value(self, given: _Given) -> str | None:
         if given is None or isinstance(given, str):
             return given
         return self.add(constant_layer(np.asarray(given), self._values.dtype))
 
 
-def constant_layer(array: tl.Array, model_dtype: np.dtype[Any]) -> tl.Layer:
+def constant_layer(array: tl.Array, model_dtype: np.dtype[np.generic]) -> tl.Layer:
     """Return a Constant layer that holds `array`.
 
     If the array has the model's dtype, the layer follows the model into another dtype. Any other

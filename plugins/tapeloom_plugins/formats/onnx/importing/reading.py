@@ -98,7 +98,7 @@ def _load_external(tensor: onnx.TensorProto, path: Path) -> None:
     del tensor.external_data[:]
 
 
-def element_type(code: int) -> np.dtype[Any]:
+def element_type(code: int) -> np.dtype[np.generic]:
     """Return the dtype in which layers compute with one of ONNX's types, if they can."""
     types = onnx.TensorProto.DataType
     name = types.Name(code) if code in types.values() else str(code)
@@ -118,7 +118,7 @@ def to_array(tensor: onnx.TensorProto) -> tl.Array:
         raise tl.UsageError(f"has damaged contents: {error}.") from error
 
 
-def declared_type(info: onnx.ValueInfoProto) -> tuple[np.dtype[Any], tuple[Any, ...] | None]:
+def declared_type(info: onnx.ValueInfoProto) -> tuple[np.dtype[np.generic], tuple[Any, ...] | None]:
     """Return a value's dtype and, if known, its sizes, with names or None for free axes."""
     if not info.type.HasField("tensor_type"):
         raise tl.UsageError("is not a tensor. Sequences, maps and optionals are unsupported.")

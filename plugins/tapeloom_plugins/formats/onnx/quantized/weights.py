@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import GraphProto, TensorProto, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Names
@@ -40,7 +39,7 @@ class QuantizedWeights:
         self._rewrites = [each for each in self._scopes(proto.graph, {}) if each.replaced]
         self._is_calibrated = any(each.is_calibrated for each in self._rewrites)
 
-    def _scopes(self, graph: Any, outer: dict[str, TensorProto]) -> Iterator[Rewrite]:
+    def _scopes(self, graph: GraphProto, outer: dict[str, TensorProto]) -> Iterator[Rewrite]:
         """Yield a rewrite of each graph, the innermost first."""
         stored = outer | {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:

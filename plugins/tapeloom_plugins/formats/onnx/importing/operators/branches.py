@@ -1,11 +1,11 @@
 """If, and cutting out the nodes that a branch or a loop's body needs."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Node
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
+from tapeloom_plugins.formats.onnx.importing.operator import Results
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 from tapeloom_plugins.formats.onnx.importing.values import Origin
 from tapeloom_plugins.layers.control.body import Body
@@ -35,7 +35,7 @@ def if_layer(
     return If(then, otherwise, at_binding), values
 
 
-def branch(operator: ScopedOperator) -> Any:
+def branch(operator: ScopedOperator) -> Results:
     """If. A condition that cannot change leaves only its branch, as part of the outer graph."""
     scope, condition = operator.scope, str(operator.input(0))
     graphs = [operator.attribute(name) for name in ("then_branch", "else_branch")]

@@ -1,7 +1,6 @@
 """Finding how many steps a Loop takes, which must be bounded before it runs."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -91,7 +90,7 @@ def _only_counts(loop: Repetition, step: str, value: str, most: Origin) -> bool:
 def _add_counter(
     loop: Repetition,
     step: str,
-    bounds: list[Any],
+    bounds: list[str | None],
     condition: str,
     counters: list[str],
     reports: list[str],
@@ -142,7 +141,7 @@ def _bound(loop: Repetition, step: str, condition: str) -> str | None:
     maker = next((node for node in loop.nodes if condition in node.outputs), None)
     if maker is None:
         return None
-    layer, terms = maker.layer, list[Any]()
+    layer, terms = maker.layer, list[str | None]()
     if isinstance(layer, tl.layers.And):
         terms = list(maker.inputs)
     elif isinstance(layer, If):  # PyTorch writes `a and b` as `b if a else False`.
@@ -150,4 +149,4 @@ def _bound(loop: Repetition, step: str, condition: str) -> str | None:
         other = outer.get(layer.otherwise.outputs[maker.outputs.index(condition)])
         known = loop.operator.scope.values.certain(other) if other else None
         terms = [maker.inputs[0]] if known is not None and not known.any() else []
-    return next(filter(None, (_bound(loop, step, name) for name in terms)), None)
+    return next(filter(None, (_bound(loop, step, str(name)) for name in terms)), None)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.plain import chained, gelu
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     as_tensor,
@@ -17,31 +17,31 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
-def named(operator: Operator) -> Any:
+def named(operator: Operator) -> Results:
     """An operator that is one of NumPy's functions."""
     name: Any = "rint" if operator.type == "Round" else operator.type.replace("A", "arc").lower()
     return operator.add(tl.layers.Elementwise(name), *operator.inputs)
 
 
-def mean(operator: Operator) -> Any:
+def mean(operator: Operator) -> Results:
     """Mean."""
     return operator.add(tl.layers.Divide(), chained(operator), np.int64(len(operator.inputs)))
 
 
 @wired
-def formula(operator: Operator, wiring: Wiring) -> Any:
+def formula(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """An operator that is a short formula of its inputs."""
-    x, other, attribute = wiring.input(0, 0), wiring.input(1, 0), operator.attribute
+    x, other, attribute = wiring.input(0, 0), wiring.optional(1, 0), operator.attribute
     activation = tl.layers.Activation
     match operator.type:
         case "Celu":
             alpha = attribute("alpha", 1.0)
-            return xp.where(x > 0, x, alpha * np.expm1(xp.where(x > 0, 0, x) / alpha))
+            return xp.where(x > 0, x, alpha * xp.expm1(xp.where(x > 0, 0, x) / alpha))
         case "Selu":
             function = tl.activations.ELU(attribute("alpha", 1.6732632423543772))
-            return attribute("gamma", 1.0507009873554805) * activation(function)(x)
+            return xp.multiply(attribute("gamma", 1.0507009873554805), activation(function)(x))
         case "Mish":
-            return x * np.tanh(activation("softplus")(x))
+            return x * xp.tanh(activation("softplus")(x))
         case "Softsign":
             return x / (1 + abs(x))
         case "ThresholdedRelu":
@@ -60,21 +60,21 @@ def formula(operator: Operator, wiring: Wiring) -> Any:
     # IsInf. Nothing equals NaN, which so stands for a sign that is not looked for.
     low = -math.inf if attribute("detect_negative", 1) else math.nan
     high = math.inf if attribute("detect_positive", 1) else math.nan
-    return np.equal(x, low) | np.equal(x, high)
+    return xp.equal(x, low) | xp.equal(x, high)
 
 
 @wired
-def quantization(operator: Operator, wiring: Wiring) -> Any:
+def quantization(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """QuantizeLinear and DequantizeLinear, where a model really takes or gives the integers."""
     operator.attribute("saturate")  # It only concerns 8-bit floats, which are refused.
     x, axis = wiring.input(0), operator.attribute("axis", 1)
-    scale, zero = (wiring.setting(position) for position in (1, 2))
-    offset: Any = 0 if zero is None else floating(zero)
+    scale, zero = wiring.setting(1), wiring.setting(2) if operator.input(2) else None
+    offset = 0 if zero is None else floating(zero)
     if operator.known_shape(1) not in ((), (1,)):
         after = (..., *[None] * (x.ndim - axis_of(x, axis) - 1))
-        scale, offset = scale[after], offset if zero is None else offset[after]
+        scale, offset = scale[after], 0 if zero is None else floating(zero)[after]
     if operator.type == "DequantizeLinear":
         return (floating(x) - offset) * scale
-    limits = np.iinfo("uint8" if zero is None else zero.dtype)
-    rounded = np.rint(x / scale) + offset
+    limits = np.iinfo("uint8" if zero is None else str(zero.dtype))
+    rounded = xp.rint(x / scale) + offset
     return as_tensor(rounded.clip(limits.min, limits.max), limits.dtype)

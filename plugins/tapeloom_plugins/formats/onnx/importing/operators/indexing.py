@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     as_tensor,
     axis_of,
@@ -26,18 +24,18 @@ _REDUCTIONS: dict[str, Any] = {
 }
 
 
-def _grid(x: Any, axis: int) -> Any:
+def _grid(x: tl.Tensor, axis: int) -> tl.Tensor:
     """Return the positions along an axis, shaped to broadcast against `x`."""
     return positions(x, axis)[(..., *[None] * (x.ndim - axis - 1))]
 
 
-def _places(indices: Any, axis: int) -> tuple[Any, ...]:
+def _places(indices: tl.Tensor, axis: int) -> tuple[tl.Tensor, ...]:
     """Return the subscript that is `indices` on `axis`, and their own position on the others."""
     indices = as_tensor(indices, "int64")
     return tuple(indices if at == axis else _grid(indices, at) for at in range(indices.ndim))
 
 
-def along_axis(x: Any, indices: Any, axis: int) -> Any:
+def along_axis(x: tl.Tensor, indices: tl.Tensor, axis: int) -> tl.Tensor:
     """Return `take_along_axis`, for indices that may be shorter than `x` on the other axes."""
     if indices.ndim != x.ndim:
         raise tl.UsageError(f"needs indices with {x.ndim} axes, but they have {indices.ndim}.")
@@ -45,14 +43,14 @@ def along_axis(x: Any, indices: Any, axis: int) -> Any:
 
 
 @wired
-def gather_elements(operator: Operator, wiring: Wiring) -> Any:
+def gather_elements(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """GatherElements."""
     x = wiring.input(0)
     return along_axis(x, wiring.input(1), axis_of(x, operator.attribute("axis", 0)))
 
 
 @wired
-def gather_nd(operator: Operator, wiring: Wiring) -> Any:
+def gather_nd(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """GatherND."""
     if (depth := (operator.known_shape(1) or (None,))[-1]) is None:
         raise UnknownValueError(f"needs the last axis of {operator.input(1)!r} to be fixed.")
@@ -63,7 +61,7 @@ def gather_nd(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def scatter(operator: Operator, wiring: Wiring) -> Any:
+def scatter(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """ScatterND, and ScatterElements with its old name Scatter."""
     if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
         operator.refuse(f"reduction={reduction!r}")
@@ -85,7 +83,7 @@ def scatter(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def one_hot(operator: Operator, wiring: Wiring) -> Any:
+def one_hot(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """OneHot. An index that is out of range marks nothing."""
     values = wiring.setting(2, 1)
     indices = as_tensor(wiring.input(0), "int64")
@@ -98,26 +96,26 @@ def one_hot(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def triangle(operator: Operator, wiring: Wiring) -> Any:
+def triangle(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Trilu."""
-    x, offset = wiring.input(0), wiring.input(1, 0)
+    x, offset = wiring.input(0), wiring.optional(1, 0)
     above = _grid(x, x.ndim - 1) - _grid(x, x.ndim - 2) - (0 if offset is None else offset)
     return xp.where(
         above >= 0 if operator.attribute("upper", 1) else above <= 0, x, as_tensor(0, x.dtype)
     )
 
 
-def eye(operator: Operator) -> Any:
+def eye(operator: Operator) -> Results:
     """EyeLike."""
     wiring, code = Wiring(operator), operator.attribute("dtype")
     x = wiring.input(0, 2)
-    marks = np.equal(_grid(x, 1) - _grid(x, 0), operator.attribute("k", 0))
+    marks = xp.equal(_grid(x, 1) - _grid(x, 0), operator.attribute("k", 0))
     dtype = operator.dtype(0) if code is None else element_type(code)
     return operator.add(tl.layers.Cast(operator.type_name(dtype)), wiring.name(marks))
 
 
 @wired
-def reverse_sequence(operator: Operator, wiring: Wiring) -> Any:
+def reverse_sequence(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """ReverseSequence."""
     x, lengths = wiring.input(0), wiring.input(1, 1)
     batch, time = operator.attribute("batch_axis", 1), operator.attribute("time_axis", 0)

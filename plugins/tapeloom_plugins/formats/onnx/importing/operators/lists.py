@@ -3,13 +3,11 @@
 A list is held as its entries stacked along a new first axis, so they must have one shape.
 """
 
-from typing import Any
-
 import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 from tapeloom_plugins.layers.control.body import Body
 from tapeloom_plugins.layers.control.branch import If
@@ -45,19 +43,19 @@ def extended(operator: ScopedOperator, entries: str, more: str) -> str:
     return str(operator.add(If(both, only, at_binding=True), has_any, entries, more))
 
 
-def empty(operator: Operator) -> Any:
+def empty(operator: Operator) -> Results:
     """SequenceEmpty."""
     operator.attribute("dtype")  # The first entry decides it.
     return operator.add(tl.layers.Constant(np.zeros(0)))
 
 
-def construct(operator: Operator) -> Any:
+def construct(operator: Operator) -> Results:
     """SequenceConstruct."""
     entries = [operator.add(tl.layers.Unsqueeze(0), value) for value in operator.inputs]
     return operator.add(tl.layers.Concatenate(0), *entries)
 
 
-def append(operator: ScopedOperator) -> Any:
+def append(operator: ScopedOperator) -> Results:
     """SequenceInsert."""
     if operator.input(2):
         operator.refuse("a position")
@@ -65,7 +63,7 @@ def append(operator: ScopedOperator) -> Any:
     return extended(operator, str(operator.input(0)), more)
 
 
-def entry(operator: Operator) -> Any:
+def entry(operator: Operator) -> Results:
     """SequenceAt."""
     position = operator.input(1)
     if operator.known_shape(1) != ():
@@ -73,12 +71,12 @@ def entry(operator: Operator) -> Any:
     return operator.add(tl.layers.Gather(0), operator.input(0), position)
 
 
-def length(operator: Operator) -> Any:
+def length(operator: Operator) -> Results:
     """SequenceLength."""
     return operator.add(tl.layers.Squeeze(0), operator.add(tl.layers.Shape(0, 1), *operator.inputs))
 
 
-def from_tensor(operator: ScopedOperator) -> Any:
+def from_tensor(operator: ScopedOperator) -> Results:
     """SplitToSequence, into entries of one size."""
     x, axis, split = str(operator.input(0)), operator.attribute("axis", 0), operator.constant(1)
     rank, add, layers = rank_of(operator, x), operator.add, tl.layers
@@ -94,15 +92,15 @@ def from_tensor(operator: ScopedOperator) -> Any:
     return moved(operator, entries, axis - (axis < 0), 0, rank and rank + 1)
 
 
-def to_tensor(operator: ScopedOperator) -> Any:
+def to_tensor(operator: ScopedOperator) -> Results:
     """ConcatFromSequence."""
     entries, axis = str(operator.input(0)), operator.attribute("axis")
     rank, add, layers = rank_of(operator, entries), operator.add, tl.layers
     if operator.attribute("new_axis", 0):
         return moved(operator, entries, 0, axis, rank)
     at = axis - (axis < 0)  # The list's axis goes just before the one that it is merged with.
-    apart = moved(operator, entries, 0, at, rank)
-    first, second = (add(layers.Shape(n, n + 1 or None), apart) for n in (at, at + 1))
-    sizes = [add(layers.Shape(0, at), apart), add(layers.Multiply(), first, second)]
-    sizes += [add(layers.Shape(at + 2), apart)] if at + 2 else []
-    return add(layers.Reshape(None, True), apart, add(layers.Concatenate(0), *sizes))
+    separate = moved(operator, entries, 0, at, rank)
+    first, second = (add(layers.Shape(n, n + 1 or None), separate) for n in (at, at + 1))
+    sizes = [add(layers.Shape(0, at), separate), add(layers.Multiply(), first, second)]
+    sizes += [add(layers.Shape(at + 2), separate)] if at + 2 else []
+    return add(layers.Reshape(None, True), separate, add(layers.Concatenate(0), *sizes))

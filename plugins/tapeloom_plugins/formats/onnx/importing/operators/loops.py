@@ -2,13 +2,13 @@
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import onnx
 
 import tapeloom as tl
 from tapeloom.extend import sizes, with_unknown_value
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
+from tapeloom_plugins.formats.onnx.importing.operator import Results
 from tapeloom_plugins.formats.onnx.importing.operators.counting import counted
 from tapeloom_plugins.formats.onnx.importing.operators.lists import extended, moved, rank_of
 from tapeloom_plugins.formats.onnx.importing.operators.repeating import Repetition
@@ -18,7 +18,7 @@ from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 _BACKWARD = {"axes": 0, "steps": -1}
 
 
-def loop(operator: ScopedOperator) -> Any:
+def loop(operator: ScopedOperator) -> Results:
     """Loop."""
     graph, initial = operator.attribute("body"), list(map(str, operator.inputs[2:]))
     count, outputs = len(initial), [value.name for value in graph.output]
@@ -145,7 +145,7 @@ def _widened(old: tl.Spec | None, new: tl.Spec | None, changing: set[sizes.Size]
     return old.with_shape(*(fresh.get(at, n) for at, n in enumerate(old.shape))) if fresh else old
 
 
-def scan(operator: ScopedOperator) -> Any:
+def scan(operator: ScopedOperator) -> Results:
     """Scan."""
     graph, scanned = operator.attribute("body"), operator.attribute("num_scan_inputs")
     inputs = list(map(str, operator.inputs))
@@ -199,7 +199,9 @@ def scan(operator: ScopedOperator) -> Any:
     return [found.get(at) for at in range(operator.output_count)]
 
 
-def _for_one_sample(operator: ScopedOperator, body: onnx.GraphProto, scanned: int) -> Any:
+def _for_one_sample(
+    operator: ScopedOperator, body: onnx.GraphProto, scanned: int
+) -> onnx.GraphProto:
     """Return a graph that scans one sample as opset 9 does. Opset 8 does that for a batch."""
     inputs, outputs = (
         [onnx.ValueInfoProto(name=operator.scope.fresh(value.name, "sample")) for value in values]

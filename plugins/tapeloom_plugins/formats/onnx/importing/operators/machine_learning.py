@@ -1,22 +1,21 @@
 """The operators of `ai.onnx.ml` that surround a network in a scikit-learn pipeline."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, floating, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
-def _as_float32(operator: Operator, wiring: Wiring, y: Any) -> Any:
+def _as_float32(operator: Operator, wiring: Wiring, y: tl.Tensor) -> str:
     """These operators give float32, whatever they are given."""
     return operator.add(tl.layers.Cast(operator.type_name(np.dtype("float32"))), wiring.name(y))
 
 
-def scaler(operator: Operator) -> Any:
+def scaler(operator: Operator) -> Results:
     """Scaler. Its statistics are attributes, and so are not among the parameters."""
     wiring = Wiring(operator)
     offset, scale = operator.attribute("offset", 0.0), operator.attribute("scale", 1.0)
@@ -24,7 +23,7 @@ def scaler(operator: Operator) -> Any:
     return _as_float32(operator, wiring, y)
 
 
-def normalizer(operator: Operator) -> Any:
+def normalizer(operator: Operator) -> Results:
     """Normalizer. A row whose norm is 0 stays as it is."""
     wiring = Wiring(operator)
     x, norm = floating(wiring.input(0, 1)), operator.attribute("norm", "MAX")
@@ -34,19 +33,19 @@ def normalizer(operator: Operator) -> Any:
         size = wiring.apply(tl.layers.ReduceMax(-1, keepdims=True), x)
     else:
         size = wiring.apply(tl.layers.ReduceSum(-1, True), abs(x) if norm == "L1" else x * x)
-    size = xp.where(np.equal(size, 0), 1, size)
-    return _as_float32(operator, wiring, x / (np.sqrt(size) if norm == "L2" else size))
+    size = xp.where(xp.equal(size, 0), 1, size)
+    return _as_float32(operator, wiring, x / (xp.sqrt(size) if norm == "L2" else size))
 
 
 @wired
-def binarizer(operator: Operator, wiring: Wiring) -> Any:
+def binarizer(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Binarizer."""
     x = wiring.input(0, 0)
     return as_tensor(x > operator.attribute("threshold", 0.0), x.dtype)
 
 
 @wired
-def imputer(operator: Operator, wiring: Wiring) -> Any:
+def imputer(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Imputer."""
     x = wiring.input(0, 0)
     forms = [
@@ -57,12 +56,12 @@ def imputer(operator: Operator, wiring: Wiring) -> Any:
         for kind in ("float", "int64")
     ]
     missing, values = forms[x.dtype is not None]
-    is_missing = np.isnan(x) if math.isnan(missing) else np.equal(x, missing)
+    is_missing = xp.isnan(x) if math.isnan(missing) else xp.equal(x, missing)
     return xp.where(is_missing, as_tensor(values, x.dtype), x)
 
 
 @wired
-def feature_extractor(operator: Operator, wiring: Wiring) -> Any:
+def feature_extractor(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """ArrayFeatureExtractor. It takes from the last axis, and gives a vector one row."""
     x = wiring.setting(0)
     return xp.take(
@@ -80,17 +79,17 @@ def _numbers(operator: Operator, prefix: str) -> tl.Array:
     raise tl.UsageError(f"has text as its {prefix}, which is unsupported. Encode it beforehand.")
 
 
-def _position(x: Any, keys: tl.Array) -> Any:
+def _position(x: tl.Tensor, keys: tl.Array) -> tl.Tensor:
     """Return the last place of each element among the keys, or their count if it has none."""
     x, listed = x[..., None], as_tensor(keys, x.dtype)
     matches = xp.equal(x, listed)
     if np.isnan(keys).any():
-        matches = matches | (np.isnan(x) & np.isnan(keys))
+        matches = matches | (xp.isnan(x) & np.isnan(keys))
     places = xp.where(matches, np.arange(len(keys)), -1).max(-1)
     return xp.where(places < 0, len(keys), places)
 
 
-def one_hot_encoder(operator: Operator) -> Any:
+def one_hot_encoder(operator: Operator) -> Results:
     """OneHotEncoder. Unless `zeros`, an unknown category is an index out of range."""
     wiring, categories = Wiring(operator), _numbers(operator, "cats")
     places = _position(as_tensor(wiring.input(0), "int64"), categories)
@@ -102,7 +101,7 @@ def one_hot_encoder(operator: Operator) -> Any:
 
 
 @wired
-def label_encoder(operator: Operator, wiring: Wiring) -> Any:
+def label_encoder(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """LabelEncoder, from numbers to numbers."""
     keys, values = _numbers(operator, "keys"), _numbers(operator, "values")
     defaults = {"i": operator.attribute("default_int64", -1)}
@@ -112,7 +111,7 @@ def label_encoder(operator: Operator, wiring: Wiring) -> Any:
     return xp.take(as_tensor(table, values.dtype), _position(wiring.input(0), keys))
 
 
-def zip_map(operator: Operator) -> Any:
+def zip_map(operator: Operator) -> Results:
     """ZipMap. The scores stay one array, with a column for each label."""
     operator.attribute("classlabels_int64s")
     operator.attribute("classlabels_strings")

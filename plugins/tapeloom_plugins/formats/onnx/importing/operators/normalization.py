@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import axes_of, length, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
@@ -14,7 +14,7 @@ from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 _MOST_AXES = 64  # NumPy's limit.
 
 
-def batch_norm(operator: ScopedOperator) -> Any:
+def batch_norm(operator: ScopedOperator) -> Results:
     """BatchNormalization. ONNX's momentum is the share of the old statistics, ours of the new."""
     is_training = operator.attribute("training_mode", operator.output_count > 1)
     if not operator.attribute("spatial", 1):
@@ -40,7 +40,7 @@ def _keeps_no_statistics(operator: ScopedOperator) -> bool:
     return makers == {"Constant"} and all(np.all(operator.constant(3 + n) == n) for n in (0, 1))
 
 
-def layer_norm(operator: Operator) -> Any:
+def layer_norm(operator: Operator) -> Results:
     """LayerNormalization and RMSNormalization, over the axes from `axis` on."""
     x, weight, bias = (operator.input(position) for position in range(3))
     first, epsilon = operator.attribute("axis", -1), operator.attribute("epsilon", 1e-5)
@@ -65,10 +65,10 @@ def layer_norm(operator: Operator) -> Any:
         return y
     wiring = Wiring(operator)
     mean, variance = (f(wiring.input(0), axes, keepdims=True) for f in (xp.mean, xp.var))
-    return y, wiring.name(mean), wiring.name(1 / np.sqrt(variance + epsilon))
+    return y, wiring.name(mean), wiring.name(1 / xp.sqrt(variance + epsilon))
 
 
-def group_norm(operator: Operator) -> Any:
+def group_norm(operator: Operator) -> Results:
     """GroupNormalization. Before opset 21, its scale and bias have one element for each group."""
     operator.attribute("stash_type")
     x, weight, bias = operator.inputs
@@ -83,7 +83,7 @@ def group_norm(operator: Operator) -> Any:
 
 
 @wired
-def instance_norm(operator: Operator, wiring: Wiring) -> Any:
+def instance_norm(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """InstanceNormalization.
 
     PyTorch also writes group norms with it, and then its scale and bias are Constant nodes that
@@ -96,36 +96,36 @@ def instance_norm(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def standardised(operator: Operator, wiring: Wiring) -> Any:
+def standardised(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """MeanVarianceNormalization."""
     x = wiring.input(0)
     axes = axes_of(x, operator.attribute("axes", (0, 2, 3)) or None)
-    deviation = x.std(axes, keepdims=True) + operator.attribute("epsilon", 1e-9)
+    deviation: tl.Tensor = x.std(axes, keepdims=True) + operator.attribute("epsilon", 1e-9)
     return (x - x.mean(axes, keepdims=True)) / deviation
 
 
 @wired
-def unit_norm(operator: Operator, wiring: Wiring) -> Any:
+def unit_norm(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """LpNormalization. A vector of zeros stays so."""
     x, degree = wiring.input(0, 0), operator.attribute("p", 2)
     if degree not in (1, 2):
         operator.refuse(f"p={degree}")
     layer = tl.layers.ReduceSum(operator.attribute("axis", -1), keepdims=True)
-    norm = wiring.apply(layer, abs(x)) if degree == 1 else np.sqrt(wiring.apply(layer, x * x))
-    return x / xp.where(np.equal(norm, 0), 1, norm)
+    norm = wiring.apply(layer, abs(x)) if degree == 1 else xp.sqrt(wiring.apply(layer, x * x))
+    return x / xp.where(xp.equal(norm, 0), 1, norm)
 
 
 @wired
-def local_response(operator: Operator, wiring: Wiring) -> Any:
+def local_response(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """LRN: a division by the mean square of the neighbouring channels."""
     x, size, attribute = wiring.input(0), operator.attribute("size"), operator.attribute
     squares = tl.layers.Pad(((size - 1) // 2, size // 2), (1,))(x * x)
     total = sum(squares[:, at : at + 1 - size or None] for at in range(size))
     base = attribute("bias", 1.0) + attribute("alpha", 1e-4) / size * total
-    return x / base ** attribute("beta", 0.75)
+    return x / xp.power(base, attribute("beta", 0.75))
 
 
-def softmax(operator: Operator) -> Any:
+def softmax(operator: Operator) -> Results:
     """Softmax and LogSoftmax. Before opset 13, they run over all the axes from `axis` on."""
     x, layer = operator.input(0), getattr(tl.layers, operator.type)
     axis = operator.attribute("axis", -1 if operator.opset >= 13 else 1)

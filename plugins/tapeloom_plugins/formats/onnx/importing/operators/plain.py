@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
 _RENAMED = {
@@ -37,17 +37,19 @@ def _layer(operator: Operator) -> Any:
     return getattr(tl.layers, _RENAMED.get(operator.type, operator.type))
 
 
-def one_layer(operator: Operator) -> Any:
+def one_layer(operator: Operator) -> Results:
     """An operator without attributes that a layer matches exactly."""
     return operator.add(_layer(operator)(), *operator.inputs)
 
 
-def chained(operator: Operator) -> Any:
+def chained(operator: Operator) -> str:
     """An operator that combines any number of inputs."""
-    return functools.reduce(functools.partial(operator.add, _layer(operator)()), operator.inputs)
+    return functools.reduce(
+        lambda a, b: operator.add(_layer(operator)(), a, b), map(str, operator.inputs)
+    )
 
 
-def activation(operator: Operator) -> Any:
+def activation(operator: Operator) -> Results:
     """An operator that is one of the activations."""
     function: tl.Activation
     with contextlib.suppress(UnknownValueError):
@@ -69,7 +71,7 @@ def gelu(operator: Operator) -> tl.Activation:
     return tl.activations.GELU(form == "tanh")
 
 
-def cast(operator: Operator) -> Any:
+def cast(operator: Operator) -> Results:
     """Cast and CastLike."""
     for name in ("saturate", "round_mode"):  # They only concern 8-bit floats, which are refused.
         operator.attribute(name)
@@ -77,7 +79,7 @@ def cast(operator: Operator) -> Any:
     return operator.add(tl.layers.Cast(operator.type_name(dtype)), operator.input(0))
 
 
-def clip(operator: Operator) -> Any:
+def clip(operator: Operator) -> Results:
     """Clip, whose limits are attributes before opset 11 and inputs from then on."""
     x, limits = operator.input(0), [operator.attribute("min"), operator.attribute("max")]
     given = {at: operator.constant(at) for at in (1, 2) if operator.input(at)}
@@ -88,10 +90,10 @@ def clip(operator: Operator) -> Any:
     for position, layer in enumerate((tl.layers.Maximum(), tl.layers.Minimum()), 1):
         if operator.input(position):
             x = operator.add(layer, x, operator.input(position))
-    return x
+    return [x]
 
 
-def dropout(operator: Operator) -> Any:
+def dropout(operator: Operator) -> Results:
     """Dropout. From opset 12 it drops nothing, even in training, unless `training_mode` is set."""
     operator.attribute("seed")  # The run's own seed decides what is dropped.
     x, rate, mode = operator.input(0), operator.attribute("ratio", 0.5), operator.constant(2)
@@ -108,12 +110,12 @@ def dropout(operator: Operator) -> Any:
     return operator.add(tl.layers.Identity(), x), mask
 
 
-def modulo(operator: Operator) -> Any:
+def modulo(operator: Operator) -> Results:
     """Mod."""
     return operator.add(tl.layers.Remainder(bool(operator.attribute("fmod", 0))), *operator.inputs)
 
 
-def power(operator: Operator) -> Any:
+def power(operator: Operator) -> Results:
     """Pow, whose result has the type of the base."""
     result = operator.add(tl.layers.Power(), *operator.inputs)
     if operator.opset < 12 or operator.dtype(0) == operator.dtype(1):

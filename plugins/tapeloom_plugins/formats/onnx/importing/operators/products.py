@@ -5,7 +5,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Use
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, positions, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
@@ -17,7 +17,7 @@ def _weight_shape(operator: Operator) -> tl.Shape | None:
     return shape if suits else None
 
 
-def matmul(operator: Operator) -> Any:
+def matmul(operator: Operator) -> Results:
     """MatMul."""
     a, b = operator.inputs
     if (shape := _weight_shape(operator)) is None:
@@ -25,7 +25,7 @@ def matmul(operator: Operator) -> Any:
     return operator.add(tl.layers.Dense(shape[1], bias=False), a, weight=Use(str(b), True))
 
 
-def gemm(operator: Operator) -> Any:
+def gemm(operator: Operator) -> Results:
     """Gemm: alpha·A·B + beta·C, where A and B may be stored transposed."""
     a, b, c = (operator.input(position) for position in range(3))
     alpha, beta = operator.attribute("alpha", 1.0), operator.attribute("beta", 1.0)
@@ -34,7 +34,7 @@ def gemm(operator: Operator) -> Any:
         rank = len(operator.known_shape(0) or ()) or 2
         a = operator.add(tl.layers.Transpose((*range(rank - 2), -1, -2)), a) if rank > 1 else a
 
-    def scaled(value: str | None, factor: float) -> Any:
+    def scaled(value: str, factor: float) -> str:
         if factor == 1:
             return value
         if operator.dtype(0).kind != "f" and factor != int(factor):
@@ -54,14 +54,14 @@ def gemm(operator: Operator) -> Any:
     return operator.add(tl.layers.Add(), product, scaled(c, beta)) if c else product
 
 
-def prelu(operator: Operator) -> Any:
+def prelu(operator: Operator) -> Results:
     """PRelu."""
     x, slope = operator.inputs
     return operator.add(tl.layers.PReLU(operator.shape(1)), x, weight=slope)
 
 
 @wired
-def einsum(operator: Operator, wiring: Wiring) -> Any:
+def einsum(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Einsum."""
     written, arrow, result = operator.attribute("equation").replace(" ", "").partition("->")
     if not arrow:
@@ -74,7 +74,7 @@ def einsum(operator: Operator, wiring: Wiring) -> Any:
     return as_tensor(xp.einsum(f"{','.join(subscripts)}->{result}", *operands), operands[0].dtype)
 
 
-def _diagonal(x: Any, term: str) -> tuple[Any, str]:
+def _diagonal(x: tl.Tensor, term: str) -> tuple[tl.Tensor, str]:
     """Take the diagonal for each letter that a term repeats, and return the new term with it."""
     for letter in filter(str.isalpha, dict.fromkeys(term)):
         if term.count(letter) > 1:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.plain import ACTIVATIONS
 
 _GATE_ORDERS = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}  # From iofc and zrh.
@@ -21,7 +21,7 @@ _DEFAULT_ACTIVATIONS = {
 }
 
 
-def recurrent(operator: Operator) -> Any:
+def recurrent(operator: Operator) -> Results:
     """LSTM, GRU and RNN."""
     time_first = not operator.attribute("layout", 0)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.indexing import along_axis
 from tapeloom_plugins.formats.onnx.importing.operators.shapes import integers
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
@@ -16,7 +16,7 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     positions,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.formats.onnx.importing.operators.wiring import Tensors, Wiring, wired
 
 
 def _settings(operator: Operator) -> tuple[Any, bool, str | None]:
@@ -31,18 +31,18 @@ def _settings(operator: Operator) -> tuple[Any, bool, str | None]:
     return None if given else axes or none, bool(operator.attribute("keepdims", 1)), given
 
 
-def reduction(operator: Operator) -> Any:
+def reduction(operator: Operator) -> Results:
     """A reduction that a layer matches."""
     axes, keepdims, given = _settings(operator)
     return operator.add(getattr(tl.layers, operator.type)(axes, keepdims), operator.input(0), given)
 
 
 @wired
-def summed(operator: Operator, wiring: Wiring) -> Any:
+def summed(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """A reduction that is a function of a sum."""
     (axes, keepdims, given), x = _settings(operator), wiring.input(0, 0)
 
-    def total(terms: Any) -> Any:
+    def total(terms: tl.Tensor) -> tl.Tensor:
         return wiring.apply(tl.layers.ReduceSum(axes, keepdims), terms, given)
 
     match operator.type:
@@ -51,16 +51,16 @@ def summed(operator: Operator, wiring: Wiring) -> Any:
         case "ReduceSumSquare":
             return total(x * x)
         case "ReduceL2":
-            return as_tensor(np.sqrt(floating(total(x * x))), x.dtype)
+            return as_tensor(xp.sqrt(floating(total(x * x))), x.dtype)
         case "ReduceLogSum":
-            return as_tensor(np.log(total(x)), x.dtype)
+            return as_tensor(xp.log(total(x)), x.dtype)
     largest = wiring.apply(tl.layers.ReduceMax(axes, keepdims=True), floating(x), given)
     # The sum is 1 or more unless every term is -inf, where the limit keeps the gradient finite.
-    shifted = total(np.exp(x - xp.where(np.isfinite(largest), largest, 0))).clip(0.5)
-    return as_tensor(total(largest) + np.log(shifted), x.dtype)
+    shifted = total(xp.exp(x - xp.where(xp.isfinite(largest), largest, 0))).clip(0.5)
+    return as_tensor(total(largest) + xp.log(shifted), x.dtype)
 
 
-def running_sum(operator: Operator) -> Any:
+def running_sum(operator: Operator) -> Results:
     """CumSum."""
     flags = {name: bool(operator.attribute(name, 0)) for name in ("exclusive", "reverse")}
     if (axis := operator.constant(1)) is None:
@@ -68,7 +68,7 @@ def running_sum(operator: Operator) -> Any:
     return operator.add(tl.layers.CumSum(int(axis.item()), **flags), operator.input(0))
 
 
-def arg_extreme(operator: Operator) -> Any:
+def arg_extreme(operator: Operator) -> Results:
     """ArgMax and ArgMin."""
     x, axis = operator.input(0), operator.attribute("axis", 0)
     if operator.type == "ArgMin" and operator.dtype(0).kind == "f":
@@ -84,7 +84,7 @@ def arg_extreme(operator: Operator) -> Any:
 
 
 @wired
-def hard_max(operator: Operator, wiring: Wiring) -> Any:
+def hard_max(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Hardmax. Before opset 13, it runs over all the axes from `axis` on."""
     x = wiring.input(0)
     axis = axis_of(x, operator.attribute("axis", -1 if operator.opset >= 13 else 1))
@@ -95,7 +95,7 @@ def hard_max(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def top_k(operator: Operator, wiring: Wiring) -> Any:
+def top_k(operator: Operator, wiring: Wiring) -> Tensors:
     """TopK. Of equal values, the earlier comes first."""
     x = wiring.input(0)
     axis = axis_of(x, operator.attribute("axis", -1))

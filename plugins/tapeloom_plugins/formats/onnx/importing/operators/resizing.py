@@ -1,7 +1,6 @@
 """Operators that change the resolution of a signal or an image."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +16,11 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
 )
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_ROUNDINGS: dict[str, Callable[[tl.Tensor], tl.Tensor]] = {
+    "round_prefer_floor": lambda place: xp.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: xp.floor(place + 0.5),
+    "floor": xp.floor,
+    "ceil": xp.ceil,
 }
 _CHOICES = {  # The first is the default.
     "mode": ("nearest", "linear", "cubic"),
@@ -40,7 +39,7 @@ _CHOICES = {  # The first is the default.
 
 
 @wired
-def resize(operator: Operator, wiring: Wiring) -> Any:
+def resize(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Resize and Upsample, one axis at a time.
 
     Positions and weights follow from the shapes, so they are worked out once, at binding.
@@ -72,7 +71,7 @@ class _Resize:
             self.operator.refuse(f"{name}={choice!r}")
         return str(choice if choice in _CHOICES[name] else _CHOICES[name][0])
 
-    def result(self) -> Any:
+    def result(self) -> tl.Tensor:
         operator, x, count = self.operator, self.x, len(self.axes)
         by_size = operator.input(3) is not None and operator.known_shape(3) != (0,)
         position = 3 if by_size else 1 if self.is_old else 2
@@ -81,7 +80,7 @@ class _Resize:
         else:
             asked = self.wiring.setting(position, 1)
             known = operator.known_contents(position) or (None,) * count
-        if asked is None or len(known) != count:
+        if len(known) != count:
             raise tl.UsageError(f"needs scales or sizes for each of its {count} axes.")
 
         old = [floating(length(x, axis)) for axis in self.axes]
@@ -97,7 +96,7 @@ class _Resize:
                 x = xp.repeat(x, int(known[at]), axis)
                 continue
             exact = old[at] * scales[at]
-            new = asked[at] if by_size and stretches else np.floor(exact + 0.5 * by_size)
+            new = asked[at] if by_size and stretches else xp.floor(exact + 0.5 * by_size)
             x = self._along(x, at, old[at], floating(new), scales[at])
         if by_size and stretches and self.axes == tuple(range(x.ndim)):
             # This refuses sizes that change an axis which was taken to be kept.
@@ -125,17 +124,19 @@ class _Resize:
             return self.rounding == "floor"
         return "half_pixel" in self.transformation and self.rounding.startswith("round")
 
-    def _along(self, x: Any, at: int, old: Any, new: Any, scale: Any) -> Any:
+    def _along(
+        self, x: tl.Tensor, at: int, old: tl.Tensor, new: tl.Tensor, scale: tl.Tensor
+    ) -> tl.Tensor:
         axis = self.axes[at]
         after = (..., *[None] * (x.ndim - axis - 1))
         place = self._places(at, old, new, scale)
 
-        def read(taps: Any) -> Any:
+        def read(taps: tl.Tensor) -> tl.Tensor:
             return xp.take(x, as_tensor(xp.clip(taps, 0, old - 1), "int64"), axis)
 
         if self.mode == "nearest":
             nearest = _ROUNDINGS[self.rounding](place)
-            y = read(xp.where(scale < 1, np.ceil(place), nearest) if self.is_old else nearest)
+            y = read(xp.where(scale < 1, xp.ceil(place), nearest) if self.is_old else nearest)
         else:
             taps, weights = self._filter(place, old, scale)
             y = (read(taps) * weights[after]).sum(axis)
@@ -144,7 +145,7 @@ class _Resize:
         beyond = (place < 0) | (place > old - 1)
         return xp.where(beyond[after], as_tensor(self.outside, x.dtype), y)
 
-    def _places(self, at: int, old: Any, new: Any, scale: Any) -> Any:
+    def _places(self, at: int, old: tl.Tensor, new: tl.Tensor, scale: tl.Tensor) -> tl.Tensor:
         """Return where each element of the result lies in the input."""
         index = floating(count_to(new))
         match self.transformation:
@@ -164,13 +165,15 @@ class _Resize:
             return place + old / 2 * (1 - new / (old * scale))
         return xp.where(new > 1, place, 0) if self.transformation.startswith("pytorch") else place
 
-    def _filter(self, place: Any, old: Any, scale: Any) -> tuple[Any, Any]:
+    def _filter(
+        self, place: tl.Tensor, old: tl.Tensor, scale: tl.Tensor
+    ) -> tuple[tl.Tensor, tl.Tensor]:
         """Return the positions to read and their weights, each of shape (taps, new size)."""
         reach, a = 1 if self.mode == "linear" else 2, self.sharpness
         # To avoid aliasing, the filter widens by as much as the axis shrinks.
         squeeze = xp.minimum(scale, 1) if self.antialias else floating(1)
-        radius = as_tensor(np.ceil(reach / squeeze), "int64")
-        taps = np.floor(place) + count_to(1 + radius, 1 - radius)[:, None]
+        radius = as_tensor(xp.ceil(reach / squeeze), "int64")
+        taps = xp.floor(place) + count_to(1 + radius, 1 - radius)[:, None]
         gap = abs(taps - place) * squeeze
         if self.mode == "linear":
             weights = xp.maximum(1 - gap, 0)
@@ -186,7 +189,7 @@ class _Resize:
 
 
 @wired
-def blocks(operator: Operator, wiring: Wiring) -> Any:
+def blocks(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """DepthToSpace and SpaceToDepth."""
     block, mode = operator.attribute("blocksize"), operator.attribute("mode", "DCR")
     if mode not in ("DCR", "CRD"):

@@ -5,13 +5,13 @@ import onnx
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
-from tapeloom_plugins.formats.onnx.importing.operators.tensors import Wired, as_tensor
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
 
 @wired
-def random(operator: Operator, wiring: Wiring) -> Wired:
+def random(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Bernoulli, Multinomial, and RandomNormal and RandomUniform with their Like forms."""
     kind, attribute = operator.type.removesuffix("Like"), operator.attribute
     attribute("seed")  # The model's own seed decides what is drawn.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 
 _REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "Concat": ("Concatenate", {"axis": None}),
@@ -23,14 +23,14 @@ def integers(operator: Operator, attribute: str, position: int) -> tuple[Any, st
     return operator.attribute(attribute), operator.input(position)
 
 
-def rearrangement(operator: Operator) -> Any:
+def rearrangement(operator: Operator) -> Results:
     """An operator whose attributes are a layer's settings."""
     name, defaults = _REARRANGEMENTS[operator.type]
     settings = [operator.attribute(*pair) for pair in defaults.items()]
     return operator.add(getattr(tl.layers, name)(*settings), *operator.inputs)
 
 
-def with_sizes(operator: Operator) -> Any:
+def with_sizes(operator: Operator) -> Results:
     """An operator that takes a tensor and one list of sizes or axes."""
     setting, given = integers(operator, "axes", 1)
     if operator.type == "Reshape":
@@ -42,35 +42,35 @@ def with_sizes(operator: Operator) -> Any:
     return operator.add(layer, operator.input(0), given)
 
 
-def filled(operator: Operator) -> Any:
+def filled(operator: Operator) -> Results:
     """ConstantOfShape."""
     value = operator.attribute("value", np.zeros(1, "float32")).reshape(())
     setting, given = integers(operator, "shape", 0)
     return operator.add(tl.layers.Expand(setting), value, given)
 
 
-def tiled(operator: Operator) -> Any:
+def tiled(operator: Operator) -> Results:
     """Tile: put an axis of size 1 before each axis, expand those, and merge each pair again."""
     add, layers, (x, repeats) = operator.add, tl.layers, operator.inputs
     sizes = add(layers.Shape(), x)
     ones = add(layers.Expand(), np.int64(1), add(layers.Shape(), sizes))
 
-    def before_each_size(counts: Any) -> Any:
+    def before_each_size(counts: str | None) -> str:
         columns = [add(layers.Unsqueeze((1,)), each) for each in (counts, sizes)]
         return add(layers.Reshape((-1,)), add(layers.Concatenate(1), *columns))
 
-    apart = add(layers.Reshape(None, True), x, before_each_size(ones))
-    copies = add(layers.Expand(), apart, before_each_size(repeats))
+    paired = add(layers.Reshape(None, True), x, before_each_size(ones))
+    copies = add(layers.Expand(), paired, before_each_size(repeats))
     return add(layers.Reshape(None, True), copies, add(layers.Multiply(), sizes, repeats))
 
 
-def number_range(operator: Operator) -> Any:
+def number_range(operator: Operator) -> Results:
     """Range."""
     operator.attribute("stash_type")  # It only concerns 16-bit floats, which are widened.
     return operator.add(tl.layers.Range(), *operator.inputs)
 
 
-def flatten(operator: Operator) -> Any:
+def flatten(operator: Operator) -> Results:
     """Flatten, which also merges the axes before `axis`."""
     x, axis = operator.input(0), operator.attribute("axis", 1)
     if axis == 0:
@@ -82,7 +82,7 @@ def flatten(operator: Operator) -> Any:
     return operator.add(tl.layers.Reshape(), flat, sizes)
 
 
-def sliced(operator: Operator) -> Any:
+def sliced(operator: Operator) -> Results:
     """Slice."""
     names = ("starts", "ends", "axes", "steps")
     settings, inputs = zip(
@@ -98,7 +98,7 @@ def sliced(operator: Operator) -> Any:
     return add(layers.Slice(starts, stops, axes, steps), x, given, *others)
 
 
-def split(operator: Operator) -> Any:
+def split(operator: Operator) -> Results:
     """Split."""
     (sizes, given), count = integers(operator, "split", 1), operator.output_count
     parts = None if given else sizes or operator.attribute("num_outputs", count)
@@ -106,7 +106,7 @@ def split(operator: Operator) -> Any:
     return operator.add(layer, operator.input(0), given, outputs=count)
 
 
-def pad(operator: Operator) -> Any:
+def pad(operator: Operator) -> Results:
     """Pad."""
     pads, given_pads = integers(operator, "pads", 1)
     axes, given_axes = integers(operator, "axes", 3)
@@ -117,6 +117,6 @@ def pad(operator: Operator) -> Any:
     return operator.add(layer, operator.input(0), given_pads, given_axes, given_value)
 
 
-def size(operator: Operator) -> Any:
+def size(operator: Operator) -> Results:
     """Size."""
     return operator.add(tl.layers.ReduceProd(), operator.add(tl.layers.Shape(), *operator.inputs))

@@ -1,12 +1,11 @@
 """Fourier transforms, as products with their bases. Complex numbers are a last axis of size 2."""
 
 import math
-from typing import Any
 
-import numpy as np
-
+import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
+    Amount,
     as_tensor,
     axis_of,
     count_to,
@@ -20,35 +19,33 @@ from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wir
 _LONGEST = 4096  # The basis grows with the square of the length.
 
 
-def _count(stop: Any, step: Any = 1) -> Any:
-    return count_to(stop, step=step)
-
-
-def _signal(operator: Operator, wiring: Wiring) -> Any:
+def _signal(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Return the first input, whose example keeps the size of the last axis."""
     if (parts := (operator.known_shape(0) or (None,))[-1]) not in (1, 2):
         raise UnknownValueError("needs a last axis of size 1 for real or 2 for complex numbers.")
     return wiring.input(0, last=parts)
 
 
-def _check_size(operator: Operator, size: Any) -> None:
+def _check_size(operator: Operator, size: float | None) -> None:
     if size is not None and size > _LONGEST:
         operator.refuse(f"a length of {size}, above {_LONGEST}")
 
 
-def _sine(steps: Any, period: Any) -> Any:
+def _sine(steps: tl.Tensor, period: Amount) -> tl.Tensor:
     """Return sin(2π·steps / period), for a period that is a multiple of 4.
 
     The angle is first brought within ±π/2 in integers, so that zeros and symmetries are exact.
     """
     quarter = period // 4
     folded = quarter - abs((steps + quarter) % period - 2 * quarter)
-    return np.sin(floating(folded) / period * (2 * math.pi))
+    return xp.sin(floating(folded) / period * (2 * math.pi))
 
 
-def _transform(x: Any, size: Any, bins: Any, sign: int, weights: Any = 1) -> Any:
+def _transform(
+    x: tl.Tensor, size: Amount, bins: Amount, sign: int, weights: tl.Tensor | float = 1
+) -> tl.Tensor:
     """Return the sums of weights·x·exp(sign·2πi·j·k / size) over the next to last axis, j."""
-    steps = positions(x, x.ndim - 2)[:, None] * _count(bins)
+    steps = positions(x, x.ndim - 2)[:, None] * count_to(bins)
     cosine, sine = (weights * _sine(n, 4 * size) for n in (4 * steps + size, sign * 4 * steps))
     real, imaginary = x[..., 0] @ cosine, x[..., 0] @ sine
     if x.shape[-1] == 2:
@@ -57,7 +54,7 @@ def _transform(x: Any, size: Any, bins: Any, sign: int, weights: Any = 1) -> Any
 
 
 @wired
-def fourier(operator: Operator, wiring: Wiring) -> Any:
+def fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """DFT."""
     x, axis = (
         _signal(operator, wiring),
@@ -73,8 +70,8 @@ def fourier(operator: Operator, wiring: Wiring) -> Any:
     if given[0] is None:
         operator.refuse("a length that is not fixed")
     _check_size(operator, given[0])
-    if (size := wiring.input(1, 0)) is not None:
-        size = as_tensor(size, "int64").reshape(())
+    if operator.input(1):
+        size: Amount = as_tensor(wiring.input(1, 0), "int64").reshape(())
     else:
         size = xp.maximum(2 * length(x, axis) - 2, 1) if inverse and onesided else length(x, axis)
     x, half = xp.moveaxis(x, axis, -2), size // 2 + 1
@@ -89,16 +86,15 @@ def fourier(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def short_time_fourier(operator: Operator, wiring: Wiring) -> Any:
+def short_time_fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """STFT."""
     # PyTorch leaves out the last axis of a real signal.
     x = wiring.input(0)[..., None] if wiring.rank(0) == 2 else _signal(operator, wiring)
     step = as_tensor(wiring.input(1, 0), "int64").reshape(())
-    window, size = wiring.setting(2, 1), wiring.input(3, 0)
-    if size is None:
-        size = length(x, 1) if window is None else length(window, 0)
+    window = wiring.setting(2, 1) if operator.input(2) else None
+    usual = length(x, 1) if window is None else length(window, 0)
     _check_size(operator, (operator.known_contents(3) or operator.known_shape(2) or (None,))[0])
-    size = as_tensor(size, "int64").reshape(())
-    frames = xp.take(x, _count(length(x, 1) - size + 1, step)[:, None] + _count(size), 1)
+    size = as_tensor(wiring.input(3, 0) if operator.input(3) else usual, "int64").reshape(())
+    frames = xp.take(x, count_to(length(x, 1) - size + 1, step=step)[:, None] + count_to(size), 1)
     bins = size // 2 + 1 if operator.attribute("onesided", 1) else size
     return _transform(frames, size, bins, -1, 1 if window is None else window[:, None])

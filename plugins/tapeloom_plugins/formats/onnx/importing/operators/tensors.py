@@ -1,6 +1,7 @@
 """Shorthands for the operators that are wired from maths on tensors."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,6 +12,7 @@ from tapeloom_plugins.layers.tensor_maths.dispatch import wire
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired
 
 __all__ = [
+    "Amount",
     "Wired",
     "as_tensor",
     "axes_of",
@@ -22,16 +24,25 @@ __all__ = [
     "xp",
 ]
 
-xp: Any = np  # For functions whose annotations allow only arrays, though they take tensors.
+
+class _OnTensors(Protocol):
+    """NumPy, whose own annotations allow only arrays, though its functions take tensors."""
+
+    def __getattr__(self, name: str) -> Callable[..., tl.Tensor]: ...
 
 
-def as_tensor(x: object, dtype: DTypeLike | None) -> Wired:
+xp = cast(_OnTensors, np)
+Amount: TypeAlias = tl.Tensor | int
+"""A size or a count, which is a tensor unless it is fixed."""
+
+
+def as_tensor(x: object, dtype: DTypeLike | None) -> tl.Tensor:
     """Return a tensor, number or array as a tensor of `dtype`. Any float is the model's."""
-    result: Wired = wire("astype", x, float if np.dtype(dtype).kind == "f" else dtype)
+    result: tl.Tensor = wire("astype", x, float if np.dtype(dtype).kind == "f" else dtype)
     return result
 
 
-def floating(x: object) -> Wired:
+def floating(x: object) -> tl.Tensor:
     """Return `x` as a tensor of the model's floating-point type."""
     return as_tensor(x, float)
 
@@ -49,7 +60,7 @@ def axis_of(x: Wired, axis: int) -> int:
     return axes_of(x, axis)[0]
 
 
-def length(x: Wired, axis: int) -> Any:
+def length(x: Wired, axis: int) -> Amount:
     """Return an axis's size: an int if it is fixed, and otherwise a tensor."""
     return xp.size(x, axis)
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import Wired, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
@@ -25,7 +25,7 @@ def _geometry(operator: Operator, kernel: tl.Shape) -> dict[str, Any]:
     }
 
 
-def convolution(operator: Operator) -> Any:
+def convolution(operator: Operator) -> Results:
     """Conv and ConvTranspose."""
     x, weight, bias = (operator.input(position) for position in range(3))
     shape, groups = operator.shape(1), operator.attribute("group", 1)
@@ -60,7 +60,7 @@ def _padding_for(operator: Operator, wanted: tl.Shape, settings: dict[str, Any])
     return {"padding": tuple(pairs), "output_padding": tuple(extras)}
 
 
-def pool(operator: Operator) -> Any:
+def pool(operator: Operator) -> Results:
     """MaxPool and AveragePool."""
     settings = _geometry(operator, operator.attribute("kernel_shape"))
     settings["ceil_mode"] = bool(operator.attribute("ceil_mode", 0))
@@ -75,7 +75,7 @@ def pool(operator: Operator) -> Any:
 
 
 @wired
-def norm_pool(operator: Operator, wiring: Wiring) -> Any:
+def norm_pool(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """LpPool."""
     kernel, degree = operator.attribute("kernel_shape"), operator.attribute("p", 2)
     if operator.attribute("ceil_mode", 0):
@@ -85,7 +85,7 @@ def norm_pool(operator: Operator, wiring: Wiring) -> Any:
 
 
 @wired
-def global_pool(operator: Operator, wiring: Wiring) -> Any:
+def global_pool(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """GlobalMaxPool and GlobalLpPool."""
     x = wiring.input(0)
     axes = tuple(range(2, x.ndim))
@@ -95,7 +95,6 @@ def global_pool(operator: Operator, wiring: Wiring) -> Any:
     return _root((abs(x) ** degree).sum(axes, keepdims=True), degree)
 
 
-def _root(x: Wired, degree: float) -> Wired:
+def _root(x: Wired, degree: float) -> tl.Tensor:
     """Return a root whose slope at 0 is 0, as that of `sqrt` is."""
-    root: Wired = xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))
-    return root
+    return xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import origin_of, sizes
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
+from tapeloom_plugins.layers.tensor_maths.nodes import Wired
+
+Tensors: TypeAlias = tl.Tensor | tuple[tl.Tensor | None, ...]
 
 
 @attrs.frozen
@@ -41,11 +44,17 @@ class Wiring:
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
-        self._names: dict[Any, str] = {}
+        self._names: dict[Wired, str] = {}
         self.precision: Any = None
 
-    def input(self, position: int, ndim: int | None = None, *, last: int | None = None) -> Any:
-        """Return an input, or None if it is left out.
+    def optional(self, position: int, ndim: int | None = None) -> tl.Tensor | None:
+        """Return an input, or None if it is left out."""
+        return self.input(position, ndim) if self._operator.input(position) else None
+
+    def input(
+        self, position: int, ndim: int | None = None, *, last: int | None = None
+    ) -> tl.Tensor:
+        """Return an input that must be there.
 
         It has `ndim` axes, by default the value's own. Element-wise code passes 0, and then works
         even if the number of axes is unknown. Any other must not, or an axis such as -1 is wrong.
@@ -53,7 +62,7 @@ class Wiring:
         """
         operator = self._operator
         if (name := operator.input(position)) is None:
-            return None
+            raise tl.UsageError(f"needs its input number {position + 1}.")
         dtype = operator.dtype(position)
         if not self._names and dtype.kind == "f" and operator.type_name(dtype) != "float":
             self.precision = self.precision or dtype.name
@@ -64,11 +73,11 @@ class Wiring:
         )
         return self.standing_for(name, ndim, dtype, last)
 
-    def setting(self, position: int, ndim: int | None = None) -> Any:
+    def setting(self, position: int, ndim: int | None = None) -> tl.Tensor:
         """Return an input that is never learned. A stored one is kept out of the parameters."""
         if (stored := self._operator.constant(position)) is None:
             given = self.input(position, ndim)
-            is_float = given is not None and self._operator.dtype(position).kind == "f"
+            is_float = self._operator.dtype(position).kind == "f"
             return tl.layers.Cast("float")(given) if is_float and self.precision else given
         name = self.name(tl.layers.Constant(stored)())
         return self.standing_for(name, ndim or stored.ndim, stored.dtype)
@@ -80,17 +89,17 @@ class Wiring:
             raise UnknownValueError(f"needs the number of axes of {name!r} to be known.")
         return len(shape)
 
-    def apply(self, layer: tl.Layer, x: Any, *others: str | None) -> Any:
+    def apply(self, layer: tl.Layer, x: tl.Tensor, *others: str | None) -> tl.Tensor:
         """Apply a layer by name alone. The result has the dtype and the number of axes of `x`."""
         name = self._operator.add(layer, self.name(x), *others)
         return self.standing_for(name, x.ndim, x.dtype)
 
     def name(self, tensor: tl.Tensor) -> str:
         """Add the nodes that compute a tensor, and return the name of its value."""
-        waiting = [tensor]
+        waiting: list[Any] = [tensor]
         while waiting:
             layer, inputs = origin_of(waiting[-1])
-            missing: Any = [x for x in inputs if x is not None and x not in self._names]
+            missing = [x for x in inputs if x is not None and x not in self._names]
             if waiting[-1] in self._names:
                 waiting.pop()
             elif missing:
@@ -109,20 +118,21 @@ class Wiring:
         self._names[tensor] = name
         return tensor
 
-    def _at_precision(self, layer: Any) -> Any:
+    def _at_precision(self, layer: tl.Layer) -> tl.Layer:
         is_float = (isinstance(layer, tl.layers.Constant) and layer.value.dtype.kind == "f") or (
             isinstance(layer, tl.layers.Cast) and layer.dtype == "float"
         )
-        return attrs.evolve(layer, dtype=self.precision) if self.precision and is_float else layer
+        changes = {"dtype": self.precision} if self.precision and is_float else {}
+        return attrs.evolve(layer, **changes)
 
 
-def wired(function: Callable[[Operator, Wiring], Any]) -> Callable[[Operator], Any]:
+def wired(function: Callable[[Operator, Wiring], Tensors]) -> Callable[[Operator], Results]:
     """Make a converter of a function that returns a tensor, or a tuple of tensors and None."""
 
     @functools.wraps(function)
-    def converter(operator: Operator) -> Any:
-        results = function(operator, wiring := Wiring(operator))
-        results = results if isinstance(results, tuple) else (results,)
+    def converter(operator: Operator) -> Results:
+        given = function(operator, wiring := Wiring(operator))
+        results = given if isinstance(given, tuple) else (given,)
         return [None if result is None else wiring.name(result) for result in results]
 
     return converter

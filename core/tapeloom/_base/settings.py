@@ -50,7 +50,7 @@ def checked(where: str, value: object, annotation: object) -> Any:
         raise UsageError(f"{where} must be {_wording(annotation)}, but got {value!r}.") from None
 
 
-def _convert(value: Any, annotation: object) -> Any:
+def _convert(value: Any, annotation: object) -> object:
     if type(value) is annotation and annotation is not float:  # A float may yet be NaN.
         return value
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)

@@ -116,7 +116,7 @@ def digest(arrays: Iterable[Array], dtype: DTypeLike | None = None) -> str:
     return hashed.hexdigest()[:16]
 
 
-def _is_mapped(array: Any) -> bool:
+def _is_mapped(array: object) -> bool:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
     return isinstance(array, mmap.mmap)
@@ -149,7 +149,7 @@ def is_ragged(data: Any) -> bool:
     return holds_objects and any(map(_shape_of, data))
 
 
-def _shape_of(row: Any) -> tuple[int, ...]:
+def _shape_of(row: object) -> tuple[int, ...]:
     if isinstance(row, list | tuple):
         return (len(row), *_shape_of(row[0])) if row else (0,)
     return tuple(getattr(row, "shape", ()))

@@ -120,7 +120,7 @@ class Binder:
         self._bindings: dict[tuple[object, ...], Binding] = {}
         self._layouts: dict[tuple[object, ...], Layout] = {}
         self._footprint = 0
-        self._memos: dict[str, dict[Any, Any]] = {}
+        self._memos: dict[str, dict[object, object]] = {}
         self._arena = backend.zeros(0, np.uint8)
 
     def bind(self, arrays: Sequence[Any]) -> Binding:

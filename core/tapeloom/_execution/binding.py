@@ -90,7 +90,7 @@ class Binding:
         self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
 
         self.calls = [self._call(placement) for placement in layout.placements]
-        self.forward_steps: list[tuple[Call, Callable[[], Any]]] = []
+        self.forward_steps: list[tuple[Call, Callable[[], object]]] = []
         passes, updated = [], set[str]()
         for call in self.calls:
             for role, update in call.updates.items():

@@ -29,9 +29,9 @@ class Tape:
 
     def __init__(self, binder: Binder, seed: int, noise: int = 0) -> None:
         self._binder, self._seed, self._noise, self._passes = binder, seed, noise, 0
-        self._pending: tuple[Binding, list[Any]] | None = None
+        self._pending: tuple[Binding, list[object]] | None = None
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: object) -> Any:
         """Return the outputs, and keep what `backward` needs."""
         binder, self._pending = self._binder, None
         arrays = binder.graph.arrange(inputs)
@@ -43,7 +43,7 @@ class Tape:
         self._pending = binding, arrays
         return binder.results(binding)
 
-    def backward(self, output_gradients: Any) -> Gradients:
+    def backward(self, output_gradients: object) -> Gradients:
         """Return the gradients, given one for each output. Each `forward` allows one call."""
         if self._pending is None:
             raise UsageError("Tape.backward uses up a forward pass. Call forward first.")

@@ -178,7 +178,7 @@ def load_weights(
     path: PathLike | Model | Mapping[str, ArrayLike],
     *,
     partial: bool = False,
-    **options: Any,
+    **options: object,
 ) -> WeightReport:
     """Copy weights into `model` by name, from a file, another model or a dict of arrays.
 
@@ -198,5 +198,5 @@ class LoadWeights(Protocol):
         model: Model,
         origin: PathLike | Model | Mapping[str, ArrayLike],
         partial: bool,
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
     ) -> WeightReport: ...

@@ -41,7 +41,8 @@ _Terms: TypeAlias = Mapping[_Product, int]
 
 
 def _arithmetic(
-    whole: Callable[["Length", "Length"], "Length"] | None, other: Callable[[Any, Any], Any]
+    whole: Callable[["Length", "Length"], "Length"] | None,
+    other: Callable[[object, object], object],
 ) -> tuple[Callable[["Size", Any], Any], Callable[["Size", Any], Any]]:
     """Return an operator and its reflection: `whole` on whole numbers, and `other` on the rest."""
 
@@ -180,7 +181,7 @@ _ON_SIZES = (
 )
 
 
-def _as_array(x: Any) -> Any:
+def _as_array(x: object) -> Any:
     if not isinstance(x, Size):
         return x
     return make(x) if (make := conditions.array_maker()) else int(x)

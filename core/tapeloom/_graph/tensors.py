@@ -157,7 +157,7 @@ class Maths(Symbolic):
         return iter(rows)
 
 
-def _axes(value: object) -> Any:
+def _axes(value: object) -> object:
     return checked("An input's shape", value, tuple[NonNegative[int] | str | None, ...] | None)
 
 

@@ -35,7 +35,7 @@ class Component(Extension):
         initialize = cls.__init__
 
         @functools.wraps(initialize)
-        def explaining(self: Self, /, *arguments: Any, **settings: Any) -> None:
+        def explaining(self: Self, /, *arguments: object, **settings: object) -> None:
             try:
                 initialize(self, *arguments, **settings)
             except TypeError as error:
@@ -69,11 +69,11 @@ class Component(Extension):
 
 
 @functools.cache
-def _annotations(cls: Any) -> dict[str, Any]:
+def _annotations(cls: Any) -> dict[str, object]:
     return {field.name: _evaluated(cls, field) for field in attrs.fields(cls) if field.init}
 
 
-def _evaluated(cls: type, field: Any) -> Any:
+def _evaluated(cls: type, field: Any) -> object:
     """Return a field's annotation. One that cannot be evaluated leaves the others checked."""
     holder = types.SimpleNamespace(__annotations__={"field": field.type or Any})
     for owner in cls.__mro__:
@@ -105,7 +105,7 @@ def _naming_settings(cls: Any, error: TypeError) -> ArgumentsError:
     return ArgumentsError(f"{error}. The settings of {cls.__name__} are: {names}.")
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> Any:
     """Turn a component, or a collection that holds some, into plain data."""
     if isinstance(value, Component):
         entry = registry.identify(value._kind, type(value))
@@ -130,7 +130,7 @@ def saved_class(saved: Mapping[str, Any]) -> type[Component]:
     return found
 
 
-def rebuild(saved: Any) -> Any:
+def rebuild(saved: object) -> Any:
     """Undo `describe`, migrating older settings."""
     if isinstance(saved, Mapping) and saved.keys() == _SAVED_KEYS:
         cls = saved_class(saved)

@@ -36,7 +36,7 @@ class Extension(Picklable):
 
     __slots__ = ()
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if "_kind" in vars(cls):
             BASES[vars(cls)["_kind"]] = cls
@@ -70,7 +70,7 @@ def canonical(distribution: str) -> str:
     return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
-def resolve(kind: str, name: str, thing: Any) -> Any:
+def resolve(kind: str, name: str, thing: object) -> Any:
     """Import `thing` if it is lazy, and check that it belongs to its kind."""
     if isinstance(thing, Lazy):
         with delaying_forks():
@@ -168,12 +168,12 @@ class Loader:
             manager.unregister(name="candidate")
 
 
-def _is_unmarked(attribute: Any) -> bool:
+def _is_unmarked(attribute: object) -> bool:
     marks = ("tapeloom_impl", "tapeloom_spec")
     return inspect.isroutine(attribute) and not any(hasattr(attribute, mark) for mark in marks)
 
 
-def _checked(hook: str, result: Any) -> dict[str, Any]:
+def _checked(hook: str, result: object) -> dict[str, object]:
     if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
         raise TypeError(f"{hook} must return a dict from names to things, but gave {result!r}")
     for name, thing in result.items():

@@ -162,7 +162,7 @@ class Registry:
                 return thing
         raise self._missing(kind, provider, wanted)
 
-    def _find_for_caller(self, kind: str, name: str, exempt: tuple[str, ...] = ()) -> Any:
+    def _find_for_caller(self, kind: str, name: str, exempt: tuple[str, ...] = ()) -> object:
         """Like `find`, but built-in plugins other than the `exempt` modules get built-ins first.
 
         Otherwise a program's own `RMSNorm` would change what an imported ONNX file computes.

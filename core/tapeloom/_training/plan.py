@@ -23,7 +23,7 @@ def _patterns(given: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(checked("A plan's patterns", listed, tuple[str, ...]))
 
 
-def _groups(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+def _groups(given: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, object]]:
     if not isinstance(given, Mapping) or not all(isinstance(g, Mapping) for g in given.values()):
         raise UsageError(f"groups must look like {{'head.*': {{'lr': 0.1}}}}, but got {given!r}.")
     if DEFAULT_GROUP in given:

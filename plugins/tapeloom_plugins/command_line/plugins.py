@@ -38,7 +38,7 @@ def plugins(as_json: bool) -> None:
             click.echo(textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="    "))
 
 
-def _notes(provider: str, provides: dict[str, dict[str, Any]]) -> list[str]:
+def _notes(provider: str, provides: dict[str, dict[str, object]]) -> list[str]:
     """Report a third party's lazy references that fail, and names that others also claim."""
     notes = []
     for kind, things in provides.items():

@@ -52,7 +52,7 @@ def program() -> None:
     """Train small neural networks on the machine that will use them."""
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from typing import Any
 
 import click
 import numpy as np
@@ -10,12 +9,12 @@ import numpy as np
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
-def print_json(report: Any) -> None:
+def print_json(report: object) -> None:
     """Print standard JSON, in which a number that is not finite is null."""
     click.echo(json.dumps(_plain(report), indent=2))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):

@@ -1,7 +1,7 @@
 """Taking the part between two places out of a model, with its weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -40,13 +40,13 @@ def submodel(model: tl.Model, inputs: object, outputs: object, name_of: _NameOf)
     )
 
 
-def _places(what: str, graph: Graph, given: Any, name_of: _NameOf) -> dict[str, str]:
+def _places(what: str, graph: Graph, given: object, name_of: _NameOf) -> dict[str, str]:
     """Return the values that an argument stands for, by their names in the part."""
     known = {node.name: node.outputs[0] for node in graph.nodes}
     known |= {value: value for node in graph.nodes for value in node.outputs}
     known = dict(graph.outputs) | known | {source.name: source.name for source in graph.inputs}
 
-    def name_for(place: Any) -> str:
+    def name_for(place: object) -> str:
         if isinstance(place, tl.Tensor | tl.Input):
             if (name := name_of(place) if isinstance(place, tl.Tensor) else place.name) is None:
                 raise tl.UsageError(

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Backend, delaying_forks, import_extra
@@ -74,7 +75,7 @@ class CupyBackend(Backend):
     def why_no_kernel(self, site: tl.Site) -> str:
         return "the cupy backend has no kernels"
 
-    def zeros(self, size: int, dtype: Any) -> Any:
+    def zeros(self, size: int, dtype: DTypeLike) -> Any:
         with self.on_device():
             return self.xp.zeros(size, dtype)
 
@@ -86,6 +87,6 @@ class CupyBackend(Backend):
             else:
                 target[...] = self.xp.asarray(staged)
 
-    def download(self, array: Any) -> Any:
+    def download(self, array: tl.Array) -> Any:
         with self.on_device():
             return self.xp.asnumpy(array)

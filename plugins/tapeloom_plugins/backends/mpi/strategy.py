@@ -73,5 +73,5 @@ class DataParallel(Strategy):
         packed = join().gather(packed)[0]
         return result if self.rank == 0 else pickle.loads(packed)  # type: ignore[no-any-return]
 
-    def together(self) -> contextlib.AbstractContextManager[Any]:
+    def together(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self._leading else join().together()

@@ -32,7 +32,7 @@ class NumpyBackend(Backend):
 
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
-    ) -> Callable[[float, int, float], Any]:
+    ) -> Callable[[float, int, float], object]:
         if optimizer.elementwise:
             updates = [block for update in updates for block in _blocks(update)]
         return super().prepare_update(optimizer, updates)

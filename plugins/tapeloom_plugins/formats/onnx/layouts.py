@@ -23,7 +23,7 @@ KEY = "tapeloom.layouts"
 
 def _sliced(
     x: tl.Array, starts: tl.Array, ends: tl.Array, axes: Any = None, steps: Any = None
-) -> Any:
+) -> tl.Array:
     index = [slice(None)] * x.ndim
     for at, bounds in enumerate(zip(starts, ends, strict=True)):
         index[at if axes is None else axes[at]] = slice(*bounds, 1 if steps is None else steps[at])
@@ -34,7 +34,7 @@ def _reshaped(x: tl.Array, shape: tl.Array, allowzero: int = 0) -> tl.Array:
     return x.reshape([size if size or allowzero else x.shape[at] for at, size in enumerate(shape)])
 
 
-def _split(x: tl.Array, sizes: Any = None, axis: int = 0, num_outputs: int = 1) -> Any:
+def _split(x: tl.Array, sizes: Any = None, axis: int = 0, num_outputs: int = 1) -> list[tl.Array]:
     if sizes is None:
         sizes = [math.ceil(x.shape[axis] / num_outputs)] * min(num_outputs, x.shape[axis])
     return np.split(x, np.cumsum(sizes)[:-1], axis)

@@ -12,7 +12,7 @@ from tapeloom.extend import import_extra, model_from_snapshot
 from tapeloom_plugins.formats.runs.outputs import check_output
 
 
-def _optional_path(value: Any) -> Any:
+def _optional_path(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -13,7 +13,7 @@ _LINES = re.compile(
 )
 
 
-def stored_settings(metadata: str | bytes | None) -> dict[str, Any]:
+def stored_settings(metadata: str | bytes | None) -> dict[str, object]:
     """Return the settings in either form, or none: metadata is free text, and may be anything."""
     raw = metadata.encode() if isinstance(metadata, str) else metadata or b""
     try:
@@ -38,7 +38,7 @@ def stored_settings(metadata: str | bytes | None) -> dict[str, Any]:
 
 def text_metadata(
     settings: dict[str, Any], inputs: int, outputs: int, *, shifted: bool
-) -> dict[str, Any] | None:
+) -> dict[str, object] | None:
     """Return the `text` entry of a model's metadata, if the settings fit a net of these sizes."""
     symbols, collapsed = settings.get("alphabet"), settings.get("collapse_chars") or ""
     classes = settings.get("classnames") or []

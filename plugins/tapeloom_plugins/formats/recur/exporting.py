@@ -175,7 +175,7 @@ def _record(
     return _with_threshold(record, model, rnn)
 
 
-def _with_threshold(record: dict[str, Any], model: tl.Model, rnn: Node) -> dict[str, Any]:
+def _with_threshold(record: dict[str, Any], model: tl.Model, rnn: Node) -> dict[str, object]:
     """Store an adapted threshold as recur does: its square, times the learning rate."""
     threshold = _roles(model, rnn).get("vanishing_threshold")
     if threshold is None or "learn_rate" not in record:
@@ -184,7 +184,7 @@ def _with_threshold(record: dict[str, Any], model: tl.Model, rnn: Node) -> dict[
     return record | {"min_error_factor": factor, "flags": record["flags"] | _ADAPTIVE_FLAG}
 
 
-def _bottom_fields(roles: dict[str, tl.Array], record: dict[str, Any]) -> keys.Fields:
+def _bottom_fields(roles: dict[str, tl.Array], record: dict[str, object]) -> keys.Fields:
     matrix = join(roles, ("weight",), bias_slot=False)
     return {
         "bottom_layer.input_size": roles["weight"].shape[1],

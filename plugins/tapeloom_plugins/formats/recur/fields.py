@@ -72,7 +72,7 @@ def decode(records: Mapping[str, memoryview]) -> Fields:
     return fields
 
 
-def encode(fields: Mapping[str, Any]) -> dict[str, bytes]:
+def encode(fields: Mapping[str, object]) -> dict[str, bytes]:
     """Undo `decode`."""
     return {key: np.asarray(value, _TYPES[key]).tobytes() for key, value in fields.items()}
 

@@ -1,7 +1,5 @@
 """What a file may hold. Saving applies the same limits, so whatever saves also loads."""
 
-from typing import Any
-
 import msgpack
 
 INDEX_BYTES = 512 * 2**20
@@ -10,7 +8,7 @@ NESTING = 100
 NODES = 1_000_000
 
 
-def check_sections(sections: dict[str, Any], index_bytes: int) -> None:
+def check_sections(sections: dict[str, object], index_bytes: int) -> None:
     """Raise `ValueError` if a snapshot, in its encoded form, is over a limit."""
     graph = sections.get("graph")
     nodes = graph.get("nodes") if isinstance(graph, dict) else None

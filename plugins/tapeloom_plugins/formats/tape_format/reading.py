@@ -127,7 +127,7 @@ def _unpack(packed: bytes) -> Any:
     return msgpack.unpackb(packed)
 
 
-def _contents(file: BinaryIO, path: Path, size: int) -> Any:
+def _contents(file: BinaryIO, path: Path, size: int) -> object:
     """Return the first bytes of a file as a writable array, whose changes stay in memory."""
     if size >= MAPPED_BYTES and sys.platform == "linux":
         # Mapping saves a copy, but a disk error in a mapped page kills the process. So map only

@@ -49,7 +49,7 @@ def _check_depth(place: Place) -> None:
         raise ValueError(f"{spell(place[:4])} is nested over {limits.NESTING} deep, or in itself")
 
 
-def encode(value: Any, store: Callable[[tl.Array, np.dtype], object], place: Place = ()) -> Any:
+def encode(value: object, store: Callable[[tl.Array, np.dtype], object], place: Place = ()) -> Any:
     """Return `value` in plain form. `store` is given each array, and returns its description."""
     if type(value) in _SIMPLE:
         return value

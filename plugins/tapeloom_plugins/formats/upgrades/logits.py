@@ -18,7 +18,7 @@ def upgrade_logits(snapshot: tl.Snapshot) -> None:
             snapshot["trainer"] = _renamed(snapshot["trainer"], branch, output)
 
 
-def _renamed(value: Any, old: str, new: str) -> Any:
+def _renamed(value: object, old: str, new: str) -> Any:
     """Return plain data with `old` replaced in its keys, such as those of the history."""
     if isinstance(value, dict):
         return {key.replace(old, new): _renamed(item, old, new) for key, item in value.items()}

@@ -42,7 +42,7 @@ def _outdated(values: Iterable[object]) -> bool:
     )
 
 
-def _copy_containers(value: Any) -> Any:
+def _copy_containers(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _copy_containers(item) for key, item in value.items()}
     return [_copy_containers(item) for item in value] if isinstance(value, list) else value

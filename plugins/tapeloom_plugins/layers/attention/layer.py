@@ -99,7 +99,7 @@ class MultiHeadAttention(tl.Layer):
             )
         return query.with_shape(*query.shape)
 
-    def mixed_axes(self, position: int, *inputs: Any) -> tuple[int, ...]:
+    def mixed_axes(self, position: int, *inputs: object) -> tuple[int, ...]:
         query = (1, 2) if self.causal else (2,)
         return (query, (1, 2), (1, 2), (), (-1,))[position]
 

@@ -93,7 +93,7 @@ def spatial_shape(x: tl.Spec, rank: int | None) -> tl.Shape:
     return x.shape[2:]
 
 
-def per_axis(name: str, setting: Any, rank: int) -> tuple[Any, ...]:
+def per_axis(name: str, setting: object, rank: int) -> tuple[Any, ...]:
     """Return a setting's value for each spatial axis."""
     values = setting if isinstance(setting, tuple) else (setting,) * rank
     if len(values) != rank:
@@ -179,7 +179,7 @@ def overlaps(window: Window, *, every_tap: bool = False) -> Sequence[tuple[Any, 
 
 def _axes(
     shape: tl.Shape, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Padding
-) -> list[tuple[Axis, Any]]:
+) -> list[tuple[Axis, object]]:
     named = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
     columns = [per_axis(name, setting, len(shape)) for name, setting in named.items()]
     return list(
@@ -187,7 +187,7 @@ def _axes(
     )
 
 
-def _amounts(wanted: Any, shortfall: int) -> tuple[int, int]:
+def _amounts(wanted: object, shortfall: int) -> tuple[int, int]:
     """Return the padding before and after an axis. `"same"` shares out `shortfall`."""
     half, odd = divmod(sizes.maximum(shortfall, 0), 2)
     if isinstance(wanted, str):

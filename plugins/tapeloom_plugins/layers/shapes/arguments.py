@@ -40,6 +40,6 @@ def checked_axes(axes: Sequence[int], ndim: int) -> tuple[int, ...]:
     return counted
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: object) -> tuple[Any, ...]:
     """Return the subscript that applies `index` to one axis."""
     return (*[slice(None)] * axis, index)

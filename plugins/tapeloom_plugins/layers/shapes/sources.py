@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 
 
-def _frozen_array(value: Any) -> tl.Array:
+def _frozen_array(value: object) -> tl.Array:
     try:
         array = np.array(value, order="C")
     except (TypeError, ValueError):
@@ -21,7 +21,7 @@ def _frozen_array(value: Any) -> tl.Array:
     return array
 
 
-def _contents(array: tl.Array) -> tuple[Any, ...]:
+def _contents(array: tl.Array) -> tuple[object, ...]:
     return array.shape, array.dtype.name, array.tobytes()
 
 

@@ -39,7 +39,7 @@ def report_of(
     return report | {"forecast": plotted}
 
 
-def shareable(metadata: dict[str, Any]) -> dict[str, Any]:
+def shareable(metadata: dict[str, Any]) -> dict[str, object]:
     """Return a forecaster's metadata without its chart's rows, its notes and its last values."""
     match metadata["forecast"]:
         case {"recipe": dict(recipe), "evaluation": evaluation} as saved:

@@ -7,7 +7,7 @@ import attrs
 from tapeloom.extend import checked
 
 
-def setting(default: Any, description: str) -> Any:
+def setting(default: object, description: str) -> Any:
     """Return an attrs field. `description` becomes the help of its command-line flag."""
     return attrs.field(default=default, metadata={"help": description})
 

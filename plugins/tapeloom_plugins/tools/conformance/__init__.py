@@ -1,7 +1,6 @@
 """Conformance checks, which `tapeloom.testing` and `tapeloom check` give to plugin authors."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import hookspec
@@ -9,11 +8,11 @@ from tapeloom.extend import hookspec
 
 class _Hooks:
     @hookspec
-    def tapeloom_examples(self) -> Mapping[str, Any] | None:
+    def tapeloom_examples(self) -> Mapping[str, object] | None:
         """Functions that return `Example` objects for things that the plugin registers."""
 
     @hookspec
-    def tapeloom_testing(self) -> Mapping[str, Any] | None:
+    def tapeloom_testing(self) -> Mapping[str, object] | None:
         """The contents of `tapeloom.testing`."""
 
 

@@ -1,7 +1,6 @@
 """Comparing two results, and saying where they differ."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,19 +16,19 @@ class ConformanceError(tl.TapeloomError, AssertionError):
     """Something that a plugin registers breaks its contract."""
 
 
-def require(condition: Any, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """Fail with `message` unless `condition` holds."""
     if not condition:
         raise ConformanceError(message)
 
 
-def require_alike(got: Any, expected: Any, message: str, tolerance: float = 0.0) -> None:
+def require_alike(got: object, expected: object, message: str, tolerance: float = 0.0) -> None:
     """Fail with `message`, which has `{}` where the first difference is to be described."""
     if found := difference(got, expected, tolerance):
         raise ConformanceError(message.replace("{}", found))
 
 
-def difference(got: Any, expected: Any, tolerance: float = 0.0, path: str = "") -> str | None:
+def difference(got: object, expected: object, tolerance: float = 0.0, path: str = "") -> str | None:
     """Describe the first difference between arrays or plain data. A NaN in an array is one."""
     where = path or "the result"
     if isinstance(got, Mapping) and isinstance(expected, Mapping):

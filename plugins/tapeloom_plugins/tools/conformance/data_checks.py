@@ -57,15 +57,15 @@ def batching(example: Example) -> None:
             )
 
 
-def _listed(batches: Iterable[Any]) -> list[Any]:
-    def plain(batch: Any) -> Any:
+def _listed(batches: Iterable[object]) -> list[object]:
+    def plain(batch: object) -> Any:
         fields = attrs.asdict(batch, recurse=False) if isinstance(batch, tl.Batch) else batch
         return _settled(fields)
 
     return [plain(batch) for batch in itertools.islice(batches, _MOST_BATCHES)]
 
 
-def _settled(value: Any) -> Any:
+def _settled(value: object) -> object:
     """Copy a batch's arrays, which a source may reuse, and replace any NaN in the padding."""
     if isinstance(value, dict):
         return {key: _settled(item) for key, item in value.items()}

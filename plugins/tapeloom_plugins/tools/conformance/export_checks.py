@@ -48,7 +48,7 @@ def export_with_state(rig: Rig) -> None:
         require_alike(got | state, expected | stream.state, message, SINGLE_PRECISION)
 
 
-def _exported(model: tl.Model, *, state: bool) -> Any:
+def _exported(model: tl.Model, *, state: bool) -> object:
     """Return a runtime with the model's file in it, or None if there is none to run.
 
     A layer need have no ONNX form, its exporter may refuse some settings, and an operator from

@@ -216,7 +216,7 @@ def settings(example: Example) -> None:
         )
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int | float | str | bytes | np.ndarray | np.generic | None)

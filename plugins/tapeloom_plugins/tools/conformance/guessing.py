@@ -61,14 +61,14 @@ def _noting(reasons: list[str]) -> Iterator[None]:
         reasons.append(str(error) or repr(error))
 
 
-def _hint(cls: type, field: Any) -> Any:
+def _hint(cls: type, field: Any) -> object:
     try:
         return typing.get_type_hints(cls)[field.name]
     except (NameError, KeyError):
         return field.type
 
 
-def _sample(hint: Any, whole: int) -> Any:
+def _sample(hint: object, whole: int) -> object:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (Annotated, typing.Union, types.UnionType):
         return _sample(arguments[0], whole)
@@ -134,7 +134,7 @@ def _arities(layer: tl.Layer) -> list[int]:
     return [max(needed, 2), 1]
 
 
-def _within_domain(layer: tl.Layer, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _within_domain(layer: tl.Layer, inputs: tuple[object, ...]) -> tuple[object, ...]:
     """Return the inputs, made positive if the layer needs that, as a logarithm does."""
     rig = Rig(layer, inputs)
     model = rig.model()

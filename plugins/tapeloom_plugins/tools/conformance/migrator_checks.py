@@ -27,7 +27,7 @@ class _Read(BaseException):
 class _Unknown(dict[str, Any]):
     """A dict that can be written to, but stops the migrator that reads it."""
 
-    def _stop(self, *_: Any) -> NoReturn:
+    def _stop(self, *_: object) -> NoReturn:
         raise _Read
 
     __getitem__ = __delitem__ = __iter__ = __len__ = __contains__ = __eq__ = __or__ = _stop
@@ -37,7 +37,7 @@ class _Unknown(dict[str, Any]):
 class _Guessed(dict[str, Any]):
     """A dict that has `filler` under whatever key is demanded of it."""
 
-    def __init__(self, known: dict[str, Any], filler: Any) -> None:
+    def __init__(self, known: dict[str, object], filler: object) -> None:
         super().__init__(known)
         self._filler = filler
 
@@ -47,7 +47,7 @@ class _Guessed(dict[str, Any]):
     def __delitem__(self, key: str) -> None:
         self.pop(key)
 
-    def pop(self, key: str, *default: Any) -> Any:
+    def pop(self, key: str, *default: object) -> Any:
         return super().pop(key, *(default or [self._filler]))
 
 
@@ -90,7 +90,7 @@ def _run(migrator: tl.Migrator, saved: dict[str, Any]) -> None:
         )
 
 
-def _guesses(examples: list[Example]) -> Iterator[dict[str, Any]]:
+def _guesses(examples: list[Example]) -> Iterator[dict[str, object]]:
     """Yield saved forms of today's class, with a guess for any setting or array that has gone."""
     for example in examples:
         arrays = {}
@@ -136,7 +136,7 @@ def migrator_chain(subject: Any) -> None:
         )
 
 
-def migrators_of(subject: Any) -> Iterator[tl.Migrator]:
+def migrators_of(subject: object) -> Iterator[tl.Migrator]:
     """Yield the migrators of a class or format."""
     for entry in registry.entries("migrators"):
         with contextlib.suppress(tl.PluginError):  # Its own check reports that.

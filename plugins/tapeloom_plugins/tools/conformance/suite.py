@@ -74,7 +74,7 @@ def _global_generators() -> dict[str, object]:
     return {"np.random": pickle.dumps(np.random.get_state()), "random": random.getstate()}
 
 
-def checks(subject: Any) -> list[Check]:
+def checks(subject: object) -> list[Check]:
     """Return the checks that `check` runs, each a function whose `str` names it.
 
     Use it with `pytest.mark.parametrize("check", checks(...), ids=str)` for one test each.
@@ -95,7 +95,7 @@ def checks(subject: Any) -> list[Check]:
     return list(_for_class(cls.__name__, cls, [subject]))
 
 
-def check(subject: Any) -> None:
+def check(subject: object) -> None:
     """Check all that a plugin registers, and raise `ConformanceError` with every failure.
 
     Args:
@@ -217,7 +217,7 @@ def _for_class(subject: str, cls: type, examples: list[Example]) -> Iterator[Che
             yield from (Check(subject, str(example), k, run, cls) for k, run in selection.items())
 
 
-def _failed(subject: str, example: str, name: str, error: Exception, thing: Any = None) -> Check:
+def _failed(subject: str, example: str, name: str, error: Exception, thing: object = None) -> Check:
     def fail() -> None:
         raise error
 

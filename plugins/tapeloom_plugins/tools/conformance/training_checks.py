@@ -31,14 +31,14 @@ def small_model(dtype: str = "float32", backend: str = "numpy") -> tl.Model:
     return tl.Model(x, y, dtype=dtype, backend=backend, threads=1)
 
 
-def small_trainer(part: Any = None, **placement: str) -> tl.Trainer:
+def small_trainer(part: object = None, **placement: str) -> tl.Trainer:
     """Return a trainer of `small_model` that uses `part` if it is an optimizer or schedule."""
     optimizer = part if isinstance(part, tl.Optimizer) else tl.optimizers.Adam(lr=0.3)
     schedule = part if isinstance(part, tl.Schedule) else None
     return tl.Trainer(small_model(**placement), "mse", optimizer, schedule=schedule)
 
 
-def fit(trainer: tl.Trainer, steps: int = _STEPS, part: Any = None) -> dict[str, Any]:
+def fit(trainer: tl.Trainer, steps: int = _STEPS, part: object = None) -> dict[str, Any]:
     """Train up to a total of `steps`, and return all that a resumed run must reproduce."""
     random = np.random.default_rng(0)
     data, validation = ((random.normal(size=(n, 6)), random.normal(size=(n, 2))) for n in (11, 4))
@@ -49,7 +49,7 @@ def fit(trainer: tl.Trainer, steps: int = _STEPS, part: Any = None) -> dict[str,
     return {"steps": trainer.progress.steps, **kept}
 
 
-def _whole_run(example: Example, **placement: str) -> dict[str, Any]:
+def _whole_run(example: Example, **placement: str) -> dict[str, object]:
     with temporary_folder() as folder:
         part = fresh(example, folder)
         return fit(small_trainer(part, **placement), part=part)

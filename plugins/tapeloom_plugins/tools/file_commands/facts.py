@@ -77,7 +77,7 @@ def _training(snapshot: tl.Snapshot) -> dict[str, Any]:
     return _without_contents(summary)  # type: ignore[no-any-return]
 
 
-def _without_contents(value: Any) -> Any:
+def _without_contents(value: object) -> Any:
     """Replace arrays and components with short descriptions. `inspect` never loads arrays."""
     if isinstance(value, np.ndarray):
         return f"array(shape={value.shape}, dtype={value.dtype})"
@@ -87,17 +87,17 @@ def _without_contents(value: Any) -> Any:
     return list(map(_without_contents, value)) if isinstance(value, list | tuple) else value
 
 
-def call_text(name: str, settings: Mapping[str, Any]) -> str:
+def call_text(name: str, settings: Mapping[str, object]) -> str:
     """Return a component as a call, `Dense(units=4)`, omitting settings of None or False."""
     shown = (f"{k}={v}" for k, v in settings.items() if v is not None and v is not False)
     return f"{name}({', '.join(shown)})"
 
 
-def _is_component(value: Mapping[str, Any]) -> bool:
+def _is_component(value: Mapping[str, object]) -> bool:
     return value.keys() == _COMPONENT_KEYS and isinstance(value["settings"], Mapping)
 
 
-def _components(value: Any) -> Iterator[tuple[str, str, str]]:
+def _components(value: object) -> Iterator[tuple[str, str, str]]:
     if isinstance(value, Mapping):
         if _is_component(value):
             yield value["kind"], value["provider"], value["name"]
@@ -106,7 +106,7 @@ def _components(value: Any) -> Iterator[tuple[str, str, str]]:
         yield from _components(item)
 
 
-def _missing_plugins(sections: list[Any]) -> list[str]:
+def _missing_plugins(sections: list[object]) -> list[str]:
     """Describe each component that no installed plugin provides, without importing any."""
     return [
         f"{name} ({kind}) needs the distribution {provider!r}"

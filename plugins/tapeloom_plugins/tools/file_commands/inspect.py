@@ -71,7 +71,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from _section("Missing plugins", [[text] for text in report["missing_plugins"]])
 
 
-def _section(title: str, rows: list[list[Any]]) -> Iterator[str]:
+def _section(title: str, rows: list[list[object]]) -> Iterator[str]:
     if rows:
         # Escaping comes first, so that a line break in a name cannot start a row.
         cells = [[_printable(str(cell)) for cell in row] for row in rows]
@@ -83,7 +83,7 @@ def _shape(axes: Any) -> str:
     return f"({', '.join('?' if axis is None else str(axis) for axis in axes or ())})"
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if isinstance(value, Mapping):
         text = ", ".join(f"{key}: {_brief(item)}" for key, item in value.items())
     else:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 
-def _reading_options(context: click.Context, option: click.Parameter, version: Any) -> Any:
+def _reading_options(context: click.Context, option: click.Parameter, version: Any) -> object:
     if version is None:
         return {}
     if version not in ("latest", "best") and not version.isdecimal():

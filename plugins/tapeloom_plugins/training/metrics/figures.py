@@ -9,9 +9,9 @@ import tapeloom as tl
 from tapeloom.internal import ArrayModule
 
 
-def _class_ids(prediction: tl.Array, target: tl.Array) -> Any:
+def _class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
     if target.shape == prediction.shape:
-        return target.argmax(axis=-1)
+        return target.argmax(axis=-1)  # type: ignore[no-any-return]
     if target.size * prediction.shape[-1] != prediction.size or target.dtype.kind == "f":
         raise tl.UsageError(
             f"A class metric expects integer targets of shape {prediction.shape[:-1]}, "

@@ -1,7 +1,6 @@
 """The sources behind `fit` and `evaluate` on arrays."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import attrs
 import numpy as np
@@ -25,7 +24,7 @@ def as_source(objective: Objective, data: tl.Batch, size: int, shuffle: bool) ->
 def _as_arrays(batch: tl.Batch) -> tl.Batch:
     """Convert a whole data set once, so that taking a batch from it copies only that batch."""
 
-    def converted(part: Any) -> Any:
+    def converted(part: object) -> object:
         if isinstance(part, Mapping):
             return {name: converted(array) for name, array in part.items()}
         return None if part is None else as_array("The data", part, keep_mask=True)
@@ -57,7 +56,7 @@ class ArraySource(tl.Source):
             chosen = rows if order is None else order[rows]
             yield tl.Batch(data.inputs, data.targets, data.weights, data.mask, rows=chosen)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         parts = ("inputs", "targets", "weights", "mask")
         arrays = {part: fingerprint(getattr(self.data, part), self.strategy) for part in parts}
         return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}

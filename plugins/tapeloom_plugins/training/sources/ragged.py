@@ -32,7 +32,7 @@ class RaggedSource(tl.Source):
     """
 
     def __init__(
-        self, data: tl.Batch, graph: Graph, losses: Mapping[str, Any], size: int, shuffle: bool
+        self, data: tl.Batch, graph: Graph, losses: Mapping[str, object], size: int, shuffle: bool
     ) -> None:
         self._table, self._size, self._shuffle = Rows(data, graph, losses), size, shuffle
 
@@ -55,14 +55,14 @@ class RaggedSource(tl.Source):
         for first in (random.permutation(starts) if self._shuffle else starts)[start:].tolist():
             yield _CheckedBatch(*fields, rows=order[first : first + size], table=table)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         columns = self._table.each(lambda column: column.identity())
         batching = {"batch_size": self._size, "shuffle": self._shuffle}
         return dict(zip(FIELDS, columns, strict=True)) | batching
 
 
 def split(
-    batch: tl.Batch, graph: Graph, losses: Mapping[str, Any], strategy: Strategy
+    batch: tl.Batch, graph: Graph, losses: Mapping[str, object], strategy: Strategy
 ) -> list[tuple[list[int], tl.Batch]]:
     """Return this rank's rows in groups of the same shapes: their numbers, and their arrays."""
     if batch.reset is not None:

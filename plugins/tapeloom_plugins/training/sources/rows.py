@@ -53,7 +53,7 @@ class Column(Picklable):
         stack: Any = np.ma.stack if any(map(np.ma.isMaskedArray, arrays)) else np.stack
         return stack(arrays, min(self.axis, arrays[0].ndim))
 
-    def identity(self) -> Any:
+    def identity(self) -> object:
         """Return plain data that changes when the column does."""
         if not self.is_listed:
             return fingerprint(self.data)
@@ -72,7 +72,7 @@ def _padded(arrays: list[tl.Array], padding: int) -> tl.Array:
     return padded
 
 
-def _numbers(label: str, given: Any) -> tl.Array:
+def _numbers(label: str, given: object) -> tl.Array:
     try:
         array = given if np.ma.isMaskedArray(given) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -129,7 +129,7 @@ class Rows:
         sources = {s.name: (s, a) for s, a in zip(graph.inputs, graph.batch_axes(), strict=True)}
         targeted = [name for name, loss in losses.items() if loss.needs_target]
 
-        def column(field: str, name: str, given: Any) -> Column:
+        def column(field: str, name: str, given: object) -> Column:
             if field != "inputs":
                 padding = getattr(losses.get(name), "target_padding", None)
                 along = graph.output_batch_axes.get(name, 0)
@@ -163,7 +163,7 @@ class Rows:
         self.count = max(counts.values())
         self._shaping = [c.data for c in self._columns if c.is_listed and c.padding is None]
 
-    def each(self, action: Callable[[Column], Any]) -> list[Any]:
+    def each(self, action: Callable[[Column], object]) -> list[Any]:
         """Return `fields` with each column replaced by what `action` makes of it."""
         return [
             {name: action(column) for name, column in field.items()}

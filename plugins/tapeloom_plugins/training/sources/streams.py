@@ -57,12 +57,12 @@ class _Column:
         return window
 
 
-def _columns(given: Any) -> dict[str, _Column]:
+def _columns(given: object) -> dict[str, _Column]:
     named = given if isinstance(given, Mapping) else {_UNNAMED: given}
     return {name: _Column(sequences) for name, sequences in named.items() if sequences is not None}
 
 
-def _for_each_step(given: Any, lengths: list[int]) -> Any:
+def _for_each_step(given: Any, lengths: list[int]) -> object:
     """Spread weights or a mask along time, where they give one number for each sequence."""
     if isinstance(given, Mapping):
         return {name: _for_each_step(each, lengths) for name, each in given.items()}
@@ -81,7 +81,7 @@ def _product(left: Any, right: Any) -> Any:
     return left * right
 
 
-def _weightings(weights: Any, mask: Any, scored: tl.Array | None) -> tuple[Any, Any]:
+def _weightings(weights: object, mask: object, scored: tl.Array | None) -> tuple[object, object]:
     """Return a batch's weights and mask, such that every loss counts only the `scored` steps."""
     if not isinstance(mask, dict):
         return weights, _product(mask, scored)
@@ -118,11 +118,11 @@ class Streams(tl.Source):
 
     def __init__(
         self,
-        inputs: Any,
-        targets: Any = None,
+        inputs: object,
+        targets: object = None,
         *,
-        weights: Any = None,
-        mask: Any = None,
+        weights: object = None,
+        mask: object = None,
         warm_up: int = 0,
         streams: int = 32,
         interval: int = 32,
@@ -167,7 +167,7 @@ class Streams(tl.Source):
         given = {field: columns for field, columns in optional.items() if columns}
         return {"inputs": self._inputs, "targets": self._targets, **given}
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         sampled = range(0, len(self._lengths), -(-len(self._lengths) // 16))
         samples = {
             field: {

@@ -149,7 +149,7 @@ def constant_layer(array: tl.Array, model_dtype: np.dtype[np.generic]) -> tl.Lay
     return tl.layers.Constant(array, None if array.dtype == model_dtype else other)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, list):
         return tuple(map(_plain, value))
     if isinstance(value, bytes):

@@ -118,7 +118,9 @@ def to_array(tensor: onnx.TensorProto) -> tl.Array:
         raise tl.UsageError(f"has damaged contents: {error}.") from error
 
 
-def declared_type(info: onnx.ValueInfoProto) -> tuple[np.dtype[np.generic], tuple[Any, ...] | None]:
+def declared_type(
+    info: onnx.ValueInfoProto,
+) -> tuple[np.dtype[np.generic], tuple[int | str | None, ...] | None]:
     """Return a value's dtype and, if known, its sizes, with names or None for free axes."""
     if not info.type.HasField("tensor_type"):
         raise tl.UsageError("is not a tensor. Sequences, maps and optionals are unsupported.")

@@ -193,7 +193,7 @@ def _node(kind: str, inputs: Sequence[str], like: NodeProto | None = None, **own
     return node
 
 
-def _attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+def _attribute(node: NodeProto, name: str, default: object = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 

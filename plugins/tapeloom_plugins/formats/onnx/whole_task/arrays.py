@@ -4,7 +4,6 @@ Tracing cannot do this job: an encoding reads strings, and the sizes of its arra
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
@@ -58,7 +57,11 @@ class Value:
     max, min = _reduction("ReduceMax"), _reduction("ReduceMin")
 
     def apply(
-        self, operator: str, *others: "Operand", dtype: DTypeLike | None = None, **attributes: Any
+        self,
+        operator: str,
+        *others: "Operand",
+        dtype: DTypeLike | None = None,
+        **attributes: object,
     ) -> "Value":
         """Return an operator's output. Operands that are not values are int64, as axes are."""
         names = [(o if isinstance(o, Value) else self.constant(o, "int64")).name for o in others]
@@ -93,7 +96,7 @@ class Value:
     def __mod__(self, divisor: float) -> "Value":
         return self - self // divisor * divisor
 
-    def __getitem__(self, key: Any) -> "Value":
+    def __getitem__(self, key: object) -> "Value":
         """Index each axis by itself, with a slice, None, positions or a mask that is a value."""
         result, parts = self, key if isinstance(key, tuple) else (key,)
         axis = sum(part is not None for part in parts)

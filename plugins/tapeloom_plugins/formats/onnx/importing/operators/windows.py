@@ -44,7 +44,9 @@ def convolution(operator: Operator) -> Results:
     return operator.add(layer, x, weight=weight, bias=bias)
 
 
-def _padding_for(operator: Operator, wanted: tl.Shape, settings: dict[str, Any]) -> dict[str, Any]:
+def _padding_for(
+    operator: Operator, wanted: tl.Shape, settings: dict[str, Any]
+) -> dict[str, object]:
     """Return the settings with which a transposed convolution gives the `wanted` sizes."""
     sizes: Any = (operator.known_shape(0) or (None,) * 3)[2:]
     if None in sizes:

@@ -45,7 +45,7 @@ class Wiring:
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
         self._names: dict[Wired, str] = {}
-        self.precision: Any = None
+        self.precision: str | None = None
 
     def optional(self, position: int, ndim: int | None = None) -> tl.Tensor | None:
         """Return an input, or None if it is left out."""

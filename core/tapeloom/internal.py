@@ -23,6 +23,7 @@ from tapeloom._graph.building import enclose as enclose
 from tapeloom._graph.call import ArrayModule as ArrayModule
 from tapeloom._graph.graph import as_array as as_array
 from tapeloom._graph.tensors import Borrowed as Borrowed
+from tapeloom._graph.tensors import Operand as Operand
 from tapeloom._graph.tensors import mark_batch as mark_batch
 from tapeloom._model.descriptions import NodeTime as NodeTime
 from tapeloom._model.descriptions import Row as Row

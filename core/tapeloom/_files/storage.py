@@ -198,5 +198,5 @@ class LoadWeights(Protocol):
         model: Model,
         origin: PathLike | Model | Mapping[str, ArrayLike],
         partial: bool,
-        options: Mapping[str, object],
+        options: Mapping[str, Any],
     ) -> WeightReport: ...

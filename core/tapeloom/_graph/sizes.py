@@ -43,7 +43,7 @@ _Terms: TypeAlias = Mapping[_Product, int]
 def _arithmetic(
     whole: Callable[["Length", "Length"], "Length"] | None,
     other: Callable[[object, object], object],
-) -> tuple[Callable[["Size", Any], Any], Callable[["Size", Any], Any]]:
+) -> tuple[Callable[["Size", object], Any], Callable[["Size", object], Any]]:
     """Return an operator and its reflection: `whole` on whole numbers, and `other` on the rest."""
 
     def apply(*operands: Any) -> Any:
@@ -56,7 +56,7 @@ def _arithmetic(
     return apply, lambda size, left: apply(left, size)
 
 
-def _comparison(difference: Callable[[Any, Any], "Length"]) -> Callable[["Size", Any], bool]:
+def _comparison(difference: Callable[[Any, Any], "Length"]) -> Callable[["Size", object], bool]:
     """Return a comparison that holds where `difference` is 0 or more."""
 
     def compare(size: "Size", other: Any) -> Any:
@@ -150,7 +150,9 @@ class Size:
         message = f"it needs the size {self} as a plain number, but that follows a free axis"
         conditions.refuse(message, map(repr, self.axes))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> Any:
         if not all(isinstance(x, Size | np.ndarray | numbers.Real | np.bool_) for x in inputs):
             return NotImplemented
         is_whole = all(isinstance(x, Size | numbers.Integral) for x in inputs)

@@ -37,7 +37,7 @@ def _wire(function: str, /, *arguments: object, **options: object) -> Any:
 
 
 def _method(function: str) -> Callable[..., "Tensor"]:
-    def method(self: "Maths", *arguments: Any, **options: Any) -> Any:
+    def method(self: "Maths", *arguments: object, **options: object) -> Any:
         return _wire(function, self, *arguments, **options)
 
     method.__doc__ = f"Add nodes that compute NumPy's `{function}`."
@@ -53,7 +53,7 @@ class Symbolic:
 
     __slots__ = ()
 
-    def _apply(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+    def _apply(self, name: str, /, *arguments: object, **options: object) -> Any:
         """Record NumPy's function of this name, such as `linalg.solve` or `add.reduce`."""
         return _wire(name, *arguments, **options)
 
@@ -73,7 +73,11 @@ class Symbolic:
         return self._apply(name, *inputs, **options)
 
     def __array_function__(
-        self, function: Any, types: Any, arguments: tuple[Any, ...], options: Mapping[str, Any]
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: tuple[object, ...],
+        options: Mapping[str, object],
     ) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         return self._apply(name, *arguments, **options)
@@ -126,11 +130,11 @@ class Maths(Symbolic):
     cumprod, conj, conjugate = map(_method, ("cumprod", "conjugate", "conjugate"))
     real, imag = property(_method("real")), property(_method("imag"))
 
-    def reshape(self, *shape: Any, **options: Any) -> "Tensor":
+    def reshape(self, *shape: object, **options: object) -> "Tensor":
         """Add nodes that compute NumPy's `reshape`."""
         return _method("reshape")(self, *(shape if len(shape) <= 1 else [shape]), **options)
 
-    def transpose(self, *axes: Any) -> "Tensor":
+    def transpose(self, *axes: object) -> "Tensor":
         """Add nodes that compute NumPy's `transpose`."""
         return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 

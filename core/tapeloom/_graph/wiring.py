@@ -23,6 +23,7 @@ from tapeloom._graph.tensors import (
 Given: TypeAlias = Mapping[str, Operand | Shared]
 
 _LARGEST_FOLD = 4096  # Larger constants are computed when the model is bound, and only then.
+_LONG = (20_011, 40_000)
 
 
 @contextlib.contextmanager
@@ -73,7 +74,7 @@ def _declared_parameters(site: Site) -> dict[str, Parameter]:
     axes = free_axes(size for spec in site.inputs if spec for size in spec.sizes)
     short, long = (
         layer.parameters(*(spec and spec.at(dict.fromkeys(axes, size)) for spec in site.inputs))
-        for size in (224, 1024)
+        for size in _LONG
     )
     for role, parameter in long.items():
         if parameter.shape != short[role].shape:

@@ -201,7 +201,7 @@ class Objective:
         chosen = slice(mine.start, mine.stop, mine.step) if isinstance(mine, range) else mine
         return Shard(self._unmasked(take_rows(arrays, self.axes, chosen)), shard, len(rows), mine)
 
-    def _unmasked(self, arrays: list[object]) -> list[object]:
+    def _unmasked(self, arrays: list[Any]) -> list[Any]:
         is_masked = any(hasattr(array, "mask") for array in arrays)
         return service(Unmask)(self, arrays) if is_masked else arrays
 
@@ -258,4 +258,4 @@ class Objective:
 
 
 class Unmask(Protocol):
-    def __call__(self, objective: Objective, arrays: list[object]) -> list[Any]: ...
+    def __call__(self, objective: Objective, arrays: list[Any]) -> list[Any]: ...

@@ -52,7 +52,7 @@ class _Outputs(tuple[Wired, ...]):
         return self._by_name[key] if isinstance(key, str) else super().__getitem__(key)
 
 
-def wire_model(model: tl.Model, arguments: Sequence[object], name: str | None) -> object:
+def wire_model(model: tl.Model, arguments: Sequence[object], name: str | None) -> Any:
     """Do the work of `Model.__call__`."""
     given = _by_name(model, arguments)
     inputs: Any = {s.name: _converted(s, given[s.name]) for s in model.graph.inputs}

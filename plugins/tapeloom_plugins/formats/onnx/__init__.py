@@ -1,7 +1,6 @@
 """ONNX files: import as ordinary models, export, and writing trained weights back."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import hookspec
@@ -123,11 +122,11 @@ class Hooks:
     """The hooks through which other plugins teach this one."""
 
     @hookspec
-    def tapeloom_onnx_operators(self) -> Mapping[str, Any] | None:
+    def tapeloom_onnx_operators(self) -> Mapping[str, object] | None:
         """Functions that turn an `Operator` into layers, by `"Type"` or `"domain.Type"`."""
 
     @hookspec
-    def tapeloom_onnx_exporters(self) -> Mapping[str, Any] | None:
+    def tapeloom_onnx_exporters(self) -> Mapping[str, object] | None:
         """Functions that write a layer or an activation as ONNX nodes, by its registered name."""
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
@@ -22,7 +23,11 @@ KEY = "tapeloom.layouts"
 
 
 def _sliced(
-    x: tl.Array, starts: tl.Array, ends: tl.Array, axes: Any = None, steps: Any = None
+    x: tl.Array,
+    starts: tl.Array,
+    ends: tl.Array,
+    axes: tl.Array | None = None,
+    steps: tl.Array | None = None,
 ) -> tl.Array:
     index = [slice(None)] * x.ndim
     for at, bounds in enumerate(zip(starts, ends, strict=True)):
@@ -34,7 +39,9 @@ def _reshaped(x: tl.Array, shape: tl.Array, allowzero: int = 0) -> tl.Array:
     return x.reshape([size if size or allowzero else x.shape[at] for at, size in enumerate(shape)])
 
 
-def _split(x: tl.Array, sizes: Any = None, axis: int = 0, num_outputs: int = 1) -> list[tl.Array]:
+def _split(
+    x: tl.Array, sizes: ArrayLike | None = None, axis: int = 0, num_outputs: int = 1
+) -> list[tl.Array]:
     if sizes is None:
         sizes = [math.ceil(x.shape[axis] / num_outputs)] * min(num_outputs, x.shape[axis])
     return np.split(x, np.cumsum(sizes)[:-1], axis)

@@ -10,6 +10,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import Shared
+from tapeloom.internal import Operand
 
 _Operand = tl.Tensor | tl.Parameter
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -44,7 +46,7 @@ class MultiHeadAttention(tl.Layer):
         mask: _Operand | tl.Array | None = None,
         *,
         name: str | None = None,
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, Operand | Shared] | None = None,
     ) -> tl.Tensor:
         """Add a node. A query that may attend to no key takes zeros for its mean.
 

@@ -1,11 +1,13 @@
 """An activation as a layer of its own."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Shared
+from tapeloom.internal import Operand
 from tapeloom_plugins.formulas.contracts import shortcut
 
 
@@ -16,7 +18,10 @@ class Activation(tl.Layer):
     function: Literal["softmax"] | tl.Activation | str
 
     def __call__(
-        self, *inputs: Any, name: str | None = None, parameters: Mapping[str, Any] | None = None
+        self,
+        *inputs: Operand | None,
+        name: str | None = None,
+        parameters: Mapping[str, Operand | Shared] | None = None,
     ) -> tl.Tensor:
         layer = tl.layers.Softmax() if self.function == "softmax" else self
         return tl.Layer.__call__(layer, *inputs, name=name, parameters=parameters)

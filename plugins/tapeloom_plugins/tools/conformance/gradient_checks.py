@@ -93,7 +93,7 @@ def _copied(
     graph: Graph, prefix: str, inputs: Mapping[str, str]
 ) -> tuple[list[Node], dict[str, str]]:
     """Return the nodes and outputs again, on `inputs`, with the same layers and parameters."""
-    names: dict[Any, Any] = {k: prefix + k for node in graph.nodes for k in node.outputs}
+    names: dict[Any, str] = {k: prefix + k for node in graph.nodes for k in node.outputs}
     names.update(inputs)
     nodes = [
         Node(

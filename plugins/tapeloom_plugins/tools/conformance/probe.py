@@ -42,7 +42,13 @@ class Probe(Backend):
             for site, stand_in in zip(sites, wrappers, strict=True)
         ]
 
-    def run(self, step: Callable[[], Any], where: str, stale: Any, read_only: Any) -> None:
+    def run(
+        self,
+        step: Callable[[], object],
+        where: str,
+        stale: dict[str, tl.Array],
+        read_only: dict[str, tl.Array],
+    ) -> None:
         """Run one pass: fill the `stale` buffers first, and note changes to `read_only` ones."""
         for label, array in stale.items():
             self.labels[f"{label} {where}"] = None
@@ -108,7 +114,7 @@ def _labelled(attribute: str, buffers: Any) -> dict[str, tl.Array]:
     return {f"call.{attribute}[{key!r}]": array for key, array in pairs if array is not None}
 
 
-def _copy(targets: tuple[Any, ...], sources: tuple[Any, ...]) -> None:
+def _copy(targets: tuple[tl.Array | None, ...], sources: tuple[tl.Array | None, ...]) -> None:
     for target, source in zip(targets, sources, strict=True):
         if target is not None:
             target[...] = source

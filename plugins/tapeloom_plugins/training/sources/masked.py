@@ -14,7 +14,7 @@ from tapeloom.internal import Objective
 _item_axes: weakref.WeakKeyDictionary[Objective, dict[Hashable, int]] = weakref.WeakKeyDictionary()
 
 
-def unmask(objective: Objective, arrays: list[Any]) -> list[object]:
+def unmask(objective: Objective, arrays: list[Any]) -> list[Any]:
     """Turn the mask of each masked target into the mask of its loss."""
     for name in objective.losses:
         at = objective.target_position(name)

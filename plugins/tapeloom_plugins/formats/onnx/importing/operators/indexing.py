@@ -1,6 +1,6 @@
 """Operators that read, write and mark positions."""
 
-from typing import Any
+from typing import Literal
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
@@ -14,7 +14,7 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
-_REDUCTIONS: dict[str, Any] = {
+_REDUCTIONS: dict[str, Literal["add", "multiply", "max", "min"] | None] = {
     "none": None,
     "add": "add",
     "mean": "add",

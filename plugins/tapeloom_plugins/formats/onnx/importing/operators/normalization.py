@@ -1,7 +1,5 @@
 """Norms and softmax."""
 
-from typing import Any
-
 import attrs
 import numpy as np
 
@@ -52,7 +50,9 @@ def layer_norm(operator: Operator) -> Results:
         raise tl.UsageError(f"has axis={first}, which its input lacks.")
     axes = tuple(range(first if first < 0 else first - len(shape or ()), 0))
     affine = [operator.known_shape(at) for at in (1, 2) if operator.input(at)]
-    layer: Any = tl.layers.LayerNorm(axes=axes, epsilon=epsilon, bias=bias is not None)
+    layer: tl.layers.LayerNorm | tl.layers.RMSNorm = tl.layers.LayerNorm(
+        axes=axes, epsilon=epsilon, bias=bias is not None
+    )
     if operator.type == "RMSNormalization":
         layer = tl.layers.RMSNorm(axes=axes, epsilon=epsilon)
     if shape is not None and all(found == shape[first:] for found in affine):

@@ -25,10 +25,10 @@ def recurrent(operator: Operator) -> Results:
     """LSTM, GRU and RNN."""
     time_first = not operator.attribute("layout", 0)
 
-    def swapped(value: Any) -> Any:
+    def swapped(value: str) -> str:
         return operator.add(tl.layers.Transpose((1, 0, 2)), value) if time_first else value
 
-    cell, x = _cell(operator), swapped(operator.input(0))
+    cell, x = _cell(operator), swapped(str(operator.input(0)))
     initial = []
     for position in range(5, 5 + len(cell.states)) if any(operator.inputs[5:7]) else ():
         state: Any = operator.input(position)

@@ -7,7 +7,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 
-_REARRANGEMENTS: dict[str, tuple[str, dict[str, Any]]] = {
+_REARRANGEMENTS: dict[str, tuple[str, dict[str, int | None]]] = {
     "Concat": ("Concatenate", {"axis": None}),
     "Gather": ("Gather", {"axis": 0}),
     "Identity": ("Identity", {}),

@@ -45,7 +45,7 @@ def exported(model, x, cuts, folder, **others):
     tl.save(model, folder / "model.onnx", state=True)
     session = runtime.InferenceSession(folder / "model.onnx")
     state = {
-        port.name: np.zeros((len(x), *port.shape[1:]), "float32")
+        port.name: np.zeros((len(x), *(n if type(n) is int else 0 for n in port.shape[1:])), "f")
         for port in session.get_inputs()
         if port.name not in ("x", *others)
     }

@@ -169,16 +169,6 @@ class Binding:
             with self._backend.running():
                 self.forward()
 
-    def advance(self) -> None:
-        """Do the forward pass as `run` does, and make its next state the state."""
-        if self._whole_forward is not None:
-            self._whole_forward()
-            self.state.flat[...] = self.next_state.flat
-        else:
-            with self._backend.running():
-                self.forward()
-                self.state.flat[...] = self.next_state.flat
-
     def backward(self) -> None:
         """Compute the gradients from `seeds`. This uses up the forward pass."""
         for step in self._backward:

@@ -50,6 +50,10 @@ class CarriedState:
 
     def __init__(self, model: Model, objective: Objective, parameters: NamedArrays) -> None: ...
 
+    def prepare(self, batch: Batch, carried: Mapping[str, Array]) -> Batch:
+        """Return a batch as `graph` takes it. State that grows may need another `graph` for it."""
+        return batch
+
     def load(
         self, binding: Binding, batch: Batch, carried: Mapping[str, Array], shard: Shard
     ) -> None:
@@ -79,6 +83,7 @@ class Runner:
         self.objective, self.buffers = objective, buffers
         self.model, self.strategy, self._mode = model, strategy, mode
         self._stateless, self.for_parts = self._binder(), self._binder()
+        self._carrying: tuple[Graph, Binder] | None = None
         self._aligned = False
 
     @cached
@@ -86,9 +91,10 @@ class Runner:
         """Only batches with state need it."""
         return subclass(CarriedState)(self.model, self.objective, self.buffers.parameters)
 
-    @cached
     def _stateful(self) -> Binder:
-        return self._binder(stateful=True)
+        if self._carrying is None or self._carrying[0] is not self._carrier.graph:
+            self._carrying = self._carrier.graph, self._binder(stateful=True)
+        return self._carrying[1]
 
     def align(self) -> None:
         """Give every rank the weights of rank 0, which steps then keep identical."""
@@ -109,8 +115,11 @@ class Runner:
     def _run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> BatchResult:
         if self._in_parts(batch):
             return BatchResult(service(Parts).run(self, batch, seed))
+        binder = self._stateless
+        if batch.reset is not None:
+            batch = self._carrier.prepare(batch, carried)
+            binder = self._stateful()
         shard = self.objective.shard(batch, self.strategy)
-        binder = self._stateless if batch.reset is None else self._stateful
         binding = binder.bind(shard.arrays)
         binder.reseed(*seed, self.strategy.rank)
         if batch.reset is not None:
@@ -140,6 +149,7 @@ class Runner:
 
     def _inspect(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> dict[str, bool]:
         """Return whether each output and gradient is finite, in the order they are computed."""
+        batch = batch if batch.reset is None else self._carrier.prepare(batch, carried)
         binder = self._binder(stateful=batch.reset is not None, tuned=False)
         xp, finite = self.model.backend.xp, defaultdict[str, bool](lambda: True)
         if self._in_parts(batch):  # Ranks may have different numbers of parts, so none waits.

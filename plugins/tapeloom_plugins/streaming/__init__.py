@@ -1,4 +1,14 @@
-"""Deciding whether a graph can run in chunks of time, and rewriting it so that it does."""
+"""Deciding whether a graph can run in chunks of time, and rewriting it so that it does.
+
+| Modules, in reading order | Job |
+|---|---|
+| `specs`, `timing`, `declarations` | where time is in each value, and how its places lie |
+| `carriers`, `counting` | the layers that carry state between chunks |
+| `tracing`, `rephrasing` | putting a graph in the terms that the rules know |
+| `rewriting`, `windows`, `following` | the rules, and one pass over the graph with them |
+| `lengths`, `rows`, `stepping`, `plan`, `planning` | a graph for whole hops, with its state |
+| `stream`, `scoring`, `carried_state` | running a plan, to predict and to train |
+"""
 
 import tapeloom as tl
 

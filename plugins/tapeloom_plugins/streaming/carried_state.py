@@ -8,8 +8,11 @@ import numpy as np
 import tapeloom as tl
 from tapeloom import internal
 from tapeloom.extend import Strategy
-from tapeloom.internal import Binder, Binding, Buffers, Mode, NamedArrays, Objective, Shard, cached
+from tapeloom.internal import Binder, Binding, Buffers, Mode, NamedArrays, Objective, Shard
 from tapeloom_plugins.streaming.planning import plan_streaming
+from tapeloom_plugins.streaming.scoring import in_whole_hops
+
+_CUT_SHORT = "cut short"  # A mark among the carried state: no window can go on from it.
 
 
 class CarriedState(internal.CarriedState):
@@ -21,8 +24,28 @@ class CarriedState(internal.CarriedState):
         summing = [name for name, loss in objective.losses.items() if not loss.needs_target]
         self._plan = plan = plan_streaming(scored, model.dtype, summing)
         losses = objective.graph.nodes[len(model.graph.nodes) :]
-        self.graph = attrs.evolve(objective.graph, nodes=(*plan.graph.nodes, *losses))
-        self.stateful = plan.stateful | {node.name for node in losses}
+        self._graph = attrs.evolve(objective.graph, nodes=(*plan.graph.nodes, *losses))
+        self.graph, self._room = self._graph, 0
+        self.stateful = frozenset([*plan.stateful, *(node.name for node in losses)])
+        self._objective, self._advancers = objective, dict[int, Binder]()
+        self._is_cut_short = False
+
+    def prepare(self, batch: tl.Batch, carried: Mapping[str, tl.Array]) -> tl.Batch:
+        plan = self._plan
+        if plan.is_plain:
+            return batch
+        carried = {} if np.all(batch.reset) else carried
+        if _CUT_SHORT in carried:
+            raise _not_whole_hops(plan.hop, "the one before this was cut short")
+        if (batch.advance or 0) % plan.hop:
+            raise _not_whole_hops(plan.hop, f"this one advances by {batch.advance}")
+        arrays = plan.graph.arrange(batch.inputs)
+        steps = plan.steps_in(arrays)
+        if (room := plan.room(carried, steps + plan.hop - 1)) != self._room:
+            self.graph, self._room = plan.with_room(self._graph, room), room
+        self._is_cut_short = bool(steps % plan.hop) and batch.advance is None
+        starts = np.where(batch.reset, 0, plan.positions(carried))
+        return in_whole_hops(batch, arrays, plan, self._objective, starts)
 
     def load(
         self, binding: Binding, batch: tl.Batch, carried: Mapping[str, tl.Array], shard: Shard
@@ -46,7 +69,8 @@ class CarriedState(internal.CarriedState):
                     "Reset every row to change the number of streams."
                 )
             else:
-                by_row = carried[name].reshape(count, places, *buffer.shape[1:])
+                block = self._plan.fitted(xp, name, carried[name], buffer.shape)
+                by_row = block.reshape(count, places, *buffer.shape[1:])
                 buffer[...] = by_row[shard.rows].reshape(buffer.shape)
                 if reset.any():
                     buffer[xp.asarray(np.flatnonzero(reset[shard.rows].repeat(places)))] = 0
@@ -63,28 +87,34 @@ class CarriedState(internal.CarriedState):
             by_row[shard.rows] = mine.reshape(len(mine) // places, places, *rest)
             state[name] = by_row.reshape(shard.batch_size * places, *rest)
             strategy.sum(state[name])
-        return state
+        return state | {_CUT_SHORT: xp.zeros(0)} if self._is_cut_short else state
 
     def _advance(self, binding: Binding, shard: Shard, steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""
-        early = [
-            array if time is None else array[(*[slice(None)] * time, slice(steps))]
-            for time, array in zip(self._plan.input_axes, shard.arrays, strict=False)
-        ]
-        shorter = self._advancer.bind(early)
+        early = self._plan.between(shard.arrays, 0, steps)
+        shorter = self._advancer().bind(early)
         for name in shorter.state:
             shorter.state[name] = binding.state.get(name, 0)
         shorter.load(early, padded=True)
         shorter.forward()
         return shorter
 
-    @cached
     def _advancer(self) -> Binder:
-        """The binder for the first steps of a window, even if the inputs fix its length."""
+        """Return the binder for the first steps of a window, even if the inputs fix its length."""
         plan = self._plan
-        inputs = tuple(
-            attrs.evolve(s, shape=tuple(None if at == time else n for at, n in enumerate(s.shape)))
-            for s, time in zip(plan.graph.inputs, plan.input_axes, strict=True)
-        )
-        graph, buffers = attrs.evolve(plan.graph, inputs=inputs), Buffers.of(self._parameters)
-        return Binder(graph, buffers, self._model.backend, Mode(stateful=plan.stateful))
+        if self._room not in self._advancers:
+            inputs = tuple(
+                attrs.evolve(s, shape=tuple(None if at == t else n for at, n in enumerate(s.shape)))
+                for s, t in zip(plan.graph.inputs, plan.input_axes, strict=True)
+            )
+            graph = attrs.evolve(plan.with_room(plan.graph, self._room), inputs=inputs)
+            buffers, mode = Buffers.of(self._parameters), Mode(stateful=plan.stateful)
+            self._advancers = {self._room: Binder(graph, buffers, self._model.backend, mode)}
+        return self._advancers[self._room]
+
+
+def _not_whole_hops(hop: int, fault: str) -> tl.UsageError:
+    return tl.UsageError(
+        f"Windows that carry this model's state must be whole hops of {hop} steps, but {fault}. "
+        f"Make the interval and the depth multiples of {hop}."
+    )

@@ -18,7 +18,7 @@ class History(tl.Layer):
 
     Attributes:
         owner: The node whose padding this stands for. The state is named after it.
-        length: How many steps go in front.
+        length: How many steps go in front. A free size stands for all of them.
         axis: Where time is.
         batch_axis: Where the rows are. The state has them first.
         overlap: How many of the input's last steps the next chunk's input has again.
@@ -28,7 +28,7 @@ class History(tl.Layer):
     """
 
     owner: str
-    length: int
+    length: Any
     axis: int
     batch_axis: int
     overlap: int
@@ -76,7 +76,8 @@ class History(tl.Layer):
             else:  # A cell will refuse any that is out of range.
                 ends = xp.clip(lengths, 0, len(x) - self.overlap).astype("int64")
                 ends = self.by_time(xp, ends.reshape(-1, *[1] * (x.ndim - 1)))
-                following[...] = xp.take_along_axis(joined, ends + steps, axis=0)
+                latest = xp.take_along_axis(joined, ends + steps, axis=0)
+                following[...] = xp.where(ends, latest, history)
             for before, after in zip(flag, next_flag, strict=True):
                 _mark_started(xp, before, after, lengths)
 

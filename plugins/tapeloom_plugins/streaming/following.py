@@ -1,23 +1,33 @@
 """Following the time axis through a graph, node by node."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
+from fractions import Fraction
 
 import attrs
-import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node
+from tapeloom.extend import Node, sizes
+from tapeloom_plugins.streaming import rewriting, windows
+from tapeloom_plugins.streaming.counting import Clock
 from tapeloom_plugins.streaming.declarations import mixed_axes
-from tapeloom_plugins.streaming.probing import probe
-from tapeloom_plugins.streaming.rewriting import carry_cell, rule_for
-from tapeloom_plugins.streaming.timing import LATEST, RefusalError, Steps, Timing
-from tapeloom_plugins.streaming.trials import TimeAxes, Trials
+from tapeloom_plugins.streaming.rewriting import CLOCK, Rewrite
+from tapeloom_plugins.streaming.specs import Specs, batch_axis_of
+from tapeloom_plugins.streaming.timing import LATEST, TIME, RefusalError, Steps, Timing
+from tapeloom_plugins.streaming.tracing import refuse_summing_up, require_stepwise
 
-_POSITIONS = (
-    "depends on the sequence's length or on places in it, which a chunk does not know. "
-    "Feed positions as an input"
-)
+_LENGTH = "depends on the sequence's length, which a chunk does not know. Feed it as an input"
+_RULES = {
+    "Conv": windows.carry_window,
+    "MaxPool": windows.carry_window,
+    "AveragePool": windows.carry_window,
+    "ConvTranspose": windows.carry_spread,
+    "Pad": windows.carry_padding,
+    "Slice": windows.follow_slice,
+    "Gather": windows.follow_gather,
+    "CumSum": rewriting.carry_total,
+}
 
 
 class Follower:
@@ -29,195 +39,288 @@ class Follower:
     Attributes:
         timings: How each value lies in time.
         nodes: The graph's nodes, rewritten to carry their state.
-        stateful: The names of those that are to be given state.
+        outputs: The value behind each output, among those.
+        stateful: The names of those that are to be given state, with the `rate` that each reads.
         stepwise: The names of those that treat each step alike and by itself.
     """
 
-    def __init__(
-        self, graph: Graph, time_axes: TimeAxes, trials: Trials, by_chunk: Collection[str]
-    ) -> None:
-        self.trials = trials
+    def __init__(self, specs: Specs, by_chunk: Collection[str]) -> None:
+        self.specs, graph = specs, specs.graph
         self.timings: dict[str, Timing] = {
             source.name: None if axis is None else Steps(axis)
-            for source, axis in zip(graph.inputs, time_axes, strict=True)
+            for source, axis in zip(graph.inputs, specs.input_axes, strict=True)
         }
         self.nodes: list[Node] = []
-        self.stateful: set[str] = set()
+        self.outputs = dict(graph.outputs)
+        self.stateful: dict[str, Fraction] = {}
         self.stepwise: set[str] = set()
-        self._from_data = set(self.timings)
-        outputs, chunkwise = set(graph.outputs.values()), set[str]()
+        self._origins = {name: {name} for name in self.timings}
+        chunkwise = set[str]()
         for node in graph.nodes:
-            if self._from_data.intersection(node.reads(without=node.layer.shape_inputs)):
-                self._from_data.update(node.outputs)
+            reads = node.reads(without=node.layer.shape_inputs)
+            origins = {origin for name in reads for origin in self._origins.get(name, ())}
+            self._origins |= dict.fromkeys(node.outputs, origins)
+            rewrite = Rewrite(node, specs)
             try:
                 unread = (*node.layer.shape_inputs, *node.layer.padding_inputs)
                 if chunkwise.intersection(node.reads(without=unread)):
                     raise RefusalError
-                nodes = self._follow(node)
-                for name in outputs.intersection(node.outputs):
-                    self._check_output(name)
+                self._follow(rewrite)
+                if node.name in by_chunk and self._needs_the_start(node):
+                    raise RefusalError
+                self._finish_outputs(rewrite)
             except RefusalError as reason:
                 if node.name not in by_chunk:
                     raise RefusalError(f"{node} {reason}.") from None
                 chunkwise.update(node.outputs)
-                nodes = [node]
-            self.nodes += nodes
-            self.stateful.update(new.name for new in nodes if not isinstance(new.layer, tl.Cell))
+                self.timings |= dict.fromkeys(node.outputs)
+                rewrite.nodes = [node]
+            self.nodes += rewrite.nodes
+        if any(CLOCK in node.inputs for node in self.nodes):
+            source, time = specs.leading
+            clock = Clock(f"{source.name}.position", time or 0, batch_axis_of(source, time))
+            self.nodes.insert(0, Node(CLOCK, clock, (source.name,), (CLOCK,)))
+            self.stateful[CLOCK] = Fraction(1)
 
-    def _follow(self, node: Node) -> list[Node]:
-        """Note how a node's outputs lie in time, and return the nodes that take its place."""
-        layer, trials = node.layer, self.trials
-        if trials.short[node.outputs[0]].value is not None:
-            return [node]  # It is folded. What matters is whether anything reads it as data.
+    def _follow(self, rewrite: Rewrite) -> None:
+        """Note how a node's outputs lie in time, and add the nodes that take its place."""
+        node, layer, specs = rewrite.node, rewrite.node.layer, self.specs
+        grows = any(map(specs.axes_of_time, node.outputs))
+        if specs[node.outputs[0]].value is not None and not grows:
+            return self._keep(rewrite, None)  # What matters is whether anything reads it as data.
         unread = (*layer.shape_inputs, *layer.value_inputs, *layer.padding_inputs)
-        data = {
-            position: self._timing(name)
-            for position, name in enumerate(node.inputs)
-            if name and position not in unread
-        }
-        timed = {position: steps for position, steps in data.items() if isinstance(steps, Steps)}
+        data = {at: self._timing(k) for at, k in enumerate(node.inputs) if k and at not in unread}
+        timed = {at: steps for at, steps in data.items() if isinstance(steps, Steps)}
         weights = [self._timing(use.name) for use in node.parameters.values()]
         if any(isinstance(timing, Steps) for timing in weights):
             raise RefusalError("has a weight that is computed from several steps")
-        grows = any(trials.axes_of_time(name) for name in node.outputs)
         if LATEST in (*data.values(), *weights):
             if timed or grows:
                 raise RefusalError("looks ahead: it gives earlier steps a value from the last one")
-            self._refuse_lengths(node)
-            return self._settle(node, LATEST)
-        if not timed and not grows:
-            self._refuse_lengths(node)
-            self._settle(node, None)
-            if any(map(trials.axes_of_time, node.reads())) and self._mixing(node, data) is None:
-                probe(node, self.timings, trials)  # It may compute from the length.
-            return [node]
-        if isinstance(layer, tl.Cell) and 0 in timed and timed[0].axis == 1:
-            return self._follow_cell(node, timed)
-        if timed and layer.is_view(trials.site(node)):
+            self._refuse_length(node)
+            return self._keep(rewrite, LATEST)
+        if timed and layer.is_view(specs.site(node)):
             self.stepwise.add(node.name)
-            return self._settle(node, self._reshaped(node, timed[0]))
-        return self._follow_declared(node, data, timed)
+            return self._keep(rewrite, self._reshaped(node, timed[0]))
+        if timed and self._recurs(node, timed):
+            return self._follow_recurrence(rewrite, timed)
+        if isinstance(layer, tl.layers.Range) and specs.follows_length(node.inputs[1]):
+            return self._follow_range(rewrite)
+        shaped = [at for at in layer.shape_inputs if specs.axes_of_time(node.inputs[at])]
+        inputs = specs.inputs_of(node)
+        mixing = {at: mixed_axes(layer, inputs, at) for at in (*(timed or data), *shaped)}
+        if any(steps.axis in (mixing[at] or ()) for at, steps in timed.items()):
+            return self._follow_mixing(rewrite, timed)
+        if not isinstance(layer, tl.layers.Expand):
+            self._refuse_length(node)
+        if not (timed or grows or shaped):
+            return self._keep(rewrite, None)
+        if None in mixing.values():
+            require_stepwise(node, specs)
+        elif grows and not timed and any(mixing.values()):
+            raise RefusalError(_LENGTH)
+        return self._follow_stepwise(rewrite, timed)
 
-    def _follow_declared(
-        self, node: Node, data: Mapping[int, Timing], timed: Mapping[int, Steps]
-    ) -> list[Node]:
-        """Follow a layer by the axes that it mixes. `timed` is the part of `data` that has time."""
-        mixing, specs = self._mixing(node, timed or data), self.trials.inputs_of(node)[0]
-        first = next(iter(timed.values()), Steps(0))
-        if any(steps.inner != first.inner for steps in timed.values()):
-            raise RefusalError("joins values whose steps do not line up")
-        first = attrs.evolve(first, spoiled=max((s.spoiled for s in timed.values()), default=0))
-        if mixing is None or (not isinstance(node.layer, tl.Cell) and node.layer.state(*specs)):
-            return self._try(node, first)
-        if not timed and any(mixing.values()):
-            raise RefusalError(_POSITIONS)
-        if any(steps.axis in mixing[at] for at, steps in timed.items()):
-            rule = rule_for(node, timed)
-            self._refuse_merged(node.inputs[min(timed)], first)
-            rewrite = rule(node, first, self.trials)
-            self._settle(node, rewrite.timing)
-            return list(rewrite.nodes)
-        if not isinstance(node.layer, tl.layers.Expand):
-            self._refuse_lengths(node)
+    def _follow_stepwise(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
+        node, specs = rewrite.node, self.specs
+        steps, inputs = self._joined(timed) if timed else None, list(node.inputs)
+        counts = {at: each for at, each in timed.items() if each.kind == "positions"}
+        has_rows = specs.batch_axis(node.outputs[0]) is not None
+        if steps and counts and (steps.kind != "positions" or has_rows):
+            self._refuse_chunk_lengths(node, timed)
+            steps = attrs.evolve(steps, kind="data")
+            for at, each in counts.items():
+                inputs[at] = rewriting.by_row(rewrite, str(inputs[at]), each, node.outputs[0])
         for name in node.outputs:
-            steps = self._placed(name, first) if timed else self._unchanging(name)
-            self.timings[name] = steps
+            if specs.axes_of_time(name):
+                self.timings[name] = self._placed(name, steps) if steps else self._constant(name)
+            elif steps and mixed_axes(node.layer, specs.inputs_of(node), min(timed)) is not None:
+                raise RefusalError("joins time to an axis of a fixed size")
         self.stepwise.add(node.name)
-        return [node]
+        rewrite.finish(node.layer, *inputs)
 
-    def _follow_cell(self, node: Node, timed: Mapping[int, Steps]) -> list[Node]:
-        cell: tl.Cell = node.layer  # type: ignore[assignment]
-        self._refuse_merged(node.inputs[0], timed[0])
-        if timed[0].extra:
-            raise RefusalError("runs over padding, which would enter its state. Cut that off first")
-        learned = not self._from_data.intersection(cell.by_role(node.inputs).initial_state)
-        nodes = carry_cell(node, self.trials.short, learned=learned)
-        self._settle(node, LATEST)
-        if cell.return_sequences:
-            self.timings[node.outputs[0]] = Steps(1)
-        self.stateful.add(node.name)
-        return nodes
+    def _follow_mixing(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
+        """Apply the rule for a layer that mixes the steps of its `timed` inputs, or refuse it."""
+        node, layer, steps = rewrite.node, rewrite.node.layer, timed[min(timed)]
+        rules = (rule for k, rule in _RULES.items() if isinstance(layer, getattr(tl.layers, k)))
+        rule = next(rules, None)
+        if list(timed) != [0] or (hasattr(layer, "window") and steps.axis < 2):
+            rule = None
+        if isinstance(layer, tl.layers.Concatenate) and list(timed) == [len(node.inputs) - 1]:
+            rule = windows.carry_joined
+        if isinstance(layer, tl.layers.MultiHeadAttention):
+            rule, steps = functools.partial(rewriting.carry_keys, timed=timed), self._joined(timed)
+        if rule is None:
+            raise RefusalError(
+                "mixes steps, so it looks ahead or needs more than can be carried. Only "
+                "recurrences, windows, running sums and causal attention may reach across time"
+            )
+        self._refuse_merged(node, timed)
+        timing = rule(rewrite, steps)
+        if isinstance(timing, Steps):
+            size = self.specs[node.outputs[0]].shape[timing.axis]
+            timing = attrs.evolve(timing, ready=sizes.minimum(timing.ready, size), kind="data")
+        self.timings[node.outputs[0]] = timing
+        self.stateful |= {new.name: steps.rate for new in rewrite.nodes}
 
-    def _try(self, node: Node, steps: Steps) -> list[Node]:
-        """Decide about a layer by running it."""
+    def _recurs(self, node: Node, timed: Mapping[int, Steps]) -> bool:
+        """Whether a node has state of its own along time. A cell may run along another axis."""
+        if hasattr(node.layer, "by_role"):
+            return 0 in timed and timed[0].axis == 1
+        return bool(node.layer.state(*self.specs.inputs_of(node)))
+
+    def _follow_recurrence(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
+        node, layer, specs = rewrite.node, rewrite.node.layer, self.specs
+        steps = self._joined(timed)
+        if any(each.kind == "positions" for each in timed.values()):
+            raise RefusalError("runs over positions that have no batch axis. Give them one")
+        if hasattr(layer, "by_role"):
+            self._refuse_merged(node, timed)
+        else:
+            refuse_summing_up(node, specs)
+        rewriting.refuse_padding(steps)
+        started = rewriting.restarted(rewrite, timed)
+        if isinstance(layer, tl.Cell):
+            initial = layer.by_role(node.inputs).initial_state
+            learned = not any(self._origins.get(name) for name in initial)
+            rewrite.nodes += rewriting.carry_cell(started, specs, learned=learned)
+        else:
+            rewrite.nodes.append(started)
+        steps = attrs.evolve(steps, kind="data")
         for name in node.outputs:
-            has_time = self.trials.axes_of_time(name)
-            self.timings[name] = self._placed(name, steps) if has_time else LATEST
-        probe(node, self.timings, self.trials)
-        return [node]
+            self.timings[name] = self._placed(name, steps) if specs.axes_of_time(name) else LATEST
+        self.stateful |= {new.name: steps.rate for new in rewrite.nodes}
+
+    def _follow_range(self, rewrite: Rewrite) -> None:
+        (start, _, stride), (name,) = rewrite.node.inputs, rewrite.node.outputs
+        if self.specs.follows_length(start) or self.specs.follows_length(stride):
+            raise RefusalError(_LENGTH)
+        self.timings[name] = steps = attrs.evolve(self._constant(name), kind="positions")
+        rewriting.count_from_start(rewrite, steps)
+
+    def _keep(self, rewrite: Rewrite, timing: Timing) -> None:
+        """Give all of a node's outputs one timing, and keep the node as it is."""
+        self.timings |= dict.fromkeys(rewrite.node.outputs, timing)
+        rewrite.nodes.append(rewrite.node)
 
     def _timing(self, name: str) -> Timing:
-        """Return how a value lies in time. A folded one may have the axis, if it never changes."""
-        if not self.trials.follows_length(name):
-            return self.timings.get(name)
-        steps = self._unchanging(name)
-        values = [np.asarray(specs[name].value) for specs in (self.trials.short, self.trials.long)]
-        start = values[0].take([0], steps.axis)
-        if not all((value == start).all() for value in values):
-            raise RefusalError(_POSITIONS)
-        return steps
+        timing = self.timings.get(name)
+        if not isinstance(timing, Steps) and self.specs.follows_length(name):
+            raise RefusalError(_LENGTH)
+        return timing
 
-    def _unchanging(self, name: str) -> Steps:
-        """Return the timing of a value that is the same all along its time axis."""
-        trials, axes = self.trials, self.trials.axes_of_time(name)
-        if len(axes) != 1:
-            raise RefusalError(_POSITIONS)
-        short, long = (specs[name].shape[axes[0]] for specs in (trials.short, trials.long))
-        each = max((long - short) // (trials.lengths[1] - trials.lengths[0]), 1)
-        return self._placed(name, Steps(0, extra=max(short // each - trials.lengths[0], 0)))
+    def _joined(self, timed: Mapping[int, Steps]) -> Steps:
+        """Return the timing of what is computed from the same places of several values."""
+        moving = [steps for steps in timed.values() if steps.kind != "constant"]
+        moving = sorted(moving or timed.values(), key=lambda steps: steps.kind != "data")
+        if any(steps.grid != moving[0].grid for steps in moving):
+            raise RefusalError("joins values whose steps do not line up")
+        ready = functools.reduce(sizes.minimum, (steps.ready for steps in moving))
+        return attrs.evolve(moving[0], spoiled=max(s.spoiled for s in moving), ready=ready)
+
+    def _constant(self, name: str) -> Steps:
+        """Return the timing of a value that has a time axis only by its shape."""
+        axis = self._time_axis(name)
+        size = self.specs[name].shape[axis]
+        rate = self.specs.rate(size)
+        whole = self.specs.surplus(size, rate) or 0
+        steps = Steps(axis, rate, max(whole, 0), 0, max(-whole, 0), 1, size, "constant")
+        return self._placed(name, steps)
+
+    def _time_axis(self, name: str) -> int:
+        if len(axes := self.specs.axes_of_time(name)) > 1:
+            raise RefusalError(
+                "pairs each step with every other. For self-attention, use "
+                "MultiHeadAttention(causal=True)"
+            )
+        if not axes:
+            raise RefusalError("gives time a fixed size")
+        return axes[0]
+
+    def copies(self, name: str | None, steps: Steps) -> sizes.Length | None:
+        """Return how many sequences lie end to end on a value's time axis, if whole ones do."""
+        size = self.specs.long(self.specs[name].shape[steps.axis])
+        places = self.specs.long(steps.places(TIME) + steps.whole) * steps.inner
+        count = size // places if steps.rate > 0 else TIME
+        return count if count * places == size and not self.specs.follows_time(count) else None
 
     def _placed(self, name: str, steps: Steps) -> Steps:
         """Return `steps` on the one axis of a value that follows time."""
-        trials, axes = self.trials, self.trials.axes_of_time(name)
-        if len(axes) > 1:
-            raise RefusalError("pairs each step with every other, as self-attention does")
-        if axes:
-            sizes = (specs[name].shape[axes[0]] for specs in (trials.short, trials.long))
-            counts = {
-                size / ((length + steps.extra) * steps.inner)
-                for size, length in zip(sizes, trials.lengths, strict=True)
-            }
-            if len(counts) == 1 and counts.pop().is_integer():
-                return attrs.evolve(steps, axis=axes[0])
-        raise RefusalError("changes the number of steps")
+        steps = attrs.evolve(steps, axis=self._time_axis(name))
+        if self.copies(name, steps) is None:
+            raise RefusalError(_LENGTH)
+        return steps
 
     def _reshaped(self, node: Node, steps: Steps) -> Steps:
-        """A view keeps the number of elements that lie in memory between one step and the next."""
-        before, after = (self.trials.short[str(ends[0])] for ends in (node.inputs, node.outputs))
+        """A view keeps the order of elements, so each place gets its share of those of a step."""
+        before, after = self.specs[node.inputs[0]], self.specs[node.outputs[0]]
+        axis = self._time_axis(node.outputs[0])
         stride = steps.inner * math.prod(before.shape[steps.axis + 1 :])
-        axis = self._placed(node.outputs[0], attrs.evolve(steps, inner=1)).axis
-        inner, rest = divmod(stride, math.prod(after.shape[axis + 1 :]) or 1)
-        places = self.trials.lengths[0] + steps.extra
-        if rest or not inner or after.shape[axis] % (places * inner):
+        block = math.prod(after.shape[axis + 1 :]) or 1
+        result = None
+        if isinstance(inner := stride // block, sizes.Size) and inner * block == stride:
+            result = attrs.evolve(steps, inner=inner)
+        else:
+            common = sizes.free_axes([stride, block])
+            ones = dict.fromkeys(common, 1)
+            factor = Fraction(sizes.evaluate(stride, ones), sizes.evaluate(block, ones))
+            if stride * factor.denominator == block * factor.numerator:
+                result = steps.regrouped(factor)
+        if result is None or self.copies(node.outputs[0], attrs.evolve(result, axis=axis)) is None:
             raise RefusalError(
                 "moves elements from one step to another. Use Transpose to swap axes"
             )
-        return self._placed(node.outputs[0], attrs.evolve(steps, inner=inner))
+        return attrs.evolve(result, axis=axis)
 
-    def _check_output(self, name: str) -> None:
-        steps = self._timing(name)
-        if isinstance(steps, Steps) and steps.extra:
-            raise RefusalError(f"gives {steps.extra} more steps than the input has. Cut them off")
+    def _needs_the_start(self, node: Node) -> bool:
+        """Whether a node counts from the sequence's start, which a loss does from the window's."""
+        steps = self.timings.get(node.outputs[0])
+        if isinstance(node.layer, tl.layers.CumSum | tl.layers.Range):
+            return isinstance(steps, Steps) and node.name not in self.stepwise
+        grids = [s.grid for s in map(self.timings.get, node.reads()) if isinstance(s, Steps)]
+        is_new = isinstance(steps, Steps) and steps.grid not in grids
+        return is_new and bool(steps.lag or steps.rate.denominator > 1)  # type: ignore[union-attr]
 
-    def _refuse_merged(self, name: str | None, steps: Steps) -> None:
-        size = self.trials.short[str(name)].shape[steps.axis]
-        if size != self.trials.lengths[0] + steps.extra:
-            raise RefusalError("runs along an axis into which time has been merged with another")
+    def _finish_outputs(self, rewrite: Rewrite) -> None:
+        """Check the model's outputs among a node's, and give their blank places zeros."""
+        for key, name in self.specs.graph.outputs.items():
+            steps = self._timing(name) if name in rewrite.node.outputs else None
+            if not isinstance(steps, Steps):
+                continue
+            if steps.extra:
+                raise RefusalError(
+                    f"gives {steps.extra} more steps than the input has. Cut them off"
+                )
+            if steps.kind == "positions":
+                raise RefusalError("gives positions that have no batch axis. Give them one")
+            self.outputs[key] = rewrite.blanked(name, steps)
 
-    def _refuse_lengths(self, node: Node) -> None:
+    def _refuse_merged(self, node: Node, timed: Mapping[int, Steps]) -> None:
+        for at, steps in timed.items():
+            is_merged = steps.inner != 1 or self.copies(node.inputs[at], steps) != 1
+            if is_merged or steps.kind == "positions":
+                raise RefusalError(
+                    "runs along an axis into which time has been merged with another"
+                )
+
+    def _refuse_length(self, node: Node) -> None:
         """Refuse a node with a setting, such as a bound or a size, that follows the length."""
-        settings = [name for at, name in enumerate(node.inputs) if at in node.layer.value_inputs]
-        if any(name and self.trials.follows_length(name) for name in settings):
-            raise RefusalError(_POSITIONS)
+        settings = (name for at, name in enumerate(node.inputs) if at in node.layer.value_inputs)
+        if any(map(self.specs.follows_length, settings)):
+            raise RefusalError(_LENGTH)
 
-    def _mixing(self, node: Node, positions: Collection[int]) -> dict[int, set[int]] | None:
-        """Return the axes that a layer mixes in each of these inputs, if it declares them all."""
-        specs = self.trials.inputs_of(node)[0]
-        found = {position: mixed_axes(node.layer, specs, position) for position in positions}
-        known = {position: axes for position, axes in found.items() if axes is not None}
-        return known if len(known) == len(found) and found else None
-
-    def _settle(self, node: Node, timing: Timing) -> list[Node]:
-        """Give all of a node's outputs one timing, and keep the node as it is."""
-        self.timings.update(dict.fromkeys(node.outputs, timing))
-        return [node]
+    def _refuse_chunk_lengths(self, node: Node, timed: Collection[int]) -> None:
+        """Refuse to compare positions, which count from the start, with a chunk's `lengths`."""
+        lengths = {
+            origin
+            for other in self.specs.graph.nodes
+            for at in other.layer.padding_inputs
+            for name in other.inputs[at : at + 1]
+            for origin in self._origins.get(str(name), {name})
+        }
+        others = (name for at, name in enumerate(node.inputs) if at not in timed)
+        if any(lengths & self._origins.get(str(name), set()) for name in others):
+            raise RefusalError(
+                "joins positions, which count from the sequence's start, to lengths, which are a "
+                "chunk's. Leave the padding to the layers that take lengths"
+            )

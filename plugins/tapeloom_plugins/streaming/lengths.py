@@ -1,14 +1,26 @@
 """Chunks with padding: whatever carries state stops at each row's length, as a cell does."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from fractions import Fraction
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
-from tapeloom_plugins.streaming.carriers import Begin, History
+from tapeloom_plugins.streaming.counting import Clock
+from tapeloom_plugins.streaming.specs import Specs
 from tapeloom_plugins.streaming.timing import RefusalError
-from tapeloom_plugins.streaming.trials import TimeAxes, Trials
+
+
+@attrs.frozen
+class _Rescaled(tl.Layer):
+    """Lengths in other units, of which there are `new` for each `old`, rounded up."""
+
+    new: int
+    old: int
+
+    def forward(self, call: tl.Call) -> None:
+        call.output[...] = (call.input * self.new + self.old - 1) // self.old
 
 
 def counters(graph: Graph) -> set[str]:
@@ -20,46 +32,68 @@ def counters(graph: Graph) -> set[str]:
         if is_count and others.isdisjoint(node.outputs):
             found.add(node.name)
         if node.name not in found or isinstance(node.layer, tl.layers.ReduceSum):
-            others.update(node.reads(without=node.layer.padding_inputs))
+            others.update(node.reads(without=_padding_inputs(node)))
     return found
 
 
-def with_lengths(graph: Graph, stateful: Collection[str], axes: TimeAxes, dtype: object) -> Graph:
+def without_lengths(graph: Graph, but: Collection[str] = ()) -> Graph:
+    """Return a graph in which only the nodes `but` are given lengths."""
+    nodes = []
+    for node in graph.nodes:
+        omitted = () if node.name in but else _padding_inputs(node)
+        inputs = tuple(None if at in omitted else name for at, name in enumerate(node.inputs))
+        nodes.append(attrs.evolve(node, inputs=inputs))
+    return attrs.evolve(graph, nodes=tuple(nodes)).pruned()
+
+
+def with_lengths(specs: Specs, rates: Mapping[str, Fraction], *, lags: bool) -> Graph:
     """Give a cell's lengths to every other carrier of state that runs over the same input."""
-    carriers = [
-        node
-        for node in graph.nodes
-        if node.name in stateful and isinstance(node.layer, tl.Cell | History | Begin)
-    ]
-    given = {node.name: _lengths(node) for node in carriers if _lengths(node)}
-    if not given or len(given) == len(carriers):
-        return graph
-    origins = {s.name: {s.name} for s, at in zip(graph.inputs, axes, strict=True) if at is not None}
+    graph = specs.graph
+    carriers = [node for node in graph.nodes if node.name in rates and node.layer.padding_inputs]
+    # Lengths that follow from shapes alone, as exporters write them, leave nothing out.
+    given = {n.name: k for n in carriers if (k := lengths_of(n)) and specs[k].value is None}
+    if given and lags:
+        raise RefusalError(
+            f"{next(iter(given))} is given lengths, in a model with a window that has no padding. "
+            'Give that window padding="causal".'
+        )
+    timed = {s.name for s, at in zip(graph.inputs, specs.input_axes, strict=True) if at is not None}
+    origins = {name: {name} for name in timed}
     for node in graph.nodes:
         reads = node.reads(without=node.layer.padding_inputs)
         found = {origin for name in reads for origin in origins.get(name, ())}
         origins |= dict.fromkeys(node.outputs, found)
-    specs, changed = Trials(graph, dtype, axes).short, dict[str, Node]()
+    changed = dict[str, list[Node]]()
     cells = [node for node in carriers if node.name in given]
-    for node in (node for node in carriers if node.name not in given):
-        mine = origins[node.outputs[0]]
-        names = {given[cell.name] for cell in cells if mine & origins[cell.outputs[0]]}
-        # Lengths that follow from shapes alone, as exporters write them, leave nothing out.
-        names = {name for name in names if specs[name].value is None}
-        rows = specs[str(node.inputs[0])].shape[getattr(node.layer, "batch_axis", 0)]
-        if len(names) > 1 or any(specs[name].shape != (rows,) for name in names):
+    for node in (node for node in carriers if not lengths_of(node)):
+        mine = timed if isinstance(node.layer, Clock) else origins[node.outputs[0]]
+        near = [cell for cell in cells if mine & origins[cell.outputs[0]]]
+        alike = [cell for cell in near if rates[cell.name] == rates[node.name]] or near
+        units = {given[cell.name]: rates[node.name] / rates[cell.name] for cell in alike}
+        rows = specs[node.inputs[0]].shape[getattr(node.layer, "batch_axis", 0)]
+        if len(units) > 1 or any(specs[name].shape != (rows,) for name in units):
             raise RefusalError(
-                f"{node} carries state, but no one of {sorted(names)} fits its rows."
+                f"{node} carries state, but no one of {sorted(units)} fits its rows."
             )
-        for name in names:
+        for name, unit in units.items():
+            scaled = f"{node.name}/lengths"
+            scaling = [Node(scaled, _Rescaled(*unit.as_integer_ratio()), (name,), (scaled,))]
             (at,) = node.layer.padding_inputs
-            inputs = (*node.inputs, None)[:at]
-            changed[node.name] = attrs.evolve(node, inputs=(*inputs, name, *node.inputs[at + 1 :]))
+            inputs = (*(*node.inputs, None)[:at], name if unit == 1 else scaled)
+            own = attrs.evolve(node, inputs=(*inputs, *node.inputs[at + 1 :]))
+            changed[node.name] = [*scaling * (unit != 1), own]
+    if not changed:
+        return graph
     first = attrs.evolve(graph, outputs={name: name for name in given.values()}).pruned().nodes
-    nodes = {node.name: node for node in first}
-    nodes |= {n.name: changed.get(n.name, n) for n in graph.nodes if n.name not in nodes}
-    return attrs.evolve(graph, nodes=tuple(nodes.values())) if changed else graph
+    rest = (new for n in graph.nodes if n not in first for new in changed.get(n.name, [n]))
+    return attrs.evolve(graph, nodes=(*first, *rest))
 
 
-def _lengths(node: Node) -> str:
-    return "".join(node.inputs[at] or "" for at in node.layer.padding_inputs if node.inputs[at:])
+def lengths_of(node: Node) -> str:
+    """Return the name of a node's lengths, or "" if it is given none."""
+    return "".join(node.inputs[at] or "" for at in _padding_inputs(node) if node.inputs[at:])
+
+
+def _padding_inputs(node: Node) -> tuple[int, ...]:
+    is_causal = isinstance(node.layer, tl.layers.MultiHeadAttention) and node.layer.causal
+    return (3,) if is_causal else node.layer.padding_inputs

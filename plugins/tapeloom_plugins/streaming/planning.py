@@ -1,62 +1,25 @@
 """Choosing which axis of the inputs is time, and planning how the graph runs in chunks of it."""
 
-import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Iterable, Sequence
+from fractions import Fraction
 
 import attrs
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node
-from tapeloom_plugins.streaming.delays import padded_first
+from tapeloom.extend import Graph, Node, infer
 from tapeloom_plugins.streaming.following import Follower
 from tapeloom_plugins.streaming.lengths import counters, with_lengths
+from tapeloom_plugins.streaming.plan import StreamingPlan
+from tapeloom_plugins.streaming.rephrasing import rephrased
 from tapeloom_plugins.streaming.rewriting import carry_cell
-from tapeloom_plugins.streaming.rows import RowShape, row_shapes
+from tapeloom_plugins.streaming.specs import Specs, TimeAxes, settled
 from tapeloom_plugins.streaming.stepping import for_single_steps
-from tapeloom_plugins.streaming.timing import RefusalError, Steps
-from tapeloom_plugins.streaming.trials import TimeAxes, Trials
+from tapeloom_plugins.streaming.timing import TIME, RefusalError, Steps
 
 
-@attrs.define(eq=False, slots=False)
-class StreamingPlan:
-    """How a graph gives in chunks what it gives on a whole sequence.
-
-    Attributes:
-        graph: The graph, with nodes added that carry state. Its values keep their names.
-        step_graph: The same, for chunks of one step. Its calls may hold state of their own.
-        stateful: The nodes of either that are to be given state.
-        input_axes: Each input's time axis, if it has one.
-        output_axes: Each output's likewise.
-    """
-
-    graph: Graph
-    step_graph: Graph
-    stateful: frozenset[str]
-    input_axes: TimeAxes
-    output_axes: TimeAxes
-    dtype: Any
-
-    @functools.cached_property
-    def row_shapes(self) -> Mapping[str, RowShape]:
-        """Each block of state's shape for one row, with None for a size that the inputs decide.
-
-        The first size is above 1 if the model merges another axis into the batch. It is None if
-        the rows cannot then be told apart.
-        """
-        return row_shapes(Trials(self.graph, self.dtype, self.input_axes), self.stateful)
-
-    def places_per_row(self, block: str) -> int:
-        """Return how many places on the first axis of a block of state belong to each row."""
-        if (places := self.row_shapes.get(block, (1,))[0]) is None:
-            raise tl.UsageError(
-                f"The state {block!r} cannot be split into the batch's rows. Where another axis is "
-                "merged into the batch, it must have a fixed size and come after the batch."
-            )
-        return places
-
-
-def plan_streaming(graph: Graph, dtype: Any, losses: Collection[str] = ()) -> StreamingPlan:
+def plan_streaming(graph: Graph, dtype: DTypeLike, losses: Collection[str] = ()) -> StreamingPlan:
     """Return a plan whose chunks give exactly what the whole sequence does, or refuse the graph.
 
     `losses` names the outputs that are themselves a loss. What computes one, after the last
@@ -78,7 +41,7 @@ class _Planner:
     """The search for the inputs' time axes. `by_chunk` is as `Follower` takes it."""
 
     graph: Graph
-    dtype: Any
+    dtype: DTypeLike
     by_chunk: Collection[str]
 
     def named(self, name: str) -> TimeAxes:
@@ -120,11 +83,12 @@ class _Planner:
         for axis in range(1, len(shape)):
             axes = tuple(axis if s.shape[axis:][:1] == (shape[axis],) else None for s in inputs)
             try:
-                trials = Trials(self.graph, self.dtype, axes)
+                specs = Specs(self.graph, self.dtype, axes)
+                self._lengthen(axes)
             except tl.UsageError:  # A weight or a reshape is made for this size.
                 continue
             cells = _cells(self.graph)
-            if cells and not any(1 in trials.axes_of_time(str(c.inputs[0])) for c in cells):
+            if cells and not any(1 in specs.axes_of_time(c.inputs[0]) for c in cells):
                 continue
             plan = self._along(axes)
             if _runs_cells(plan) or plan.graph.nodes != self.graph.nodes:
@@ -138,33 +102,44 @@ class _Planner:
                 alone = tuple(axis if at == position else None for at in range(len(places)))
                 yield alone if source.shape[axis] is None else self.named(str(source.shape[axis]))
 
+    def _lengthen(self, axes: TimeAxes) -> None:
+        """Raise the error of a graph that cannot have one more step, which rules the axes out."""
+        inputs = {}
+        for source, time in zip(self.graph.inputs, axes, strict=True):
+            shape = (size if isinstance(size, int) else 1 for size in source.shape)
+            longer = (size + (axis == time) for axis, size in enumerate(shape))
+            inputs[source.name] = source.spec(self.dtype).with_shape(*longer)
+        if not self.graph.deciding_values() & inputs.keys():
+            infer(self.graph, inputs, self.dtype)
+
     def _along(self, axes: TimeAxes, *, memories: bool = False) -> StreamingPlan:
-        trials = Trials(self.graph, self.dtype, axes)
-        if (graph := padded_first(trials)).nodes != self.graph.nodes:
-            trials = Trials(graph, self.dtype, axes)
-        follower = Follower(graph, axes, trials, self.by_chunk)
-        timings = [follower.timings.get(name) for name in graph.outputs.values()]
-        if memories and not self.named("time") and not any(isinstance(t, Steps) for t in timings):
+        specs = rephrased(Specs(self.graph, self.dtype, axes), self.by_chunk)
+        follower = Follower(specs, {*self.by_chunk, *_only_for(specs.graph, ())})
+        outputs = tuple(map(follower.timings.get, specs.graph.outputs.values()))
+        if memories and not self.named("time") and not any(isinstance(t, Steps) for t in outputs):
             raise RefusalError('no output follows time. Name the axis that streams "time".')
-        chunked = attrs.evolve(graph, nodes=tuple(follower.nodes))
-        output_axes = tuple(
-            timing.axis if isinstance(timing, Steps) else None for timing in timings
-        )
-        stateful = frozenset(follower.stateful)
-        padded = with_lengths(chunked, stateful, axes, self.dtype)
-        stepped = for_single_steps(chunked, graph, follower) if padded is chunked else padded
-        return StreamingPlan(padded, stepped, stateful, axes, output_axes, self.dtype)
+        timed = [steps for steps in follower.timings.values() if isinstance(steps, Steps)]
+        hop = math.lcm(*(steps.rate.denominator for steps in timed))
+        lagging = [steps for steps in timed if steps.lag and steps.kind == "data"]
+        graph = attrs.evolve(specs.graph, nodes=tuple(follower.nodes), outputs=follower.outputs)
+        chunks = Specs(graph, self.dtype, axes, hop * TIME)
+        _verify(follower, chunks, hop)
+        padded = with_lengths(chunks, follower.stateful, lags=bool(lagging))
+        plan = StreamingPlan(padded, padded, follower.stateful, chunks, outputs, hop, lagging)
+        if padded is graph and plan.is_plain:
+            plan.step_graph = for_single_steps(graph, follower)
+        return plan
 
     def _cells_only(self) -> StreamingPlan:
         """Plan a graph that runs at one size only, where time cannot be told from other axes."""
         graph, untimed = self.graph, (None,) * len(self.graph.inputs)
-        specs = Trials(graph, self.dtype, untimed).short
-        lengths = {specs[str(node.inputs[0])].shape[1] for node in _cells(graph)} - {1}
+        specs = Specs(graph, self.dtype, untimed)
+        lengths = {specs[node.inputs[0]].shape[1] for node in _cells(graph)} - {1}
         nodes: list[Node] = []
         for node in graph.nodes:
             window = getattr(node.layer, "window", None)
-            axes = window(specs[str(node.inputs[0])]) if callable(window) else ()
             try:
+                axes = settled(lambda: window(specs[node.inputs[0]])) if callable(window) else ()  # noqa: B023
                 if any(a.span > 1 and (a.positions in lengths or a.before > a.after) for a in axes):
                     raise RefusalError(
                         "may slide along time, which cannot be followed in a model that runs at "
@@ -174,9 +149,27 @@ class _Planner:
                 nodes += carry_cell(node, specs, learned=False) if is_cell else [node]
             except RefusalError as reason:
                 raise RefusalError(f"{node} {reason}.") from None
-        chunked, names = attrs.evolve(graph, nodes=tuple(nodes)), [node.name for node in nodes]
-        outputs = (None,) * len(graph.outputs)
-        return StreamingPlan(chunked, chunked, frozenset(names), untimed, outputs, self.dtype)
+        chunked = attrs.evolve(graph, nodes=tuple(nodes))
+        stateful = {node.name: Fraction(1) for node in nodes}
+        specs = Specs(chunked, self.dtype, untimed)
+        return StreamingPlan(chunked, chunked, stateful, specs, (None,) * len(graph.outputs))
+
+
+def _verify(follower: Follower, chunks: Specs, hop: int) -> None:
+    """Refuse a graph unless each value has, in every chunk, the places that its timing says.
+
+    That fails where a size is worked out from one value and used for another that lags it.
+    """
+    ends = follower.specs.graph.outputs.values()
+    for node in follower.specs.graph.nodes:
+        for name in node.outputs:
+            if isinstance(steps := follower.timings.get(name), Steps):
+                copies = chunks.rows if steps.kind == "positions" else follower.copies(name, steps)
+                places = (steps.places(hop * TIME) + steps.extra) * steps.inner
+                if chunks[name].shape[steps.axis] != places * (copies or 0):
+                    raise RefusalError(f"{node} has a size that a chunk cannot work out.")
+                if name in ends and hop > 1 and copies * steps.inner != 1:  # type: ignore[operator]
+                    raise RefusalError(f"{node} has time merged with another axis. Part them.")
 
 
 def _is_free(source: tl.Input, axis: int) -> bool:
@@ -191,7 +184,7 @@ def _likely_time(source: tl.Input) -> int | None:
 
 
 def _cells(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if isinstance(node.layer, tl.Cell)]
+    return [node for node in graph.nodes if hasattr(node.layer, "by_role")]
 
 
 def _runs_cells(plan: StreamingPlan) -> bool:

@@ -1,168 +1,178 @@
-"""The layers that reach across time in a way that can be carried, and what stands in for each."""
+"""Building the nodes that take one node's place, and the rules for whatever has a memory."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Node
-from tapeloom_plugins.layers.convolution.layers import Conv
-from tapeloom_plugins.layers.pooling.layers import AveragePool, MaxPool
-from tapeloom_plugins.layers.shapes.cutting import ENDLESS, Slice
-from tapeloom_plugins.layers.shapes.indexing import Gather
-from tapeloom_plugins.layers.shapes.padding import Pad
+from tapeloom.extend import Node, sizes
 from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
-from tapeloom_plugins.streaming.timing import LATEST, RefusalError, Steps, Timing
-from tapeloom_plugins.streaming.trials import Specs, Trials
+from tapeloom_plugins.streaming.counting import Blanked, ByRow, Positions, Running, Visible
+from tapeloom_plugins.streaming.specs import Specs
+from tapeloom_plugins.streaming.timing import RefusalError, Steps
 
-_Setting = TypeVar("_Setting")
+CLOCK = "/clock"
+"""The name of the value that tells how many steps each row has had."""
+_MOVING = "Expand Reshape Squeeze Unsqueeze Transpose Slice Split Gather Identity Cast RepeatRows"
 
 
-@attrs.frozen
+@attrs.define
 class Rewrite:
-    """The nodes that take one node's place, and how its first output lies in time."""
+    """The nodes that take the place of `node`, so far. `specs` are the whole sequence's."""
 
-    nodes: Sequence[Node]
-    timing: Timing
+    node: Node
+    specs: Specs
+    nodes: list[Node] = attrs.Factory(list)
 
+    def add(self, purpose: str, layer: tl.Layer, *inputs: str | None) -> str:
+        """Add a node, unless there is one for this purpose, and return its output."""
+        name = f"{self.node.name}/{purpose}"
+        if all(node.name != name for node in self.nodes):
+            self.nodes.append(Node(name, layer, inputs, (name,)))
+        return name
 
-def carry_window(node: Node, steps: Steps, trials: Trials) -> Rewrite:
-    """Give a convolution or a pool the steps before the chunk, in place of its padding."""
-    layer: Any = node.layer
-    windows = [layer.window(inputs[0]) for inputs in trials.inputs_of(node)]
-    time = windows[0][steps.axis - 2]
-    if time.stride != 1:
-        raise RefusalError(f"has a stride of {time.stride} along time. Only a stride of 1 streams")
-    timing = steps.changed(time.before, time.after, time.span)
-    if not time.before:
-        return Rewrite([node], timing)
-    padding = list(_settled([[(axis.before, axis.after) for axis in each] for each in windows]))
-    padding[steps.axis - 2] = (0, time.after)
-    fill = -math.inf if isinstance(layer, MaxPool) else 0.0
-    history = _history(node, time.before, fill, steps, trials)
-    layer = attrs.evolve(layer, padding=tuple(padding))
-    window = attrs.evolve(node, layer=layer, inputs=history.outputs)
-    if not isinstance(layer, AveragePool) or layer.count_include_pad:
-        return Rewrite([history, window], timing)
-    # Padding is not to count, so divide by the share of each window that is real.
-    shape = _helper(node, "shape", tl.layers.Shape(), node.inputs[0])
-    one = _helper(node, "one", tl.layers.Constant(1.0))
-    ones = _helper(node, "ones", tl.layers.Expand(), one.name, shape.name)
-    counter = attrs.evolve(node, name=f"{node.name}.real")
-    real = attrs.evolve(_history(counter, time.before, 0, steps, trials), inputs=ones.outputs)
-    mean, share = (
-        _helper(node, "mean", layer, history.name),
-        _helper(node, "share", layer, real.name),
-    )
-    quotient = Node(node.name, tl.layers.Divide(), (mean.name, share.name), node.outputs)
-    return Rewrite([history, shape, one, ones, real, mean, share, quotient], timing)
+    def finish(self, layer: tl.Layer, *inputs: str | None) -> None:
+        """Add the node that has the original's name, parameters and outputs."""
+        self.nodes.append(attrs.evolve(self.node, layer=layer, inputs=inputs))
 
+    def batch_axis(self, value: str | None, steps: Steps) -> int:
+        """Return where a value has its rows."""
+        if self.specs[value].ndim < 2:
+            raise RefusalError("needs earlier steps of a value that has no batch axis. Give it one")
+        batch = self.specs.batch_axis(value)
+        return int(steps.axis == 0) if batch is None else batch
 
-def carry_padding(node: Node, steps: Steps, trials: Trials) -> Rewrite:
-    """Put the steps before the chunk in place of what a Pad adds at the start of time."""
-    layer: Any = node.layer
-    specs = trials.inputs_of(node)
-    amounts = list(_settled([layer.amounts(*inputs[:3]) for inputs in specs]))
-    before, after = amounts[steps.axis]
-    timing = steps.changed(before, after)
-    if before <= 0:
-        return Rewrite([node], timing)
-    if layer.mode not in ("constant", "edge"):
-        raise RefusalError(
-            f"pads the start of time with later steps, in mode {layer.mode!r}. "
-            'Use "constant" or "edge"'
-        )
-    given = [inputs[3].value for inputs in specs if len(inputs) > 3 and inputs[3]]
-    if any(value is None for value in given):
-        raise RefusalError("pads time with a computed value. Make it a constant")
-    value = float(_settled([value.item() for value in given] or [layer.value]))
-    history = _history(node, before, "edge" if layer.mode == "edge" else value, steps, trials)
-    amounts[steps.axis] = (0, after)
-    pads = tuple(int(amount) for ends in zip(*amounts, strict=True) for amount in ends)
-    rest = Pad(pads, mode=layer.mode, value=value) if any(pads) else tl.layers.Identity()
-    return Rewrite([history, Node(node.name, rest, history.outputs, node.outputs)], timing)
+    def positions(self, value: str | None, steps: Steps) -> str:
+        """Add the positions of a value's places, as (rows, places)."""
+        layer = Positions(steps.axis, steps.rate.numerator, steps.rate.denominator, steps.lag)
+        return self.add("positions", layer, CLOCK, value)
+
+    def blanked(
+        self, value: str | None, steps: Steps, fill: float = 0.0, like: str | None = None
+    ) -> str:
+        """Return a value with `fill` in the places that come before the sequence's start."""
+        if not steps.lag:
+            return str(value)
+        batch = self.batch_axis(like or value, steps)
+        if batch == steps.axis or self.specs[like or value].shape[batch] != self.specs.rows:
+            raise RefusalError(
+                "follows a window with no padding, and has another axis merged into the batch. "
+                'Give that window padding="causal"'
+            )
+        layer = Blanked(steps.axis, batch, fill)
+        return self.add(f"blanked {value}", layer, value, self.positions(like or value, steps))
+
+    def history(
+        self,
+        steps: Steps,
+        length: sizes.Length,
+        *inputs: str | None,
+        fill: float | Literal["edge", "given"] = 0.0,
+        part: str = "",
+        like: str | None = None,
+    ) -> str:
+        """Return the first of `inputs` with `length` earlier places in front."""
+        if isinstance(length, int) and not length:
+            return str(inputs[0])
+        batch = self.batch_axis(like or self.node.inputs[0], steps)
+        layer = History(f"{self.node.name}{part}", length, steps.axis, batch, steps.extra, fill)
+        return self.add(f"history{part}", layer, *inputs)
 
 
-def carry_joined(node: Node, steps: Steps, trials: Trials) -> Rewrite:
-    """Treat what is joined to the start of time as padding, which only a sequence's start has."""
-    *fronts, source = node.inputs
-    before = _settled(
-        [sum(spec.shape[steps.axis] for spec in each[:-1]) for each in trials.inputs_of(node)]
-    )
-    if not before:
-        return Rewrite([node], steps)
-    padded = attrs.evolve(node, inputs=(source,))
-    values = [spec.value for each in trials.inputs_of(node) for spec in each[:-1]]
-    if all(value is not None and not value.any() for value in values):
-        nodes = [_history(padded, before, 0.0, steps, trials)]
+def count_from_start(rewrite: Rewrite, steps: Steps) -> None:
+    """Let a `Range` along time go on from where each row is."""
+    node, layers = rewrite.node, tl.layers
+    start, _, stride = node.inputs
+    local = rewrite.add("in chunk", node.layer, *node.inputs)
+    places = rewrite.add("rows", layers.Reshape((-1,)), rewrite.positions(local, steps))
+    if steps.lag:  # A blank place may yet be looked up in a table.
+        zero = rewrite.add("zero", layers.Constant(0))
+        places = rewrite.add("clipped", layers.Maximum(), places, zero)
+    places = rewrite.add("cast", layers.Cast(rewrite.specs[node.outputs[0]].dtype.name), places)
+    rewrite.finish(layers.Add(), rewrite.add("scaled", layers.Multiply(), places, stride), start)
+
+
+def by_row(rewrite: Rewrite, value: str, steps: Steps, result: str) -> str:
+    """Return a value made of positions with a batch axis, where the value `result` has one."""
+    rank = rewrite.specs[result].ndim
+    axis = steps.axis + rank - rewrite.specs[value].ndim
+    layer = ByRow(axis, rewrite.batch_axis(result, attrs.evolve(steps, axis=axis)), rank)
+    return rewrite.add(f"rows of {value}", layer, value, CLOCK)
+
+
+def carry_total(rewrite: Rewrite, steps: Steps) -> Steps:
+    """Let a running sum go on from the last chunk's."""
+    node, layer = rewrite.node, rewrite.node.layer
+    assert isinstance(layer, tl.layers.CumSum)
+    if layer.reverse:
+        raise RefusalError("adds up from the end of time, so it looks ahead")
+    refuse_padding(steps)
+    x, batch = node.inputs[0], rewrite.batch_axis(node.inputs[0], steps)
+    local = rewrite.add("in chunk", tl.layers.CumSum(steps.axis), rewrite.blanked(x, steps))
+    totals = rewrite.add("total", Running(node.name, "add", steps.axis, batch), local)
+    if layer.exclusive:
+        rewrite.finish(tl.layers.Slice(0, -1, steps.axis), rewrite.history(steps, 1, totals))
     else:
-        front = _helper(node, "front", node.layer, *fronts)
-        history = _history(padded, before, "given", steps, trials)
-        nodes = [front, attrs.evolve(history, inputs=(source, front.name))]
-    renamed = Node(node.name, tl.layers.Identity(), nodes[-1].outputs, node.outputs)
-    return Rewrite([*nodes, renamed], steps.changed(before, 0))
+        rewrite.finish(tl.layers.Identity(), totals)
+    return steps
 
 
-def follow_slice(node: Node, steps: Steps, trials: Trials) -> Rewrite:
-    """Allow a cut of fixed amounts from the ends of time, or of its last step."""
-    layer: Any = node.layer
-    heads, tails, lengths, others = [], [], [], []
-    for inputs in trials.inputs_of(node)[:2]:
-        cuts, size = list(layer.cuts(*inputs)), inputs[0].shape[steps.axis]
-        cut = cuts.pop(steps.axis)
-        if cut.step not in (None, 1):
-            raise RefusalError(f"takes time with a step of {cut.step}. Only a step of 1 streams")
-        # Not clamped, or a bound beyond the trial's length would pass for the end.
-        start, stop = _place(cut.start, size, 0), _place(cut.stop, size, size)
-        heads.append(start)
-        tails.append(size - stop)
-        lengths.append(stop - start)
-        others.append(cuts)
-    _settled(others)
-    if len(set(tails)) == 1 and set(lengths) == {1} and tails[0] == steps.spoiled:
-        return Rewrite([node], LATEST)
-    if len(set(heads)) > 1 or len(set(tails)) > 1:
+def carry_keys(rewrite: Rewrite, steps: Steps, timed: Mapping[int, Steps]) -> Steps:
+    """Give causal attention the keys and values of earlier chunks: its window's, or all."""
+    node, layer = rewrite.node, rewrite.node.layer
+    assert isinstance(layer, tl.layers.MultiHeadAttention)
+    query, key, value, lengths, mask = (*node.inputs, None, None)[:5]
+    if not layer.causal or set(timed) != {0, 1, 2, *[4] * bool(mask)} or steps.axis != 1:
         raise RefusalError(
-            "picks steps by their place in the sequence, which a chunk does not know"
+            "lets steps attend to later ones. Self-attention streams with causal=True"
         )
-    return Rewrite([node], steps.changed(-heads[0], -max(tails[0], 0)))
+    refuse_padding(steps)
+    length = layer.window - 1 if layer.window else sizes.Size.axis(f"{node.name}.past")
+
+    def kept(name: str | None, part: str) -> str:
+        given = (rewrite.blanked(name, steps), *[None, lengths] * bool(lengths))
+        return rewrite.history(steps, length, *given, part=part, like=name)
+
+    keys = kept(key, ".keys")
+    values = keys if value == key else kept(value, ".values")
+    limits = lengths, mask and kept(mask, ".mask")
+    positions = rewrite.positions(query, steps)
+    visible = rewrite.add("visible", Visible(layer.window), positions, keys, *limits)
+    free = attrs.evolve(layer, causal=False, window=None)
+    rewrite.finish(free, rewrite.blanked(query, steps), keys, values, None, visible)
+    return steps
 
 
-def follow_gather(node: Node, steps: Steps, trials: Trials) -> Rewrite:
-    """Allow only picking the last step."""
-    for x, indices in trials.inputs_of(node)[:2]:
-        last = -1 - steps.spoiled, x.shape[steps.axis] - 1 - steps.spoiled
-        if indices.value is None or not np.isin(indices.value, last).all():
-            raise RefusalError("picks steps other than the last, which a chunk may not hold")
-    return Rewrite([node], LATEST)
+def refuse_padding(steps: Steps) -> None:
+    """Refuse to let places that are no steps of the sequence enter a node's state."""
+    if steps.extra:
+        raise RefusalError("runs over padding, which would enter its state. Cut that off first")
 
 
-_RULES = {
-    Conv: carry_window,
-    MaxPool: carry_window,
-    AveragePool: carry_window,
-    Pad: carry_padding,
-    Slice: follow_slice,
-    Gather: follow_gather,
-}
-
-
-def rule_for(node: Node, timed: Mapping[int, Steps]) -> Callable[[Node, Steps, Trials], Rewrite]:
-    """Return how to carry a node that mixes the steps of its `timed` inputs, or refuse it."""
-    layer = node.layer
-    if isinstance(layer, tl.layers.Concatenate) and list(timed) == [len(node.inputs) - 1]:
-        return carry_joined
-    if list(timed) == [0] and not (hasattr(layer, "window") and timed[0].axis < 2):
-        for cls, rule in _RULES.items():
-            if isinstance(layer, cls):
-                return rule
-    raise RefusalError(
-        "mixes steps, so it looks ahead or needs more than can be carried. "
-        "Only cells, causal convolutions and causal pools may reach across time"
-    )
+def restarted(rewrite: Rewrite, timed: Mapping[int, Steps]) -> Node:
+    """Return a recurrence that starts afresh at its input's first place that is not blank."""
+    node, layer = rewrite.node, rewrite.node.layer
+    steps, inputs = timed[0], list(node.inputs)
+    if not steps.lag:
+        return node
+    if not hasattr(layer, "by_role"):
+        raise RefusalError(
+            "keeps state, and follows a window with no padding, whose first results are blank. "
+            'Give that window padding="causal"'
+        )
+    at = len(layer.states) + 2 if isinstance(layer, tl.Cell) else 2
+    inputs += [None] * (at + 1 - len(inputs))
+    for position in timed:
+        inputs[position] = rewrite.blanked(inputs[position], steps)
+    zero = rewrite.add("zero", tl.layers.Constant(0))
+    positions = rewrite.positions(node.inputs[0], steps)
+    resets = rewrite.add("starts", tl.layers.LessOrEqual(), positions, zero)
+    if inputs[at]:
+        own = rewrite.add("flags", tl.layers.Cast("bool"), inputs[at])
+        resets = rewrite.add("resets", tl.layers.Or(), resets, own)
+    return attrs.evolve(node, inputs=(*inputs[:at], resets, *inputs[at + 1 :]))
 
 
 def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
@@ -173,13 +183,12 @@ def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
             "runs backward in time, so it cannot carry state. Give it whole sequences"
         )
     x, lengths, initial, resets = cell.by_role(node.inputs)
-    values = [specs[name].value for name in initial]
-    if all(value is not None and not value.any() for value in values):
+    if all(is_zero(name, specs) for name in initial):
         omitted = () if resets is None else (*[None] * len(cell.states), resets)
         return [attrs.evolve(node, inputs=(x, lengths, *omitted)) if initial else node]
     if resets is not None:  # The initial state must stay where it is, for the resets to go to.
-        begin = _helper(node, "begin", Begin(node.name), resets)
-        return [begin, attrs.evolve(node, inputs=(x, lengths, *initial, begin.name))]
+        begin = Node(name := f"{node.name}/begin", Begin(node.name), (resets,), (name,))
+        return [begin, attrs.evolve(node, inputs=(x, lengths, *initial, name))]
     starts = tuple(f"{node.name}/start {block}" for block in cell.states)
     ends = tuple(f"{node.name}/end {block}" for block in ("output", *cell.states))
     resume = Node(f"{node.name}/resume", Resume(node.name, cell.states, learned), initial, starts)
@@ -193,31 +202,13 @@ def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
     return [resume, middle, Node(f"{node.name}/keep", keep, ends, node.outputs)]
 
 
-def _history(
-    node: Node, length: int, fill: float | Literal["edge", "given"], steps: Steps, trials: Trials
-) -> Node:
-    source = str(node.inputs[0])
-    if trials.short[source].ndim < 2:
-        raise RefusalError("pads a value that has no batch axis. Give it one")
-    if (batch := trials.batch_axis(source)) is None:
-        batch = int(steps.axis == 0)
-    layer = History(node.name, int(length), steps.axis, batch, steps.extra, fill)
-    return _helper(node, "history", layer, source)
-
-
-def _helper(node: Node, purpose: str, layer: tl.Layer, *inputs: str | None) -> Node:
-    name = f"{node.name}/{purpose}"
-    return Node(name, layer, inputs, (name,))
-
-
-def _settled(settings: Sequence[_Setting]) -> _Setting:
-    """Return a setting that is the same in every trial."""
-    if any(setting != settings[0] for setting in settings):
-        raise RefusalError("pads or cuts by amounts that follow the input's size. Make them fixed")
-    return settings[0]
-
-
-def _place(bound: int | None, size: int, default: int) -> int:
-    if bound is None:
-        return default
-    return size + bound if bound < 0 else size if bound >= ENDLESS else bound
+def is_zero(name: str | None, specs: Specs) -> bool:
+    """Whether a value is known to be zeros, in a shape that may be free."""
+    layers, value = tl.layers, specs[name].value
+    if value is None or value.dtype != object:
+        return value is not None and not np.any(value)
+    node = next((node for node in specs.graph.nodes if name in node.outputs), None)
+    if node and isinstance(node.layer, layers.Concatenate):
+        return all(is_zero(part, specs) for part in node.inputs)
+    is_moved = node and any(type(node.layer) is getattr(layers, name) for name in _MOVING.split())
+    return bool(node and is_moved and is_zero(node.inputs[0], specs))

@@ -5,18 +5,21 @@ its dilation, since the ring hands it just the steps that it reads.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, Passes
+from tapeloom.extend import Graph, Node, Passes, sizes
 from tapeloom_plugins.layers.convolution.layers import Conv
 from tapeloom_plugins.layers.convolution.window import per_axis
 from tapeloom_plugins.layers.pooling.layers import Pool
 from tapeloom_plugins.streaming.carriers import History
+from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.streaming.following import Follower
+from tapeloom_plugins.streaming.specs import settled
 from tapeloom_plugins.streaming.timing import Steps
 
 
@@ -86,13 +89,19 @@ def write_rings(calls: Sequence[tl.Call], state: Mapping[str, tl.Array]) -> None
             half[1:] = layer.by_time(xp, history)
 
 
+def rewind_rings(calls: Sequence[tl.Call]) -> None:
+    """Take back the latest step. It overwrote one that the history no longer had."""
+    for _, layer, ring in _rings(calls):
+        ring.newest = (ring.newest - 1) % (layer.length + 1)
+
+
 def _rings(calls: Sequence[tl.Call]) -> Iterator[tuple[tl.Call, History, Any]]:
     for call in calls:
         if isinstance(layer := call.site.node.layer, Taps):
             yield call, layer.history, call.scratch["ring"]
 
 
-def for_single_steps(graph: Graph, original: Graph, follower: Follower) -> Graph:
+def for_single_steps(graph: Graph, follower: Follower) -> Graph:
     """Return a rewritten graph with rings. If no window gains by one, return it as it is."""
     nodes, timings = {node.name: node for node in graph.nodes}, follower.timings
     makers = {node.outputs[0]: node for node in graph.nodes}
@@ -119,7 +128,7 @@ def for_single_steps(graph: Graph, original: Graph, follower: Follower) -> Graph
             found = neighbour(found)
         return found
 
-    for old in original.nodes:
+    for old in follower.specs.graph.nodes:
         node, steps = nodes.get(old.name), timings.get(old.outputs[0])
         if not (node and isinstance(node.layer, Conv | Pool) and isinstance(steps, Steps)):
             continue
@@ -127,10 +136,11 @@ def for_single_steps(graph: Graph, original: Graph, follower: Follower) -> Graph
         if steps.axis < 2 or not source or not isinstance(history := source.layer, History):
             continue
         layer: Any = node.layer
-        x, at = follower.trials.short[str(old.inputs[0])], steps.axis - 2
-        window = list(old.layer.window(x))  # type: ignore[attr-defined]
+        x, at = follower.specs[old.inputs[0]], steps.axis - 2
+        window = list(settled(functools.partial(old.layer.window, x)))  # type: ignore[attr-defined]
         time = window[at]
-        fits = history.length == time.span - 1 and not history.overlap
+        fits = history.length == time.span - 1 and not history.overlap and steps.rate == 1
+        fits = fits and not sizes.free_axes(n for a in window for n in (a.before, a.after))
         if time.dilation == 1 or not fits or history.fill in ("edge", "given"):
             continue
         if time.after:  # Padding at both ends, with a cut after it, as PyTorch users write it.
@@ -153,6 +163,6 @@ def for_single_steps(graph: Graph, original: Graph, follower: Follower) -> Graph
 def _cuts_only_padding(node: Node, follower: Follower) -> bool:
     if not isinstance(node.layer, tl.layers.Slice):
         return False
-    steps, specs = follower.timings[node.outputs[0]], follower.trials.inputs_of(node)[0]
+    steps, specs = follower.timings[node.outputs[0]], follower.specs.inputs_of(node)
     is_exact = isinstance(steps, Steps) and not steps.extra
-    return is_exact and len(node.layer.mixed_axes(0, *specs) or ()) == 1
+    return is_exact and len(mixed_axes(node.layer, specs, 0) or ()) == 1

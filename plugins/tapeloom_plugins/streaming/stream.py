@@ -1,7 +1,8 @@
 """Running a model a step or a chunk at a time, with its state kept between calls."""
 
+import math
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -11,8 +12,15 @@ from numpy.typing import ArrayLike, DTypeLike
 import tapeloom as tl
 from tapeloom.extend import Graph
 from tapeloom.internal import Binder, Binding, Buffers, Data, Mode, as_array, cached
-from tapeloom_plugins.streaming.planning import StreamingPlan, plan_streaming
-from tapeloom_plugins.streaming.stepping import read_rings, write_rings
+from tapeloom_plugins.streaming.lengths import lengths_of, without_lengths
+from tapeloom_plugins.streaming.plan import StreamingPlan
+from tapeloom_plugins.streaming.planning import plan_streaming
+from tapeloom_plugins.streaming.specs import at_length
+from tapeloom_plugins.streaming.stepping import read_rings, rewind_rings, write_rings
+from tapeloom_plugins.streaming.timing import LATEST, TIME, Steps
+
+PENDING = ".pending"
+"""After an input's name: the block of state with its steps that have yet to enter the rest."""
 
 _plans: weakref.WeakKeyDictionary[tl.Model, StreamingPlan] = weakref.WeakKeyDictionary()
 
@@ -26,12 +34,14 @@ class _Shortcut:
         binding: The binding for it.
         input: The buffer for the step's input.
         output: The buffer with the step's output.
+        is_exact: Whether the input needs no converting.
     """
 
     signature: tuple[tl.Shape, DTypeLike]
     binding: Binding
     input: tl.Array
     output: tl.Array
+    is_exact: bool
 
 
 class Stream(tl.Stream):
@@ -47,74 +57,169 @@ class Stream(tl.Stream):
             raise tl.UsageError(
                 "A stream needs an input of shape (batch, time, ...) with time free."
             )
-        buffers, mode = Buffers.of(model.parameters), Mode(stateful=plan.stateful)
-        self._chunks = self._steps = Binder(plan.graph, buffers, model.backend, mode)
-        if plan.step_graph is not plan.graph:
-            self._steps = Binder(plan.step_graph, buffers, model.backend, mode)
         self._lengths = {s.name for s in model.graph.inputs} - {s.name for s in plan.graph.inputs}
+        self._binders: dict[Graph, tuple[int, Binder]] = {}
         self._binding: Binding | None = None
+        self._has_rings = False
         self._given: dict[str, tl.Array] = {}
+        self._pending: dict[str, tl.Array] = {}
+        self._latest: dict[str, tl.Array] = {}
         self._shortcut: _Shortcut | None = None
 
     @cached
-    def _padded(self) -> tuple[StreamingPlan, Binder]:
-        """The plan and the binder for chunks that come with their lengths. The state is alike."""
-        model = self.model
-        plan, buffers = plan_streaming(model.graph, model.dtype), Buffers.of(model.parameters)
-        return plan, Binder(plan.graph, buffers, model.backend, Mode(stateful=plan.stateful))
+    def _padded(self) -> StreamingPlan:
+        """The plan for chunks that come with their lengths. Its state is alike."""
+        return plan_streaming(self.model.graph, self.model.dtype)
 
-    def _route(self, inputs: object) -> tuple[StreamingPlan, Binder]:
-        """Return the plan for these inputs, and its binder for single steps."""
+    def _plan_for(self, inputs: object) -> StreamingPlan:
         has_lengths = isinstance(inputs, Mapping) and not self._lengths.isdisjoint(inputs)
-        return self._padded if has_lengths else (self._plan, self._steps)
+        return self._padded if has_lengths else self._plan
 
     def step(self, inputs: Data) -> Any:
         backend, last = self.model.backend, self._shortcut
         if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
-            binding = last.binding
-            binding.upload(last.input, inputs)
-            binding.advance()
+            if last.is_exact:
+                last.input[...] = inputs
+            else:
+                last.binding.upload(last.input, inputs)
+            self._advance(last.binding, [inputs])
             return backend.download(last.output).copy()
-        plan, binder = self._route(inputs)
+        plan = self._plan_for(inputs)
         arrays = plan.graph.arrange(inputs)
         for position, axis in enumerate(plan.input_axes):
             if axis is not None and arrays[position].ndim >= axis:
                 arrays[position] = np.expand_dims(arrays[position], axis)
-        binding = self._run(binder, arrays)
-        outputs = list(map(_without_time, binding.outputs, self._plan.output_axes))
-        results = [backend.download(output).copy() for output in outputs]
-        if len(results) > 1:
-            return dict(zip(plan.graph.outputs, results, strict=True))
-        if type(inputs) is np.ndarray and binding.inputs and not self._steps.deciding:
-            source = _without_time(binding.inputs[0][1], self._plan.input_axes[0])
+        results = list(map(_without_time, self._results(plan, arrays), plan.outputs))
+        binding = self._binding
+        is_simple = plan.is_plain and len(results) == 1 and not plan.graph.deciding_values()
+        if is_simple and type(inputs) is np.ndarray and binding and binding.inputs:
+            source = binding.inputs[0][1].reshape(inputs.shape)
             if not binding.integer_inputs or np.can_cast(inputs.dtype, source.dtype):
-                self._shortcut = _Shortcut(
-                    (inputs.shape, inputs.dtype), binding, source, outputs[0]
-                )
-        return results[0]
+                output = _without_time(binding.outputs[0], plan.outputs[0])
+                is_exact = type(source) is np.ndarray and source.dtype == inputs.dtype
+                signature = inputs.shape, inputs.dtype
+                self._shortcut = _Shortcut(signature, binding, source, output, is_exact)
+        return _named(plan, results)
 
     def feed(self, inputs: Data) -> Any:
-        plan, binder = self._route(inputs)
-        arrays = plan.graph.arrange(inputs)
-        pairs = zip(arrays, plan.input_axes, strict=True)
-        is_one = all(axis is None or array.shape[axis:][:1] == (1,) for array, axis in pairs)
-        binder = binder if is_one or plan is not self._plan else self._chunks
-        return binder.results(self._run(binder, arrays))
+        plan = self._plan_for(inputs)
+        return _named(plan, self._results(plan, plan.graph.arrange(inputs)))
+
+    def _results(self, plan: StreamingPlan, arrays: list[tl.Array]) -> list[Any]:
+        steps = plan.steps_in(arrays)
+        if not (steps and plan.is_plain) or self._pending:
+            return self._by_hops(plan, arrays, steps)
+        results = self._run(plan, arrays, steps)
+        if LATEST in plan.outputs:
+            self._latest = dict(zip(plan.graph.outputs, map(np.copy, results), strict=True))
+        return results
+
+    def _by_hops(self, plan: StreamingPlan, arrays: list[tl.Array], steps: int) -> list[Any]:
+        """Run the whole hops, and then look at what the steps left over complete."""
+        names = [source.name + PENDING for source in plan.graph.inputs]
+        arrays = list(map(self._after_pending, names, arrays, plan.input_axes))
+        total, before = plan.steps_in(arrays), self._state()
+        whole, position = total - total % plan.hop, int(plan.positions(before).max())
+        if plan is not self._plan and (whole != steps or whole != total):
+            raise tl.UsageError(
+                f"A chunk with lengths must be whole hops of {plan.hop} steps, as those before "
+                f"it must, but this would end {total % plan.hop} steps into a hop."
+            )
+        spans = [
+            (max(plan.completed(s, total - steps), s.lag - int(s.places(position))),
+             plan.completed(s, total))
+            if isinstance(s, Steps) else None
+            for s in plan.outputs
+        ]  # fmt: skip
+        parts = [self._run(plan, plan.between(arrays, 0, whole), whole)] if whole else []
+        rest = plan.between(arrays, whole, total)
+        is_sound = all(np.isfinite(array).all() for array in rest)
+        is_due = any(
+            span and isinstance(s, Steps) and span[1] > max(span[0], s.places(whole))
+            for span, s in zip(spans, plan.outputs, strict=True)
+        )
+        try:
+            if is_due or not is_sound or not parts:
+                hop = plan.between(rest, 0, plan.hop)
+                parts.append(self._peek(plan, hop, runs=is_due, checks=not is_sound))
+            latest = parts[0] if whole else None
+            if LATEST in plan.outputs and total > whole:
+                latest = self._peek_at_the_last(plan, rest) or latest
+        except tl.NonFiniteError:
+            self._binding, self._given, self._shortcut = None, before, None
+            raise
+        is_warm = all(at_length(each.ready, position + total) > 0 for each in plan.lagging)
+        if latest and is_warm:
+            self._latest = dict(zip(plan.graph.outputs, latest, strict=True))
+        timed = zip(names, rest, plan.input_axes, strict=True)
+        self._pending = {k: a.copy() for k, a, at in timed if at is not None and total > whole}
+        results: list[Any] = []
+        for at, (name, timing) in enumerate(zip(plan.graph.outputs, plan.outputs, strict=True)):
+            if isinstance(timing, Steps) and (span := spans[at]):
+                joined = np.concatenate([part[at] for part in parts], timing.axis)
+                stop = None if plan.hop == 1 and whole else span[1]  # The batch may be merged in.
+                results.append(joined[(*[slice(None)] * timing.axis, slice(span[0], stop))])
+            elif timing == LATEST:
+                results.append(self._latest[name].copy() if name in self._latest else None)
+            else:
+                results.append(parts[0][at])
+        return results
+
+    def _after_pending(self, name: str, array: tl.Array, axis: int | None) -> tl.Array:
+        if axis is None or (pending := self._pending.get(name)) is None:
+            return array
+        try:
+            return np.concatenate([pending, array], axis)
+        except ValueError:
+            raise tl.UsageError(
+                f"The stream holds steps of shape {pending.shape}, but got {array.shape}. "
+                "To change the batch size, call reset() first."
+            ) from None
+
+    def _peek(
+        self, plan: StreamingPlan, arrays: list[tl.Array], *, runs: bool, checks: bool = False
+    ) -> list[tl.Array]:
+        """Return a chunk's outputs, or only arrays like them, and leave the state as it is."""
+        binding = self._enter(plan, plan.graph, arrays, plan.hop)
+        binding.load(arrays)
+        if runs or checks or None in plan.outputs:
+            binding.run()
+        if checks:
+            self._refuse_poison(binding, arrays)
+        return self._copies(binding)
+
+    def _peek_at_the_last(self, plan: StreamingPlan, rest: list[tl.Array]) -> list[tl.Array] | None:
+        """Return the outputs for part of a hop, unless some window gets nothing new from it."""
+        try:
+            return self._peek(plan, rest, runs=True)
+        except tl.UsageError:
+            return None
 
     @property
     def state(self) -> dict[str, tl.Array]:
-        if self._binding is None:
-            return dict(self._given)
-        return self._binding.state.copied() | self._held(self._binding)
+        return self._state() | {name: array.copy() for name, array in self._pending.items()}
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
         arrays = {name: as_array(repr(name), array).copy() for name, array in state.items()}
+        waiting = [source.name + PENDING for source in self.model.graph.inputs]
+        pending = {name: arrays.pop(name) for name in waiting if name in arrays}
         if arrays:
             _check_state(arrays, self._shapes_like(arrays))
         self._binding, self._given, self._shortcut = None, arrays, None
+        self._pending, self._latest = pending, {}
+
+    def _state(self) -> dict[str, tl.Array]:
+        if self._binding is None:
+            return {name: array.copy() for name, array in self._given.items()}
+        return self._binding.state.copied() | self._held(self._binding)
 
     def reset(self, rows: ArrayLike | slice | None = None) -> None:
+        if rows is not None and self._pending:
+            raise tl.UsageError(
+                f"Rows can start afresh only between hops of {self._plan.hop} steps. "
+                "Feed the rest of this hop first, or reset all rows with reset()."
+            )
         state = {} if rows is None else self.state
         for name, array in state.items():
             places = self._plan.places_per_row(name)
@@ -128,20 +233,73 @@ class Stream(tl.Stream):
             array[fresh.repeat(places)] = 0
         self.state = state
 
-    def _run(self, binder: Binder, arrays: list[tl.Array]) -> Binding:
-        binding = binder.bind(arrays)
+    def _run(self, plan: StreamingPlan, arrays: list[tl.Array], steps: int) -> list[tl.Array]:
+        binding = self._enter(plan, plan.step_graph if steps == 1 else plan.graph, arrays, steps)
+        binding.load(arrays)
+        self._advance(binding, arrays)
+        return self._copies(binding)
+
+    def _copies(self, binding: Binding) -> list[tl.Array]:
+        return [self.model.backend.download(output).copy() for output in binding.outputs]
+
+    def _enter(
+        self, plan: StreamingPlan, graph: Graph, arrays: list[tl.Array], steps: int
+    ) -> Binding:
+        """Return the binding of one of a plan's graphs for a chunk, with the state moved there."""
+        model = self.model
+        room = plan.room(self._binding.state if self._binding else self._given, steps)
+        if (known := self._binders.get(graph)) is None or known[0] != room:
+            buffers, mode = Buffers.of(model.parameters), Mode(stateful=plan.stateful)
+            binder = Binder(plan.with_room(graph, room), buffers, model.backend, mode)
+            known = self._binders[graph] = room, binder
+        binding = known[1].bind(arrays)
         if binding is not self._binding:
-            if state := self.state:
-                blocks = {**binding.state, **self._held(binding)}
-                _check_state(state, {name: array.shape for name, array in blocks.items()})
+            blocks = {k: a.shape for k, a in {**binding.state, **self._held(binding)}.items()}
+            state = self._state()
+            state |= {k: plan.fitted(np, k, state[k], blocks[k]) for k in state.keys() & blocks}
+            if state:
+                _check_state(state, blocks)
             for name in binding.state:
                 binding.state[name] = state.get(name, 0)
-            with self.model.backend.on_device():
+            with model.backend.on_device():
                 write_rings(binding.calls, state)
-            self._binding, self._shortcut = binding, None
-        binding.load(arrays)
-        binding.advance()
+            self._binding, self._shortcut, self._has_rings = binding, None, graph is not plan.graph
         return binding
+
+    def _advance(self, binding: Binding, arrays: list[tl.Array]) -> None:
+        """Run a binding whose inputs are loaded, and take its next state if that is sound."""
+        binding.run()
+        following, backend = binding.next_state.flat, self.model.backend
+        if backend.xp is not np:
+            with backend.on_device():
+                self._refuse_poison(binding, arrays)
+                binding.state.flat[...] = following
+            return
+        for array in (following, *binding.outputs) if self._has_rings else (following,):
+            # The quickest test that NumPy has: either search stops at a NaN.
+            if array.size and not math.isfinite(
+                array.item(array.argmax()) + array.item(array.argmin())
+            ):
+                self._refuse_poison(binding, arrays)
+        binding.state.flat[...] = following
+
+    def _refuse_poison(self, binding: Binding, arrays: list[tl.Array]) -> None:
+        """Refuse a next state with NaN, or with an infinity if the inputs were not finite either.
+
+        What enters a ring shows in the outputs at once, unless the model handles it.
+        """
+        blocks = binding.next_state.on_host()
+        if self._has_rings:
+            blocks["history"] = np.concatenate([*map(np.ravel, self._copies(binding))])
+        is_sound = all(np.isfinite(array).all() for array in arrays)
+        for name, block in blocks.items():
+            if np.isnan(block).any() or not (is_sound or np.isfinite(block).all()):
+                rewind_rings(binding.calls)
+                cause = "Check the weights" if is_sound else "Fill in its NaN or infinite values"
+                raise tl.NonFiniteError(
+                    f"This chunk would leave the state {name!r} not finite, and spoil later "
+                    f"outputs. The stream is as it was. {cause}, or feed the next chunk."
+                )
 
     def _held(self, binding: Binding) -> dict[str, tl.Array]:
         with self.model.backend.on_device():
@@ -178,14 +336,19 @@ def _check_state(state: Mapping[str, tl.Array], blocks: Mapping[str, tl.Shape]) 
         )
 
 
-def _without_time(array: tl.Array, axis: int | None) -> tl.Array:
-    """Drop the time axis of one step, unless a reshape has merged another axis into it."""
-    return array.squeeze(axis) if axis is not None and array.shape[axis] == 1 else array
+def _named(plan: StreamingPlan, results: list[Any]) -> Any:
+    return results[0] if len(results) == 1 else dict(zip(plan.graph.outputs, results, strict=True))
+
+
+def _without_time(array: Any, timing: object) -> Any:
+    """Drop the time axis of one step, where every step gives just one place on it."""
+    is_single = isinstance(timing, Steps) and timing.ready == TIME
+    return array.squeeze(timing.axis) if is_single and array.shape[timing.axis] == 1 else array  # type: ignore[attr-defined]
 
 
 def _plan_unpadded(graph: Graph, dtype: DTypeLike) -> StreamingPlan:
     """Return the plan for a stream that is given no lengths, since its chunks have no padding."""
-    whole = _without_padding(graph)
+    whole = without_lengths(graph)
     plan = plan_streaming(whole, dtype)
     counted = {source.name for source in whole.inputs}  # Lengths that come from these still hold.
     for node in graph.nodes:
@@ -195,17 +358,6 @@ def _plan_unpadded(graph: Graph, dtype: DTypeLike) -> StreamingPlan:
     needing = {
         node.name
         for node in graph.nodes
-        if isinstance(node.layer, tl.Cell)
-        and (lengths := node.layer.by_role(node.inputs).lengths)
-        and (node.name not in plan.stateful or lengths in counted)
+        if (lengths := lengths_of(node)) and (node.name not in plan.stateful or lengths in counted)
     }
-    return plan_streaming(_without_padding(graph, but=needing), dtype) if needing else plan
-
-
-def _without_padding(graph: Graph, but: Collection[str] = ()) -> Graph:
-    nodes = []
-    for node in graph.nodes:
-        omitted = () if node.name in but else node.layer.padding_inputs
-        inputs = tuple(None if at in omitted else name for at, name in enumerate(node.inputs))
-        nodes.append(attrs.evolve(node, inputs=inputs))
-    return attrs.evolve(graph, nodes=tuple(nodes)).pruned()
+    return plan_streaming(without_lengths(graph, but=needing), dtype) if needing else plan

@@ -23,6 +23,15 @@ BODIES = {
     "window last": lambda x, n: convolved(L.LSTM(3)(x, lengths=n)),
     "second cell": lambda x, n: L.GRU(3)(L.GRU(3)(x, lengths=n)),
     "edge": lambda x, n: L.RNN(3)(np.pad(x, ((0, 0), (1, 0), (0, 0)), "edge")[:, :-1], lengths=n),
+    "sum": lambda x, n: L.GRU(3)(x.cumsum(1), lengths=n),
+    "positions": lambda x, n: L.GRU(3)(
+        x + np.sin(np.arange(np.size(x, 1), like=x))[:, None], lengths=n
+    ),
+    "attention": lambda x, n: convolved(L.MultiHeadAttention(causal=True)(x, lengths=n)),
+    "local attention": lambda x, n: L.GRU(3)(
+        L.MultiHeadAttention(causal=True, window=3)(np.nan_to_num(x)), lengths=n
+    ),
+    "scan": lambda x, n: convolved(tl.scan(lambda s, v: (s + v,) * 2, np.ones(2), x, lengths=n)[1]),
     "mean": lambda x, n: L.GRU(3)(
         window(x, L.AveragePool1d(3, 1, "causal", count_include_pad=False)), lengths=n
     ),
@@ -57,7 +66,10 @@ def test_a_file_with_state_does_too(body, tmp_path):
     runtime, model = pytest.importorskip("onnxruntime"), model_of(body)
     tl.save(model, tmp_path / "a.onnx", state=True)
     session = runtime.InferenceSession(tmp_path / "a.onnx")
-    state = {i.name: np.zeros((2, *i.shape[1:]), "float32") for i in session.get_inputs()[2:]}
+    state = {
+        port.name: np.zeros((2, *(n if type(n) is int else 0 for n in port.shape[1:])), "float32")
+        for port in session.get_inputs()[2:]
+    }
 
     def feed(inputs):
         result, *following = session.run(None, inputs | state)

@@ -1,9 +1,8 @@
-"""Particular models in chunks: memories, initial states, imports, and other people's layers."""
+"""Particular models in chunks: memories, initial states, and imports."""
 
 import copy
 import warnings
 
-import attrs
 import numpy as np
 import pytest
 
@@ -175,27 +174,24 @@ def test_an_output_of_the_last_step_follows_the_stream(last):
     assert_close(stream.step(x[:, 10]), model.predict(x[:, :11]))
 
 
-def positions(x):
-    length = layers.Squeeze(0)(layers.Shape(1, 2)(x))
-    places = layers.Cast()(layers.Range()(layers.Constant(0)(), length, layers.Constant(1)()))
-    return layers.Add()(x, layers.Unsqueeze(1)(places), name="culprit")
-
-
 @pytest.mark.parametrize(
     ("wire", "reason"),
     [
-        (lambda x: swap(layers.Conv1d(4, 3, 2, ((2, 0),))(swap(x), name="culprit")), "stride of 2"),
-        (lambda x: swap(layers.Conv1d(4, 3)(swap(x), name="culprit")), "needs 2 steps"),
         (lambda x: layers.Pad((2, 0), 1, "reflect")(x, name="culprit"), "later steps"),
         (lambda x: layers.Pad((2, 0), 1)(x, name="culprit"), "2 more steps"),
         (lambda x: layers.Slice(0, 5000, 1)(x, name="culprit"), "by their place"),
-        (lambda x: layers.CumSum(1)(x, name="culprit"), "mixes steps"),
+        (lambda x: layers.CumSum(1, reverse=True)(x, name="culprit"), "looks ahead"),
+        (lambda x: layers.Softmax(1)(x, name="culprit"), "mixes steps"),
+        (lambda x: layers.MultiHeadAttention()(x, name="culprit"), "causal=True"),
+        (lambda x: layers.Slice(-8, None, 1)(x, name="culprit"), "by their place"),
+        (lambda x: swap(layers.Conv1d(4, 4, 2, 1)(swap(x), name="culprit")), "needs 1 step"),
+        (lambda x: swap(layers.ConvTranspose1d(4, 4, 2, 1)(swap(x), name="culprit")), "needs 1"),
         (
             lambda x: layers.Reshape((0, CHANNELS, -1))(x, name="culprit"),
             "from one step to another",
         ),
         (lambda x: layers.Add()(x, x[:, -1:], name="culprit"), "looks ahead"),
-        (positions, "places in it"),
+        (lambda x: layers.Divide()(x, np.size(x, 1), name="culprit"), "sequence's length"),
     ],
 )
 def test_what_cannot_be_carried_is_refused_with_the_reason(wire, reason):
@@ -246,51 +242,6 @@ def test_a_state_without_history_loads():
     stream.state = {"gru.hidden": np.ones((2, 3))}
     stream.step(wave()[:, 0])
     assert len(stream.state) == 2
-
-
-@attrs.frozen
-class Lag(tl.Layer):
-    """x plus x some steps earlier or later, with nothing declared."""
-
-    steps: int
-
-    def forward(self, call):
-        x, length = call.input, call.input.shape[1]
-        source = np.arange(length) - self.steps
-        inside = (source >= 0) & (source < length)
-        call.output[...] = x + x[:, source.clip(0, length - 1)] * inside[:, None]
-
-
-@attrs.frozen
-class RunningSum(tl.Layer):
-    def state(self, x):
-        return {"total": (x.shape[0], x.shape[2])}
-
-    def forward(self, call):
-        start = call.state["total"][:, None] if call.state else 0
-        call.output[...] = start + call.input.cumsum(1)
-        for total in call.next_state.values():
-            total[...] = call.output[:, -1]
-
-
-@attrs.frozen
-class Smoothed(layers.Dense):
-    """A subclass for which its parent's declaration does not speak."""
-
-    def forward(self, call):
-        super().forward(call)
-        call.output[...] -= call.output.mean(axis=1, keepdims=True)
-
-
-@pytest.mark.parametrize("layer", [Lag(0), RunningSum()])
-def test_a_layer_that_declares_nothing_streams_if_it_is_right(layer):
-    model = model_of(lambda x: layers.GRU(3)(layer(causal(x))))
-    assert_close(streamed(model.stream(), wave(), CUTS), model.predict(wave()))
-
-
-@pytest.mark.parametrize("layer", [Lag(3), Lag(-1), Lag(-2000), Smoothed(CHANNELS)])
-def test_a_layer_that_declares_nothing_is_refused_if_it_is_not(layer):
-    assert_refused(model_of(lambda x: layer(x, name="culprit")), "culprit .* other values", None)
 
 
 def joined(start):
@@ -385,30 +336,6 @@ def test_a_fixed_length_model_may_convolve_each_frame():
     assert tl.Trainer(model, "mae").evaluate(source)["loss"] < 1e-5
 
 
-@attrs.frozen
-class Choosy(tl.Layer):
-    """Takes only probabilities, of up to `most` steps, and sums them up along `axis`."""
-
-    axis: int
-    most: int = 512
-
-    def forward(self, call):
-        if call.input.shape[1] > self.most or not np.allclose(call.input.sum(-1), 1):
-            raise ValueError("not for me")
-        call.output[...] = call.input.cumsum(self.axis)
-
-
-def test_a_layer_that_rejects_made_up_values_is_tried_on_what_the_model_gives_it():
-    def model(layer):
-        return model_of(lambda x: layer(layers.Softmax()(layers.GRU(CHANNELS)(x))))
-
-    right, x = model(Choosy(2)), wave()
-    assert_close(streamed(right.stream(), x, CUTS), right.predict(x))
-    assert_refused(model(Choosy(1)), "other values in chunks", None)
-    with pytest.warns(tl.TapeloomWarning, match="unchecked.*not for me"):
-        model(Choosy(2, most=3)).stream()
-
-
 def test_a_start_that_pytorch_repeats_for_each_row_streams(tmp_path):
     torch = pytest.importorskip("torch")
 
@@ -431,15 +358,6 @@ def test_a_start_that_pytorch_repeats_for_each_row_streams(tmp_path):
     assert_close(streamed(model.stream(), x, CUTS), whole)
     assert_close(exported(model, x, CUTS, tmp_path), whole)
     assert tl.Trainer(model, "mse").gradients(x, 0 * whole)[1]["start"].all()
-
-
-def test_a_layer_that_drifts_slowly_with_the_place_is_refused():
-    @attrs.frozen
-    class Drift(tl.Layer):
-        def forward(self, call):
-            call.output[...] = call.input * (1 + 1e-4 * np.arange(call.input.shape[1]))[:, None]
-
-    assert_refused(model_of(Drift()), "other values in chunks", None)
 
 
 @pytest.mark.parametrize("way", ["constant", "edge", "joined"])

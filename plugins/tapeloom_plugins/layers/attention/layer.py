@@ -27,6 +27,7 @@ class MultiHeadAttention(tl.Layer):
 
     Attributes:
         causal: Query t attends only to keys 0 to t.
+        window: With `causal`, only to the last so many of those, which bounds a stream's memory.
         dropout: The share of the attention weights that training drops.
     """
 
@@ -34,8 +35,13 @@ class MultiHeadAttention(tl.Layer):
     causal: bool = False
     dropout: tl.Fraction = 0.0
     bias: bool = True
+    window: tl.Positive[int] | None = attrs.field(default=None, kw_only=True)
 
     stochastic = True
+
+    def check(self) -> None:
+        if self.window and not self.causal:
+            raise tl.UsageError("MultiHeadAttention takes a window only with causal=True.")
 
     def __call__(  # type: ignore[override]
         self,
@@ -123,7 +129,7 @@ class MultiHeadAttention(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         xp, parameters, (query, key, value) = call.xp, call.parameters, call.inputs[:3]
-        allowed = _allowed_pairs(call, self.causal)
+        allowed = _allowed_pairs(call, self.causal, self.window)
         if any(given is not None for given in call.inputs[3:]):
             # Padding may hold NaN, which a weight of 0 would not remove.
             used = allowed.any(axis=1)[..., None]
@@ -158,13 +164,14 @@ class MultiHeadAttention(tl.Layer):
         return projected.reshape(*x.shape[:2], self.heads, width // self.heads).swapaxes(1, 2)
 
 
-def _allowed_pairs(call: tl.Call, causal: bool) -> Any:
+def _allowed_pairs(call: tl.Call, causal: bool, window: int | None) -> Any:
     """Return booleans that broadcast to (batch, queries, keys), or None if all are allowed."""
     query, key, _, *limits = call.inputs
     lengths, mask = (*limits, None, None)[:2]
     keys, conditions = call.xp.arange(key.shape[1]), []
     if causal:
-        conditions.append((keys <= call.xp.arange(query.shape[1])[:, None])[None])
+        ages = (call.xp.arange(query.shape[1])[:, None] - keys)[None]
+        conditions += [ages >= 0, ages < window] if window else [ages >= 0]
     if lengths is not None:
         conditions.append(keys < lengths[:, None, None])
     if mask is not None:

@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,14 +47,21 @@ class _Column:
             raise tl.UsageError(f"The sequences' steps must have one shape, but have {shapes}.")
         self._dtype = np.result_type(*{array.dtype for array in self.sequences})
 
-    def window(self, rows: list[_Part | None], wanted: slice, width: int) -> tl.Array:
-        """Return (rows, width, ...), with zeros past a part's end and outside the wanted rows."""
+    def window(
+        self, rows: list[_Part | None], wanted: slice, width: int, rate: Fraction | int
+    ) -> tl.Array:
+        """Return (rows, width, ...), with zeros past a part's end and outside the wanted rows.
+
+        The rows and the width count the inputs' steps, for each of which this has `rate`.
+        """
+        width = math.ceil(width * rate)
         window = np.zeros((len(rows), width, *self.sequences[0].shape[1:]), self._dtype)
         if self.masked:
             window = np.ma.array(window, mask=False)
         for target, row in zip(window[wanted], rows[wanted], strict=True):
             if row:
-                steps = self.sequences[row.sequence][row.first : min(row.first + width, row.end)]
+                first, end = int(row.first * rate), math.ceil(row.end * rate)
+                steps = self.sequences[row.sequence][first : min(first + width, end)]
                 target[: len(steps)] = steps
         return window
 
@@ -70,6 +79,18 @@ def _for_each_step(given: Any, lengths: list[int]) -> object:
     if listed and len(given) == len(lengths) and all(map(np.isscalar, given)):
         return [np.broadcast_to(*pair) for pair in zip(given, lengths, strict=True)]
     return given
+
+
+def _rate(inputs: list[int], targets: list[int], interval: int) -> Fraction | int:
+    """Return the targets for each step of the inputs: a whole number, or one for each hop."""
+    if inputs == targets or len(inputs) != len(targets):
+        return 1
+    seen = Fraction(sum(targets), sum(inputs))
+    hops = [Fraction(1, hop) for hop in range(2, interval + 1) if not interval % hop]
+    for rate in sorted([*hops, Fraction(math.ceil(seen))], key=lambda rate: abs(rate - seen)):
+        if all(abs(m - n * rate) < 1 for n, m in zip(inputs, targets, strict=True)):
+            return rate
+    return 1
 
 
 def _product(left: Any, right: Any) -> Any:
@@ -99,8 +120,9 @@ class Streams(tl.Source):
 
     Args:
         inputs: A (time, ...) array or memory map, or a list of them; or a dict of those by name.
-        targets: Likewise, of the same lengths. Masked elements count for nothing. Leave them
-            out if the loss needs none.
+        targets: Likewise: one for each step, or for each hop of a model that strides, or a whole
+            number for each step. Masked elements count for nothing. Leave them out if the loss
+            needs none.
         weights: How much each step counts: likewise, or one number for each sequence.
         mask: False at steps that are read but not scored. It is given as `weights` is.
         warm_up: Steps that are not scored after each reset, while the state settles.
@@ -115,6 +137,7 @@ class Streams(tl.Source):
     _weights: Mapping[str, _Column] = {}
     _masks: Mapping[str, _Column] = {}
     _warm_up: int = 0
+    _rate: Fraction | int = 1
 
     def __init__(
         self,
@@ -137,8 +160,9 @@ class Streams(tl.Source):
                 "Streams cannot take inputs with masked elements. Fill them, with filled(value)."
             )
         self._lengths = next(iter(self._inputs.values())).lengths
-        self._weights = _columns(_for_each_step(weights, self._lengths))
-        self._masks = _columns(_for_each_step(mask, self._lengths))
+        scored = next(iter((self._targets or self._inputs).values())).lengths
+        self._weights = _columns(_for_each_step(weights, scored))
+        self._masks = _columns(_for_each_step(mask, scored))
         self._warm_up = checked("warm_up", warm_up, tl.NonNegative[int])
         self._streams: int = checked("streams", streams, tl.Positive[int])
         self._interval: int = checked("interval", interval, tl.Positive[int])
@@ -148,12 +172,15 @@ class Streams(tl.Source):
             raise tl.UsageError(
                 f"depth must be at least the interval, {interval}, but got {depth}."
             )
+        self._rate = _rate(self._lengths, scored, math.gcd(self._interval, self._depth))
         for field, columns in self._fields().items():
+            lengths = self._lengths if field == "inputs" or self._rate == 1 else scored
             for column in columns.values():
-                if column.lengths != self._lengths:
+                if column.lengths != lengths:
                     raise tl.UsageError(
                         f"Streams needs inputs and {field} of the same lengths, but got "
-                        f"{self._lengths!r:.60} and {column.lengths!r:.60}."
+                        f"{self._lengths!r:.60} and {column.lengths!r:.60}. A model that strides "
+                        "takes one target for each hop, with an interval of whole hops."
                     )
         longest = max(self._lengths) if len(self._lengths) > 1 else -(-self._lengths[0] // streams)
         if warm_up >= longest:
@@ -224,30 +251,34 @@ class Streams(tl.Source):
             order = random.permutation(count).tolist() if self._shuffle else range(count)
             return [_Part(index, 0, self._lengths[index]) for index in order]
         (length,) = self._lengths
-        size = -(-length // self._streams)
+        hop = self._rate.denominator
+        size = -(-length // (self._streams * hop)) * hop
         # Slack in the last part lets the cuts move without adding a window.
         size = -(-size // self._interval) * self._interval if self._shuffle else size
         slack = min(size * self._streams - length, size - 1)
-        first = -int(random.integers(slack + 1)) if self._shuffle else 0
+        first = -int(random.integers(slack // hop + 1)) * hop if self._shuffle else 0
         return [_Part(0, max(at, 0), min(at + size, length)) for at in range(first, length, size)]
 
     def _window(self, rows: list[_Part | None]) -> tl.Batch:
         width = min(self._depth, max(row.end - row.first for row in rows if row))
-        scored, reset = np.zeros((len(rows), width), bool), np.ones(len(rows), bool)
+        rate, reset = self._rate, np.ones(len(rows), bool)
+        scored = np.zeros((len(rows), math.ceil(width * rate)), bool)
+        lengths = next(iter((self._targets or self._inputs).values())).lengths
         for index, row in enumerate(rows):
             if row:
                 overlap = self._depth - self._interval if row.steps_read else 0
                 unscored = max(overlap, self._warm_up - row.steps_read)
-                scored[index, unscored : row.end - row.first] = True
+                end = min(math.ceil(row.end * rate), lengths[row.sequence]) - int(row.first * rate)
+                scored[index, math.ceil(unscored * rate) : end] = True
                 reset[index] = not row.steps_read
         mine = self._strategy.shard(len(rows))
 
-        def read(columns: Mapping[str, _Column]) -> Any:
-            arrays = {name: column.window(rows, mine, width) for name, column in columns.items()}
+        def read(columns: Mapping[str, _Column], rate: Fraction | int = rate) -> Any:
+            arrays = {k: column.window(rows, mine, width, rate) for k, column in columns.items()}
             return arrays.get(_UNNAMED, arrays or None)
 
         return tl.Batch(
-            read(self._inputs),
+            read(self._inputs, 1),
             read(self._targets),
             *_weightings(read(self._weights), read(self._masks), None if scored.all() else scored),
             reset=reset,

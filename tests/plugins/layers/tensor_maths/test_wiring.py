@@ -87,7 +87,7 @@ def test_causal_maths_streams():
     steps = [stream.step(array[:, time]) for time in range(6)]
     np.testing.assert_allclose(np.stack(steps, 1), model.predict(array), 1e-5, 1e-6)
     with pytest.raises(tl.UsageError, match="cannot stream"):
-        tl.Model(X, h.cumsum(1)).stream()
+        tl.Model(X, h - h.mean(1, keepdims=True)).stream()
 
 
 def test_weight_norm_is_pytorchs():

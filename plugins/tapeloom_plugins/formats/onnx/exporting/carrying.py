@@ -4,8 +4,12 @@ from collections.abc import Callable
 
 import attrs
 
+import tapeloom as tl
+from tapeloom.extend import sizes
+from tapeloom_plugins.formats.onnx.exporting.free_axes import Source
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export
 from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
+from tapeloom_plugins.streaming.timing import Steps
 
 
 @attrs.define
@@ -37,14 +41,39 @@ class Ports:
         port = self.by_key[key] = Port(self._draft.fresh(key), axes)
         return port
 
+    def note_size(self, size: sizes.Size, port: Port, axis: int) -> None:
+        """Let the file find a free size on an axis of a block."""
+        self._draft.sources.setdefault(size, Source(port.name, axis))
+
+
+def whole_hops(node: Export, axis: int | None, hop: int) -> str:
+    """Return an input through an operator that fails if the chunk ends inside a hop."""
+    if axis is None:
+        return node.input
+    add, shape = node.with_dtype("int64").add, node.add("Shape", node.input)
+    hops = node.integers(*(hop if at == axis else 1 for at in range(node.specs[0].ndim)))
+    return add("Reshape", node.input, add("Sub", shape, add("Mod", shape, hops)), allowzero=1)
+
+
+def without_blanks(node: Export, clock: str, steps: Steps) -> str:
+    """Return an output without the places that come before every row's first result."""
+    add = node.with_dtype("int64").add
+    places = add("Mul", add("ReduceMax", clock), steps.rate.numerator)
+    places = add("Div", places, steps.rate.denominator)
+    first = add("Max", add("Sub", steps.lag, places), 0)
+    return add("Slice", node.input, first, node.integers(END), node.integers(steps.axis))
+
 
 def _history(node: Export, ports: Ports) -> list[str]:
     layer: History = node.layer
     add, integers, rank = node.add, node.integers, node.specs[0].ndim
-    sizes = list(node.shapes[0])
-    sizes[layer.axis] = layer.length
+    shape = list(node.specs[0].shape)
+    shape[layer.axis] = layer.length
     order = [layer.batch_axis, *(axis for axis in range(rank) if axis != layer.batch_axis)]
-    port = ports.open(f"{layer.owner}.history", tuple(sizes[axis] for axis in order))
+    axes = tl.Spec((), "float32").with_shape(*(shape[axis] for axis in order)).axes
+    port = ports.open(f"{layer.owner}.history", axes)
+    if grows := not isinstance(layer.length, int):
+        ports.note_size(layer.length, port, 1)
 
     def steps(value: str, start: int, stop: int) -> str:
         return add("Slice", value, integers(start), integers(stop), integers(layer.axis))
@@ -62,10 +91,16 @@ def _history(node: Export, ports: Ports) -> list[str]:
     if len(node.inputs) > 2:  # Each row's history ends at its own length.
         whole = node.with_dtype("int64")
         along = [-1 if axis == layer.axis else 1 for axis in range(rank)]
-        offsets = add("Reshape", integers(*range(layer.length)), integers(*along))
+        held = add("Shape", joined if grows else front)
+        count = whole.add("Gather", held, layer.axis)
+        offsets = add("Reshape", whole.add("Range", 0, count, 1), integers(*along))
         ends = add("Reshape", node.cast(2, "int64"), integers(*by_row))
-        places = whole.add("Expand", whole.add("Add", ends, offsets), add("Shape", front))
+        if grows:  # It gains the whole chunk, so what a row has not had goes in front.
+            ends = whole.add("Sub", ends, whole.add("Gather", add("Shape", node.input), layer.axis))
+        places = whole.add("Expand", whole.add("Max", whole.add("Add", ends, offsets), 0), held)
         kept = add("GatherElements", joined, places, axis=layer.axis)
+    elif grows:
+        kept = joined
     else:
         kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)
     port.following = add("CastLike", add("Transpose", kept, perm=order), port.name)

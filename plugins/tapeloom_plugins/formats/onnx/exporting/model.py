@@ -1,6 +1,6 @@
 """Exporting a model as a new ONNX graph."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -9,7 +9,12 @@ from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, checked
-from tapeloom_plugins.formats.onnx.exporting.carrying import CARRIERS, Ports
+from tapeloom_plugins.formats.onnx.exporting.carrying import (
+    CARRIERS,
+    Ports,
+    whole_hops,
+    without_blanks,
+)
 from tapeloom_plugins.formats.onnx.exporting.cells import (
     adapted_thresholds,
     has_resets,
@@ -25,7 +30,10 @@ from tapeloom_plugins.formats.onnx.exporting.traced import (
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
 from tapeloom_plugins.formats.onnx.trainable import record_trainable
 from tapeloom_plugins.formulas.recording import TraceError
+from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.planning import plan_streaming
+from tapeloom_plugins.streaming.rewriting import CLOCK
+from tapeloom_plugins.streaming.timing import Steps
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
 _EXPORTER_ADVICE = " Or a plugin can give an exporter through the hook tapeloom_onnx_exporters."
@@ -40,11 +48,11 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
     graph = exported_graph(model.graph)
     if model.parameters.flat.nbytes >= onnx.checker.MAXIMUM_PROTOBUF:
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights. Save a .tape instead.")
-    stateful = None
+    plan = None
     if checked("state", state, bool):
         plan = plan_streaming(graph, model.dtype)
-        graph, stateful = exported_graph(plan.graph), plan.stateful
-    writer = _Writer(graph, model.dtype, stateful)
+        graph = exported_graph(plan.graph)
+    writer = _Writer(graph, model.dtype, plan)
     weights, unread = model.parameters.on_host(), adapted_thresholds(graph)
     writer.draft.initializers += [
         numpy_helper.from_array(weights[str(p.name)], p.name)
@@ -52,6 +60,9 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         if p.name not in unread
     ]
     proto = checked_model(writer.write(), {"": OPSET})
+    if plan and plan.hop > 1:
+        proto.doc_string = f"Feed whole hops: each chunk must be a multiple of {plan.hop} steps."
+        proto.metadata_props.add(key="hop", value=str(plan.hop))
     record_trainable(proto, graph)
     return proto
 
@@ -87,15 +98,22 @@ def exported_graph(graph: Graph) -> Graph:
 
 
 class _Writer(NodeWriter):
-    def __init__(self, graph: Graph, dtype: Any, stateful: Collection[str] | None) -> None:
+    def __init__(self, graph: Graph, dtype: Any, plan: StreamingPlan | None) -> None:
         sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
         draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
         super().__init__(draft, Specs.of(graph, dtype), dtype)
-        self._graph, self._stateful = graph, stateful
+        self._graph, self._plan = graph, plan
         for name in sources:
             self.bind(name, name)
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._ports = Ports(self.draft)
+        if plan and plan.hop > 1:
+            for source, axis in zip(graph.inputs, plan.input_axes, strict=True):
+                about = self._about(source.name, f"must be whole hops of {plan.hop} steps")
+                self.names[source.name] = whole_hops(about, axis, plan.hop)
+
+    def _about(self, value: str, purpose: str) -> Export:
+        return self.export_of(Node(f"{value} {purpose}", tl.layers.Identity(), (value,), (value,)))
 
     def write(self) -> onnx.GraphProto:
         problems = []
@@ -108,7 +126,7 @@ class _Writer(NodeWriter):
                 results = list(node.outputs)
             for value, name in zip(node.outputs, results, strict=True):
                 self.bind(value, name)
-        if self._stateful is not None and not self._ports.by_key and not problems:
+        if self._plan and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
@@ -116,6 +134,12 @@ class _Writer(NodeWriter):
             (self._declared(name, value), self.names[value])
             for name, value in self._graph.outputs.items()
         ]
+        for at, steps in enumerate(self._plan.outputs if self._plan else ()):
+            if isinstance(steps, Steps) and steps.lag:
+                (declared, _), value = outputs[at], list(self._graph.outputs.values())[at]
+                declared.type.tensor_type.shape.dim[steps.axis].Clear()
+                about = self._about(value, "without blanks")
+                outputs[at] = declared, without_blanks(about, self.names[CLOCK], steps)
         for port in self._ports.by_key.values():
             self._inputs.append(declare(port.name, self.dtype, port.axes))
             following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)
@@ -133,9 +157,9 @@ class _Writer(NodeWriter):
     def write_layer(self, node: Node, export: Export) -> list[str]:
         if carrier := CARRIERS.get(type(node.layer)):
             return carrier(export, self._ports)
-        is_stateful = node.name in (self._stateful or ())
+        is_stateful = bool(self._plan and node.name in self._plan.stateful)
         carried = {
-            role: self._ports.open(node.state_key(role), (export.shapes[0][0], *shape[1:]))
+            role: self._ports.open(node.state_key(role), tl.Spec(shape, self.dtype).axes)
             for role, shape in (node.layer.state(*export.specs) if is_stateful else {}).items()
         }
         export.state.update({role: port.name for role, port in carried.items()})

@@ -195,8 +195,16 @@ class Follower:
         (start, _, stride), (name,) = rewrite.node.inputs, rewrite.node.outputs
         if self.specs.follows_length(start) or self.specs.follows_length(stride):
             raise RefusalError(_LENGTH)
-        self.timings[name] = steps = attrs.evolve(self._constant(name), kind="positions")
-        rewriting.count_from_start(rewrite, steps)
+        steps = attrs.evolve(self._constant(name), kind="positions")
+        # Its stop may be a formula in the input's length, which fails in a chunk if it lags.
+        alike = (
+            (other, each)
+            for other, each in self.timings.items()
+            if isinstance(each, Steps) and each.kind == "data" and each.grid == steps.grid
+            if self.copies(other, each) == 1
+        )
+        rewriting.count_from_start(rewrite, *next(alike, (None, steps)))
+        self.timings[name] = steps
 
     def _keep(self, rewrite: Rewrite, timing: Timing) -> None:
         """Give all of a node's outputs one timing, and keep the node as it is."""

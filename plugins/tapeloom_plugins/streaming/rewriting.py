@@ -81,12 +81,12 @@ class Rewrite:
         return self.add(f"history{part}", layer, *inputs)
 
 
-def count_from_start(rewrite: Rewrite, steps: Steps) -> None:
-    """Let a `Range` along time go on from where each row is."""
+def count_from_start(rewrite: Rewrite, like: str | None, steps: Steps) -> None:
+    """Let a `Range` go on from where each row is. It has the places of `like`, if that is given."""
     node, layers = rewrite.node, tl.layers
     start, _, stride = node.inputs
-    local = rewrite.add("in chunk", node.layer, *node.inputs)
-    places = rewrite.add("rows", layers.Reshape((-1,)), rewrite.positions(local, steps))
+    like = like or rewrite.add("in chunk", node.layer, *node.inputs)
+    places = rewrite.add("rows", layers.Reshape((-1,)), rewrite.positions(like, steps))
     if steps.lag:  # A blank place may yet be looked up in a table.
         zero = rewrite.add("zero", layers.Constant(0))
         places = rewrite.add("clipped", layers.Maximum(), places, zero)

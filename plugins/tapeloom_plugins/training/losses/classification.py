@@ -97,7 +97,7 @@ class CrossEntropy(tl.Loss):
         """Return each item's logit for its class."""
         if isinstance(ids, Symbolic):  # A gather refuses an id past the end, but not one below 0.
             ids = call.xp.where(ids < 0, logits.shape[-1], ids)
-            return call.xp.take_along_axis(logits, ids[..., None], -1)[..., 0]  # type: ignore[no-any-return]
+            return call.xp.take_along_axis(logits, ids[..., None], -1)[..., 0]
         self.check_ids(ids, logits.shape[-1])
         return logits.reshape(-1)[self._positions(call, ids)]
 

@@ -108,6 +108,12 @@ class Opaque(tl.Layer):
         call.output[...] = np.asarray(call.input) * (self.in_training if call.training else 2)
 
 
+SUBCLASSES = [
+    type(f"My{cls.__name__}", (cls,), {})
+    for cls in (L.Conv, L.ConvTranspose, L.MaxPool, L.AveragePool)
+]
+
+
 class Plugin:
     @tl.hookimpl
     def tapeloom_onnx_exporters(self):
@@ -115,7 +121,9 @@ class Plugin:
 
     @tl.hookimpl
     def tapeloom_layers(self):
-        return {cls.__name__: cls for cls in (Gated, Minimal, Reversal, Centred, Opaque)}
+        return {
+            cls.__name__: cls for cls in (Gated, Minimal, Reversal, Centred, Opaque, *SUBCLASSES)
+        }
 
     @tl.hookimpl
     def tapeloom_activations(self):
@@ -182,6 +190,13 @@ CASES = {
         L.Conv2d(6, 3, stride=2, padding="same", groups=2),
         L.Conv2d(2, (2, 1), dilation=2, padding=1),
         L.ConvTranspose2d(3, 3, stride=2, padding=1),
+    ),
+    "subclasses, which have no exporter": (
+        IMAGE,
+        SUBCLASSES[0](3, 3, stride=2, padding="same"),
+        SUBCLASSES[1](2, 3, stride=2, padding=1),
+        SUBCLASSES[2](3, stride=2, padding=1, ceil_mode=True),
+        SUBCLASSES[3](2, padding=1),
     ),
     "causal": (SIGNAL, L.Conv1d(3, 3, dilation=2, padding="causal"), L.Conv1d(2, 2, stride=3)),
     "pooling": (

@@ -1,6 +1,6 @@
 """The formulas of the built-in layers whose own code cannot be traced, or not to their gradient.
 
-A file takes only the gradient from these. The value comes from the layer's exporter.
+Where the layer has an exporter, a file takes the value from that, and only the gradient from here.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """A graph as it trains: each node is written, and those that a gradient crosses are also traced."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Self, TypeVar
 
@@ -40,7 +41,7 @@ class Forward(NodeWriter):
     A value that no gradient crosses is written as plain export would, and is a leaf to the others.
 
     Attributes:
-        inputs: The declarations of the losses' inputs.
+        inputs: The declarations of the inputs that must be fed.
         updates: The new values of statistics, by parameter.
         problems: What cannot be written, by where it is.
     """
@@ -50,6 +51,8 @@ class Forward(NodeWriter):
     ) -> None:
         super().__init__(Draft(Names(sources), traced_activation, training=True), specs, dtype)
         self._statistics, self._crossed = set(statistics), set[str]()
+        # Each node numbers its draws apart from the others', or equal ones would be made just once.
+        self._first_draws = itertools.count(step=_DRAWS_OF_A_NODE)
         self._traced: dict[str, Expression] = {}
         self._written: dict[Expression, str] = {}
         self.inputs = list[onnx.ValueInfoProto]()
@@ -93,15 +96,21 @@ class Forward(NodeWriter):
         """Write what expressions need beyond the graph so far, and return their ONNX names."""
         return translate(self.export(name), outputs, {}, written=self._written)
 
-    def run(self, nodes: Sequence[Node], stopped: Collection[str], *ends: Iterable[str]) -> None:
-        """Write nodes, for the gradient of some results by some sources, which are `ends`."""
-        self._crossed = self._between([n for n in nodes if n.name not in stopped], *ends)
+    def run(
+        self,
+        nodes: Sequence[Node],
+        stopped: Collection[str],
+        results: Iterable[str],
+        sources: Iterable[str],
+    ) -> None:
+        """Write nodes, so that the gradient of some `results` by some `sources` can be taken."""
+        self._crossed = self._between([n for n in nodes if n.name not in stopped], results, sources)
         for node in nodes:
-            results = None
+            names = None
             with self.noting(node):
-                results = self.write_node(node)
+                names = self.write_node(node)
             for at, value in enumerate(node.outputs):
-                self.bind(value, results[at] if results else self.draft.fresh(value))
+                self.bind(value, names[at] if names else self.draft.fresh(value))
         for node in reversed(nodes):
             if node.name in self._crossed:
                 with self.noting(node):
@@ -187,15 +196,11 @@ class Forward(NodeWriter):
 
         inputs = [argument(at, name) if name else None for at, name in enumerate(node.inputs)]
         parameters = {role: self._used(use) for role, use in node.parameters.items()}
-        first_draw = (
-            len(self.draft.taken) * _DRAWS_OF_A_NODE
-        )  # Equal draws would be made just once.
-        self.draft.fresh(node.name + "/noise")
         if isinstance(node.layer, tl.layers.Dense) and node.layer.activation == "softmax":
             sums, softmax = node.layer.inlined_nodes(node, site.inputs, self.dtype) or []
             inputs = [*self._trace(sums, attrs.evolve(site, node=sums)).values()]
             site = attrs.evolve(site, node=softmax, inputs=site.outputs)
-        return trace_as_it_trains(site, inputs, parameters, self.dtype, first_draw)
+        return trace_as_it_trains(site, inputs, parameters, self.dtype, next(self._first_draws))
 
     def _used(self, use: Use) -> Expression:
         x = self.expression(use.name)

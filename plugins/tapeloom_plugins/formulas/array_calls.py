@@ -162,15 +162,18 @@ def copying(source: tl.Array, target: tl.Array) -> Work:
     return functools.partial(target.__setitem__, ..., source)
 
 
+def wrong_index(index: int, size: int) -> tl.UsageError:
+    """Return the error for an index that is out of range."""
+    return tl.UsageError(f"expects indices from 0 to {size - 1}, but got {index}.")
+
+
 def _gather(array: tl.Array, axis: int, indices: tuple[tl.Array, ...]) -> Any:
     for size, index in zip(
         array.shape[axis:], indices, strict=False
     ):  # CuPy would wrap them round.
         low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
         if low < -size or high >= size:
-            raise tl.UsageError(
-                f"expects indices from 0 to {size - 1}, but got {low if low < -size else high}."
-            )
+            raise wrong_index(low if low < -size else high, size)
     return array[(slice(None),) * axis + indices]
 
 

@@ -74,7 +74,7 @@ def scan(
     roots += outputs
     moving = dependents(roots, {*states, *entries}.__contains__)
     read = [entry for entry in entries if entry in moving]
-    outside = _outside(roots, moving)
+    outside = invariants(roots, moving)
     groups = {"state": states, "entry": read, "fixed": outside}
     own = {
         name: tuple(leaf((name, at), x.shape, x.dtype) for at, x in enumerate(group))
@@ -89,7 +89,7 @@ def scan(
     return Scanned(finals, [steps(node, output) for output in body[len(starts) :]])
 
 
-def _outside(roots: Several, moving: set[Expression]) -> list[Expression]:
+def invariants(roots: Several, moving: set[Expression]) -> list[Expression]:
     """Return what a step reads that is the same at every step, but for numbers and positions."""
     counting = dependents(roots, lambda node: node.operation in ("size", "arange"))
     counting -= dependents(roots, lambda node: node.operation in ("leaf", "random"))
@@ -110,10 +110,12 @@ def operands_of(node: Expression) -> tuple[Several, Several, Several]:
     return given[:first], given[first:second], given[second:]
 
 
-def results_in(roots: Iterable[Expression]) -> dict[Expression, list[Expression]]:
+def results_in(
+    roots: Iterable[Expression], known: Container[Expression] = ()
+) -> dict[Expression, list[Expression]]:
     """Return all that `roots` take from each scan."""
     found: dict[Expression, list[Expression]] = {}
-    for node in in_order(roots):
+    for node in in_order(roots, known):
         if node.operation in RESULTS:
             found.setdefault(node.operands[0], []).append(node)
     return found
@@ -132,6 +134,22 @@ def with_results(
 def body_of(node: Expression, results: Several) -> list[Expression]:
     """Return what a step must compute: the next states, and each value that `results` stack."""
     return [*node.setting.following, *(x.setting for x in results if x.operation == "steps")]
+
+
+def rewritten(
+    node: Expression,
+    operands: Several,
+    rewrite: Callable[[dict[Expression, Expression]], dict[Expression, Expression]],
+) -> Expression:
+    """Return a `scan` or a `steps` on other operands, with its step's expressions rewritten."""
+    if node.operation == "steps":
+        return steps(operands[0], rewrite({node: node.setting})[node])
+    loop = node.setting
+    count = leaf("count", (loop.length,))  # So that the length is rewritten as any size is.
+    groups = loop.states, loop.entries, loop.fixed, loop.following
+    new = rewrite({x: x for group in (*groups, [count]) for x in group})
+    parts = (tuple(new[x] for x in group) for group in groups)
+    return make("scan", operands, (), FLOAT, Recurrence(new[count].size, loop.reverse, *parts))
 
 
 def repeated(node: Expression, outputs: Several) -> Step:

@@ -61,10 +61,8 @@ def specialise(
                 result = operations.concatenate(operands, setting, math.inf)
             case "gather":
                 result = operations.gather(operands[0], operands[1:], setting)
-            case "scan":
-                result = make(name, operands, (), node.dtype, _step_at(setting, axes))
-            case "steps":
-                result = scans.steps(operands[0], specialise({"": setting}, axes)[""])
+            case "scan" | "steps":
+                result = scans.rewritten(node, operands, lambda step: specialise(step, axes))
             case "cumprod":
                 result = operations.accumulate(name, operands[0], setting)
             case "windows":
@@ -77,14 +75,6 @@ def specialise(
             raise ValueError(f"{name} gives shape {result.shape}, and not {shape}")
         new[node] = result
     return {name: new[root] for name, root in roots.items()}
-
-
-def _step_at(loop: scans.Recurrence, axes: Mapping[sizes.Size, int]) -> scans.Recurrence:
-    groups = loop.states, loop.entries, loop.fixed, loop.following
-    new = specialise({x: x for group in groups for x in group}, axes)
-    states, entries, fixed, following = (tuple(new[x] for x in group) for group in groups)
-    length = sizes.evaluate(loop.length, axes) if axes else loop.length
-    return scans.Recurrence(length, loop.reverse, states, entries, fixed, following)
 
 
 def reads_unset_memory(roots: Mapping[_Key, Expression]) -> list[_Key]:

@@ -18,7 +18,7 @@ from tapeloom_plugins.formulas.scans import Several
 Differentiate: TypeAlias = Callable[
     [Sequence[tuple[Expression, Expression]], Sequence[Expression]], list[Expression]
 ]
-_COSTLY = frozenset(
+COSTLY = frozenset(
     {"exp", "expm1", "log", "log1p", "power", "tanh", "sigmoid", "logaddexp", "erf", "sin", "cos"}
     | {"activate"}
 )
@@ -123,4 +123,4 @@ def _is_worth_keeping(x: Expression) -> bool:
     size = sizes.lowest(x.size)
     if x.operation in ("matmul", "sum", "max"):
         return size < sum(sizes.lowest(operand.size) for operand in x.operands)
-    return x.operation in _COSTLY and size <= _LARGEST_KEPT
+    return x.operation in COSTLY and size <= _LARGEST_KEPT

@@ -17,7 +17,7 @@ from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
 from tapeloom_plugins.formulas.contracts import is_forward_only
-from tapeloom_plugins.formulas.sites import for_every_length, regions_of, with_regions
+from tapeloom_plugins.formulas.sites import regions_of, with_regions
 from tapeloom_plugins.per_class import find_for_class
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _compiled(site: tl.Site, threads: int) -> tl.Site:
         return site
     from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
 
-    kernel = for_every_length(kernel_for, site, threads)
+    kernel = kernel_for(site, threads)
     return site if kernel is None else _running(kernel, site)
 
 

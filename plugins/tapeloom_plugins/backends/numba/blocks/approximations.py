@@ -1,54 +1,83 @@
-"""exp, log and their kin in vector arithmetic, within 5e-7 of the true value relatively.
+"""exp, log and their kin in vector arithmetic, within a few units in the last place.
 
 The system's maths library works on one number at a time. NaNs pass through all of these.
 """
 
 import functools
 import math
-from typing import Any
+from decimal import Context, Decimal
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from tapeloom_plugins.backends.numba.blocks.emitting import DOUBLE, WORD, Splat
 from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS
 
-_MANTISSA_BITS, _BIAS = 23, 127
-_ROUNDER = 1.5 * 2**_MANTISSA_BITS  # Adding it leaves a whole number in the lowest bits.
-_LN2_HIGH = round(math.log(2) * 512) / 512  # Few enough bits that n times it is exact.
-_LN2_LOW = math.log(2) - _LN2_HIGH
 _FARTHEST_WAVE = 1e6  # Beyond it, sin and cos come from the system's library.
-_ONE, _ROOT_HALF = (int(np.float32(value).view(np.int32)) for value in (1, math.sqrt(0.5)))
+_LONGEST_CHAIN = 7  # Terms of a polynomial. Beyond it, two halves run side by side.
+
+
+class _Format(NamedTuple):
+    """A floating-point format, and the lengths of the series that reach its precision."""
+
+    mantissa: int
+    bias: int
+    exp_degree: int
+    log_degree: int
+
+    @property
+    def rounder(self) -> float:
+        """Adding this leaves a whole number in the lowest bits."""
+        return float(1.5 * 2**self.mantissa)
+
+    @property
+    def limit(self) -> float:
+        """Beyond this, the exponential is out of range."""
+        return math.floor(self.bias * math.log(2)) + 0.0
+
+
+_FORMATS = {4: _Format(23, 127, 6, 9), 8: _Format(52, 1023, 12, 19)}
 
 
 def _polynomial(x: Any, coefficients: list[float]) -> Any:
     """Evaluate by Horner's rule, lowest power first."""
+    if len(coefficients) > _LONGEST_CHAIN:
+        square = x * x
+        return _polynomial(square, coefficients[::2]) + x * _polynomial(square, coefficients[1::2])
     return functools.reduce(lambda total, term: total * x + term, reversed(coefficients))
 
 
-def _exponential_parts(x: Any, degree: int) -> tuple[Any, Any]:
+def _exponential_parts(x: Any, extra_degree: int) -> tuple[Any, Any]:
     """With x = n·ln 2 + r and |r| ≤ ln(2)/2, return 2ⁿ and a Taylor series for exp(r) - 1."""
-    rounded = x * math.log2(math.e) + (_ROUNDER + _BIAS)
-    n = rounded - (_ROUNDER + _BIAS)
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(1, degree + 1)])
-    return rounded.with_bits("shl", _MANTISSA_BITS), r * series
+    own = _FORMATS[x.dtype.itemsize]
+    rounded = x * math.log2(math.e) + (own.rounder + own.bias)
+    n = rounded - (own.rounder + own.bias)
+    bits = 2 ** (own.mantissa - 14)
+    high = round(math.log(2) * bits) / bits  # Few enough bits that n times it is exact.
+    r = x - n * high - n * float(Decimal(2).ln(Context(40)) - Decimal(high))
+    powers = range(1, own.exp_degree + extra_degree + 1)
+    series = _polynomial(r, [1 / math.factorial(power) for power in powers])
+    return rounded.with_bits("shl", own.mantissa), r * series
 
 
 def exp(x: Any) -> Any:
-    """Return eˣ. Beyond float32's range, 2ⁿ comes out as the bits of 0 or of infinity."""
-    scale, excess = _exponential_parts(np.clip(x, -88.0, 89.0), 6)
+    """Return eˣ. Out of range, 2ⁿ comes out as the bits of 0 or of infinity."""
+    limit = _FORMATS[x.dtype.itemsize].limit
+    scale, excess = _exponential_parts(np.clip(x, -limit, limit + 1), 0)
     return scale * (excess + 1)
 
 
 def expm1(x: Any) -> Any:
     """Return exp(x) - 1. Near 0 this is the Taylor series alone, so no digits cancel."""
-    scale, excess = _exponential_parts(np.clip(x, -88.0, 88.0), 7)
-    return np.where(x > 88, math.inf, scale * excess + (scale - 1))
+    limit = _FORMATS[x.dtype.itemsize].limit
+    scale, excess = _exponential_parts(np.clip(x, -limit, limit), 1)
+    return np.where(x > limit, math.inf, scale * excess + (scale - 1))
 
 
 def tanh(x: Any) -> Any:
-    """Return t / (t + 2), where t = exp(2x) - 1. Beyond ±10 it is ±1 in float32."""
-    scale, excess = _exponential_parts(np.clip(x + x, -20.0, 20.0), 7)
+    """Return t / (t + 2), where t = exp(2x) - 1. Beyond ±20 it is ±1 even in float64."""
+    scale, excess = _exponential_parts(np.clip(x + x, -40.0, 40.0), 1)
     t = scale * excess + (scale - 1)
     return t / (t + 2)
 
@@ -58,14 +87,37 @@ def log(x: Any) -> Any:
 
     With x = 2ⁿ·m and m from √½ to √2, ln m = 2·artanh(s), where s = (m - 1)/(m + 1).
     """
-    shifted = x.with_bits("add", _ONE - _ROOT_HALF)
-    m = shifted.with_bits("and_", 2**_MANTISSA_BITS - 1).with_bits("add", _ROOT_HALF)
-    rounder = int(np.float32(_ROUNDER).view(np.int32))
-    n = shifted.with_bits("lshr", _MANTISSA_BITS).with_bits("add", rounder) - (_ROUNDER + _BIAS)
+    own, values = _FORMATS[x.dtype.itemsize], [1, math.sqrt(0.5)]
+    one, root_half, rounder = (
+        np.array([*values, own.rounder], x.dtype).view(f"i{x.dtype.itemsize}").tolist()
+    )
+    shifted = x.with_bits("add", one - root_half)
+    m = shifted.with_bits("and_", 2**own.mantissa - 1).with_bits("add", root_half)
+    n = shifted.with_bits("lshr", own.mantissa).with_bits("add", rounder) - (own.rounder + own.bias)
     s = (m - 1) / (m + 1)
-    result = n * math.log(2) + s * _polynomial(s * s, [2 / power for power in (1, 3, 5, 7, 9)])
+    series = _polynomial(s * s, [2 / power for power in range(1, own.log_degree + 1, 2)])
     special = np.where(x == 0, -math.inf, np.where(x < 0, math.nan, x))
-    return np.where((x > 0) & (x < math.inf), result, special)
+    return np.where((x > 0) & (x < math.inf), n * math.log(2) + s * series, special)
+
+
+def _from_library(name: str, *vectors: Any) -> Any:
+    """Call a function of the system's maths library on each lane."""
+    emitter, result = vectors[0].emitter, vectors[0].floats
+    builder, name = emitter.builder, name + "f" * (vectors[0].dtype == np.float32)
+    for lane in map(WORD, range(emitter.lanes)):
+        arguments = (builder.extract_element(vector.floats, lane) for vector in vectors)
+        result = builder.insert_element(
+            result, emitter.call(name, emitter.element, *arguments), lane
+        )
+    return vectors[0].like(result)
+
+
+def _divided(a: Any, b: Any) -> tuple[Any, Any]:
+    """Return a // b and a % b as NumPy has them, which is from the exact `fmod`."""
+    rest = _from_library("fmod", a, b)
+    is_opposed = (rest != 0) & np.logical_xor(rest < 0, b < 0)
+    whole = np.where(b == 0, a / b, np.rint((a - rest) / b) - is_opposed)
+    return whole, np.where(is_opposed, rest + b, rest)
 
 
 def log1p(x: Any) -> Any:
@@ -76,8 +128,9 @@ def log1p(x: Any) -> Any:
 
 def _wave(x: Any, name: str) -> Any:
     """Return the `sin` or `cos`. Half-turns are taken off in float64, which serves up to 10⁶."""
-    emitter, builder = x.emitter, x.emitter.builder
-    double = ir.DoubleType()
+    if x.dtype == np.float64:
+        return _from_library(name, x)
+    emitter, builder, double = x.emitter, x.emitter.builder, DOUBLE
     turns = builder.fpext(x.floats, ir.VectorType(double, emitter.lanes))
     turns = builder.fmul(turns, emitter.constant(1 / math.pi, double))
     turns = builder.fadd(turns, emitter.constant(0.5 * (name == "cos"), double))
@@ -105,15 +158,16 @@ def _wave(x: Any, name: str) -> Any:
 
 
 def power(x: Any, exponent: Any) -> Any:
-    """Multiply out a small whole exponent, and take any other through logarithms."""
-    if not isinstance(exponent.value, ir.Constant):
+    """Multiply out an exponent of whole quarters, and take any other through logarithms."""
+    if not isinstance(exponent.value, Splat):
         size = np.where((exponent == 0) | (x == 1), 1.0, exp(log(abs(x)) * exponent))
         size = np.where(exponent == 2, x * x, size)  # Squares are common, and should be exact.
         signed = np.where(np.floor(exponent / 2) * 2 == exponent, size, -size)
         return np.where(x < 0, np.where(np.floor(exponent) == exponent, signed, math.nan), size)
-    number = exponent.value.constant[0].constant
-    if number != round(number):
-        return np.sqrt(x) if number == 0.5 else exp(log(x) * number)
+    if not float(4 * (number := exponent.value.number)).is_integer():
+        return exp(log(x) * number)
+    while number != round(number):
+        x, number = np.sqrt(x), 2 * number
     result = functools.reduce(np.multiply, [x] * abs(round(number)), x.like(1))
     return 1 / result if number < 0 else result
 
@@ -128,6 +182,12 @@ OPERATIONS.update(
         np.sin: functools.partial(_wave, name="sin"),
         np.cos: functools.partial(_wave, name="cos"),
         np.power: power,
+        np.floor_divide: lambda a, b: _divided(a, b)[0],
+        np.remainder: lambda a, b: _divided(a, b)[1],
+        **{
+            getattr(np, f"arc{name}"): functools.partial(_from_library, f"a{name}")
+            for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh")
+        },
         np.logaddexp: lambda a, b: np.maximum(a, b) + log1p(exp(-abs(a - b))),
         np.arctanh: lambda x: (log1p(x) - log1p(-x)) / 2,
         np.cosh: lambda x: (exp(x) + exp(-x)) / 2,

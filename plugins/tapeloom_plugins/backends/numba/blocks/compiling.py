@@ -36,7 +36,10 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 
 @functools.cache
 def _backend_checksum() -> int:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    root = Path(__file__).parents[1]
+    sources = sorted(
+        source for name in ("blocks", "kernels") for source in (root / name).glob("*.py")
+    )
     return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 

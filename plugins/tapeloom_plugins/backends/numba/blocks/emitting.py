@@ -11,6 +11,21 @@ from numba.extending import intrinsic
 from tapeloom_plugins.backends.numba.blocks.target import LANES, SLOW_MASKS
 
 FLOAT, INDEX, WORD, BYTE = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.IntType(8)
+DOUBLE = ir.DoubleType()
+
+
+class Splat(ir.Constant):  # type: ignore[misc]
+    """A vector of one `number`, which is written out once and not for each lane."""
+
+    def __init__(self, element: ir.Type, lanes: int, number: float) -> None:
+        self.type, self.number, self.constant = (
+            ir.VectorType(element, lanes),
+            number,
+            element(number),
+        )
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
 
 
 class _KnownLanes(ir.Constant):  # type: ignore[misc]
@@ -26,9 +41,9 @@ class _KnownLanes(ir.Constant):  # type: ignore[misc]
 class Emitter:
     """An instruction builder with loads, stores and loops. Offsets may be Python integers."""
 
-    def __init__(self, builder: Any, lanes: int = LANES) -> None:
-        self.builder, self.lanes = builder, lanes
-        self.vector = ir.VectorType(FLOAT, lanes)
+    def __init__(self, builder: Any, lanes: int = LANES, element: ir.Type = FLOAT) -> None:
+        self.builder, self.lanes, self.element = builder, lanes, element
+        self.vector = ir.VectorType(element, lanes)
 
     def pointer(self, address: Any) -> Any:
         """Turn an address into a pointer."""
@@ -55,11 +70,13 @@ class Emitter:
 
     def math(self, name: str, *vectors: Any) -> Any:
         """Call an element-wise LLVM intrinsic, such as `sqrt` or `fmuladd`."""
-        return self.call(f"llvm.{name}.v{self.lanes}f32", self.vector, *vectors)
+        return self.call(
+            f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}", self.vector, *vectors
+        )
 
-    def constant(self, value: Any, element: Any = FLOAT) -> Any:
+    def constant(self, value: Any, element: Any = None) -> Any:
         """Return a vector of one number."""
-        return ir.Constant(ir.VectorType(element, self.lanes), [element(value)] * self.lanes)
+        return Splat(element or self.element, self.lanes, value)
 
     def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
         """Pick lanes from two vectors laid end to end."""

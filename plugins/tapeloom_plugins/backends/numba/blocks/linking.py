@@ -33,16 +33,26 @@ def _new_machine() -> Any:
 _generator = functools.cache(_new_machine)
 
 
+def _object_code(assembly: str, optimise: bool) -> bytes:
+    with binding.create_context() as context, binding.parse_assembly(assembly, context) as module:
+        module.data_layout = str(_generator().target_data)
+        if optimise:
+            passes, options = binding.ModulePassManager(), binding.PipelineTuningOptions()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, binding.PassBuilder(_generator(), options))
+        return bytes(_generator().emit_object(module))
+
+
 @functools.lru_cache(256)
-def machine_code(assembly: str) -> CodeAddress:
-    """Compile a module, and return the address of its function called `FUNCTION_NAME`."""
+def machine_code(assembly: str, *, optimise: bool = False) -> CodeAddress:
+    """Compile a module, and return the address of its function called `FUNCTION_NAME`.
+
+    With `optimise`, small arrays on the stack are first moved into registers.
+    """
     with delaying_forks():
-        with (
-            binding.create_context() as context,
-            binding.parse_assembly(assembly, context) as module,
-        ):
-            module.data_layout = str(_generator().target_data)
-            code = _generator().emit_object(module)
+        code = _object_code(assembly, optimise)
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()

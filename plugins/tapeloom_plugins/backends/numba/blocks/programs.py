@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numba
 import numpy as np
 
+import tapeloom as tl
 from tapeloom_plugins.backends.numba.blocks.compiling import compile_function
 from tapeloom_plugins.backends.numba.blocks.memory import address
 from tapeloom_plugins.backends.numba.blocks.threads import MAILBOXES, run, wake
@@ -74,9 +75,14 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., Program]:
         # NumPy takes a tuple for a record, and a list for an array.
         record = np.array([tuple(list(f) if type(f) is tuple else f for f in job)], layout)
         record = record.view(np.uint8)  # NumPy swallows Ctrl-C while it describes named fields.
-        return Program([[_Part(code(), address(record), (record, job, *kept))]])
+        return calling(code(), record, job, *kept)
 
     return prepare
+
+
+def calling(code: int, table: tl.Array, *kept: object) -> Program:
+    """Return a program that calls code on the address of a table. It keeps `kept` alive."""
+    return Program([[_Part(code, address(table), (code, table, *kept))]])
 
 
 def at_once(parts: Iterable[Program]) -> Program:

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tapeloom_plugins.backends.numba.blocks.emitting import FLOAT, WORD, Emitter
+from tapeloom_plugins.backends.numba.blocks.emitting import FLOAT, Emitter
 
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 """What each NumPy function does to vectors."""
@@ -21,23 +21,26 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {}
 class Vector(NDArrayOperatorsMixin):
     """A register of floats or of truth values."""
 
-    dtype = np.dtype(np.float32)
-
     def __init__(self, emitter: Emitter, value: Any) -> None:
         self.emitter, self.value = emitter, value
+        self.dtype = np.dtype(np.float32 if emitter.element == FLOAT else np.float64)
 
     def like(self, value: Any) -> "Vector":
         """Return a number, an instruction or a vector as a vector."""
         if isinstance(value, numbers.Real | np.bool_):
-            value = self.emitter.constant(float(np.float32(value)))
+            value = self.emitter.constant(float(self.dtype.type(value)))
         if not isinstance(value, Vector | ir.Value):
             raise TypeError(f"a {type(value).__name__} cannot be compiled")
         return value if isinstance(value, Vector) else Vector(self.emitter, value)
 
     @property
+    def _has_floats(self) -> bool:
+        return bool(self.value.type.element == self.emitter.element)
+
+    @property
     def floats(self) -> Any:
         """The instruction, with truth values as 1 and 0."""
-        if self.value.type.element == FLOAT:
+        if self._has_floats:
             return self.value
         return self.emitter.builder.select(
             self.value, self.emitter.constant(1), self.emitter.constant(0)
@@ -46,11 +49,14 @@ class Vector(NDArrayOperatorsMixin):
     @property
     def truths(self) -> Any:
         """The instruction, with floats as whether they are non-zero."""
-        return self.value if self.value.type.element != FLOAT else (self != 0).value
+        return (self != 0).value if self._has_floats else self.value
 
     def with_bits(self, operation: str, operand: int) -> "Vector":
         """Apply an integer instruction, such as `shl`, to the floats' bits."""
-        emitter, word = self.emitter, self.emitter.constant(operand, WORD)
+        emitter, word = (
+            self.emitter,
+            self.emitter.constant(operand, ir.IntType(8 * self.dtype.itemsize)),
+        )
         bits = getattr(emitter.builder, operation)(
             emitter.builder.bitcast(self.floats, word.type), word
         )
@@ -58,7 +64,7 @@ class Vector(NDArrayOperatorsMixin):
 
     def astype(self, dtype: Any) -> "Vector":
         """Allow the usual way of turning truth values into floats."""
-        if np.dtype(dtype) not in (np.float32, np.float64) and self.value.type.element == FLOAT:
+        if np.dtype(dtype) not in (np.float32, np.float64) and self._has_floats:
             raise TypeError(f"a conversion to {dtype} cannot be compiled")
         return self.like(self.floats)
 

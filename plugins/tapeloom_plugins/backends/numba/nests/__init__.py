@@ -1,0 +1,13 @@
+"""The compiler of any formula, in float32 or float64, to nests of loops. A scan is one more loop.
+
+It compiles the formula of a single row. Either the rows then lie in the vector lanes, so that each
+number of the formula is a vector of rows, or they run one by one and each nest puts an axis there.
+
+| Modules, in reading order | Job |
+|---|---|
+| `lowering`, `fusing` | fewer primitives, and which values get memory |
+| `indices`, `elements`, `memory` | positions, arithmetic on vectors, and loads and stores |
+| `loops`, `blocks` | the nest for one value, and all the values of a formula or a step |
+| `transposing`, `rows` | rows into lanes, and the function that runs all the rows |
+| `independence`, `routine` | whether rows stay apart, and a layer's two passes |
+"""

@@ -1,0 +1,352 @@
+"""A block: the nests that compute some values from others, for a whole formula or one step."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+from llvmlite import ir
+
+from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD
+from tapeloom_plugins.backends.numba.blocks.target import LANES
+from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
+from tapeloom_plugins.backends.numba.nests import elements, indices, loops
+from tapeloom_plugins.backends.numba.nests.fusing import REDUCTIONS, VIEWS, Schedule
+from tapeloom_plugins.backends.numba.nests.indices import ZERO, Counter, Index, Position, flat
+from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
+from tapeloom_plugins.formulas import operations, scans
+from tapeloom_plugins.formulas.expressions import DType, Expression, held_as, in_order, make
+from tapeloom_plugins.formulas.through_time import COSTLY
+
+WRONG_INDEX = "wrong index"
+"""The address of two int64, to which the code writes an index that is out of range and the size."""
+_SMALL_STATE = 64  # Elements. A larger state swaps two buffers, and is not copied.
+
+
+class Target(NamedTuple):
+    """Where a value goes. With `live` lanes, it is added up over those and added to the buffer."""
+
+    value: Expression
+    buffer: Buffer
+    live: ir.Value | None = None
+
+
+class Block:
+    """The writer of nests.
+
+    Args:
+        function: Where they go.
+        given: The values that are in memory already.
+        precision: The dtype of the model's floats.
+        rows: The lanes of whatever differs from row to row.
+    """
+
+    def __init__(
+        self, function: Function, given: Mapping[Expression, Buffer], precision: DType, rows: int
+    ) -> None:
+        self._function, self._builder = function, function.builder
+        self._precision, self._rows = precision, rows
+        self.buffers = dict(given)
+        self._lanes = {node: buffer.lanes for node, buffer in given.items()}
+
+    def write(self, targets: Sequence[Target], kept: Sequence[Expression] = ()) -> None:
+        """Fill the targets, and give each of `kept` a buffer that lasts."""
+        homes: dict[Expression, Buffer] = {}
+        copies = []
+        for target in targets:
+            x = target.value.operands[0] if target.value.operation == "reshape" else target.value
+            is_made = x.operands and x.operation not in VIEWS and x not in self.buffers
+            if (
+                is_made
+                and x not in homes
+                and not target.live
+                and self._lanes_of(x) == target.buffer.lanes
+            ):
+                homes[x] = target.buffer
+            else:
+                copies.append(target)
+        roots = [*homes, *kept, *(target.value for target in copies)]
+        schedule = Schedule.of(roots, self.buffers, [*homes, *kept])
+        results = scans.results_in(roots, self.buffers)
+        ending = schedule.last_reads(roots)
+        for node in schedule.stored:
+            made = [] if node.operation in scans.RESULTS else results.get(node, [node])
+            if node in schedule.aliases:
+                first = indices.viewed(node, (ZERO,) * node.ndim) or ()
+                offset = flat(first, node.operands[0].shape)
+                self.buffers[node] = self._function.moved(self.buffers[node.operands[0]], offset)
+            elif node.operation == "constant":
+                self.buffers[node] = self._function.table(node.value.astype(self._dtype(node)))
+            elif made:
+                buffers = {x: homes.get(x) or self._allocate(x, self._lanes_of(x)) for x in made}
+                self._compute(node, buffers)
+                self.buffers |= buffers
+            for x in ending.get(node, ()):
+                self._function.release(self.buffers[x])
+        for target in copies:
+            lanes = self._rows if target.live else target.buffer.lanes
+            self._map(target.value, functools.partial(self._put, target), target.value.shape, lanes)
+
+    def _lanes_of(self, node: Expression) -> int:
+        for x in in_order([node], self._lanes):
+            found = (self._lanes[operand] for operand in x.operands)
+            self._lanes[x] = self._rows if x.operation == "scan" else max(found, default=1)
+        return self._lanes[node]
+
+    def _dtype(self, node: Expression) -> DType:
+        return held_as(node.dtype, self._precision)
+
+    def _allocate(self, node: Expression, lanes: int) -> Buffer:
+        return self._function.allocate(node.size, self._dtype(node), lanes)
+
+    def _apply(self, name: str, like: Expression, *values: ir.Value) -> ir.Value:
+        """Apply a function that keeps the dtype of `like`."""
+        name = {"maximum": "logical_or"}.get(name, name) if like.kind == "b" else name
+        node = make(name, [like] * len(values), like.shape, like.dtype)
+        return elements.apply(self._builder, node, values, self._precision)
+
+    def _put(self, target: Target, index: Index, value: ir.Value) -> None:
+        if target.live is not None:
+            add = functools.partial(self._apply, "add", target.value)
+            if self._rows > 1:
+                value = elements.widened(self._builder, value, self._rows)
+                value = self._builder.select(target.live, value, value.type(None))
+                value = loops.fold(self._builder, value, add)
+            value = add(self._function.load(target.buffer, index), value)
+        self._function.store(target.buffer, index, value)
+
+    def _compute(self, node: Expression, buffers: Mapping[Expression, Buffer]) -> None:
+        if node.operation == "scan":
+            self._scan(node, buffers)
+            return
+        buffer, function = buffers[node], self._function
+
+        def put(index: Index, value: ir.Value) -> None:
+            function.store(buffer, index, value)
+            lanes = max(buffer.lanes, loops.lanes_at([index]))
+            is_exact = value.type.count == lanes  # If not, a load would give another width.
+            function.known.update({(buffer, index, self, node): value} if is_exact else {})
+
+        if node.operation == "concatenate":
+            for part, edge in zip(node.operands, node.edges, strict=False):
+                first = edge * math.prod(node.shape[node.setting + 1 :])
+                self._map(
+                    part,
+                    lambda index, x, first=first: put(index + first, x),
+                    node.shape,
+                    buffer.lanes,
+                )  # type: ignore[misc]
+        elif node.operation in REDUCTIONS:
+            self._reduce(node, put)
+        elif node.operation in ("scatter", "latest"):
+            self._scatter(node, buffer)
+        else:
+            self._map(node, put, node.shape, buffer.lanes)
+
+    def _axes(
+        self, node: Expression, target: Sequence[int], reduced: Sequence[int], rows: int
+    ) -> list[loops.Axis]:
+        """Plan the loops over a value, whose results go to an array of the shape `target`."""
+        counters = [Counter(None) for _ in node.shape]
+        pairs = zip(counters, node.shape, strict=True)
+        position = tuple(ZERO if size == 1 else Index.of(counter) for counter, size in pairs)
+        costs: list[int] = []
+        reads = [dict(index.terms) for index in self._reads(node, position, costs)]
+        strides = [0 if at in reduced else math.prod(target[at + 1 :]) for at in range(node.ndim)]
+        axes = [
+            loops.Axis(
+                size, (*(read.get(counters[at], 0) for read in reads), strides[at]), at in reduced
+            )
+            for at, size in enumerate(node.shape)
+        ]
+        native = 4 * LANES // self._precision.itemsize
+        width = native if max(rows, self._lanes_of(node)) == 1 else 1
+        loops.arrange(axes, sum(costs) + 1, width, max(1, rows // native))
+        return axes
+
+    def _reads(self, node: Expression, position: Position, costs: list[int]) -> Iterator[Index]:
+        """Yield the offset of each load that `_value` would make, and note each step's cost."""
+        if node in self.buffers or node.operation == "arange":
+            costs.append(1)
+            yield flat(position, node.shape)
+        elif node.operation in VIEWS:
+            moved = indices.viewed(node, position)
+            if moved is None:
+                yield flat(position, node.shape)
+            else:
+                yield from self._reads(node.operands[0], moved, costs)
+        elif node.operation == "gather":
+            before, own, after = _gathered(node, position)
+            costs.append(10)
+            yield from self._reads(
+                node.operands[0], (*before, *[ZERO] * (len(node.operands) - 1), *after), costs
+            )
+            for x in node.operands[1:]:
+                yield from self._reads(x, indices.broadcast(own, x.shape), costs)
+        elif node.operands:
+            costs.append(20 if node.operation in COSTLY else 1)
+            for x in node.operands:
+                yield from self._reads(x, indices.broadcast(position, x.shape), costs)
+
+    def _value(self, node: Expression, position: Position) -> ir.Value:
+        function, name = self._function, node.operation
+        if node.number is not None or name == "unset":
+            return elements.number(node.number or 0, self._dtype(node))
+        if node in self.buffers:
+            return self._load(node, flat(position, node.shape))
+        if name in ("size", "arange"):
+            return function.integer(position[0] if position else Index(node.setting))
+        if name in VIEWS:
+            if (moved := indices.viewed(node, position)) is None:
+                return self._load(node.operands[0], flat(position, node.shape))
+            return self._value(node.operands[0], moved)
+        if name == "gather":
+            before, own, after = _gathered(node, position)
+            picked = self._picked(node.operands[1:], own, node.operands[0].shape[node.setting :])
+            return self._value(node.operands[0], (*before, *picked, *after))
+        if name not in operations.ELEMENTWISE:
+            raise UncompilableError(f"{name} cannot be compiled")
+        values = [self._value(x, indices.broadcast(position, x.shape)) for x in node.operands]
+        return elements.apply(self._builder, node, values, self._precision)
+
+    def _load(self, node: Expression, index: Index) -> ir.Value:
+        known, buffer = self._function.known, self.buffers[node]
+        if (key := (buffer, index, self, node)) not in known:
+            known[key] = self._function.load(buffer, index)
+        return known[key]
+
+    def _picked(self, nodes: Sequence[Expression], own: Position, shape: Sequence[int]) -> Position:
+        """Return the indices that data give. One out of range is reported, and counts as 0."""
+        function, builder, picked = self._function, self._builder, []
+        for node, size in zip(nodes, shape, strict=False):
+            given = self._value(node, indices.broadcast(own, node.shape))
+            count, zero = given.type.count, given.type(None)
+            limit = elements.widened(builder, function.integer(Index(size)), count)
+            value = builder.add(
+                given, builder.select(builder.icmp_signed("<", given, zero), limit, zero)
+            )
+            is_wrong = builder.icmp_unsigned(">=", value, limit)
+            flags = builder.bitcast(is_wrong, ir.IntType(count))
+            with builder.if_then(builder.icmp_unsigned("!=", flags, flags.type(0)), likely=False):
+                lane = builder.cttz(flags, ir.IntType(1)(1))
+                report = [builder.extract_element(given, lane), function.argument(size)]
+                for at, word in enumerate(report):
+                    place = builder.gep(
+                        function.address(WRONG_INDEX), [INDEX(at)], source_etype=INDEX
+                    )
+                    builder.store(word, place)
+            value = builder.select(is_wrong, zero, value)
+            picked.append(
+                Index.of(Counter(value if count > 1 else builder.extract_element(value, WORD(0))))
+            )
+        return tuple(picked)
+
+    def _map(
+        self,
+        node: Expression,
+        put: Callable[[Index, ir.Value], None],
+        target: Sequence[int],
+        rows: int,
+    ) -> None:
+        """Hand `put` each element of a value, and its offset in an array of the shape `target`."""
+        if node.size != 0:
+            for tile in loops.tiles(self._function, self._axes(node, target, (), rows)):
+                for position in tile:
+                    put(flat(position, tuple(target)), self._value(node, position))
+
+    def _reduce(self, node: Expression, put: Callable[[Index, ir.Value], None]) -> None:
+        (terms,), dtype, rows = node.operands, self._dtype(node), self._lanes_of(node)
+        lowest = (
+            {"f": -math.inf, "b": 0}.get(dtype.kind) if dtype.kind in "fb" else np.iinfo(dtype).min
+        )
+        neutral = elements.number({"sum": 0, "prod": 1}.get(node.operation, lowest), dtype)
+        reduction = loops.Reduction(
+            functools.partial(self._apply, REDUCTIONS[node.operation], node), neutral
+        )
+        axes, term = (
+            self._axes(terms, node.shape, node.setting, rows),
+            functools.partial(self._value, terms),
+        )
+        for tile in loops.tiles(self._function, axes):
+            totals = loops.reduce(self._function, axes, tile, term, reduction, rows)
+            for position, total in zip(tile, totals, strict=True):
+                put(flat(position, node.shape), total)
+
+    def _scatter(self, node: Expression, buffer: Buffer) -> None:
+        function, is_sum = self._function, node.operation == "scatter"
+        zeros = operations.zeros(node.shape, node.dtype)
+        self._map(zeros, functools.partial(function.store, buffer), node.shape, buffer.lanes)
+        source, places, first = node.operands[0], node.operands[is_sum:], node.setting or 0
+        last = source.ndim - (node.ndim - first - len(places))
+        axes = [loops.Axis(size, ()) for size in source.shape]
+        if last < source.ndim and buffer.lanes == 1:  # Lanes must not meet in one place.
+            axes[-1].lanes = 4 * LANES // buffer.dtype.itemsize
+        for (position,) in loops.tiles(function, axes):
+            picked = self._picked(places, position[first:last], node.shape[first:])
+            index = flat((*position[:first], *picked, *position[last:]), node.shape)
+            if is_sum:
+                value = self._apply(
+                    "add", node, function.load(buffer, index), self._value(source, position)
+                )
+            else:
+                value = function.integer(position[0] + 1)
+            function.store(buffer, index, value)
+
+    def _scan(self, node: Expression, results: Mapping[Expression, Buffer]) -> None:
+        loop, function = node.setting, self._function
+        starts, sequences, fixed = (
+            [self.buffers[x] for x in part] for part in scans.operands_of(node)
+        )
+        states, spares = ([self._allocate(x, self._rows) for x in loop.states] for _ in range(2))
+
+        def block(leaves: Sequence[Expression], buffers: Sequence[Buffer]) -> Block:
+            return Block(
+                function, dict(zip(leaves, buffers, strict=True)), self._precision, self._rows
+            )
+
+        def copy(
+            leaves: Sequence[Expression], old: Sequence[Buffer], new: Sequence[Buffer]
+        ) -> None:
+            block(leaves, old).write(list(map(Target, leaves, new)))
+
+        copy(loop.states, starts, states)
+        large = [
+            at
+            for at, x in enumerate(loop.states)
+            if not (isinstance(x.size, int) and x.size <= _SMALL_STATE)
+        ]
+        pointers = [buffers[at].pointer for buffers in (states, spares) for at in large]
+
+        def swapped(buffers: list[Buffer], first: int) -> list[Buffer]:
+            own = dict(zip(large, pointers[first:], strict=False))
+            return [attrs.evolve(x, pointer=own.get(at, x.pointer)) for at, x in enumerate(buffers)]
+
+        with function.loop(INDEX(0), loop.length, 1, pointers) as counter:
+            time = counter * -1 + (loop.length - 1) if loop.reverse else counter
+            before, after = swapped(states, 0), swapped(spares, len(large))
+            entries = [
+                function.moved(b, time * x.size)
+                for b, x in zip(sequences, loop.entries, strict=True)
+            ]
+            targets = list(map(Target, loop.following, after))
+            targets += [
+                Target(x.setting, function.moved(buffer, time * x.setting.size))
+                for x, buffer in results.items()
+                if x.operation == "steps"
+            ]
+            block(loop.leaves, [*before, *entries, *fixed]).write(targets)
+            small = [at for at in range(len(states)) if at not in large]
+            copy(*([each[at] for at in small] for each in (loop.states, after, before)))
+            pointers[:] = pointers[len(large) :] + pointers[: len(large)]
+        last = swapped(states, 0)
+        for x, buffer in results.items():
+            if x.operation == "final":
+                copy([loop.states[x.setting]], [last[x.setting]], [buffer])
+
+
+def _gathered(node: Expression, position: Position) -> tuple[Position, Position, Position]:
+    """Split a position in a gather's result around the axes that come from its indices."""
+    last = node.ndim - (node.operands[0].ndim - node.setting - len(node.operands) + 1)
+    return position[: node.setting], position[node.setting : last], position[last:]

@@ -216,7 +216,7 @@ def _product(a: Length, b: Length) -> Length:
 
 
 def _compound(kind: Literal["quotient", "positive part"], *operands: Length) -> Size:
-    a, b = (f"({x})" if len(_terms_of(x)) > 1 else str(x) for x in (operands[0], operands[-1]))
+    a, b = (f"({x})" if " " in str(x) else str(x) for x in (operands[0], operands[-1]))
     text = f"({a} // {b})" if kind == "quotient" else f"max({operands[0]}, 0)"
     return Size({(_Atom(text, kind, operands),): 1})
 

@@ -19,6 +19,7 @@ nav:
       - from-pytorch.md
   - Models:
       - layers.md
+      - maths.md
       - training.md
       - recurrent.md
       - streaming.md

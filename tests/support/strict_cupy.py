@@ -329,6 +329,11 @@ def _matmul_of_13(left, right, out=None):
     return np.matmul(left, right, out=out)
 
 
+def _floor_of_quotient(a, b, out=None):
+    is_float = np.result_type(a, b).kind == "f"
+    return np.floor(a / b, out=out) if is_float else np.floor_divide(a, b, out=out)
+
+
 def _default_rng(seed):
     generator = np.random.default_rng(seed)
 
@@ -348,6 +353,7 @@ def module(major=14):
     cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
     for name in UFUNCS:
         setattr(cupy, name, _on_device(getattr(np, name), "out dtype casting", _operand))
+    cupy.floor_divide = _on_device(_floor_of_quotient, "out", _operand)
     for name, keywords in FUNCTIONS.items():
         setattr(cupy, name, _on_device(getattr(np, name), keywords))
     cupy.ndarray, cupy.array, cupy.asarray = ndarray, _array, _asarray

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import attrs
 import numpy as np
@@ -30,6 +30,9 @@ class Activations(Protocol):
 @attrs.frozen
 class Activation(Component):
     """An element-wise function, written with operators and `xp` so that it can be compiled."""
+
+    surrogate_gradient: ClassVar[bool] = False
+    """Whether its gradient is on purpose not the derivative, which the checks then accept."""
 
     _kind = "activations"
 

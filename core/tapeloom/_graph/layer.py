@@ -40,6 +40,8 @@ class Layer(Component):
     """Positions of optional inputs that give the rows' lengths, which a stream can omit."""
     differentiable: ClassVar[bool] = True
     """If false, a gradient that must pass through this layer is an error."""
+    surrogate_gradient: ClassVar[bool] = False
+    """Whether its gradient is on purpose not the derivative, which the checks then accept."""
     stochastic: ClassVar[bool] = False
     """Whether `forward` may use `call.random`, so that it must never be folded to a constant."""
 

@@ -47,11 +47,15 @@ def record(
     same result or to an error.
     """
 
+    def again() -> Outputs:
+        (session.get() or Session()).repeating()
+        return run()
+
     def once() -> Outputs:
         if not branching:
             with conditions.unconditionally(tracer):  # type: ignore[arg-type]
-                return run()
-        first, *others = conditions.cases(run, tracer)  # type: ignore[arg-type]
+                return again()
+        first, *others = conditions.cases(again, tracer)  # type: ignore[arg-type]
         for other in others:
             if other.result != first.result:
                 asked = next(q for q, a in other.answers.items() if first.answers.get(q) != a)

@@ -66,11 +66,19 @@ class Session:
         precision: The dtype of the model's floats.
         failure: The first thing that could not be recorded, even if the code caught the error.
         decide: Answers an `if` on a single value, for code that is run once for each answer.
+        activations: Those with a slope of their own that the code has called, in order.
+        earlier: The same from its run before, since it may make them anew each time.
     """
 
     precision: DType = np.dtype(np.float64)  # noqa: RUF009
     failure: UntraceableError | None = None
     decide: Callable[[Expression], bool] | None = None
+    activations: list[tl.Activation] = attrs.Factory(list)
+    earlier: Iterator[tl.Activation] = attrs.Factory(lambda: iter(()))
+
+    def repeating(self) -> None:
+        """Note that the code is about to run again."""
+        self.earlier, self.activations = iter(self.activations), []
 
 
 session: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
@@ -84,6 +92,11 @@ has_exporter = contextvars.ContextVar[Callable[[tl.Activation], bool]](
 
 @implements("activate")
 def _activate(x: Value, activation: tl.Activation, owner: type[tl.Activation]) -> Expression:
+    current = session.get() or Session()
+    earlier = next(current.earlier, activation)
+    if type(earlier) is type(activation) and repr(earlier) == repr(activation):
+        activation = earlier
+    current.activations.append(activation)
     return operations.elementwise(
         "activate", expression_of(x), setting=CustomSlope(activation, owner)
     )

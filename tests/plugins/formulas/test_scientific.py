@@ -1,12 +1,12 @@
 """Linear algebra, special functions, complex numbers and transforms, through both front ends."""
 
-import attrs
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tapeloom as tl
 from support import assert_gradients_match_differences, normal
+from support.front_ends import Traced, front_ends, gradient, traced, wired
 
 special = pytest.importorskip("scipy.special")
 KNOTS = np.sort(normal(50, seed=5, dtype="float64"))
@@ -31,7 +31,9 @@ np.angle(np.exp(z) + np.log(z) + np.sqrt(z) + z ** (0.5 + 1j) + 2**z + np.exp(1j
 (z @ z + x @ z + z @ np.full((4, 4), 1j) + np.einsum("bij,bkj,k->bik", z, z, np.arange(4))).imag
 np.real(z.sum(1) * z[:, 0] + z.reshape(-1, 4, 2, 2).mean((2, 3)) * z.prod(2) + z.T[0].T)
 np.imag(np.where(x > 0, z, 1j) * np.concatenate([z[:, 1:], x[:, :1]], 1) * np.cumsum(z, 1))
-la.solve(z, x).real + la.inv(z).imag + la.norm(z, axis=-1, keepdims=True) + z.std(0)
+np.column_stack([x[:, 0, 0], np.append(x[:, 1], np.broadcast_arrays(x[0, 0], x[:, 2])[0], 1)])
+z.cumprod(1).imag + la.solve(z, x).real + la.inv(z).imag
+la.norm(z, axis=-1, keepdims=True) + z.std(0)
 abs(np.fft.rfft(x, axis=1) + 1) + np.fft.rfft(x, 5, 1, "ortho").imag
 np.fft.irfft(z, 4, 1) + np.fft.irfft(z)[..., :4] + np.fft.ifft(np.fft.fft(z, axis=1)).real
 """.strip().splitlines()
@@ -43,36 +45,6 @@ def function_of(case):
         return eval(case, {**NAMES, "KNOTS": KNOTS, "x": x, "z": z, "s": s})
 
     return function
-
-
-@attrs.frozen
-class Traced(tl.Layer):
-    function: object
-
-    def output(self, x):
-        with np.errstate(all="ignore"):
-            return x.with_shape(*np.shape(self.function(normal(*x.shape, dtype="float64"))))
-
-    def forward(self, call):
-        call.output[...] = self.function(call.input)
-
-
-def wired(function, shape, **options):
-    x = tl.Input("x", ("batch", *shape[1:]))
-    return tl.Model(x, function(x), **options)
-
-
-def traced(function, shape, **options):
-    x = tl.Input("x", shape)
-    return tl.Model(x, Traced(function)(x), **options)
-
-
-def gradient(model, x):
-    tape = model.tape()
-    return tape.backward(np.ones_like(tape.forward(x))).inputs["x"]
-
-
-front_ends = pytest.mark.parametrize("build", [wired, traced])
 
 
 @front_ends

@@ -178,7 +178,8 @@ def _hypot(a: Value, b: Value) -> Tracer:
     a, b = (floating(each) for each in alike(a, b))
     larger = apply("stop", apply("maximum", abs(a), abs(b)))
     scale = where((larger > 0) & (larger < math.inf), larger, 1.0)
-    return scale * apply("sqrt", (a / scale) ** 2 + (b / scale) ** 2)  # type: ignore[no-any-return]
+    length = scale * apply("sqrt", (a / scale) ** 2 + (b / scale) ** 2)
+    return where((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)  # Even beside NaN.
 
 
 def _is_negative(x: Tracer) -> Tracer:

@@ -157,6 +157,22 @@ def _vstack(arrays: Sequence[Value]) -> Tracer:
     return concatenate([_at_least(2, part) for part in arrays])
 
 
+@implements("append")
+def _append(arr: Value, values: Value, axis: int | None = None) -> Tracer:
+    return concatenate([arr, values], axis)
+
+
+@implements("column_stack")
+def _column_stack(arrays: Sequence[Value]) -> Tracer:
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(tracer, arrays)], 1)
+
+
+@implements("broadcast_arrays")
+def _broadcast_arrays(*arrays: Value) -> tuple[Tracer, ...]:
+    shape = operations.broadcast_shapes(*(tracer(x).shape for x in arrays))
+    return tuple(Tracer(_broadcast_to(x, shape)) for x in arrays)
+
+
 @implements("unstack")
 def _unstack(x: Tracer, *, axis: int = 0) -> tuple[Tracer, ...]:
     return tuple(along(x, axis, at) for at in range(x.shape[axis_of(x.ndim, axis)]))

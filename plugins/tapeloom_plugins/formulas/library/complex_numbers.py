@@ -205,6 +205,11 @@ def _prod(z: Complex, axis: int, *, keepdims: bool = False) -> Complex:
     return call("expand_dims", product, axis) if keepdims else product  # type: ignore[no-any-return]
 
 
+def _cumprod(z: Complex, axis: int) -> Complex:
+    products = itertools.accumulate(call("unstack", z, axis=axis), np.multiply)
+    return call("stack", list(products), axis)  # type: ignore[no-any-return]
+
+
 def _solve(a: Any, b: Any) -> Complex:
     """Solve the real system [[Re a, -Im a], [Im a, Re a]]·x = [Re b, Im b]."""
     a, b = as_complex(a), as_complex(b)
@@ -257,6 +262,7 @@ ON_COMPLEX.update(
         "var": _of_parts("var", "add"),
         "std": _of_parts("std", "hypot"),
         "prod": _prod,
+        "cumprod": _cumprod,
         "diff": lambda z, n=1, axis=-1: _linear("diff")(z, n, axis),
         "pad": _pad,
         "einsum": lambda subscripts, *operands, optimize=False: _product(

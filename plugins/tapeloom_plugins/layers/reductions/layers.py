@@ -95,18 +95,11 @@ def _count(call: tl.Call, axes: tuple[int, ...]) -> int:
 class ReduceProd(ReduceSum):
     """The product over `axes`."""
 
-    backward_reads = ("inputs",)
+    def forward(self, call: tl.Call) -> None:
+        axes = self._axes(*call.site.inputs)
+        call.output[...] = call.input.prod(axis=axes, keepdims=self.keepdims)
 
-    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        call.input.prod(axis=axes, dtype=y.dtype, keepdims=True, out=y)
-
-    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
-        # An element's slope is the product of the others, which a division cannot give at a zero.
-        xp, zeros = call.xp, call.input == 0
-        factors = xp.where(zeros, 1, call.input)
-        others = factors.prod(axis=axes, keepdims=True) / factors
-        beside_zero = zeros.sum(axis=axes, keepdims=True) > zeros
-        xp.multiply(error, xp.where(beside_zero, 0, others), out=call.input_gradient)
+    mixed_axes = Reduction.mixed_axes
 
 
 @attrs.frozen

@@ -34,7 +34,10 @@ def gradients(rig: Rig) -> None:
         model, arrays = rig.model(), rig.arrays(batch)
         results = run(model, arrays, training=training)
         if found := _against_differences(model, arrays, results, training):
-            raise ConformanceError(f"{mode}, at batch size {batch}, {found}.")
+            raise ConformanceError(
+                f"{mode}, at batch size {batch}, {found}. If the gradient is not meant to be the "
+                "derivative, set surrogate_gradient = True on the class."
+            )
 
 
 def frozen_gradients(rig: Rig) -> None:
@@ -81,7 +84,12 @@ def used_twice(rig: Rig) -> None:
     arrays |= {other[name]: array for name, array in rig.arrays(seed=1).items()}
     model, watched = rig.model(graph), rig.model(graph)
     watched.backend = Probe(lambda label: "_gradients" in label, rubbish=0.5)
-    if found := _against_differences(model, arrays, run(watched, arrays), True):
+    results = run(watched, arrays)
+    if rig.has_surrogate_gradient:
+        found = difference(results, run(model, arrays))
+    else:
+        found = _against_differences(model, arrays, results, True)
+    if found:
         raise ConformanceError(
             f"With the layer and its inputs used more than once, {found}. Overwrite gradient "
             "buffers, because the tape adds up the uses, and keep values for backward in "

@@ -30,6 +30,12 @@ class Rig:
             if isinstance(given, tuple | Values)
         }
 
+    @property
+    def has_surrogate_gradient(self) -> bool:
+        """Whether the layer, or one of its settings, says that its gradient is no derivative."""
+        parts = (self.layer, *attrs.astuple(self.layer, recurse=False))
+        return any(isinstance(x, tl.Layer | tl.Activation) and x.surrogate_gradient for x in parts)
+
     def sizes(self, batch: int = 3, length: int = 5) -> dict[str, int]:
         """Give every free axis a size of its own, so that a mix-up of axes shows."""
         shapes = [getattr(given, "shape", given) for given in self.drawn.values()]

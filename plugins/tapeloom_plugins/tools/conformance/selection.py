@@ -93,7 +93,8 @@ def _for_layer(rig: Rig) -> Selection:
         "save and load": layer_checks.save_and_load,
     }
     if is_differentiable(graph):
-        chosen["gradients"] = gradient_checks.gradients
+        if not rig.has_surrogate_gradient:
+            chosen["gradients"] = gradient_checks.gradients
         chosen["frozen gradients"] = gradient_checks.frozen_gradients
         chosen["input used twice"] = gradient_checks.used_twice
         if _can_train(rig):

@@ -12,6 +12,7 @@ from release import cases
 
 import tapeloom as tl
 from support import chain, forward_only, normal, strict_cupy
+from support.front_ends import gradient, traced, wired
 from support.training import CELLS, SEQUENCE, assert_close, mlp, regression
 from tapeloom.extend import registry
 from tapeloom_plugins.backends.cupy import backend as cupy_backend
@@ -461,3 +462,29 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
 
 def test_it_is_never_the_default(strict):
     assert mlp().backend.name != "cupy"
+
+
+@pytest.mark.parametrize("build", [wired, traced])
+def test_rounded_quotients_and_remainders_are_numpys(cupy, build):
+    x = np.array([[1, 0.1], [-1, 0.1], [3, np.inf], [-3, np.inf], [5, 0], [-6, 2]])
+    for function in (np.floor_divide, np.remainder):
+        model = build(
+            lambda x, f=function: f(x[:, 0], x[:, 1]), x.shape, dtype="float64", backend="cupy"
+        )
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(model.predict(x), function(*x.T))
+
+
+def test_windows_transforms_and_assignment_agree_with_numpy(cupy):
+    def function(x):
+        y = np.cumprod(np.tanh(x) + 1, 1)
+        y[(x[:, 0] > 0).astype(int), :2] = x[:, 2:4]
+        frames = np.lib.stride_tricks.sliding_window_view(y, 4, 1)[:, ::3]
+        return np.linalg.inv(abs(np.fft.rfft(frames[:, :3])))
+
+    x = normal(5, 40, dtype="float64")
+    expected, found = (
+        gradient(traced(function, x.shape, dtype="float64", backend=name), x)
+        for name in ("numpy", "cupy")
+    )
+    np.testing.assert_allclose(found, expected, 1e-7, 1e-9)

@@ -9,7 +9,7 @@ from tapeloom_plugins.layers.elementwise.broadcasting import promoted
 
 _NAMED = (
     "Subtract Multiply Divide Power Maximum Minimum Negate Abs Sqrt Exp Expm1 Log Log1p Sin Cos "
-    "Erf Floor Ceil Elementwise Equal Greater GreaterOrEqual Less LessOrEqual And Or Not"
+    "Erf Floor Ceil Equal Greater GreaterOrEqual Less LessOrEqual And Or Not"
 )
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 

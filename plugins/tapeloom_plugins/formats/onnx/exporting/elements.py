@@ -78,7 +78,9 @@ def _arctan2(node: Export, y: str, x: str) -> str:
     def is_negative(value: str) -> str:  # The reciprocal tells -0 from 0.
         return add("Less", add("Add", value, add("Reciprocal", value)), 0)
 
-    angle = add("Where", add("Equal", y, 0), 0, add("Atan", add("Div", y, x)))
+    is_diagonal = add("Equal", add("Abs", y), add("Abs", x))  # Infinities have no quotient.
+    slope = add("Where", is_diagonal, add("Sign", add("Mul", y, add("Sign", x))), add("Div", y, x))
+    angle = add("Atan", slope)
     turned = add("Add", angle, add("Where", is_negative(y), -math.pi, math.pi))
     return add("Where", is_negative(x), turned, angle)
 

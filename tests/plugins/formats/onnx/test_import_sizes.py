@@ -99,3 +99,10 @@ def test_a_state_that_grows_only_from_the_second_step_is_not_taken_as_fixed(path
     stored = {"four": np.int64(4), "one": np.int64(1), "zero": np.float32(0)}
     model = tl.load(write_model(path, text, **stored), backend="numpy")
     assert model.predict(np.float32([2])) == 100 + 100 - 4 - 6
+
+
+@pytest.mark.parametrize("equation", ["...ii, ...ij -> ...ij", "bii,bjk", "bij,bji->b"])
+def test_einsum_holds_on_free_axes(path, equation):
+    text = f'(float[N,T,T] x) => (float[] y) {{ y = Einsum<equation="{equation}">(x, x) }}'
+    model, x = tl.load(write_model(path, text), backend="numpy"), normal(2, 3, 3)
+    np.testing.assert_allclose(model.predict(x), np.einsum(equation, x, x), atol=1e-5)

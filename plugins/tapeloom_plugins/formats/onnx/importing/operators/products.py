@@ -1,12 +1,11 @@
 """Operators that multiply by a weight."""
 
-import collections
 from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import Use
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
-from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, positions, xp
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, xp
 from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
@@ -63,23 +62,5 @@ def prelu(operator: Operator) -> Results:
 @wired
 def einsum(operator: Operator, wiring: Wiring) -> tl.Tensor:
     """Einsum."""
-    written, arrow, result = operator.attribute("equation").replace(" ", "").partition("->")
-    if not arrow:
-        uses = collections.Counter(filter(str.isalpha, written))
-        result = "..." + "".join(sorted(letter for letter in uses if uses[letter] == 1))
-    terms = [_diagonal(wiring.input(at), term) for at, term in enumerate(written.split(","))]
-    if len(terms) != len(operator.inputs):
-        raise tl.UsageError(f"has {len(operator.inputs)} inputs, but the terms {written!r}.")
-    operands, subscripts = zip(*terms, strict=True)
-    return as_tensor(xp.einsum(f"{','.join(subscripts)}->{result}", *operands), operands[0].dtype)
-
-
-def _diagonal(x: tl.Tensor, term: str) -> tuple[tl.Tensor, str]:
-    """Take the diagonal for each letter that a term repeats, and return the new term with it."""
-    for letter in filter(str.isalpha, dict.fromkeys(term)):
-        if term.count(letter) > 1:
-            found = [at for at, other in enumerate(term) if other == letter]
-            axes = [at - len(term) if "." in term[:at] else at for at in found]
-            x = xp.moveaxis(x, axes, list(range(len(axes))))
-            x, term = x[(positions(x, 0),) * len(axes)], letter + term.replace(letter, "")
-    return x, term
+    operands = [wiring.input(position) for position in range(len(operator.inputs))]
+    return as_tensor(xp.einsum(operator.attribute("equation"), *operands), operands[0].dtype)

@@ -101,7 +101,7 @@ class Cell(Layer):
     """
 
     gates: ClassVar[int] = 1
-    """Blocks of `units` rows in `weight_ih`."""
+    """Blocks of `units` rows in `weight_ih`. At 0 there is none."""
     states: ClassVar[tuple[str, ...]] = ("hidden",)
     """The names of the blocks of state."""
     saved_blocks: ClassVar[int] = 0
@@ -154,15 +154,25 @@ class Cell(Layer):
 
     def step_parameters(self, features: int) -> dict[str, Parameter]:
         """Declare one direction's parameters: by default PyTorch's, uniform in ±1/√units."""
-        rows = self.gates * self.units
-        shapes = {"weight_ih": (rows, features), "weight_hh": (rows, self.units)}
-        biases = {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         bound = self.units**-0.5
         uniform = registry.find("initializers", "tapeloom:Uniform")(-bound, bound)
         return {
             role: Parameter(shape, uniform)
-            for role, shape in {**shapes, **biases}.items()
-            if self.recurrent_gates or role.endswith("_ih")
+            for role, shape in self.gate_shapes(features).items()
+            if self.bias or role.startswith("weight")
+        }
+
+    def gate_shapes(self, features: int) -> dict[str, Shape]:
+        """Return the roles that a driver computes the gates from, and the shape of each.
+
+        One that the cell does not declare counts as 0. Any other role is only the step's.
+        """
+        rows = self.gates * self.units
+        shapes = {"weight_ih": (rows, features), "weight_hh": (rows, self.units)}
+        return {
+            role: shape
+            for role, shape in {**shapes, "bias_ih": (rows,), "bias_hh": (rows,)}.items()
+            if (self.gates if role.endswith("_ih") else self.recurrent_gates)
         }
 
     def __call__(  # type: ignore[override]
@@ -251,6 +261,14 @@ class Cell(Layer):
 
     def parameters(self, x: Spec, *others: Spec | None) -> dict[str, Parameter]:
         """Declare `step_parameters` for each direction, and the threshold if that adapts."""
+        declared = self.step_parameters(x.shape[2]) if self.driver == Cell.driver else {}
+        for role, shape in self.gate_shapes(x.shape[2]).items():
+            if role in declared and declared[role].shape != shape:
+                raise UsageError(
+                    f"computes its gates from a {role} of shape {shape}, but step_parameters "
+                    f"declares {declared[role].shape}. Give it that shape, or another name if "
+                    "only the step uses it."
+                )
 
         def one_direction() -> dict[str, Parameter]:
             threshold = Parameter((1,), self.vanishing_threshold, statistic=True)

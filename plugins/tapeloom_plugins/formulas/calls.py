@@ -99,6 +99,7 @@ def traced_call(site: tl.Site, inputs: Sequence[Expression | None] | None = None
         )
 
     declared = layer.parameters(*site.inputs) if site.updating else {}
+    scratch = {} if isinstance(layer, tl.Cell) else layer.scratch(site)  # A cell's is its driver's.
     return TracedCall(
         xp,
         site,
@@ -110,7 +111,7 @@ def traced_call(site: tl.Site, inputs: Sequence[Expression | None] | None = None
         },
         {
             name: xp.empty(request.shape, request.dtype or site.outputs[0].dtype)
-            for name, request in layer.scratch(site).items()
+            for name, request in scratch.items()
         },
         {role: read_only(f"state {role}", spec.shape) for role, spec in site.state.items()},
         {role: xp.empty(spec.shape) for role, spec in site.state.items()},

@@ -199,13 +199,12 @@ def derived_cell(cell: tl.Cell, site: tl.Site, step: Formula, precision: Any) ->
 
     def prepare(call: tl.Call) -> Passes:
         # A step does not say which direction it belongs to, but its parameters do.
-        directions = {
-            id(call.parameters["weight_ih" + suffix]): _Direction(plan, cell, call, suffix)
-            for suffix in cell.directions
-        }
+        directions = {way: _Direction(plan, cell, call, way) for way in cell.directions}
+        first = {k: call.parameters[k] for k in cell.step_parameters(call.input.shape[-1])}
 
         def direction(step: tl.Step) -> _Direction:
-            return directions[id(step.parameters["weight_ih"])]
+            others = (step.parameters[role] is not array for role, array in first.items())
+            return directions["_reverse" if cell.bidirectional and any(others) else ""]
 
         forward, backward = overriding(
             cell,

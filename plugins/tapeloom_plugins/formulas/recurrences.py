@@ -76,22 +76,27 @@ def _either(flags: Expression, x: Expression, other: Expression | None = None) -
     return elementwise("where", rows, x, other or constant(0, x.dtype))
 
 
-def trace_cell(site: tl.Site, call: tl.Call | None = None) -> Outputs:
-    """Return what a cell computes over whole sequences, as `trace_layer` does for a layer."""
+def trace_cell(site: tl.Site, call: tl.Call | None = None, *, hoist: bool = False) -> Outputs:
+    """Return what a cell computes over whole sequences, as `trace_layer` does for a layer.
+
+    With `hoist`, the input's product is taken for all steps at once, before the loop.
+    """
     cell, x = site.node.layer, site.inputs[0]
     assert isinstance(cell, tl.Cell)
     step = Formula(trace_step(cell, x, precision_of(site), branching=True).outputs)
     step = with_recurrent_product(cell, step, x.shape[2])
     with explaining(type(cell).step, precision_of(site)):
         call = call or traced_call(site)
-        ways = [_direction(cell, step, call, at) for at in range(len(cell.directions))]
+        ways = [_direction(cell, step, call, at, hoist) for at in range(len(cell.directions))]
         sequence, *finals = (xp.concatenate(parts, -1) for parts in zip(*ways, strict=True))
     outputs = [sequence if cell.return_sequences else finals[0], *finals][: len(site.outputs)]
     named = {f"next state {role}": block for role, block in zip(site.state, finals, strict=False)}
     return expressions_of({**{f"output {at}": y for at, y in enumerate(outputs)}, **named})
 
 
-def _direction(cell: tl.Cell, step: Formula, call: tl.Call, index: int) -> list[Tracer]:
+def _direction(
+    cell: tl.Cell, step: Formula, call: tl.Call, index: int, hoist: bool
+) -> list[Tracer]:
     """Return one direction's sequence of outputs, and each block of its final state."""
     given, (suffix, reverse) = cell.by_role(call.inputs), list(cell.directions.items())[index]
     (batch, time, features), units = given.x.shape, cell.units
@@ -102,12 +107,14 @@ def _direction(cell: tl.Cell, step: Formula, call: tl.Call, index: int) -> list[
     if call.training and cell.noise:
         noise = call.random.standard_normal((batch, time, cell.gates * units))
         sequences.append(cell.noise * noise)
+    if hoist := hoist and "gates" in step.leaves:
+        sequences[1:] = [_gates(cell, weights, *sequences)]
 
     def one_step(states: Several, entries: Several) -> tuple[Several, Several]:
-        x, *noise = map(Tracer, entries)
+        x, *others = map(Tracer, entries)
         arrays: dict[str, Value] = {f"parameter {role}": weight for role, weight in weights.items()}
         arrays |= {"input": x, "previous": xp.stack(list(map(Tracer, states)))}
-        arrays["gates"] = _gates(cell, weights, x, *noise)
+        arrays["gates"] = (others[0] if hoist else _gates(cell, weights, x, *others)).swapaxes(0, 1)
         leaves = {each: expression_of(arrays[name]) for name, each in step.leaves.items()}
         following = list(specialise(step.outputs, {}, leaves).values())
         return following, following[:1]
@@ -120,9 +127,10 @@ def _direction(cell: tl.Cell, step: Formula, call: tl.Call, index: int) -> list[
 
 
 def _gates(cell: tl.Cell, weights: Mapping[str, tl.Array], x: Tracer, *noise: Tracer) -> Tracer:
-    """Return x·W_ihᵀ + b_ih, as (gates, batch, units)."""
-    sums = xp.zeros((x.shape[0], cell.gates * cell.units))
+    """Return x·W_ihᵀ + b_ih, as (..., gates, units)."""
+    sums = xp.zeros((*x.shape[:-1], cell.gates * cell.units))
+    weights = {role: w for role, w in weights.items() if role in cell.gate_shapes(x.shape[-1])}
     if "weight_ih" in weights:
         sums = x @ weights["weight_ih"].T
     sums = sum(noise, sums + weights.get("bias_ih", 0))
-    return sums.reshape(x.shape[0], cell.gates, cell.units).swapaxes(0, 1)
+    return sums.reshape(*x.shape[:-1], cell.gates, cell.units)

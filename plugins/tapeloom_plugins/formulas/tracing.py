@@ -109,11 +109,13 @@ def with_recurrent_product(cell: tl.Cell, step: Formula, features: int) -> Formu
     """Return a step that does the driver's h·W_hhᵀ + b_hh itself, so `gates` is x·W_ihᵀ + b_ih."""
     count, (batch, units) = cell.recurrent_gates, step.outputs["next 0"].shape
     given = {
-        k: read_only(f"parameter {k}", p.shape) for k, p in cell.step_parameters(features).items()
+        role: read_only(f"parameter {role}", parameter.shape)
+        for role, parameter in cell.step_parameters(features).items()
+        if role in cell.gate_shapes(features)
     }
     gates = Tracer(leaf("gates", (cell.gates, batch, units)))
     recurrent = xp.zeros((count, batch, units))
-    if count:
+    if "weight_hh" in given:
         hidden = read_only("previous", (len(cell.states), batch, units))[0]
         product = hidden @ given["weight_hh"][: count * units].T
         recurrent = product.reshape(batch, count, units).swapaxes(0, 1)

@@ -105,7 +105,7 @@ _EXPORTERS = {
         "Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Remainder Sin Sqrt Subtract "
         "SumOfSquares Where CumSum Expm1 Log1p ReduceProd ArgSort"
     ),
-    "cells": ("GRU LSTM RNN RecurCell RecurClockwork"),
+    "cells": "GRU LSTM RNN",
     "images": (
         "AveragePool AveragePool1d AveragePool2d Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
         "ConvTranspose2d GlobalAveragePool MaxPool MaxPool1d MaxPool2d"

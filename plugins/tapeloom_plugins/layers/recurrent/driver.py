@@ -37,7 +37,7 @@ class BPTT(Driver):
             "gates_gradient": blocks(cell.gates, time, "backward"),
             "recurrent_gradient": blocks(apart, time, "backward"),
             "state_gradients": blocks(2, len(cell.states), "backward"),
-            "product": blocks(cell.gates, 1),
+            "product": blocks(cell.recurrent_gates, 1),
         }
         if site.node.inputs[0] in site.wanted:
             requests["input_gradient"] = tl.Scratch((2, time, batch, features), "backward")
@@ -121,12 +121,13 @@ class _Sweep:
         self.cell, self.call, self.xp = cell, call, call.xp
         self.columns = slice(index * cell.units, (index + 1) * cell.units)
         self.depth = Depth(cell, call, suffix, self.columns)
-        roles = list(cell.step_parameters(call.input.shape[2]))
+        roles = list(cell.step_parameters(features := call.input.shape[2]))
         gradients = call.parameter_gradients
         self.weights = {role: call.parameters[role + suffix] for role in roles}
         self.gradients = {
             role: gradients[role + suffix] for role in roles if role + suffix in gradients
         }
+        self.driven = {k: w for k, w in self.weights.items() if k in cell.gate_shapes(features)}
         self.gates, self.states, self.recurrent, self.saved = (
             call.scratch[name + suffix] for name in ("gates", "states", "recurrent", "saved")
         )
@@ -140,8 +141,12 @@ class _Sweep:
         self.initial = [given[:, self.columns] for given in cell.by_role(call.inputs).initial_state]
 
     def _blocks(self, array: tl.Array) -> tl.Array:
-        """See a weight as (gate, units, in), or a bias as (gate, units, 1)."""
-        return array.reshape(self.cell.gates, self.cell.units, -1)
+        """See a weight as (gate, units, in)."""
+        return array.reshape(self.cell.gates, self.cell.units, array.shape[1])
+
+    def _recurrent_weight(self) -> tl.Array | None:
+        weight = self.driven.get("weight_hh")
+        return None if weight is None else self._blocks(weight)[: self.cell.recurrent_gates]
 
     def _point(self, step: tl.Step, time: int) -> None:
         kept = time if self.call.site.wanted else 0
@@ -160,11 +165,12 @@ class _Sweep:
 
     def _project(self) -> Any:
         """Fill the gates with the terms that need no state. Return any bias still to be added."""
-        cell, call, weights = self.cell, self.call, self.weights
-        inputs = _matrices(call.scratch["inputs"])
-        self.xp.matmul(
-            inputs, self._blocks(weights["weight_ih"]).swapaxes(1, 2), out=_matrices(self.gates)
-        )
+        cell, call, weights = self.cell, self.call, self.driven
+        if "weight_ih" in weights:
+            weight = self._blocks(weights["weight_ih"]).swapaxes(1, 2)
+            self.xp.matmul(_matrices(call.scratch["inputs"]), weight, out=_matrices(self.gates))
+        else:
+            self.gates.fill(0)
         bias, left_over = weights.get("bias_ih"), None
         if "bias_hh" in weights and cell.additive:
             bias = weights["bias_hh"] if bias is None else bias + weights["bias_hh"]
@@ -181,11 +187,12 @@ class _Sweep:
     def forward(self, padding: Any) -> None:
         cell, call, xp, step = self.cell, self.call, self.xp, self._new_step()
         count, additive, recurrent_bias = cell.recurrent_gates, cell.additive, self._project()
-        product = call.scratch["product"][:count, 0]
-        weight = self._blocks(self.weights["weight_hh"])[:count].swapaxes(1, 2) if count else None
-        if count and "transposed" in call.scratch:
-            xp.copyto(call.scratch["transposed"], weight)
-            weight = call.scratch["transposed"]
+        product, weight = call.scratch["product"][:, 0], self._recurrent_weight()
+        if weight is not None:
+            weight = weight.swapaxes(1, 2)
+            if "transposed" in call.scratch:
+                xp.copyto(call.scratch["transposed"], weight)
+                weight = call.scratch["transposed"]
         initial = list(call.state.values()) or self.initial
         for block in range(len(cell.states)):
             self.before[block, self.times[0]] = initial[block] if initial else 0
@@ -196,10 +203,12 @@ class _Sweep:
             self._point(step, time)
             if resets is not None:
                 step.previous[...] = xp.where(resets[time], restart, self.before[:, time])
-            if count and additive:
+            if weight is None:
+                step.recurrent[...] = 0 if recurrent_bias is None else recurrent_bias
+            elif additive:
                 sums = step.gates[:count]
                 sums += xp.matmul(step.previous[0], weight, out=product)
-            elif count:
+            else:
                 xp.matmul(step.previous[0], weight, out=step.recurrent)
                 if recurrent_bias is not None:
                     step.recurrent += recurrent_bias
@@ -224,8 +233,7 @@ class _Sweep:
         product_gradient = (
             gates_gradient[:count] if cell.additive else scratch["recurrent_gradient"]
         )
-        product = scratch["product"][:count, 0]
-        weight = self._blocks(self.weights["weight_hh"])[:count] if count else None
+        product, weight = scratch["product"][:, 0], self._recurrent_weight()
         direct = scratch["input_gradient"][0] if call.input_gradient is not None else None
         for gradient in self.gradients.values():
             gradient.fill(0)
@@ -260,7 +268,7 @@ class _Sweep:
             )
             step.input_gradient = None if direct is None else direct[time]
             cell.step_backward(step)
-            if count:
+            if weight is not None:
                 xp.matmul(step.recurrent_gradient, weight, out=product)
                 spare[0] += product[0] if count == 1 else product.sum(axis=0)
             if passing is not None:
@@ -281,19 +289,20 @@ class _Sweep:
     def _weight_gradients(self, gates_gradient: tl.Array, product_gradient: tl.Array) -> None:
         xp, scratch = self.xp, self.call.scratch
         added = gates_gradient if self.cell.additive else product_gradient
+        trained, inputs = self.driven.keys() & self.gradients, _matrices(scratch["inputs"])
         for role, errors, source in (
-            ("weight_ih", gates_gradient, _matrices(scratch["inputs"])),
+            # The gates of an observation that the step skips have a gradient of 0, which stays 0.
+            ("weight_ih", gates_gradient, xp.where(xp.isfinite(inputs), inputs, 0)),
             ("weight_hh", product_gradient, _matrices(self.previous[0])),
         ):
-            if role in self.gradients:
-                target = self._blocks(self.gradients[role])[: len(errors)]
-                xp.matmul(errors.swapaxes(1, 2), source, out=target)
+            if role in trained:
+                self._blocks(self.gradients[role])[: len(errors)] += errors.swapaxes(1, 2) @ source
         ones = xp.ones(gates_gradient.shape[1], gates_gradient.dtype)  # BLAS beats a plain sum.
         for role, errors in (("bias_ih", gates_gradient), ("bias_hh", added)):
-            if role in self.gradients:
+            if role in trained:
                 sums = xp.matmul(ones, errors, out=xp.empty(errors.shape[::2], errors.dtype))
                 self.gradients[role][: sums.size] += sums.reshape(-1)
-        if self.call.input_gradient is not None:
+        if self.call.input_gradient is not None and "weight_ih" in self.driven:
             total, part = _matrices(scratch["input_gradient"])
             for errors, weight in zip(
                 gates_gradient, self._blocks(self.weights["weight_ih"]), strict=True

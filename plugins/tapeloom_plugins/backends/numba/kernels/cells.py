@@ -5,10 +5,11 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.backends.numba.compiler.binding import split
-from tapeloom_plugins.backends.numba.compiler.lines import Place
+from tapeloom_plugins.backends.numba.compiler.lines import Place, UncompilableError
 from tapeloom_plugins.backends.numba.compiler.planning import RECORD, Plan, RowInput, Rows, plan
 from tapeloom_plugins.backends.numba.compiler.scheduling import WORK
 from tapeloom_plugins.formulas.cells import STEP_INPUTS, with_gradients
+from tapeloom_plugins.formulas.expressions import Expression, in_order
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Hoisted, Prelude
 from tapeloom_plugins.formulas.tracing import with_recurrent_product
@@ -36,9 +37,20 @@ class CompiledCell:
         return "input" in self.halves.body.leaves
 
 
+def _finds_gaps(node: Expression) -> bool:
+    """Whether an expression is `isnan`, `isinf` or `isfinite`."""
+    if node.kind != "b" or len(node.operands) != 2:
+        return False
+    return node.operands[0] is node.operands[1] or any(x.number == np.inf for x in node.operands)
+
+
 def compile_cell(cell: tl.Cell, site: tl.Site, step: Formula) -> CompiledCell:
     """Compile `step`, the formula from `trace_step`."""
     (batch, _, features), units, blocks = site.inputs[0].shape, cell.units, len(cell.states)
+    if "gates" not in step.leaves or "weight_ih" not in cell.step_parameters(features):
+        raise UncompilableError("it takes no product of its input")
+    if any(map(_finds_gaps, in_order(step.outputs.values()))):
+        raise UncompilableError("it skips NaN, which the product for weight_ih's gradient cannot")
     step = with_gradients(with_recurrent_product(cell, step, features), cell, site)
     outputs = {**step.outputs, "output": step.outputs["next 0"]}
     halves = split(attrs.evolve(step, outputs=outputs, differentiated=tuple(outputs)), STEP_INPUTS)

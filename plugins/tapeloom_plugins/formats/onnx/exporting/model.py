@@ -17,8 +17,7 @@ from tapeloom_plugins.formats.onnx.exporting.carrying import (
 )
 from tapeloom_plugins.formats.onnx.exporting.cells import (
     adapted_thresholds,
-    has_resets,
-    traced_cell,
+    must_be_traced,
 )
 from tapeloom_plugins.formats.onnx.exporting.folding import fold_output_copies
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
@@ -164,10 +163,8 @@ class _Writer(NodeWriter):
         }
         export.state.update({role: port.name for role, port in carried.items()})
 
-        if not has_resets(export) and (exporter := self.draft.exporter("layers", node.layer)):
+        if not must_be_traced(export) and (exporter := self.draft.exporter("layers", node.layer)):
             results = exporter(export)
-        elif isinstance(node.layer, tl.Cell):
-            results = traced_cell(export)
         else:
             results = traced_layer(export, self.specs.site(node, self.dtype, stateful=is_stateful))
         results = [results] if isinstance(results, str) else list(results or ())

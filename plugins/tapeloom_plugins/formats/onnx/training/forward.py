@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Names, Node, Use, sizes
-from tapeloom_plugins.formats.onnx.exporting.cells import has_resets
+from tapeloom_plugins.formats.onnx.exporting.cells import must_be_traced
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
 from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
@@ -149,7 +149,7 @@ class Forward(NodeWriter):
         site = attrs.evolve(
             self.specs.site(node, self.dtype), training=True, updating=bool(updated)
         )
-        is_alike = not (updated or draws_noise(layer) or has_resets(export))
+        is_alike = not (updated or draws_noise(layer) or must_be_traced(export))
         exporter = self.draft.exporter("layers", layer) if is_alike else None
 
         def exported() -> list[str]:

@@ -152,6 +152,19 @@ def parallel_streams(backend, folder):
 
 
 @check
+def a_scan_over_parallel_streams(backend, folder):
+    def model(**options):
+        x, gain = tl.Input("x", ("batch", "time")), tl.Input("gain", ("batch",))
+        decay = tl.Parameter((), 0.5, name="decay")
+        _, y = tl.scan(lambda s, now: (decay * s + gain * now, s), decay, x)
+        return tl.Model([x, gain], y, **options)
+
+    rows, constants = [normal(n, seed=n) for n in (9, 4, 7, 6)], {"gain": normal(4)}
+    data = tl.sources.Streams({"x": rows}, rows, constants=constants, streams=3, interval=3)
+    assert_ranks_equal_one_process(model, "mse", data, backend)
+
+
+@check
 def device_arrays_pass_through_the_host(backend, folder):
     alone = tl.Trainer(normalised(backend=backend), "mse", "sgd")
     with pytest.MonkeyPatch.context() as patch:

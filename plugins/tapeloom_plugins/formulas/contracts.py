@@ -1,6 +1,6 @@
 """Which layers mean their formula: those with only a forward pass, and those with a shortcut."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -26,6 +26,20 @@ class Recurring(tl.Layer):
     def free_axes(self, position: int) -> int:
         """Return whether an input starts with the batch and time (2), the batch (1), or neither."""
         return 0
+
+    def read_once(self, inputs: Sequence[str | None]) -> Sequence[int]:
+        """Return the positions of the inputs that only a sequence's first step reads."""
+        return ()
+
+    @property
+    def stacked(self) -> int:
+        """How many of the outputs, from the first, start with the batch and time."""
+        return 0
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether an output at one time depends on no later entry of a sequence."""
+        return False
 
 
 def checked_lengths(call: tl.Call) -> tl.Array | None:

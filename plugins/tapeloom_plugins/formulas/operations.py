@@ -53,6 +53,8 @@ _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 _MOST_RUNS = 8  # Indices that make no more runs than this are taken as slices.
 _MOST_PARTS = 32  # Beyond it joins stay nested, or filling an array step by step is quadratic.
 
+batch_in_step = contextvars.ContextVar[sizes.Size | None]("batch_in_step", default=None)
+"""While a scan's step is wired, the free size of its batch, which no fixed size can stand for."""
 verbatim = contextvars.ContextVar("verbatim", default=False)
 """Whether operations are kept as they are written, since each is to become a node of a graph."""
 
@@ -76,6 +78,14 @@ def common_dtype(operands: Iterable[Expression]) -> DType:
 def broadcast_shapes(*shapes: tl.Shape) -> tl.Shape:
     """Return the shape that all of these broadcast to."""
     distinct = set(shapes) - {()}
+    if len(distinct) > 1 and (batch := batch_in_step.get()) is not None:
+        for aligned in itertools.zip_longest(*map(reversed, distinct), fillvalue=1):
+            has_rows = any(size != 0 and size // batch * batch == size for size in aligned)
+            if has_rows and any(isinstance(size, int) and size != 1 for size in aligned):
+                raise ValueError(
+                    "the batch axis meets one of a fixed size. In a step the batch comes first: "
+                    "write x[:, None] to spread a row's number, and h[:, 0] for its first item"
+                )
     return sizes.broadcast(*shapes) if len(distinct) > 1 else distinct.pop() if distinct else ()
 
 

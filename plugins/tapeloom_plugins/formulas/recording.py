@@ -22,6 +22,7 @@ _NOT_THE_AUTHORS = (
     *(str(Path(file).parent) for file in (__file__, tl.__file__, np.__file__)),
     str(Path(sysconfig.get_path("stdlib"), "contextlib.py")),
 )
+_BUILT_IN = str(Path(__file__).parents[1])
 _FREE_SIZES = "Keep to arithmetic and xp's functions, or fix the axis with set_input_shapes"
 
 
@@ -78,21 +79,25 @@ def _confirmed(
     method: Callable[..., object], precision: DTypeLike, once: Callable[[], Outputs]
 ) -> Outputs:
     with explaining(method, precision):
-        marks = [_global_draws()]
+        marks = [global_draws()]
         outputs = once()
-        marks.append(_global_draws())
+        marks.append(global_draws())
         is_same = once() == outputs
-        steps = np.diff([*marks, _global_draws()], axis=0) % 624  # Mersenne twisters wrap round.
+        steps = np.diff([*marks, global_draws()], axis=0) % 624  # Mersenne twisters wrap round.
         # Another thread may draw meanwhile, but hardly the same amount both times.
         if not is_same or (steps[0].any() and (steps[0] == steps[1]).all()):
-            refuse(
-                "it computes something else each time that it runs. Draw random numbers from "
-                "call.random, not from a global generator, and keep no state outside the call"
+            advice = (
+                "For random numbers, set the cell's noise, or write the step with tl.scan and "
+                "call a layer such as Dropout in it. Keep no state outside the step"
+                if getattr(method, "__name__", None) == "step"
+                else "Draw random numbers from call.random, not from a global generator, and keep "
+                "no state outside the call"
             )
+            refuse(f"it computes something else each time that it runs. {advice}")
     return outputs
 
 
-def _global_draws() -> tuple[int, int]:
+def global_draws() -> tuple[int, int]:
     """Return how far NumPy's and Python's global generators have come."""
     state = np.random.get_state(legacy=False)["state"]
     return state.get("pos", 0), random.getstate()[1][-1]
@@ -113,7 +118,7 @@ def explaining(method: Callable[..., object], precision: DTypeLike) -> Iterator[
         if isinstance(error, conditions.FreeSizeError):
             reason = f"{error}. {_FREE_SIZES}"
         name = getattr(method, "__qualname__", str(method))
-        cause = f"At {_place(method, error)}, {reason.rstrip('.')}."
+        cause = f"At {place_of(method, error)}, {reason.rstrip('.')}."
         failure = TraceError(
             f"{name} cannot be traced, so its gradient cannot be derived. {cause} Or write its "
             "backward pass by hand."
@@ -125,13 +130,16 @@ def explaining(method: Callable[..., object], precision: DTypeLike) -> Iterator[
         session.reset(token)
 
 
-def _place(method: Callable[..., object], error: BaseException) -> str:
+def place_of(method: Callable[..., object], error: BaseException) -> str:
+    """Return the file and line at which an author's code raised an error."""
     frames = traceback.extract_tb(error.__traceback__)
     code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_AUTHORS)]
-    if code and not code.co_filename.startswith(str(Path(__file__).parents[1])):
+    if code and not code.co_filename.startswith(_BUILT_IN):
         # Skip libraries that the author calls. A built-in, though, calls the author.
-        own = [frame for frame in own if frame.filename == code.co_filename] or own
+        own = [frame for frame in own if frame.filename == code.co_filename] or [
+            frame for frame in own if not frame.filename.startswith(_BUILT_IN)
+        ]
     if not own:
         return f"{code.co_filename}, line {code.co_firstlineno}" if code else "its code"
     source = f" (`{own[-1].line}`)" if own[-1].line else ""

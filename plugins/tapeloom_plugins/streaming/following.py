@@ -9,6 +9,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Node, sizes
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming import rewriting, windows
 from tapeloom_plugins.streaming.counting import Clock
 from tapeloom_plugins.streaming.declarations import mixed_axes
@@ -55,6 +56,7 @@ class Follower:
         self.stateful: dict[str, Fraction] = {}
         self.stepwise: set[str] = set()
         self._origins = {name: {name} for name in self.timings}
+        self._picks_first = False
         chunkwise = set[str]()
         for node in graph.nodes:
             reads = node.reads(without=node.layer.shape_inputs)
@@ -110,6 +112,9 @@ class Follower:
         inputs = specs.inputs_of(node)
         mixing = {at: mixed_axes(layer, inputs, at) for at in (*(timed or data), *shaped)}
         if any(steps.axis in (mixing[at] or ()) for at, steps in timed.items()):
+            if list(timed) == [0] and self._is_first_for_a_start(node, timed[0]):
+                self._picks_first = True
+                return self._keep(rewrite, None)
             return self._follow_mixing(rewrite, timed)
         if not isinstance(layer, tl.layers.Expand):
             self._refuse_length(node)
@@ -174,6 +179,8 @@ class Follower:
         steps = self._joined(timed)
         if any(each.kind == "positions" for each in timed.values()):
             raise RefusalError("runs over positions that have no batch axis. Give them one")
+        if isinstance(layer, Recurring):
+            self._refuse_looking_ahead(layer, timed)
         if hasattr(layer, "by_role"):
             self._refuse_merged(node, timed)
         else:
@@ -190,6 +197,29 @@ class Follower:
         for name in node.outputs:
             self.timings[name] = self._placed(name, steps) if specs.axes_of_time(name) else LATEST
         self.stateful |= {new.name: steps.rate for new in rewrite.nodes}
+
+    def _refuse_looking_ahead(self, layer: Recurring, timed: Mapping[int, Steps]) -> None:
+        if not layer.is_causal:
+            raise RefusalError(
+                "runs backward in time, so it cannot carry state. Give it whole sequences"
+            )
+        if any(layer.free_axes(at) < 2 or steps.axis != 1 for at, steps in timed.items()):
+            raise RefusalError("looks ahead: its step reads a whole sequence from outside")
+        if self._picks_first and timed[0].lag:
+            raise RefusalError("starts from a first step, but lags it. Give windows causal padding")
+
+    def _is_first_for_a_start(self, node: Node, steps: Steps) -> bool:
+        """Whether a node is x[:, 0] for a scan's start, which only the first chunk uses."""
+        if not isinstance(node.layer, tl.layers.Gather) or steps.lag or steps.rate != 1:
+            return False
+        index, readers = self.specs[node.inputs[1]].value, set(node.outputs)
+        if index is None or index.dtype == object or index.any() or steps.inner != 1:
+            return False
+        for later in self.specs.graph.nodes:
+            layer = later.layer
+            starts = layer.read_once(later.inputs) if isinstance(layer, Recurring) else ()
+            readers.update(later.outputs if readers & {*later.reads(without=starts)} else ())
+        return readers.isdisjoint(self.specs.graph.outputs.values())
 
     def _follow_range(self, rewrite: Rewrite) -> None:
         (start, _, stride), (name,) = rewrite.node.inputs, rewrite.node.outputs

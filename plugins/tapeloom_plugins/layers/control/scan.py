@@ -65,6 +65,17 @@ class Scan(Recurring):
         rest = position - self.sequences - 2
         return 1 if position == 1 else 2 if rest < 0 else self.batched[rest]
 
+    def read_once(self, inputs: Sequence[str | None]) -> Sequence[int]:
+        return () if self.by_role(inputs).resets else self.by_role(range(len(inputs))).starts
+
+    @property
+    def stacked(self) -> int:
+        return len(self.body.outputs) - len(self.states)
+
+    @property
+    def is_causal(self) -> bool:
+        return not self.reverse
+
     def output(self, *inputs: tl.Spec) -> tuple[tl.Spec, ...]:
         given, rows = self.by_role(inputs), inputs[0].shape[:2]
         shapes = [x.shape for x in given.sequences]
@@ -132,9 +143,11 @@ class Scan(Recurring):
         for output, result in zip(call.outputs, (*found.outputs, *found.finals), strict=True):
             output[...] = Tracer(result)
         if call.next_state:
-            call.next_state["has begun"][...] = 1
+            has_steps = True if given.lengths is None else given.lengths > 0
+            call.next_state["has begun"][...] = begun = (call.state["has begun"] != 0) | has_steps
             for name, final in zip(self.states, map(Tracer, found.finals), strict=True):
-                call.next_state[name][...] = _digits(final) if final.dtype.kind in "iu" else final
+                kept = _digits(final) if final.dtype.kind in "iu" else final
+                call.next_state[name][...] = _where_begun(begun, kept, 0)
 
 
 def _expressions(arrays: Sequence[tl.Array]) -> list[Expression]:
@@ -149,5 +162,9 @@ def _digits(whole: Tracer) -> Tracer:
 def _resumed(start: tl.Array, carried: tl.Array, begun: tl.Array) -> tl.Array:
     if start.dtype.kind in "iu":
         carried = (carried.astype(np.int64) * _DIGITS).sum(-1)
-    flags = (begun != 0).reshape(begun.shape[0], *[1] * (start.ndim - 1))
-    return xp.where(flags, carried.astype(start.dtype), start)  # type: ignore[no-any-return]
+    return _where_begun(begun, carried.astype(start.dtype), start)
+
+
+def _where_begun(begun: tl.Array, x: tl.Array | Tracer, other: tl.Array | int) -> tl.Array:
+    flags = (begun != 0).reshape(begun.shape[0], *[1] * (x.ndim - 1))
+    return xp.where(flags, x, other)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """`tl.scan`: a step is called once, on tensors, and becomes the body of a node."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import attrs
 import numpy as np
@@ -10,11 +10,15 @@ import tapeloom as tl
 from tapeloom.extend import Names, Node, conditions, sizes, spec_of
 from tapeloom.internal import enclose
 from tapeloom_plugins.formulas.contracts import can_be_traced
+from tapeloom_plugins.formulas.recording import global_draws
 from tapeloom_plugins.layers.control.body import Body
+from tapeloom_plugins.layers.control.mistakes import call_step, mistake
 from tapeloom_plugins.layers.control.scan import Scan
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired, ancestors
 
 _KINDS = "biufc"  # A start of one kind can become any later one.
+_DRAWING = {"random", "normal", "standard_normal", "uniform", "integers", "binomial", "choice"}
+_LEAKED = "is a tensor from inside a scan's step. To use it outside, return it as an output."
 
 
 @attrs.frozen
@@ -25,9 +29,18 @@ class _Placeholder(tl.Layer):
 
     stochastic = True
 
+    def __repr__(self) -> str:
+        return "the arguments of a step"
+
     def output(self, *inputs: tl.Spec) -> tl.Spec:
         assert isinstance(self.spec, tl.Spec)
+        with conditions.comparing_formulas():
+            if inputs[0].shape[0] != self.spec.shape[0]:
+                raise tl.UsageError(_LEAKED)
         return self.spec
+
+    def prepare(self, call: tl.Call) -> NoReturn:
+        raise tl.UsageError(_LEAKED)
 
 
 class _Leaf(NamedTuple):
@@ -53,13 +66,13 @@ def scan(
             "scan expects one or more sequences of shape (batch, time, ...), but got "
             f"{[x.shape for x in inputs]}. Give one series a batch axis, as in ('batch', 'time')."
         )
-    rows = _Rows(inputs[0])
+    rows, drawn = _Rows(inputs[0]), global_draws()
     while True:
         starts = list(_leaves(start, "state"))
         states = [rows.placeholder(x, int(rows.has_batch(x))) for _, x in starts]
         entries = [rows.placeholder(x, 2) for x in inputs]
         given = _like(start, iter(states)), _like(sequences, iter(entries))
-        new_state, output = _pair(step, step(*given))
+        new_state, output = call_step(step, *given, rows.batch)
         if (wider := _widened(step, start, new_state, "state")) is start:
             break
         start = wider  # A start such as 0 has turned out to stand for a float.
@@ -67,7 +80,13 @@ def scan(
         rows.fitted(step, old, new)
         for old, new in zip(states, _leaves(_arranged(new_state, start), "state"), strict=True)
     ]
-    outputs = [rows.spread(x) for _, x in _leaves(output, "output")]
+    outputs = [rows.spread(step, leaf) for leaf in _leaves(output, "output")]
+    names = getattr(getattr(step, "__code__", None), "co_names", ())
+    if global_draws() != drawn or _DRAWING.intersection(names):  # Only then is a second call due.
+        given = _like(start, iter(states)), _like(sequences, iter(entries))
+        both = (new_state, output), call_step(step, *given, rows.batch)
+        ends = ([x for _, x in _leaves(pair, "result")] for pair in both)
+        _refuse_frozen_draws(step, *(enclose([*states, *entries], each).nodes for each in ends))
     nodes, moving, outside, results = enclose([*states, *entries], [*following, *outputs])
     for node in nodes:
         _check(step, node, outside)
@@ -91,60 +110,66 @@ class _Rows:
     """The batch axis of a scan's first sequence, as other tensors have it or lack it."""
 
     def __init__(self, sequence: Wired) -> None:
-        self._sequence, self._batch = sequence, spec_of(sequence).shape[0]
+        self._sequence, self.batch = sequence, spec_of(sequence).shape[0]
 
     def has_batch(self, x: Wired) -> bool:
         with conditions.comparing_formulas():
             first = spec_of(x).shape[:1]
-            is_like = first == (self._batch,) or bool(sizes.free_axes(first) and self._is_free)
+            is_like = first == (self.batch,) or bool(sizes.free_axes(first) and self._is_free)
         return is_like and any(isinstance(source, tl.Input) for source in ancestors([x]))
 
     @property
     def _is_free(self) -> bool:
-        return isinstance(self._batch, sizes.Size)
+        return isinstance(self.batch, sizes.Size)
 
     def placeholder(self, x: Wired, dropped: int) -> tl.Tensor:
         spec = spec_of(x)
-        return _Placeholder(spec.with_shape(self._batch, *spec.shape[dropped:]))(self._sequence, x)
+        return _Placeholder(spec.with_shape(self.batch, *spec.shape[dropped:]))(self._sequence, x)
 
-    def spread(self, x: Wired) -> Wired:
+    def spread(self, step: object, leaf: _Leaf) -> Wired:
         """Give a value that is the same for every row the batch axis."""
-        if self.has_batch(x):
+        if self.has_batch(x := leaf.tensor):
             return x
+        with conditions.comparing_formulas():
+            if self._is_free and self.batch in spec_of(x).shape:
+                raise mistake(
+                    step,
+                    f"must return {leaf.name} with the batch first, but gives {x.shape}. Stack "
+                    "along axis 1, and swap the last two axes with .mT.",
+                )
         rows, ones = tl.layers.Shape(0, 1)(self._sequence), np.ones(x.ndim, np.int64)
         return tl.layers.Expand()(x, tl.layers.Concatenate(0)(rows, tl.layers.Constant(ones)()))
 
     def fitted(self, step: object, old: tl.Tensor, new: _Leaf) -> Wired:
         """Return a next state with the shape and dtype of the one before."""
-        x = self.spread(new.tensor)
+        x = self.spread(step, new)
         with conditions.comparing_formulas():
             if x.ndim == 1 < old.ndim and not self.has_batch(new.tensor):
                 x = np.zeros_like(old) + new.tensor
             is_other = sizes.differ(spec_of(x).shape, spec_of(old).shape)
         if is_other:
-            raise _mistake(
+            raise mistake(
                 step,
                 f"must keep the shape of {new.name}, but gets {old.shape} and returns {x.shape}. "
                 "A number starts a state of shape (batch,), and np.zeros(3) one of (batch, 3). "
-                "Sequences of shape (batch, time, 1) give entries of shape (batch, 1).",
+                "Sequences of shape (batch, time, 1) give entries of shape (batch, 1). For each "
+                "row's W·h, write h @ W.T.",
             )
         return x if x.dtype == old.dtype else x.astype(old.dtype or float)
 
 
-def _mistake(step: object, message: str) -> tl.UsageError:
-    code = getattr(step, "__code__", None)
-    place = f" at {code.co_filename}, line {code.co_firstlineno}," if code else ""
-    return tl.UsageError(f"The step of a scan,{place} {message}")
-
-
-def _pair(step: object, result: object) -> tuple[object, object]:
-    if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise _mistake(
+def _refuse_frozen_draws(step: object, first: Sequence[Node], second: Sequence[Node]) -> None:
+    """Refuse a step whose constants differ from one call to the next."""
+    constants = [
+        [node.layer for node in nodes if isinstance(node.layer, tl.layers.Constant)]
+        for nodes in (first, second)
+    ]
+    if constants[0] != constants[1]:
+        raise mistake(
             step,
-            f"must return a pair, (state, output), but returns {result!r:.120}. To have the state "
-            "as the output too, return it twice.",
+            "draws random numbers while it is wired, which would be the same at every step. "
+            "tl.layers.Noise()(x) draws anew at each step, in the shape of x.",
         )
-    return result[0], result[1]
 
 
 def _check(step: object, node: Node, outside: Mapping[str, Wired]) -> None:
@@ -157,7 +182,7 @@ def _check(step: object, node: Node, outside: Mapping[str, Wired]) -> None:
         reason = "has a backward pass of its own. Leave that out, or call it outside the step"
     else:
         return
-    raise _mistake(step, f"cannot call {node}, which {reason}.")
+    raise mistake(step, f"cannot call {node}, which {reason}.")
 
 
 def _is_complex(x: object) -> bool:
@@ -216,7 +241,7 @@ def _widened(step: object, start: Any, new: Any, path: str) -> object:
     old_parts, new_parts = _parts(start), _parts(new)
     shown = [list(parts) if parts is not None else "one tensor" for parts in (old_parts, new_parts)]
     if {*shown[0]} != {*shown[1]} or (start is None) != (new is None):
-        raise _mistake(step, f"must return {path} as it gets it, {shown[0]}, but gives {shown[1]}.")
+        raise mistake(step, f"must return {path} as it gets it, {shown[0]}, but gives {shown[1]}.")
     if old_parts is not None and new_parts is not None:
         parts = [_widened(step, x, new_parts[k], f"{path}.{k}") for k, x in old_parts.items()]
         is_same = all(a is b for a, b in zip(parts, old_parts.values(), strict=True))

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import tapeloom as tl
 from tapeloom.extend import Node
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming.carriers import History
 from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.training.masking.flags import Span
@@ -31,6 +32,9 @@ def links(node: Node, position: int, output: str, specs: Mapping[str, tl.Spec]) 
     if isinstance(layer, tl.layers.Transpose):
         order = range(x.ndim)[::-1] if layer.axes is None else layer.axes
         return [Link(axis % x.ndim, at, "own") for at, axis in enumerate(order)]
+    if isinstance(layer, Recurring):
+        shared = min(layer.free_axes(position), 1 + (output in node.outputs[: layer.stacked]))
+        return [Link(0, 0, "own"), Link(1, 1, "earlier" if layer.is_causal else "any")][:shared]
     mixed = mixed_axes(layer, inputs, position)
     apart = [axis for axis in range(x.ndim) if axis not in (mixed or ())]
     if x.ndim == y.ndim:

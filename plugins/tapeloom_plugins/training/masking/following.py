@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming.carriers import History
 from tapeloom_plugins.training.masking.axes import links, reshaped
 from tapeloom_plugins.training.masking.flags import Flags, Helpers, Span
@@ -65,12 +66,12 @@ class Follower:
         return found
 
     def produced(self) -> Found:
-        """Return the steps within the `lengths` of a cell, for its output and what follows."""
+        """Return the steps within a recurrence's `lengths`, for its output and what follows."""
         found: Found = {}
         for node in self._graph.nodes:
             for position, name, output in self._edges(node, node.outputs):
-                own = self.unpadded(node, position) if isinstance(node.layer, tl.Cell) else None
-                flags = own or found.get(name)
+                is_recurrent = isinstance(node.layer, tl.Cell | Recurring)
+                flags = (self.unpadded(node, position) if is_recurrent else None) or found.get(name)
                 flags = self._across(flags, node, position, output, as_is=True, forward=True)
                 found[output] = found.get(output) or flags
         return found
@@ -166,5 +167,7 @@ def padding_of(node: Node, position: int) -> tuple[str | None, str | None]:
     layer, inputs = node.layer, (*node.inputs, *[None] * 4)
     if isinstance(layer, tl.layers.MultiHeadAttention) and position in (1, 2):
         return inputs[3], inputs[4]
+    if isinstance(layer, Recurring) and layer.padding_inputs and layer.free_axes(position) == 2:
+        return inputs[layer.padding_inputs[0]], None
     is_timed = isinstance(layer, tl.Cell) or (isinstance(layer, History) and not layer.overlap)
     return inputs[layer.padding_inputs[0]] if is_timed and not position else None, None

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked, fingerprint
@@ -48,21 +49,23 @@ class _Column:
         self._dtype = np.result_type(*{array.dtype for array in self.sequences})
 
     def window(
-        self, rows: list[_Part | None], wanted: slice, width: int, rate: Fraction | int
+        self, rows: list[_Part | None], wanted: slice, width: int, rate: Fraction | int | None
     ) -> tl.Array:
         """Return (rows, width, ...), with zeros past a part's end and outside the wanted rows.
 
-        The rows and the width count the inputs' steps, for each of which this has `rate`.
+        The rows and the width count the inputs' steps, for each of which this has `rate`. For an
+        input that is None, and a real step fills the rest, as the model may take its logarithm.
         """
+        is_input, rate = rate is None, rate or 1
         width = math.ceil(width * rate)
         window = np.zeros((len(rows), width, *self.sequences[0].shape[1:]), self._dtype)
         if self.masked:
             window = np.ma.array(window, mask=False)
-        for target, row in zip(window[wanted], rows[wanted], strict=True):
-            if row:
+        for target, part in zip(window[wanted], rows[wanted], strict=True):
+            if row := part or (_Part(0, 0, 1) if is_input else None):
                 first, end = int(row.first * rate), math.ceil(row.end * rate)
                 steps = self.sequences[row.sequence][first : min(first + width, end)]
-                target[: len(steps)] = steps
+                target[: len(steps)], target[len(steps) :] = steps, steps[-1] if is_input else 0
         return window
 
 
@@ -91,6 +94,27 @@ def _rate(inputs: list[int], targets: list[int], interval: int) -> Fraction | in
         if all(abs(m - n * rate) < 1 for n, m in zip(inputs, targets, strict=True)):
             return rate
     return 1
+
+
+def _for_each_sequence(
+    constants: Mapping[str, ArrayLike], inputs: object, count: int
+) -> dict[str, tl.Array]:
+    """Return each input that is constant over time as (sequences, ...)."""
+    if not constants:
+        return {}
+    if not isinstance(inputs, Mapping) or inputs.keys() & constants:
+        raise tl.UsageError("Streams needs inputs and constants as two dicts with different names.")
+    is_listed, found = isinstance(next(iter(inputs.values())), list | tuple), {}
+    for name, given in constants.items():
+        rows = given if is_listed else [given]
+        shapes = list(map(np.shape, rows)) if np.iterable(rows) else []
+        if len(shapes) != count or len(set(shapes)) > 1:
+            raise tl.UsageError(
+                f"Streams needs a value of {name!r} for each of {count} sequences, all of one "
+                f"shape, but got {len(shapes)} of shapes {set(shapes)!r:.60}."
+            )
+        found[name] = np.asarray(rows)
+    return found
 
 
 def _product(left: Any, right: Any) -> Any:
@@ -123,7 +147,9 @@ class Streams(tl.Source):
         targets: Likewise: one for each step, or for each hop of a model that strides, or a whole
             number for each step. Masked elements count for nothing. Leave them out if the loss
             needs none.
-        weights: How much each step counts: likewise, or one number for each sequence.
+        constants: By name, inputs that have no time axis: one value for each sequence in a list,
+            or the value itself for a single sequence.
+        weights: How much each step counts: as `targets`, or one number for each sequence.
         mask: False at steps that are read but not scored. It is given as `weights` is.
         warm_up: Steps that are not scored after each reset, while the state settles.
         streams: The batch size.
@@ -136,6 +162,7 @@ class Streams(tl.Source):
     # What a pickle of release 0.1.0 lacks.
     _weights: Mapping[str, _Column] = {}
     _masks: Mapping[str, _Column] = {}
+    _constants: Mapping[str, tl.Array] = {}
     _warm_up: int = 0
     _rate: Fraction | int = 1
 
@@ -144,6 +171,7 @@ class Streams(tl.Source):
         inputs: object,
         targets: object = None,
         *,
+        constants: Mapping[str, ArrayLike] | None = None,
         weights: object = None,
         mask: object = None,
         warm_up: int = 0,
@@ -160,6 +188,7 @@ class Streams(tl.Source):
                 "Streams cannot take inputs with masked elements. Fill them, with filled(value)."
             )
         self._lengths = next(iter(self._inputs.values())).lengths
+        self._constants = _for_each_sequence(constants or {}, inputs, len(self._lengths))
         scored = next(iter((self._targets or self._inputs).values())).lengths
         self._weights = _columns(_for_each_step(weights, scored))
         self._masks = _columns(_for_each_step(mask, scored))
@@ -179,8 +208,9 @@ class Streams(tl.Source):
                 if column.lengths != lengths:
                     raise tl.UsageError(
                         f"Streams needs inputs and {field} of the same lengths, but got "
-                        f"{self._lengths!r:.60} and {column.lengths!r:.60}. A model that strides "
-                        "takes one target for each hop, with an interval of whole hops."
+                        f"{self._lengths!r:.60} and {column.lengths!r:.60}. Give an input that has "
+                        "no time axis in constants. A model that strides takes one target for each "
+                        "hop, with an interval of whole hops."
                     )
         longest = max(self._lengths) if len(self._lengths) > 1 else -(-self._lengths[0] // streams)
         if warm_up >= longest:
@@ -204,6 +234,8 @@ class Streams(tl.Source):
             }
             for field, columns in self._fields().items()
         }
+        if self._constants:
+            samples["constants"] = {name: fingerprint(x) for name, x in self._constants.items()}
         columns = [column for field in self._fields().values() for column in field.values()]
         whole = {}
         mapped = sum(array.nbytes for each in columns if each.mapped for array in each.sequences)
@@ -273,12 +305,15 @@ class Streams(tl.Source):
                 reset[index] = not row.steps_read
         mine = self._strategy.shard(len(rows))
 
-        def read(columns: Mapping[str, _Column], rate: Fraction | int = rate) -> Any:
+        def read(columns: Mapping[str, _Column], rate: Fraction | int | None = rate) -> Any:
             arrays = {k: column.window(rows, mine, width, rate) for k, column in columns.items()}
             return arrays.get(_UNNAMED, arrays or None)
 
+        inputs, chosen = read(self._inputs, None), [row.sequence if row else 0 for row in rows]
+        for name, values in self._constants.items():
+            inputs[name] = values[chosen]
         return tl.Batch(
-            read(self._inputs, 1),
+            inputs,
             read(self._targets),
             *_weightings(read(self._weights), read(self._masks), None if scored.all() else scored),
             reset=reset,

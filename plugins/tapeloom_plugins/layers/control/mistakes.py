@@ -1,0 +1,47 @@
+"""Calling a scan's step, and saying where and why it goes wrong."""
+
+from collections.abc import Callable
+
+import tapeloom as tl
+from tapeloom.extend import sizes
+from tapeloom_plugins.formulas.operations import batch_in_step
+from tapeloom_plugins.formulas.recording import place_of
+
+_ON_TENSORS = (
+    "A step is called as step(state, now), on tensors that have the batch first and no values yet. "
+    "Use NumPy's functions on them: np.exp for math.exp, np.take_along_axis to index each row, "
+    "np.where to write by an index, and tl.layers.Noise for random numbers."
+)
+
+
+def mistake(step: object, message: str) -> tl.UsageError:
+    """Return the error for a step as a whole."""
+    code = getattr(getattr(step, "func", step), "__code__", None)
+    place = f" at {code.co_filename}, line {code.co_firstlineno}," if code else ""
+    return tl.UsageError(f"The step of a scan,{place} {message}")
+
+
+def call_step(
+    step: Callable[..., object], state: object, now: object, batch: sizes.Length
+) -> tuple[object, object]:
+    """Return the next state and the output."""
+    token = batch_in_step.set(batch if isinstance(batch, sizes.Size) else None)
+    try:
+        result = step(state, now)
+    except Exception as error:
+        reason = f"It raises {type(error).__name__}: {str(error).rstrip('.')}."
+        if isinstance(error, tl.UsageError):
+            reason = str(error)
+        elif isinstance(error, TypeError | AttributeError):
+            reason += f" {_ON_TENSORS}"
+        place = place_of(step, error)
+        raise tl.UsageError(f"The step of a scan fails at {place}. {reason}") from error
+    finally:
+        batch_in_step.reset(token)
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise mistake(
+            step,
+            f"must return a pair, (state, output), but returns {result!r:.120}. To have the state "
+            "as the output too, return it twice.",
+        )
+    return result[0], result[1]

@@ -89,4 +89,5 @@ def is_complex_dtype(value: object) -> bool:
     """Whether an argument names a complex dtype."""
     if isinstance(value, str):
         return value in ("complex", "complex64", "complex128")
-    return isinstance(value, type | np.dtype) and np.dtype(value).kind == "c"
+    scalar = value.type if isinstance(value, np.dtype) else value
+    return isinstance(scalar, type) and issubclass(scalar, complex | np.complexfloating)

@@ -77,7 +77,7 @@ np.exp(np.tanh(A)) / np.exp(np.tanh(A)).sum(axis=1, keepdims=True)
 """
 # These have poles or kinks, so they too take only exact operands.
 SINGULAR = """
-A / B
+A / abs(B)
 np.sqrt(A)
 np.log(A)
 np.hypot(A, B)
@@ -86,7 +86,7 @@ abs(A) ** 1.5
 np.where(A > 0, np.log(A), B)
 A + np.linalg.norm(B, axis=1, keepdims=True)
 A + B.std(axis=1, ddof=1, keepdims=True) # A + B.std(1, keepdims=True)
-abs(A + 1j * B) # np.hypot(A, B)
+abs(A + 1j * np.where(B > -9, B, 0)) # np.hypot(A, np.where(B > -9, B, 0))
 """
 
 

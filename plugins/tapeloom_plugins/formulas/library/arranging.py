@@ -232,33 +232,6 @@ def _put_along_axis(arr: Value, indices: Value, values: Value, axis: int) -> Non
     arr[_index_along(arr, tracer(indices), axis)] = values
 
 
-@implements("diagonal")
-def diagonal(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
-    """Return the diagonal of two axes, as a new last one."""
-    x = _moveaxis(tracer(x), (axis1, axis2), (-2, -1))
-    *lead, rows, columns = x.shape
-    down, across = max(-offset, 0), max(offset, 0)
-    count = sizes.maximum(sizes.minimum(rows - down, columns - across), 0)
-    flat, first = x.reshaped((*lead, rows * columns)), down * columns + across
-    if isinstance(columns, sizes.Size):
-        return flat[..., first + positions(count) * (columns + 1)]
-    return flat[..., first : first + count * (columns + 1) : columns + 1].copy()
-
-
-@implements("diag")
-def _diag(v: Value, k: int = 0) -> Tracer:
-    if (v := tracer(v)).ndim == 2:
-        return diagonal(v, k)
-    if v.ndim != 1:
-        raise ValueError(
-            f"diag expects one vector or one matrix, but got shape {v.shape}. For a batch, write "
-            "np.linalg.diagonal(x), or x[..., None] * np.eye(n)"
-        )
-    v = concatenate([v, operations.zeros((abs(k),), v.expression.dtype)])
-    at = positions(v.shape[0])
-    return where(at - at[:, None] == k, v[:, None] if k > 0 else v, astype(0, v.dtype))
-
-
 @implements("lib.stride_tricks.sliding_window_view")
 def _sliding_window_view(x: Value, window_shape: object, axis: _Axes = None) -> Expression:
     result, widths = expression_of(x), list(map(operator.index, shape_of(window_shape)))
@@ -376,7 +349,6 @@ def _last_two(x: Tracer) -> tuple[int, int]:
 
 
 implements("matrix_transpose", "linalg.matrix_transpose")(lambda x: x.mT)
-FUNCTIONS["linalg.diagonal"] = lambda x, *, offset=0: diagonal(x, offset, -2, -1)
 FUNCTIONS.update(
     tril=lambda x, k=0: where(triangle(*_last_two(x), k), x, astype(0, x.dtype)),
     triu=lambda x, k=0: where(triangle(*_last_two(x), k - 1), astype(0, x.dtype), x),

@@ -1,4 +1,4 @@
-"""Linear algebra on stacks of small matrices, unrolled into whole-array operations.
+"""Diagonals, and linear algebra on stacks of small matrices, unrolled column by column.
 
 Each column is eliminated by one update of all that remains, and rows are exchanged by `where`. So
 the result can be compiled, exported and differentiated like any other formula. Expressions are
@@ -13,9 +13,9 @@ import numpy as np
 
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.library.arithmetic import apply, floating, where
-from tapeloom_plugins.formulas.library.arranging import concatenate
-from tapeloom_plugins.formulas.tracer import Tracer, Value, implements, refuse, tracer
+from tapeloom_plugins.formulas.library.arithmetic import apply, astype, floating, where
+from tapeloom_plugins.formulas.library.arranging import concatenate, positions
+from tapeloom_plugins.formulas.tracer import Tracer, Value, call, implements, refuse, tracer
 
 _LARGEST = 32  # The formula grows with the size, and compiled code with its cube.
 
@@ -46,6 +46,38 @@ class _Step(NamedTuple):
     def pivot(self) -> Tracer:
         """The pivot, (..., 1, 1)."""
         return self.row[..., :1]
+
+
+@implements("diagonal")
+def diagonal(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    """Return the diagonal of two axes, as a new last one."""
+    moved: Tracer = call("moveaxis", tracer(x), (axis1, axis2), (-2, -1))
+    *lead, rows, columns = moved.shape
+    down, across = max(-offset, 0), max(offset, 0)
+    count = sizes.maximum(sizes.minimum(rows - down, columns - across), 0)
+    flat, first = moved.reshaped((*lead, rows * columns)), down * columns + across
+    if isinstance(columns, sizes.Size):
+        return flat[..., first + positions(count) * (columns + 1)]
+    return flat[..., first : first + count * (columns + 1) : columns + 1].copy()
+
+
+@implements("diag")
+def _diag(v: Value, k: int = 0) -> Tracer:
+    if (v := tracer(v)).ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError(
+            f"diag expects one vector or one matrix, but got shape {v.shape}. For a batch, write "
+            "np.linalg.diagonal(x), or x[..., None] * np.eye(n)"
+        )
+    v = concatenate([v, operations.zeros((abs(k),), v.expression.dtype)])
+    at = positions(v.shape[0])
+    return where(at - at[:, None] == k, v[:, None] if k > 0 else v, astype(0, v.dtype))
+
+
+@implements("linalg.diagonal")
+def _diagonal_of_each(x: Value, *, offset: int = 0) -> Tracer:
+    return diagonal(x, offset, -2, -1)
 
 
 def _square(name: str, value: Value) -> Tracer:

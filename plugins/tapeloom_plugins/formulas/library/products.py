@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.library.arithmetic import astype
-from tapeloom_plugins.formulas.library.arranging import axes_of, axis_of, diagonal
+from tapeloom_plugins.formulas.library.arranging import axes_of, axis_of
+from tapeloom_plugins.formulas.library.matrices import diagonal
 from tapeloom_plugins.formulas.tracer import (
     Tracer,
     Value,

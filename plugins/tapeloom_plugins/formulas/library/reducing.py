@@ -16,8 +16,8 @@ from tapeloom_plugins.formulas.library.arranging import (
     axes_of,
     axis_of,
     concatenate,
-    diagonal,
 )
+from tapeloom_plugins.formulas.library.matrices import diagonal
 from tapeloom_plugins.formulas.tracer import (
     FUNCTIONS,
     Tracer,

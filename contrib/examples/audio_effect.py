@@ -8,6 +8,7 @@ It needs only the base install. The pedal is made up: a clipper, then a low-pass
 import argparse
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tapeloom as tl
 
@@ -22,6 +23,17 @@ def record(random: np.random.Generator, samples: int) -> tuple[tl.Array, tl.Arra
     return dry[:, None], wet[:, None]
 
 
+def spectral_error(prediction: tl.Tensor, target: tl.Tensor) -> tl.Tensor:
+    """Give each row's mean distance between log spectra, summed over three resolutions."""
+
+    def log_spectra(sound: tl.Tensor, width: int) -> tl.Tensor:
+        frames = sliding_window_view(sound[..., 0], width, axis=1)[:, :: width // 4]
+        return np.log(abs(np.fft.rfft(frames * np.hanning(width))) + 0.01)
+
+    gaps = (abs(log_spectra(prediction, n) - log_spectra(target, n)) for n in (16, 32, 64))
+    return sum(gap.mean((1, 2), keepdims=True) for gap in gaps)
+
+
 def main() -> None:
     """Train on streams, and print the error-to-signal ratio on a chord that it has not heard."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -32,8 +44,8 @@ def main() -> None:
     power = float(np.mean(np.square(wet)))
 
     def loss(prediction: tl.Tensor, target: tl.Tensor) -> tl.Tensor:
-        """Give each sample's error-to-signal ratio, plus a term that minds small errors too."""
-        return (prediction - target) ** 2 / power + 0.1 * abs(prediction - target)
+        """Give each sample's error-to-signal ratio, plus a term that minds quiet overtones."""
+        return (prediction - target) ** 2 / power + 0.01 * spectral_error(prediction, target)
 
     x = tl.Input("x", ("batch", "time", 1))
     model = tl.Model(x, x + tl.layers.Dense(1)(tl.layers.LSTM(16)(x)))

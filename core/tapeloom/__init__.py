@@ -47,7 +47,7 @@ from tapeloom._plugins.registry import register
 from tapeloom._snapshots.sections import Snapshot
 from tapeloom._training.plan import Plan
 from tapeloom._training.progress import History
-from tapeloom._training.trainer import Callback, Trainer
+from tapeloom._training.trainer import Callback, LearningStream, Trainer
 
 __version__ = "0.2.0"
 
@@ -68,6 +68,7 @@ __all__ = [
     "Input",
     "Layer",
     "Lazy",
+    "LearningStream",
     "Loss",
     "Metric",
     "Migrator",

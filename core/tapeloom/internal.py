@@ -45,8 +45,10 @@ from tapeloom._training.objective import Shard as Shard
 from tapeloom._training.progress import Progress as Progress
 from tapeloom._training.runner import CarriedState as CarriedState
 from tapeloom._training.runner import Runner as Runner
+from tapeloom._training.state import Live as Live
 from tapeloom._training.state import RunState as RunState
 from tapeloom._training.state import weights_digest as weights_digest
 from tapeloom._training.totals import Total as Total
 from tapeloom._training.totals import Totals as Totals
+from tapeloom._training.trainer import carrier_of as carrier_of
 from tapeloom._training.trainer import training_graph as training_graph

@@ -8,6 +8,7 @@ from tapeloom_plugins.layers.basic.embedding import Embedding as Embedding
 from tapeloom_plugins.layers.basic.flatten import Flatten as Flatten
 from tapeloom_plugins.layers.basic.joining import Add as Add
 from tapeloom_plugins.layers.basic.joining import Concatenate as Concatenate
+from tapeloom_plugins.layers.basic.log_mel import LogMel as LogMel
 from tapeloom_plugins.layers.basic.sampling import GaussianSample as GaussianSample
 from tapeloom_plugins.layers.basic.sampling import Noise as Noise
 from tapeloom_plugins.layers.control.branch import If as If
@@ -74,6 +75,7 @@ from tapeloom_plugins.layers.recurrent.lstm import LSTM as LSTM
 from tapeloom_plugins.layers.recurrent.rnn import RNN as RNN
 from tapeloom_plugins.layers.reductions.layers import ArgMax as ArgMax
 from tapeloom_plugins.layers.reductions.layers import ArgSort as ArgSort
+from tapeloom_plugins.layers.reductions.layers import CumMax as CumMax
 from tapeloom_plugins.layers.reductions.layers import CumProd as CumProd
 from tapeloom_plugins.layers.reductions.layers import CumSum as CumSum
 from tapeloom_plugins.layers.reductions.layers import ReduceMax as ReduceMax

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from tapeloom._base.errors import MissingMethodError
-from tapeloom._graph.call import Array
+from tapeloom._graph.call import Array, Shape
 from tapeloom._plugins.component import Component, snake_case
 
 
@@ -30,6 +30,14 @@ class Metric(Component):
         """Return a value for each item, with the batch as the first axis."""
         raise MissingMethodError(f"{type(self).__name__} must define measure.")
 
-    def finish(self, mean: float) -> float:
+    def bins(self, prediction: Shape) -> Shape | None:
+        """Return the shape of a histogram, for a figure that is no mean of the items' values.
+
+        `measure` then gives flat positions in it, on one more axis after the items'. `finish` gets
+        the share of the items' weight that fell in each place.
+        """
+        return None
+
+    def finish(self, mean: Any) -> float:
         """Turn the mean of the items' values into the figure."""
-        return mean
+        return float(mean)

@@ -32,7 +32,7 @@ class Snapshot(TypedDict, total=False):
         accumulated: The gradients of steps that have not led to an update yet.
         kept: Sets of weights beside the live ones, by label.
         carried: A trainer's recurrent state between batches.
-        stream: A stream's recurrent state.
+        stream: A stream's recurrent state, or that of a trainer's stream.
         run: In a run folder, this checkpoint's number and which checkpoint is the best.
         problems: In an outline, the reasons why the file cannot be loaded as it is.
     """

@@ -191,8 +191,10 @@ class Objective:
     def shard(self, batch: Batch, strategy: Strategy) -> Shard:
         """Return this rank's part of a batch."""
         arrays = self.arrange(batch)
-        if batch.rows is None and batch.reset is None and strategy.size == 1:
-            return Shard(arrays if type(batch.targets) is np.ndarray else self._unmasked(arrays))
+        if batch.rows is None and strategy.size == 1:
+            count = 0 if batch.reset is None else count_rows(arrays, self.axes)
+            plain = arrays if type(batch.targets) is np.ndarray else self._unmasked(arrays)
+            return Shard(plain, slice(None), count)
         rows = slice(None) if batch.rows is None else batch.rows
         if isinstance(rows, slice):
             rows = range(*rows.indices(count_rows(arrays, self.axes)))
@@ -231,15 +233,20 @@ class Objective:
                 a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
             )
             for metric in metrics.values():
-                values = metric.measure(xp, next(predictions), xp.asarray(target))
+                prediction = next(predictions)
+                values = metric.measure(xp, prediction, xp.asarray(target))
                 weights = xp.ones(values.shape, "float64")
                 steps = counted[name] if 0 < counted[name].ndim <= values.ndim else None
                 for weighting in (*weightings, steps):
                     if weighting is not None:
                         padding = (1,) * (values.ndim - weighting.ndim)
                         weights = weights * weighting.reshape(weighting.shape + padding)
-                weighted = xp.where(weights > 0, values * weights, 0)
-                totals.append(Total(float(weighted.sum()), float(weights.sum())))
+                if shape := metric.bins(prediction.shape):
+                    counts = xp.bincount(values.ravel(), weights.ravel(), math.prod(shape))
+                    summed = (counts if xp is np else counts.get()).reshape(shape)
+                else:
+                    summed = float(xp.where(weights > 0, values * weights, 0).sum())
+                totals.append(Total(summed, float(weights.sum())))
         return totals
 
     def figures(self, numbers: Sequence[float]) -> dict[str, float]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, checked
@@ -70,7 +71,8 @@ class Progress(Picklable):
         progress = cls(**copy.deepcopy(dict(saved)))
         for name in ("steps", "updates", "epochs", "position", "pending_steps"):
             checked(name, getattr(progress, name), NonNegative[int])
-        checked("totals", [progress.pending_weight, *progress.totals], tuple[float, ...])
+        numbers = [total for total in progress.totals if not isinstance(total, np.ndarray)]
+        checked("totals", [progress.pending_weight, *numbers], tuple[float, ...])
         progress.totals = list(progress.totals)
         epochs, steps = checked("limits_from", progress.limits_from, tuple[NonNegative[int], ...])
         progress.limits_from = epochs, steps

@@ -87,13 +87,13 @@ class Runner:
         self._aligned = False
 
     @cached
-    def _carrier(self) -> CarriedState:
-        """Only batches with state need it."""
+    def carrier(self) -> CarriedState:
+        """What moves state from batch to batch. Only batches with `reset` need it."""
         return subclass(CarriedState)(self.model, self.objective, self.buffers.parameters)
 
     def _stateful(self) -> Binder:
-        if self._carrying is None or self._carrying[0] is not self._carrier.graph:
-            self._carrying = self._carrier.graph, self._binder(stateful=True)
+        if self._carrying is None or self._carrying[0] is not self.carrier.graph:
+            self._carrying = self.carrier.graph, self._binder(stateful=True)
         return self._carrying[1]
 
     def align(self) -> None:
@@ -117,13 +117,13 @@ class Runner:
             return BatchResult(service(Parts).run(self, batch, seed))
         binder = self._stateless
         if batch.reset is not None:
-            batch = self._carrier.prepare(batch, carried)
+            batch = self.carrier.prepare(batch, carried)
             binder = self._stateful()
         shard = self.objective.shard(batch, self.strategy)
         binding = binder.bind(shard.arrays)
         binder.reseed(*seed, self.strategy.rank)
         if batch.reset is not None:
-            self._carrier.load(binding, batch, carried, shard)
+            self.carrier.load(binding, batch, carried, shard)
         try:
             totals = self.forward(binding, shard.arrays)
         except UsageError as error:
@@ -135,7 +135,7 @@ class Runner:
             self.strategy.sum(self.buffers.gradients.flat)
         if batch.reset is None:
             return BatchResult(totals)
-        return BatchResult(totals, self._carrier.after(binding, batch, shard, self.strategy))
+        return BatchResult(totals, self.carrier.after(binding, batch, shard, self.strategy))
 
     def _in_parts(self, batch: Batch) -> bool:
         return self.objective.graph.one_at_a_time or is_ragged(batch)
@@ -149,7 +149,7 @@ class Runner:
 
     def _inspect(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> dict[str, bool]:
         """Return whether each output and gradient is finite, in the order they are computed."""
-        batch = batch if batch.reset is None else self._carrier.prepare(batch, carried)
+        batch = batch if batch.reset is None else self.carrier.prepare(batch, carried)
         binder = self._binder(stateful=batch.reset is not None, tuned=False)
         xp, finite = self.model.backend.xp, defaultdict[str, bool](lambda: True)
         if self._in_parts(batch):  # Ranks may have different numbers of parts, so none waits.
@@ -162,7 +162,7 @@ class Runner:
             binding = binder.bind(arrays)
             binder.reseed(*seed, self.strategy.rank)
             if batch.reset is not None:
-                self._carrier.load(binding, batch, carried, shard)
+                self.carrier.load(binding, batch, carried, shard)
             binding.load(arrays, padded=True)
             for call, step in binding.forward_steps:
                 step()
@@ -184,7 +184,7 @@ class Runner:
         graph, scored = self.objective.graph, self.objective.scored
         mode = attrs.evolve(self._mode, tuned=tuned and self._mode.tuned, scored=scored)
         if stateful:
-            graph, mode = self._carrier.graph, attrs.evolve(mode, stateful=self._carrier.stateful)
+            graph, mode = self.carrier.graph, attrs.evolve(mode, stateful=self.carrier.stateful)
         binder = Binder(graph, self.buffers, self.model.backend, mode)
         if not binder.graph.one_at_a_time:  # Ranks may have different numbers of samples.
             binder.context.sum_across_ranks = self.strategy.sum
@@ -213,6 +213,11 @@ class Runner:
 
     def over_ranks(self, numbers: Sequence[float]) -> Totals:
         """Return the sums over all ranks of `Totals.numbers`."""
-        array = np.array(numbers)
+        array = np.concatenate([np.ravel(each) for each in numbers])
         self.strategy.sum(array)
-        return Totals.from_numbers(array.tolist(), len(self.objective.losses))
+        parts = np.split(array, np.cumsum([np.size(each) for each in numbers[:-1]]))
+        sums = [
+            part.reshape(np.shape(each)) if np.ndim(each) else part.item()
+            for part, each in zip(parts, numbers, strict=True)
+        ]
+        return Totals.from_numbers(sums, len(self.objective.losses))

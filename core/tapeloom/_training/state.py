@@ -8,11 +8,28 @@ import numpy as np
 from tapeloom._execution.batches import digest
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
-from tapeloom._model.model import Model
+from tapeloom._model.model import Model, Stream
 from tapeloom._snapshots.sections import Arrays, Snapshot
 from tapeloom._training.objective import Term
 from tapeloom._training.progress import Progress
 from tapeloom._training.updater import Updater
+
+
+@attrs.define(eq=False)
+class Live:
+    """Where `Trainer.stream` has got to.
+
+    Attributes:
+        stream: What predicts.
+        carried: The recurrent state from which the next window trains.
+        fed: That window's chunks so far, each by input.
+        scored: How many of its steps the last window had too, as they were no whole hop.
+    """
+
+    stream: Stream
+    carried: Arrays = attrs.Factory(dict)
+    fed: list[Arrays] = attrs.Factory(list)
+    scored: int = 0
 
 
 @attrs.define(eq=False)
@@ -28,6 +45,7 @@ class RunState:
         progress: Counters and the history.
         kept: Sets of weights beside the live ones, by label.
         carried: Recurrent state between batches.
+        live: That of learning while running, if it has begun.
         first_weights: A hash of the weights before the first step, once that has been taken.
         restored: Whether it came from a snapshot and has not been given data since.
         stop_requested: Whether `fit` should end before its next step. This is not saved.
@@ -45,6 +63,7 @@ class RunState:
     progress: Progress = attrs.Factory(Progress)
     kept: dict[str, Arrays] = attrs.Factory(dict)
     carried: Arrays = attrs.Factory(dict)
+    live: Live | None = None
     first_weights: str | None = None
     restored: bool = False
     stop_requested: bool = False
@@ -119,12 +138,17 @@ class RunState:
         if any(array is not self.model.parameters[name] for name, array in latest.items()):
             kept["latest"] = latest  # Stored, so that loading them needs no optimizer.
         scales = {k: term.scale for k, term in self.terms.items() if term.scale != term.loss.scale}
-        optional = {
+        optional: dict[str, object] = {
             "scales": scales,
             "loss_parameters": on_host(self.loss_parameters),
             "first_weights": self.began_from(),
         }
-        return {
+        streaming: Snapshot = {}
+        if live := self.live:
+            streaming["stream"] = live.stream.state
+            window = {"carried": on_host(live.carried), "fed": [*live.fed], "scored": live.scored}
+            optional["live"] = window
+        return streaming | {
             "trainer": {
                 "groups": {name: group.optimizer for name, group in groups.items()},
                 "optimizer_count": self.updater.count,
@@ -150,6 +174,12 @@ class RunState:
         def on_device(arrays: Arrays) -> Arrays:
             return {name: xp.array(array) for name, array in arrays.items()}
 
+        live = None
+        if window := saved.get("live"):
+            fed = [{name: np.array(a) for name, a in chunk.items()} for chunk in window["fed"]]
+            live = Live(self.model.stream(), on_device(window["carried"]), fed, window["scored"])
+            live.stream.state = sections["stream"]
+        self.live = live
         for name, array in sections["accumulated"].items():
             self.accumulated[name] = array
         for name, array in saved.get("loss_parameters", {}).items():

@@ -2,15 +2,19 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
 
 @attrs.define
 class Total:
-    """Σ weight·value over some items, and Σ weight. Their quotient is the mean."""
+    """Σ weight·value over some items, and Σ weight. Their quotient is the mean.
 
-    sum: float
+    A metric with `bins` has an array for its sum.
+    """
+
+    sum: Any
     weight: float
 
 

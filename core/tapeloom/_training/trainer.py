@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tapeloom._base.errors import NonFiniteError, UsageError
 from tapeloom._base.old_pickles import old_trainer_state
@@ -32,7 +33,7 @@ from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
-from tapeloom._plugins.services import service
+from tapeloom._plugins.services import service, subclass
 from tapeloom._snapshots.sections import FOR_USE, Snapshot
 from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
@@ -41,7 +42,7 @@ from tapeloom._training.groups import Group
 from tapeloom._training.objective import Metrics, Objective, Term
 from tapeloom._training.plan import Plan, Selection, select
 from tapeloom._training.progress import History, Progress
-from tapeloom._training.runner import Runner
+from tapeloom._training.runner import CarriedState, Runner
 from tapeloom._training.state import RunState
 from tapeloom._training.updater import Updater
 from tapeloom._training.weights import Weights
@@ -202,9 +203,10 @@ class Trainer(Picklable):
         weights: Data | None = None,
         mask: Data | None = None,
     ) -> float:
-        """Train on one batch from zero state, and return its loss. `inputs` may be a `Batch`.
+        """Train on one batch, and return its loss. `inputs` may be a `Batch`.
 
-        A batch in which no item has any weight updates nothing but the state that it carries.
+        It starts from zero state, unless it is a `Batch` with `reset`, which goes on from
+        `carried`. A batch in which no item has any weight updates nothing but that state.
 
         Raises:
             NonFiniteError: If the loss or gradient is NaN or infinite. Nothing has changed.
@@ -427,6 +429,13 @@ class Trainer(Picklable):
             self.fitting, self._state.stop_requested = None, False
         return History(self.progress.history)
 
+    def stream(self) -> "LearningStream":
+        """Return the trainer's stream, which predicts as a signal arrives and learns from it.
+
+        Its state is the trainer's, and is saved with that. So every call gives the same stream.
+        """
+        return subclass(LearningStream)(self, self._state, self._training.carrier)
+
     def stop(self) -> None:
         """Ask `fit` to end after the step in hand. Safe from another thread or a signal handler."""
         self._state.stop_requested = True
@@ -519,6 +528,29 @@ class Trainer(Picklable):
         return data.for_rank(self.strategy)
 
 
+class LearningStream:
+    """Predicting and training on one signal as it arrives. `Trainer.stream` gives one."""
+
+    def __init__(self, trainer: Trainer, state: RunState, carrier: CarriedState) -> None: ...
+
+    def feed(self, inputs: Data) -> Any:
+        """Return the outputs for a chunk, as `Stream.feed` does, and keep it for `learn`."""
+        raise NotImplementedError
+
+    def learn(
+        self, targets: Data | None = None, *, weights: Data | None = None, mask: Data | None = None
+    ) -> float:
+        """Take one step on what was fed since the last call, and return its loss.
+
+        `targets` are for the outputs that `feed` gave. If it fails, nothing has changed.
+        """
+        raise NotImplementedError
+
+    def reset(self, rows: ArrayLike | slice | None = None) -> None:
+        """Start some rows afresh, as `Stream.reset` does. With none, drop what is not learned."""
+        raise NotImplementedError
+
+
 class RunLoop(Protocol):
     def __call__(self, trainer: Trainer, runner: Runner) -> None: ...
 
@@ -548,3 +580,8 @@ def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:
     """
     graph = trainer._objective.loss_graph
     return graph, select(trainer.plan, graph)
+
+
+def carrier_of(trainer: Trainer) -> CarriedState:
+    """Return what carries a trainer's recurrent state from one batch to the next."""
+    return trainer._training.carrier

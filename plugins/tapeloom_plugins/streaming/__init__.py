@@ -7,7 +7,7 @@
 | `tracing`, `rephrasing` | putting a graph in the terms that the rules know |
 | `rewriting`, `windows`, `following` | the rules, and one pass over the graph with them |
 | `lengths`, `rows`, `stepping`, `plan`, `planning` | a graph for whole hops, with its state |
-| `stream`, `scoring`, `carried_state` | running a plan, to predict and to train |
+| `stream`, `scoring`, `carried_state`, `learning` | running a plan, to predict and to train |
 """
 
 import tapeloom as tl
@@ -17,5 +17,6 @@ import tapeloom as tl
 def tapeloom_services() -> dict[str, tl.Lazy]:
     return {
         "Stream": tl.Lazy(f"{__name__}.stream:Stream"),
+        "LearningStream": tl.Lazy(f"{__name__}.learning:LearningStream"),
         "CarriedState": tl.Lazy(f"{__name__}.carried_state:CarriedState"),
     }

@@ -22,16 +22,16 @@ class CarriedState(internal.CarriedState):
         self._model, self._parameters = model, parameters
         scored = attrs.evolve(model.graph, outputs=objective.predictions)
         summing = [name for name, loss in objective.losses.items() if not loss.needs_target]
-        self._plan = plan = plan_streaming(scored, model.dtype, summing)
+        self.plan = plan = plan_streaming(scored, model.dtype, summing)
         losses = objective.graph.nodes[len(model.graph.nodes) :]
         self._graph = attrs.evolve(objective.graph, nodes=(*plan.graph.nodes, *losses))
         self.graph, self._room = self._graph, 0
         self.stateful = frozenset([*plan.stateful, *(node.name for node in losses)])
-        self._objective, self._advancers = objective, dict[int, Binder]()
+        self.objective, self._advancers = objective, dict[int, Binder]()
         self._is_cut_short = False
 
     def prepare(self, batch: tl.Batch, carried: Mapping[str, tl.Array]) -> tl.Batch:
-        plan = self._plan
+        plan = self.plan
         if plan.is_plain:
             return batch
         carried = {} if np.all(batch.reset) else carried
@@ -45,17 +45,19 @@ class CarriedState(internal.CarriedState):
             self.graph, self._room = plan.with_room(self._graph, room), room
         self._is_cut_short = bool(steps % plan.hop) and batch.advance is None
         starts = np.where(batch.reset, 0, plan.positions(carried))
-        return in_whole_hops(batch, arrays, plan, self._objective, starts)
+        return in_whole_hops(batch, arrays, plan, self.objective, starts)
 
     def load(
         self, binding: Binding, batch: tl.Batch, carried: Mapping[str, tl.Array], shard: Shard
     ) -> None:
+        if batch.reset is False and shard.rows == slice(None) and _copied(carried, binding.state):
+            return
         reset, count = np.asarray(batch.reset, bool), shard.batch_size
         if reset.shape not in ((), (count,)):
             raise tl.UsageError(f"reset must be one flag or {count}, but has shape {reset.shape}.")
         xp = self._model.backend.xp
         for name, buffer in binding.state.items():
-            places = self._plan.places_per_row(name)
+            places = self.plan.places_per_row(name)
             if name not in carried or reset.all():
                 if not reset.all() and (lost := sorted(carried.keys() - set(binding.state))):
                     raise tl.UsageError(
@@ -69,7 +71,7 @@ class CarriedState(internal.CarriedState):
                     "Reset every row to change the number of streams."
                 )
             else:
-                block = self._plan.fitted(xp, name, carried[name], buffer.shape)
+                block = self.plan.fitted(xp, name, carried[name], buffer.shape)
                 by_row = block.reshape(count, places, *buffer.shape[1:])
                 buffer[...] = by_row[shard.rows].reshape(buffer.shape)
                 if reset.any():
@@ -80,9 +82,11 @@ class CarriedState(internal.CarriedState):
     ) -> dict[str, tl.Array]:
         if batch.advance is not None:
             binding = self._advance(binding, shard, batch.advance)
+        if strategy.size == 1 and not self._is_cut_short:
+            return {name: binding.next_state[name].copy() for name in binding.next_state.ranges}
         state, xp = {}, self._model.backend.xp
         for name, mine in binding.next_state.items():
-            places, rest = self._plan.places_per_row(name), mine.shape[1:]
+            places, rest = self.plan.places_per_row(name), mine.shape[1:]
             by_row = xp.zeros((shard.batch_size, places, *rest), mine.dtype)
             by_row[shard.rows] = mine.reshape(len(mine) // places, places, *rest)
             state[name] = by_row.reshape(shard.batch_size * places, *rest)
@@ -91,7 +95,7 @@ class CarriedState(internal.CarriedState):
 
     def _advance(self, binding: Binding, shard: Shard, steps: int) -> Binding:
         """Run the first `steps` steps again, for the state from which the next window starts."""
-        early = self._plan.between(shard.arrays, 0, steps)
+        early = self.plan.between(shard.arrays, 0, steps)
         shorter = self._advancer().bind(early)
         for name in shorter.state:
             shorter.state[name] = binding.state.get(name, 0)
@@ -101,7 +105,7 @@ class CarriedState(internal.CarriedState):
 
     def _advancer(self) -> Binder:
         """Return the binder for the first steps of a window, even if the inputs fix its length."""
-        plan = self._plan
+        plan = self.plan
         if self._room not in self._advancers:
             inputs = tuple(
                 attrs.evolve(s, shape=tuple(None if at == t else n for at, n in enumerate(s.shape)))
@@ -111,6 +115,15 @@ class CarriedState(internal.CarriedState):
             buffers, mode = Buffers.of(self._parameters), Mode(stateful=plan.stateful)
             self._advancers = {self._room: Binder(graph, buffers, self._model.backend, mode)}
         return self._advancers[self._room]
+
+
+def _copied(carried: Mapping[str, tl.Array], state: NamedArrays) -> bool:
+    """Copy every block as it is, or return False at the first that does not fit."""
+    for name in state.ranges:
+        if (block := carried.get(name)) is None or block.shape != (buffer := state[name]).shape:
+            return False
+        buffer[...] = block
+    return True
 
 
 def _not_whole_hops(hop: int, fault: str) -> tl.UsageError:

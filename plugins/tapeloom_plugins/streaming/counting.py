@@ -95,7 +95,8 @@ class Blanked(tl.Layer):
         xp, (x, positions) = call.xp, call.inputs
         blank = (positions < 0)[(..., *[None] * (x.ndim - 2))]
         blank = xp.moveaxis(blank, (0, 1), (self.batch_axis, self.axis))
-        call.output[...] = xp.where(blank, xp.asarray(self.fill).astype(x.dtype), x)
+        fill = np.iinfo(x.dtype).min if x.dtype.kind in "iu" and self.fill == -np.inf else self.fill
+        call.output[...] = xp.where(blank, xp.asarray(fill).astype(x.dtype), x)
 
 
 @attrs.frozen

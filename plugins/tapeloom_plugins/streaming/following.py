@@ -24,10 +24,11 @@ _RULES = {
     "MaxPool": windows.carry_window,
     "AveragePool": windows.carry_window,
     "ConvTranspose": windows.carry_spread,
+    "Windows": windows.carry_frames,
     "Pad": windows.carry_padding,
     "Slice": windows.follow_slice,
     "Gather": windows.follow_gather,
-    "CumSum": rewriting.carry_total,
+    **dict.fromkeys(rewriting.RUNNING, rewriting.carry_total),
 }
 
 
@@ -40,7 +41,6 @@ class Follower:
     Attributes:
         timings: How each value lies in time.
         nodes: The graph's nodes, rewritten to carry their state.
-        outputs: The value behind each output, among those.
         stateful: The names of those that are to be given state, with the `rate` that each reads.
         stepwise: The names of those that treat each step alike and by itself.
     """
@@ -52,7 +52,6 @@ class Follower:
             for source, axis in zip(graph.inputs, specs.input_axes, strict=True)
         }
         self.nodes: list[Node] = []
-        self.outputs = dict(graph.outputs)
         self.stateful: dict[str, Fraction] = {}
         self.stepwise: set[str] = set()
         self._origins = {name: {name} for name in self.timings}
@@ -313,7 +312,7 @@ class Follower:
     def _needs_the_start(self, node: Node) -> bool:
         """Whether a node counts from the sequence's start, which a loss does from the window's."""
         steps = self.timings.get(node.outputs[0])
-        if isinstance(node.layer, tl.layers.CumSum | tl.layers.Range):
+        if type(node.layer).__name__ in (*rewriting.RUNNING, "Range"):
             return isinstance(steps, Steps) and node.name not in self.stepwise
         grids = [s.grid for s in map(self.timings.get, node.reads()) if isinstance(s, Steps)]
         is_new = isinstance(steps, Steps) and steps.grid not in grids
@@ -321,8 +320,8 @@ class Follower:
 
     def _finish_outputs(self, rewrite: Rewrite) -> None:
         """Check the model's outputs among a node's, and give their blank places zeros."""
-        for key, name in self.specs.graph.outputs.items():
-            steps = self._timing(name) if name in rewrite.node.outputs else None
+        for name in rewrite.node.outputs:
+            steps = self._timing(name) if name in self.specs.graph.outputs.values() else None
             if not isinstance(steps, Steps):
                 continue
             if steps.extra:
@@ -331,7 +330,7 @@ class Follower:
                 )
             if steps.kind == "positions":
                 raise RefusalError("gives positions that have no batch axis. Give them one")
-            self.outputs[key] = rewrite.blanked(name, steps)
+            rewrite.blank_output(name, steps)
 
     def _refuse_merged(self, node: Node, timed: Mapping[int, Steps]) -> None:
         for at, steps in timed.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
 import tapeloom as tl
 from tapeloom.extend import Graph, sizes
@@ -51,7 +52,14 @@ class StreamingPlan:
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether any chunk can run as it is, and gives a result for each of its steps."""
-        return self.hop == 1 and not self.lagging and not self._growing
+        return self.hop == 1 and not self.lagging and not self.growing
+
+    @functools.cached_property
+    def repeats(self) -> bool:
+        """Whether chunks of one shape all run alike."""
+        return self.is_plain and not self.graph.deciding_values() & {
+            s.name for s in self.graph.inputs
+        }
 
     @functools.cached_property
     def row_shapes(self) -> Mapping[str, RowShape]:
@@ -71,11 +79,28 @@ class StreamingPlan:
             )
         return places
 
+    def with_fresh_rows(
+        self, xp: Any, state: Mapping[str, tl.Array], rows: ArrayLike | slice
+    ) -> dict[str, tl.Array]:
+        """Return a copy of a state in which some rows, by index or mask, are at their start."""
+        result = {name: array.copy() for name, array in state.items()}
+        for name, array in result.items():
+            places = self.places_per_row(name)
+            fresh = np.zeros(len(array) // places, bool)
+            try:
+                fresh[rows] = True  # type: ignore[index]
+            except IndexError:
+                raise tl.UsageError(
+                    f"reset expects indices or a mask of {len(fresh)} rows, but got {rows!r}."
+                ) from None
+            array[xp.asarray(np.flatnonzero(fresh.repeat(places)))] = 0
+        return result
+
     def steps_in(self, arrays: Sequence[tl.Array]) -> int:
         """Return how many steps a chunk has."""
-        pairs = zip(self.graph.inputs, arrays, self.input_axes, strict=False)
-        counts = {s.name: a.shape[at : at + 1] for s, a, at in pairs if at is not None}
-        if len(found := set(counts.values())) > 1 or () in found:
+        pairs = zip(arrays, self.input_axes, strict=False)
+        found = {array.shape[at : at + 1] for array, at in pairs if at is not None}
+        if len(found) > 1 or () in found:
             shapes = {s.name: a.shape for s, a in zip(self.graph.inputs, arrays, strict=False)}
             wanted = {source.name: source.shape for source in self.graph.inputs}
             raise tl.UsageError(
@@ -108,7 +133,7 @@ class StreamingPlan:
         return "".join(n.layer.block for n in self.graph.nodes if isinstance(n.layer, Clock))
 
     @functools.cached_property
-    def _growing(self) -> dict[str, History]:
+    def growing(self) -> dict[str, History]:
         """The nodes that keep all earlier steps, as attention with no window does."""
         layers = {node.name: node.layer for node in self.graph.nodes}
         found = {name: layer for name, layer in layers.items() if isinstance(layer, History)}
@@ -116,7 +141,7 @@ class StreamingPlan:
 
     def room(self, state: Mapping[str, tl.Array], steps: int) -> int:
         """Return for how many steps to keep room, to run so many more. It doubles, or is 0."""
-        if not self._growing:
+        if not self.growing:
             return 0
         return max(1 << (int(self.positions(state).max()) + steps - 1).bit_length(), _FEWEST_KEYS)
 
@@ -124,14 +149,14 @@ class StreamingPlan:
         """Return a graph with this plan's nodes, in which the state that grows has a size."""
         layers = {
             name: attrs.evolve(layer, length=math.ceil(room * self.stateful[name]))
-            for name, layer in self._growing.items()
+            for name, layer in self.growing.items()
         }
         nodes = (attrs.evolve(n, layer=layers.get(n.name, n.layer)) for n in graph.nodes)
         return attrs.evolve(graph, nodes=tuple(nodes)) if layers else graph
 
     def fitted(self, xp: Any, block: str, array: tl.Array, shape: tl.Shape) -> tl.Array:
         """Return a block of state that grows with its latest steps, in a shape with other room."""
-        if all(f"{layer.owner}.history" != block for layer in self._growing.values()):
+        if all(f"{layer.owner}.history" != block for layer in self.growing.values()):
             return array
         missing = (len(array), max(shape[1] - array.shape[1], 0), *array.shape[2:])
         return xp.concatenate([xp.zeros(missing, array.dtype), array[:, -shape[1] :]], 1)  # type: ignore[no-any-return]

@@ -121,7 +121,7 @@ class _Planner:
         timed = [steps for steps in follower.timings.values() if isinstance(steps, Steps)]
         hop = math.lcm(*(steps.rate.denominator for steps in timed))
         lagging = [steps for steps in timed if steps.lag and steps.kind == "data"]
-        graph = attrs.evolve(specs.graph, nodes=tuple(follower.nodes), outputs=follower.outputs)
+        graph = attrs.evolve(specs.graph, nodes=tuple(follower.nodes))
         chunks = Specs(graph, self.dtype, axes, hop * TIME)
         _verify(follower, chunks, hop)
         padded = with_lengths(chunks, follower.stateful, lags=bool(lagging))

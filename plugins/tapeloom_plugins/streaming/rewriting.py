@@ -15,6 +15,8 @@ from tapeloom_plugins.streaming.timing import RefusalError, Steps
 
 CLOCK = "/clock"
 """The name of the value that tells how many steps each row has had."""
+RUNNING = {"CumSum": ("add", 0.0), "CumProd": ("multiply", 1.0), "CumMax": ("maximum", -np.inf)}
+"""For each layer of running results: the function that joins two, and what leaves one as it is."""
 _MOVING = "Expand Reshape Squeeze Unsqueeze Transpose Slice Split Gather Identity Cast RepeatRows"
 
 
@@ -46,7 +48,7 @@ class Rewrite:
 
     def positions(self, value: str | None, steps: Steps) -> str:
         """Add the positions of a value's places, as (rows, places)."""
-        layer = Positions(steps.axis, steps.rate.numerator, steps.rate.denominator, steps.lag)
+        layer = Positions(steps.axis, *steps.rate.as_integer_ratio(), steps.lag)
         return self.add("positions", layer, CLOCK, value)
 
     def blanked(
@@ -55,14 +57,29 @@ class Rewrite:
         """Return a value with `fill` in the places that come before the sequence's start."""
         if not steps.lag:
             return str(value)
-        batch = self.batch_axis(like or value, steps)
-        if batch == steps.axis or self.specs[like or value].shape[batch] != self.specs.rows:
+        layer = self._blanking(like or value, steps, fill)
+        return self.add(f"blanked {value}", layer, value, self.positions(like or value, steps))
+
+    def _blanking(self, value: str | None, steps: Steps, fill: float = 0.0) -> Blanked:
+        batch = self.batch_axis(value, steps)
+        if batch == steps.axis or self.specs[value].shape[batch] != self.specs.rows:
             raise RefusalError(
                 "follows a window with no padding, and has another axis merged into the batch. "
                 'Give that window padding="causal"'
             )
-        layer = Blanked(steps.axis, batch, fill)
-        return self.add(f"blanked {value}", layer, value, self.positions(like or value, steps))
+        return Blanked(steps.axis, batch, fill)
+
+    def blank_output(self, value: str, steps: Steps) -> None:
+        """Let one of the node's outputs have zeros in its blank places, under the same name."""
+        if steps.lag:
+            raw, own = f"{value}/with blanks", self.nodes
+            self.nodes = [
+                attrs.evolve(n, outputs=tuple(raw if k == value else k for k in n.outputs))
+                for n in own
+            ]
+            layer = Positions(steps.axis, *steps.rate.as_integer_ratio(), steps.lag)
+            positions = self.add(f"places of {value}", layer, CLOCK, raw)
+            self.nodes.append(Node(raw, self._blanking(value, steps), (raw, positions), (value,)))
 
     def history(
         self,
@@ -103,16 +120,19 @@ def by_row(rewrite: Rewrite, value: str, steps: Steps, result: str) -> str:
 
 
 def carry_total(rewrite: Rewrite, steps: Steps) -> Steps:
-    """Let a running sum go on from the last chunk's."""
+    """Let a running sum, product or extreme go on from the last chunk's."""
     node, layer = rewrite.node, rewrite.node.layer
-    assert isinstance(layer, tl.layers.CumSum)
-    if layer.reverse:
+    if getattr(layer, "reverse", False):
         raise RefusalError("adds up from the end of time, so it looks ahead")
     refuse_padding(steps)
-    x, batch = node.inputs[0], rewrite.batch_axis(node.inputs[0], steps)
-    local = rewrite.add("in chunk", tl.layers.CumSum(steps.axis), rewrite.blanked(x, steps))
-    totals = rewrite.add("total", Running(node.name, "add", steps.axis, batch), local)
-    if layer.exclusive:
+    kind = next(name for name in RUNNING if isinstance(layer, getattr(tl.layers, name)))
+    (x, *axis), (function, neutral) = node.inputs, RUNNING[kind]
+    is_exclusive = getattr(layer, "exclusive", False)
+    inclusive = attrs.evolve(layer, exclusive=False) if is_exclusive else layer  # type: ignore[call-arg]
+    local = rewrite.add("in chunk", inclusive, rewrite.blanked(x, steps, neutral), *axis)
+    running = Running(node.name, function, steps.axis, rewrite.batch_axis(x, steps))
+    totals = rewrite.add("total", running, local)
+    if is_exclusive:
         rewrite.finish(tl.layers.Slice(0, -1, steps.axis), rewrite.history(steps, 1, totals))
     else:
         rewrite.finish(tl.layers.Identity(), totals)

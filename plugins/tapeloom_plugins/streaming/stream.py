@@ -27,17 +27,17 @@ _plans: weakref.WeakKeyDictionary[tl.Model, StreamingPlan] = weakref.WeakKeyDict
 
 @attrs.frozen
 class _Shortcut:
-    """What the last step looked up, so that a step with the same kind of input need not.
+    """What the last call looked up, so that one with the same kind of input need not.
 
     Attributes:
-        signature: The input's shape and dtype.
+        key: Whether it was a `step`, and the input's shape and dtype.
         binding: The binding for it.
-        input: The buffer for the step's input.
-        output: The buffer with the step's output.
+        input: The buffer for the call's input.
+        output: The buffer with the call's output.
         is_exact: Whether the input needs no converting.
     """
 
-    signature: tuple[tl.Shape, DTypeLike]
+    key: tuple[bool, tl.Shape, DTypeLike]
     binding: Binding
     input: tl.Array
     output: tl.Array
@@ -76,34 +76,57 @@ class Stream(tl.Stream):
         return self._padded if has_lengths else self._plan
 
     def step(self, inputs: Data) -> Any:
-        backend, last = self.model.backend, self._shortcut
-        if last and type(inputs) is np.ndarray and last.signature == (inputs.shape, inputs.dtype):
-            if last.is_exact:
-                last.input[...] = inputs
-            else:
-                last.binding.upload(last.input, inputs)
-            self._advance(last.binding, [inputs])
-            return backend.download(last.output).copy()
+        last = self._shortcut
+        if last and type(inputs) is np.ndarray and last.key == (True, inputs.shape, inputs.dtype):
+            return self._again(last, inputs)
         plan = self._plan_for(inputs)
         arrays = plan.graph.arrange(inputs)
         for position, axis in enumerate(plan.input_axes):
             if axis is not None and arrays[position].ndim >= axis:
                 arrays[position] = np.expand_dims(arrays[position], axis)
         results = list(map(_without_time, self._results(plan, arrays), plan.outputs))
-        binding = self._binding
-        is_simple = plan.is_plain and len(results) == 1 and not plan.graph.deciding_values()
-        if is_simple and type(inputs) is np.ndarray and binding and binding.inputs:
-            source = binding.inputs[0][1].reshape(inputs.shape)
-            if not binding.integer_inputs or np.can_cast(inputs.dtype, source.dtype):
-                output = _without_time(binding.outputs[0], plan.outputs[0])
-                is_exact = type(source) is np.ndarray and source.dtype == inputs.dtype
-                signature = inputs.shape, inputs.dtype
-                self._shortcut = _Shortcut(signature, binding, source, output, is_exact)
-        return _named(plan, results)
+        return self._noted(plan, inputs, results, is_step=True)
 
     def feed(self, inputs: Data) -> Any:
+        last = self._shortcut
+        if last and type(inputs) is np.ndarray and last.key == (False, inputs.shape, inputs.dtype):
+            return self._again(last, inputs)
         plan = self._plan_for(inputs)
-        return _named(plan, self._results(plan, plan.graph.arrange(inputs)))
+        results = self._results(plan, plan.graph.arrange(inputs))
+        return self._noted(plan, inputs, results, is_step=False)
+
+    def _noted(
+        self, plan: StreamingPlan, inputs: Data, results: list[Any], *, is_step: bool
+    ) -> Any:
+        """Return a call's results as the caller gets them, and keep what a call like it needs."""
+        if len(results) > 1:
+            return dict(zip(plan.graph.outputs, results, strict=True))
+        binding = self._binding
+        if (
+            plan.repeats
+            and type(inputs) is np.ndarray
+            and inputs.size
+            and binding
+            and binding.inputs
+        ):
+            source = binding.inputs[0][1].reshape(inputs.shape)
+            if not binding.integer_inputs or np.can_cast(inputs.dtype, source.dtype):
+                output = binding.outputs[0].reshape(results[0].shape)
+                is_exact = type(source) is np.ndarray and source.dtype == inputs.dtype
+                key = is_step, inputs.shape, inputs.dtype
+                self._shortcut = _Shortcut(key, binding, source, output, is_exact)
+        return results[0]
+
+    def _again(self, last: _Shortcut, inputs: tl.Array) -> tl.Array:
+        if last.is_exact:
+            last.input[...] = inputs
+        else:
+            last.binding.upload(last.input, inputs)
+        self._advance(last.binding, [inputs])
+        result = self.model.backend.download(last.output).copy()
+        if self._latest:
+            self._latest = dict.fromkeys(self._latest, result.copy())
+        return result
 
     def _results(self, plan: StreamingPlan, arrays: list[tl.Array]) -> list[Any]:
         steps = plan.steps_in(arrays)
@@ -116,7 +139,7 @@ class Stream(tl.Stream):
 
     def _by_hops(self, plan: StreamingPlan, arrays: list[tl.Array], steps: int) -> list[Any]:
         """Run the whole hops, and then look at what the steps left over complete."""
-        names = [source.name + PENDING for source in plan.graph.inputs]
+        names, self._shortcut = [source.name + PENDING for source in plan.graph.inputs], None
         arrays = list(map(self._after_pending, names, arrays, plan.input_axes))
         total, before = plan.steps_in(arrays), self._state()
         whole, position = total - total % plan.hop, int(plan.positions(before).max())
@@ -220,18 +243,7 @@ class Stream(tl.Stream):
                 f"Rows can start afresh only between hops of {self._plan.hop} steps. "
                 "Feed the rest of this hop first, or reset all rows with reset()."
             )
-        state = {} if rows is None else self.state
-        for name, array in state.items():
-            places = self._plan.places_per_row(name)
-            fresh = np.zeros(len(array) // places, bool)
-            try:
-                fresh[rows] = True  # type: ignore[index]
-            except IndexError:
-                raise tl.UsageError(
-                    f"reset expects indices or a mask of {len(fresh)} rows, but got {rows!r}."
-                ) from None
-            array[fresh.repeat(places)] = 0
-        self.state = state
+        self.state = {} if rows is None else self._plan.with_fresh_rows(np, self.state, rows)
 
     def _run(self, plan: StreamingPlan, arrays: list[tl.Array], steps: int) -> list[tl.Array]:
         binding = self._enter(plan, plan.step_graph if steps == 1 else plan.graph, arrays, steps)
@@ -334,10 +346,6 @@ def _check_state(state: Mapping[str, tl.Array], blocks: Mapping[str, tl.Shape]) 
         raise tl.UsageError(
             f"The stream's state should have shapes {expected}, but has {shapes}. {advice}"
         )
-
-
-def _named(plan: StreamingPlan, results: list[Any]) -> Any:
-    return results[0] if len(results) == 1 else dict(zip(plan.graph.outputs, results, strict=True))
 
 
 def _without_time(array: Any, timing: object) -> Any:

@@ -47,6 +47,15 @@ def carry_window(rewrite: Rewrite, steps: Steps) -> Steps:
     return result
 
 
+def carry_frames(rewrite: Rewrite, steps: Steps) -> Steps:
+    """Give the frames that end in a chunk the steps before it."""
+    layer = _layer(rewrite)
+    whole = _surplus(rewrite, steps, Fraction(1, layer.step))
+    result = steps.windowed(whole, 0, layer.width, layer.step)
+    rewrite.finish(layer, _from_earlier(rewrite, rewrite.node.inputs[0], steps, result, 0, 0.0))
+    return result
+
+
 def carry_spread(rewrite: Rewrite, steps: Steps) -> Steps:
     """Give a transposed convolution the earlier steps that spread into the chunk."""
     x, layer, at = rewrite.node.inputs[0], _layer(rewrite), steps.axis - 2

@@ -58,7 +58,11 @@ BLOCKS = {
         x, initial_state=layers.RepeatRows()(tl.Parameter((1, CHANNELS), "normal"), x)
     ),
     "scan": decaying,
-    "maximum": running_maximum,
+    "maximum": lambda x: np.maximum.accumulate(x, axis=1),
+    "minimum": lambda x: np.minimum.accumulate(x, axis=1),
+    "product": lambda x: np.cumprod(1 + 0.01 * np.tanh(x), 1),
+    "scanned maximum": running_maximum,
+    "sliding": lambda x: np.lib.stride_tricks.sliding_window_view(x, 5, 1)[:, ::2].mean(-1),
 }
 
 

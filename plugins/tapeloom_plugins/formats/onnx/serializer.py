@@ -96,12 +96,12 @@ class Onnx(tl.Serializer):
 
         if self.graph is None:
             raise tl.UsageError('An example is for graph="train_step" or graph="gradients".')
-        if others := [name for name in self._chosen() if name not in ("graph", "example")]:
+        if others := [name for name in self._chosen() if name not in ("graph", "example", "state")]:
             raise tl.UsageError(
-                f"graph={self.graph!r} writes a new graph that trains on whole, encoded batches "
-                f"from zero state. Leave out {' and '.join(others)}."
+                f"graph={self.graph!r} writes a new graph that trains on encoded batches. "
+                f"Leave out {' and '.join(others)}."
             )
-        return export_training(snapshot, self.graph, self.example)
+        return export_training(snapshot, self.graph, self.example, state=self.state)
 
 
 def _encoded(proto: Any) -> bytes:

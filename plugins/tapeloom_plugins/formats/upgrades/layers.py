@@ -38,7 +38,8 @@ def _upgrade_node(
     weights = {role: _as_used(originals[0][use["name"]], use) for role, use in before.items()}
     settings, migrated = upgrade_component(cls, saved, weights)
     sources = _sources(weights, migrated)
-    for state in (snapshot.get("carried", {}), snapshot.get("stream", {})):
+    learning = snapshot.get("trainer", {}).get("live", {}).get("carried", {})
+    for state in (snapshot.get("carried", {}), snapshot.get("stream", {}), learning):
         blocks = {k.rpartition(".")[2]: k for k in state if k.rpartition(".")[0] == node["name"]}
         if blocks:
             old = {block: state.pop(name) for block, name in blocks.items()}

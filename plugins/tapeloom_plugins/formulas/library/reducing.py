@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tapeloom_plugins.formulas import operations, stable
+from tapeloom_plugins.formulas import operations, scans, stable
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.library.arithmetic import apply, astype, floating, where
 from tapeloom_plugins.formulas.library.arranging import (
@@ -225,6 +225,23 @@ def _running(
     return operations.accumulate(name, x.expression, axis_of(x.ndim, axis or 0))
 
 
+def _running_maximum(x: Value, axis: int = 0) -> Tracer:
+    def step(largest: scans.Several, now: scans.Several) -> tuple[scans.Several, scans.Several]:
+        following = [operations.elementwise("maximum", *largest, *now)]
+        return following, following
+
+    x = tracer(x)
+    axis = axis_of(x.ndim, axis)
+    steps = x.swapaxes(0, axis)
+    found = scans.scan(step, [steps[0].expression], [steps.expression], steps.shape[0])
+    result = Tracer(found.outputs[0]).swapaxes(0, axis).expression
+    return Tracer(operations.fused("cummax", result, x.expression, setting=axis))
+
+
+def _running_minimum(x: Value, axis: int = 0) -> Tracer:
+    return _reversed(_running_maximum(_reversed(tracer(x)), axis))
+
+
 @implements("trace")
 def _trace(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     return _sum(diagonal(x, offset, axis1, axis2), -1)
@@ -274,4 +291,5 @@ _OF_UFUNCS = {
     "logaddexp": _log_sum_exp,
 }
 FUNCTIONS.update({name: functools.partial(_running, name) for name in ("cumsum", "cumprod")})
+FUNCTIONS.update({"maximum.accumulate": _running_maximum, "minimum.accumulate": _running_minimum})
 FUNCTIONS.update({f"{name}.reduce": _along_first_axis(each) for name, each in _OF_UFUNCS.items()})

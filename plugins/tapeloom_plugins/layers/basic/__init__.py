@@ -13,5 +13,6 @@ def tapeloom_layers() -> dict[str, tl.Lazy]:
         "Noise": tl.Lazy(f"{__name__}.sampling:Noise"),
         "Add": tl.Lazy(f"{__name__}.joining:Add"),
         "Concatenate": tl.Lazy(f"{__name__}.joining:Concatenate"),
+        "LogMel": tl.Lazy(f"{__name__}.log_mel:LogMel"),
         "Flatten": tl.Lazy(f"{__name__}.flatten:Flatten"),
     }

@@ -225,6 +225,22 @@ class CumProd(tl.Layer):
         call.output[...] = call.xp.cumprod(call.input, self.axis)
 
 
+@attrs.frozen
+class CumMax(tl.Layer):
+    """The running maximum along `axis`."""
+
+    axis: int = -1
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        return CumSum(self.axis).output(x)
+
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return (self.axis,)
+
+    def forward(self, call: tl.Call) -> None:
+        call.output[...] = call.xp.maximum.accumulate(call.input, self.axis)
+
+
 def _refuse_empty(x: tl.Spec, axes: tuple[int, ...]) -> None:
     if not all(x.shape[axis] for axis in axes):
         raise tl.UsageError(f"has nothing to choose from on axes {axes} of shape {x.shape}.")

@@ -147,6 +147,8 @@ class Wiring:
                 return tl.layers.Concatenate(setting)(*inputs)
             case "cumsum":
                 return tl.layers.CumSum(setting)(*inputs)
+            case "cummax":
+                return tl.layers.CumMax(setting)(*inputs)
             case "cumprod":
                 return tl.layers.CumProd(setting)(*inputs)
             case "windows":

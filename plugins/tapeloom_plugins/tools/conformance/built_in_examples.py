@@ -90,6 +90,8 @@ def _shapes() -> Iterator[Example]:
     yield Example(known.Pad((2, 3), (1,), "reflect"), ROWS)
     yield Example(known.CumSum(1), ROWS)
     yield Example(known.CumProd(1), ROWS)
+    yield Example(known.CumMax(1), ROWS)
+    yield Example(known.LogMel(8000, 16, 1, 3), ("batch", "time"))
     yield Example(known.Windows(2, 2), ROWS)
     yield Example(known.ArgSort(descending=True), ROWS)
     yield Example(known.ReduceProd(1), ROWS)

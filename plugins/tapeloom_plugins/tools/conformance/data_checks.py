@@ -36,7 +36,10 @@ def measuring(example: Example) -> None:
     require(values.shape[:1] == (7,), f"For 7 rows, measure gives shape {values.shape}.")
     part = np.asarray(metric.measure(np, *(array[:2] for array in copies)))
     require_alike(part, values[:2], "In a smaller batch, {}.", ROUNDING)
-    figure = metric.finish(float(values.mean()))
+    mean = float(values.mean())
+    if shape := metric.bins(arrays[0].shape):
+        mean = np.bincount(values.ravel(), minlength=np.prod(shape)).reshape(shape) / values.size
+    figure = metric.finish(mean)
     require(np.isfinite(figure), f"finish gives {figure!r}.")
 
 

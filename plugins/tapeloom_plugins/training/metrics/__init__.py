@@ -13,4 +13,8 @@ def tapeloom_metrics() -> dict[str, tl.Lazy]:
         "MAE": tl.Lazy(f"{__name__}.figures:MAE"),
         "RMSE": tl.Lazy(f"{__name__}.figures:RMSE"),
         "Perplexity": tl.Lazy(f"{__name__}.figures:Perplexity"),
+        "Precision": tl.Lazy(f"{__name__}.classes:Precision"),
+        "Recall": tl.Lazy(f"{__name__}.classes:Recall"),
+        "F1": tl.Lazy(f"{__name__}.classes:F1"),
+        "AUC": tl.Lazy(f"{__name__}.classes:AUC"),
     }

@@ -9,7 +9,8 @@ import tapeloom as tl
 from tapeloom.internal import ArrayModule
 
 
-def _class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
+def class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
+    """Return each item's class, from ids or probabilities."""
     if target.shape == prediction.shape:
         return target.argmax(axis=-1)  # type: ignore[no-any-return]
     if target.size * prediction.shape[-1] != prediction.size or target.dtype.kind == "f":
@@ -22,11 +23,12 @@ def _class_ids(prediction: tl.Array, target: tl.Array) -> tl.Array:
 
 def _chosen(xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> tl.Array:
     """Return the logit of each item's class. Masked items may hold any id."""
-    ids = xp.clip(_class_ids(prediction, target), 0, prediction.shape[-1] - 1)
+    ids = xp.clip(class_ids(prediction, target), 0, prediction.shape[-1] - 1)
     return xp.take_along_axis(prediction, ids[..., None], axis=-1)
 
 
-def _alike(prediction: tl.Array, target: tl.Array) -> tl.Array:
+def alike(prediction: tl.Array, target: tl.Array) -> tl.Array:
+    """Return a target in the prediction's shape."""
     if target.size != prediction.size:
         raise tl.UsageError(
             f"A metric expects targets of shape {prediction.shape}, but got {target.shape}."
@@ -41,7 +43,7 @@ class BinaryAccuracy(tl.Metric):
     logits = "sigmoid"
 
     def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
-        return (prediction > 0) == (_alike(prediction, target) > 0.5)
+        return (prediction > 0) == (alike(prediction, target) > 0.5)
 
 
 @attrs.frozen
@@ -53,7 +55,7 @@ class Accuracy(tl.Metric):
     def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
         if prediction.ndim == 1 or prediction.shape[-1] == 1:
             return BinaryAccuracy().measure(xp, prediction, target)
-        return prediction.argmax(axis=-1) == _class_ids(prediction, target)
+        return prediction.argmax(axis=-1) == class_ids(prediction, target)
 
 
 @attrs.frozen
@@ -95,7 +97,7 @@ class MAE(tl.Metric):
     """The mean of |y - t|."""
 
     def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> tl.Array:
-        return xp.abs(prediction - _alike(prediction, target))
+        return xp.abs(prediction - alike(prediction, target))
 
 
 @attrs.frozen
@@ -103,7 +105,7 @@ class MSE(tl.Metric):
     """The mean of (y - t)²."""
 
     def measure(self, xp: ArrayModule, prediction: tl.Array, target: tl.Array) -> Any:
-        return (prediction - _alike(prediction, target)) ** 2
+        return (prediction - alike(prediction, target)) ** 2
 
 
 @attrs.frozen

@@ -18,7 +18,7 @@ def built_in(kind):
 
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
-    traced |= {"Elementwise", "CumProd", "Windows", "RecurCell", "RecurClockwork", "Scan"}
+    traced |= {"Elementwise", "CumProd", "CumMax", "Windows", "RecurCell", "RecurClockwork", "Scan"}
     imported = {"If", "Loop", "LoopCounter", "Noise"}  # The tests of importing export these.
     assert set(built_in("layers") + built_in("activations")) == {
         *built_in("onnx_exporters"),
@@ -36,7 +36,7 @@ def test_every_built_in_has_an_exporter_and_a_case():
 def forward_only_layers():
     x = tl.Input("x", ("batch", "time", 6))
     single = L.CRFScores(), L.GroupNorm(2, axis=2), L.MultiHeadAttention(2), L.RMSNorm()
-    single += L.CumProd(1), L.Windows(3, 2)
+    single += L.CumProd(1), L.CumMax(1), L.Windows(3, 2)
     others = L.GaussianSample()(x, -x), L.Elementwise("sinh")(x)
     scanned = tl.scan(lambda state, now: (state / 2 + now, state), np.ones(6), x)[1]
     return x, [*(layer(x) for layer in single), *others, scanned]

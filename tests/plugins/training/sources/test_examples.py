@@ -40,6 +40,16 @@ def test_the_audio_effect_learns_its_pedal(percentage):
     assert percentage("audio_effect.py", "--epochs", 1) < 3
 
 
+def test_the_anomaly_detector_finds_its_knocks(percentage):
+    assert percentage("anomaly_detector.py", "--readings", 3000) >= 90
+
+
+def test_the_spotter_learns_the_spoken_digits(percentage, shared_data):
+    for extra in ("scipy", "onnx", "onnxruntime"):
+        pytest.importorskip(extra)
+    assert percentage("keyword_spotter.py", shared_data / "spoken-digits", "--passes", 15) >= 93
+
+
 def test_the_recogniser_learns_to_spell(percentage):
     assert percentage("ctc_recogniser.py", "--steps", 80) > 60
 

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 import attrs
+import onnx
 
 import tapeloom as tl
-from tapeloom.extend import sizes
+from tapeloom.extend import Node, sizes
 from tapeloom_plugins.formats.onnx.exporting.free_axes import Source
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter
 from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export
 from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
+from tapeloom_plugins.streaming.plan import StreamingPlan
+from tapeloom_plugins.streaming.rewriting import CLOCK
 from tapeloom_plugins.streaming.timing import Steps
 
 
@@ -46,22 +50,35 @@ class Ports:
         self._draft.sources.setdefault(size, Source(port.name, axis))
 
 
-def whole_hops(node: Export, axis: int | None, hop: int) -> str:
-    """Return an input through an operator that fails if the chunk ends inside a hop."""
-    if axis is None:
-        return node.input
-    add, shape = node.with_dtype("int64").add, node.add("Shape", node.input)
-    hops = node.integers(*(hop if at == axis else 1 for at in range(node.specs[0].ndim)))
-    return add("Reshape", node.input, add("Sub", shape, add("Mod", shape, hops)), allowzero=1)
+def note_hop(proto: onnx.ModelProto, hop: int) -> None:
+    """Let a file say that it takes only whole hops."""
+    if hop > 1:
+        proto.doc_string = f"Feed whole hops: each chunk must be a multiple of {hop} steps."
+        proto.metadata_props.add(key="hop", value=str(hop))
 
 
-def without_blanks(node: Export, clock: str, steps: Steps) -> str:
+def require_whole_hops(writer: NodeWriter, plan: StreamingPlan) -> None:
+    """Pass each input through an operator, named after the rule, that fails on part of a hop."""
+    for source, axis in zip(plan.graph.inputs, plan.input_axes, strict=True):
+        if axis is not None and plan.hop > 1:
+            node = _about(writer, source.name, f"must be whole hops of {plan.hop} steps")
+            hops = node.integers(*(plan.hop if at == axis else 1 for at in range(source.ndim)))
+            shape = node.add("Shape", node.input)
+            shape = node.add("Sub", shape, node.add("Mod", shape, hops))
+            writer.names[source.name] = node.add("Reshape", node.input, shape, allowzero=1)
+
+
+def without_blanks(writer: NodeWriter, output: str, steps: Steps) -> str:
     """Return an output without the places that come before every row's first result."""
-    add = node.with_dtype("int64").add
-    places = add("Mul", add("ReduceMax", clock), steps.rate.numerator)
-    places = add("Div", places, steps.rate.denominator)
-    first = add("Max", add("Sub", steps.lag, places), 0)
-    return add("Slice", node.input, first, node.integers(END), node.integers(steps.axis))
+    node = _about(writer, output, "without blanks").with_dtype("int64")
+    places = node.add("Mul", node.add("ReduceMax", writer.names[CLOCK]), steps.rate.numerator)
+    first = node.add("Sub", steps.lag, node.add("Div", places, steps.rate.denominator))
+    bounds = node.add("Max", first, 0), node.integers(END), node.integers(steps.axis)
+    return node.add("Slice", node.input, *bounds)
+
+
+def _about(writer: NodeWriter, value: str, purpose: str) -> Export:
+    return writer.export_of(Node(f"{value} {purpose}", tl.layers.Identity(), (value,), (value,)))
 
 
 def _history(node: Export, ports: Ports) -> list[str]:

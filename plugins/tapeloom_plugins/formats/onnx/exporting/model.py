@@ -12,7 +12,8 @@ from tapeloom.extend import Graph, Names, Node, checked
 from tapeloom_plugins.formats.onnx.exporting.carrying import (
     CARRIERS,
     Ports,
-    whole_hops,
+    note_hop,
+    require_whole_hops,
     without_blanks,
 )
 from tapeloom_plugins.formats.onnx.exporting.cells import (
@@ -31,7 +32,6 @@ from tapeloom_plugins.formats.onnx.trainable import record_trainable
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.planning import plan_streaming
-from tapeloom_plugins.streaming.rewriting import CLOCK
 from tapeloom_plugins.streaming.timing import Steps
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
@@ -59,9 +59,7 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         if p.name not in unread
     ]
     proto = checked_model(writer.write(), {"": OPSET})
-    if plan and plan.hop > 1:
-        proto.doc_string = f"Feed whole hops: each chunk must be a multiple of {plan.hop} steps."
-        proto.metadata_props.add(key="hop", value=str(plan.hop))
+    note_hop(proto, plan.hop if plan else 1)
     record_trainable(proto, graph)
     return proto
 
@@ -106,13 +104,8 @@ class _Writer(NodeWriter):
             self.bind(name, name)
         self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
         self._ports = Ports(self.draft)
-        if plan and plan.hop > 1:
-            for source, axis in zip(graph.inputs, plan.input_axes, strict=True):
-                about = self._about(source.name, f"must be whole hops of {plan.hop} steps")
-                self.names[source.name] = whole_hops(about, axis, plan.hop)
-
-    def _about(self, value: str, purpose: str) -> Export:
-        return self.export_of(Node(f"{value} {purpose}", tl.layers.Identity(), (value,), (value,)))
+        if plan:
+            require_whole_hops(self, plan)
 
     def write(self) -> onnx.GraphProto:
         problems = []
@@ -137,8 +130,7 @@ class _Writer(NodeWriter):
             if isinstance(steps, Steps) and steps.lag:
                 (declared, _), value = outputs[at], list(self._graph.outputs.values())[at]
                 declared.type.tensor_type.shape.dim[steps.axis].Clear()
-                about = self._about(value, "without blanks")
-                outputs[at] = declared, without_blanks(about, self.names[CLOCK], steps)
+                outputs[at] = declared, without_blanks(self, value, steps)
         for port in self._ports.by_key.values():
             self._inputs.append(declare(port.name, self.dtype, port.axes))
             following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)

@@ -112,7 +112,7 @@ class _Writer:
             case "size":
                 return self._size(node, setting)
             case "scan" | "nested":
-                node.draft.parts[name := node.draft.fresh(node.name)] = self._parts(
+                node.draft.parts[name := node.draft.fresh(f"{node.name}/parts")] = self._parts(
                     node, x, operands
                 )
                 return name

@@ -6,7 +6,7 @@ demand every listed input, so an empty tensor asks for the default too.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx
@@ -32,9 +32,15 @@ _CHOICE = """choice () => () {
 
 
 def add_optional_inputs(
-    graph: onnx.GraphProto, defaults: Mapping[str, tl.Array], fresh: Callable[[str], str]
+    graph: onnx.GraphProto,
+    defaults: Mapping[str, tl.Array],
+    fresh: Callable[[str], str],
+    by_row: Collection[str] = (),
 ) -> None:
-    """Add an input for each of `defaults`, which the graph's nodes already read by name."""
+    """Add an input for each of `defaults`, which the graph's nodes already read by name.
+
+    Those that are `by_row` take any size on their first axis.
+    """
     template, nodes, values = onnx.parser.parse_graph(_CHOICE), list[onnx.NodeProto](), {}
     parts = sorted({"default", "shape", *names_in(template)})
     for name, array in defaults.items():
@@ -43,9 +49,8 @@ def add_optional_inputs(
         nodes += choice.node
         values[name] = names["value"]
         graph.initializer.append(numpy_helper.from_array(array, names["default"]))
-        graph.initializer.append(
-            numpy_helper.from_array(np.array(array.shape, "int64"), names["shape"])
-        )
+        shape = (-1, *array.shape[1:]) if name in by_row else array.shape
+        graph.initializer.append(numpy_helper.from_array(np.array(shape, "int64"), names["shape"]))
     rename(graph, values)
     replace(graph.node, [*nodes, *graph.node])
     for name, array in defaults.items():

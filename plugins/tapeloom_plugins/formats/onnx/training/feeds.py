@@ -107,7 +107,9 @@ def with_feeds(graph: Graph, trainer: tl.Trainer, example: tl.Batch | None) -> G
     return attrs.evolve(graph, inputs=inputs, nodes=tuple(nodes)).with_gradient_scales()
 
 
-def leaving_out(graph: Graph, trainer: tl.Trainer, statistics: Collection[str]) -> Graph:
+def leaving_out(
+    graph: Graph, trainer: tl.Trainer, statistics: Collection[str], stateful: Collection[str]
+) -> Graph:
     """Return a graph with feeds, in which padding and ignored items have no effect."""
     nodes, scored = {node.name: node for node in graph.nodes}, []
     for label in graph.outputs:
@@ -115,7 +117,9 @@ def leaving_out(graph: Graph, trainer: tl.Trainer, statistics: Collection[str]) 
         scored.append((label, str(value), list(filter(None, weightings))))
     specs = dict(Specs.of(graph, trainer.model.dtype))
     shapes = {name: spec.axes for name, spec in specs.items()}
-    return leave_out(graph, lambda: specs, scored, statistics, gradients=True, shapes=shapes)
+    return leave_out(
+        graph, lambda: specs, scored, statistics, gradients=True, stateful=stateful, shapes=shapes
+    )
 
 
 def _reader(graph: Graph, name: str) -> Node:

@@ -1,17 +1,19 @@
 """Putting a training file together, from a saved trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.internal import trainer_from_snapshot, training_graph
+from tapeloom_plugins.formats.onnx.exporting.carrying import note_hop
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
 from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
 from tapeloom_plugins.formats.onnx.layouts import replace
 from tapeloom_plugins.formats.onnx.training.bodies import ForwardWithBodies
+from tapeloom_plugins.formats.onnx.training.carrying import Carrying
 from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs
 from tapeloom_plugins.formats.onnx.training.feeds import leaving_out, with_feeds
 from tapeloom_plugins.formats.onnx.training.forward import Forward
@@ -22,8 +24,13 @@ from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.tracer import Tracer, tracer
 
 
-def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) -> onnx.ModelProto:
-    """Return the file of a `kind`, `"train_step"` or `"gradients"`, for a saved trainer."""
+def export_training(
+    snapshot: tl.Snapshot, kind: str, example: tl.Batch | None, *, state: bool = False
+) -> onnx.ModelProto:
+    """Return the file of a `kind`, `"train_step"` or `"gradients"`, for a saved trainer.
+
+    With `state`, it carries recurrent state from batch to batch, and also gives its predictions.
+    """
     if "trainer" not in snapshot:
         raise tl.UsageError(
             f"graph={kind!r} needs a loss and an optimizer, but this is only a model. Save a "
@@ -33,8 +40,12 @@ def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) 
     run: dict[str, object] = snapshot["trainer"] | {"environment": {}}
     trainer = trainer_from_snapshot(snapshot | {"trainer": run}, backend="numpy")
     graph, selection = training_graph(trainer)
-    graph = exported_graph(with_feeds(graph, trainer, example))
-    graph = leaving_out(graph, trainer, selection.statistics)
+    carrying = Carrying(trainer) if state else None
+    stateful = carrying.stateful if carrying else ()
+    graph = exported_graph(
+        with_feeds(carrying.graph(graph) if carrying else graph, trainer, example)
+    )
+    graph = leaving_out(graph, trainer, selection.statistics, stateful)
     dtype = trainer.model.dtype
     sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
     forward = ForwardWithBodies(
@@ -48,18 +59,22 @@ def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) 
             "has precision='mixed', which cannot be written. "
             "Use load_trainer(path, precision='float32')."
         )
+    if carrying:
+        carrying.open(forward, graph)
     forward.run(graph.nodes, selection.stopped, graph.outputs.values(), selection.trained)
     outcome = _differentiate(forward, trainer, selection.trained)
 
     weights = trainer.parameters.on_host()
-    state = State(forward, {k: weights[k] for k in (*selection.trained, *forward.updates)})
+    held = State(forward, {k: weights[k] for k in (*selection.trained, *forward.updates)})
     outputs, names = {"loss": outcome.loss.expression}, {}
     grads = {f"{name}::grad": each.expression for name, each in outcome.gradients.items()}
     if kind == "train_step":
-        Step(forward, state, trainer).take(outcome)
+        Step(forward, held, trainer).take(outcome)
     else:
-        state.following, outputs = forward.updates, outputs | grads
-    outputs |= {f"{k}.next": state.following[k] for k in state.defaults if k in state.following}
+        held.following, outputs = forward.updates, outputs | grads
+    outputs |= {f"{k}.next": held.following[k] for k in held.defaults if k in held.following}
+    starts = carrying.starts if carrying else {}
+    outputs |= carrying.outputs(forward) if carrying and not forward.problems else {}
     if not forward.problems:
         with forward.noting("The gradient"):
             forward.write("gradient", grads)
@@ -67,7 +82,9 @@ def export_training(snapshot: tl.Snapshot, kind: str, example: tl.Batch | None) 
     if forward.problems:
         listed = "".join(f"\n  {place} {reason}" for place, reason in forward.problems.items())
         raise tl.UsageError(f"Cannot write graph={kind!r}:{listed}")
-    return _assemble(forward, outputs, names, state.defaults, weights)
+    proto = _assemble(forward, outputs, names, held.defaults | starts, weights, starts)
+    note_hop(proto, carrying.plan.hop if carrying else 1)
+    return proto
 
 
 def _differentiate(forward: Forward, trainer: tl.Trainer, trained: Sequence[str]) -> Outcome:
@@ -89,13 +106,13 @@ def _assemble(
     names: Mapping[str, str],
     defaults: Mapping[str, tl.Array],
     weights: Mapping[str, tl.Array],
+    by_row: Collection[str],
 ) -> onnx.ModelProto:
     """Return the file. `names` has the ONNX value behind each of `outputs`."""
     draft, declared = forward.draft, []
     for stem, x in outputs.items():
-        declared.append(
-            declare(name := draft.fresh(stem), held_as(x.dtype, forward.dtype), x.shape)
-        )
+        axes = tl.Spec(x.shape, forward.dtype).axes
+        declared.append(declare(name := draft.fresh(stem), held_as(x.dtype, forward.dtype), axes))
         draft.nodes.append(helper.make_node("Identity", [names[stem]], [name], f"{name}/output"))
     graph = helper.make_graph(draft.nodes, "tapeloom", forward.inputs, declared)
     read = _prune(graph) - defaults.keys()
@@ -106,7 +123,7 @@ def _assemble(
     ):
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights and optimizer state.")
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
-    add_optional_inputs(graph, defaults, draft.fresh)
+    add_optional_inputs(graph, defaults, draft.fresh, by_row)
     return checked_model(graph, {"": OPSET})
 
 

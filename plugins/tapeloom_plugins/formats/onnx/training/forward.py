@@ -43,6 +43,9 @@ class Forward(NodeWriter):
     Attributes:
         inputs: The declarations of the inputs that must be fed.
         updates: The new values of statistics, by parameter.
+        stateful: The nodes that carry state.
+        state: Its blocks by key, on entry.
+        next_state: Those that have been worked out, likewise.
         problems: What cannot be written, by where it is.
     """
 
@@ -57,6 +60,9 @@ class Forward(NodeWriter):
         self._written: dict[Expression, str] = {}
         self.inputs = list[onnx.ValueInfoProto]()
         self.updates: dict[str, Expression] = {}
+        self.stateful: Collection[str] = ()
+        self.state: dict[str, Expression] = {}
+        self.next_state: dict[str, Expression] = {}
         self.problems: dict[str, str] = {}
         for name in sources:
             self.bind(name, name)
@@ -146,10 +152,9 @@ class Forward(NodeWriter):
         updated = {
             k: use.name for k, use in node.parameters.items() if use.name in self._statistics
         }
-        site = attrs.evolve(
-            self.specs.site(node, self.dtype), training=True, updating=bool(updated)
-        )
-        is_alike = not (updated or draws_noise(layer) or must_be_traced(export))
+        site = self.specs.site(node, self.dtype, stateful=node.name in self.stateful)
+        site = attrs.evolve(site, training=True, updating=bool(updated))
+        is_alike = not (updated or site.state or draws_noise(layer) or must_be_traced(export))
         exporter = self.draft.exporter("layers", layer) if is_alike else None
 
         def exported() -> list[str]:
@@ -175,6 +180,8 @@ class Forward(NodeWriter):
             names = list(self.write(node.name, dict(enumerate(outputs))).values())
         if is_crossed:
             self._traced.update(zip(node.outputs, outputs, strict=True))
+        for role in site.state:  # Of two nodes that share a block, the later one fills it.
+            self.next_state[node.state_key(role)] = found[f"next state {role}"]
         for role, name in updated.items():
             self.updates[name] = update = elementwise("stop", found[f"update of {role}"])
             self.bind(name, self.write(node.name, {name: update})[name])
@@ -200,7 +207,9 @@ class Forward(NodeWriter):
             sums, softmax = node.layer.inlined_nodes(node, site.inputs, self.dtype) or []
             inputs = [*self._trace(sums, attrs.evolve(site, node=sums)).values()]
             site = attrs.evolve(site, node=softmax, inputs=site.outputs)
-        return trace_as_it_trains(site, inputs, parameters, self.dtype, next(self._first_draws))
+        state = {role: self.state[node.state_key(role)] for role in site.state}
+        first_draw = next(self._first_draws)
+        return trace_as_it_trains(site, inputs, parameters, self.dtype, first_draw, state)
 
     def _used(self, use: Use) -> Expression:
         x = self.expression(use.name)

@@ -58,8 +58,9 @@ def trace_as_it_trains(
     parameters: Mapping[str, Expression],
     precision: DTypeLike,
     first_draw: int = 0,
+    state: Mapping[str, Expression] | None = None,
 ) -> Outputs:
-    """Return each `output N` and `update of ROLE` of a layer or loss on these expressions."""
+    """Return each `output N`, `update of ROLE` and `next state ROLE` of a layer or loss."""
     layer = site.node.layer
     method = type(layer).measure if isinstance(layer, tl.Loss) else type(layer).forward
     formula, traced = formula_for(layer), _guarded(layer, site)
@@ -68,6 +69,7 @@ def trace_as_it_trains(
         with conditions.comparing_formulas():
             call = traced_call(attrs.evolve(site, node=attrs.evolve(site.node, layer=own)), inputs)
         call.parameters = {k: Tracer(v, read_only=f"its {k}") for k, v in parameters.items()}  # type: ignore[misc]
+        call.state = {k: Tracer(v, read_only="its state") for k, v in (state or {}).items()}  # type: ignore[misc]
         vars(call).update(random=Generator(first_draw), sum_across_ranks=lambda array: None)
         return call
 

@@ -18,10 +18,10 @@ _BASE = 2**24  # State is floats, so a whole number is held as two digits, which
 def count_in(state: Mapping[str, tl.Array], block: str) -> tl.Array:
     """Return each row's count from a `Clock`'s block of state, on the host."""
     digits = np.array(state[block].tolist() if block in state else [[0, 0]], np.int64)
-    return _whole(digits)[:, 0]
+    return np.asarray(_whole(digits)[:, 0])
 
 
-def _whole(digits: tl.Array) -> tl.Array:
+def _whole(digits: tl.Array) -> Any:
     return digits[:, :1].astype("int64") * _BASE + digits[:, 1:].astype("int64")
 
 

@@ -112,7 +112,7 @@ class StreamingPlan:
         """Return a chunk's batch size."""
         source, time = self.specs.leading
         names = [each.name for each in self.graph.inputs]
-        return arrays[names.index(source.name)].shape[batch_axis_of(source, time)]
+        return int(arrays[names.index(source.name)].shape[batch_axis_of(source, time)])
 
     def between(self, arrays: Sequence[tl.Array], start: int, stop: int) -> list[tl.Array]:
         """Return some of a chunk's steps. Its last is repeated, if `stop` is beyond that."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Collection
+from typing import Any
 
 import attrs
 import numpy as np
@@ -84,11 +85,14 @@ def _spliced(node: Node, maker: Callable[[str], Node | None], specs: Specs) -> l
         return None
     if count == 1 and x == rest:
         return [Node(node.name, tl.layers.Pad((1, 0), axis, "edge"), (x,), node.outputs)]
-    if fixed(specs[x].shape[axis] - specs[rest].shape[axis] - count) != 0:
+    if (
+        not isinstance(count, int)
+        or fixed(specs[x].shape[axis] - specs[rest].shape[axis] - count) != 0
+    ):
         return None
 
-    def code(x: tl.Tensor, rest: tl.Tensor) -> list[tl.Tensor]:
-        places = np.arange(np.size(x, axis), like=x)
+    def code(x: Any, rest: tl.Tensor) -> list[tl.Tensor]:
+        places: Any = np.arange(np.size(x, axis), like=x)
         is_first = (places < count)[(..., *[None] * (rank - 1 - axis))]
         return [tl.layers.Where()(is_first, x, tl.layers.Pad((count, 0), axis)(rest))]
 

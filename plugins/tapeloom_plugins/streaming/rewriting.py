@@ -107,7 +107,8 @@ def count_from_start(rewrite: Rewrite, like: str | None, steps: Steps) -> None:
     if steps.lag:  # A blank place may yet be looked up in a table.
         zero = rewrite.add("zero", layers.Constant(0))
         places = rewrite.add("clipped", layers.Maximum(), places, zero)
-    places = rewrite.add("cast", layers.Cast(rewrite.specs[node.outputs[0]].dtype.name), places)
+    cast = layers.Cast(rewrite.specs[node.outputs[0]].dtype.name)  # type: ignore[arg-type]
+    places = rewrite.add("cast", cast, places)
     rewrite.finish(layers.Add(), rewrite.add("scaled", layers.Multiply(), places, stride), start)
 
 

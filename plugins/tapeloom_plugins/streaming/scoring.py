@@ -66,7 +66,7 @@ def in_whole_hops(
                 raise tl.UsageError(f"{name} needs the batch before time, to leave some steps out.")
             shape = (plan.rows_in(arrays), *plan.specs[value].shape[1:axis], len(places))
             scored = np.broadcast_to(np.expand_dims(scored, tuple(range(1, axis))), shape)
-            masks[name] = _both(scored, masks.get(name, np.True_))
+            masks[name] = _both(scored, masks.get(name, np.array(True)))
     return attrs.evolve(batch, inputs=inputs, targets=targets, weights=weights, mask=masks)
 
 

@@ -209,7 +209,7 @@ def _for_long_sequences(
         if (start := fixed(place)) is not None:
             return start
         end = fixed(place - size)
-        return sizes.evaluate(place, axes) if end is None else end or None  # type: ignore[no-any-return]
+        return sizes.evaluate(place, axes) if end is None else end or None
 
     new = dict(leaves)
     for x in in_order(outputs.values(), leaves):

@@ -1,5 +1,7 @@
 """The log-mel spectrogram."""
 
+from typing import Any
+
 import attrs
 import numpy as np
 
@@ -46,8 +48,8 @@ class LogMel(tl.Composite):
 
     def _filters(self) -> tl.Array:
         """Return each frequency's weight in each band."""
-        ends = np.log1p(np.array([self.low, self.high or self.rate / 2]) / 700)
-        edges = 700 * np.expm1(np.linspace(*ends, self.bands + 2))
+        low, high = (np.log1p(hertz / 700) for hertz in (self.low, self.high or self.rate / 2))
+        edges = 700 * np.expm1(np.linspace(low, high, self.bands + 2))
         hertz = np.fft.rfftfreq(self.window, 1 / self.rate)
         triangles = [np.interp(hertz, edges[at : at + 3], [0, 1, 0]) for at in range(self.bands)]
         return np.stack(triangles, 1)
@@ -59,5 +61,5 @@ class LogMel(tl.Composite):
             )
         padded = tl.layers.Pad((self.window - self.hop, 0), -1)(sound, name="earlier")
         frames = tl.layers.Windows(self.window, self.hop)(padded, name="frames")
-        spectrum = np.fft.rfft(frames * np.hanning(self.window + 1)[:-1])
+        spectrum: Any = np.fft.rfft(frames * np.hanning(self.window + 1)[:-1])  # type: ignore[arg-type]
         return np.log((spectrum.real**2 + spectrum.imag**2) @ self._filters() + self.floor)  # type: ignore[no-any-return]

@@ -36,7 +36,7 @@ def measuring(example: Example) -> None:
     require(values.shape[:1] == (7,), f"For 7 rows, measure gives shape {values.shape}.")
     part = np.asarray(metric.measure(np, *(array[:2] for array in copies)))
     require_alike(part, values[:2], "In a smaller batch, {}.", ROUNDING)
-    mean = float(values.mean())
+    mean: object = float(values.mean())
     if shape := metric.bins(arrays[0].shape):
         mean = np.bincount(values.ravel(), minlength=np.prod(shape)).reshape(shape) / values.size
     figure = metric.finish(mean)

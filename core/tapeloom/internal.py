@@ -5,6 +5,7 @@ from tapeloom._base.cgroups import read_limits as read_limits
 from tapeloom._base.forks import cached as cached
 from tapeloom._base.memory import allocating as allocating
 from tapeloom._base.pickling import Picklable as Picklable
+from tapeloom._contracts.loss import check_weights as check_weights
 from tapeloom._execution.batches import Data as Data
 from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows

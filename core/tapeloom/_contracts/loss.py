@@ -95,8 +95,7 @@ class Loss(Layer):
         weights.fill(1)
         for weighting in call.inputs[2:]:
             if weighting is not None:
-                if not isinstance(weighting, Symbolic) and not bool(weighting.min() >= 0):
-                    raise UsageError("expects weights and masks of 0 or more, but got less or NaN.")
+                check_weights(weighting)
                 weights *= _leading(weighting, weights)
 
     def forward(self, call: Call) -> None:
@@ -128,6 +127,12 @@ class Loss(Layer):
         gradient *= _leading(scratch["weights"], gradient)
         if "ignored" in scratch:
             call.xp.copyto(gradient, 0, where=_leading(scratch["ignored"], gradient))
+
+
+def check_weights(weights: Array) -> None:
+    """Refuse a loss's weights or mask with an element that is negative or NaN."""
+    if not isinstance(weights, Symbolic) and not bool(weights.min() >= 0):
+        raise UsageError("expects weights and masks of 0 or more, but got less or NaN.")
 
 
 def _leading(array: Array, like: Array) -> Array:

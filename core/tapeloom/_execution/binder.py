@@ -191,11 +191,12 @@ class Binder:
             self._refuse_huge_values(sites)
         ends = [outputs[position] for position in mode.seeded]
         sites, needed = trace_gradients(sites, specs, mode.sources, ends, mode.stopped)
-        statistics = self.buffers.statistics
+        statistics, shared = self.buffers.statistics, frozenset(self.buffers.parameters)
         sites = [
             attrs.evolve(
                 site,
                 updating=any(name in statistics for name in site.node.reads()),
+                shared=shared,
                 memo=self._memos.setdefault(site.node.name, {}),
                 model_memo=self.backend.memo,
             )

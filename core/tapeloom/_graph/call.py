@@ -112,6 +112,7 @@ class Site:
         training: Whether the tape is in training mode.
         updating: Whether the layer should update its statistics.
         wanted: The names of the inputs and parameters whose gradients are needed.
+        shared: The names of the model's parameters, which all batches share.
         memo: A place for work that need not be done again at other shapes. All of one node's
             sites share it, for as long as one trainer, stream or tape lasts.
         model_memo: Likewise, but for all the sites of a model, for as long as that lasts.
@@ -125,6 +126,7 @@ class Site:
     training: bool = False
     updating: bool = False
     wanted: frozenset[str] = frozenset()
+    shared: frozenset[str] = attrs.field(default=frozenset(), repr=False, kw_only=True)
     memo: dict[Any, Any] = attrs.field(factory=dict, repr=False)
     model_memo: dict[Any, Any] = attrs.field(factory=dict, repr=False, kw_only=True)
 

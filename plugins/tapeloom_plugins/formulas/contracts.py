@@ -46,12 +46,22 @@ def checked_lengths(call: tl.Call) -> tl.Array | None:
     """Return the rows' lengths, if the call of a cell or a scan has any."""
     lengths: tl.Array | None = call.inputs[1] if len(call.inputs) > 1 else None
     if lengths is not None:
-        low, high, time = int(lengths.min()), int(lengths.max()), call.input.shape[1]
-        if low < 0 or high > time:
-            raise tl.UsageError(
-                f"expects lengths from 0 to {time}, but got {low if low < 0 else high}."
-            )
+        check_lengths(lengths, call.input.shape[1])
     return lengths
+
+
+def check_lengths(lengths: tl.Array, time: int) -> None:
+    """Refuse a length that the sequences do not have."""
+    low, high = int(lengths.min()), int(lengths.max())
+    if low < 0 or high > time:
+        raise tl.UsageError(
+            f"expects lengths from 0 to {time}, but got {low if low < 0 else high}."
+        )
+
+
+def runs_on_our_driver(cell: tl.Cell) -> bool:
+    """Whether a cell's step shows all that it computes."""
+    return cell.driver == tl.Cell.driver and type(cell).prepare is tl.Cell.prepare
 
 
 def shortcut(method: _Method) -> _Method:

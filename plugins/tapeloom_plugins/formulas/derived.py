@@ -23,11 +23,7 @@ def running(layer: tl.Layer, routine: Routine, constant_inputs: tuple[int, ...] 
 
     def prepare(call: tl.Call) -> Passes:
         forward, backward = routine.prepare(call, arrays_of(call))
-        if (
-            isinstance(layer, tl.Cell | Recurring)
-            and layer.padding_inputs
-            and any(call.site.inputs[1:2])
-        ):
+        if isinstance(layer, Recurring) and layer.padding_inputs and any(call.site.inputs[1:2]):
             forward = in_turn([functools.partial(checked_lengths, call), forward])
         return forward, backward
 

@@ -139,6 +139,8 @@ def _simplified(name: str, operands: list[Expression]) -> Expression | None:
     first, last = operands[0], operands[-1]
     if name in _NEUTRAL and last.number == _NEUTRAL[name]:
         return first
+    if name == "stop" and first.operation == "constant":
+        return first
     if name == "multiply" and last.number == -1:
         return elementwise("negative", first)
     if name == "negative" and first.operation == "negative":

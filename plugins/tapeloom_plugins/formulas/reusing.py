@@ -17,7 +17,6 @@ from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.formulas.derivatives import keeps_finite
 from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining
-from tapeloom_plugins.formulas.recurrences import trace_cell
 from tapeloom_plugins.formulas.scans import in_chunks, results_in
 from tapeloom_plugins.formulas.specialising import reads_unset_memory, specialise
 from tapeloom_plugins.formulas.tracer import refuse
@@ -70,11 +69,9 @@ def formula_of(site: tl.Site) -> Formula:
     return attrs.evolve(formula, outputs=in_chunks(outputs)) if needs_chunks(formula) else formula
 
 
-def free_formula_of(site: tl.Site) -> Formula:
-    """Return the formula of a whole recurrence, in which `BATCH` and `TIME` stay free."""
-    general, traces = _over_time(site, set()).site, _traces_of(site)
-    trace = trace_cell if isinstance(site.node.layer, tl.Cell) else None
-    return _with_gradients(_remembered(traces, general, trace), site)
+def remembered(site: tl.Site, trace: Callable[[tl.Site], Outputs]) -> Outputs:
+    """Return `trace(site)`, which a model does once for each set of specs and each mode."""
+    return _remembered(_traces_of(site), site, trace)
 
 
 def _traces_of(site: tl.Site) -> _Traces:
@@ -148,11 +145,8 @@ def _generalised(site: tl.Site, fixed: set[str]) -> _General:
 def _over_time(site: tl.Site, fixed: set[str]) -> _General:
     """Free a recurrence's batch and time, unless they are `fixed`."""
     layer = site.node.layer
-    if isinstance(layer, tl.Cell):
-        counts = [2, *[1] * (1 + len(layer.states)), 2]
-    else:
-        assert isinstance(layer, Recurring)
-        counts = list(map(layer.free_axes, range(len(site.inputs))))
+    assert isinstance(layer, Recurring)
+    counts = list(map(layer.free_axes, range(len(site.inputs))))
     real = dict(zip((BATCH, TIME)[: counts[0]], site.inputs[0].shape, strict=False))
     if not (
         axes := {axis: size for axis, size in real.items() if size and repr(axis) not in fixed}
@@ -179,9 +173,9 @@ def _remembered(
         key = site.inputs[0].shape[::2], precision_of(site)
     else:
         values = [site.inputs[at] for at in layer.value_inputs if at < len(site.inputs)]
-        contents = tuple(spec and spec.value.tobytes() for spec in values)
+        contents = tuple(spec and tuple(spec.value.flat) for spec in values)
         specs = site.inputs, site.outputs, tuple(site.state.items()), tuple(site.parameters.items())
-        key = specs, contents, site.updating
+        key = specs, contents, site.updating, trace
     mode = site.training, bool(site.wanted)
     if (found := traces.found.get(key) or traces.found.get((key, mode))) is None:
         try:

@@ -16,8 +16,9 @@ from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
-from tapeloom_plugins.formulas.contracts import is_forward_only
-from tapeloom_plugins.formulas.sites import regions_of, with_regions
+from tapeloom_plugins.formulas.contracts import Recurring, is_forward_only
+from tapeloom_plugins.formulas.replacing import Replacement
+from tapeloom_plugins.formulas.sites import for_every_length, regions_of, with_regions
 from tapeloom_plugins.per_class import find_for_class
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tapeloom_plugins.formulas.routines import Routine
 
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
+_NARROW = 16
 _NOT_SINGLE = "kernels take only float32 arrays that are not empty"
 
 
@@ -32,6 +34,10 @@ def tune(
     sites: list[tl.Site], outputs: Collection[str], threads: int, *, mixed: bool
 ) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
+    if any(map(_may_be_in_a_stretch, sites)):
+        from tapeloom_plugins.backends.numba.stretches import with_stretches
+
+        sites = with_stretches(sites, outputs, threads, functools.partial(_has_kernel, threads))
     sites = compose_moves(sites, outputs)
     classes = {type(site.node.layer): site.memo for site in sites}
     for cls, memo in classes.items():
@@ -45,6 +51,20 @@ def tune(
     sites = with_regions(sites, regions_of(unfused, outputs), functools.partial(_joined, threads))
     sites = [_compiled(site, threads) for site in sites]
     return list(map(_in_mixed_precision, sites)) if mixed else sites
+
+
+def _may_be_in_a_stretch(site: tl.Site) -> bool:
+    layer = site.node.layer
+    return isinstance(layer, tl.Cell | Recurring) or site.outputs[0].dtype == "float64"
+
+
+def _has_kernel(threads: int, site: tl.Site) -> bool:
+    """Whether a site is a plugin's with a kernel, or a cell that fills the lanes with its units."""
+    layer = site.node.layer
+    if not type(layer).__module__.startswith("tapeloom_plugins.") and _find_maker(type(layer)):
+        return True
+    is_wide = isinstance(layer, tl.Cell) and layer.units > _NARROW
+    return is_wide and _compiled(site, threads) is not site
 
 
 def _unless_fused(site: tl.Site, plain: tl.Site) -> tl.Site:
@@ -78,7 +98,7 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
 
 def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     layer = site.node.layer
-    if isinstance(layer, Kernel):
+    if isinstance(layer, Replacement):
         return site
     if isinstance(layer, tl.Cell) and (layer.adaptive_depth or layer.by_role(site.inputs).resets):
         maker = None  # A plugin's kernel has its own loop over time, which may not know of these.
@@ -101,7 +121,7 @@ def _compiled(site: tl.Site, threads: int) -> tl.Site:
         return site
     from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
 
-    kernel = kernel_for(site, threads)
+    kernel = for_every_length(kernel_for, site, threads)
     return site if kernel is None else _running(kernel, site)
 
 

@@ -1,13 +1,11 @@
 """The formula of a body: its layers' forward code, run one after another on tracers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 import tapeloom as tl
-from tapeloom.extend import conditions
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.calls import results_of, run_forward, traced_call
 from tapeloom_plugins.formulas.expressions import (
     Expression,
     constant,
@@ -17,11 +15,10 @@ from tapeloom_plugins.formulas.expressions import (
     make,
     substitute,
 )
-from tapeloom_plugins.formulas.recording import expressions_of
-from tapeloom_plugins.formulas.recurrences import trace_cell
 from tapeloom_plugins.formulas.scans import Several
-from tapeloom_plugins.formulas.tracer import Tracer, as_dtype, precision
+from tapeloom_plugins.formulas.tracer import as_dtype, precision
 from tapeloom_plugins.layers.control.body import Body
+from tapeloom_plugins.layers.control.tracing import trace_node
 
 
 class TracedStep:
@@ -87,21 +84,12 @@ class TracedStep:
             self._value(name) if name and at not in layer.value_inputs else None
             for at, name in enumerate(node.inputs)
         ]
-        with conditions.comparing_formulas():
-            for at in layer.constant_inputs:
-                if at < len(inputs) and (x := inputs[at]) and x.kind == "f":
-                    inputs[at] = operations.elementwise("stop", x)
-        call = traced_call(site, inputs)
-        call.random = self._call.random
+        parameters = {}
         for role, use in node.parameters.items():
-            weight = Tracer(self._value(use.name), read_only=f"its parameter {role}")
-            call.parameters[role] = weight.T if use.transposed else weight  # type: ignore[assignment]
-        results: Mapping[str, Expression]
-        if isinstance(layer, tl.Cell):
-            results = trace_cell(site, call)
-        else:
-            run_forward(layer, site, call)
-            results = expressions_of(results_of(call))
+            weight = self._value(use.name)
+            order = range(weight.ndim)[:: -1 if use.transposed else 1]
+            parameters[role] = operations.transpose(weight, order)
+        results = trace_node(site, inputs, parameters, self._call.random)  # type: ignore[arg-type]
         self._known |= {name: results[f"output {at}"] for at, name in enumerate(node.outputs)}
 
 

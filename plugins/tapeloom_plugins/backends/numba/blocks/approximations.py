@@ -15,6 +15,9 @@ from tapeloom_plugins.backends.numba.blocks.emitting import DOUBLE, WORD, Splat
 from tapeloom_plugins.backends.numba.blocks.vectors import OPERATIONS
 
 _FARTHEST_WAVE = 1e6  # Beyond it, sin and cos come from the system's library.
+_ARCS = ("sin", "cos", "tan", "tan2", "sinh", "cosh")
+ONE_BY_ONE = {"sin", "cos", "tan", "floor_divide", "remainder", *(f"arc{name}" for name in _ARCS)}
+"""The functions that may call the system's library for each lane."""
 _LONGEST_CHAIN = 7  # Terms of a polynomial. Beyond it, two halves run side by side.
 
 
@@ -186,7 +189,7 @@ OPERATIONS.update(
         np.remainder: lambda a, b: _divided(a, b)[1],
         **{
             getattr(np, f"arc{name}"): functools.partial(_from_library, f"a{name}")
-            for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh")
+            for name in _ARCS
         },
         np.logaddexp: lambda a, b: np.maximum(a, b) + log1p(exp(-abs(a - b))),
         np.arctanh: lambda x: (log1p(x) - log1p(-x)) / 2,

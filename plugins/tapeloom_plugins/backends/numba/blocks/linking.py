@@ -39,7 +39,6 @@ def _object_code(assembly: str, optimise: bool) -> bytes:
         if optimise:
             passes, options = binding.ModulePassManager(), binding.PipelineTuningOptions()
             passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
             passes.add_simplify_cfg_pass()
             passes.run(module, binding.PassBuilder(_generator(), options))
         return bytes(_generator().emit_object(module))

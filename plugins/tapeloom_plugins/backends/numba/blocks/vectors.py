@@ -122,9 +122,8 @@ def _extreme(beats: Any) -> Callable[..., Vector]:
     def choose(a: Vector, b: Vector) -> Vector:
         if isinstance(a.value, ir.Constant):
             a, b = b, a
-        return _where(
-            beats(b, a) if isinstance(b.value, ir.Constant) else beats(b, a) | (b != b), b, a
-        )
+        plain = _where(beats(b, a), b, a)  # One instruction, which passes on a NaN from `a`.
+        return plain if isinstance(b.value, ir.Constant) else _where(b != b, b, plain)
 
     return choose
 

@@ -13,12 +13,11 @@ from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD
 from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.nests import elements, indices, loops
-from tapeloom_plugins.backends.numba.nests.fusing import REDUCTIONS, VIEWS, Schedule
+from tapeloom_plugins.backends.numba.nests.fusing import REDUCTIONS, VIEWS, Schedule, cost_of
 from tapeloom_plugins.backends.numba.nests.indices import ZERO, Counter, Index, Position, flat
 from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
 from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.expressions import DType, Expression, held_as, in_order, make
-from tapeloom_plugins.formulas.through_time import COSTLY
 
 WRONG_INDEX = "wrong index"
 """The address of two int64, to which the code writes an index that is out of range and the size."""
@@ -179,14 +178,14 @@ class Block:
                 yield from self._reads(node.operands[0], moved, costs)
         elif node.operation == "gather":
             before, own, after = _gathered(node, position)
-            costs.append(10)
+            costs.append(cost_of(node))
             yield from self._reads(
                 node.operands[0], (*before, *[ZERO] * (len(node.operands) - 1), *after), costs
             )
             for x in node.operands[1:]:
                 yield from self._reads(x, indices.broadcast(own, x.shape), costs)
         elif node.operands:
-            costs.append(20 if node.operation in COSTLY else 1)
+            costs.append(cost_of(node))
             for x in node.operands:
                 yield from self._reads(x, indices.broadcast(position, x.shape), costs)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from tapeloom_plugins.backends.numba.blocks import approximations  # noqa: F401
+from tapeloom_plugins.backends.numba.blocks.approximations import ONE_BY_ONE
 from tapeloom_plugins.backends.numba.blocks.emitting import DOUBLE, FLOAT, Emitter, Splat
 from tapeloom_plugins.backends.numba.blocks.vectors import Vector
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
@@ -53,6 +53,12 @@ def apply(
 ) -> ir.Value:
     """Return an element-wise operation's result, as wide as the widest of its operands."""
     lanes, name = max(value.type.count for value in values), node.operation
+    if (
+        lanes == 1
+        and name not in ONE_BY_ONE
+        and "i" not in (x.kind for x in (node, *node.operands))
+    ):
+        return _in_first_lane(builder, node, values, precision)
     values = [widened(builder, value, lanes) for value in values]
     given, wanted = (held_as(x.dtype, precision) for x in (node.operands[-1], node))
     if name == "where":
@@ -67,6 +73,23 @@ def apply(
     except (TypeError, AttributeError) as error:
         raise UncompilableError(f"{name} cannot be compiled: {error}") from error
     return result.truths if wanted.kind == "b" else result.floats
+
+
+def _in_first_lane(
+    builder: ir.IRBuilder, node: Expression, values: Sequence[ir.Value], precision: DType
+) -> ir.Value:
+    """Compute one number in a short vector. A scalar comparison would go by way of the flags."""
+    lanes, shuffle = 16 // precision.itemsize, Emitter(builder).shuffle
+
+    def padded(x: ir.Value) -> ir.Value:
+        if isinstance(x, Splat):
+            return widened(builder, x, lanes)
+        return getattr(x, "padded", None) or shuffle(x, x.type(None), [0, *[1] * (lanes - 1)])
+
+    result = apply(builder, node, list(map(padded, values)), precision)
+    single = shuffle(result, result, [0])
+    single.padded = result
+    return single
 
 
 def _cast(builder: ir.IRBuilder, value: ir.Value, old: DType, new: DType) -> ir.Value:

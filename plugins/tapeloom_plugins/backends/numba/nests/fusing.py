@@ -9,6 +9,7 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import scans
 from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.through_time import COSTLY
 
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum"}
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
@@ -84,6 +85,11 @@ def _repeats(node: Expression, position: int) -> bool:
         return not position or node.operands[position].size != node.size
     is_once = node.operation in _OWN_NESTS - {"scatter"} or node.operation == "slice"
     return not is_once and node.operands[position].size != node.size
+
+
+def cost_of(node: Expression) -> int:
+    """Estimate the instructions that one element of an operation takes."""
+    return 20 if node.operation in COSTLY else 10 if node.operation == "gather" else 1
 
 
 def is_run(node: Expression) -> bool:

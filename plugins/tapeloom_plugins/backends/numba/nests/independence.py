@@ -55,6 +55,23 @@ def keeps_rows_apart(roots: scans.Several, batch: sizes.Size) -> bool:
     return numbering.isdisjoint(roots)
 
 
+def terms_of(x: Expression, batch: sizes.Size) -> list[Expression] | None:
+    """Return what a value adds up over the batch, or None if it is not just such sums."""
+    if batch in sizes.free_axes(x.shape):
+        return None
+    if x.operation == "size":
+        return None if batch in sizes.free_axes([x.setting // batch]) else []
+    if x.operation == "sum" and batch in (x.operands[0].shape[axis] for axis in x.setting):
+        return [*x.operands]
+    is_scaled = x.operation == "multiply" and x.operands[1].number is not None
+    if not is_scaled and x.operation not in ("concatenate", "reshape", "broadcast", "cast"):
+        return None
+    found = [terms_of(part, batch) for part in x.operands[: 1 if is_scaled else None]]
+    return (
+        None if None in found or x.kind != "f" else [term for each in found for term in each or ()]
+    )
+
+
 def _passes(node: Expression, operand: Expression, old: int, new: int) -> bool:
     """Whether an operation takes the batch from an operand's axis `old` to its own axis `new`."""
     match node.operation:

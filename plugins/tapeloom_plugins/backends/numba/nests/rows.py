@@ -15,6 +15,7 @@ from tapeloom_plugins.backends.numba.blocks.linking import machine_code
 from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, calling, in_turn
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.nests.blocks import WRONG_INDEX, Block, Target
+from tapeloom_plugins.backends.numba.nests.fusing import cost_of
 from tapeloom_plugins.backends.numba.nests.lowering import lower
 from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
 from tapeloom_plugins.backends.numba.nests.transposing import SIGNATURE, transposer
@@ -205,5 +206,6 @@ def work_in(roots: scans.Several, lanes: int = 1) -> int:
     for node in in_order(roots):
         if node.operands and node.operation not in (*operations.MOVES, *scans.RESULTS):
             last = next((size for size in node.shape[::-1] if size != 1), 1)
-            total += node.size // last * ((last + lanes - 1) // lanes)
+            vectors = node.size // last * ((last + lanes - 1) // lanes)
+            total += vectors * cost_of(node)
     return total

@@ -18,7 +18,6 @@ from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
 from tapeloom_plugins.formats.onnx.training.feeds import Feed
-from tapeloom_plugins.formats.onnx.training.formulas import formula_for
 from tapeloom_plugins.formats.onnx.training.layers import (
     check_gradient_is_plain,
     differs_in_training,
@@ -30,6 +29,7 @@ from tapeloom_plugins.formulas.expressions import Expression, constant, leaf, ma
 from tapeloom_plugins.formulas.operations import broadcast, elementwise, transpose
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.formulas.tracer import has_exporter
+from tapeloom_plugins.layers.control.formulas import formula_for
 
 _Key = TypeVar("_Key")
 _DRAWS_OF_A_NODE = 2**20
@@ -195,13 +195,7 @@ class Forward(NodeWriter):
         return both
 
     def _trace(self, node: Node, site: tl.Site) -> dict[str, Expression]:
-        def argument(at: int, name: str) -> Expression:
-            x = self.expression(name)
-            return (
-                elementwise("stop", x) if at in node.layer.constant_inputs and x.kind == "f" else x
-            )
-
-        inputs = [argument(at, name) if name else None for at, name in enumerate(node.inputs)]
+        inputs = [self.expression(name) if name else None for name in node.inputs]
         parameters = {role: self._used(use) for role, use in node.parameters.items()}
         if isinstance(node.layer, tl.layers.Dense) and node.layer.activation == "softmax":
             sums, softmax = node.layer.inlined_nodes(node, site.inputs, self.dtype) or []

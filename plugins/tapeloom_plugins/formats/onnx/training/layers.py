@@ -7,17 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import conditions, sizes
+from tapeloom.extend import sizes
 from tapeloom_plugins.formats.onnx.exporting.cells import check_usual_driver
-from tapeloom_plugins.formats.onnx.training.formulas import formula_for
-from tapeloom_plugins.formulas.calls import Generator, results_of, run_forward, traced_call
+from tapeloom_plugins.formulas.calls import Generator, run_forward
 from tapeloom_plugins.formulas.contracts import is_forward_only
 from tapeloom_plugins.formulas.expressions import Expression
-from tapeloom_plugins.formulas.library import xp
-from tapeloom_plugins.formulas.recording import Outputs, expressions_of, record
-from tapeloom_plugins.formulas.recurrences import trace_cell
-from tapeloom_plugins.formulas.replacing import overriding
-from tapeloom_plugins.formulas.tracer import Tracer, expression_of
+from tapeloom_plugins.formulas.recording import Outputs, record
+from tapeloom_plugins.layers.control.tracing import trace_node
 
 _PASSES = {"forward", "backward", "prepare", "step", "step_backward", "measure", "differentiate"}
 
@@ -63,32 +59,18 @@ def trace_as_it_trains(
     """Return each `output N`, `update of ROLE` and `next state ROLE` of a layer or loss."""
     layer = site.node.layer
     method = type(layer).measure if isinstance(layer, tl.Loss) else type(layer).forward
-    formula, traced = formula_for(layer), _guarded(layer, site)
-
-    def new_call(own: tl.Layer = layer) -> tl.Call:
-        with conditions.comparing_formulas():
-            call = traced_call(attrs.evolve(site, node=attrs.evolve(site.node, layer=own)), inputs)
-        call.parameters = {k: Tracer(v, read_only=f"its {k}") for k, v in parameters.items()}  # type: ignore[misc]
-        call.state = {k: Tracer(v, read_only="its state") for k, v in (state or {}).items()}  # type: ignore[misc]
-        vars(call).update(random=Generator(first_draw), sum_across_ranks=lambda array: None)
-        return call
-
-    def run() -> Outputs:
-        run_forward(traced, site, call := new_call())
-        return expressions_of(results_of(call))
-
-    if not formula and not isinstance(layer, tl.Cell):
-        return record(method, precision, run, branching=True)
     if isinstance(layer, tl.Cell):
         check_usual_driver(layer)
-    call = new_call(overriding(layer, scratch=lambda site: {}))
-    return {"output 0": expression_of(formula(layer, call))} if formula else trace_cell(site, call)
+    elif isinstance(layer, tl.Loss):
+        _check_loss(layer, site)
+
+    def run() -> Outputs:
+        return trace_node(site, inputs, parameters, Generator(first_draw), state)
+
+    return record(method, precision, run, branching=True)
 
 
-def _guarded(loss: tl.Layer, site: tl.Site) -> tl.Layer:
-    """Return a loss whose `forward` alone gives no gradient to its weights or an ignored item."""
-    if not isinstance(loss, tl.Loss):
-        return loss
+def _check_loss(loss: tl.Loss, site: tl.Site) -> None:
     is_own = any(getattr(type(loss), k) is not getattr(tl.Loss, k) for k in ("weigh", "forward"))
     if is_own or isinstance(loss, tl.losses.CRF):
         raise tl.UsageError(
@@ -100,18 +82,6 @@ def _guarded(loss: tl.Layer, site: tl.Site) -> tl.Layer:
             "takes targets of a shape that cannot be guessed. Show them with "
             "example=tapeloom.Batch(inputs, targets)."
         )
-
-    def measure(call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        x, ignored = call.input, call.scratch.get("ignored")
-        with conditions.comparing_formulas():
-            if ignored is not None and ignored.shape == x.shape[: ignored.ndim]:
-                ignored = ignored.reshape(ignored.shape + (1,) * (x.ndim - ignored.ndim))
-                harmless = 0.0 if call.parameters else xp.stop(x)
-                call.inputs = (xp.where(ignored, harmless, x), *call.inputs[1:])
-        loss.measure(call, target, losses, weights)
-        weights[...] = xp.stop(weights)
-
-    return overriding(loss, measure=measure)
 
 
 def differs_in_training(site: tl.Site) -> bool:

@@ -112,6 +112,7 @@ class Site:
         training: Whether the tape is in training mode.
         updating: Whether the layer should update its statistics.
         wanted: The names of the inputs and parameters whose gradients are needed.
+        dtype: That of the model's floats.
         shared: The names of the model's parameters, which all batches share.
         memo: A place for work that need not be done again at other shapes. All of one node's
             sites share it, for as long as one trainer, stream or tape lasts.
@@ -126,6 +127,7 @@ class Site:
     training: bool = False
     updating: bool = False
     wanted: frozenset[str] = frozenset()
+    dtype: np.dtype[Any] = attrs.field(default="float32", converter=_as_dtype, kw_only=True)
     shared: frozenset[str] = attrs.field(default=frozenset(), repr=False, kw_only=True)
     memo: dict[Any, Any] = attrs.field(factory=dict, repr=False)
     model_memo: dict[Any, Any] = attrs.field(factory=dict, repr=False, kw_only=True)

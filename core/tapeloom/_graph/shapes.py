@@ -43,7 +43,7 @@ def place(
     except _MISFITS as error:
         shapes = [None if spec is None else spec.shape for spec in inputs]
         raise UsageError(f"{node} cannot take inputs of shapes {shapes}: {error}") from error
-    return Site(node, tuple(inputs), outputs, training=training)
+    return Site(node, tuple(inputs), outputs, training=training, dtype=dtype)
 
 
 def _outputs(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> tuple[Spec, ...]:

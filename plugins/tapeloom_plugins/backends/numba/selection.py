@@ -55,7 +55,7 @@ def tune(
 
 def _may_be_in_a_stretch(site: tl.Site) -> bool:
     layer = site.node.layer
-    return isinstance(layer, tl.Cell | Recurring) or site.outputs[0].dtype == "float64"
+    return isinstance(layer, tl.Cell | Recurring) or site.dtype == "float64"
 
 
 def _has_kernel(threads: int, site: tl.Site) -> bool:

@@ -18,7 +18,7 @@ from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.nests.routine import NestRoutine
 from tapeloom_plugins.formulas import operations
-from tapeloom_plugins.formulas.calls import arrays_of, precision_of
+from tapeloom_plugins.formulas.calls import arrays_of
 from tapeloom_plugins.formulas.contracts import (
     Recurring,
     can_be_traced,
@@ -218,7 +218,7 @@ class _Stretch:
 def _trace(site: tl.Site) -> Outputs:
     layer = site.node.layer
     method = type(layer).measure if isinstance(layer, tl.Loss) else type(layer).forward
-    return record(method, precision_of(site), lambda: trace_node(site))
+    return record(method, site.dtype, lambda: trace_node(site))
 
 
 def _is_recurrent(site: tl.Site) -> bool:
@@ -272,7 +272,7 @@ def with_stretches(
     first = next(
         (s for s in (*recurrent, *sites) if s.inputs and s.node.inputs[0] not in s.shared), None
     )
-    if first is None or not (recurrent or precision_of(first) == np.float64):
+    if first is None or not (recurrent or first.dtype == np.float64):
         return list(sites)
     shared, needed = set(first.shared), {name for site in sites for name in site.wanted}
     for site in sites:
@@ -284,7 +284,7 @@ def with_stretches(
     def new(site: tl.Site | None) -> _Stretch:
         shape = () if site is None else site.inputs[0].shape[: 2 if _is_recurrent(site) else -1]
         axes = {axis: size for axis, size in zip((BATCH, TIME), shape, strict=False) if size > 1}
-        return _Stretch(axes, precision_of(first), shared, needed)
+        return _Stretch(axes, first.dtype, shared, needed)
 
     def compiled(stretch: _Stretch, *, by_rows: bool) -> list[tl.Site]:
         others = (site for site in sites if site not in stretch.sites)

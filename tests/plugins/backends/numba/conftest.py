@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import tapeloom as tl
 from support import normal
 from support.guarded import guarded_arenas
 
@@ -39,9 +38,8 @@ def agree(monkeypatch, eager_threads):
                 gradients = tape.backward(seeds.get("", seeds))
                 results.append({**named(outputs), **gradients.parameters, **gradients.inputs})
         layers = [site.node.layer for site in used[-1] if not site.node.layer.is_view(site)]
-        for layer in layers if all_kernels else ():  # A fused layer has its own `prepare`.
-            is_fused = "prepare" in getattr(layer, "__dict__", ())
-            assert isinstance(layer, Replacement) or is_fused or isinstance(layer, tl.layers.Cast)
+        trained = [site.node.layer for site in used[-1] if site.wanted and all_kernels]
+        assert all(isinstance(layer, Replacement) for layer in trained if layer in layers)
         spoiled = any(np.isnan(results[1][name]).any() for name in named(outputs))
         for name, expected in results[1].items():
             if name in named(outputs) or not spoiled:

@@ -29,6 +29,7 @@ docs: $(VENV)/has-dev
 bench: $(VENV)/has-bench $(OLD_JAX)/ready
 	$(BENCH)/steps.py
 	$(BENCH)/recurrences.py --old-jax $(OLD_JAX)
+	$(BENCH)/recurrences.py --old-jax $(OLD_JAX) 'ctc*' 'crf*'
 	$(BENCH)/mixed.py
 	$(BENCH)/forward_only.py
 	$(BENCH)/cliffs.py

@@ -21,6 +21,7 @@ nav:
       - layers.md
       - maths.md
       - training.md
+      - scan.md
       - recurrent.md
       - streaming.md
       - parts.md

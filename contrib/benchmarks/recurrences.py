@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 import workers
+from sequence_losses import LOSSES
 
 import tapeloom as tl
 
@@ -61,12 +62,14 @@ ROWS = {
         Row("deltanet", 8, 256, "float32", _WIDE, _WIDE),
         *(Row("decoder", rows, 30) for rows in (1, 32)),
         Row("decoder", 32, 30, made=(("places", 100),)),
+        *(Row("ctc", r, t, made=(("labels", n),)) for r, t, n in ((16, 200, 35), (2, 1000, 120))),
+        *(Row("crf", 24, 50, "float32", *[(("tags", tags),)] * 2) for tags in (9, 45)),
     )
 }
 
 
 def _example(row: Row) -> Any:
-    return importlib.import_module(f"examples.recurrences.{row.model}")
+    return LOSSES.get(row.model) or importlib.import_module(f"examples.recurrences.{row.model}")
 
 
 def _start(row: Row, backend: str, weights: Any, inputs: Any, targets: Any) -> tuple[Any, ...]:
@@ -131,10 +134,11 @@ def race(
 @click.option("--backend", default="numba", help="Tapeloom's backend.")
 @click.option("--rounds", default=3, help="Turns that each contender gets.")
 def main(patterns: tuple[str, ...], old_jax: Path | None, backend: str, rounds: int) -> None:
-    """Time the rows that match PATTERNS, such as garch-1 or 'kalman*', or all of them."""
+    """Time the rows that match PATTERNS, such as garch-1 or 'kalman*', or all but ctc and crf."""
     if unknown := [pattern for pattern in patterns if not fnmatch.filter(ROWS, pattern)]:
         raise click.UsageError(f"No row matches {unknown}. --help lists the rows.")
-    names = [name for pattern in patterns or ["*"] for name in fnmatch.filter(ROWS, pattern)]
+    names = [name for pattern in patterns for name in fnmatch.filter(ROWS, pattern)]
+    names = names or [name for name, row in ROWS.items() if row.model not in LOSSES]
     workers.confine(1)
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(workers.new_process())

@@ -233,6 +233,32 @@ def _decoder(p, memory, words, target):
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), target[:, None], 1).mean()
 
 
+def _ctc(p, x, target, never=-1e30):
+    classes = jnp.zeros(2 * len(target) + 1, int).at[1::2].set(target)
+    skips = jnp.where(classes != jnp.roll(classes, 2), 0, never)
+
+    def step(reached, emitted):
+        earlier = jnp.pad(reached, (2, 0), constant_values=never)
+        moved = jnp.logaddexp(earlier[1:-1], earlier[:-2] + skips)
+        return jnp.logaddexp(reached, moved) + emitted, None
+
+    emissions = jax.nn.log_softmax(_dense(p, "head", x))[:, classes]
+    reached = scan(step, jnp.full(len(classes), never).at[0].set(0), emissions)[0]
+    return -jnp.logaddexp(reached[-1], reached[-2])
+
+
+def _crf(p, x, target):
+    scores, moves = _dense(p, "head", x), p["crf.transitions"]
+
+    def step(reached, now):
+        return jax.nn.logsumexp(reached[:, None] + moves[:-1, :-1], 0) + now, None
+
+    reached = scan(step, moves[-1, :-1] + scores[0], scores[1:])[0]
+    path = jnp.pad(target, 1, constant_values=-1)
+    taken = jnp.take_along_axis(scores, target[:, None], 1).sum() + moves[path[:-1], path[1:]].sum()
+    return (jax.nn.logsumexp(reached + moves[:-1, -1]) - taken) / len(x)
+
+
 def prepare(model: str, dtype: str, weights: Any, inputs: Any, target: Any) -> Callable[[], Any]:
     """Return a call that gives the loss and its gradients. It sets JAX's precision to `dtype`."""
     jax.config.update("jax_enable_x64", dtype == "float64")

@@ -9,6 +9,8 @@ DEFAULTS = (
     *(0.212, 1.2931, 2.3065, 8.2956, 6.4133, 0.8334, 3.0194, 0.001, 1.8722, 0.1666, 0.796),
     *(1.4835, 0.0614, 0.2629, 1.6483, 0.6014, 1.8729, 0.5425, 0.0912, 0.0658, 0.1542),
 )
+LOW = (*[0.001] * 4, 1, *[0.001] * 3, 0, 0, *[0.001] * 4, 0, 0, 1, 0, 0, 0, 0.1)
+HIGH = (*[100] * 4, 10, 4, 4, 0.75, 4.5, 0.8, 3.5, 5, 0.25, 0.9, 4, 1, 6, 2, 2, 0.8, 0.8)
 
 
 def build(**options: object) -> tl.Model:
@@ -19,7 +21,7 @@ def build(**options: object) -> tl.Model:
     """
     first, lengths = (tl.Input(name, ("batch",), "int64") for name in ("first", "lengths"))
     reviews = tl.Input("grades", ("batch", "time"), "int64"), tl.Input("days", ("batch", "time"))
-    w = tl.Parameter((len(DEFAULTS),), np.array(DEFAULTS), name="w")
+    w = tl.Parameter((len(DEFAULTS),), np.array(DEFAULTS), name="w", bounds=(LOW, HIGH))
 
     def first_difficulty(g):
         return w[4] - np.exp(w[5] * (g - 1)) + 1

@@ -11,9 +11,9 @@ def build(**options: object) -> tl.Model:
     """Return a model from returns, (batch, time), to their negative log-likelihoods."""
     returns = tl.Input("returns", ("batch", "time"))
     mu = tl.Parameter((), 0.0, name="mu")
-    omega = tl.Parameter((), 0.1, name="omega")
-    alpha = tl.Parameter((), 0.1, name="alpha")
-    beta = tl.Parameter((), 0.7, name="beta")
+    omega = tl.Parameter((), 0.1, name="omega", bounds=(1e-9, np.inf))
+    alpha = tl.Parameter((), 0.1, name="alpha", bounds=(0, 1))
+    beta = tl.Parameter((), 0.7, name="beta", bounds=(0, 1))
 
     def step(variance, shock):
         return omega + alpha * shock + beta * variance, variance

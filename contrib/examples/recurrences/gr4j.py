@@ -11,10 +11,10 @@ LONGEST = 4  # The largest x4, in days, that the unit hydrographs have room for.
 def build(**options: object) -> tl.Model:
     """Return a model from rain and evaporation to flow, all (batch, time) and in mm a day."""
     weather = [tl.Input(name, ("batch", "time")) for name in ("rain", "evaporation")]
-    x1 = tl.Parameter((), 350.0, name="x1")  # The production store's capacity.
-    x2 = tl.Parameter((), 0.5, name="x2")  # The exchange with groundwater.
-    x3 = tl.Parameter((), 90.0, name="x3")  # The routing store's capacity.
-    x4 = tl.Parameter((), 1.7, name="x4")  # The unit hydrographs' time base.
+    x1 = tl.Parameter((), 350.0, name="x1", bounds=(10, 3000))  # The production store's capacity.
+    x2 = tl.Parameter((), 0.5, name="x2", bounds=(-10, 10))  # The exchange with groundwater.
+    x3 = tl.Parameter((), 90.0, name="x3", bounds=(10, 1000))  # The routing store's capacity.
+    x4 = tl.Parameter((), 1.7, name="x4", bounds=(0.5, LONGEST))  # The unit hydrographs' time base.
     t = np.minimum(np.arange(2 * LONGEST + 1) / x4, 2)
     uh1 = np.diff(np.minimum(t[: LONGEST + 1], 1) ** 2.5)
     uh2 = np.diff(np.where(t < 1, t**2.5 / 2, 1 - (2 - t) ** 2.5 / 2))

@@ -10,9 +10,9 @@ LOSS = "mse"
 def build(period: int = 12, **options: object) -> tl.Model:
     """Return a model from series, (batch, time), to each value's forecast from those before."""
     series = tl.Input("series", ("batch", "time"))
-    alpha = tl.Parameter((), 0.3, name="alpha")
-    beta = tl.Parameter((), 0.1, name="beta")
-    gamma = tl.Parameter((), 0.2, name="gamma")
+    alpha = tl.Parameter((), 0.3, name="alpha", bounds=(0, 1))
+    beta = tl.Parameter((), 0.1, name="beta", bounds=(0, 1))
+    gamma = tl.Parameter((), 0.2, name="gamma", bounds=(0, 1))
     first_seasons = tl.Parameter((period,), 0.0, name="seasons")
 
     def step(state, y):

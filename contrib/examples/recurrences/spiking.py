@@ -17,7 +17,7 @@ def spike(u: tl.Tensor) -> tl.Tensor:
 def build(units: int = 64, **options: object) -> tl.Model:
     """Return a model from spikes, (batch, time, channels), to a signal, (batch, time, 1)."""
     events = tl.Input("events", ("batch", "time", CHANNELS))
-    decay = tl.Parameter((units,), 0.9, name="decay")
+    decay = tl.Parameter((units,), 0.9, name="decay", bounds=(0, 1))
 
     def step(potential, current):
         potential = decay * potential + current

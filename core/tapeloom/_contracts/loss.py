@@ -9,6 +9,7 @@ from tapeloom._base.settings import NonNegative
 from tapeloom._graph.call import Array, Call, Scratch, Shape, Site, Spec
 from tapeloom._graph.inheriting import disinherit, not_callable
 from tapeloom._graph.layer import Layer
+from tapeloom._graph.node import Node
 from tapeloom._graph.tensors import Symbolic
 
 
@@ -61,6 +62,13 @@ class Loss(Layer):
         Leave it out, and it is derived from `measure`.
         """
         raise not_callable(self, "differentiate", "measure")
+
+    def rewired(self, node: Node, maker: Node | None) -> list[Node]:
+        """Return nodes that end in this loss's, given the one that makes its prediction.
+
+        A loss can so read what the prediction is made from, where that is quicker.
+        """
+        return [node]
 
     def output(self, prediction: Spec, target: Any = None, *weightings: Spec | None) -> Spec:
         """Check that weights and masks cover leading axes of the items."""

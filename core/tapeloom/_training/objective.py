@@ -117,6 +117,10 @@ class Objective:
             reads = (values[name], *(feed.name for feed in feeds))
             added, declared = loss_nodes(item, f"loss of {name}", reads, graph)
             added[0] = attrs.evolve(added[0], inputs=(read_by(item, reads[0]), *reads[1:]))
+            if isinstance(item, Loss):
+                maker = next((n for n in nodes.values() if added[0].inputs[0] in n.outputs), None)
+                *branch, added[0] = item.rewired(added[0], maker)
+                nodes.update((node.name, node) for node in branch)
             losses += added
             for parameter in declared:  # A name that is known already means that parameter.
                 if parameters.setdefault(parameter.name, parameter).shape != parameter.shape:

@@ -5,13 +5,22 @@ index of those two axes is the *boundary*, which comes before the first tag and 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
 import tapeloom as tl
-from tapeloom_plugins.training.losses.sequences import first_row, log_sum_exp, real_steps
+from tapeloom.extend import Node, Use
+from tapeloom_plugins.formulas.replacing import named_after
+from tapeloom_plugins.training.losses.chains import ChainLoss, fold
+from tapeloom_plugins.training.losses.sequences import (
+    finite_max,
+    first_row,
+    log_sum_exp,
+    real_steps,
+)
 
 _BOUNDARY = -1
 
@@ -42,12 +51,15 @@ class CRFScores(tl.Layer):
 
 
 @attrs.frozen
-class CRF(tl.Loss):
+class CRF(ChainLoss):
     """The loss for tags that depend on their neighbours: ln Σ exp(a path's score) - the target's.
 
     The prediction comes from `tl.layers.CRFScores`, and the targets are tags, (batch, time). An
     item is a step, and has an equal share of its row's loss. The chain skips masked steps.
     """
+
+    _impossible = "got tags in row {row} that a score of -inf forbids."
+    _free_axes = (2, 2, 2, 0)
 
     def decode(
         self, scores: ArrayLike | Sequence[ArrayLike], mask: ArrayLike | None = None
@@ -75,72 +87,79 @@ class CRF(tl.Loss):
             )
         return shape[:2]
 
-    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        batch, time, states, _ = site.inputs[0].shape
-        return super().scratch(site) | {
-            "real": tl.Scratch((batch, time), dtype=bool),
-            "previous": tl.Scratch((time + 1, batch), dtype="int64"),
-            # A sum over thousands of steps leaves float32 too few digits for the gradient.
-            "reached": tl.Scratch((time + 1, batch, states), dtype="float64"),
-        }
+    def _tables(self, prediction: tl.Spec, target: tl.Spec) -> dict[str, tl.Spec]:
+        steps = prediction.shape[:2]
+        return {"real": tl.Spec(steps, bool), "tags": tl.Spec(steps, "int64")}
 
-    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        xp, (batch, time, states, _) = call.xp, call.input.shape
-        real, previous, reached = (call.scratch[name] for name in ("real", "previous", "reached"))
-        real[...] = weights > 0
-        _check_targets(target, weights, states - 1)
+    def _read(self, call: tl.Call, weights: tl.Array, *tables: tl.Array) -> None:
+        xp, (real, tags) = call.xp, tables
+        self.weigh(call, steps := xp.empty(real.shape, weights.dtype))
+        real[...], weights[...] = steps > 0, steps.sum(axis=1)
+        tags[...] = xp.where(real, call.inputs[1].reshape(real.shape), 0)
+        _check_targets(tags, steps, self._count_tags(call.site.inputs[0].shape))
 
-        # reached[t, row, j] is ln Σ exp(score) over the paths whose first t steps end in tag j.
-        reached[...] = -np.inf
-        reached[0, :, _BOUNDARY], previous[0] = 0, states - 1
-        for step in range(time):
-            moves = reached[step][..., None] + _moves(call, step)
-            reached[step + 1, :, :_BOUNDARY] = log_sum_exp(xp, moves, 1)
-            xp.copyto(reached[step + 1], reached[step], where=~real[:, step, None])
-            previous[step + 1] = xp.where(real[:, step], target[:, step], previous[step])
+    def _row_losses(self, xp: Any, prediction: tl.Array, *tables: tl.Array) -> tl.Array:
+        (real, tags, *transitions), batch = tables, prediction.shape[0]
+        boundary = self._count_tags(prediction.shape)
 
-        rows, (_, ends) = xp.arange(batch), _ends(call)
-        taken = call.input[rows[:, None], xp.arange(time), previous[:-1].T, target]
-        score = xp.where(real, taken, 0).sum(axis=1, dtype="float64") + ends[rows, previous[-1]]
-        if (row := first_row(score == -np.inf)) is not None:
-            raise tl.UsageError(f"got tags in row {row} that a score of -inf forbids.")
-        total = log_sum_exp(xp, reached[-1] + ends, 1)
-        losses[...] = ((total - score) / xp.maximum(real.sum(axis=1), 1))[:, None]
+        def at(values: tl.Array, index: tl.Array) -> Any:
+            return xp.take_along_axis(values.reshape(batch, -1), index[:, None], 1)[:, 0]
 
-    # By hand, because a derived pass unrolls the steps: docs/sequence-losses.md has the cost.
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        """Fill in the probability of each move, less 1 for those that the target makes."""
-        xp, (batch, time) = call.xp, target.shape
-        real, previous, reached = (call.scratch[name] for name in ("real", "previous", "reached"))
-        rows, (last, ends) = xp.arange(batch), _ends(call)
-        final = reached[-1] + ends
-        shares = xp.exp(final - log_sum_exp(xp, final, 1)[:, None])  # Of each tag, at this step.
-        gradient.fill(0)
-        gradient[rows, last, :, _BOUNDARY] = shares
-        gradient[rows, last, previous[-1], _BOUNDARY] -= 1
-        for step in reversed(range(time)):
-            arrived = reached[step + 1, :, None, :_BOUNDARY]
-            usable = real[:, step, None, None] & (arrived > -np.inf)
-            moves = reached[step][..., None] + _moves(call, step)
-            moves = xp.exp(moves - xp.where(usable, arrived, np.inf)) * shares[:, None, :_BOUNDARY]
-            gradient[:, step, :, :_BOUNDARY] = moves
-            shares = xp.where(real[:, step, None], moves.sum(axis=2), shares)
-        gradient[rows[:, None], xp.arange(time), previous[:-1].T, target] -= 1
+        def step(*given: tl.Array) -> list[tl.Array]:
+            """`reached` + `excess` is ln Σ exp(score) up to each tag, less the target's score."""
+            reached, excess, previous, ends, scores, tag = given
+            moves = transitions[0] if transitions else scores
+            reached = log_sum_exp(xp, reached[:, :, None] + moves[..., :_BOUNDARY], 1)
+            if transitions:
+                reached, taken = reached + scores, moves[previous, tag] + at(scores, tag)
+            else:
+                taken, ends = at(moves, previous * (boundary + 1) + tag), moves[..., _BOUNDARY]
+            top = finite_max(xp, reached, 1)  # Taking it out leaves float32 its digits.
+            reached = xp.pad(reached - top, ((0, 0), (0, 1)), constant_values=-np.inf)
+            return [reached, excess + (top[:, 0] - taken), tag, ends]
+
+        zeros = xp.zeros((batch, boundary + 1))
+        first = zeros + xp.where(np.arange(boundary + 1) == boundary, 0, -np.inf)
+        starts = first, xp.zeros(batch, "float64"), xp.full(batch, boundary), zeros
+        reached, excess, last, ends = fold(step, starts, real, prediction, tags)
+        if transitions:
+            ends = xp.where(real.any(axis=1, keepdims=True), transitions[0][:, _BOUNDARY], 0)
+        total = excess + log_sum_exp(xp, reached + ends, 1) - at(ends, last)
+        is_forbidden = (excess == np.inf) | (at(ends, last) == -np.inf)
+        losses: tl.Array = xp.where(is_forbidden, np.inf, total / xp.maximum(real.sum(axis=1), 1))
+        return losses
+
+    def _count_tags(self, shape: tl.Shape) -> int:
+        return shape[2] - 1
+
+    def rewired(self, node: Node, maker: Node | None) -> list[Node]:
+        """Read the tags' scores and the transitions apart, so that their sums are never stored."""
+        if type(self) is not CRF or maker is None or type(maker.layer) is not CRFScores:
+            return [node]
+        if (use := maker.parameters["transitions"]) != Use(use.name):
+            return [node]
+        # Named as parts of the layer, so that stopping its gradient stops theirs.
+        scores, moves = (f"{maker.name} > {part}" for part in ("scores", "transitions"))
+        apart = named_after(_OnParts, self)(reduction=self.reduction, scale=self.scale)
+        return [
+            Node(scores, tl.layers.Identity(), maker.inputs, (scores,)),
+            Node(moves, tl.layers.Identity(), (use.name,), (moves,)),
+            Node(node.name, apart, (scores, *node.inputs[1:]), node.outputs, {"moves": Use(moves)}),
+        ]
 
 
-def _moves(call: tl.Call, step: int) -> tl.Array:
-    """Return one step's scores for moving to a tag, (batch, tags + 1, tags). Padding gives 0."""
-    real = call.scratch["real"][:, step, None, None]
-    moves: tl.Array = call.xp.where(real, call.input[:, step, :, :_BOUNDARY], 0)
-    return moves
+@attrs.frozen
+class _OnParts(CRF):
+    """The loss on what `CRFScores` adds up: its input, and the transitions as a parameter."""
 
+    def items(self, prediction: tl.Spec, target: tl.Spec) -> tl.Shape:
+        return super().items(CRFScores().output(prediction), target)
 
-def _ends(call: tl.Call) -> tuple[tl.Array, tl.Array]:
-    """Return each row's last real step, and the scores there for ending after each tag."""
-    xp, real = call.xp, call.scratch["real"]
-    last = (real * xp.arange(real.shape[1])).max(axis=1)
-    ends = call.input[xp.arange(len(real)), last, :, _BOUNDARY]
-    return last, xp.where(real.any(axis=1, keepdims=True), ends, 0)
+    def parameters(self, x: tl.Spec, *others: tl.Spec | None) -> dict[str, tl.Parameter]:
+        return {"moves": CRFScores().parameters(x)["transitions"]}
+
+    def _count_tags(self, shape: tl.Shape) -> int:
+        return shape[2]
 
 
 def _check_targets(target: tl.Array, weights: tl.Array, tags: int) -> None:

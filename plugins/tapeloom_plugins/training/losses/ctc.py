@@ -4,6 +4,7 @@ An *alignment* gives each frame a class. It spells the labels that are left once
 and blanks removed. It moves through *states*: the labels, with a blank before, between and after.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tapeloom as tl
-from tapeloom.internal import Picklable
+from tapeloom_plugins.training.losses.chains import ChainLoss, fold
 from tapeloom_plugins.training.losses.ctc_decoding import best_path, prefix_search
 from tapeloom_plugins.training.losses.sequences import first_row, log_sum_exp, real_steps
 
@@ -20,7 +21,7 @@ _PADDING = -1
 
 
 @attrs.frozen
-class CTC(tl.Loss):
+class CTC(ChainLoss):
     """The loss for labels whose timing is unknown: -ln Σ P(alignment), over all that spell them.
 
     The prediction is logits or a softmax, (batch, time, classes). Targets are
@@ -35,6 +36,8 @@ class CTC(tl.Loss):
 
     logits = "softmax"
     target_padding = _PADDING
+    _impossible = "has no alignment for row {row}: each meets a logit of -inf."
+    _free_axes = (2, 2, 1, 1)
 
     def decode(
         self,
@@ -86,63 +89,50 @@ class CTC(tl.Loss):
                 )
         return output
 
-    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        (batch, time, classes), labels = site.inputs[0].shape, site.inputs[1].shape[1]
-        return super().scratch(site) | {
-            "target": tl.Scratch((batch, labels), dtype="int64"),
-            "real": tl.Scratch((batch, time), dtype=bool),
-            "log_probabilities": tl.Scratch((batch, time, classes)),
-            # A sum over thousands of frames leaves float32 too few digits for the gradient.
-            "reached": tl.Scratch((time + 1, batch, 2 * labels + 1), dtype="float64"),
-            "likelihoods": tl.Scratch((batch,), dtype="float64"),
+    def _tables(self, prediction: tl.Spec, target: tl.Spec) -> dict[str, tl.Spec]:
+        # Spare states come after the end. They let label sequences of like lengths share code.
+        batch, states = target.shape[0], 2 * target.shape[1] + 1
+        grain = max(16, 2 ** (states.bit_length() - 3)) if isinstance(states, int) else 1
+        return {
+            "real": tl.Spec(prediction.shape[:2], bool),
+            "classes": tl.Spec((batch, -(-states // grain) * grain), "int64"),
+            "last state": tl.Spec((batch,), "int64"),
         }
 
-    def weigh(self, call: tl.Call, weights: tl.Array) -> None:
-        """Give each row its weight, and note which of the frames count."""
-        real, mask = call.scratch["real"], (*call.inputs, None, None)[3]
+    def _read(self, call: tl.Call, weights: tl.Array, *tables: tl.Array) -> None:
+        xp, (real, classes, last), mask = call.xp, tables, (*call.inputs, None, None)[3]
         by_frame = mask is not None and mask.ndim == 2
-        super().weigh(attrs.evolve(call, inputs=call.inputs[:3]) if by_frame else call, weights)
+        self.weigh(attrs.evolve(call, inputs=call.inputs[:3]) if by_frame else call, weights)
         real[...] = weights[:, None] > 0
         if mask is not None and by_frame:
             if not bool(((mask == 0) | (mask == 1)).all()):
                 raise tl.UsageError("expects a mask of 0s and 1s. Give weights for whole rows.")
             real &= mask != 0
             weights *= real.any(axis=1)
+        labels = xp.where(weights[:, None] > 0, call.inputs[1].astype("int64"), _PADDING)
+        self._check_labels(labels, real.sum(axis=1), call.site.inputs[0].shape[2])
+        classes[...], last[...] = self.blank, 2 * (labels != _PADDING).sum(axis=1)
+        classes[:, 1 : 2 * labels.shape[1] : 2] = xp.where(labels == _PADDING, self.blank, labels)
 
-    def measure(self, call: tl.Call, target: tl.Array, losses: tl.Array, weights: tl.Array) -> None:
-        xp, scratch = call.xp, call.scratch
-        real, reached = scratch["real"], scratch["reached"]
-        xp.copyto(target, _PADDING, where=weights[:, None] == 0)
-        self._check_labels(target, real.sum(axis=1), call.input.shape[2])
-        logits = xp.where(real[..., None], call.input, 0)
-        scratch["log_probabilities"][...] = logits - log_sum_exp(xp, logits, 2)[..., None]
-        lattice = self._lattice(call, target)
+    def _row_losses(self, xp: Any, prediction: tl.Array, *tables: tl.Array) -> tl.Array:
+        (real, classes, last), states = tables, np.arange(tables[1].shape[1])
+        # A state may jump the one before it if that is a blank between two labels that differ.
+        skips = xp.where(classes != xp.pad(classes[:, :-2], ((0, 0), (2, 0))), 0, -np.inf)
 
-        # reached[t, row, s] is ln P(the first t frames end in state s).
-        reached[0] = xp.where(xp.arange(reached.shape[2]) == 0, 0, -np.inf)
-        for frame, emission in enumerate(lattice.emissions):
-            arrived = _advance(xp, reached[frame], lattice.skips) + emission
-            reached[frame + 1] = xp.where(real[:, frame, None], arrived, reached[frame])
-        scratch["likelihoods"][...] = log_sum_exp(xp, reached[-1] + lattice.ends, 1)
-        if (row := first_row(scratch["likelihoods"] == -np.inf)) is not None:
-            raise tl.UsageError(f"has no alignment for row {row}: each meets a logit of -inf.")
-        losses[...] = -scratch["likelihoods"]
+        def step(reached: tl.Array, logits: tl.Array) -> list[tl.Array]:
+            """`reached` is ln P(the frames so far end in each state)."""
+            emitted = xp.take_along_axis(logits, classes, 1) - log_sum_exp(xp, logits, 1)[:, None]
+            earlier = xp.pad(reached, ((0, 0), (2, 0)), constant_values=-np.inf)
+            ways = reached, earlier[:, 1:-1], earlier[:, :-2] + skips
+            top = tl.stop_gradient(functools.reduce(xp.maximum, ways, np.finfo(np.float32).min))
+            shares = sum(xp.exp((way - top).astype(logits.dtype)) for way in ways)
+            return [top + (xp.log(shares) + emitted)]
 
-    # By hand, because a derived pass unrolls the frames: docs/sequence-losses.md has the cost.
-    def differentiate(self, call: tl.Call, target: tl.Array, gradient: tl.Array) -> None:
-        """Fill in each class's probability, less the share of the alignments that use it there."""
-        xp, scratch, lattice = call.xp, call.scratch, self._lattice(call, target)
-        real, shares = scratch["real"], scratch["reached"][1:] - scratch["likelihoods"][:, None]
-        remaining, skips = lattice.ends, lattice.skips[:, ::-1]
-        for frame in reversed(range(len(shares))):
-            shares[frame] += remaining
-            onward = (remaining + lattice.emissions[frame])[:, ::-1]
-            remaining = xp.where(
-                real[:, frame, None], _advance(xp, onward, skips)[:, ::-1], remaining
-            )
-        uses = lattice.classes[..., None] == xp.arange(gradient.shape[2])
-        used = xp.exp(shares).astype(gradient.dtype).swapaxes(0, 1) @ uses.astype(gradient.dtype)
-        gradient[...] = xp.where(real[..., None], xp.exp(scratch["log_probabilities"]) - used, 0)
+        # A sum over thousands of frames leaves float32 too few digits for the gradient.
+        start = xp.broadcast_to(xp.where(states == 0, 0, -np.inf), classes.shape).astype("float64")
+        (reached,) = fold(step, [start], real, prediction)
+        ends = (last[:, None] == states) | (last[:, None] == states + 1)
+        return -log_sum_exp(xp, xp.where(ends, reached, -np.inf), 1)
 
     def _check_labels(self, labels: tl.Array, frames: tl.Array, classes: int) -> None:
         given = labels != _PADDING
@@ -163,37 +153,6 @@ class CTC(tl.Loss):
                 "out, or make the model give more frames."
             )
 
-    def _lattice(self, call: tl.Call, labels: tl.Array) -> "_Lattice":
-        xp, given = call.xp, labels != _PADDING
-        classes = xp.full((len(labels), 2 * labels.shape[1] + 1), self.blank)
-        classes[:, 1::2] = xp.where(given, labels, self.blank)
-        emissions = xp.take_along_axis(call.scratch["log_probabilities"], classes[:, None], 2)
-        to_last = 2 * given.sum(axis=1)[:, None] - xp.arange(classes.shape[1])
-        return _Lattice(
-            classes=classes,
-            emissions=emissions.swapaxes(0, 1),
-            skips=xp.where(classes[:, 2:] != classes[:, :-2], 0, -np.inf),
-            ends=xp.where((to_last == 0) | (to_last == 1), 0, -np.inf),
-        )
-
-
-@attrs.frozen
-class _Lattice(Picklable):
-    """The states of a batch's alignments. What is allowed is 0, and what is not is -inf.
-
-    Attributes:
-        classes: (batch, states), each state's class.
-        emissions: (time, batch, states), the log-probability of that class.
-        skips: (batch, states - 2), whether a state may jump the next, a blank between two labels
-            that differ.
-        ends: (batch, states), whether an alignment may end there.
-    """
-
-    classes: tl.Array
-    emissions: tl.Array
-    skips: tl.Array
-    ends: tl.Array
-
 
 def _as_logits(row: tl.Array) -> tl.Array:
     """Return the logarithms of a row whose frames are probabilities, and any other as it is."""
@@ -201,11 +160,3 @@ def _as_logits(row: tl.Array) -> tl.Array:
         return row
     with np.errstate(divide="ignore"):
         return np.log(row)
-
-
-def _advance(xp: Any, before: tl.Array, skips: tl.Array) -> tl.Array:
-    """Return the log-probability of arriving in each state: by staying, a step or a skip."""
-    after = before.copy()
-    after[:, 1:] = xp.logaddexp(before[:, 1:], before[:, :-1])
-    after[:, 3::2] = xp.logaddexp(after[:, 3::2], before[:, 1:-2:2] + skips[:, 1::2])
-    return after

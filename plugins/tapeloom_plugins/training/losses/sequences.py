@@ -9,11 +9,16 @@ from numpy.typing import ArrayLike
 import tapeloom as tl
 
 
+def finite_max(xp: Any, x: tl.Array, axis: int) -> tl.Array:
+    """Return the maximum along an axis, which stays, as a finite number with no slope."""
+    top: tl.Array = xp.maximum(x.max(axis=axis, keepdims=True), np.finfo(np.float32).min)
+    return tl.stop_gradient(top)
+
+
 def log_sum_exp(xp: Any, x: tl.Array, axis: int) -> tl.Array:
     """Return ln Σ exp(x) along an axis. It is -inf where every term is."""
-    top = xp.maximum(x.max(axis=axis, keepdims=True), np.finfo(x.dtype).min)
-    with np.errstate(divide="ignore"):
-        total: tl.Array = xp.log(xp.exp(x - top).sum(axis=axis)) + top.squeeze(axis)
+    top = finite_max(xp, x, axis)
+    total: tl.Array = xp.log(xp.exp(x - top).sum(axis=axis)) + top.squeeze(axis)
     return total
 
 

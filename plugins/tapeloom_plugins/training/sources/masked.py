@@ -43,9 +43,10 @@ def _item_shape(graph: Graph, label: str, arrays: Sequence[tl.Array | None]) -> 
             dtype = {"f": "float32", "b": "bool"}.get(kind, "int64")
             value = np.asarray(array, dtype) if source.name in deciding else None
             specs[source.name] = tl.Spec(array.shape, dtype, value)
-    sites, _ = infer(attrs.evolve(graph, outputs={label: label}).pruned(), specs, "float32")
-    loss: Any = sites[-1].node.layer
-    return tuple(loss.items(*sites[-1].inputs[:2]))
+    graph = attrs.evolve(graph, outputs={label: label}).pruned()
+    (_, found), node = infer(graph, specs, "float32"), graph.nodes[-1]
+    loss: Any = node.layer
+    return tuple(loss.items(*(found.get(str(name)) for name in node.inputs[:2])))
 
 
 def _mask_of_items(masked: tl.Array, item_axes: int, given: tl.Array | None) -> tl.Array:

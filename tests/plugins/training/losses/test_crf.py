@@ -89,3 +89,20 @@ def test_bad_rows_are_named(tags, weighting, message, backend):
 def test_scores_without_transitions_name_the_missing_layer():
     with pytest.raises(tl.UsageError, match="CRFScores"):
         loss_and_gradient("crf", normal(2, 2, 3), np.zeros((2, 2), int))
+
+
+def test_the_sums_of_scores_and_transitions_are_never_stored(backend):
+    x, layers = tl.Input("x", ("batch", "time", 3)), tl.layers
+    scores = layers.CRFScores()(layers.Dense(3)(x), name="crf")
+    found = []
+    for output in scores, scores + 0.0 * scores:
+        model = tl.Model(x, {"y": output}, backend=backend, dtype="float64")
+        model.parameters["crf.transitions"][...] = normal(4, 4)
+        found.append(tl.Trainer(model, "crf").gradients(normal(4, 4, 3), TAGS, mask=MASK))
+        layers_run = [n.layer for n in tl.Trainer(model, "crf")._objective.graph.pruned().nodes]
+        assert (layers.CRFScores() in layers_run) == (output is not scores)
+    assert found[0][0] == pytest.approx(found[1][0], rel=1e-12)
+    for name, gradient in found[1][1].items():
+        np.testing.assert_allclose(found[0][1][name], gradient, atol=1e-12)
+    with pytest.raises(tl.UsageError, match="nothing to train"):
+        tl.Trainer(tl.Model(x, scores), "crf", plan=tl.Plan(stop_gradient="crf"))

@@ -72,7 +72,7 @@ def trace_as_it_trains(
 
 def _check_loss(loss: tl.Loss, site: tl.Site) -> None:
     is_own = any(getattr(type(loss), k) is not getattr(tl.Loss, k) for k in ("weigh", "forward"))
-    if is_own or isinstance(loss, tl.losses.CRF):
+    if is_own or isinstance(loss, tl.losses.CRF | tl.losses.CTC):
         raise tl.UsageError(
             "works on whole sequences or weighs its items in its own way, which cannot be written. "
             "Use a loss that is measured item by item."

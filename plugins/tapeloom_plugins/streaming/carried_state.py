@@ -9,10 +9,23 @@ import tapeloom as tl
 from tapeloom import internal
 from tapeloom.extend import Strategy
 from tapeloom.internal import Binder, Binding, Buffers, Mode, NamedArrays, Objective, Shard
+from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming.planning import plan_streaming
 from tapeloom_plugins.streaming.scoring import in_whole_hops
 
 _CUT_SHORT = "cut short"  # A mark among the carried state: no window can go on from it.
+
+
+@attrs.define(eq=False)
+class PaddedWindow(tl.Batch):
+    """A window in which some sequences end early, so that its inputs have zeros after those ends.
+
+    Attributes:
+        filled: The inputs with a real step there instead. A scan gets these, as its step may
+            take a logarithm or divide.
+    """
+
+    filled: object = attrs.field(kw_only=True)
 
 
 class CarriedState(internal.CarriedState):
@@ -29,9 +42,12 @@ class CarriedState(internal.CarriedState):
         self.stateful = frozenset([*plan.stateful, *(node.name for node in losses)])
         self.objective, self._advancers = objective, dict[int, Binder]()
         self._is_cut_short = False
+        self._has_scan = any(isinstance(node.layer, Recurring) for node in plan.graph.nodes)
 
     def prepare(self, batch: tl.Batch, carried: Mapping[str, tl.Array]) -> tl.Batch:
         plan = self.plan
+        if self._has_scan and isinstance(batch, PaddedWindow):
+            batch = attrs.evolve(batch, inputs=batch.filled)
         if plan.is_plain:
             return batch
         carried = {} if np.all(batch.reset) else carried

@@ -1,10 +1,11 @@
 """Truncated backpropagation through time, over parallel streams."""
 
 import copy
+import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from numpy.typing import ArrayLike
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked, fingerprint
 from tapeloom.internal import most_mapped_bytes
+from tapeloom_plugins.streaming.carried_state import PaddedWindow
 
 _UNNAMED = ""
 
@@ -49,23 +51,22 @@ class _Column:
         self._dtype = np.result_type(*{array.dtype for array in self.sequences})
 
     def window(
-        self, rows: list[_Part | None], wanted: slice, width: int, rate: Fraction | int | None
+        self, rows: list[_Part | None], wanted: slice, width: int, rate: Fraction | int, fill: bool
     ) -> tl.Array:
         """Return (rows, width, ...), with zeros past a part's end and outside the wanted rows.
 
-        The rows and the width count the inputs' steps, for each of which this has `rate`. For an
-        input that is None, and a real step fills the rest, as the model may take its logarithm.
+        The rows and the width count the inputs' steps, for each of which this has `rate`.
+        With `fill`, a real step takes the place of the zeros in the wanted rows.
         """
-        is_input, rate = rate is None, rate or 1
         width = math.ceil(width * rate)
         window = np.zeros((len(rows), width, *self.sequences[0].shape[1:]), self._dtype)
         if self.masked:
             window = np.ma.array(window, mask=False)
         for target, part in zip(window[wanted], rows[wanted], strict=True):
-            if row := part or (_Part(0, 0, 1) if is_input else None):
+            if row := part or (_Part(0, 0, 1) if fill else None):
                 first, end = int(row.first * rate), math.ceil(row.end * rate)
                 steps = self.sequences[row.sequence][first : min(first + width, end)]
-                target[: len(steps)], target[len(steps) :] = steps, steps[-1] if is_input else 0
+                target[: len(steps)], target[len(steps) :] = steps, steps[-1] if fill else 0
         return window
 
 
@@ -305,17 +306,21 @@ class Streams(tl.Source):
                 reset[index] = not row.steps_read
         mine = self._strategy.shard(len(rows))
 
-        def read(columns: Mapping[str, _Column], rate: Fraction | int | None = rate) -> Any:
-            arrays = {k: column.window(rows, mine, width, rate) for k, column in columns.items()}
+        def read(columns: Mapping[str, _Column], rate: Fraction | int, fill: bool = False) -> Any:
+            arrays = {k: each.window(rows, mine, width, rate, fill) for k, each in columns.items()}
+            if columns is self._inputs and self._constants:
+                chosen = [row.sequence if row else 0 for row in rows]
+                arrays |= {name: values[chosen] for name, values in self._constants.items()}
             return arrays.get(_UNNAMED, arrays or None)
 
-        inputs, chosen = read(self._inputs, None), [row.sequence if row else 0 for row in rows]
-        for name, values in self._constants.items():
-            inputs[name] = values[chosen]
-        return tl.Batch(
-            inputs,
-            read(self._targets),
-            *_weightings(read(self._weights), read(self._masks), None if scored.all() else scored),
+        make: Callable[..., tl.Batch] = tl.Batch
+        if not all(row and row.first + width <= row.end for row in rows):
+            make = functools.partial(PaddedWindow, filled=read(self._inputs, 1, fill=True))
+        weights, mask = read(self._weights, rate), read(self._masks, rate)
+        return make(
+            read(self._inputs, 1),
+            read(self._targets, rate),
+            *_weightings(weights, mask, None if scored.all() else scored),
             reset=reset,
             advance=self._interval if self._interval < width else None,
         )

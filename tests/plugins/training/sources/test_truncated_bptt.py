@@ -42,7 +42,7 @@ def test_every_time_step_is_scored_exactly_once(lengths, layout):
     for batch in windows(source):
         assert batch.inputs.shape[0] <= layout["streams"]
         assert batch.inputs.shape[1] <= layout["depth"]
-        assert (batch.inputs == -batch.targets)[... if batch.mask is None else batch.mask].all()
+        assert (batch.inputs == -batch.targets).all()
         scored += batch.inputs[... if batch.mask is None else batch.mask].ravel().tolist()
     assert sorted(scored) == list(range(sum(lengths)))
     resumed = source.resume(0, np.random.default_rng(0), 2)

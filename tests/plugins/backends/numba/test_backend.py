@@ -146,10 +146,11 @@ def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_rebuilt(tmp_path):
         "threads.run*.nbc": zero_machine_code,
         "threads._serve*.nbi": lambda data: data[:40],
         "rows._each_row*.nbc": lambda data: data[:-1],
+        "formulas/*": zero_machine_code,
     }
     damaged = {}
     for pattern, damage in damages.items():
-        (path,) = tmp_path.rglob(pattern)
+        path = max(tmp_path.rglob(pattern))
         path.write_bytes(damaged.setdefault(path, damage(path.read_bytes())))
     first, second = (run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
     assert first.stdout == second.stdout == "[[1. 1.]]\n"

@@ -1,14 +1,20 @@
 """Turning LLVM assembly into machine code that lasts as long as its address is held."""
 
 import functools
-from typing import Any
+from pathlib import Path
 
 from llvmlite import binding
 
 from tapeloom.extend import delaying_forks
 from tapeloom_plugins.backends.numba.blocks import target
+from tapeloom_plugins.backends.numba.blocks.cache import cached_code
 
 FUNCTION_NAME = "formula"
+# All that decides the machine code, but for the assembly. This file has LLVM's settings.
+_TOOLS = (
+    f"{binding.llvm_version_info} {binding.get_process_triple()} {target.NAME} {target.FEATURES} "
+    f"{Path(__file__).read_bytes()!r}"
+)
 
 
 class CodeAddress(int):
@@ -17,10 +23,10 @@ class CodeAddress(int):
     A `Program` keeps those in its jobs. Whoever copies one into an array must keep it as well.
     """
 
-    engine: Any
+    engine: binding.ExecutionEngine
 
 
-def _new_machine() -> Any:
+def _new_machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
@@ -51,7 +57,8 @@ def machine_code(assembly: str, *, optimise: bool = False) -> CodeAddress:
     With `optimise`, small arrays on the stack are first moved into registers.
     """
     with delaying_forks():
-        code = _object_code(assembly, optimise)
+        key = f"{_TOOLS} {optimise} {assembly}"
+        code = cached_code(key, lambda: _object_code(assembly, optimise))
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _new_machine())
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()

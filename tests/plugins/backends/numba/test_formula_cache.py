@@ -1,0 +1,60 @@
+"""Compiled formulas on disk."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("numba")
+from tapeloom_plugins.backends.numba.blocks import cache
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_formula_folder", lambda: tmp_path / "formulas")
+    return tmp_path / "formulas"
+
+
+def test_code_is_made_once_for_each_key(folder):
+    assert cache.cached_code("a", lambda: b"first") == b"first"
+    assert cache.cached_code("b", lambda: b"second") == b"second"
+    assert cache.cached_code("a", lambda: b"again") == b"first"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own, other: own[:-1],
+        lambda own, other: own.replace(b"mine", b"mime"),
+        lambda own, other: other,
+    ],
+    ids=["cut short", "changed", "another key's"],
+)
+def test_a_damaged_file_is_made_again(folder, damage):
+    cache.cached_code("a", lambda: b"mine")
+    (path,) = folder.iterdir()
+    cache.cached_code("b", lambda: b"theirs")
+    (other,) = set(folder.iterdir()) - {path}
+    path.write_bytes(damage(path.read_bytes(), other.read_bytes()))
+    assert cache.cached_code("a", lambda: b"mended") == b"mended"
+    assert cache.cached_code("a", lambda: b"again") == b"mended"
+
+
+def test_a_full_disk_costs_only_the_caching(folder, monkeypatch):
+    def fill(path, content):
+        path.touch()
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    assert cache.cached_code("a", lambda: b"code") == b"code"
+    assert not list(folder.iterdir())
+
+
+def test_the_oldest_files_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_FORMULAS", 4)
+    for number in range(10):
+        cache.cached_code(str(number), lambda: b"kept")
+        os.utime(max(folder.iterdir(), key=os.path.getmtime), (number, number))
+        assert len(list(folder.iterdir())) <= 4
+    assert cache.cached_code("8", lambda: b"new") == b"kept"
+    assert cache.cached_code("0", lambda: b"new") == b"new"

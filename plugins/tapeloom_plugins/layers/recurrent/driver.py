@@ -296,7 +296,8 @@ class _Sweep:
             ("weight_hh", product_gradient, _matrices(self.previous[0])),
         ):
             if role in trained:
-                self._blocks(self.gradients[role])[: len(errors)] += errors.swapaxes(1, 2) @ source
+                total = self._blocks(self.gradients[role])[: len(errors)]
+                total += xp.matmul(errors.swapaxes(1, 2), source, out=xp.empty_like(total))
         ones = xp.ones(gates_gradient.shape[1], gates_gradient.dtype)  # BLAS beats a plain sum.
         for role, errors in (("bias_ih", gates_gradient), ("bias_hh", added)):
             if role in trained:

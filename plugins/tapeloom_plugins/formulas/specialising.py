@@ -15,7 +15,7 @@ _Key = TypeVar("_Key")
 
 def specialise(
     roots: Mapping[_Key, Expression],
-    axes: Mapping[sizes.Size, int],
+    axes: Mapping[sizes.Size, sizes.Length],
     leaves: Mapping[Expression, Expression] | None = None,
 ) -> dict[_Key, Expression]:
     """Return `roots` at these sizes, and on these `leaves`, with all that then simplifies.
@@ -75,6 +75,36 @@ def specialise(
             raise ValueError(f"{name} gives shape {result.shape}, and not {shape}")
         new[node] = result
     return {name: new[root] for name, root in roots.items()}
+
+
+def assumed_equal(roots: scans.Several) -> set[tuple[int, int]]:
+    """Return the pairs of free sizes that must be equal for `roots` to hold as they stand.
+
+    Where a pair is not, an axis has turned out to be of size 1 and to broadcast, or the code fails.
+    """
+    pairs: set[tuple[int, int]] = set()
+    for node in in_order(roots):
+        name = node.operation
+        for x in node.operands:
+            lined_up = list(zip(x.shape[::-1], node.shape[::-1], strict=False))
+            if name in operations.ELEMENTWISE or name == "broadcast":
+                pairs.update(pair for pair in lined_up if pair[0] != 1)
+            elif name == "matmul":
+                pairs.update(pair for pair in lined_up[2:] if pair[0] != 1)
+                pairs.add((node.operands[0].shape[-1], node.operands[1].shape[-2]))
+            elif name == "concatenate":
+                pairs.update(p for at, p in enumerate(lined_up[::-1]) if at != node.setting)
+            elif name == "reshape":
+                pairs.add((x.size, node.size))
+        if name in ("gather", "scatter"):
+            shape = operations.broadcast_shapes(*(x.shape for x in node.operands[1:]))
+            found = (zip(x.shape[::-1], shape[::-1], strict=False) for x in node.operands[1:])
+            pairs.update(pair for each in found for pair in each if pair[0] != 1)
+        if name == "scan":
+            pairs.update((x.shape[0], node.setting.length) for x in scans.operands_of(node)[1])
+    for node, results in scans.results_in(roots).items():
+        pairs |= assumed_equal(scans.body_of(node, results))
+    return {(a, b) for a, b in pairs if a != b}
 
 
 def reads_unset_memory(roots: Mapping[_Key, Expression]) -> list[_Key]:

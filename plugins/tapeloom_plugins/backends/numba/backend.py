@@ -1,6 +1,5 @@
 """The Numba backend's class. Numba itself is imported only when a backend is made."""
 
-import importlib.util
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks, import_extra
-from tapeloom_plugins.backends.numpy.backend import NumpyBackend
+from tapeloom_plugins.backends.numpy.backend import NumpyBackend, has_numba
 
 NO_KERNEL = "no kernel"
 """The key under which a site's memo holds the reason why it runs on NumPy."""
@@ -30,10 +29,7 @@ class NumbaBackend(NumpyBackend):
 
     @classmethod
     def installed(cls) -> bool:
-        try:
-            return importlib.util.find_spec("numba") is not None
-        except ImportError:
-            return False
+        return has_numba()
 
     def processor(self) -> str:
         with delaying_forks():

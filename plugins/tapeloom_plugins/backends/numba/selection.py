@@ -16,6 +16,7 @@ from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
+from tapeloom_plugins.backends.numpy.notice import note_python_loops
 from tapeloom_plugins.formulas.contracts import Recurring, is_forward_only
 from tapeloom_plugins.formulas.replacing import Replacement
 from tapeloom_plugins.formulas.sites import for_every_length, regions_of, with_regions
@@ -35,7 +36,7 @@ def tune(
 ) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
     if any(map(_may_be_in_a_stretch, sites)):
-        from tapeloom_plugins.backends.numba.stretches import with_stretches
+        from tapeloom_plugins.backends.numba.stretches.finding import with_stretches
 
         sites = with_stretches(sites, outputs, threads, functools.partial(_has_kernel, threads))
     sites = compose_moves(sites, outputs)
@@ -50,7 +51,15 @@ def tune(
     unfused = [_unless_fused(site, plain.get(site.node.outputs[0], site)) for site in sites]
     sites = with_regions(sites, regions_of(unfused, outputs), functools.partial(_joined, threads))
     sites = [_compiled(site, threads) for site in sites]
+    note_python_loops([site for site in sites if NO_KERNEL in site.memo], _why_on_numpy)
     return list(map(_in_mixed_precision, sites)) if mixed else sites
+
+
+def _why_on_numpy(site: tl.Site) -> str:
+    if not is_forward_only(site.node.layer):
+        return "it has a backward pass of its own. Leave that out, and it is derived and compiled"
+    reason = site.memo[NO_KERNEL].rstrip(".")
+    return f"{reason}. Change that, or pass backend='numpy' to accept it"
 
 
 def _may_be_in_a_stretch(site: tl.Site) -> bool:
@@ -63,8 +72,11 @@ def _has_kernel(threads: int, site: tl.Site) -> bool:
     layer = site.node.layer
     if not type(layer).__module__.startswith("tapeloom_plugins.") and _find_maker(type(layer)):
         return True
-    is_wide = isinstance(layer, tl.Cell) and layer.units > _NARROW
-    return is_wide and _compiled(site, threads) is not site
+    if not (isinstance(layer, tl.Cell) and layer.units > _NARROW and is_forward_only(layer)):
+        return False
+    from tapeloom_plugins.backends.numba.kernels.cells import suits_units_in_lanes
+
+    return for_every_length(suits_units_in_lanes, site) and _compiled(site, threads) is not site
 
 
 def _unless_fused(site: tl.Site, plain: tl.Site) -> tl.Site:
@@ -98,7 +110,7 @@ def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
 
 def _with_kernel(site: tl.Site, maker: _Maker | None, threads: int) -> tl.Site:
     layer = site.node.layer
-    if isinstance(layer, Replacement):
+    if isinstance(layer, Replacement | Recurring):
         return site
     if isinstance(layer, tl.Cell) and (layer.adaptive_depth or layer.by_role(site.inputs).resets):
         maker = None  # A plugin's kernel has its own loop over time, which may not know of these.

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import importlib.util
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import Backend, PassContext
 from tapeloom_plugins.backends.numpy.blas import limits
 from tapeloom_plugins.backends.numpy.host import processor_name, usable_cores
+from tapeloom_plugins.backends.numpy.notice import note_python_loops
 
 _BLOCK = 32768  # Elements of each array that an optimizer's many passes can keep in cache.
 
@@ -30,12 +32,25 @@ class NumpyBackend(Backend):
     def running(self) -> contextlib.AbstractContextManager[Any]:
         return PassContext(functools.partial(limits.impose, self.threads), limits.lift)
 
+    def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
+        if not has_numba():
+            note_python_loops(sites, lambda _: "to compile it, pip install 'tapeloom[fast]'")
+        return sites
+
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
     ) -> Callable[[float, int, float], object]:
         if optimizer.elementwise:
             updates = [block for update in updates for block in _blocks(update)]
         return super().prepare_update(optimizer, updates)
+
+
+def has_numba() -> bool:
+    """Whether the `fast` extra is installed."""
+    try:
+        return importlib.util.find_spec("numba") is not None
+    except ImportError:
+        return False
 
 
 def _blocks(update: tl.Update) -> Iterator[tl.Update]:

@@ -29,8 +29,8 @@ class Loop(Nesting):
     """Called on (*states, *sequences, *values): the final states, and each step's outputs stacked.
 
     The body goes from the states, one entry of each sequence's first axis, and the values, to the
-    next states and the step's outputs. At binding it becomes the step of a recurrent cell if it
-    can. If not, each step becomes nodes of its own, so shapes may follow the step's number.
+    next states and the step's outputs. At binding it becomes the step of a `Scan` if it can.
+    If not, each step becomes nodes of its own, so shapes may follow the step's number.
 
     Attributes:
         body: One step.
@@ -72,11 +72,11 @@ class Loop(Nesting):
             return None
         if not (length := int(shapes[0][0])):
             return self._no_steps(node, inputs, dtype)
-        if nodes := swept(node, self.body, self.states, self.sequences, inputs, dtype):
+        if nodes := swept(node, self.body, self.states, self.sequences, inputs, np.dtype(dtype)):
             return nodes
         if length > (most := MOST_NODES // (len(self.body.parts) + 4)):
             raise tl.UsageError(
-                f"{node} would take {length:,} steps. Its body cannot run as a recurrent cell, and "
+                f"{node} would take {length:,} steps. Its body cannot run as a scan, and "
                 f"can be written out only {most:,} times. Give it shorter sequences."
             )
         return self._steps(node, length)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
+from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import (
     Expression,
@@ -41,7 +43,7 @@ class TracedStep:
         self._moving = [leaf(at, s.shape, as_dtype(s.dtype)) for at, s in enumerate(moving)]
         # Leaves stand in for the values too, so that none of theirs is taken for the body's own.
         self._fixed = [
-            x if x.operation == "constant" else leaf(-1 - at, x.shape, x.dtype)
+            x if _spec(x).value is not None else leaf(-1 - at, x.shape, x.dtype)
             for at, x in enumerate(values)
         ]
         self._known = dict(zip(body.inputs, (*self._moving, *self._fixed), strict=True))
@@ -94,5 +96,7 @@ class TracedStep:
 
 
 def _spec(x: Expression) -> tl.Spec:
-    value = x.value if x.operation == "constant" else None
+    source, is_fixed = operations.unbroadcast(x), not sizes.free_axes(x.shape)
+    is_known = is_fixed and source.operation == "constant"
+    value = np.broadcast_to(source.value, x.shape) if is_known else None
     return tl.Spec(x.shape, held_as(x.dtype, precision()), value)

@@ -123,15 +123,17 @@ class _TextStreams(Streams):
     def __init__(
         self, training: tl.Array, validation: tl.Array, recipe: TextRecipe, symbols: int
     ) -> None:
-        shape = {"streams": recipe.streams, "interval": recipe.interval}
-        sizes = {name: min(size, _BEYOND_ANY_TEXT) for name, size in shape.items()}
-        super().__init__(training[:-1], training[1:], **sizes, shuffle=True)
+        streams, interval = (min(n, _BEYOND_ANY_TEXT) for n in (recipe.streams, recipe.interval))
+        super().__init__(
+            training[:-1], training[1:], streams=streams, interval=interval, shuffle=True
+        )
         self._one_hot = np.eye(symbols, dtype="float32") if recipe.recur else None
         self._identity = {
             "text": _digest(training),
             "validation_text": _digest(validation),
             "averaging": recipe.averaging,
-            **shape,
+            "streams": recipe.streams,
+            "interval": recipe.interval,
         }
 
     def identity(self) -> dict[str, object]:

@@ -147,7 +147,7 @@ def test_loops_over_a_sequence(tmp_path, step, is_cell):
     single = {"x": floats(1, 1, 3), "h": floats(1, 4)}
     model = check(looping(tmp_path, step, "length, yes"), SEQUENCES, single)
     assert trainable(model) == {"w", "u"}
-    assert ("LoopCell" in layers_run(model, SEQUENCES)) == is_cell
+    assert ("Scan" in layers_run(model, SEQUENCES)) == is_cell
 
 
 def test_a_loop_trains_on_the_compiled_sweep(tmp_path):
@@ -160,7 +160,7 @@ def test_a_loop_trains_on_the_compiled_sweep(tmp_path):
         found.append(tape.backward(tape.forward(SEQUENCES)).parameters)
     for name, gradient in found[0].items():
         np.testing.assert_allclose(gradient, found[1][name], 1e-4, 1e-5)
-    (row,) = (line for line in str(fast.profile(SEQUENCES)).splitlines() if "LoopCell" in line)
+    (row,) = (line for line in str(fast.profile(SEQUENCES)).splitlines() if "Scan" in line)
     assert row.endswith("%")  # No reason follows for having no kernel.
 
 
@@ -233,7 +233,7 @@ def test_a_scan_has_its_axes_and_directions(tmp_path):
             body = step (float[N, 4] s, float[N, 3] xt) => (float[N, 4] next, float[N, 4] shown)
             {{ {STEP}  shown = Neg(next) }}> }}"""
     model = check(write_model(tmp_path / "m.onnx", text, **WEIGHTS), SEQUENCES)
-    assert "LoopCell" in layers_run(model, SEQUENCES)
+    assert "Scan" in layers_run(model, SEQUENCES)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_our_own_scans_load(tmp_path, cell):
     feed = {"x": SEQUENCES["x"], "n": np.array([5, 2]), "r": floats(2, 5) > 0.5}
     model = check(path, feed)
     assert trainable(model) == set(original.parameters)
-    assert layers_run(model, feed).count("LoopCell") == len(cell.directions)
+    assert layers_run(model, feed).count("Scan") == len(cell.directions)
 
 
 def test_more_steps_than_the_sequence_has_are_an_error(tmp_path):
@@ -357,7 +357,7 @@ def scripts():
 def test_scripted_pytorch(scripts, tmp_path, name):
     feed = {"x": 2 * floats(2, 3, 3)}
     model = check(scripts(name, tmp_path / "m.onnx", {"x": {0: "rows", 1: "time"}}), feed)
-    assert ("LoopCell" in layers_run(model, feed)) == (name != "Stopping")
+    assert ("Scan" in layers_run(model, feed)) == (name != "Stopping")
     assert not any(parameter.statistic for parameter in model.graph.parameters)
 
 

@@ -12,7 +12,10 @@ from tapeloom_plugins.formulas.cells import STEP_INPUTS, with_gradients
 from tapeloom_plugins.formulas.expressions import Expression, in_order
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.hoisting import Hoisted, Prelude
+from tapeloom_plugins.formulas.sites import formula_for
 from tapeloom_plugins.formulas.tracing import with_recurrent_product
+
+_MOST_JOINS = 6
 
 
 @attrs.frozen
@@ -42,6 +45,14 @@ def _finds_gaps(node: Expression) -> bool:
     if node.kind != "b" or len(node.operands) != 2:
         return False
     return node.operands[0] is node.operands[1] or any(x.number == np.inf for x in node.operands)
+
+
+def suits_units_in_lanes(site: tl.Site) -> bool:
+    """Whether a cell is built on its gates, and seldom joins parts. Each join cuts its rows up."""
+    if (step := formula_for(site)) is None:
+        return False
+    joins = [x for x in in_order(step.outputs.values()) if x.operation == "concatenate"]
+    return len(joins) <= _MOST_JOINS and not step.leaves.keys().isdisjoint({"gates", "recurrent"})
 
 
 def compile_cell(cell: tl.Cell, site: tl.Site, step: Formula) -> CompiledCell:

@@ -122,21 +122,15 @@ class Block:
             return
         buffer, function = buffers[node], self._function
 
-        def put(index: Index, value: ir.Value) -> None:
-            function.store(buffer, index, value)
-            lanes = max(buffer.lanes, loops.lanes_at([index]))
-            is_exact = value.type.count == lanes  # If not, a load would give another width.
-            function.known.update({(buffer, index, self, node): value} if is_exact else {})
+        def put(index: Index, value: ir.Value, first: int = 0) -> None:
+            function.store(buffer, index + first, value)
+            if value.type.count == max(buffer.lanes, loops.lanes_at([index])):  # As a load would.
+                function.known[buffer, index + first, self, node] = value
 
         if node.operation == "concatenate":
             for part, edge in zip(node.operands, node.edges, strict=False):
                 first = edge * math.prod(node.shape[node.setting + 1 :])
-                self._map(
-                    part,
-                    lambda index, x, first=first: put(index + first, x),
-                    node.shape,
-                    buffer.lanes,
-                )  # type: ignore[misc]
+                self._map(part, functools.partial(put, first=first), node.shape, buffer.lanes)
         elif node.operation in REDUCTIONS:
             self._reduce(node, put)
         elif node.operation in ("scatter", "latest"):
@@ -257,9 +251,7 @@ class Block:
 
     def _reduce(self, node: Expression, put: Callable[[Index, ir.Value], None]) -> None:
         (terms,), dtype, rows = node.operands, self._dtype(node), self._lanes_of(node)
-        lowest = (
-            {"f": -math.inf, "b": 0}.get(dtype.kind) if dtype.kind in "fb" else np.iinfo(dtype).min
-        )
+        lowest = np.iinfo(dtype).min if node.kind == "i" else -math.inf if node.kind == "f" else 0
         neutral = elements.number({"sum": 0, "prod": 1}.get(node.operation, lowest), dtype)
         reduction = loops.Reduction(
             functools.partial(self._apply, REDUCTIONS[node.operation], node), neutral
@@ -337,7 +329,8 @@ class Block:
             ]
             block(loop.leaves, [*before, *entries, *fixed]).write(targets)
             small = [at for at in range(len(states)) if at not in large]
-            copy(*([each[at] for at in small] for each in (loop.states, after, before)))
+            leaves = [loop.states[at] for at in small]
+            copy(leaves, [after[at] for at in small], [before[at] for at in small])
             pointers[:] = pointers[len(large) :] + pointers[: len(large)]
         last = swapped(states, 0)
         for x, buffer in results.items():

@@ -24,7 +24,7 @@ def keeps_rows_apart(roots: scans.Several, batch: sizes.Size) -> bool:
             rest = [node.shape[axis] // batch, *node.shape[axis + 1 :]]
             if batch in sizes.free_axes(rest):
                 return False
-        if name == "arange" and node.shape == (batch,):
+        if name == "arange" and batch in node.shape:
             numbering.add(node)
         elif name in ("size", "arange") and batch in sizes.free_axes([node.setting, *node.shape]):
             return False

@@ -152,7 +152,7 @@ def reduce(
     along = [at for at, axis in enumerate(axes) if axis.is_reduced]
     across = max(axes[at].lanes for at in along)
     sums = min(axes[along[-1]].copies, max(1, 4 // len(tile)))
-    starts = [widened(builder, neutral, max(rows, across, lanes_at(p))) for p in tile * sums]  # type: ignore[operator]
+    starts = [widened(builder, neutral, max(rows, across, lanes_at(p))) for p in [*tile] * sums]
     totals = list(starts)
 
     def add(chosen: dict[int, Index], first: int) -> None:

@@ -28,7 +28,7 @@ from tapeloom_plugins.formulas.expressions import (
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.reusing import BATCH, TIME, needs_chunks
 from tapeloom_plugins.formulas.routines import backward_of
-from tapeloom_plugins.formulas.specialising import specialise
+from tapeloom_plugins.formulas.specialising import assumed_equal, specialise
 
 _FIRST_CACHE = 16 * 1024  # Bytes of one step's state, beyond which it waits for memory.
 _LAST_CACHE = 8 * 2**20
@@ -64,7 +64,7 @@ def one_row(formula: Formula, batch: sizes.Size | None) -> RowFormula | None:
             formula, frozenset([*formula.leaves, *formula.wanted]), frozenset(), draws
         )
     by_row = {k: x for k, x in formula.leaves.items() if batch in sizes.free_axes(x.shape)}
-    summed = {k: terms_of(x, batch) for k, x in outputs.items() if x.shape[:1] != (batch,)}
+    summed = {k: terms_of(x, batch) for k, x in outputs.items() if batch not in x.shape[:1]}
     ends = [*by_row.values(), *outputs.values()]
     apart = [term for k, x in outputs.items() for term in summed.get(k, [x]) or ()]
     if any(x.shape[0] != batch for x in by_row.values()) or None in summed.values():
@@ -142,9 +142,17 @@ compiled_passes = functools.lru_cache(256)(CompiledPasses)
 
 
 @functools.lru_cache(16)
-def _in_chunks(formula: Formula, time: int) -> Formula:
-    outputs = specialise(formula.outputs, {BATCH: BATCH, TIME: time})  # type: ignore[dict-item]
-    return attrs.evolve(formula, outputs=scans.in_chunks(outputs))
+def _at(formula: Formula, time: int, *, in_chunks: bool = False) -> Formula:
+    try:
+        outputs = specialise(formula.outputs, {BATCH: BATCH, TIME: time})
+    except (ValueError, IndexError) as error:
+        raise UncompilableError(f"it fails at this length: {error}") from error
+    return attrs.evolve(formula, outputs=scans.in_chunks(outputs) if in_chunks else outputs)
+
+
+@functools.lru_cache(256)
+def _assumptions(formula: Formula) -> set[tuple[int, int]]:
+    return assumed_equal(list(formula.outputs.values()))
 
 
 @attrs.frozen
@@ -167,8 +175,12 @@ class NestRoutine:
         by_rows: bool,
     ) -> "NestRoutine":
         """Compile a formula, either for each row of `BATCH` or as a whole."""
+        if any(sizes.evaluate(a - b, axes) for a, b in _assumptions(formula)):
+            formula = _at(formula, axes.get(TIME, 1))
+        if any(sizes.evaluate(a - b, axes) for a, b in _assumptions(formula)):
+            raise UncompilableError("its shapes do not agree at this size of batch")
         if needs_chunks(formula, axes):
-            formula = _in_chunks(formula, axes.get(TIME, 1))
+            formula = _at(formula, axes.get(TIME, 1), in_chunks=True)
         rows = axes.get(BATCH, 1) if by_rows else 1
         if (row := one_row(formula, BATCH if rows > 1 else None)) is None:
             raise UncompilableError("its rows meet")
@@ -199,7 +211,10 @@ class NestRoutine:
 
     def prepare(self, call: tl.Call, arrays: Mapping[str, tl.Array]) -> Passes:
         code, arrays = self.code, {**call.scratch, **arrays}
-        before, after = list[Work](), [functools.partial(arrays[k].fill, 0) for k in code.unused]
+        before, after = (
+            list[Work](),
+            list[Work](functools.partial(arrays[k].fill, 0) for k in code.unused),
+        )
         for name, x in code.row.draws.items():
             drawn = attrs.evolve(x, shape=arrays[name].shape[1:])
             before += array_calls.calls(drawn, np, [], arrays[name][0], call)

@@ -155,17 +155,17 @@ class RowFunction:
 
         def start(name: str, part: int) -> int:
             array, x = arrays[name], self._leaves.get(name) or self._outputs[name]
-            size = sizes.evaluate(x.size, axes) * array.itemsize
+            size = int(sizes.evaluate(x.size, axes)) * array.itemsize
             has_rows = name in self._by_row or (name in self._outputs and name not in self._summed)
             assert array.flags.c_contiguous, name
             assert array.dtype == held_as(x.dtype, self._precision), name
             assert array.nbytes >= size * (rows if has_rows else 1), name
             if name in shares:
-                return int(shares[name].ctypes.data) + part * size
-            return int(array.ctypes.data) + has_rows * parts[part].start * size
+                return int(shares[name].ctypes.data + part * size)
+            return int(array.ctypes.data + has_rows * parts[part].start * size)
 
         def word(slot: object, part: int) -> int:
-            count = parts[part].stop - parts[part].start
+            count: int = parts[part].stop - parts[part].start
             match slot:
                 case _Array(name):
                     return start(name, part)

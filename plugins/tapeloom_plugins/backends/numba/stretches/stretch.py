@@ -1,30 +1,22 @@
-"""Stretches: neighbouring sites that are compiled as one formula, with batch and time left free.
-
-A recurrence takes in the maths before and after it, as far as the loss, so that a vector of rows
-stays in cache from its input to its result. In float64 every stretch is compiled so.
-"""
+"""The formula of a stretch, which grows site by site."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Passes, conditions, place, sizes
+from tapeloom.extend import Passes, place, sizes
 from tapeloom.internal import check_weights
 from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
-from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.nests.routine import NestRoutine
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.calls import arrays_of
 from tapeloom_plugins.formulas.contracts import (
     Recurring,
-    can_be_traced,
     check_lengths,
-    is_forward_only,
-    runs_on_our_driver,
 )
 from tapeloom_plugins.formulas.expressions import (
     DType,
@@ -40,17 +32,16 @@ from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining,
 from tapeloom_plugins.formulas.replacing import Derived, named_after
 from tapeloom_plugins.formulas.reusing import BATCH, TIME, remembered
 from tapeloom_plugins.formulas.specialising import specialise
-from tapeloom_plugins.layers.control.body import Nesting
 from tapeloom_plugins.layers.control.tracing import trace_node
 
 _LARGEST_WEIGHT = 128 * 128  # Beyond it, products that are cut into blocks are faster.
 _LARGEST_CONSTANT = 64
-_OWN_KERNELS = (tl.layers.Embedding, tl.layers.MultiHeadAttention, tl.layers.BatchNorm, Nesting)
+_LARGEST_COUNT = 8  # A larger number that equals the length probably is that.
 _SLIDING = {"convolve", "spread", "window_argmax"}
 
 
 @attrs.define
-class _Stretch:
+class Stretch:
     """The sites so far, and what they compute.
 
     Attributes:
@@ -111,6 +102,13 @@ class _Stretch:
             self._generalised(name, real[name], decides=at in layer.value_inputs) if name else None
             for at, name in enumerate(node.inputs)
         )
+        is_timed = (
+            TIME not in self.axes
+            or not is_recurrent(site)
+            or TIME in (given[0] or site.inputs[0]).shape
+        )
+        if not is_timed and self.reads_from(site):  # It would be compiled anew for each length.
+            return False
         try:
             outputs = place(node, given, self.precision).outputs
             state = {k: self._generalised("", s, decides=False) for k, s in site.state.items()}
@@ -152,10 +150,10 @@ class _Stretch:
     def _read(self, site: tl.Site, name: str, real: tl.Spec, spec: tl.Spec) -> Expression:
         dtype = traced_as(spec.dtype, self.precision)
         if spec.value is not None and not spec.is_free and spec.size <= _LARGEST_CONSTANT:
-            sized = [axis for axis, size in self.axes.items() if spec.value.tolist() == size > 8]
-            if name not in _checks(site):  # A length that is a constant would be compiled anew.
-                found = operations.of_size(sized[0]) if sized else constant(spec.value, dtype)
-                return operations.cast(found, dtype)
+            if spec.value.tolist() == self.axes.get(TIME, 0) > _LARGEST_COUNT:
+                return operations.cast(operations.of_size(TIME), dtype)
+            if name not in _checks(site):
+                return constant(spec.value, dtype)
         if name not in self.values:
             self.values[name] = self.inputs[name] = leaf(
                 f"input {len(self.inputs)}", spec.shape, dtype
@@ -180,7 +178,7 @@ class _Stretch:
                 "random", (), x.shape, x.dtype, attrs.evolve(x.setting, order=self.draws)
             )
         with explaining(type(self), self.precision):
-            return specialise(traced, {axis: axis for axis in self.axes}, given)  # type: ignore[misc]
+            return specialise(traced, {axis: axis for axis in self.axes}, given)
 
     def joined(self, read: Collection[str], threads: int, *, by_rows: bool) -> tl.Site:
         """Return the site that does all the work, and gives what is `read` elsewhere."""
@@ -201,7 +199,7 @@ class _Stretch:
             first: list[Work] = [functools.partial(check, call.inputs[at]) for at, check in checks]
             return in_turn([*first, forward]), backward
 
-        chief = max(self.sites, key=lambda s: (bool(s.state), _is_recurrent(s), bool(s.parameters)))
+        chief = max(self.sites, key=lambda s: (bool(s.state), is_recurrent(s), bool(s.parameters)))
         layer = named_after(Derived, chief.node.layer)(
             chief.node.layer, lambda _: routine.scratch(), prepare
         )
@@ -221,7 +219,8 @@ def _trace(site: tl.Site) -> Outputs:
     return record(method, site.dtype, lambda: trace_node(site))
 
 
-def _is_recurrent(site: tl.Site) -> bool:
+def is_recurrent(site: tl.Site) -> bool:
+    """Whether a site is a cell's or a scan's."""
     return isinstance(site.node.layer, tl.Cell | Recurring)
 
 
@@ -239,84 +238,3 @@ def _is_light(site: tl.Site, traced: Outputs) -> bool:
     weights = (x.operands[1].shape[-2:] for x in nodes if x.operation == "matmul")
     is_heavy = any(sizes.free_axes(each) or each[0] * each[1] > _LARGEST_WEIGHT for each in weights)
     return not (is_heavy or any(x.operation in (*_SLIDING, "unset") for x in nodes))
-
-
-def can_join(site: tl.Site) -> bool:
-    """Whether a site may be part of a stretch, as far as its layer and its mode show."""
-    layer, specs = site.node.layer, (*site.inputs, *site.outputs)
-    if not isinstance(layer, tl.Layer) or not all(spec.size for spec in specs if spec):
-        return False
-    if site.updating or any(use.gradient_scale != 1 for use in site.node.parameters.values()):
-        return False
-    if isinstance(layer, tl.Cell):  # Its noise is drawn with the batch on another axis.
-        is_plain = not (layer.vanishing_threshold or (layer.noise and site.training))
-        return is_plain and is_forward_only(layer) and runs_on_our_driver(layer)
-    if isinstance(layer, tl.Loss):
-        return is_forward_only(layer) and type(layer).weigh is tl.Loss.weigh
-    is_ours = not isinstance(layer, _OWN_KERNELS) and not (layer.padding_inputs and site.state)
-    return isinstance(layer, Recurring) or (
-        layer.differentiable and can_be_traced(layer) and is_ours
-    )
-
-
-def with_stretches(
-    sites: Sequence[tl.Site],
-    outputs: Collection[str],
-    threads: int,
-    taken: Callable[[tl.Site], bool],
-) -> list[tl.Site]:
-    """Return the sites with each stretch as one. Those that are `taken` keep their kernels."""
-    recurrent = [
-        site for site in sites if _is_recurrent(site) and can_join(site) and not taken(site)
-    ]
-    first = next(
-        (s for s in (*recurrent, *sites) if s.inputs and s.node.inputs[0] not in s.shared), None
-    )
-    if first is None or not (recurrent or first.dtype == np.float64):
-        return list(sites)
-    shared, needed = set(first.shared), {name for site in sites for name in site.wanted}
-    for site in sites:
-        if shared.issuperset(
-            k for k, s in zip(site.node.inputs, site.inputs, strict=True) if k and s.value is None
-        ):
-            shared.update(site.node.outputs)
-
-    def new(site: tl.Site | None) -> _Stretch:
-        shape = () if site is None else site.inputs[0].shape[: 2 if _is_recurrent(site) else -1]
-        axes = {axis: size for axis, size in zip((BATCH, TIME), shape, strict=False) if size > 1}
-        return _Stretch(axes, first.dtype, shared, needed)
-
-    def compiled(stretch: _Stretch, *, by_rows: bool) -> list[tl.Site]:
-        others = (site for site in sites if site not in stretch.sites)
-        read = {*outputs, *(name for site in others for name in site.node.reads())}
-        try:
-            return [stretch.joined(read, threads, by_rows=by_rows)]
-        except UncompilableError as reason:
-            stretch.sites[0].memo[NO_KERNEL] = str(reason)
-            return []
-
-    def alone(site: tl.Site) -> list[tl.Site]:
-        for like, by_rows in (site, True), (site, False), (None, False):
-            if (stretch := new(like)).add(site) and (found := compiled(stretch, by_rows=by_rows)):
-                return found
-        return [site]
-
-    def closed(stretch: _Stretch) -> list[tl.Site]:
-        loops = [site for site in stretch.sites if site in recurrent]
-        is_worth = loops or (stretch.precision == np.float64 and stretch.inputs)
-        found = compiled(stretch, by_rows=bool(loops)) if is_worth else []
-        return found or [new for s in stretch.sites for new in (alone(s) if s in loops else [s])]
-
-    done, stretch = list[tl.Site](), new(first)
-    with conditions.comparing_formulas():
-        for site in sites:
-            is_free = can_join(site) and not taken(site)
-            if is_free and stretch.add(site):
-                continue
-            # A site that reads nothing of the stretch runs before it, unless that reorders noise.
-            if stretch.reads_from(site) or (site.node.layer.stochastic and stretch.draws):
-                done, stretch = done + closed(stretch), new(first)
-                if is_free and stretch.add(site):
-                    continue
-            done += alone(site) if site in recurrent else [site]
-        return done + closed(stretch)

@@ -1,6 +1,6 @@
 """Which layers mean their formula: those with only a forward pass, and those with a shortcut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import attrs
@@ -26,10 +26,6 @@ class Recurring(tl.Layer):
     def free_axes(self, position: int) -> int:
         """Return whether an input starts with the batch and time (2), the batch (1), or neither."""
         return 0
-
-    def read_once(self, inputs: Sequence[str | None]) -> Sequence[int]:
-        """Return the positions of the inputs that only a sequence's first step reads."""
-        return ()
 
     @property
     def stacked(self) -> int:

@@ -131,7 +131,8 @@ class ByRow(tl.Layer):
 class Running(tl.Layer):
     """Called on (a chunk's running results, lengths): those of the whole sequence.
 
-    `function` names the NumPy function that joins two results, such as `"add"`.
+    `function` names the NumPy function that joins two results, such as `"add"`. With `"first"`,
+    the earlier one stays.
     """
 
     owner: str
@@ -160,7 +161,7 @@ class Running(tl.Layer):
         x, by_row = xp.moveaxis(x, axes, (0, 1)), (slice(None), *[None] * (x.ndim - 1))
         is_float = x.dtype.kind == "f"
         total = (total if is_float else _whole(total)).astype(x.dtype)
-        results = getattr(xp, self.function)(total, x)
+        results = total if self.function == "first" else getattr(xp, self.function)(total, x)
         for started, next_started in zip(flag, next_flag, strict=True):
             results = xp.where(started[:, 0][by_row] != 0, results, x)
             next_started[...] = xp.where(lengths[0][:, None] > 0, 1, started) if lengths else 1

@@ -11,7 +11,7 @@ import tapeloom as tl
 from tapeloom.extend import Node, sizes
 from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming import rewriting, windows
-from tapeloom_plugins.streaming.counting import Clock
+from tapeloom_plugins.streaming.counting import Clock, Positions, Running
 from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.streaming.rewriting import CLOCK, Rewrite
 from tapeloom_plugins.streaming.specs import Specs, batch_axis_of
@@ -55,7 +55,6 @@ class Follower:
         self.stateful: dict[str, Fraction] = {}
         self.stepwise: set[str] = set()
         self._origins = {name: {name} for name in self.timings}
-        self._picks_first = False
         chunkwise = set[str]()
         for node in graph.nodes:
             reads = node.reads(without=node.layer.shape_inputs)
@@ -67,7 +66,7 @@ class Follower:
                 if chunkwise.intersection(node.reads(without=unread)):
                     raise RefusalError
                 self._follow(rewrite)
-                if node.name in by_chunk and self._needs_the_start(node):
+                if node.name in by_chunk and self._needs_the_start(rewrite):
                     raise RefusalError
                 self._finish_outputs(rewrite)
             except RefusalError as reason:
@@ -111,9 +110,6 @@ class Follower:
         inputs = specs.inputs_of(node)
         mixing = {at: mixed_axes(layer, inputs, at) for at in (*(timed or data), *shaped)}
         if any(steps.axis in (mixing[at] or ()) for at, steps in timed.items()):
-            if list(timed) == [0] and self._is_first_for_a_start(node, timed[0]):
-                self._picks_first = True
-                return self._keep(rewrite, None)
             return self._follow_mixing(rewrite, timed)
         if not isinstance(layer, tl.layers.Expand):
             self._refuse_length(node)
@@ -204,21 +200,6 @@ class Follower:
             )
         if any(layer.free_axes(at) < 2 or steps.axis != 1 for at, steps in timed.items()):
             raise RefusalError("looks ahead: its step reads a whole sequence from outside")
-        if self._picks_first and timed[0].lag:
-            raise RefusalError("starts from a first step, but lags it. Give windows causal padding")
-
-    def _is_first_for_a_start(self, node: Node, steps: Steps) -> bool:
-        """Whether a node is x[:, 0] for a scan's start, which only the first chunk uses."""
-        if not isinstance(node.layer, tl.layers.Gather) or steps.lag or steps.rate != 1:
-            return False
-        index, readers = self.specs[node.inputs[1]].value, set(node.outputs)
-        if index is None or index.dtype == object or index.any() or steps.inner != 1:
-            return False
-        for later in self.specs.graph.nodes:
-            layer = later.layer
-            starts = layer.read_once(later.inputs) if isinstance(layer, Recurring) else ()
-            readers.update(later.outputs if readers & {*later.reads(without=starts)} else ())
-        return readers.isdisjoint(self.specs.graph.outputs.values())
 
     def _follow_range(self, rewrite: Rewrite) -> None:
         (start, _, stride), (name,) = rewrite.node.inputs, rewrite.node.outputs
@@ -309,11 +290,12 @@ class Follower:
             )
         return attrs.evolve(result, axis=axis)
 
-    def _needs_the_start(self, node: Node) -> bool:
+    def _needs_the_start(self, rewrite: Rewrite) -> bool:
         """Whether a node counts from the sequence's start, which a loss does from the window's."""
+        node = rewrite.node
+        if any(isinstance(new.layer, Running | Positions) for new in rewrite.nodes):
+            return True
         steps = self.timings.get(node.outputs[0])
-        if type(node.layer).__name__ in (*rewriting.RUNNING, "Range"):
-            return isinstance(steps, Steps) and node.name not in self.stepwise
         grids = [s.grid for s in map(self.timings.get, node.reads()) if isinstance(s, Steps)]
         is_new = isinstance(steps, Steps) and steps.grid not in grids
         return is_new and bool(steps.lag or steps.rate.denominator > 1)  # type: ignore[union-attr]

@@ -30,9 +30,11 @@ class LearningStream(tl.LearningStream):
 
     def feed(self, inputs: Data) -> Any:
         live, arrays = self._live(), self._plan.graph.arrange(inputs)
-        chunk = {name: array.copy() for name, array in zip(self._names, arrays, strict=True)}
-        for earlier in live.fed[-1:]:
-            self._check_joins(earlier, chunk, is_learned=len(live.fed) == 1 and bool(live.scored))
+        chunk = {name: arrays[at].copy() for at, name in enumerate(self._names)}
+        if live.fed:
+            self._check_joins(
+                live.fed[-1], chunk, is_learned=len(live.fed) == 1 and bool(live.scored)
+            )
         outputs = live.stream.feed(inputs)
         live.fed.append(chunk)
         return outputs
@@ -53,34 +55,38 @@ class LearningStream(tl.LearningStream):
     def learn(
         self, targets: Data | None = None, *, weights: Data | None = None, mask: Data | None = None
     ) -> float:
-        live, plan, state = self._live(), self._plan, self._state
+        live, plan = self._live(), self._plan
         if len(live.fed) <= bool(live.scored):
             raise tl.UsageError(
                 "learn trains on what was fed since its last call, but nothing was."
             )
         arrays = list(live.fed[0].values()) if len(live.fed) == 1 else self._joined(live)
-        steps = plan.steps_in(arrays)
-        whole = steps - steps % plan.hop
         inputs = arrays[0] if len(arrays) == 1 else dict(zip(self._names, arrays, strict=True))
         batch = tl.Batch(inputs, targets, weights, mask, reset=not live.carried)
-        if not steps:
+        if plan.is_plain and arrays[0].size:
+            loss, live.carried = self._step(batch, live)
+            live.fed = []
+            return loss
+        if not (steps := plan.steps_in(arrays)):
             live.fed = []
             return 0.0
-        if not plan.is_plain:
-            starts = plan.positions(live.carried)
-            batch = in_whole_hops(batch, arrays, plan, self._carrier.objective, starts, live.scored)
-            batch = attrs.evolve(batch, advance=whole if 0 < whole < steps else None)
-        own, state.carried = state.carried, live.carried
-        try:
-            loss = self._trainer.step(batch)
-            live.carried = state.carried if whole else live.carried
-        finally:
-            state.carried = own
-        live.fed, live.scored = [], steps - whole
-        if live.scored:
+        whole, starts = steps - steps % plan.hop, plan.positions(live.carried)
+        batch = in_whole_hops(batch, arrays, plan, self._carrier.objective, starts, live.scored)
+        loss, carried = self._step(attrs.evolve(batch, advance=whole % steps or None), live)
+        live.carried, live.fed, live.scored = carried if whole else live.carried, [], steps - whole
+        if live.scored:  # They are no whole hop, so the next window starts with them again.
             rest = map(np.copy, plan.between(arrays, whole, steps))
             live.fed.append(dict(zip(self._names, rest, strict=True)))
         return loss
+
+    def _step(self, batch: tl.Batch, live: Live) -> tuple[float, dict[str, tl.Array]]:
+        """Return a step's loss and the state that it leaves. The state of `fit` stays as it is."""
+        state = self._state
+        own, state.carried = state.carried, live.carried
+        try:
+            return self._trainer.step(batch), state.carried
+        finally:
+            state.carried = own
 
     def _joined(self, live: Live) -> list[tl.Array]:
         return [

@@ -139,6 +139,13 @@ class StreamingPlan:
         found = {name: layer for name, layer in layers.items() if isinstance(layer, History)}
         return {name: layer for name, layer in found.items() if sizes.free_axes([layer.length])}
 
+    @functools.cached_property
+    def reach(self) -> int:
+        """Whole hops of steps after which no window of a fixed size holds what it does now."""
+        windows = ((n.name, n.layer) for n in self.graph.nodes if isinstance(n.layer, History))
+        steps = sum(layer.length / self.stateful[name] for name, layer in windows)
+        return (int(steps) // self.hop + 1) * self.hop
+
     def room(self, state: Mapping[str, tl.Array], steps: int) -> int:
         """Return for how many steps to keep room, to run so many more. It doubles, or is 0."""
         if not self.growing:

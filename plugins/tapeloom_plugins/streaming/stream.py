@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -33,6 +33,7 @@ class _Shortcut:
         key: Whether it was a `step`, and the input's shape and dtype.
         binding: The binding for it.
         input: The buffer for the call's input.
+        shape: Its shape with a time axis.
         output: The buffer with the call's output.
         is_exact: Whether the input needs no converting.
     """
@@ -40,6 +41,7 @@ class _Shortcut:
     key: tuple[bool, tl.Shape, DTypeLike]
     binding: Binding
     input: tl.Array
+    shape: tl.Shape
     output: tl.Array
     is_exact: bool
 
@@ -60,7 +62,7 @@ class Stream(tl.Stream):
         self._lengths = {s.name for s in model.graph.inputs} - {s.name for s in plan.graph.inputs}
         self._binders: dict[Graph, tuple[int, Binder]] = {}
         self._binding: Binding | None = None
-        self._has_rings = False
+        self._has_rings = self._is_trying = False
         self._given: dict[str, tl.Array] = {}
         self._pending: dict[str, tl.Array] = {}
         self._latest: dict[str, tl.Array] = {}
@@ -109,12 +111,12 @@ class Stream(tl.Stream):
             and binding
             and binding.inputs
         ):
-            source = binding.inputs[0][1].reshape(inputs.shape)
+            shape, source = binding.inputs[0][1].shape, binding.inputs[0][1].reshape(inputs.shape)
             if not binding.integer_inputs or np.can_cast(inputs.dtype, source.dtype):
                 output = binding.outputs[0].reshape(results[0].shape)
                 is_exact = type(source) is np.ndarray and source.dtype == inputs.dtype
                 key = is_step, inputs.shape, inputs.dtype
-                self._shortcut = _Shortcut(key, binding, source, output, is_exact)
+                self._shortcut = _Shortcut(key, binding, source, shape, output, is_exact)
         return results[0]
 
     def _again(self, last: _Shortcut, inputs: tl.Array) -> tl.Array:
@@ -122,7 +124,7 @@ class Stream(tl.Stream):
             last.input[...] = inputs
         else:
             last.binding.upload(last.input, inputs)
-        self._advance(last.binding, [inputs])
+        self._advance(last.binding, lambda: [inputs.reshape(last.shape)])
         result = self.model.backend.download(last.output).copy()
         if self._latest:
             self._latest = dict.fromkeys(self._latest, result.copy())
@@ -248,7 +250,7 @@ class Stream(tl.Stream):
     def _run(self, plan: StreamingPlan, arrays: list[tl.Array], steps: int) -> list[tl.Array]:
         binding = self._enter(plan, plan.step_graph if steps == 1 else plan.graph, arrays, steps)
         binding.load(arrays)
-        self._advance(binding, arrays)
+        self._advance(binding, lambda: arrays)
         return self._copies(binding)
 
     def _copies(self, binding: Binding) -> list[tl.Array]:
@@ -278,13 +280,13 @@ class Stream(tl.Stream):
             self._binding, self._shortcut, self._has_rings = binding, None, graph is not plan.graph
         return binding
 
-    def _advance(self, binding: Binding, arrays: list[tl.Array]) -> None:
+    def _advance(self, binding: Binding, chunk: Callable[[], list[tl.Array]]) -> None:
         """Run a binding whose inputs are loaded, and take its next state if that is sound."""
         binding.run()
         following, backend = binding.next_state.flat, self.model.backend
         if backend.xp is not np:
             with backend.on_device():
-                self._refuse_poison(binding, arrays)
+                self._refuse_poison(binding, chunk())
                 binding.state.flat[...] = following
             return
         for array in (following, *binding.outputs) if self._has_rings else (following,):
@@ -292,7 +294,7 @@ class Stream(tl.Stream):
             if array.size and not math.isfinite(
                 array.item(array.argmax()) + array.item(array.argmin())
             ):
-                self._refuse_poison(binding, arrays)
+                self._refuse_poison(binding, chunk())
         binding.state.flat[...] = following
 
     def _refuse_poison(self, binding: Binding, arrays: list[tl.Array]) -> None:
@@ -300,18 +302,41 @@ class Stream(tl.Stream):
 
         What enters a ring shows in the outputs at once, unless the model handles it.
         """
-        blocks = binding.next_state.on_host()
-        if self._has_rings:
-            blocks["history"] = np.concatenate([*map(np.ravel, self._copies(binding))])
         is_sound = all(np.isfinite(array).all() for array in arrays)
-        for name, block in blocks.items():
-            if np.isnan(block).any() or not (is_sound or np.isfinite(block).all()):
-                rewind_rings(binding.calls)
-                cause = "Check the weights" if is_sound else "Fill in its NaN or infinite values"
-                raise tl.NonFiniteError(
-                    f"This chunk would leave the state {name!r} not finite, and spoil later "
-                    f"outputs. The stream is as it was. {cause}, or feed the next chunk."
-                )
+
+        def is_spoiled(array: tl.Array) -> bool:
+            return bool(np.isnan(array).any() or not (is_sound or np.isfinite(array).all()))
+
+        spoiled = [
+            name for name, block in binding.next_state.on_host().items() if is_spoiled(block)
+        ]
+        shows = any(map(is_spoiled, self._copies(binding)))
+        if not spoiled and not (shows and self._has_rings):
+            return
+        is_passing = not shows and all(name.endswith(".history") for name in spoiled)
+        if is_passing and (self._is_trying or self._outlasts(binding, arrays)):
+            return
+        rewind_rings(binding.calls)
+        cause = "Check the weights" if is_sound else "Fill in its NaN or infinite values"
+        raise tl.NonFiniteError(
+            f"This chunk would leave the state {spoiled or 'of a window'} not finite, and spoil "
+            f"later outputs. The stream is as it was. {cause}, or feed the next chunk."
+        )
+
+    def _outlasts(self, binding: Binding, arrays: list[tl.Array]) -> bool:
+        """Whether the model handles what is in its windows, by running on until that has left."""
+        plan, ahead = self._plan, Stream(self.model)
+        if plan.growing or len(arrays) != len(plan.input_axes):
+            return False
+        ahead.state = binding.next_state.copied() | self._held(binding)
+        ahead._is_trying = True
+        filled = [np.nan_to_num(array, posinf=0, neginf=0) for array in arrays]
+        steps = plan.between(filled, 0, plan.reach)
+        try:
+            outputs = ahead._run(plan, steps, plan.reach)
+        except tl.NonFiniteError:
+            return False
+        return all(np.isfinite(output).all() for output in outputs)
 
     def _held(self, binding: Binding) -> dict[str, tl.Array]:
         with self.model.backend.on_device():

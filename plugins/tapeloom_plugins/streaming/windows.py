@@ -13,6 +13,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
+from tapeloom_plugins.streaming.counting import Running
 from tapeloom_plugins.streaming.rewriting import Rewrite, is_zero
 from tapeloom_plugins.streaming.specs import fixed, settled
 from tapeloom_plugins.streaming.timing import LATEST, RefusalError, Steps, Timing
@@ -121,7 +122,7 @@ def carry_joined(rewrite: Rewrite, steps: Steps) -> Steps:
 
 
 def follow_slice(rewrite: Rewrite, steps: Steps) -> Timing:
-    """Allow a cut of fixed amounts from the ends of time, with any stride, or of its last step."""
+    """Allow a cut of fixed amounts from the ends of time, with any stride, or of one end step."""
     node, specs, axis = rewrite.node, rewrite.specs, steps.axis
     cuts = list(_layer(rewrite).cuts(*specs.inputs_of(node))[:-1])
     size, stride = specs[node.inputs[0]].shape[axis], cuts[axis].step or 1
@@ -132,6 +133,8 @@ def follow_slice(rewrite: Rewrite, steps: Steps) -> Timing:
     first, count = sizes.sliced(size, slice(cuts[axis].start, cuts[axis].stop))
     if (fixed(count), fixed(size - first)) == (1, steps.spoiled + 1):
         return _latest(rewrite, steps)
+    if (fixed(count), fixed(first)) == (1, 0):
+        return _first(rewrite, steps)
     head, tail = fixed(first), specs.long(size - first - count)
     if head is None or not isinstance(tail, int):
         raise RefusalError(_BY_PLACE)
@@ -151,12 +154,24 @@ def follow_slice(rewrite: Rewrite, steps: Steps) -> Timing:
 
 
 def follow_gather(rewrite: Rewrite, steps: Steps) -> Timing:
-    """Allow only picking the last step."""
+    """Allow only picking the first step or the last."""
     x, indices = rewrite.specs.inputs_of(rewrite.node)
+    if is_zero(rewrite.node.inputs[1], rewrite.specs):
+        return _first(rewrite, steps)
     last = -1 - steps.spoiled, x.shape[steps.axis] - 1 - steps.spoiled
     if indices.value is None or not all(at in last for at in np.ravel(indices.value)):
-        raise RefusalError("picks steps other than the last, which a chunk may not hold")
+        raise RefusalError("picks steps other than the first or last, which a chunk may not hold")
     return _latest(rewrite, steps)
+
+
+def _first(rewrite: Rewrite, steps: Steps) -> Timing:
+    """Keep the sequence's first step, which is then the same for every chunk."""
+    node, (x, *others) = rewrite.node, rewrite.node.inputs
+    _refuse_lag(steps)
+    own = rewrite.add("in chunk", tl.layers.Slice(0, 1, steps.axis), x)
+    kept = Running(node.name, "first", steps.axis, rewrite.batch_axis(x, steps))
+    rewrite.finish(node.layer, rewrite.add("total", kept, own), *others)
+    return None
 
 
 def _latest(rewrite: Rewrite, steps: Steps) -> Timing:
@@ -206,8 +221,8 @@ def _from_earlier(
 def _refuse_lag(steps: Steps, also: bool = False) -> None:
     if steps.lag or also:
         raise RefusalError(
-            "starts a value whose first places are blank from other steps than constant ones. "
-            "Pad before any window or cut"
+            "needs the first step of a value that follows a cut, or a window with no padding. "
+            "Pad time before those"
         )
 
 

@@ -237,8 +237,28 @@ def test_a_chunk_that_would_poison_the_state_is_refused(first, bad, backend):
     assert_close(np.concatenate(results, 1), model.predict(x))
 
 
-def test_a_model_that_fills_gaps_takes_them():
+def delayed(x):
+    return layers.Pad((3, 0), 1)(x)[:, :-3]
+
+
+def test_a_nan_is_refused_when_it_comes_and_not_when_a_delay_hands_it_on():
+    x = tl.Input("x", ("batch", "time", CHANNELS))
+    stream = tl.Model(x, layers.GRU(2)(delayed(x))).stream()
+    stream.step(wave()[:, 0])
+    with pytest.raises(tl.NonFiniteError):
+        stream.step(np.nan * wave()[:, 0])
+    assert np.isfinite(stream.feed(wave())).all()
+
+
+@pytest.mark.parametrize(
+    "filled",
+    [
+        lambda x: BLOCKS["frames"](np.where(np.isnan(x), 0, x)),
+        lambda x: np.where(np.isnan(x), delayed(x), x),
+        lambda x: np.nan_to_num(dilated(x)),
+    ],
+)
+def test_a_model_that_fills_gaps_takes_them(filled):
     x, data = tl.Input("x", ("batch", "time", CHANNELS)), wave()
     data[:, 3::4] = np.nan
-    filled = np.where(np.isnan(x), 0, x)
-    assert_streams(tl.Model(x, layers.GRU(2)(BLOCKS["frames"](filled))), data, CUTS[:-1])
+    assert_streams(tl.Model(x, layers.GRU(2)(filled(x))), data, [3, 4, 5, 8, 19])

@@ -24,6 +24,7 @@ BODIES = {
     "second cell": lambda x, n: L.GRU(3)(L.GRU(3)(x, lengths=n)),
     "edge": lambda x, n: L.RNN(3)(np.pad(x, ((0, 0), (1, 0), (0, 0)), "edge")[:, :-1], lengths=n),
     "sum": lambda x, n: L.GRU(3)(x.cumsum(1), lengths=n),
+    "baseline": lambda x, n: L.GRU(3)(x - x[:, :1], lengths=n),
     "positions": lambda x, n: L.GRU(3)(
         x + np.sin(np.arange(np.size(x, 1), like=x))[:, None], lengths=n
     ),

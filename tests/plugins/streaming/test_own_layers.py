@@ -38,6 +38,7 @@ CAUSAL = {
     "difference": lambda xp, x: xp.diff(x, axis=1, prepend=0),
     "emphasis": lambda xp, x: xp.concatenate([x[:, :1], x[:, 1:] - 0.9 * x[:, :-1]], 1),
     "padded": lambda xp, x: x * xp.pad(x, ((0, 0), (3, 0), (0, 0)))[:, :-3],
+    "baseline": lambda xp, x: x - x[:, :1] * x[:, 0, :1, None],
     "drift": lambda xp, x: x * (1 + 1e-2 * np.arange(x.shape[1]))[:, None],
     "running mean": lambda xp, x: x.cumsum(1) / xp.arange(1, x.shape[1] + 1)[:, None],
 }

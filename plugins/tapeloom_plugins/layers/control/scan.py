@@ -65,9 +65,6 @@ class Scan(Recurring):
         rest = position - self.sequences - 2
         return 1 if position == 1 else 2 if rest < 0 else self.batched[rest]
 
-    def read_once(self, inputs: Sequence[str | None]) -> Sequence[int]:
-        return () if self.by_role(inputs).resets else self.by_role(range(len(inputs))).starts
-
     @property
     def stacked(self) -> int:
         return len(self.body.outputs) - len(self.states)

@@ -37,7 +37,8 @@ class ClassMetric(tl.Metric):
 
     def _truths(self, xp: Any, prediction: tl.Array, target: tl.Array) -> Any:
         """Return whether each item is of each class, with the classes on the last axis."""
-        if not self._is_exclusive(prediction):
+        has_ids = self.multilabel and target.size != prediction.size
+        if not (self._is_exclusive(prediction) or has_ids):
             return _with_classes(alike(prediction, target) > 0.5)
         if target.shape == prediction.shape and ((target > 0.5).sum(-1) > 1).any():
             raise tl.UsageError(

@@ -19,7 +19,8 @@ def built_in(kind):
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
     traced |= {"Elementwise", "CumProd", "CumMax", "Windows", "RecurCell", "RecurClockwork", "Scan"}
-    imported = {"If", "Loop", "LoopCounter", "Noise"}  # The tests of importing export these.
+    # The tests of importing export these, and those of LogMel its parts.
+    imported = {"If", "Loop", "LoopCounter", "Noise", "LogMel"}
     assert set(built_in("layers") + built_in("activations")) == {
         *built_in("onnx_exporters"),
         *traced,

@@ -180,7 +180,7 @@ def test_the_command_writes_a_run_folders_step(tmp_path):
     ("subject", "options", "message"),
     [
         (lambda trainer: trainer.model, {}, "this is only a model"),
-        (None, {"state": True}, "Leave out state"),
+        (None, {"state": True}, "a layer that carries state"),
         (None, {"example": attrs.evolve(BATCHES[0], reset=True)}, "from zero state"),
         (None, {"example": tl.Batch(normal(2, 4), {"other": normal(2, 2)})}, "'other'"),
         (None, {"example": tl.Batch(normal(2, 4), normal(2, 3))}, "expects targets of shape"),

@@ -115,8 +115,9 @@ def test_a_start_from_the_first_step_streams(backend):
         np.stack([stream.step(x[:, t]) for t in range(6)], 1), expected, 1e-5
     )
     for y in smoothed() + X[:, 0][:, None], smoothed(resets=X[..., 0] > 0):
-        with pytest.raises(tl.UsageError, match="picks steps other than the last"):
-            tl.Model(X, y).stream()
+        stream = (model := tl.Model(X, y, backend=backend)).stream()
+        found = [stream.feed(chunk) for chunk in np.split(x, 3, 1)]
+        np.testing.assert_allclose(np.concatenate(found, 1), model.predict(x), rtol=1e-5)
 
 
 def test_a_step_that_reads_its_whole_sequence_cannot_stream():

@@ -7,7 +7,8 @@
 | `tracing`, `rephrasing` | putting a graph in the terms that the rules know |
 | `rewriting`, `windows`, `following` | the rules, and one pass over the graph with them |
 | `lengths`, `rows`, `stepping`, `plan`, `planning` | a graph for whole hops, with its state |
-| `stream`, `scoring`, `carried_state`, `learning` | running a plan, to predict and to train |
+| `running`, `stream` | running a plan to predict |
+| `scoring`, `carried_state`, `learning` | running it to train |
 """
 
 import tapeloom as tl

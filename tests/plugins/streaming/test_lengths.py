@@ -80,6 +80,19 @@ def test_a_file_with_state_does_too(body, tmp_path):
     assert_chunks_give_the_whole(model, feed)
 
 
+def test_lengths_in_frames_stop_the_samples_before_them():
+    x, n = tl.Input("x", ("batch", "time")), tl.Input("n", ("batch",), "int64")
+    model = tl.Model([x, n], L.GRU(3)(L.LogMel(8000, 16, 4, 2)(x), lengths=n), backend="numpy")
+    stream, sound = model.stream(), normal(2, 24)
+    stream.feed({"x": sound[:, :12], "n": [3, 1]})
+    assert stream.feed({"x": sound[:, :0], "n": [0, 0]}).shape == (2, 0, 3)
+    with pytest.raises(tl.UsageError, match="whole hops of 4"):
+        stream.feed({"x": sound[:, :5], "n": [1, 1]})
+    found = stream.feed(np.stack([sound[0, 12:], sound[1, 4:16]]))
+    whole = model.predict({"x": sound, "n": [6, 6]})
+    np.testing.assert_allclose(found, [whole[0, 3:], whole[1, 1:4]], atol=1e-5)
+
+
 def test_calls_with_and_without_lengths_share_one_state():
     model = model_of("window first")
     stream = model.stream()

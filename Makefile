@@ -30,6 +30,7 @@ bench: $(VENV)/has-bench $(OLD_JAX)/ready
 	$(BENCH)/steps.py
 	$(BENCH)/recurrences.py --old-jax $(OLD_JAX)
 	$(BENCH)/recurrences.py --old-jax $(OLD_JAX) 'ctc*' 'crf*'
+	$(BENCH)/estimation.py --old-jax $(OLD_JAX)
 	$(BENCH)/mixed.py
 	$(BENCH)/forward_only.py
 	$(BENCH)/cliffs.py

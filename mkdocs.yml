@@ -28,6 +28,7 @@ nav:
       - sequence-losses.md
       - checkpoints.md
   - Jobs:
+      - estimation.md
       - tables.md
       - forecasting.md
       - text.md

@@ -19,6 +19,7 @@ from tapeloom._execution.binding import Binding as Binding
 from tapeloom._execution.binding import Buffers as Buffers
 from tapeloom._execution.flat import NamedArrays as NamedArrays
 from tapeloom._files.storage import trainer_from_snapshot as trainer_from_snapshot
+from tapeloom._graph.bounds import check_within as check_within
 from tapeloom._graph.building import build_graph as build_graph
 from tapeloom._graph.building import enclose as enclose
 from tapeloom._graph.call import ArrayModule as ArrayModule
@@ -53,3 +54,4 @@ from tapeloom._training.totals import Total as Total
 from tapeloom._training.totals import Totals as Totals
 from tapeloom._training.trainer import carrier_of as carrier_of
 from tapeloom._training.trainer import training_graph as training_graph
+from tapeloom._training.weights import Weights as Weights

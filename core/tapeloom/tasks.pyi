@@ -1,5 +1,8 @@
 # Shows the built-ins to type checkers. Written by tests/test_public_surface.py.
 from tapeloom_plugins.formats.recur.training import recur_streams as recur_streams
+from tapeloom_plugins.tasks.estimate.function import LossFunction as LossFunction
+from tapeloom_plugins.tasks.estimate.result import Estimate as Estimate
+from tapeloom_plugins.tasks.estimate.task import estimate as estimate
 from tapeloom_plugins.tasks.finetune.edits import inputs_to_parameters as inputs_to_parameters
 from tapeloom_plugins.tasks.finetune.edits import replace_head as replace_head
 from tapeloom_plugins.tasks.finetune.edits import set_input_shapes as set_input_shapes

@@ -287,6 +287,19 @@ def an_interrupt_while_waiting_reaches_every_rank(backend, folder):
 
 
 @check
+def ranks_share_the_fits_of_an_estimate(backend, folder):
+    x = tl.Input("x", ("batch", 6))
+    model = tl.Model(x, np.exp(tl.Parameter((), 0.0, name="a") * x), backend=backend)
+    inputs = np.random.default_rng(0).standard_normal((5, 6))
+    for rows in (5, 1):  # One row leaves the other ranks spare.
+        given = model, "mse", (inputs[:rows], np.exp(inputs[:rows]) + 0.1)
+        saving = {"strategy": "mpi", "checkpoints": Path(folder) / f"fits of {rows}"}
+        shared, alone = (tl.tasks.estimate(*given, each=True, **k) for k in (saving, {}))
+        np.testing.assert_array_equal(shared.covariance, alone.covariance)
+        assert shared.converged.all()
+
+
+@check
 def only_rank_0_writes(backend, folder):
     trainer, mine = tl.Trainer(mlp(backend=backend), "mse", strategy="mpi"), f"run{world().rank}"
     with contextlib.redirect_stderr(io.StringIO()) as shown:

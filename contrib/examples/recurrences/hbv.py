@@ -6,7 +6,7 @@ import tapeloom as tl
 
 LOSS = "mse"
 ATTRIBUTES = 8
-# tt, cfmax, cfr, cwh, fc, beta, lp, perc, uzl, k0, k1, k2
+NAMES = ("tt", "cfmax", "cfr", "cwh", "fc", "beta", "lp", "perc", "uzl", "k0", "k1", "k2")
 LOW = np.array([-2.5, 0.5, 0, 0, 50, 1, 0.2, 0, 0, 0.05, 0.01, 0.001])
 HIGH = np.array([2.5, 10, 0.1, 0.2, 500, 6, 1, 5, 20, 0.9, 0.5, 0.2])
 
@@ -17,7 +17,13 @@ def build(**options: object) -> tl.Model:
     basin = tl.Input("basin", ("batch", ATTRIBUTES))
     hidden = tl.layers.Dense(32, "tanh")(basin, name="hidden")
     shares = tl.layers.Dense(len(LOW), "sigmoid")(hidden, name="shares")
-    tt, cfmax, cfr, cwh, fc, beta, lp, perc, uzl, k0, k1, k2 = (LOW + (HIGH - LOW) * shares).T
+    flow = runoff(weather, (LOW + (HIGH - LOW) * shares).T)
+    return tl.Model([*weather, basin], flow, **options)
+
+
+def runoff(weather: list[tl.Tensor], parameters: list[tl.Tensor]) -> tl.Tensor:
+    """Return the daily flow from (rain, warmth, evaporation), for the parameters in `NAMES`."""
+    tt, cfmax, cfr, cwh, fc, beta, lp, perc, uzl, k0, k1, k2 = parameters
 
     def step(state, now):
         (snow, water, soil, upper, lower), (p, t, e) = state, now
@@ -38,8 +44,7 @@ def build(**options: object) -> tl.Model:
         q1, q2 = k1 * (upper - q0), k2 * lower
         return (snow, water - drained, soil, upper - q0 - q1, lower - q2), q0 + q1 + q2
 
-    _, flow = tl.scan(step, (0.0, 0.0, fc / 2, 1.0, 10.0), weather)
-    return tl.Model([*weather, basin], flow, **options)
+    return tl.scan(step, (0.0, 0.0, fc / 2, 1.0, 10.0), weather)[1]
 
 
 def data(rows: int, time: int) -> tuple[dict[str, np.ndarray], np.ndarray]:

@@ -9,6 +9,7 @@ library, and its expression becomes nodes.
 | `expressions`, `operations`, `stable`, `indexing`, `convolutions`, `nested` | the primitives |
 | `tracer`, `pairs`, `library` | NumPy's interface on top of those |
 | `scans`, `through_time`, `derivatives` | recurrences, their gradient, and the table of slopes |
+| `tangents`, `batching` | forward mode, and one row's expression as that of many |
 | `formula`, `patching`, `recording`, `calls`, `tracing`, `updates` | running code on tracers |
 | `specialising`, `recurrences`, `reusing` | one trace for all sizes |
 | `special`, `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |

@@ -123,20 +123,22 @@ def _total(parts: Iterable[Expression]) -> Expression:
     return functools.reduce(functools.partial(elementwise, "add"), parts)
 
 
-def _slopes(node: Expression) -> Sequence[Expression]:
+def slopes_of(node: Expression) -> Sequence[Expression]:
+    """Return an element-wise operation's slope by each of its operands."""
     if node.operation == "activate":
         return [elementwise("slope", node.operands[0], node, setting=node.setting)]
     slopes = SLOPES[node.operation](Tracer(node), *map(Tracer, node.operands))
     return list(map(expression_of, slopes if isinstance(slopes, tuple) else [slopes]))
 
 
-def _share_of_ties(node: Expression) -> list[Expression]:
+def share_of_ties(node: Expression) -> list[Expression]:
+    """Return the two factors of a maximum's slope."""
     chosen = elementwise("equal", node.operands[0], node)
     count = operations.reduce("sum", operations.cast(chosen, FLOAT), node.setting)
     return [elementwise("divide", _ONE, count), chosen]
 
 
-def _product_of_others(node: Expression) -> Expression:
+def product_of_others(node: Expression) -> Expression:
     """Return each factor's slope, which a division alone cannot give at a zero."""
     x, axes = Tracer(node.operands[0]), node.setting
     factors = xp.where(x == 0, 1.0, x)
@@ -336,7 +338,7 @@ class _Backward:
 
         name, first = node.operation, node.operands[0]
         if name in operations.ELEMENTWISE or name == "broadcast":
-            slopes = [_ONE] if name == "broadcast" else _slopes(node)
+            slopes = [_ONE] if name == "broadcast" else slopes_of(node)
             for operand, slope in zip(node.operands, slopes, strict=True):
                 if operand in self._varying and slope.number != 0:
                     part = times(slope)
@@ -346,8 +348,8 @@ class _Backward:
                         part = _Term(operations.cast(self.value(part, operand), operand.dtype))
                     yield operand, part
         elif name in ("sum", "max", "prod"):
-            slopes = _share_of_ties(node) if name == "max" else []
-            yield first, times(_product_of_others(node)) if name == "prod" else times(*slopes)
+            slopes = share_of_ties(node) if name == "max" else []
+            yield first, times(product_of_others(node)) if name == "prod" else times(*slopes)
         else:
             gradient = self.value(term, node)
             for position, operand in enumerate(node.operands):

@@ -10,7 +10,9 @@ from tqdm import tqdm
 import tapeloom as tl
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class Bar(tqdm):  # type: ignore[type-arg]
+    """A bar that is safe in a host program."""
+
     monitor_interval = 0  # Otherwise tqdm leaves a thread running in the host program.
 
 
@@ -31,7 +33,7 @@ class ProgressBar(tl.Callback):
     def on_start(self, trainer: tl.Trainer) -> None:
         if trainer.strategy.rank == 0 and trainer.fitting is not None:
             total, done = trainer.fitting.limits.steps, trainer.progress.steps
-            self._bar = _Bar(total=total, initial=done, unit="step", disable=None, leave=False)
+            self._bar = Bar(total=total, initial=done, unit="step", disable=None, leave=False)
 
     def on_step(self, trainer: tl.Trainer, loss: float) -> None:
         if self._bar is not None:

@@ -98,7 +98,7 @@ class Follower:
         if isinstance(size, int):
             return self.helpers.constant(size)
         for source in self._graph.inputs:
-            if size is not None and size in source.shape:
+            if size is not None and size in (source.shape or ()):
                 return self.helpers.size(source.name, source.shape.index(size))
         return self.helpers.size(value, axis)
 

@@ -62,7 +62,7 @@ def run(runner: Runner, batch: tl.Batch, seed: tuple[int, ...]) -> Totals:
         binder.context.sum_across_ranks = turns.sum
     turns.run(one_pass)
     if not singly:
-        _check_divisible(objective, parts[0])
+        check_divisible(objective, parts[0])
     totals = runner.over_ranks(numbers)
     if gradients:
         gradients.flat[...] = summed
@@ -72,7 +72,7 @@ def run(runner: Runner, batch: tl.Batch, seed: tuple[int, ...]) -> Totals:
     return totals
 
 
-def _check_divisible(objective: Objective, part: Shard) -> None:
+def check_divisible(objective: Objective, part: Shard) -> None:
     """Refuse a loss whose value would depend on how a batch is split into parts."""
     for name in objective.losses:
         if not count_item_axes(objective, name, part.arrays):

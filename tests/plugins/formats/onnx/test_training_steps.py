@@ -204,3 +204,11 @@ def test_mixed_precision_is_refused():
     trainer.model.backend.mixed_precision = True
     with pytest.raises(tl.UsageError, match="precision='mixed'"):
         File(trainer)
+
+
+def test_a_file_keeps_to_bounds():
+    x, high = tl.Input("x", ("batch", 4)), np.array([0.1, np.inf])
+    weight = tl.Parameter((4, 2), name="weight", bounds=(-0.05, high))
+    file = assert_steps_match(trainer_of(x, x @ weight, optimizer=SGD(0.5)), BATCHES)
+    assert (file.state["weight"] <= high).all()
+    assert -0.05 <= file.state["weight"].min().item() < -0.0499

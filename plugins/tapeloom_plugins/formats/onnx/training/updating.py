@@ -118,6 +118,10 @@ class Step:
             with self._forward.noting(f"The optimizer {type(group.optimizer).__name__}"):
                 for name in group.parameters:
                     changes |= self._update_one(group.optimizer, name, gradients[name], numbers)
+                    if bounds := trainer.parameters.bounds.get(name):
+                        changes[name] = xp.clip(
+                            changes[name], *(end.astype(float) for end in bounds)
+                        )
         return changes
 
     def _factor(self, update: Tracer) -> Expression:

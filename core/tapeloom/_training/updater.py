@@ -30,6 +30,16 @@ class _SharedState(dict[str, Array]):
         self[slot][...] = value
 
 
+@attrs.frozen
+class _Confine(Optimizer):
+    """Putting weights back on their bounds, as a rule that a backend can compile."""
+
+    elementwise = True
+
+    def update(self, update: Update) -> None:
+        update.parameter.clip(update.state["low"], update.state["high"], out=update.parameter)
+
+
 @attrs.define
 class _Family:
     """The groups that have one kind of optimizer, and the state that they share."""
@@ -91,6 +101,8 @@ class Updater:
             for group in self._active
             for name in parameters.bounds.keys() & set(group.parameters)
         }
+        bounded = list(map(self._confining, self._bounds))
+        self._confine = [backend.prepare_update(_Confine(), bounded)] if bounded else []
         self._sharing = [
             family
             for family in families.values()
@@ -124,9 +136,15 @@ class Updater:
                 family.groups[0].optimizer.update_shared(family.shared, family.updates)
         for group in self._active:
             group.apply(group.optimizer.lr * rate_factor, self.count, gradient_factor)
-        for name, (low, high) in self._bounds.items():
-            self._parameters[name].clip(low, high, out=self._parameters[name])
+        for confine in self._confine:
+            confine(0.0, self.count, 1.0)
         self._note_weights()
+
+    def _confining(self, name: str) -> Update:
+        xp, parameter = self._backend.xp, self._parameters[name]
+        low, high = (xp.broadcast_to(end, parameter.shape).flatten() for end in self._bounds[name])
+        gradient, ends = self._gradients[name].reshape(-1), {"low": low, "high": high}
+        return Update(xp, name, parameter.reshape(-1), gradient, ends)
 
     def weights_for_use(self) -> dict[str, Array]:
         """Return every parameter as its optimizer would have it used. Most are the live arrays."""

@@ -29,8 +29,9 @@ def trace_update(
     parameter: tl.Spec,
     slots: Mapping[str, tl.Spec],
     precision: DTypeLike,
+    shared: Mapping[str, tl.Spec] = {},
 ) -> Outputs:
-    """Return the `parameter` and each `slot NAME` after one update.
+    """Return the `parameter`, each `slot NAME` and each `shared NAME` after one update.
 
     The leaves are those before it, `gradient`, `RATE` and `COUNT`. Sizes may be free.
     """
@@ -41,9 +42,15 @@ def trace_update(
 
         state = {slot: array(f"slot {slot}", spec) for slot, spec in slots.items()}
         weights, gradient = array("parameter", parameter), array("gradient", parameter)
+        common = {slot: array(f"shared {slot}", spec) for slot, spec in shared.items()}
         numbers = Tracer(RATE), Tracer(COUNT)
-        optimizer.update(tl.Update(xp, name, weights, gradient, dict(state), *numbers))  # type: ignore[arg-type]
-        return expressions_of({"parameter": weights} | {f"slot {k}": v for k, v in state.items()})
+        update = tl.Update(xp, name, weights, gradient, dict(state), *numbers, common)  # type: ignore[arg-type]
+        optimizer.update(update)
+        if any(state.get(slot) is not array for slot, array in update.state.items()):
+            refuse("it replaces its state. Assign with `array[...] = value`")
+        arrays = {f"slot {k}": v for k, v in state.items()}
+        arrays |= {f"shared {k}": v for k, v in common.items()}
+        return expressions_of({"parameter": weights} | arrays)
 
     return _record_every_way(optimizer.update, precision, run)
 

@@ -54,7 +54,8 @@ class Prodigy(tl.Optimizer):
         shared["next_d"][...] = max(d, self.d_coef * r / total) if total else d
 
     def update(self, update: tl.Update) -> None:
-        mean, square, d = update.state["mean"], update.state["square"], float(update.shared["d"])
+        mean, square = update.state["mean"], update.state["square"]
+        d = update.shared["d"].astype(mean.dtype)
         scaled = d * update.gradient
         mean += (1 - self.betas[0]) * (scaled - mean)
         square += (1 - self.betas[1]) * (scaled**2 - square)

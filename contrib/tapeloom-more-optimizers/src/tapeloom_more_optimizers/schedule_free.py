@@ -40,7 +40,7 @@ class ScheduleFreeAdamW(tl.Optimizer):
         z -= rate * (update.gradient / (root + self.eps) + self.weight_decay * y)
         rate_squares += rate**2
         if rate_squares:
-            x += rate**2 / float(rate_squares) * (z - x)
+            x += rate**2 / rate_squares * (z - x)
         y[...] = z + first * (x - z)
 
     def follow_weights(self, update: tl.Update, before: tl.Array) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 import tapeloom as tl
 from tapeloom.extend import delaying_forks, import_extra
 from tapeloom_plugins.backends.numpy.backend import NumpyBackend, has_numba
@@ -64,17 +62,19 @@ class NumbaBackend(NumpyBackend):
 
     def prepare_norm(self, flat: tl.Array) -> Callable[[], float]:
         with delaying_forks():
-            from tapeloom_plugins.backends.numba.kernels.optimizers import square_norm
+            from tapeloom_plugins.backends.numba.updates import SquareNorm
 
-        if flat.dtype != np.float32:
-            return super().prepare_norm(flat)
-        return square_norm(flat, self.threads)
+            return SquareNorm(flat, self.threads)
 
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
     ) -> Callable[[float, int, float], Any]:
         with delaying_forks():
-            from tapeloom_plugins.backends.numba.kernels.optimizers import fused_update
+            from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
+            from tapeloom_plugins.backends.numba.updates import CompiledUpdate
+            from tapeloom_plugins.formulas.recording import TraceError
 
-        fused = fused_update(optimizer, updates, self.threads)
-        return fused or super().prepare_update(optimizer, updates)
+            try:
+                return CompiledUpdate(optimizer, updates, self.threads, self.memo)
+            except (TraceError, UncompilableError):
+                return super().prepare_update(optimizer, updates)

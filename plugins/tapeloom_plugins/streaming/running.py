@@ -12,7 +12,7 @@ from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.stepping import read_rings, rewind_rings, write_rings
 
 
-def is_finite(array: tl.Array) -> bool:
+def _is_finite(array: tl.Array) -> bool:
     """Test a NumPy array in the quickest way that there is: either search stops at a NaN."""
     return not array.size or math.isfinite(array.item(array.argmax()) + array.item(array.argmin()))
 
@@ -52,7 +52,7 @@ class ChunkRunner:
         """Return a chunk's outputs, and go on from its state."""
         binding = self._enter(plan, plan.step_graph if steps == 1 else plan.graph, arrays, steps)
         binding.run()
-        if self._model.backend.xp is not np or not all(map(is_finite, self.watched)):
+        if self._model.backend.xp is not np or not all(map(_is_finite, self.watched)):
             self.refuse_poison(binding, arrays)
         with self._model.backend.on_device():
             binding.state.flat[...] = binding.next_state.flat

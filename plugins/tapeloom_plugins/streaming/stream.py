@@ -1,6 +1,7 @@
 """Running a model a step or a chunk at a time, with its state kept between calls."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from tapeloom.internal import Binding, Data, as_array, cached
 from tapeloom_plugins.streaming.lengths import lengths_of, without_lengths
 from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.planning import plan_streaming
-from tapeloom_plugins.streaming.running import ChunkRunner, check_state, is_finite
+from tapeloom_plugins.streaming.running import ChunkRunner, check_state
 from tapeloom_plugins.streaming.specs import at_length
 from tapeloom_plugins.streaming.timing import LATEST, TIME, Steps, Timing
 
@@ -33,6 +34,8 @@ class _Shortcut:
         input: The buffer for the call's input.
         output: The buffer with its output.
         is_exact: Whether the input needs no converting.
+        watched: The runner's, flat, each with a view that is quicker to index.
+        states: Views of the state and of the next.
     """
 
     key: tuple[bool, tl.Shape, DTypeLike]
@@ -40,6 +43,8 @@ class _Shortcut:
     input: tl.Array
     output: tl.Array
     is_exact: bool
+    watched: list[tuple[tl.Array, memoryview]]
+    states: tuple[memoryview, memoryview]
 
 
 class Stream(tl.Stream):
@@ -106,7 +111,12 @@ class Stream(tl.Stream):
                     )
                     output = binding.outputs[0].reshape(results[0].shape)
                     is_exact = source.dtype == inputs.dtype
-                    self._shortcut = _Shortcut(key, binding, source, output, is_exact)
+                    flat = (a.reshape(-1) for a in self._runner.watched if a.dtype.char in "fd")
+                    watched = [(array, array.data) for array in flat if array.size]
+                    states = binding.state.flat.data, binding.next_state.flat.data
+                    self._shortcut = _Shortcut(
+                        key, binding, source, output, is_exact, watched, states
+                    )
         return results[0]
 
     def _again(self, last: _Shortcut, inputs: tl.Array) -> tl.Array:
@@ -116,10 +126,11 @@ class Stream(tl.Stream):
         else:
             binding.upload(last.input, inputs)
         binding.run()
-        for array in self._runner.watched:
-            if not is_finite(array):
+        for array, view in last.watched:  # Either search stops at a NaN.
+            if not math.isfinite(view[array.argmax()] + view[array.argmin()]):
                 self._runner.refuse_poison(binding, [inputs.reshape(binding.inputs[0][1].shape)])
-        binding.state.flat[...] = binding.next_state.flat
+        state, following = last.states
+        state[:] = following
         if self._latest:
             self._latest = dict.fromkeys(self._latest, last.output.copy())
         return last.output.copy()

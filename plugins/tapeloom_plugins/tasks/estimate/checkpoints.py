@@ -24,8 +24,10 @@ class Folder:
         arrays = [
             x for part in problem.parts for x in (part.numbers, *part.arrays) if x is not None
         ]
+        given = problem.objective.losses.items()
+        losses = {name: x if isinstance(x, tl.Loss) else x.saved() for name, x in given}
         with np.printoptions(threshold=2**62, floatmode="unique", legacy="1.25"):
-            graph = repr(describe(describe_graph(problem.objective.loss_graph)))
+            graph = repr(describe([describe_graph(problem.model.graph), losses]))
         self._identity = {
             "model or loss": hashlib.sha256(graph.encode()).hexdigest(),
             "starting values": digest([starts, *bounds, *problem.weights.values()], np.float32),

@@ -148,6 +148,8 @@ def examine(problem: Problem, points: Points, curvature: tl.Array) -> Verdict:
     step = abs(np.matvec(inverse, gradient)) / typical_sizes(problem, point)
     is_saddle = values[:, 0] < -10 * least[:, 0]
     is_adrift = (gain <= _GAIN * scale) & (step.max(1) > _STEP)
+    # A fit that has run on until its loss is level in every way has only met an underflow.
+    is_adrift |= (points.turns > 2) & ~curvature.any((1, 2))
     gain = np.where(np.isfinite(curvature).all((1, 2)) & ~is_saddle & ~is_adrift, gain, np.inf)
     return Verdict(
         (gain <= _GAIN * scale) & (points.pinned.sum(1) <= 1),

@@ -139,6 +139,8 @@ class Problem:
 
     def share(self, workers: int) -> "Problem":
         """Return the same problem with buffers of its own, for one of so many threads."""
+        if not self._plan.vectors:
+            return self
         own = copy.copy(self)
         own._traced, own._threads = {}, self._threads // workers
         return own

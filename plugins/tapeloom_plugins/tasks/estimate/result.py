@@ -56,7 +56,12 @@ class Estimate(Picklable):
 
     def save(self, path: str | os.PathLike[str], *, backup: bool = False) -> None:
         """Save the model and all the results in one `.tape` file, atomically."""
-        tl.save(self._model, path, backup=backup, format="tape")
+        if not os.fspath(path).endswith(".tape"):
+            raise tl.UsageError(
+                f"An estimate is saved as a .tape file, but got {os.fspath(path)!r}. For the model "
+                "alone in another format, use tapeloom.save(fit.model, path)."
+            )
+        tl.save(self._model, path, backup=backup)
 
     @property
     def _outcome(self) -> Mapping[str, tl.Array]:

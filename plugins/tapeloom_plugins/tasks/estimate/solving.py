@@ -135,7 +135,7 @@ class Solver:
         if problem.is_least_squares:
             freedom = problem.count(point, fits) - verdict.rank
             dispersion = 2 * points.loss / freedom
-        is_close = verdict.gain < dispersion / 2
+        is_close = verdict.gain < np.minimum(dispersion / 2, abs(points.loss) / 100)
         is_known, covariance = (
             (verdict.is_optimum | is_close)[:, None],
             inverse * dispersion[:, None, None],

@@ -141,6 +141,12 @@ def test_a_loss_without_an_optimum_does_not_converge(function):
     assert np.isnan(fit.standard_errors["a"])
 
 
+def test_classes_that_a_line_separates_have_no_optimum():
+    fit = estimate(linear(), "binary_cross_entropy", (X, 1.0 * (X[:, 0] > 0)))
+    assert not fit.converged
+    assert np.isnan(fit.standard_errors["w"]).all()
+
+
 def test_a_median_is_an_optimum_at_a_kink():
     fit = estimate(curve(lambda x, a: 0 * x + a, a=3.0), "mae", (Y[None, :39], Y[None, :39]))
     close(fit.parameters["a"], np.median(Y[:39]), 1e-8)
@@ -279,6 +285,15 @@ def test_cancelled_work_resumes_to_the_same_result(tmp_path, capsys):
     np.testing.assert_array_equal(resumed.covariance, estimate(*given, each=True).covariance)
     with pytest.raises(tl.UsageError, match="other data"):
         estimate(*given[:2], (x, x), each=True, checkpoints=tmp_path)
+
+
+def test_a_folder_tells_one_loss_function_from_another(tmp_path):
+    def fit(factor):
+        return estimate(linear(), lambda y, t: factor * (y - t) ** 2, (X, Y), checkpoints=tmp_path)
+
+    assert fit(3).loss == fit(3).loss
+    with pytest.raises(tl.UsageError, match="other model or loss"):
+        fit(4)
 
 
 def test_mistakes_are_explained():

@@ -45,8 +45,8 @@ class Items(Replacement[tl.Loss]):
 
 def has_items(objective: Objective) -> bool:
     """Whether every loss is measured item by item, and added up by the base class."""
-    losses = (loss for loss in objective.losses.values() if isinstance(loss, tl.Loss))
-    return all(type(loss).forward is tl.Loss.forward for loss in losses)
+    kinds = (type(loss) for loss in objective.losses.values() if isinstance(loss, tl.Loss))
+    return all(k.forward is tl.Loss.forward and k.measure is not tl.Loss.measure for k in kinds)
 
 
 def true_graph(objective: Objective) -> Graph:
@@ -76,6 +76,6 @@ def need_items(objective: Objective, purpose: str) -> None:
     """Raise `UsageError` unless each item's loss can be had."""
     if not has_items(objective):
         raise tl.UsageError(
-            f"{purpose} needs each item's loss, but this loss has a forward pass of its own. "
+            f"{purpose} needs each item's loss, but this loss gives only their sum. "
             "Use one that defines `measure`, or a function."
         )

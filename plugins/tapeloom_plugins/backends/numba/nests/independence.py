@@ -6,6 +6,7 @@ from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import scans
 from tapeloom_plugins.formulas.expressions import Expression, in_order
 from tapeloom_plugins.formulas.operations import ELEMENTWISE
+from tapeloom_plugins.formulas.specialising import assumed_equal
 
 
 def keeps_rows_apart(roots: scans.Several, batch: sizes.Size) -> bool:
@@ -17,6 +18,8 @@ def keeps_rows_apart(roots: scans.Several, batch: sizes.Size) -> bool:
     def axis_of(x: Expression) -> int | None:
         return next((at for at, n in enumerate(x.shape) if batch in sizes.free_axes([n])), None)
 
+    if batch in sizes.free_axes(size for pair in assumed_equal(roots) for size in pair):
+        return False
     numbering: set[Expression] = set()  # Values that hold each row's own number.
     for node in in_order(roots):
         axis, name = axis_of(node), node.operation

@@ -1,7 +1,6 @@
 """A formula's two passes as nests of loops."""
 
 import functools
-import math
 from collections.abc import Collection, Mapping
 
 import attrs
@@ -10,135 +9,18 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Passes, sizes
 from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
-from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
-from tapeloom_plugins.backends.numba.nests.independence import keeps_rows_apart, terms_of
-from tapeloom_plugins.backends.numba.nests.lowering import lower
-from tapeloom_plugins.backends.numba.nests.rows import RowFunction, work_in
+from tapeloom_plugins.backends.numba.nests.arranging import arrangement
+from tapeloom_plugins.backends.numba.nests.passes import CompiledPasses, compiled_passes, one_row
 from tapeloom_plugins.formulas import array_calls, scans
 from tapeloom_plugins.formulas.expressions import (
     DType,
     Expression,
-    dependents,
     held_as,
-    in_order,
-    leaf,
-    substitute,
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.reusing import BATCH, TIME, needs_chunks
-from tapeloom_plugins.formulas.routines import backward_of
 from tapeloom_plugins.formulas.specialising import assumed_equal, specialise
-
-_FIRST_CACHE = 16 * 1024  # Bytes of one step's state, beyond which it waits for memory.
-_LAST_CACHE = 8 * 2**20
-_FETCHING = 16  # Operations that take as long as writing a vector to memory and reading it back.
-_FEW_OPERATIONS = 100  # A step of no more waits for its own results, so two vectors cost as one.
-
-
-@attrs.frozen(eq=False)
-class RowFormula:
-    """The formula of one row.
-
-    Attributes:
-        by_row: The leaves that differ from row to row.
-        summed: The outputs, such as a loss, to which each row adds its share.
-        draws: The random numbers, for all rows, that some of those leaves stand for.
-    """
-
-    formula: Formula
-    by_row: frozenset[str]
-    summed: frozenset[str]
-    draws: Mapping[str, Expression]
-
-
-@functools.lru_cache(256)
-def one_row(formula: Formula, batch: sizes.Size | None) -> RowFormula | None:
-    """Return the formula of one row, or None if rows meet. With no `batch`, all is one row."""
-    found = [x for x in in_order(formula.outputs.values()) if x.operation == "random"]
-    draws = {f"draw {at}": x for at, x in enumerate(sorted(found, key=lambda x: x.setting.order))}
-    outputs = substitute(formula.outputs, {x: leaf(k, x.shape, x.dtype) for k, x in draws.items()})
-    formula = attrs.evolve(formula, outputs=outputs)
-    if batch is None:
-        return RowFormula(
-            formula, frozenset([*formula.leaves, *formula.wanted]), frozenset(), draws
-        )
-    by_row = {k: x for k, x in formula.leaves.items() if batch in sizes.free_axes(x.shape)}
-    summed = {k: terms_of(x, batch) for k, x in outputs.items() if batch not in x.shape[:1]}
-    ends = [*by_row.values(), *outputs.values()]
-    apart = [term for k, x in outputs.items() for term in summed.get(k, [x]) or ()]
-    if any(x.shape[0] != batch for x in by_row.values()) or None in summed.values():
-        return None
-    if not keeps_rows_apart(apart, batch):
-        return None
-    free = sizes.free_axes(size for x in (*ends, *formula.leaves.values()) for size in x.shape)
-    outputs = specialise(outputs, {**{axis: axis for axis in free}, batch: 1})
-    return RowFormula(
-        attrs.evolve(formula, outputs=outputs), frozenset(by_row), frozenset(summed), draws
-    )
-
-
-@functools.lru_cache(256)
-def _sizes_of(row: RowFormula, precision: DType) -> tuple[int, int, int, int]:
-    """Count a row's operations, those as vectors along an axis, its steps, and their states."""
-    roots, width = list(lower(row.formula.outputs).values()), 4 * LANES // precision.itemsize
-    loops = [node.setting for node in scans.results_in(roots)]
-    states = sum(loop.length * x.size for loop in loops for x in loop.states)
-    return work_in(roots), work_in(roots, width), sum(loop.length for loop in loops), states
-
-
-class CompiledPasses:
-    """The machine code of a row's two passes.
-
-    The forward one keeps what is costly, unless the backward one `repeats` it for its rows.
-    """
-
-    def __init__(self, row: RowFormula, precision: DType, lanes: int, *, repeats: bool) -> None:
-        formula, by_row = row.formula, row.by_row
-        self.row, self.precision, self.lanes = row, precision, lanes
-        used = attrs.evolve(formula, wanted=tuple(k for k in formula.wanted if k in formula.leaves))
-        gradients, forward = backward_of(used), set(in_order(formula.outputs.values()))
-        moving = dependents(
-            gradients.values(), lambda x: x.operation == "leaf" and x.setting in by_row
-        )
-        costly = {
-            x
-            for x in (() if repeats else moving)
-            if (x.operands[0] if x.operation in scans.RESULTS else x) in forward
-            and x.operation in (*scans.RESULTS, "matmul", "sum", "max")
-        }
-        read = [
-            *gradients.values(),
-            *(x for y in in_order(gradients.values(), costly) for x in y.operands),
-        ]
-        self.saved = {
-            f"saved {at}": x for at, x in enumerate(dict.fromkeys(x for x in read if x in costly))
-        }
-        self.unused = [gradient_name(name) for name in formula.wanted if name not in used.wanted]
-        self.forward = RowFunction(
-            {**formula.outputs, **self.saved},
-            by_row,
-            precision,
-            lanes,
-            summed=row.summed,
-            packed=self.saved,
-        )
-        self.backward = None
-        if gradients:
-            kept = {x: leaf(name, x.shape, x.dtype) for name, x in self.saved.items()}
-            summed = [gradient_name(name) for name in used.wanted if name not in by_row]
-            seeded = [*by_row, *(gradient_name(k) for k in formula.outputs if k not in row.summed)]
-            self.backward = RowFunction(
-                substitute(gradients, kept),
-                seeded,
-                precision,
-                lanes,
-                summed=summed,
-                packed=self.saved,
-            )
-
-
-compiled_passes = functools.lru_cache(256)(CompiledPasses)
 
 
 @functools.lru_cache(16)
@@ -179,20 +61,18 @@ class NestRoutine:
             formula = _at(formula, axes.get(TIME, 1))
         if any(sizes.evaluate(a - b, axes) for a, b in _assumptions(formula)):
             raise UncompilableError("its shapes do not agree at this size of batch")
-        if needs_chunks(formula, axes):
-            formula = _at(formula, axes.get(TIME, 1), in_chunks=True)
         rows = axes.get(BATCH, 1) if by_rows else 1
         if (row := one_row(formula, BATCH if rows > 1 else None)) is None:
             raise UncompilableError("its rows meet")
-        whole, along, steps, states = (sizes.evaluate(n, axes) for n in _sizes_of(row, precision))
-        width = 4 * LANES // precision.itemsize
-        waiting = 1 + math.log2(max(1, states / max(steps, 1) * 4 * LANES / _FIRST_CACHE)) / 2
-        lanes = 2 * width if rows > width and whole <= _FEW_OPERATIONS * steps else width
-        if rows == 1 or 1.5 * rows * along < -(-rows // width) * whole * waiting:
-            lanes = 1
-        # Once the states of all rows outgrow the cache, a cheap step is faster done again.
-        is_large = rows > lanes and rows * states * precision.itemsize > _LAST_CACHE
-        repeats = is_large and whole < _FETCHING * states
+        lanes, repeats, together = arrangement(row, rows, precision, axes)
+        if together:
+            return cls.of(formula, precision, axes, threads, by_rows=False)
+        if needs_chunks(formula, {**axes, BATCH: lanes} if repeats else axes):
+            row = one_row(
+                _at(formula, axes.get(TIME, 1), in_chunks=True), BATCH if rows > 1 else None
+            )
+            assert row is not None
+            repeats = False
         return cls(compiled_passes(row, precision, lanes, repeats=repeats), rows, axes, threads)
 
     def _request(self, x: Expression, rows: int = 1) -> tl.Scratch:

@@ -1,0 +1,72 @@
+"""How a batch's rows are run: how many side by side, and what the backward pass does again."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tapeloom.extend import sizes
+from tapeloom_plugins.backends.numba.blocks.target import LANES
+from tapeloom_plugins.backends.numba.nests.lowering import lower
+from tapeloom_plugins.backends.numba.nests.passes import RowFormula
+from tapeloom_plugins.backends.numba.nests.rows import work_in
+from tapeloom_plugins.formulas import scans
+from tapeloom_plugins.formulas.expressions import DType
+
+_FIRST_CACHE, _LAST_CACHE, _MOST_KEPT = 2**15, 2**23, 2**26  # In bytes.
+_FETCHING = 16  # Operations that take as long as writing a vector to memory and reading it back.
+_FEW_OPERATIONS = 100  # A step of no more waits for its own results, so two vectors cost as one.
+
+
+class _Counts(NamedTuple):
+    """What one row takes: operations, those as vectors along an axis, steps, and elements."""
+
+    operations: int
+    vectors: int
+    steps: int
+    states: int
+    weights: int
+
+
+@functools.lru_cache(256)
+def _counts(row: RowFormula, width: int) -> _Counts:
+    roots = list(lower(row.formula.outputs).values())
+    loops = [node.setting for node in scans.results_in(roots)]
+    states = sum(loop.length * x.size for loop in loops for x in loop.states)
+    weights = sum(x.size for name, x in row.formula.leaves.items() if name not in row.by_row)
+    steps = sum(loop.length for loop in loops)
+    return _Counts(work_in(roots), work_in(roots, width), steps, states, weights)
+
+
+class Arrangement(NamedTuple):
+    """How to run some rows.
+
+    Attributes:
+        lanes: How many run side by side.
+        repeats: Whether the backward pass does the forward one again, and so nothing is kept.
+        together: Whether they are better run as one row, in which they share each weight's load.
+    """
+
+    lanes: int
+    repeats: bool
+    together: bool
+
+
+def arrangement(
+    row: RowFormula, rows: int, precision: DType, axes: Mapping[sizes.Size, int]
+) -> Arrangement:
+    """Choose by the vector operations that each way takes, and by the cache that it needs."""
+    width, size = 4 * LANES // precision.itemsize, precision.itemsize
+    row_takes = _Counts(*(sizes.evaluate(count, axes) for count in _counts(row, width)))
+    state = row_takes.states / max(row_takes.steps, 1) * width * size
+    side_by_side = -(-rows // width) * row_takes.operations
+    side_by_side *= 1 + math.log2(max(1, 2 * state / _FIRST_CACHE)) / 2
+    is_heavy = row_takes.weights * size > _FIRST_CACHE
+    is_short = rows > width and row_takes.operations <= _FEW_OPERATIONS * row_takes.steps
+    lanes = 2 * width if is_short else width
+    if rows == 1 or (1.2 if is_heavy else 1.5) * rows * row_takes.vectors < side_by_side:
+        lanes = 1
+    # Once the states of all rows outgrow the cache, a cheap step is faster done again.
+    is_cheap = row_takes.operations < _FETCHING * row_takes.states
+    repeats = rows * row_takes.states * size > (_LAST_CACHE if is_cheap else _MOST_KEPT)
+    return Arrangement(lanes, repeats and rows > lanes, is_heavy and lanes == 1 < rows)

@@ -8,13 +8,14 @@ from tapeloom.extend import hookspec
 
 # Each kernel class, and the layers that it stands in for. A module loads on first use.
 _KERNELS = {
+    "attention:Attention": "MultiHeadAttention",
     "batch_norm:BatchNorm": "BatchNorm",
-    "convolution:ConvTranspose": "ConvTranspose ConvTranspose1d ConvTranspose2d",
+    "convolution_costs:Convolutions": "Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
+    "ConvTranspose2d",
     "cross_entropy:CrossEntropy": "CrossEntropy",
     "dense:Activation": "Activation Clip",
     "dense:Dense": "Dense",
     "dense:MatMul": "MatMul",
-    "depthwise:Depthwise": "Conv Conv1d Conv2d",
     "elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
     "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil Elementwise",
     "elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",

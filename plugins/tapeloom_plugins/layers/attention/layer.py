@@ -15,6 +15,7 @@ from tapeloom.internal import Operand
 
 _Operand = tl.Tensor | tl.Parameter
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+_JOINED = ("in_proj_weight", "in_proj_bias")
 
 
 @attrs.frozen
@@ -129,7 +130,7 @@ class MultiHeadAttention(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         xp, parameters, (query, key, value) = call.xp, call.parameters, call.inputs[:3]
-        allowed = _allowed_pairs(call, self.causal, self.window)
+        allowed = allowed_pairs(call, self.causal, self.window)
         if any(given is not None for given in call.inputs[3:]):
             # Padding may hold NaN, which a weight of 0 would not remove.
             used = allowed.any(axis=1)[..., None]
@@ -153,18 +154,22 @@ class MultiHeadAttention(tl.Layer):
 
     def _heads(self, call: tl.Call, x: tl.Array, position: int) -> tl.Array:
         """Project the input at `position`, and return it as (batch, heads, time, d)."""
-        parameters, width = call.parameters, call.input.shape[2]
-        part = slice(position * width, (position + 1) * width)
-        if "in_proj_weight" in parameters:
-            projected = x @ parameters["in_proj_weight"][part].T
-        else:
-            projected = x @ parameters[_SEPARATE[position]].T
-        if self.bias:
-            projected = projected + parameters["in_proj_bias"][part]
+        width = call.input.shape[2]
+        weight, bias = projection(call.parameters, position, width)
+        projected: tl.Array = x @ weight.T + bias if self.bias else x @ weight.T
         return projected.reshape(*x.shape[:2], self.heads, width // self.heads).swapaxes(1, 2)
 
 
-def _allowed_pairs(call: tl.Call, causal: bool, window: int | None) -> Any:
+def projection(arrays: Mapping[str, tl.Array], position: int, width: int) -> tuple[Any, Any]:
+    """Return an input's weight and bias, or at position 3 the output's. An absent one is None."""
+    if position == len(_SEPARATE):
+        return arrays.get("out_proj.weight"), arrays.get("out_proj.bias")
+    part = slice(position * width, (position + 1) * width)
+    weight, bias = (arrays[k][part] if k in arrays else None for k in _JOINED)
+    return arrays.get(_SEPARATE[position], weight), bias
+
+
+def allowed_pairs(call: tl.Call, causal: bool, window: int | None) -> Any:
     """Return booleans that broadcast to (batch, queries, keys), or None if all are allowed."""
     query, key, _, *limits = call.inputs
     lengths, mask = (*limits, None, None)[:2]

@@ -24,9 +24,6 @@ from tapeloom_plugins.backends.numba.kernels.grids import Grid, lay_out
 from tapeloom_plugins.layers.convolution import layers
 from tapeloom_plugins.layers.convolution.window import Window
 
-# Past these, one image is too little work for each pass over the weights, and BLAS wins.
-_FEWEST_POSITIONS = 32
-_MOST_TRAINED_WEIGHTS = 1 << 18
 _MOST_PAIRS_FOR_DOTS = 4  # Of a group's channels and filters. More repay packing for a product.
 _MOVING_COST = 16  # Copying to and from the grids costs as much as this many more weights.
 
@@ -64,22 +61,14 @@ class Convolution(Kernel[layers.Convolution]):
 
     function: tl.Activation | None = None
 
-    def _is_usable(self, site: tl.Site) -> bool:
+    @property
+    def backward_reads(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("inputs", "outputs") if self.function else ("inputs",)
+
+    def accepts(self, site: tl.Site) -> bool:
         padded = math.prod(axis.padded for axis in self.original.window(site.inputs[0]))
         indexable = padded * max(site.parameters["weight"].shape[:2]) < 2**28  # Tables are int32.
         return indexable and not site.node.parameters["weight"].transposed
-
-    def _is_faster(self, site: tl.Site) -> bool:
-        window, weight = self.original.window(site.inputs[0]), site.parameters["weight"]
-        small = weight.size <= _MOST_TRAINED_WEIGHTS
-        if self.original.groups > 1 == weight.shape[1]:
-            return True
-        if math.prod(axis.positions for axis in window) >= _FEWEST_POSITIONS:
-            return small or not site.wanted
-        return small and not site.wanted and site.inputs[0].shape[0] == 1
-
-    def accepts(self, site: tl.Site) -> bool:
-        return self._is_usable(site) and self._is_faster(site)
 
     def followed_by(self, function: tl.Activation, site: tl.Site) -> Self | None:
         # Going back, only the output is at hand, and that gives the slope of few functions.
@@ -94,7 +83,7 @@ class Convolution(Kernel[layers.Convolution]):
     def _grids(self, site: tl.Site) -> dict[str, tl.Shape]:
         """Return the shapes of the buffers of grids, with a row for each thread."""
         window, parts = self.original.window(site.inputs[0]), len(self._parts(site))
-        if _is_pointwise(window):
+        if is_pointwise(window):
             return dict.fromkeys(("images", "responses"), (parts, 0))
         grid, weight = lay_out(window), site.parameters["weight"]
         filters, channels = weight.shape[0] // self.original.groups, weight.shape[1]
@@ -130,7 +119,7 @@ class Convolution(Kernel[layers.Convolution]):
                 groups=groups,
                 images=side(images[rows], window[-1].stride, *inward),
                 responses=side(responses[rows], 1, outward, grid.size, output_runs),
-                is_pointwise=_is_pointwise(window),
+                is_pointwise=is_pointwise(window),
                 span=grid.span,
                 taps=len(grid.shifts),
                 weights=address(weight),
@@ -162,10 +151,6 @@ class Convolution(Kernel[layers.Convolution]):
 @attrs.frozen(eq=False)
 class Conv(Convolution):
     """Convolution over any number of axes, with any activation that follows it."""
-
-    @property
-    def backward_reads(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("inputs", "outputs") if self.function else ("inputs",)
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         grids, weight = self._grids(site), site.parameters["weight"]
@@ -234,7 +219,8 @@ class ConvTranspose(Convolution):
         ), in_turn([])
 
 
-def _is_pointwise(window: Window) -> bool:
+def is_pointwise(window: Window) -> bool:
+    """Whether each window is just the element at its own position."""
     return all(a.kernel == a.stride == 1 and a.positions == a.size and not a.before for a in window)
 
 

@@ -48,11 +48,7 @@ def _tables(window: Window) -> _Tables:
 
 @attrs.frozen(eq=False)
 class Depthwise(Conv):
-    """Depthwise convolution. It leaves any other to the kernel that it extends."""
-
-    @classmethod
-    def for_site(cls, site: tl.Site, threads: int) -> Any:
-        return super().for_site(site, threads) or Conv.for_site(site, threads)
+    """Depthwise convolution."""
 
     def accepts(self, site: tl.Site) -> bool:
         x, y = site.inputs[0].shape, site.outputs[0].shape

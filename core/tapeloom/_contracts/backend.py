@@ -29,6 +29,7 @@ class Backend(Extension):
 
     Attributes:
         threads: How many threads it may use.
+        asked_threads: The count that it was made with, or None if that was left to it.
     """
 
     _kind = "backends"
@@ -42,7 +43,7 @@ class Backend(Extension):
     """Whether its model asks for 16-bit matrix products."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self.threads = threads or 1
+        self.threads, self.asked_threads = threads or 1, threads
 
     @cached
     def memo(self) -> dict[Hashable, Any]:

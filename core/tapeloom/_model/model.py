@@ -253,7 +253,9 @@ class Model:
     def clone(self, *, dtype: DTypeLike | None = None, backend: str | None = None) -> "Model":
         """Return an independent copy, with the same ties between its own parameters."""
         twin = type(self).__new__(type(self))
-        chosen = self.backend if backend is None else choose_backend(backend, self.backend.threads)
+        chosen = (
+            self.backend if backend is None else choose_backend(backend, self.backend.asked_threads)
+        )
         chosen.mixed_precision = self.backend.mixed_precision
         twin._start(self.graph, self.parameters.on_host(), self.seed, dtype or self.dtype, chosen)
         twin.metadata, twin._tapes = copy.deepcopy(self.metadata), self._tapes
@@ -268,7 +270,7 @@ class Model:
         make: Callable[..., object] = self.from_graph
         if type(self) is Model:
             make = functools.partial(unpickle, "tapeloom:Model.from_graph")
-        placement = {"backend": self.backend.name, "threads": self.backend.threads}
+        placement = {"backend": self.backend.name, "threads": self.backend.asked_threads}
         build = functools.partial(
             make, seed=self.seed, dtype=self.dtype, precision=self.precision, **placement
         )

@@ -35,7 +35,7 @@ def submodel(model: tl.Model, inputs: object, outputs: object, name_of: _NameOf)
         seed=model.seed,
         dtype=model.dtype,
         backend=model.backend.name,
-        threads=model.backend.threads,
+        threads=model.backend.asked_threads,
         precision=model.precision,
     )
 

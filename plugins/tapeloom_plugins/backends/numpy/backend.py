@@ -24,13 +24,16 @@ class NumpyBackend(Backend):
     priority = 0
 
     def __init__(self, threads: int | None = None) -> None:
-        super().__init__(threads or usable_cores())
+        super().__init__(threads)
+        self.threads = threads or usable_cores()
 
     def processor(self) -> str:
         return processor_name()
 
     def running(self) -> contextlib.AbstractContextManager[Any]:
-        return PassContext(functools.partial(limits.impose, self.threads), limits.lift)
+        # BLAS's threads spin until all have come, so one busy core slows a product many times.
+        threads = self.threads if self.asked_threads else 1
+        return PassContext(functools.partial(limits.impose, threads), limits.lift)
 
     def tune(self, sites: list[tl.Site], outputs: Collection[str]) -> list[tl.Site]:
         if not has_numba():

@@ -23,7 +23,7 @@ def with_graph(
         seed=model.seed,
         dtype=model.dtype,
         backend=model.backend.name,
-        threads=model.backend.threads,
+        threads=model.backend.asked_threads,
         precision=model.precision,
     )
     edited.metadata = copy.deepcopy(model.metadata)

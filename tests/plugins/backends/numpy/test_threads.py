@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -70,6 +71,18 @@ def test_the_environment_can_lower_the_default_but_not_a_given_count(
     monkeypatch.setenv("OMP_NUM_THREADS", value)
     assert dense().backend.threads == expected
     assert dense(threads=12).backend.threads == 12
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, 1), (3, 3)])
+def test_blas_has_one_thread_unless_more_are_asked_for(cgroups, monkeypatch, threads, expected):
+    counts, model = [8], dense(threads=threads)
+    monkeypatch.setattr(
+        blas, "_libraries", lambda: [blas.Library(lambda: counts[-1], counts.append, False)]
+    )
+    for each in (model, model.clone(backend="numpy"), pickle.loads(pickle.dumps(model))):
+        with each.backend.running():
+            assert counts[-1] == expected
+        assert counts[-1] == 8
 
 
 def in_another_thread(function, *arguments):

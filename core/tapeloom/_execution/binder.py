@@ -38,6 +38,7 @@ class Mode:
         stopped: The nodes that pass no gradient.
         tuned: Whether the backend may swap in its kernels.
         scored: For each loss: its node, the value that it scores, and its weights and mask.
+        follows_masks: Whether what masks and lengths leave out has yet to be kept from the rest.
     """
 
     training: bool = False
@@ -47,6 +48,7 @@ class Mode:
     stopped: Collection[str] = ()
     tuned: bool = True
     scored: Sequence[tuple[str, str, Sequence[str]]] = ()
+    follows_masks: bool = True
 
 
 class DeriveSites(Protocol):
@@ -213,7 +215,7 @@ class Binder:
         """Return the graph, with what it takes to keep padding and ignored items from the rest."""
         graph, mode, statistics = self.graph, self.mode, self.buffers.statistics
         lengths = (node.inputs[at:][:1] for node in graph.nodes for at in node.layer.padding_inputs)
-        if not (zeroing or statistics or any(map(any, lengths))):
+        if not (mode.follows_masks and (zeroing or statistics or any(map(any, lengths)))):
             return graph
         scored = [(node, at, [k for k in names if k in zeroing]) for node, at, names in mode.scored]
         return service(LeaveOut)(

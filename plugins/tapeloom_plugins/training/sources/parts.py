@@ -1,5 +1,6 @@
 """Running a batch in parts, one after another, as if they ran side by side."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Strategy
 from tapeloom.internal import (
+    Binder,
     Objective,
     Runner,
     Shard,
@@ -17,8 +19,10 @@ from tapeloom.internal import (
     is_ragged,
     take_rows,
 )
+from tapeloom_plugins.training.masking.padding import UnpaddableError
 from tapeloom_plugins.training.sources import ragged
 from tapeloom_plugins.training.sources.masked import count_item_axes
+from tapeloom_plugins.training.sources.padded import padded_for
 
 
 def split(objective: Objective, batch: tl.Batch, strategy: Strategy) -> list[Shard]:
@@ -35,10 +39,29 @@ def split(objective: Objective, batch: tl.Batch, strategy: Strategy) -> list[Sha
 
 def run(runner: Runner, batch: tl.Batch, seed: tuple[int, ...]) -> Totals:
     """Run a batch a part at a time, for the totals and gradients that the whole would give."""
-    objective, binder, gradients = runner.objective, runner.for_parts, runner.buffers.gradients
-    parts, singly = split(objective, batch, runner.strategy), binder.graph.one_at_a_time
+    objective, buffers = runner.objective, runner.buffers
+    parts, singly = split(objective, batch, runner.strategy), objective.graph.one_at_a_time
     if batch.reset is not None:
         raise tl.UsageError("This model runs one sample at a time, so it cannot carry state.")
+    # Ranks would have to agree on the route, as the two take different numbers of sums.
+    if (
+        len(parts) > 1
+        and runner.strategy.size == 1
+        and not singly
+        and (padded := padded_for(runner))
+    ):
+        # An error or an infinity may come from the padding. If not, it recurs and names its rows.
+        with contextlib.suppress(UnpaddableError, tl.UsageError):
+            totals = _in_turn(runner, padded.binder, padded.merged(parts), seed)
+            flats = buffers.gradients.flat, buffers.statistics.flat
+            if np.isfinite(objective.loss(totals) + sum(float(flat.sum()) for flat in flats)):
+                return totals
+    return _in_turn(runner, runner.for_parts, parts, seed)
+
+
+def _in_turn(runner: Runner, binder: Binder, parts: list[Shard], seed: tuple[int, ...]) -> Totals:
+    objective, gradients = runner.objective, runner.buffers.gradients
+    singly = binder.graph.one_at_a_time
     turns, numbers = InTurn(parts, runner.strategy.sum), list[float]()
     summed = runner.model.backend.xp.zeros_like(gradients.flat)
     # One loss can be divided by its weight afterwards. Several must know theirs beforehand.
@@ -75,7 +98,7 @@ def run(runner: Runner, batch: tl.Batch, seed: tuple[int, ...]) -> Totals:
 def check_divisible(objective: Objective, part: Shard) -> None:
     """Refuse a loss whose value would depend on how a batch is split into parts."""
     for name in objective.losses:
-        if not count_item_axes(objective, name, part.arrays):
+        if not count_item_axes(objective, name, part.arrays[: len(objective.axes)]):
             raise tl.UsageError(
                 f"The loss of {name} is one number for the whole batch, but rows of different "
                 "lengths need a loss for each row or item. Leave the mean to the trainer."

@@ -1,7 +1,7 @@
 """Training and prediction on sequences of different lengths.
 
-Rows of the same shapes run together, and nothing is padded. So each row gives what it would alone
-in any graph, whatever its layers do along time.
+Rows of the same shapes run together, so each gives what it would alone in any graph, whatever its
+layers do along time. In training, `padded` merges such groups where that changes nothing.
 """
 
 from collections.abc import Iterator, Mapping

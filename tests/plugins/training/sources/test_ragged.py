@@ -145,7 +145,7 @@ def test_batches_group_similar_lengths_and_hold_each_row_once():
 
 def test_an_interrupt_between_the_parts_of_a_batch_loses_nothing(monkeypatch):
     data, backward, passes = (sequences(), sequences(seed=1)), Binding.backward, itertools.count()
-    unbroken, broken = tl.Trainer(build(), "mse"), tl.Trainer(build(), "mse")
+    unbroken, broken = (tl.Trainer(build("attention"), "mse") for _ in range(2))
     unbroken.fit(data, batch_size=7, max_epochs=3)
 
     def interrupting(binding):

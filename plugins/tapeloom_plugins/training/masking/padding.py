@@ -49,7 +49,7 @@ class Feed(NamedTuple):
         """Return it for a value of these lengths, (batch,), that is padded to `padded`."""
         if self.kind == "lengths":
             return lengths
-        flags = np.arange(padded) < lengths[:, None]
+        flags: tl.Array = np.arange(padded) < lengths[:, None]
         if self.kind != "booleans":
             flags = flags * (padded / lengths[:, None] if self.kind == "shares" else 1.0)
         flags = flags.reshape(flags.shape + (1,) * (self.extent.ndim - 2))
@@ -64,7 +64,8 @@ class Padder:
         self.feeds: dict[Feed, str] = {}
         self.extents: dict[str | None, Extent] = {}
         for name, spec in specs.items():
-            free = {at: n for at, n in enumerate(spec.shape) if isinstance(n, sizes.Size)}
+            shape: Sequence[sizes.Length] = spec.shape
+            free = {at: n for at, n in enumerate(shape) if isinstance(n, sizes.Size)}
             rows = [at for at, size in free.items() if repr(size) == repr(batch)]
             others = [at for at in free if at not in rows]
             if others and (len(rows), len(others), free[others[0]].axes) != (1, 1, (time,)):

@@ -44,7 +44,7 @@ class Padded:
         if len(axes) != 2 or any(objective.axes) or len(losses) != len(objective.losses):
             raise UnpaddableError
         batched = [s for s, axis in zip(sources, objective.axes, strict=False) if axis == 0]
-        batch = specs[batched[0].name].shape[0] if batched else None
+        batch: object = specs[batched[0].name].shape[0] if batched else None
         if not isinstance(batch, sizes.Size):
             raise UnpaddableError
         self._time = next(axis for axis in axes if repr(axis) != repr(batch))

@@ -74,6 +74,15 @@ def remembered(site: tl.Site, trace: Callable[[tl.Site], Outputs]) -> Outputs:
     return _remembered(_traces_of(site), site, trace)
 
 
+def step_at_any_batch(site: tl.Site) -> tuple[Outputs, sizes.Size] | None:
+    """Return a cell's traced step and its free batch, or None if it needs that as a number."""
+    general = _generalised(site, set())
+    try:
+        return _remembered(_traces_of(site), general.site), next(iter(general.axes))
+    except TraceError:
+        return None
+
+
 def _traces_of(site: tl.Site) -> _Traces:
     known: dict[int, _Traces] = site.model_memo.setdefault(_Traces, {})
     if len(known) >= _MOST_LAYERS:  # Some layers are made anew for each binding.

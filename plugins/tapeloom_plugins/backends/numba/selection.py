@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _Maker: TypeAlias = Callable[[tl.Site, int], tl.Layer | None]
 _NARROW = 16
+_USUAL_BATCH = 61  # A prime, which the other sizes in a step are unlikely to share.
 _NOT_SINGLE = "kernels take only float32 arrays that are not empty"
 
 
@@ -133,8 +134,23 @@ def _compiled(site: tl.Site, threads: int) -> tl.Site:
         return site
     from tapeloom_plugins.backends.numba.kernels.traced import kernel_for
 
-    kernel = for_every_length(kernel_for, site, threads)
+    kernel = for_every_length(kernel_for, _at_the_usual_batch(site), threads)
     return site if kernel is None else _running(kernel, site)
+
+
+def _at_the_usual_batch(site: tl.Site) -> tl.Site:
+    """Return a cell's site at one batch size, if the code for a row is the same at them all."""
+    if not isinstance(site.node.layer, tl.Cell) or site.inputs[0].shape[0] < 2:
+        return site
+    from tapeloom_plugins.backends.numba.nests.independence import keeps_rows_apart
+    from tapeloom_plugins.formulas.reusing import step_at_any_batch
+
+    x, *others = site.inputs
+    if (key := (keeps_rows_apart, x.shape[2:])) not in site.memo:
+        traced = step_at_any_batch(site)
+        site.memo[key] = traced and keeps_rows_apart([*traced[0].values()], traced[1])
+    usual = x.with_shape(_USUAL_BATCH, *x.shape[1:])
+    return attrs.evolve(site, inputs=(usual, *others)) if site.memo[key] else site
 
 
 def _running(kernel: tl.Layer, site: tl.Site) -> tl.Site:

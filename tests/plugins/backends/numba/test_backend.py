@@ -292,3 +292,22 @@ def test_an_activation_is_traced_once_and_equal_ones_share_code(monkeypatch):
     assert [code(Softsign(3.0)), code(Unhashable([4.0]))] == addresses
     monkeypatch.delattr(formulas, "_trace")
     assert [code(activation) for activation in own] == addresses
+
+
+class Averaged(tl.Cell):
+    def step(self, step):
+        step.next[0] = np.tanh(step.gates[0]) / step.gates.shape[1]
+
+
+@pytest.mark.parametrize(("cell", "plans"), [(tl.layers.GRU(19), 1), (Averaged(19), 3)])
+def test_a_cell_is_compiled_again_only_if_it_follows_the_batch(cell, plans, monkeypatch):
+    from tapeloom_plugins.backends.numba.kernels import cells
+
+    made, plan = [], cells.plan
+    monkeypatch.setattr(cells, "plan", lambda *given: made.append(given) or plan(*given))
+    model = chain(("batch", "time", 3), cell, backend="numba")
+    for batch in (2, 19, 70):
+        x = normal(batch, 4, 3)
+        expected = model.clone(backend="numpy").predict(x)
+        np.testing.assert_allclose(model.predict(x), expected, atol=1e-5)
+    assert len(made) == plans

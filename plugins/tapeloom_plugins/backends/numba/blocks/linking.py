@@ -47,6 +47,12 @@ def _object_code(assembly: str, optimise: bool) -> bytes:
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
             passes.run(module, binding.PassBuilder(_generator(), options))
+            try:
+                module.verify()
+            except RuntimeError:
+                # Where parts of a vector are stored out of order, LLVM 22's SROA can use a value
+                # before it is made. Generating code from that would end the process.
+                return _object_code(assembly, False)
         return bytes(_generator().emit_object(module))
 
 

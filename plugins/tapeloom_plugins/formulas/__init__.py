@@ -12,6 +12,7 @@ library, and its expression becomes nodes.
 | `tangents`, `batching` | forward mode, and one row's expression as that of many |
 | `formula`, `patching`, `recording`, `calls`, `tracing`, `updates` | running code on tracers |
 | `specialising`, `recurrences`, `reusing` | one trace for all sizes |
+| `unfolding` | convolution and pooling as windows and products |
 | `special`, `array_calls`, `routines`, `hoisting` | running a formula on NumPy or CuPy |
 | `contracts`, `replacing`, `derived`, `cells`, `activations` | running that in place of the code |
 | `joining`, `sites` | one formula for neighbouring nodes, and the pass over a binding |

@@ -9,7 +9,7 @@ that and the results there is no padding or remainder, so each gradient is one m
 | `spread`, its adjoint | results, weight | each result times the weights, added over its window |
 | `window_argmax` | covered | where each window's first largest element is in the flattened array |
 
-Only ONNX files run them. In a model, convolution and pooling have kernels of their own.
+Only ONNX files run them. A layer has kernels of its own, and a scan's step uses `unfolding`.
 """
 
 from typing import NamedTuple

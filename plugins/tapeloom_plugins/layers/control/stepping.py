@@ -19,7 +19,9 @@ from tapeloom_plugins.formulas.expressions import (
 )
 from tapeloom_plugins.formulas.scans import Several
 from tapeloom_plugins.formulas.tracer import as_dtype, precision
+from tapeloom_plugins.formulas.unfolding import unfolded
 from tapeloom_plugins.layers.control.body import Body
+from tapeloom_plugins.layers.control.formulas import formula_for
 from tapeloom_plugins.layers.control.tracing import trace_node
 
 
@@ -92,6 +94,7 @@ class TracedStep:
             order = range(weight.ndim)[:: -1 if use.transposed else 1]
             parameters[role] = operations.transpose(weight, order)
         results = trace_node(site, inputs, parameters, self._call.random)  # type: ignore[arg-type]
+        results = unfolded(results) if formula_for(layer) else results
         self._known |= {name: results[f"output {at}"] for at, name in enumerate(node.outputs)}
 
 

@@ -6,6 +6,8 @@ from tapeloom._base.forks import cached as cached
 from tapeloom._base.memory import allocating as allocating
 from tapeloom._base.pickling import Picklable as Picklable
 from tapeloom._contracts.loss import check_weights as check_weights
+from tapeloom._contracts.steps import CompiledSteps as CompiledSteps
+from tapeloom._contracts.steps import StepParts as StepParts
 from tapeloom._execution.batches import Data as Data
 from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows
@@ -53,5 +55,6 @@ from tapeloom._training.state import weights_digest as weights_digest
 from tapeloom._training.totals import Total as Total
 from tapeloom._training.totals import Totals as Totals
 from tapeloom._training.trainer import carrier_of as carrier_of
+from tapeloom._training.trainer import compiled_steps as compiled_steps
 from tapeloom._training.trainer import training_graph as training_graph
 from tapeloom._training.weights import Weights as Weights

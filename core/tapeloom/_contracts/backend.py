@@ -4,7 +4,7 @@ import contextlib
 import platform
 import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,12 +14,12 @@ from tapeloom._base.forks import cached
 from tapeloom._base.settings import Positive, checked
 from tapeloom._contracts.optimizer import Optimizer, Update
 from tapeloom._contracts.pass_context import PassContext
+from tapeloom._contracts.steps import Apply, CompiledSteps, StepParts
 from tapeloom._graph.call import Array, Site
 from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.registry import registry
 
 ALIGNMENT = 64
-Apply: TypeAlias = Callable[[float, int, float], object]
 
 
 class Backend(Extension):
@@ -117,6 +117,10 @@ class Backend(Extension):
                 optimizer.update(update)
 
         return apply
+
+    def prepare_steps(self, parts: StepParts) -> CompiledSteps | None:
+        """Return whole steps as compiled code, or None. Any release may change these two types."""
+        return None
 
 
 def choose_backend(name: str | None, threads: int | None) -> Backend:

@@ -75,4 +75,5 @@ class NamedArrays(Mapping[str, Array]):
 
     def copied(self) -> dict[str, Array]:
         """Return independent NumPy arrays by name."""
-        return {name: array.copy() for name, array in self.on_host().items()}
+        download = self._backend.download
+        return {name: download(view).copy() for name, view in self._views.items()}

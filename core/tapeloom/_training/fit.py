@@ -36,6 +36,7 @@ class Fit(Generic[_Callback]):
         limits: As the run's totals.
         new_data: Whether the run has trained before, and not on this data.
         stepping: Whether the loop's own step is in hand. Only such steps count in the history.
+        watches_gradients: Whether some callback may want them.
         callback_states: Gives the state of each callback that has any, once they have started.
     """
 
@@ -49,6 +50,7 @@ class Fit(Generic[_Callback]):
     started: float = attrs.Factory(time.monotonic)
     new_data: bool = False
     stepping: bool = False
+    watches_gradients: bool = True
     callback_states: Callable[[], dict[str, object]] = dict
 
     @cached

@@ -7,8 +7,9 @@ from typing import Any
 import attrs
 
 from tapeloom._base.errors import TapeloomError, TapeloomWarning, UsageError, suggest
-from tapeloom._contracts.backend import Apply, Backend
+from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.optimizer import Optimizer, Update
+from tapeloom._contracts.steps import Apply
 from tapeloom._plugins.component import create
 
 

@@ -1,5 +1,6 @@
 """Running a batch through an objective. Nothing here changes the state of a run."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias
@@ -9,6 +10,7 @@ import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._base.forks import cached
+from tapeloom._contracts.steps import CompiledSteps
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, is_ragged
 from tapeloom._execution.binder import Binder, Mode
@@ -19,6 +21,7 @@ from tapeloom._graph.graph import Graph
 from tapeloom._model.model import Model
 from tapeloom._plugins.services import service, subclass
 from tapeloom._training.objective import Objective, Shard
+from tapeloom._training.shortcut import Shortcut
 from tapeloom._training.totals import Total, Totals
 
 Seed: TypeAlias = tuple[int, ...]
@@ -43,10 +46,12 @@ class CarriedState:
     Attributes:
         graph: The objective's, with nodes added that carry state.
         stateful: The nodes that are to be given state.
+        is_plain: Whether `prepare` leaves every batch as it is.
     """
 
     graph: Graph
     stateful: frozenset[str]
+    is_plain: bool
 
     def __init__(self, model: Model, objective: Objective, parameters: NamedArrays) -> None: ...
 
@@ -75,7 +80,12 @@ class Parts(Protocol):
 
 
 class Runner:
-    """The forward pass of an objective, and the backward pass if `mode` asks for gradients."""
+    """The forward pass of an objective, and the backward pass if `mode` asks for gradients.
+
+    Attributes:
+        shortcut: That of the latest batch, if it has one.
+        is_carrying: Whether that batch carried state.
+    """
 
     def __init__(
         self, model: Model, objective: Objective, strategy: Strategy, mode: Mode, buffers: Buffers
@@ -84,7 +94,10 @@ class Runner:
         self.model, self.strategy, self._mode = model, strategy, mode
         self._stateless, self.for_parts = self._binder(), self._binder()
         self._carrying: tuple[Graph, Binder] | None = None
-        self._aligned = False
+        self._aligned = self.is_carrying = False
+        self.shortcut: Shortcut | None = None
+        self._latest: Binding | None = None
+        self._shortcuts = weakref.WeakKeyDictionary[Binding, Shortcut | None]()
 
     @cached
     def carrier(self) -> CarriedState:
@@ -113,6 +126,7 @@ class Runner:
             return self._run(batch, carried, seed)
 
     def _run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> BatchResult:
+        self.shortcut = self._latest = None  # They would keep an arena that has been outgrown.
         if self._in_parts(batch):
             return BatchResult(service(Parts).run(self, batch, seed))
         binder = self._stateless
@@ -133,9 +147,54 @@ class Runner:
         if self._mode.sources:
             self.backward(binding, totals)
             self.strategy.sum(self.buffers.gradients.flat)
+            self._note(binder, binding, batch, shard)
         if batch.reset is None:
             return BatchResult(totals)
         return BatchResult(totals, self.carrier.after(binding, batch, shard, self.strategy))
+
+    def _note(self, binder: Binder, binding: Binding, batch: Batch, shard: Shard) -> None:
+        """Keep what a batch like this one needs."""
+        self._latest, self.is_carrying = binding, batch.reset is not None
+        if binding not in self._shortcuts:
+            is_plain = (
+                self.strategy.size == len(self.objective.terms) == 1
+                and not (binder.deciding or self.buffers.statistics)
+                and (not self.is_carrying or self.carrier.is_plain)
+                and Shortcut.suits(binding, shard.arrays)
+            )
+            parts = binding, shard, self.objective, self.buffers.gradients
+            self._shortcuts[binding] = Shortcut(*parts) if is_plain else None
+        self.shortcut = self._shortcuts[binding]
+
+    def repeat(
+        self, steps: CompiledSteps, batch: Batch, carried: Mapping[str, Array]
+    ) -> tuple[float, float, float, float, dict[str, Array] | None] | None:
+        """Run a batch on the shortcut's `steps`, or return None if `run` has to.
+
+        The result is the loss, its sum and weight, the gradient's squared norm and the next state.
+        """
+        shortcut, binding, is_carrying = self.shortcut, self._latest, self.is_carrying
+        if shortcut is None or binding is None or is_carrying == (batch.reset is None):
+            return None
+        if batch.advance is not None or not shortcut.load(batch):
+            return None
+        if is_carrying:
+            self.carrier.load(binding, batch, carried, shortcut.shard)
+        if (found := steps.passes(scale := self.objective.ordered_terms[0].scale)) is None:
+            return None
+        total, weight, square_norm = found
+        after = (
+            self.carrier.after(binding, batch, shortcut.shard, self.strategy)
+            if is_carrying
+            else None
+        )
+        return (
+            scale * (total / weight if self.objective.mean else total),
+            total,
+            weight,
+            square_norm,
+            after,
+        )
 
     def _in_parts(self, batch: Batch) -> bool:
         return self.objective.graph.one_at_a_time or is_ragged(batch)

@@ -16,6 +16,7 @@ from tapeloom._base.pickling import Picklable
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.optimizer import Optimizer, Schedule
+from tapeloom._contracts.steps import CompiledSteps
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import (
     Batch,
@@ -44,6 +45,7 @@ from tapeloom._training.plan import Plan, Selection, select
 from tapeloom._training.progress import History, Progress
 from tapeloom._training.runner import CarriedState, Runner
 from tapeloom._training.state import RunState
+from tapeloom._training.totals import Total, Totals
 from tapeloom._training.updater import Updater
 from tapeloom._training.weights import Weights
 
@@ -212,6 +214,8 @@ class Trainer(Picklable):
             NonFiniteError: If the loss or gradient is NaN or infinite. Nothing has changed.
         """
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
+        if (loss := self._quick_step(batch)) is not None:
+            return loss
         state, statistics = self._state, self._buffers.statistics
         progress = state.progress
         with self.model.backend.running():
@@ -238,6 +242,35 @@ class Trainer(Picklable):
             state.half_done = False
         return loss
 
+    def _quick_step(self, batch: Batch) -> float | None:
+        """Do the same in two compiled calls, or return None if the batch is at all unusual."""
+        state, runner, schedule = self._state, self._training, self.schedule
+        if runner.objective.metrics or (steps := compiled_steps(self)) is None:
+            return None
+        if (found := runner.repeat(steps, batch, state.carried)) is None:
+            return None
+        (loss, total, weight, square_norm, carried), updater, progress = (
+            found,
+            state.updater,
+            state.progress,
+        )
+        rates = updater.rates(
+            schedule.factor(progress.updates, progress.schedule) if schedule else 1.0
+        )
+        state.begin_change()
+        if carried is not None:
+            state.carried = carried
+        updater.count += 1
+        steps.update(rates, updater.count, clipping_factor(self.clip_norm, square_norm))
+        state.note_weights()
+        progress.updates += 1
+        progress.steps += 1
+        if self.fitting is not None and self.fitting.stepping:
+            progress.totals = Totals([Total(total, weight)], []).added_to(progress.totals)
+        else:
+            state.half_done = False
+        return loss
+
     def _update(self, square_norm: float) -> None:
         """Run the optimizer, with the schedule's factor on the rates and the gradient clipped."""
         progress, schedule = self._state.progress, self.schedule
@@ -257,12 +290,18 @@ class Trainer(Picklable):
     ) -> tuple[float, BatchGradients]:
         """Return the loss and each trained parameter's gradient, and change nothing."""
         batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
-        with self.model.backend.running():
-            result = self._training.run(batch, self.carried, (self.model.seed, self.progress.steps))
+        runner, backend, buffers = self._training, self.model.backend, self._buffers
+        steps = runner.shortcut and runner.shortcut.compiled(backend, [], False)
+        if found := steps and runner.repeat(steps, batch, self._state.carried):
+            gradients = BatchGradients(buffers.gradients.copied())
+            gradients.statistics, gradients.weight = {}, found[2]
+            return found[0], gradients
+        with backend.running():
+            result = runner.run(batch, self.carried, (self.model.seed, self.progress.steps))
             loss = self._objective.loss(result.totals)
             self._check_finite(batch, loss)
-            gradients = BatchGradients(self._buffers.gradients.copied())
-        gradients.statistics = self._buffers.statistics.copied()
+            gradients = BatchGradients(buffers.gradients.copied())
+        gradients.statistics = buffers.statistics.copied()
         gradients.weight = result.totals.losses[0].weight
         return loss, gradients
 
@@ -437,7 +476,7 @@ class Trainer(Picklable):
         return subclass(LearningStream)(self, self._state, self._training.carrier)
 
     def stop(self) -> None:
-        """Ask `fit` to end after the step in hand. Safe from another thread or a signal handler."""
+        """Ask `fit` to end after the steps in hand. Safe from another thread or signal handler."""
         self._state.stop_requested = True
 
     def latest_weights(self) -> dict[str, Array]:
@@ -580,6 +619,18 @@ def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:
     """
     graph = trainer._objective.loss_graph
     return graph, select(trainer.plan, graph)
+
+
+def compiled_steps(trainer: Trainer) -> CompiledSteps | None:
+    """Return whole steps on batches like the latest, if nothing has to come between their parts."""
+    shortcut, fit = trainer._training.shortcut, trainer.fitting
+    if shortcut is None or shortcut.is_refused or trainer.accumulate > 1:
+        return None
+    if (fit is not None and fit.watches_gradients) or not (
+        updates := trainer._state.updater.applies()
+    ):
+        return None
+    return shortcut.compiled(trainer.model.backend, updates, bool(trainer.clip_norm))
 
 
 def carrier_of(trainer: Trainer) -> CarriedState:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from tapeloom._base.errors import UsageError
 from tapeloom._contracts.backend import Backend
 from tapeloom._contracts.optimizer import Optimizer, Update
+from tapeloom._contracts.steps import Apply
 from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
 from tapeloom._training.groups import (
@@ -139,6 +140,16 @@ class Updater:
         for confine in self._confine:
             confine(0.0, self.count, 1.0)
         self._note_weights()
+
+    def applies(self) -> list[Apply]:
+        """Return the calls that `apply` comes to, or none if it has more to do between them."""
+        if self._left or self._sharing:
+            return []
+        return [group.apply for group in self._active] + self._confine
+
+    def rates(self, factor: float) -> list[float]:
+        """Return the rate for each of `applies`."""
+        return [group.optimizer.lr * factor for group in self._active] + [0.0] * len(self._confine)
 
     def _confining(self, name: str) -> Update:
         xp, parameter = self._backend.xp, self._parameters[name]

@@ -41,7 +41,7 @@ class CarriedState(internal.CarriedState):
         self.graph, self._room = self._graph, 0
         self.stateful = frozenset([*plan.stateful, *(node.name for node in losses)])
         self.objective, self._advancers = objective, dict[int, Binder]()
-        self._is_cut_short = False
+        self._is_cut_short, self.is_plain = False, plan.is_plain
         self._has_scan = any(isinstance(node.layer, Recurring) for node in plan.graph.nodes)
 
     def prepare(self, batch: tl.Batch, carried: Mapping[str, tl.Array]) -> tl.Batch:

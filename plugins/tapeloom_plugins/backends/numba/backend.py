@@ -5,6 +5,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks, import_extra
+from tapeloom.internal import CompiledSteps, StepParts
 from tapeloom_plugins.backends.numpy.backend import NumpyBackend, has_numba
 
 NO_KERNEL = "no kernel"
@@ -78,3 +79,9 @@ class NumbaBackend(NumpyBackend):
                 return CompiledUpdate(optimizer, updates, self.threads, self.memo)
             except (TraceError, UncompilableError):
                 return super().prepare_update(optimizer, updates)
+
+    def prepare_steps(self, parts: StepParts) -> CompiledSteps | None:
+        with delaying_forks():
+            from tapeloom_plugins.backends.numba.steps import compile_steps
+
+            return compile_steps(parts, self.threads)

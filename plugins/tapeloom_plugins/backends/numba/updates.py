@@ -1,30 +1,20 @@
-"""Any optimizer as machine code, from its traced `update`, and the gradient's norm.
-
-What is element-wise runs in one pass that loads each array once and stores it in place. Whatever
-that pass needs of another kind, such as a bias correction or a norm, is computed before it.
-"""
+"""Any optimizer as machine code, from its traced `update`, and the gradient's norm."""
 
 import copy
 import functools
 import operator
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import sizes
-from tapeloom_plugins.backends.numba.blocks.linking import machine_code
-from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, calling
+from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once
 from tapeloom_plugins.backends.numba.blocks.rows import ELEMENT_COST, spans
-from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
-from tapeloom_plugins.backends.numba.nests import elements, loops
-from tapeloom_plugins.backends.numba.nests.blocks import WRONG_INDEX, Block, Target
-from tapeloom_plugins.backends.numba.nests.indices import ZERO
-from tapeloom_plugins.backends.numba.nests.lowering import lower
-from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
+from tapeloom_plugins.backends.numba.in_place import SIZE, Code, code_for
+from tapeloom_plugins.backends.numba.kernels.embedding import RowSums
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import (
     FLOAT,
@@ -40,105 +30,72 @@ from tapeloom_plugins.formulas.expressions import (
 )
 from tapeloom_plugins.formulas.operations import cast, elementwise
 from tapeloom_plugins.formulas.recording import Outputs, TraceError
-from tapeloom_plugins.formulas.reusing import BATCH as SIZE
 from tapeloom_plugins.formulas.updates import COUNT, RATE, trace_update
 
 _DOUBLE = np.dtype(np.float64)
 _NUMBERS = "rate", "count", "factor"
+_KEEPING_ZERO = "add", "subtract", "negative", "square", "sqrt", "absolute", "sign"
 _ARITHMETIC = "add", "subtract", "multiply", "divide", "where"
 
 
-class Code:
-    """Machine code that puts `outputs` in the arrays of the same names, which it may read too.
+class Table:
+    """An embedding's gradient, of which only the rows that a batch names are written and read.
 
     Attributes:
-        is_elementwise: Whether it can be run on any part of the arrays.
+        ids: A copy of the batch's, as their memory may be reused before the update.
+        program: Takes the place of the embedding's backward pass.
     """
 
-    def __init__(self, outputs: tuple[tuple[str, Expression], ...], precision: DType) -> None:
-        self._precision, self._function = precision, Function()
-        self._write(lower(dict(outputs)))
-        self._slots, self._work_size = list(self._function.slots), self._function.work_size
-        if WRONG_INDEX in self._slots:
-            raise UncompilableError("an index could be out of range")
-        self._address = machine_code(str(self._function.function.module), optimise=True)
-        del self._function
-
-    def _buffer(self, name: str, x: Expression) -> Buffer:
-        return Buffer(self._function.address(("array", name)), held_as(x.dtype, self._precision))
-
-    def _write(self, outputs: Outputs) -> None:
-        function, precision, nodes = self._function, self._precision, in_order(outputs.values())
-        shape = outputs["parameter"].shape if "parameter" in outputs else None
-        in_pass = {name: x for name, x in outputs.items() if x.shape == shape}
-        others = {name: x for name, x in outputs.items() if name not in in_pass}
-        ends = {x for x in nodes if x.operation not in operations.ELEMENTWISE or x.shape != shape}
-        body = in_order(in_pass.values(), ends)
-        read = [*in_pass.values(), *(operand for x in body for operand in x.operands)]
-        sources = {x: _source(x, shape) for x in read if x in ends}
-        given = {x: self._buffer(x.setting, x) for x in nodes if x.operation == "leaf"}
-        self.is_elementwise = not others and not any(
-            x.shape != () and x not in given for x in in_order(sources.values())
-        )
-
-        def copied(x: Expression) -> Target:
-            return Target(x, function.allocate(x.size, held_as(x.dtype, precision), 1))
-
-        wanted = [*(x for x in sources.values() if x not in given), *others.values()]
-        before = [copied(x) for x in dict.fromkeys(wanted)]
-        Block(function, given, precision, 1).write(before)
-        ready = given | {target.value: target.buffer for target in before}
-        fixed = {x: function.load(ready[s], ZERO) for x, s in sources.items() if s.shape != shape}
-        axis = loops.Axis(SIZE, (), lanes=4 * LANES // precision.itemsize)
-        for (index,) in loops.rounds(function, axis, []) if in_pass else ():
-            values = {x: fixed.get(x) or function.load(ready[s], index) for x, s in sources.items()}
-            for x in body:
-                operands = [values[operand] for operand in x.operands]
-                values[x] = elements.apply(function.builder, x, operands, precision)
-            for name, x in in_pass.items():
-                function.store(self._buffer(name, x), index, values[x])
-        for name, x in others.items():
-            Block(function, ready, precision, 1).write([Target(x, self._buffer(name, x))])
-        function.builder.ret_void()
-
-    def bind(self, arrays: Mapping[str, tl.Array], size: int) -> Program:
-        """Return the call on contiguous arrays, where the parameter has `size` elements."""
-        work = np.empty(sizes.evaluate(self._work_size, {SIZE: size}), np.uint8)
-
-        def word(slot: Hashable) -> int:
-            if isinstance(slot, sizes.Size):
-                return int(sizes.evaluate(slot, {SIZE: size}))
-            array = arrays[slot[1]] if isinstance(slot, tuple) else work
-            return int(array.__array_interface__["data"][0])
-
-        return calling(self._address, np.array([*map(word, self._slots)], np.int64), arrays, work)
+    def __init__(self, sums: RowSums) -> None:
+        self.gradient, self.ids = sums.gradient, np.zeros(sums.ids.size, np.int64)
+        self.width, dtype = self.gradient.shape[1], self.gradient.dtype
+        copying = code_for((("parameter", leaf("ids", (SIZE,), INTEGER)),), dtype)
+        keep = copying.bind({"ids": sums.ids, "parameter": self.ids}, self.ids.size)
+        zeroing = code_for((("parameter", operations.zeros((SIZE,), FLOAT)),), dtype)
+        clear = zeroing.bind_rows({"parameter": self.gradient}, {}, self.ids, self.width)
+        self.program = Program([*keep.stages, *clear.stages, *sums.add.stages])
 
 
-_code = functools.lru_cache(256)(Code)
+def _start_in(flat: tl.Array, part: tl.Array) -> int | None:
+    """Return the place at which one array starts in another, if it does."""
+    start = (part.ctypes.data - flat.ctypes.data) // flat.itemsize
+    return start if 0 <= start < flat.size else None
 
 
-def _source(x: Expression, shape: tl.Shape | None) -> Expression:
-    """Return what the pass loads in place of `x`: one number, or an array of the whole shape."""
-    while x.operation in ("broadcast", "reshape") and x.operands[0].size == 1:
-        x = x.operands[0]
-    return x if x.size == 1 or shape is None else operations.broadcast(x, shape)
+def _outside(flat: tl.Array, tables: Sequence[Table]) -> Iterator[slice]:
+    """Yield the parts of an array that lie in none of the tables."""
+    found = ((_start_in(flat, table.gradient), table.gradient.size) for table in tables)
+    end = 0
+    for start, size in sorted((start, size) for start, size in found if start is not None):
+        yield slice(end, start)
+        end = start + size
+    yield slice(end, flat.size)
 
 
 class SquareNorm:
     """A function that gives the sum of the squares of what an array then holds.
 
+    In `tables` a row counts as often as it is named, which serves to tell whether all is finite.
+
     Attributes:
         program: Fills `parts`, which add up to that in order.
     """
 
-    def __init__(self, flat: tl.Array, threads: int) -> None:
-        x, parts = leaf("flat", (SIZE,)), spans(flat.size, threads, ELEMENT_COST / 4)
+    def __init__(self, flat: tl.Array, threads: int, tables: Sequence[Table] = ()) -> None:
+        x, pieces = leaf("flat", (SIZE,)), [flat[piece] for piece in _outside(flat, tables)]
         total = operations.reduce("sum", elementwise("multiply", x, x), [0])
-        code, self.parts = _code((("sum", total),), flat.dtype), np.zeros(len(parts), flat.dtype)
-        self.program = at_once(
-            code.bind({"flat": flat[part], "sum": self.parts[at:]}, part.stop - part.start)
-            for at, part in enumerate(parts)
-        )
+        cuts = [[a[part] for part in spans(a.size, threads, ELEMENT_COST / 4)] for a in pieces]
+        self.parts = np.zeros(sum(map(len, cuts)), flat.dtype)
+        code, places = code_for((("sum", total),), flat.dtype), iter(self.parts[:, None])
+        programs = [
+            at_once(code.bind({"flat": part, "sum": next(places)}, part.size) for part in cut)
+            for cut in cuts
+        ]
+        for table in tables:
+            code = code_for((("sum", elementwise("add", leaf("sum", (1,)), total)),), flat.dtype)
+            rows = {"flat": table.gradient}
+            programs.append(code.bind_rows(rows, {"sum": self.parts}, table.ids, table.width))
+        self.program = Program(stage for program in programs for stage in program.stages)
 
     def __call__(self) -> float:
         self.program()
@@ -146,10 +103,30 @@ class SquareNorm:
 
 
 class _Rule(NamedTuple):
-    """An update's code, with the optimizer's settings that it reads as `constant N`."""
+    """An update's code.
+
+    Attributes:
+        constants: The optimizer's settings, which it reads as `constant N`.
+        outputs: What it computes.
+        skips: Whether it leaves an element and its state alone if that has a gradient of 0.
+    """
 
     code: Code
     constants: dict[str, tl.Array]
+    outputs: Outputs
+    skips: bool
+
+
+_Memo: TypeAlias = dict[Any, tuple[str, _Rule | None]]
+
+
+class _Bound(NamedTuple):
+    """A rule with its arrays: those with an element for each weight, and the rest."""
+
+    rule: _Rule
+    flat: dict[str, tl.Array]
+    fixed: dict[str, tl.Array]
+    reads_gradient: bool
 
 
 class _Withheld:
@@ -176,10 +153,10 @@ class CompiledUpdate:
         optimizer: tl.Optimizer,
         updates: Sequence[tl.Update],
         threads: int,
-        memo: dict[Hashable, tuple[str, _Rule | None]],
+        memo: _Memo,
     ) -> None:
-        self.numbers, stages = np.zeros(len(_NUMBERS)), list[Program]()
-        self._numbers = memoryview(self.numbers)  # Quicker to write to.
+        self.numbers, self._bound, self._threads = np.zeros(len(_NUMBERS)), list[_Bound](), threads
+        self._numbers = quick_view(self.numbers)
         numbers = {name: self.numbers[at:] for at, name in enumerate(_NUMBERS)}
         for update in updates:
             own = {"parameter": update.parameter, "gradient": update.gradient}
@@ -187,19 +164,45 @@ class CompiledUpdate:
             shared = {f"shared {slot}": array for slot, array in update.shared.items()}
             if not all(map(_is_plain, (own | shared).values())):
                 raise UncompilableError("its state is not contiguous arrays")
-            code, constants = _rule_for(optimizer, update, memo)
-            fixed, size = numbers | constants | shared, update.parameter.size
-            whole = {name: array for name, array in own.items() if array.size != size}
-            flat = {name: array.reshape(-1) for name, array in own.items()}
-            parts = (
-                code.bind(
-                    fixed | {k: a[part] for k, a in flat.items()} | whole,
-                    len(flat["gradient"][part]),
+            rule, size = _rule_for(optimizer, update, memo), update.parameter.size
+            flat = {name: array.reshape(-1) for name, array in own.items() if array.size == size}
+            fixed = numbers | rule.constants | shared | own
+            self._bound.append(_Bound(rule, flat, fixed, rule.code.reads("gradient")))
+        self.program = self.by_rows([])
+
+    def can_skip_rows(self, gradient: tl.Array) -> bool:
+        """Whether the rows of this table can be left out where their gradient is 0."""
+        return all(
+            bound.rule.skips or not bound.reads_gradient
+            for bound in self._bound
+            if _start_in(bound.flat["gradient"], gradient) is not None
+        )
+
+    def by_rows(self, tables: Sequence[Table]) -> Program:
+        """Return the update, with only the named rows of `tables`."""
+        programs = []
+        for rule, flat, fixed, reads_gradient in self._bound:
+            gradient, sparse = flat["gradient"], tables if reads_gradient else ()
+            for piece in _outside(gradient, sparse):
+                size = piece.stop - piece.start
+                parts = spans(size, self._threads if rule.code.is_elementwise else 1)
+                programs.append(
+                    at_once(
+                        rule.code.bind(
+                            fixed | {k: a[piece][part] for k, a in flat.items()},
+                            part.stop - part.start,
+                        )
+                        for part in parts
+                    )
                 )
-                for part in (spans(size, threads) if code.is_elementwise else [slice(None)])
-            )
-            stages += at_once(parts).stages
-        self.program = Program(stages)
+            for table in sparse:
+                if (start := _start_in(gradient, table.gradient)) is not None:
+                    # A row that is named again then has a gradient of 0, and so is left alone.
+                    used = "gradient", operations.zeros(rule.outputs["parameter"].shape, FLOAT)
+                    code = code_for((*rule.outputs.items(), used), gradient.dtype)
+                    rows = {name: array[start:] for name, array in flat.items()}
+                    programs.append(code.bind_rows(rows, fixed, table.ids, table.width))
+        return Program(stage for program in programs for stage in program.stages)
 
     def __call__(self, lr: float, count: int, factor: float) -> None:
         numbers = self._numbers
@@ -207,13 +210,16 @@ class CompiledUpdate:
         self.program()
 
 
+def quick_view(array: tl.Array) -> "memoryview[float]":
+    """Return a view of float64 that is several times quicker to index than the array."""
+    return array.data.cast("B").cast("d")
+
+
 def _is_plain(array: object) -> bool:
     return type(array) is np.ndarray and array.flags.c_contiguous and array.flags.writeable
 
 
-def _rule_for(
-    optimizer: tl.Optimizer, update: tl.Update, memo: dict[Hashable, tuple[str, _Rule | None]]
-) -> _Rule:
+def _rule_for(optimizer: tl.Optimizer, update: tl.Update, memo: _Memo) -> _Rule:
     """Trace once for all parameters of a shape and for every rate, unless the code reads those."""
 
     def spec(array: tl.Array) -> tl.Spec:
@@ -241,10 +247,32 @@ def _compile(outputs: Outputs, parameter: tl.Spec) -> _Rule:
     outputs = {k: x for k, x in outputs.items() if x.setting != k or k == "parameter"}
     if any(x.operation == "matmul" for x in in_order(outputs.values())):
         raise UncompilableError("BLAS is faster at its matrix products")
+    skips = _ignores_zero(outputs)
     outputs, constants = _with_settings_given(_in_float64(outputs), parameter.dtype)
     gradient, factor = leaf("gradient", parameter.shape), cast(leaf("factor", (), _DOUBLE), FLOAT)
     outputs = substitute(outputs, {gradient: elementwise("multiply", gradient, factor)})
-    return _Rule(_code(tuple(outputs.items()), parameter.dtype), constants)
+    code = code_for(tuple(outputs.items()), parameter.dtype)
+    return _Rule(code, constants, outputs, skips and code.is_elementwise)
+
+
+def _ignores_zero(outputs: Outputs) -> bool:
+    """Whether each output only has terms added to it that are 0 where the gradient is."""
+    zeros, leaves = set[Expression](), dict[Expression, str]()
+    for x in in_order(outputs.values()):
+        name, are_zero = x.operation, [operand in zeros for operand in x.operands]
+        if (
+            x.number == 0
+            or (name == "leaf" and x.setting == "gradient")
+            or (name == "multiply" and any(are_zero))
+            or (name == "divide" and are_zero[0])
+            or (name in _KEEPING_ZERO and all(are_zero))
+        ):
+            zeros.add(x)
+        elif name == "leaf":
+            leaves[x] = x.setting
+        elif name in ("add", "subtract") and are_zero[1] and x.operands[0] in leaves:
+            leaves[x] = leaves[x.operands[0]]
+    return all(leaves.get(x) == name for name, x in outputs.items())
 
 
 def _in_float64(outputs: Outputs) -> Outputs:

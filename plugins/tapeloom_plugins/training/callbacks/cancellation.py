@@ -9,7 +9,7 @@ import tapeloom as tl
 
 @attrs.define
 class Cancellation(tl.Callback):
-    """End `fit` after the step in hand, once `event` is set or `cancel` is called."""
+    """End `fit` after the steps in hand, once `event` is set or `cancel` is called."""
 
     event: threading.Event = attrs.Factory(threading.Event)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.internal import Progress, as_batch, digest
+from tapeloom_plugins.training.sources.arrays import Epoch
 
 _ORDER = 1  # Sets the stream of random numbers for data order apart from the layers'.
 
@@ -49,7 +50,8 @@ def open_epoch(source: tl.Source, progress: Progress, seed: int, *, shared: bool
     random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch)))
     if shared or seeks(source):
         progress.first_batch = None
-        return Cursor(source, map(as_batch, source.resume(epoch, random, progress.position)))
+        given = source.resume(epoch, random, progress.position)
+        return Cursor(source, given if isinstance(given, Epoch) else map(as_batch, given))
     batches = map(as_batch, source.batches(epoch, random))
     if (first := next(batches, None)) is None:
         return Cursor(source, batches)

@@ -12,6 +12,8 @@ from tapeloom.extend import Names, differences
 from tapeloom.internal import Limits, Runner, RunState, well_formed
 from tapeloom_plugins.training.fitting.comparing import RunChanges
 from tapeloom_plugins.training.fitting.cursor import Cursor, open_epoch, seeks
+from tapeloom_plugins.training.fitting.many_steps import intervals, listens, take_steps
+from tapeloom_plugins.training.sources.arrays import Epoch
 
 
 class _Pending(TypedDict):
@@ -20,7 +22,7 @@ class _Pending(TypedDict):
     Attributes:
         epochs: The count of epochs that the run has reached.
         position: Likewise its position in the epoch.
-        loss: The step's loss, or None at the end of an epoch.
+        loss: The step's loss, or None after several steps and at the end of an epoch.
         is_recorded: Whether the history gets a record.
         told: Each event and callback that has been dealt with.
         record: That record, once it has been made.
@@ -57,6 +59,7 @@ class _Loop:
         self._callbacks = {names.fresh(type(each).__name__): each for each in self._fit.callbacks}
         self._running = False  # Whether they have been restored and started.
         self._in_hand: tuple[str, str] | None = None
+        self._intervals = [1]  # At their multiples, a step must be settled before the next.
 
     def run(self) -> None:
         trainer, state = self._trainer, self._state
@@ -110,6 +113,10 @@ class _Loop:
                     callback.restore(copy.deepcopy(trainer.progress.callbacks[key]))
         for callback in fit.callbacks[len(resuming) :]:
             callback.on_start(trainer)
+        fit.watches_gradients = any(listens(each, "on_gradients") for each in fit.callbacks)
+        self._intervals = [*intervals(fit.callbacks), *filter(None, [fit.validate_every])]
+        if getattr(trainer.step, "__func__", None) is not tl.Trainer.step:
+            self._intervals.append(1)
         fit.callback_states, self._running = self._callback_states, True
 
     def _adopt_data(self, *, is_saved: bool) -> None:
@@ -207,6 +214,8 @@ class _Loop:
                 if not seeks(fit.source):
                     self._state.cursor = cursor
                 return False
+            if isinstance(cursor.batches, Epoch) and self._take_many(cursor.batches):
+                continue
             fit.stepping = True
             loss = trainer.step(batch)
             fit.stepping = False
@@ -218,6 +227,24 @@ class _Loop:
             )
         self._settle(_pending(progress.epochs + 1, 0, None, every is None))
         return True
+
+    def _take_many(self, epoch: Epoch) -> bool:
+        """Take the steps up to the next event in one call, if that can be done."""
+        if 1 in self._intervals:
+            return False
+        state, progress, fit = self._state, self._state.progress, self._fit
+        last = math.inf if fit.limits.steps is None else fit.limits.steps
+        most = min([last - progress.steps, *(n - progress.steps % n for n in self._intervals)])
+        position, every = progress.position, fit.validate_every
+
+        def note(taken: int) -> None:
+            is_recorded = every is not None and progress.steps % every == 0
+            progress.position = epoch.position = position + taken
+            state.pending = _pending(progress.epochs, progress.position, None, is_recorded)
+
+        if taken := take_steps(self._trainer, self._runner, epoch, most, note):
+            self._settle(cast(_Pending, state.pending))
+        return bool(taken)
 
     def _should_stop(self) -> bool:
         trainer, limits, started = self._trainer, self._fit.limits, self._fit.started
@@ -262,11 +289,9 @@ class _Loop:
     def _tell(self, event: str, pending: _Pending, *details: object) -> None:
         """Call each callback's method for an event, unless that has been done."""
         for key, callback in self._callbacks.items():
-            method = getattr(callback, event)
-            listens = getattr(method, "__func__", None) is not getattr(tl.Callback, event)
-            if listens and (event, key) not in pending["told"]:
+            if listens(callback, event) and (event, key) not in pending["told"]:
                 self._in_hand = event, key
-                method(self._trainer, *details)
+                getattr(callback, event)(self._trainer, *details)
                 pending["told"].add((event, key))
                 self._in_hand = None
 

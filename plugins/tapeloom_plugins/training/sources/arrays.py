@@ -50,13 +50,31 @@ class ArraySource(tl.Source):
 
     def resume(self, epoch: int, random: np.random.Generator, start: int) -> Iterator[tl.Batch]:
         with allocating(8 * self.count * self.shuffle, lambda: f"Shuffling {self.count:,} rows"):
-            data, order = self.data, random.permutation(self.count) if self.shuffle else None
-        for first in range(start * self.batch_size, self.count, self.batch_size):
-            rows = slice(first, min(first + self.batch_size, self.count))
-            chosen = rows if order is None else order[rows]
-            yield tl.Batch(data.inputs, data.targets, data.weights, data.mask, rows=chosen)
+            return Epoch(self, random.permutation(self.count) if self.shuffle else None, start)
 
     def identity(self) -> dict[str, object]:
         parts = ("inputs", "targets", "weights", "mask")
         arrays = {part: fingerprint(getattr(self.data, part), self.strategy) for part in parts}
         return {**arrays, "batch_size": self.batch_size, "shuffle": self.shuffle}
+
+
+@attrs.define(eq=False)
+class Epoch(Iterator[tl.Batch]):
+    """The batches of arrays from number `position` on, with the rows in `order`, if any."""
+
+    source: ArraySource
+    order: tl.Array | None
+    position: int
+
+    def rows(self, first: int, count: int) -> tl.Array | slice:
+        """Return the rows of `count` batches."""
+        size = self.source.batch_size
+        rows = slice(first * size, min((first + count) * size, self.source.count))
+        return rows if self.order is None else self.order[rows]
+
+    def __next__(self) -> tl.Batch:
+        if self.position * self.source.batch_size >= self.source.count:
+            raise StopIteration
+        data, rows = self.source.data, self.rows(self.position, 1)
+        self.position += 1
+        return tl.Batch(data.inputs, data.targets, data.weights, data.mask, rows=rows)

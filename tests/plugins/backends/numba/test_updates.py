@@ -83,9 +83,9 @@ def test_an_optimizer_gives_what_its_own_code_does(eager_threads, optimizer, dty
 
 
 def test_other_settings_need_no_other_code():
-    from tapeloom_plugins.backends.numba import updates
+    from tapeloom_plugins.backends.numba import in_place
 
     group = trained(tl.optimizers.SGD(0.1, 0.9), "numba", "float32").groups["default"]
-    before = updates._code.cache_info().misses
+    before = in_place.code_for.cache_info().misses
     group.momentum, group.lr = 0.8, 0.3
-    assert updates._code.cache_info().misses == before
+    assert in_place.code_for.cache_info().misses == before

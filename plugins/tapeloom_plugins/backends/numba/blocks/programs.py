@@ -3,13 +3,15 @@
 import functools
 import itertools
 import typing
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import attrs
 import numba
 import numpy as np
 
 import tapeloom as tl
+from tapeloom.internal import cached
 from tapeloom_plugins.backends.numba.blocks.compiling import compile_function
 from tapeloom_plugins.backends.numba.blocks.memory import address
 from tapeloom_plugins.backends.numba.blocks.threads import MAILBOXES, run, wake
@@ -32,20 +34,59 @@ class Program:
 
     def __init__(self, stages: Iterable[Sequence[_Part]]) -> None:
         self.stages = list(stages)
-        self._start = self._threads = 0
+        self._arguments: tuple[int, int, int] | None = None
+
+    @cached
+    def table(self) -> tl.Array:
+        """What `threads.run` takes. It is made late, as most programs only go into longer ones."""
+        entries = [
+            (part.function, part.record, 0 if at else len(stage), 0)
+            for stage in self.stages
+            for at, part in enumerate(stage)
+        ]
+        return np.array(entries, np.int64)
+
+    @property
+    def threads(self) -> int:
+        """The most parts in a stage."""
+        return max(map(len, self.stages), default=1)
 
     def __call__(self) -> None:
-        if not self._start:  # Most programs only become pieces of longer ones.
-            entries = [
-                (part.function, part.record, 0 if at else len(stage), 0)
-                for stage in self.stages
-                for at, part in enumerate(stage)
-            ]
-            self._table = np.array(entries, np.int64)
-            self._threads, self._start = max(map(len, self.stages), default=1), address(self._table)
-        if self._threads > 1:
-            wake(self._threads)
-        run(self._start, len(self._table), self._threads, MAILBOXES, own.address)
+        if self._arguments is None:
+            self._arguments = address(self.table), len(self.table), self.threads
+        start, entries, threads = self._arguments
+        if threads > 1:
+            wake(threads)
+        run(start, entries, threads, MAILBOXES, own.address)
+
+
+@attrs.frozen(eq=False)
+class Check:
+    """A step that only raises errors about an array, so that compiled steps can do without it.
+
+    Attributes:
+        when: What can make it raise: any values, which may be those of many steps stacked; a flag,
+            which is the array's second int64; or a loss that is NaN.
+    """
+
+    function: Callable[[tl.Array], None]
+    array: tl.Array
+    when: Literal["always", "flagged", "nan"] = "always"
+
+    def __call__(self) -> None:
+        self.function(self.array)
+
+
+class _InTurn(tuple[Work, ...]):
+    def __call__(self) -> None:
+        for step in self:
+            step()
+
+
+def each_step(steps: Iterable[Work]) -> Iterator[Work]:
+    """Yield the steps, with what `in_turn` could not make one program taken apart again."""
+    for step in steps:
+        yield from step if isinstance(step, _InTurn) else [step]
 
 
 def _layout(annotation: Any) -> np.dtype[Any]:
@@ -94,16 +135,11 @@ def at_once(parts: Iterable[Program]) -> Program:
 def in_turn(steps: Iterable[Work]) -> Work:
     """Return a call that runs `steps` one after another: a program, if they all are."""
     joined: list[Work] = []
-    for step in steps:
+    for step in each_step(steps):
         if not isinstance(step, Program):
             joined.append(step)
         elif joined and isinstance(joined[-1], Program):
             joined[-1].stages += step.stages
         else:
             joined.append(Program(step.stages))
-
-    def run_all() -> None:
-        for step in joined:
-            step()
-
-    return run_all if len(joined) > 1 else joined[0] if joined else Program([])
+    return _InTurn(joined) if len(joined) > 1 else joined[0] if joined else Program([])

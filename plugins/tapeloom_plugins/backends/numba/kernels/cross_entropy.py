@@ -1,5 +1,6 @@
 """The kernel for cross-entropy whose targets are class ids."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.backends.numba.blocks.formulas import Row, apply, compiled
 from tapeloom_plugins.backends.numba.blocks.memory import address, clear, read, read_long, write
-from tapeloom_plugins.backends.numba.blocks.programs import at_once, in_turn, kernel
+from tapeloom_plugins.backends.numba.blocks.programs import Check, at_once, in_turn, kernel
 from tapeloom_plugins.backends.numba.blocks.rows import ELEMENT_COST, column_sums, element
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, rows_of
@@ -127,16 +128,18 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
         measure = at_once(_forward(job(rows, call.input, sums, *formulas)) for rows, sums in pairs)
         run = in_turn([measure, *column_sums(output, scratch["totals"], 1)])
 
-        def forward() -> None:
-            if weights is not None:
-                self.original.weigh(call, weights)
-                if by_class:
-                    self.original.check_ids(np.where(weights, ids, 0), classes)
-                    np.multiply(weights, np.take(by_class, ids, mode="clip"), out=weights)
-            run()
+        def weigh(weights: tl.Array) -> None:
+            self.original.weigh(call, weights)
+            if by_class:
+                self.original.check_ids(np.where(weights, ids, 0), classes)
+                np.multiply(weights, np.take(by_class, ids, mode="clip"), out=weights)
+
+        def explain(output: tl.Array) -> None:
             if math.isnan(output.item(0)):
                 self.original.check_ids(ids if weights is None else ids[weights != 0], classes)
 
+        first = [] if weights is None else [functools.partial(weigh, weights)]
+        forward = in_turn([*first, run, Check(explain, output, "nan")])
         if (gradient := call.input_gradient) is None:
             return forward, forward
         jobs = (job(rows, gradient, call.output_gradient, compiled(_scaled)) for rows in parts)

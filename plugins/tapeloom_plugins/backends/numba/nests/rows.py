@@ -12,7 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, Emitter
 from tapeloom_plugins.backends.numba.blocks.linking import machine_code
-from tapeloom_plugins.backends.numba.blocks.programs import Work, at_once, calling, in_turn
+from tapeloom_plugins.backends.numba.blocks.programs import Check, Work, at_once, calling, in_turn
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.nests.blocks import WRONG_INDEX, Block, Target
 from tapeloom_plugins.backends.numba.nests.fusing import cost_of
@@ -187,9 +187,7 @@ class RowFunction:
             at_once(calling(self._code, table, arrays, work, shares, report) for table in tables)
         ]
         steps += [functools.partial(np.sum, each, 0, out=arrays[k]) for k, each in shares.items()]
-        return in_turn(
-            [*steps, *[functools.partial(_check, report)] * (WRONG_INDEX in self._slots)]
-        )
+        return in_turn([*steps, *[Check(_check, report, "flagged")] * (WRONG_INDEX in self._slots)])
 
 
 def _check(report: tl.Array) -> None:

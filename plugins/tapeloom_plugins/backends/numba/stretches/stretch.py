@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import Passes, place, sizes
 from tapeloom.internal import check_weights
 from tapeloom_plugins.backends.numba.backend import NO_KERNEL
-from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
+from tapeloom_plugins.backends.numba.blocks.programs import Check, Work, in_turn
 from tapeloom_plugins.backends.numba.nests.routine import NestRoutine
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.calls import arrays_of
@@ -196,7 +196,7 @@ class Stretch:
 
         def prepare(call: tl.Call) -> Passes:
             forward, backward = routine.prepare(call, arrays_of(call))
-            first: list[Work] = [functools.partial(check, call.inputs[at]) for at, check in checks]
+            first: list[Work] = [Check(check, call.inputs[at]) for at, check in checks]
             return in_turn([*first, forward]), backward
 
         chief = max(self.sites, key=lambda s: (bool(s.state), is_recurrent(s), bool(s.parameters)))

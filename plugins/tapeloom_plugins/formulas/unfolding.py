@@ -37,7 +37,7 @@ def unfolded(roots: Mapping[_Key, Expression]) -> dict[_Key, Expression]:
     return {key: new[root] for key, root in roots.items()}
 
 
-def _taps(x: Expression, kernel: Sequence[int], slide: Slide) -> Expression:
+def taps_of(x: Expression, kernel: Sequence[int], slide: Slide) -> Expression:
     """Return what each tap of each window reads, as (batch, channels, *kernel, *positions)."""
     rank, along = len(kernel), zip(kernel, slide.strides, slide.dilations, strict=True)
     for axis, (taps, stride, dilation) in enumerate(along, 2):
@@ -49,7 +49,7 @@ def _taps(x: Expression, kernel: Sequence[int], slide: Slide) -> Expression:
 def _convolved(x: Expression, weight: Expression, slide: Slide) -> Expression:
     """Return the responses, as (batch, groups, filters, positions)."""
     (filters, _, *kernel), depth = weight.shape, math.prod(weight.shape[1:])
-    taps = _taps(x, kernel, slide)
+    taps = taps_of(x, kernel, slide)
     columns = reshape(taps, (x.shape[0], slide.groups, depth, math.prod(taps.shape[x.ndim :])))
     return operations.matmul(
         reshape(weight, (slide.groups, filters // slide.groups, depth)), columns
@@ -71,7 +71,7 @@ def _spread(node: Expression, results: Expression, weight: Expression) -> Expres
 def _largest(places: Expression) -> Expression:
     """Return the elements that a `window_argmax` names, so that only they get a gradient."""
     count = math.prod(places.setting.kernel)
-    taps = _taps(places.operands[0], places.setting.kernel, places.setting)
+    taps = taps_of(places.operands[0], places.setting.kernel, places.setting)
     taps = reshape(taps, (*places.shape[:2], count, math.prod(places.shape[2:])))
     numbers = reshape(operations.arange(count), (count, 1))
     is_winner = elementwise("equal", operations.reduce("argmax", taps, [2]), numbers)

@@ -8,20 +8,21 @@ from tapeloom.extend import hookspec
 
 # Each kernel class, and the layers that it stands in for. A module loads on first use.
 _KERNELS = {
-    "attention:Attention": "MultiHeadAttention",
-    "batch_norm:BatchNorm": "BatchNorm",
-    "convolution_costs:Convolutions": "Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
+    "kernels.attention:Attention": "MultiHeadAttention",
+    "kernels.batch_norm:BatchNorm": "BatchNorm",
+    "kernels.convolution_costs:Convolutions": "Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
     "ConvTranspose2d",
-    "cross_entropy:CrossEntropy": "CrossEntropy",
-    "dense:Activation": "Activation Clip",
-    "dense:Dense": "Dense",
-    "dense:MatMul": "MatMul",
-    "elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
+    "kernels.cross_entropy:CrossEntropy": "CrossEntropy",
+    "kernels.dense:Activation": "Activation Clip",
+    "kernels.dense:Dense": "Dense",
+    "kernels.dense:MatMul": "MatMul",
+    "kernels.dropout:Dropout": "Dropout",
+    "kernels.elementwise:Elementwise": "Add Subtract Multiply Divide Power Maximum Minimum PReLU "
     "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil Elementwise",
-    "elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",
-    "embedding:Embedding": "Embedding",
-    "pooling:MaxPool": "MaxPool MaxPool1d MaxPool2d",
-    "softmax:Softmax": "Softmax",
+    "kernels.elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",
+    "kernels.embedding:Embedding": "Embedding",
+    "pooling:Pool": "MaxPool MaxPool1d MaxPool2d AveragePool AveragePool1d AveragePool2d",
+    "kernels.softmax:Softmax": "Softmax",
 }
 
 
@@ -48,7 +49,7 @@ def tapeloom_backends() -> dict[str, tl.Lazy]:
 @tl.hookimpl
 def tapeloom_kernels() -> dict[str, tl.Lazy]:
     return {
-        name: tl.Lazy(f"{__name__}.kernels.{kernel}.for_site")
+        name: tl.Lazy(f"{__name__}.{kernel}.for_site")
         for kernel, names in _KERNELS.items()
         for name in names.split()
     }

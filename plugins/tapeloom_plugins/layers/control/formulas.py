@@ -35,7 +35,8 @@ def _reach(axis: Axis) -> int:
     return (axis.positions - 1) * axis.stride + axis.span
 
 
-def _covered(x: Expression, window: Window, fill: float = 0) -> Expression:
+def covered(x: Expression, window: Window, fill: float = 0) -> Expression:
+    """Return images from their first window's start to the last one's end, padded with `fill`."""
     for at, axis in enumerate(window, 2):
         x = _shifted(x, at, axis.before, _reach(axis), fill)
     return x
@@ -52,7 +53,7 @@ def _with_bias(y: Expression, call: tl.Call) -> Value:
 
 def _convolution(layer: Conv, call: tl.Call) -> Value:
     window, x = layer.window(call.site.inputs[0]), expression_of(call.input)
-    operands = _covered(x, window), expression_of(call.parameters["weight"])
+    operands = covered(x, window), expression_of(call.parameters["weight"])
     y = make("convolve", operands, call.output.shape, x.dtype, _slide(window, layer.groups))
     return _with_bias(y, call)
 
@@ -60,8 +61,8 @@ def _convolution(layer: Conv, call: tl.Call) -> Value:
 def _transposed_convolution(layer: ConvTranspose, call: tl.Call) -> Value:
     window, x = layer.window(call.site.inputs[0]), expression_of(call.input)
     operands = x, expression_of(call.parameters["weight"])
-    covered = (*call.output.shape[:2], *map(_reach, window))
-    y = make("spread", operands, covered, x.dtype, _slide(window, layer.groups))
+    shape = (*call.output.shape[:2], *map(_reach, window))
+    y = make("spread", operands, shape, x.dtype, _slide(window, layer.groups))
     for at, axis in enumerate(window, 2):
         y = _shifted(y, at, -axis.before, axis.size)
     return _with_bias(y, call)
@@ -69,10 +70,10 @@ def _transposed_convolution(layer: ConvTranspose, call: tl.Call) -> Value:
 
 def _max_pool(layer: MaxPool, call: tl.Call) -> Value:
     window = layer.window(call.site.inputs[0])
-    covered = _covered(expression_of(call.input), window, float("-inf"))
+    padded = covered(expression_of(call.input), window, float("-inf"))
     slide = _slide(window)._replace(kernel=tuple(axis.kernel for axis in window))
-    places = make("window_argmax", [covered], call.output.shape, INTEGER, slide)
-    return operations.gather(reshape(covered, (covered.size,)), [places])
+    places = make("window_argmax", [padded], call.output.shape, INTEGER, slide)
+    return operations.gather(reshape(padded, (padded.size,)), [places])
 
 
 def _average_pool(layer: AveragePool, call: tl.Call) -> Value:
@@ -90,7 +91,7 @@ def _average_pool(layer: AveragePool, call: tl.Call) -> Value:
             counted = _shifted(counted, at, axis.before, padded[at], 1)
         counted = _shifted(counted, at, 0 if layer.count_include_pad else axis.before, _reach(axis))
     planes = reshape(expression_of(call.input), (rows * channels, 1, *call.input.shape[2:]))
-    means = sums(_covered(planes, window)) / call.xp.maximum(sums(counted), 1)
+    means = sums(covered(planes, window)) / call.xp.maximum(sums(counted), 1)
     return reshape(means.expression, call.output.shape)
 
 

@@ -92,6 +92,8 @@ def _lay_out(window: Window, tile: int) -> tuple[_Layout, _Layout]:
 
     def layout(*axes: tuple[range, range, range]) -> _Layout:
         shape = [max(real.stop, starts[-1] + own[-1] + 1) for real, starts, own in axes]
+        # The formulas depend on these sizes, so images of nearly one size share them.
+        shape[1:] = [size + -size % (1 << max(0, size.bit_length() - 4)) for size in shape[1:]]
         places, origins, patch = (
             np.ravel_multi_index(np.ix_(*each), shape).ravel() for each in zip(*axes, strict=True)
         )
@@ -118,10 +120,7 @@ class _Plan(NamedTuple):
     points: int
     group: int
     rows: int
-
-    @property
-    def room(self) -> int:
-        return self.rows | 1  # Matrices a power of two apart would compete for the same cache sets.
+    room: int
 
     @property
     def weights(self) -> tl.Shape:
@@ -151,7 +150,8 @@ class Patches(Convolution):
         group = -(-samples // -(-samples // max(1, most // patches)))
         rounds = -(-group * patches // most)
         rows = -(-group * patches // (rounds * TILE_ROWS)) * TILE_ROWS
-        return _Plan(layouts, (channels, filters), (depth, filters), points, group, rows)
+        room = (most + TILE_ROWS) | 1  # Matrices a power of two apart would share cache sets.
+        return _Plan(layouts, (channels, filters), (depth, filters), points, group, rows, room)
 
     def _rooms(self, site: tl.Site, when: str) -> dict[str, tl.Shape]:
         """Return the shapes of one thread's buffers."""

@@ -1,6 +1,6 @@
 import collections
 import io
-import re
+import runpy
 import subprocess
 import sys
 import tracemalloc
@@ -200,11 +200,10 @@ def test_a_large_file_saves_and_loads_while_the_program_exits(tmp_path):
     assert (result.stderr, float(result.stdout)) == ("", 2**21)
 
 
-def test_the_reader_on_the_formats_page_reads_everything(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[4] / "docs" / "tape-format.md").read_text("utf-8")
-    source, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
-    assert "import tapeloom" not in source
-    exec(source, names)
+def test_the_example_reader_reads_everything_without_tapeloom(tmp_path, monkeypatch):
+    example = Path(__file__).parents[4] / "contrib" / "examples" / "read_tape.py"
+    assert "import tapeloom" not in example.read_text("utf-8")
+    names = runpy.run_path(str(example))
     monkeypatch.setattr(layout, "SEGMENT_BYTES", 128)
     trainer = rich_fit(rich_trainer(), 3)
     odd = {7: (-(2**100), np.float32(3)), "$": np.zeros((0, 2)), (1, 2): {"$a": np.array(["é"])}}

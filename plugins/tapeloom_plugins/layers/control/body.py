@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, Use, checked, conditions, infer, sizes
@@ -66,13 +67,13 @@ class Body(NamedTuple):
         return Graph(sources, (), tuple(self.placed("", self.inputs)[0]), outputs)
 
     def infer(
-        self, inputs: Sequence[tl.Spec], dtype: Any
+        self, inputs: Sequence[tl.Spec], dtype: DTypeLike
     ) -> tuple[list[tl.Site], dict[str, tl.Spec]]:
         """Return the sites that are left after folding, and the spec of every value."""
         with conditions.comparing_formulas():
             return infer(self.graph(), dict(zip(self.inputs, inputs, strict=True)), dtype)
 
-    def output_specs(self, inputs: Sequence[tl.Spec], dtype: Any) -> tuple[tl.Spec, ...]:
+    def output_specs(self, inputs: Sequence[tl.Spec], dtype: DTypeLike) -> tuple[tl.Spec, ...]:
         """Apply the shape rules of the nodes."""
         specs = self.infer(inputs, dtype)[1]
         return tuple(specs[name] for name in self.outputs)
@@ -99,14 +100,14 @@ class Body(NamedTuple):
         return {at for at, name in enumerate(self.inputs) if name in found or name in self.outputs}
 
 
-def as_body(given: Any) -> Body:
+def as_body(given: object) -> Body:
     """Convert a setting, as it is saved, and check that its nodes are wired."""
     body = Body(*checked("A body", given, tuple[_Names, tuple[_Part, ...], _Names]))
     body.graph()
     return body
 
 
-def cache_key(specs: Iterable[tl.Spec]) -> tuple[tuple[Any, bytes | None], ...]:
+def cache_key(specs: Iterable[tl.Spec]) -> tuple[tuple[tl.Spec, bytes | None], ...]:
     """Return each spec with its value's bytes, since specs are equal whatever their values."""
     return tuple((spec, None if spec.value is None else spec.value.tobytes()) for spec in specs)
 
@@ -119,7 +120,7 @@ def merged(first: tl.Spec, second: tl.Spec) -> tl.Spec:
     return second.with_shape(*(shape if first.ndim == second.ndim else second.shape))
 
 
-def float_type(specs: Iterable[tl.Spec]) -> np.dtype[Any]:
+def float_type(specs: Iterable[tl.Spec]) -> np.dtype:
     """Return the dtype of the largest float, which stands for that of the model."""
     floats = [spec for spec in specs if spec.dtype.kind == "f"]
     return (
@@ -136,14 +137,16 @@ class Inlining:
         self._node = node
         self._nodes: list[Node] = []
 
-    def add_many(self, layer: tl.Layer, count: int, *inputs: Any, **roles: Use) -> tuple[str, ...]:
+    def add_many(
+        self, layer: tl.Layer, count: int, *inputs: str | None, **roles: Use
+    ) -> tuple[str, ...]:
         """Add a layer that has `count` outputs."""
         name = f"{self._node.name} > {type(layer).__name__.lower()} {len(self._nodes)}"
         outputs = tuple(f"{name}:{at}" for at in range(count))
         self._nodes.append(Node(name, layer, inputs, outputs, roles))
         return outputs
 
-    def add(self, layer: tl.Layer, *inputs: Any) -> str:
+    def add(self, layer: tl.Layer, *inputs: str | None) -> str:
         """Add a layer, and return its output."""
         return self.add_many(layer, 1, *inputs)[0]
 

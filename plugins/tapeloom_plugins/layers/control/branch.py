@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Node, Passes, sizes
-from tapeloom_plugins.layers.control.apart import passes_apart
 from tapeloom_plugins.layers.control.body import (
     Body,
     Inlining,
@@ -18,6 +17,7 @@ from tapeloom_plugins.layers.control.body import (
     float_type,
     merged,
 )
+from tapeloom_plugins.layers.control.nested import nested_passes
 
 
 @attrs.frozen
@@ -59,7 +59,9 @@ class If(Nesting):
         parts = Inlining(node)
         return parts.giving(parts.run(body, node.inputs[1:], label))
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+    def inlined_nodes(
+        self, node: Node, inputs: Sequence[tl.Spec], dtype: DTypeLike
+    ) -> list[Node] | None:
         if inputs[0].value is not None and inputs[0].size == 1:
             return self._branch(node, bool(inputs[0].value.item()))
         if self.at_binding:  # Whoever only asks for shapes need not give the inputs' values.
@@ -84,13 +86,13 @@ class If(Nesting):
     def prepare(self, call: tl.Call) -> Passes:
         @functools.cache
         def passes(taken: bool) -> Passes:
-            return passes_apart(self.then if taken else self.otherwise, call, first=1)
+            return nested_passes(self.then if taken else self.otherwise, call, first=1)
 
         return lambda: passes(bool(call.input))[0](), lambda: passes(bool(call.input))[1]()
 
 
 @functools.lru_cache(64)  # Every step of a loop asks the same.
-def _outputs(layer: If, key: tuple[Any, ...]) -> list[tuple[tl.Spec, ...]]:
+def _outputs(layer: If, key: tuple[tuple[tl.Spec, bytes | None], ...]) -> list[tuple[tl.Spec, ...]]:
     """Return each branch's outputs. One that does not fit the inputs gets the other's."""
     values, fitting, reasons = [spec for spec, _ in key], [], []
     for body in (layer.then, layer.otherwise):

@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Node, Passes, sizes, with_unknown_value
-from tapeloom_plugins.layers.control.apart import in_order, model_of, passes_apart
 from tapeloom_plugins.layers.control.body import (
     Body,
     Inlining,
@@ -18,6 +18,7 @@ from tapeloom_plugins.layers.control.body import (
     cache_key,
     float_type,
 )
+from tapeloom_plugins.layers.control.nested import in_order, model_of, nested_passes
 
 MOST_STEPS = 1_000_000
 """The largest trip count that is taken for a bound. Exporters write a vast one for "none"."""
@@ -45,7 +46,9 @@ class LoopCounter(Nesting):
     def value_inputs(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(range(1 + len(self.body.inputs)))
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+    def inlined_nodes(
+        self, node: Node, inputs: Sequence[tl.Spec], dtype: DTypeLike
+    ) -> list[Node] | None:
         if any(spec.is_free for spec in inputs):
             return None
         try:
@@ -76,11 +79,11 @@ class LoopCounter(Nesting):
         return [*map(with_unknown_value, moving), *inputs[2 + self.counters :]]
 
     def prepare(self, call: tl.Call) -> Passes:
-        return passes_apart(self._alone(len(call.inputs), len(call.outputs)), call)
+        return nested_passes(self._alone(len(call.inputs), len(call.outputs)), call)
 
 
 @functools.lru_cache(64)  # Bindings for other batch sizes ask the same.
-def _counted(layer: LoopCounter, known: tuple[Any, ...], dtype: Any) -> list[tl.Array]:
+def _counted(layer: LoopCounter, known: tuple[Any, ...], dtype: DTypeLike) -> list[tl.Array]:
     (limit, going, *given), body, count = (spec for spec, _ in known), layer.body, layer.counters
     if limit.size != 1 or going.size != 1:
         raise tl.UsageError(f"expects one trip count and one condition, but got {limit}, {going}.")

@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Node, Passes, sizes, with_unknown_value
-from tapeloom_plugins.layers.control.apart import passes_apart
 from tapeloom_plugins.layers.control.body import (
     Body,
     Inlining,
@@ -18,6 +18,7 @@ from tapeloom_plugins.layers.control.body import (
     float_type,
     merged,
 )
+from tapeloom_plugins.layers.control.nested import nested_passes
 from tapeloom_plugins.layers.control.sweeping import swept
 
 MOST_NODES = 100_000
@@ -64,7 +65,9 @@ class Loop(Nesting):
     def outlines(self, node: Node) -> list[list[Node]]:
         return [self._steps(node, 1)]
 
-    def inlined_nodes(self, node: Node, inputs: Sequence[Any], dtype: Any) -> list[Node] | None:
+    def inlined_nodes(
+        self, node: Node, inputs: Sequence[tl.Spec], dtype: DTypeLike
+    ) -> list[Node] | None:
         shapes = [spec.shape for spec in inputs[self.states :][: self.sequences]]
         if not shapes[0] or any(sizes.differ(shape[:1], shapes[0][:1]) for shape in shapes):
             raise tl.UsageError(f"{node} expects sequences of one length, but got {shapes}.")
@@ -97,7 +100,7 @@ class Loop(Nesting):
         stacks = [parts.add(layers.Concatenate(0), *column) for column in zip(*rows, strict=True)]
         return parts.giving([*state, *stacks])
 
-    def _no_steps(self, node: Node, inputs: Sequence[tl.Spec], dtype: Any) -> list[Node]:
+    def _no_steps(self, node: Node, inputs: Sequence[tl.Spec], dtype: DTypeLike) -> list[Node]:
         parts, entries = Inlining(node), list(inputs)
         for at in range(self.states, self.states + self.sequences):
             shape, own = inputs[at].shape[1:], inputs[at].dtype
@@ -128,4 +131,4 @@ class Loop(Nesting):
         return [*known, *inputs[len(moving) :]]
 
     def prepare(self, call: tl.Call) -> Passes:
-        return passes_apart(self._alone(len(call.inputs), len(call.outputs)), call)
+        return nested_passes(self._alone(len(call.inputs), len(call.outputs)), call)

@@ -167,7 +167,8 @@ def _refuse_conversion(x: Wired, dtype: object = None, copy: object = None) -> N
     raise NoValuesError(
         f"{x!r} has no values while a model is wired, so it cannot become an array. Join tensors "
         "with np.stack, index an array by a tensor with tl.layers.Constant(array)()[tensor], "
-        "or build a Model and call predict. For SciPy's logsumexp, call np.logaddexp.reduce."
+        "or build a Model and call predict. To count steps, use np.arange(np.size(x, 1), like=x). "
+        "For SciPy's logsumexp, call np.logaddexp.reduce."
     )
 
 

@@ -7,7 +7,7 @@ number of the formula is a vector of rows, or they run one by one and each nest 
 |---|---|
 | `lowering`, `fusing` | fewer primitives, and which values get memory |
 | `indices`, `elements`, `memory` | positions, arithmetic on vectors, and loads and stores |
-| `loops`, `blocks` | the nest for one value, and all the values of a formula or a step |
+| `loops`, `sweeping`, `blocks` | the nest for one value, the loop over time, and a whole formula |
 | `transposing`, `rows` | rows into lanes, and the function that runs all the rows |
 | `independence`, `passes` | whether rows stay apart, and a row's two passes |
 | `arranging`, `routine` | how many rows run side by side, and the passes on a call's arrays |

@@ -59,8 +59,8 @@ def arrangement(
     width, size = 4 * LANES // precision.itemsize, precision.itemsize
     row_takes = _Counts(*(sizes.evaluate(count, axes) for count in _counts(row, width)))
     state = row_takes.states / max(row_takes.steps, 1) * width * size
-    side_by_side = -(-rows // width) * row_takes.operations
-    side_by_side *= 1 + math.log2(max(1, 2 * state / _FIRST_CACHE)) / 2
+    waiting = 1 + math.log2(max(1, 2 * state / _FIRST_CACHE)) / 2
+    side_by_side = -(-rows // width) * row_takes.operations * waiting
     is_heavy = row_takes.weights * size > _FIRST_CACHE
     is_short = rows > width and row_takes.operations <= _FEW_OPERATIONS * row_takes.steps
     lanes = 2 * width if is_short else width

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 from llvmlite import ir
 
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD
 from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
-from tapeloom_plugins.backends.numba.nests import elements, indices, loops
+from tapeloom_plugins.backends.numba.nests import elements, indices, loops, sweeping
 from tapeloom_plugins.backends.numba.nests.fusing import REDUCTIONS, VIEWS, Schedule, cost_of
 from tapeloom_plugins.backends.numba.nests.indices import ZERO, Counter, Index, Position, flat
 from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
@@ -21,7 +20,6 @@ from tapeloom_plugins.formulas.expressions import DType, Expression, held_as, in
 
 WRONG_INDEX = "wrong index"
 """The address of two int64, to which the code writes an index that is out of range and the size."""
-_SMALL_STATE = 64  # Elements. A larger state swaps two buffers, and is not copied.
 
 
 class Target(NamedTuple):
@@ -118,7 +116,9 @@ class Block:
 
     def _compute(self, node: Expression, buffers: Mapping[Expression, Buffer]) -> None:
         if node.operation == "scan":
-            self._scan(node, buffers)
+            leaves = zip(node.setting.leaves, node.operands, strict=True)
+            given = {own: self.buffers[operand] for own, operand in leaves}
+            sweeping.sweep(self._function, node.setting, given, buffers, self._rows, self._inner)
             return
         buffer, function = buffers[node], self._function
 
@@ -285,57 +285,9 @@ class Block:
                 value = function.integer(position[0] + 1)
             function.store(buffer, index, value)
 
-    def _scan(self, node: Expression, results: Mapping[Expression, Buffer]) -> None:
-        loop, function = node.setting, self._function
-        starts, sequences, fixed = (
-            [self.buffers[x] for x in part] for part in scans.operands_of(node)
-        )
-        states, spares = ([self._allocate(x, self._rows) for x in loop.states] for _ in range(2))
-
-        def block(leaves: Sequence[Expression], buffers: Sequence[Buffer]) -> Block:
-            return Block(
-                function, dict(zip(leaves, buffers, strict=True)), self._precision, self._rows
-            )
-
-        def copy(
-            leaves: Sequence[Expression], old: Sequence[Buffer], new: Sequence[Buffer]
-        ) -> None:
-            block(leaves, old).write(list(map(Target, leaves, new)))
-
-        copy(loop.states, starts, states)
-        large = [
-            at
-            for at, x in enumerate(loop.states)
-            if not (isinstance(x.size, int) and x.size <= _SMALL_STATE)
-        ]
-        pointers = [buffers[at].pointer for buffers in (states, spares) for at in large]
-
-        def swapped(buffers: list[Buffer], first: int) -> list[Buffer]:
-            own = dict(zip(large, pointers[first:], strict=False))
-            return [attrs.evolve(x, pointer=own.get(at, x.pointer)) for at, x in enumerate(buffers)]
-
-        with function.loop(INDEX(0), loop.length, 1, pointers) as counter:
-            time = counter * -1 + (loop.length - 1) if loop.reverse else counter
-            before, after = swapped(states, 0), swapped(spares, len(large))
-            entries = [
-                function.moved(b, time * x.size)
-                for b, x in zip(sequences, loop.entries, strict=True)
-            ]
-            targets = list(map(Target, loop.following, after))
-            targets += [
-                Target(x.setting, function.moved(buffer, time * x.setting.size))
-                for x, buffer in results.items()
-                if x.operation == "steps"
-            ]
-            block(loop.leaves, [*before, *entries, *fixed]).write(targets)
-            small = [at for at in range(len(states)) if at not in large]
-            leaves = [loop.states[at] for at in small]
-            copy(leaves, [after[at] for at in small], [before[at] for at in small])
-            pointers[:] = pointers[len(large) :] + pointers[: len(large)]
-        last = swapped(states, 0)
-        for x, buffer in results.items():
-            if x.operation == "final":
-                copy([loop.states[x.setting]], [last[x.setting]], [buffer])
+    def _inner(self, given: sweeping.Placed, targets: sweeping.Placed) -> None:
+        block = Block(self._function, dict(given), self._precision, self._rows)
+        block.write([Target(value, buffer) for value, buffer in targets])
 
 
 def _gathered(node: Expression, position: Position) -> tuple[Position, Position, Position]:

@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 import attrs
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Node, Passes
 from tapeloom_plugins.layers.control.body import Body, float_type
 
 
-def model_of(body: Body, specs: tuple[tl.Spec, ...], dtype: Any, backend: str) -> tl.Model:
+def model_of(body: Body, specs: tuple[tl.Spec, ...], dtype: DTypeLike, backend: str) -> tl.Model:
     """Return a model of a body. The inputs whose values are known are constants in it."""
     sources, known = [], []
     for name, spec in zip(body.inputs, specs, strict=True):
@@ -29,7 +30,7 @@ def in_order(results: Any) -> list[tl.Array]:
     return list(results.values()) if isinstance(results, dict) else [results]
 
 
-def passes_apart(body: Body, call: tl.Call, first: int = 0) -> Passes:
+def nested_passes(body: Body, call: tl.Call, first: int = 0) -> Passes:
     """Return passes that run a body on the call's inputs from position `first`."""
     specs = call.site.inputs[first:]
     model = model_of(body, specs, float_type(specs), call.xp.__name__)

@@ -27,7 +27,9 @@ docs: $(VENV)/has-dev
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/has-bench $(OLD_JAX)/ready
+	$(BIN)/python -m pip install --quiet --no-deps contrib/tapeloom-more-optimizers
 	$(BENCH)/steps.py
+	$(BENCH)/untuned.py
 	$(BENCH)/recurrences.py --old-jax $(OLD_JAX)
 	$(BENCH)/recurrences.py --old-jax $(OLD_JAX) 'ctc*' 'crf*'
 	$(BENCH)/estimation.py --old-jax $(OLD_JAX)

@@ -3,11 +3,10 @@
 The two published models are read from `onnx` in the folder that `TAPELOOM_TEST_DATA` names.
 """
 
-import functools
 import itertools
+import operator
 import os
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -118,22 +117,13 @@ def recurrent(features: int, units: int) -> tl.Model:
     return tl.Model(x, {"y": tl.layers.Dense(features)(tl.layers.LSTM(units)(x))}, threads=1)
 
 
-def many_lengths(_: Path, *, is_new: bool = False) -> Race:
-    """Race 200 steps at 200 lengths against as many at their mean.
-
-    If `is_new`, each round has a new trainer, which has seen none of the lengths.
-    """
+def many_lengths(_: Path) -> Race:
+    """Race 200 steps at 200 lengths against as many at their mean."""
     x, lengths = noise(16, 220, 16), random.permutation(np.arange(20, 220))
 
     def round_at(sizes: Any) -> Callable[[], Any]:
-        kept, batches = tl.Trainer(recurrent(16, 64), "mse"), [x[:, :n].copy() for n in sizes]
-
-        def run() -> None:
-            trainer = tl.Trainer(kept.model, "mse") if is_new else kept
-            for batch in batches:
-                trainer.step(batch, batch)
-
-        return run
+        trainer, batches = tl.Trainer(recurrent(16, 64), "mse"), [x[:, :n].copy() for n in sizes]
+        return lambda: [trainer.step(batch, batch) for batch in batches]
 
     return Race(round_at(lengths), round_at([120] * 200))
 
@@ -170,7 +160,6 @@ def mobile(folder: Path) -> Race:
 
 ROWS: dict[str, tuple[Callable[[Path], Race], str, float]] = {
     "lengths": (many_lengths, "one length", 0.8),
-    "new-lengths": (functools.partial(many_lengths, is_new=True), "one length", 0.8),
     "separable": (
         lambda folder: training(
             separable([16, 32, 64, 64, 128], [1, 2, 1, 2], 10), noise(32, 3, 64, 64), folder
@@ -205,21 +194,14 @@ def main(names: tuple[str, ...], rounds: int) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             race = make(Path(folder))
-        turns = [[seconds(side) for side in race] for _ in range(rounds + 1)]
+        turns = [
+            [workers.median_seconds(operator.call, [side], 0.15, least=1) for side in race]
+            for _ in range(rounds + 1)
+        ]
         ours, peer = np.min(turns[1:], axis=0)
         figures = f"{ours * 1e6:,.0f} | {peer * 1e6:,.0f} | {peer / ours:.2f}×"
         verdict = "" if peer / ours >= target else " missed"
         print(f"| {name} | {figures} | {peer_name} | {target:g}×{verdict} |", flush=True)
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    """Return the median time of as many calls as fit in 0.15 s, and at least one."""
-    times: list[float] = []
-    while sum(times) < 0.15:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
 
 
 if __name__ == "__main__":

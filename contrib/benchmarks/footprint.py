@@ -1,9 +1,8 @@
-"""Start-up time and peak memory of new processes, beside PyTorch."""
+"""The time to import Tapeloom, and the peak memory of training beside PyTorch's."""
 
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -25,17 +24,11 @@ _CONTENDERS = {
 }
 
 
-def run(code: str, repeats: int = 1, **environment: str) -> tuple[float, float]:
-    """Return the best seconds and the peak MiB of a program. Reading the peak needs Linux."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        command = [sys.executable, "-c", code + _PEAK]
-        output = subprocess.check_output(
-            command, cwd=Path(__file__).parent, env=os.environ | environment
-        )
-        times.append(time.perf_counter() - start)
-    return min(times), int(output) / 1024
+def run(code: str) -> tuple[float, float]:
+    """Return the seconds and the peak MiB of a program. Reading the peak needs Linux."""
+    start, command = time.perf_counter(), [sys.executable, "-c", code + _PEAK]
+    output = subprocess.check_output(command, cwd=Path(__file__).parent)
+    return time.perf_counter() - start, int(output) / 1024
 
 
 def steps(contender: str, row: str, count: int) -> str:
@@ -52,14 +45,6 @@ def main() -> None:
     turns = [[run(code)[0] for code in imports] for _ in range(15)]
     ours, required = map(min, zip(*turns, strict=True))
     print(f"Import: {ours:.3f} s, {ours / required:.2f}× that of the required libraries")
-    with tempfile.TemporaryDirectory() as cache:
-        cold = run(steps("numba", "lstm-tokens", 1), NUMBA_CACHE_DIR=cache)[0]
-    warm, peer = (
-        run(steps(contender, "lstm-tokens", 1), 3)[0] for contender in ("numba", "pytorch")
-    )
-    print(
-        f"First step: {cold:.1f} s with compiling; then {warm:.2f} s, {warm / peer:.2f}× PyTorch's"
-    )
     for row in ("lstm", "cnn"):
         run(steps("numba", row, 1))  # Fill the cache.
         peaks = {contender: run(steps(contender, row, 10))[1] for contender in _CONTENDERS}

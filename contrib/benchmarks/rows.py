@@ -1,7 +1,10 @@
 """The models that are timed, and their data. Each is a *row* of the table of results."""
 
 import dataclasses
+import importlib
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +28,10 @@ class Row:
     def recurrent(self) -> bool:
         """Whether the model is a stack of cells with a head at every step."""
         return self.kind not in ("mlp", "cnn", "stream")
+
+    def preparer(self, library: str) -> Callable[..., Callable[[Any], Any]]:
+        """Return the `prepare` of a contender."""
+        return importlib.import_module(f"contenders.with_{library}").prepare
 
     def multiply_adds(self) -> int:
         """Count the matrix work of a training step. The first layer needs no input gradient."""

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 import workers
 from contenders.with_tapeloom import build
 from rows import LARGE, MAIN, ROWS, Row
@@ -46,21 +44,12 @@ def race(
     row: Row, contenders: list[str], cores: int, processes: dict[str, Any], rounds: int
 ) -> dict[str, float]:
     """Check that the contenders agree, then return each one's best round, taking turns."""
-    weights, results = build(row, backend="numpy").parameters.copied(), []
-    for who in contenders:
-        library, threads = (OURS[0], 1) if who == ONE_THREAD else (who, cores)
-        prepared = processes[who].submit(workers.prepare, library, row, weights, threads)
-        results.append(prepared.result())
-    for who, result in zip(contenders, results, strict=True):
-        np.testing.assert_allclose(
-            result, results[0], rtol=1e-3, atol=1e-5, err_msg=f"{who} on {row}"
-        )
-    best = dict.fromkeys(contenders, float("inf"))
-    for _ in range(rounds):
-        for who in contenders:
-            time.sleep(0.15 * (cores > 1))  # Let the last contender's threads stop spinning.
-            best[who] = min(best[who], processes[who].submit(workers.time_prepared, 0.15).result())
-    return best
+    entrants = {
+        who: workers.Entrant(processes[who], *((OURS[0], 1) if who == ONE_THREAD else (who, cores)))
+        for who in contenders
+    }
+    workers.check(row, build(row, backend="numpy").parameters.copied(), entrants)
+    return workers.take_turns(entrants, rounds, 0.15)
 
 
 def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) -> str:
@@ -75,7 +64,7 @@ def report(name: str, seconds: dict[str, float], rate: float, targeted: bool) ->
         verdict = f", capped at {ENOUGH_OF_THE_LIMIT:.0%} of the limit"
     cells = [
         name,
-        *map(_microseconds, (ours, base, first_peer, seconds.get("jax"))),
+        *map(workers.microseconds, (ours, base, first_peer, seconds.get("jax"))),
         f"{peer / ours:.2f}×",
         f"{target:g}×{verdict}",
         f"{share:.0%}" if share else "",
@@ -99,13 +88,9 @@ def beside_a_gpu(names: tuple[str, ...], cores: int, rounds: int) -> None:
             seconds = race(row, contenders, cores, processes, rounds)
             best = min(seconds[who] for who in contenders if "pytorch" in who)
             others = seconds["pytorch-cuda"], best, seconds["tapeloom-numba"]
-            cells = [name, *(_microseconds(seconds.get(who)) for who in ON_GPU)]
+            cells = [name, *(workers.microseconds(seconds.get(who)) for who in ON_GPU)]
             cells += [f"{other / seconds['tapeloom-cupy']:.2f}×" for other in others]
             print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def _microseconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
 
 
 @click.command()

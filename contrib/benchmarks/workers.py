@@ -1,17 +1,15 @@
 """Each contender runs in a process of its own, held to the same cores."""
 
 import functools
-import importlib
 import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from rows import Row
 
 AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
@@ -27,6 +25,16 @@ AVX2 = {
 }
 _CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 _prepared: dict[str, Any] = {}
+
+
+class Row(Protocol):
+    """A piece of work that is timed."""
+
+    def batches(self) -> list[Any]:
+        """Return its data."""
+
+    def preparer(self, library: str) -> Callable[..., Callable[[Any], Any]]:
+        """Return a library's function of the row, its weights and a count of threads."""
 
 
 def confine(cores: int, *, avx2: bool = False) -> None:
@@ -46,25 +54,69 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def prepare(contender: str, row: Row, weights: Any, threads: int) -> list[Any]:
+def prepare(contender: str, row: Row, weights: Any, threads: int, steps: int = 3) -> list[Any]:
     """Set up a row in this process, and return the results of its first steps."""
     library, _, backend = contender.partition("-")
-    make = importlib.import_module(f"contenders.with_{library}").prepare
+    make = row.preparer(library)
     step = (functools.partial(make, backend=backend) if backend else make)(row, weights, threads)
     _prepared.update(step=step, batches=row.batches())
-    return [np.ravel(step(batch)) for batch in _prepared["batches"][:3]]
+    results = map(step, _prepared["batches"][:steps])
+    return [np.concatenate(each if isinstance(each, list) else [each], None) for each in results]
 
 
-def time_prepared(seconds: float) -> float:
+class Entrant(NamedTuple):
+    """A contender, such as `pytorch` or `tapeloom-numba`, in its process."""
+
+    process: ProcessPoolExecutor
+    contender: str
+    threads: int = 1
+
+    def prepare(self, row: Row, weights: Any, steps: int) -> list[Any]:
+        """Set up a row, and return the results of its first steps."""
+        job = self.contender, row, weights, self.threads, steps
+        return self.process.submit(prepare, *job).result()
+
+
+def check(row: Row, weights: Any, entrants: Mapping[str, Entrant], steps: int = 3) -> None:
+    """Set up a row for all entrants, who must give the same results from the same weights."""
+    results = {who: entrant.prepare(row, weights, steps) for who, entrant in entrants.items()}
+    for who, result in results.items():
+        first = next(iter(results.values()))
+        np.testing.assert_allclose(result, first, rtol=1e-3, atol=1e-5, err_msg=f"{who} on {row}")
+
+
+def take_turns(
+    entrants: Mapping[str, Entrant], rounds: int, seconds: float, least: int = 5
+) -> dict[str, float]:
+    """Return each entrant's best round on the row that it has set up."""
+    best = dict.fromkeys(entrants, float("inf"))
+    is_threaded = any(entrant.threads > 1 for entrant in entrants.values())
+    for _ in range(rounds):
+        for who, entrant in entrants.items():
+            time.sleep(0.15 * is_threaded)  # Let the last contender's threads stop spinning.
+            best[who] = min(
+                best[who], entrant.process.submit(time_prepared, seconds, least).result()
+            )
+    return best
+
+
+def microseconds(seconds: float | None) -> str:
+    """Return a time for a table."""
+    return "" if seconds is None else f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
+
+
+def time_prepared(seconds: float, least: int = 5) -> float:
     """Time the row that `prepare` set up."""
-    return median_seconds(_prepared["step"], _prepared["batches"], seconds)
+    return median_seconds(_prepared["step"], _prepared["batches"], seconds, least)
 
 
-def median_seconds(step: Callable[[Any], Any], batches: list[Any], seconds: float) -> float:
-    """Return the median time of a step, over at least `seconds` and five steps."""
+def median_seconds(
+    step: Callable[[Any], Any], batches: list[Any], seconds: float, least: int = 5
+) -> float:
+    """Return the median time of a step, over at least `seconds` and `least` steps."""
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
+    while len(times) < least or time.perf_counter() < end:
         batch, start = batches[len(times) % len(batches)], time.perf_counter()
         step(batch)
         times.append(time.perf_counter() - start)

@@ -39,7 +39,7 @@ def measure(row: Row, processes: dict[str, ProcessPoolExecutor], rounds: int) ->
 @click.option(
     "--rounds",
     default=5,
-    help="Turns that each contender gets. At 2, all rows take under five minutes.",
+    help="Turns that each contender gets. Give 2 for a quick run.",
 )
 def main(patterns: tuple[str, ...], rounds: int) -> None:
     """Time the rows that match PATTERNS, such as ctc or 'fit-*', or all of them."""

@@ -21,6 +21,7 @@ _KERNELS = {
     "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil Elementwise",
     "kernels.elementwise:Sum": "ReduceSum ReduceMean GlobalAveragePool",
     "kernels.embedding:Embedding": "Embedding",
+    "kernels.group_norm:GroupNorm": "GroupNorm",
     "pooling:Pool": "MaxPool MaxPool1d MaxPool2d AveragePool AveragePool1d AveragePool2d",
     "kernels.softmax:Softmax": "Softmax",
 }

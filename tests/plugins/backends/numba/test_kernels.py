@@ -236,6 +236,15 @@ def test_batch_norm_then_pooling(agree, window, shape, order, training, hazard, 
     assert kernels[0].pool is not None
 
 
+@given(images, st.integers(1, 3), st.integers(0, 2), st.booleans(), st.booleans(), hazards, threads)
+def test_group_norm(agree, shape, groups, following, affine, training, hazard, threads):
+    layers = tl.layers.GroupNorm(groups, affine=affine), tl.layers.Activation("silu")
+    shape, layers = (shape[0], groups * shape[1], *shape[2:]), (*layers, tl.layers.MaxPool2d(2))
+    model = chain(shape, *layers[: 1 + following], backend="numba", threads=threads)
+    model.parameters.flat[:] = np.arange(model.parameters.flat.size) % 4 - 1  # Some are 0.
+    assert len(agree(model, with_hazard(3 + normal(*shape), hazard), training)) == 1
+
+
 def test_batch_norm_gives_no_gradient_to_a_nan_that_nothing_reads(agree):
     layers = tl.layers.BatchNorm(), tl.layers.MaxPool2d(2)
     x = normal(1, 1, 5, 7)

@@ -143,6 +143,9 @@ class Size:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type["Size"], tuple[_Terms]]:
+        return Size, (self._terms,)  # The hash of a text differs from process to process.
+
     def __bool__(self) -> bool:
         return not self == 0  # noqa: SIM201
 

@@ -3,10 +3,15 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytest.importorskip("numba")
 from tapeloom_plugins.backends.numba.blocks import cache
+from tapeloom_plugins.backends.numba.nests.keeping import kept
+from tapeloom_plugins.formulas import operations, scans
+from tapeloom_plugins.formulas.expressions import FLOAT, constant, leaf
+from tapeloom_plugins.formulas.reusing import TIME
 
 
 @pytest.fixture
@@ -58,3 +63,24 @@ def test_the_oldest_files_make_room(folder, monkeypatch):
         assert len(list(folder.iterdir())) <= 4
     assert cache.cached_code("8", lambda: b"new") == b"kept"
     assert cache.cached_code("0", lambda: b"new") == b"new"
+
+
+def test_assembly_is_kept_by_all_that_a_formula_computes(folder):
+    def steps(factor=2.0, cut=slice(1, 4), dtype=FLOAT, reverse=False):
+        x = operations.cut(leaf("x", (5, TIME), dtype), 0, cut)
+
+        def step(states, entries):
+            scaled = operations.elementwise("multiply", states[0], constant(factor, dtype))
+            return [operations.elementwise("add", scaled, entries[0])], states
+
+        return tuple(scans.scan(step, [leaf("h", (TIME,), dtype)], [x], 3, reverse=reverse).outputs)
+
+    changes = {"factor": 3.0, "cut": slice(2, 5), "dtype": np.dtype("int64"), "reverse": True}
+    assert kept(steps(), lambda: TIME // 2) == TIME // 2
+    for name, value in changes.items():
+        assert kept(steps(**{name: value}), lambda name=name: name) == name
+    assert kept(steps(), lambda: "again") == TIME // 2
+
+
+def test_assembly_is_not_kept_for_what_may_hold_code(folder):
+    assert [kept((np.tanh,), lambda n=n: n) for n in (1, 2)] == [1, 2]

@@ -1,7 +1,7 @@
 """The function that runs the formula of one row on many."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tapeloom_plugins.backends.numba.blocks.programs import Check, Work, at_once
 from tapeloom_plugins.backends.numba.blocks.threads import split
 from tapeloom_plugins.backends.numba.nests.blocks import WRONG_INDEX, Block, Target
 from tapeloom_plugins.backends.numba.nests.fusing import cost_of
+from tapeloom_plugins.backends.numba.nests.keeping import kept
 from tapeloom_plugins.backends.numba.nests.lowering import lower
 from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
 from tapeloom_plugins.backends.numba.nests.transposing import SIGNATURE, transposer
@@ -71,10 +72,15 @@ class RowFunction:
             name: x for name, x in self._leaves.items() if name in by_row or name in packed
         }
         self._cost = work_in(list(self._outputs.values()))
-        function = Function()
-        self._write(function)
-        self._slots, self._work_size = list(function.slots), function.work_size
-        self._code = machine_code(str(function.function.module), optimise=True)
+        names = (tuple(each) for each in (self._by_row, sorted(packed)))
+        given = tuple(self._outputs.items()), tuple(summed), *names, self._precision, lanes
+        assembly, self._slots, self._work_size = kept(given, self._written)
+        self._code = machine_code(assembly, optimise=True)
+
+    def _written(self) -> tuple[str, list[Hashable], int]:
+        """Return the assembly, what each word of its table holds, and the bytes it works in."""
+        self._write(function := Function())
+        return str(function.function.module), list(function.slots), function.work_size
 
     def _buffer(self, function: Function, name: str, x: Expression, lanes: int = 1) -> Buffer:
         return Buffer(function.address(_Array(name)), held_as(x.dtype, self._precision), lanes)

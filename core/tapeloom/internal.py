@@ -56,5 +56,6 @@ from tapeloom._training.totals import Total as Total
 from tapeloom._training.totals import Totals as Totals
 from tapeloom._training.trainer import carrier_of as carrier_of
 from tapeloom._training.trainer import compiled_steps as compiled_steps
+from tapeloom._training.trainer import parts_of as parts_of
 from tapeloom._training.trainer import training_graph as training_graph
 from tapeloom._training.weights import Weights as Weights

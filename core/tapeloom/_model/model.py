@@ -15,6 +15,7 @@ from tapeloom._base.pickling import unpickle
 from tapeloom._base.settings import NonNegative, Positive, checked
 from tapeloom._contracts.backend import Backend, choose_backend
 from tapeloom._contracts.initializer import Initializer
+from tapeloom._contracts.optimizer import Optimizer
 from tapeloom._execution.batches import Data, count_rows, is_ragged, take_rows
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Buffers
@@ -238,15 +239,13 @@ class Model:
             self._tapes += training and any(node.layer.stochastic for node in self.graph.nodes)
         return Tape(self._differentiating(training=training, tuned=tuned), self.seed, noise or 0)
 
-    def _differentiating(
-        self, *, training: bool = True, tuned: bool = True, inputs: bool = True
-    ) -> Binder:
+    def _differentiating(self, *, training: bool = True, tuned: bool = True) -> Binder:
         """Return a binder for the gradients of every trainable parameter, and of float `inputs`."""
         graph = self.graph
         trained = [str(p.name) for p in graph.parameters if p.trainable and not p.statistic]
         statistics = [str(p.name) for p in graph.parameters if p.statistic and training]
         floats = [s.name for s in graph.inputs if np.dtype(s.dtype or self.dtype).kind == "f"]
-        sources = frozenset([*trained, *floats] if inputs else trained) - graph.deciding_values()
+        sources = frozenset([*trained, *floats]) - graph.deciding_values()
         mode = Mode(training, sources=sources, seeded=range(len(graph.outputs)), tuned=tuned)
         return Binder(graph, Buffers.of(self.parameters, trained, statistics), self.backend, mode)
 
@@ -281,17 +280,27 @@ class Model:
         """Describe the nodes, and the arena at these sizes of the free axes (by default 32)."""
         return service(Summarise)(self.graph, self._differentiating(), sizes)
 
-    def profile(self, inputs: Data, *, training: bool = False, repeats: int = 10) -> Profile:
+    def profile(
+        self,
+        inputs: Data,
+        targets: Data | None = None,
+        *,
+        training: bool = False,
+        loss: object = None,
+        optimizer: Optimizer | str = "adam",
+        repeats: int = 10,
+    ) -> Profile:
         """Time each node on these inputs, and say which run without a kernel and why.
 
-        With `training`, it times the backward pass too. No weight changes.
+        With `training` or a `loss`, it times a whole step: both passes, the loss and the optimizer,
+        which are as a trainer takes them. The loss is by default cross-entropy for integer
+        `targets` and otherwise the squared error, against zeros by default. No weight changes.
         """
+        repeats = checked("repeats", repeats, Positive[int])
+        if training or loss is not None or targets is not None:
+            return service(TimeStep)(self, inputs, targets, loss, optimizer, repeats)
         binder = Binder(self.graph, Buffers.of(self.parameters), self.backend, Mode())
-        if training:
-            binder = self._differentiating(inputs=False)
-        return service(TimeNodes)(
-            binder, self.graph.arrange(inputs), checked("repeats", repeats, Positive[int])
-        )
+        return service(TimeNodes)(binder, self.graph.arrange(inputs), repeats)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{source.name}{source.shape}" for source in self.graph.inputs)
@@ -348,3 +357,15 @@ class CutModel(Protocol):
 
 class PredictRagged(Protocol):
     def __call__(self, model: Model, inputs: object, batch_size: int | None) -> Any: ...
+
+
+class TimeStep(Protocol):
+    def __call__(
+        self,
+        model: Model,
+        inputs: Data,
+        targets: Data | None,
+        loss: object,
+        optimizer: Optimizer | str,
+        repeats: int,
+    ) -> Profile: ...

@@ -633,6 +633,11 @@ def compiled_steps(trainer: Trainer) -> CompiledSteps | None:
     return shortcut.compiled(trainer.model.backend, updates, bool(trainer.clip_norm))
 
 
+def parts_of(trainer: Trainer) -> tuple[Runner, Updater]:
+    """Return what runs a trainer's passes, and what runs its optimizer."""
+    return trainer._training, trainer._state.updater
+
+
 def carrier_of(trainer: Trainer) -> CarriedState:
     """Return what carries a trainer's recurrent state from one batch to the next."""
     return trainer._training.carrier

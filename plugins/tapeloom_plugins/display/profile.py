@@ -2,13 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import attrs
 import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Profile
-from tapeloom.internal import Binder, NodeTime
+from tapeloom.internal import Binder, Data, NodeTime, parts_of
 
 
 def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Profile:
@@ -19,11 +21,11 @@ def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Prof
     passes = binding.forward_steps, binding.backward_steps
     seconds = {call: np.zeros((1 + repeats, len(passes))) for call in binding.calls}
     with backend.running():
-        binding.load(arrays)
+        binding.load(arrays, padded=bool(binder.mode.scored))
         binding.forward()  # This names the node in an error about the inputs.
         for turn, phase in itertools.product(range(1 + repeats), range(len(passes))):
             if phase == 0:
-                binding.load(arrays)
+                binding.load(arrays, padded=bool(binder.mode.scored))
             else:
                 for seed in binding.seeds.values():
                     seed.fill(1)
@@ -40,5 +42,55 @@ def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Prof
         reason = backend.why_no_kernel(call.site)
         rows.append(NodeTime(node.name, type(node.layer).__name__, forward, backward, reason))
     rows.sort(key=lambda row: -row.forward - row.backward)
-    shapes = {s.name: array.shape for s, array in zip(binder.graph.inputs, arrays, strict=True)}
+    given = zip(binder.graph.inputs, arrays, strict=True)
+    shapes = {source.name: array.shape for source, array in given if source.shape is not None}
     return Profile(tuple(rows), shapes, backend.name)
+
+
+def time_step(
+    model: tl.Model,
+    inputs: Data,
+    targets: Data | None,
+    loss: Any,
+    optimizer: tl.Optimizer | str,
+    repeats: int,
+) -> Profile:
+    """Time the nodes, the loss and the optimizer of a trainer on a copy of the model."""
+    if loss is None:
+        loss, targets = _usual_losses(model, inputs, targets)
+    trainer = tl.Trainer(model.clone(), loss, optimizer)
+    (runner, updater), backend = parts_of(trainer), trainer.model.backend
+    arrays = runner.objective.shard(tl.Batch(inputs, targets), trainer.strategy).arrays
+    found, gradients = time_nodes(runner.for_parts, arrays, repeats), runner.buffers.gradients.flat
+    norm, seconds = backend.prepare_norm(gradients), []
+    with backend.running():
+        kept = gradients.copy()
+        for _ in range(1 + repeats):
+            gradients[...] = kept  # An optimizer may overwrite them.
+            backend.download(gradients[:1])
+            start = time.perf_counter()
+            norm()
+            updater.apply(1.0, 1.0)
+            backend.download(gradients[:1])
+            seconds.append(time.perf_counter() - start)
+    reason = "" if hasattr(updater.groups["default"].apply, "program") else "it runs as written"
+    update = NodeTime(
+        "optimizer", type(trainer.optimizer).__name__, 0.0, float(np.median(seconds[1:])), reason
+    )
+    rows = sorted([*found.rows, update], key=lambda row: -row.forward - row.backward)
+    return attrs.evolve(found, rows=tuple(rows))
+
+
+def _usual_losses(model: tl.Model, inputs: Data, targets: Any) -> tuple[dict[str, str], Any]:
+    """Return a loss and a target for each output that has one, or else for each of floats."""
+
+    def named(data: Any) -> Mapping[str, Any]:
+        return data if isinstance(data, Mapping) else dict.fromkeys(model.graph.outputs, data)
+
+    if targets is None:
+        outputs = named(model.predict(inputs)).items()
+        targets = {name: np.zeros_like(array) for name, array in outputs if array.dtype.kind == "f"}
+    kinds = {name: np.asarray(array).dtype.kind for name, array in named(targets).items()}
+    return {
+        name: "cross_entropy" if kind in "iu" else "mse" for name, kind in kinds.items()
+    }, targets

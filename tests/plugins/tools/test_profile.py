@@ -31,14 +31,22 @@ def test_each_working_node_is_timed_and_nothing_changes(backend):
     before = model.parameters.flat.copy()
     found = model.profile(np.ones((4, 5, 3), "float32"), training=True)
     rows = {row.name: row for row in found.rows}
-    assert rows.keys() == {"sorted", "gru", "norm", "softmax"}
-    assert all(row.forward > 0 for row in found.rows)
+    assert rows.keys() == {"sorted", "gru", "norm", "softmax", "loss of softmax", "optimizer"}
+    assert all(row.forward > 0 for row in found.rows if row.name != "optimizer")
     assert rows["gru"].backward > 0 == rows["sorted"].backward
     totals = [row.forward + row.backward for row in found.rows]
     assert totals == sorted(totals, reverse=True)
     assert "gru" in repr(found)
     assert "<table>" in found._repr_html_()
     np.testing.assert_array_equal(model.parameters.flat, before)
+
+
+def test_a_step_is_timed_with_the_given_loss_and_optimizer(backend):
+    x = tl.Input("x", ("batch", 3))
+    model = tl.Model(x, tl.layers.Dense(4)(x), backend=backend)
+    found = model.profile(np.ones((2, 3)), np.array([0, 3]), loss="cross_entropy", optimizer="sgd")
+    assert {row.layer for row in found.rows if row.backward} == {"Dense", "CrossEntropy", "SGD"}
+    assert found.shapes == {"x": (2, 3)}
 
 
 def test_it_says_why_a_node_has_no_kernel():

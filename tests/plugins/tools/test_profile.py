@@ -21,7 +21,7 @@ class Sorted(tl.Layer):
 
 def model_with(**options):
     x = tl.Input("x", ("batch", "time", 3))
-    hidden = tl.layers.GRU(8)(Sorted()(x, name="sorted"), name="gru")
+    hidden = tl.layers.GRU(32)(Sorted()(x, name="sorted"), name="gru")
     hidden = tl.layers.Softmax(axis=1)(tl.layers.Identity()(hidden, name="view"), name="norm")
     return tl.Model(x, tl.layers.LogSoftmax()(hidden, name="softmax"), **options)
 
@@ -60,7 +60,7 @@ def test_it_says_why_a_node_has_no_kernel():
     assert single["gru"] == ""
     assert "these settings" in single["norm"]
     assert "no kernel" in single["softmax"]
-    assert "float32" in reasons(backend="numba", dtype="float64")["gru"]
+    assert reasons(backend="numba", dtype="float64")["gru"] == ""
     assert "numpy backend" in reasons(backend="numpy")["gru"]
 
 

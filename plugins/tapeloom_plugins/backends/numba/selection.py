@@ -65,7 +65,7 @@ def _why_on_numpy(site: tl.Site) -> str:
 
 def _may_be_in_a_stretch(site: tl.Site) -> bool:
     layer = site.node.layer
-    return isinstance(layer, tl.Cell | Recurring) or site.dtype == "float64"
+    return isinstance(layer, tl.Cell | Recurring | tl.Loss) or site.dtype == "float64"
 
 
 def _has_kernel(threads: int, site: tl.Site) -> bool:

@@ -20,6 +20,7 @@ from tapeloom_plugins.formulas.reusing import BATCH, TIME
 from tapeloom_plugins.layers.control.body import Nesting
 
 _OWN_KERNELS = (tl.layers.Embedding, tl.layers.MultiHeadAttention, tl.layers.BatchNorm, Nesting)
+_SMALL_LOSS = 2**14
 _MOST_SITES = 5000  # More come from a loop that is written out, and would take long to compile.
 
 
@@ -41,6 +42,12 @@ def _can_join(site: tl.Site) -> bool:
     )
 
 
+def _is_small_loss(site: tl.Site) -> bool:
+    """Whether a site is a loss in training whose calls of NumPy would cost more than its work."""
+    is_loss = isinstance(site.node.layer, tl.Loss) and bool(site.wanted)
+    return is_loss and site.inputs[0].size <= _SMALL_LOSS
+
+
 def with_stretches(
     sites: Sequence[tl.Site],
     outputs: Collection[str],
@@ -54,7 +61,10 @@ def with_stretches(
     first = next(
         (s for s in (*recurrent, *sites) if s.inputs and s.node.inputs[0] not in s.shared), None
     )
-    if first is None or not (recurrent or first.dtype == np.float64) or len(sites) > _MOST_SITES:
+    lone = [s for s in sites if _is_small_loss(s) and _can_join(s) and not taken(s)]
+    if first is None or len(sites) > _MOST_SITES:
+        return list(sites)
+    if not (is_joining := bool(recurrent) or first.dtype == np.float64) and not lone:
         return list(sites)
     shared, needed = set(first.shared), {name for site in sites for name in site.wanted}
     for site in sites:
@@ -91,10 +101,14 @@ def with_stretches(
         loops = [site for site in stretch.sites if site in recurrent]
         is_worth = loops or (stretch.precision == np.float64 and stretch.inputs)
         found = compiled(stretch, by_rows=bool(loops)) if is_worth else []
-        return found or [new for s in stretch.sites for new in (alone(s) if s in loops else [s])]
+        return found or [
+            new for s in stretch.sites for new in (alone(s) if s in (*loops, *lone) else [s])
+        ]
 
     done, stretch = list[tl.Site](), new(first)
     with conditions.comparing_formulas():
+        if not is_joining:
+            return [new for site in sites for new in (alone(site) if site in lone else [site])]
         for site in sites:
             is_free = _can_join(site) and not taken(site)
             if is_free and stretch.add(site):

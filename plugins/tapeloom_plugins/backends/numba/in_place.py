@@ -5,14 +5,16 @@ needs of another kind, such as a bias correction or a norm, is computed before i
 """
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
+from llvmlite import ir
 
 import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.backends.numba.blocks.atomics import call, publish
+from tapeloom_plugins.backends.numba.blocks.emitting import WORD
 from tapeloom_plugins.backends.numba.blocks.linking import machine_code
 from tapeloom_plugins.backends.numba.blocks.memory import address, read_long
 from tapeloom_plugins.backends.numba.blocks.programs import Program, calling, kernel
@@ -97,17 +99,42 @@ class Code:
         Block(function, given, precision, 1).write(before)
         ready = given | {target.value: target.buffer for target in before}
         fixed = {x: function.load(ready[s], ZERO) for x, s in sources.items() if s.shape != shape}
-        axis = loops.Axis(SIZE, (), lanes=4 * LANES // precision.itemsize)
-        for (index,) in loops.rounds(function, axis, []) if in_pass else ():
-            values = {x: fixed.get(x) or function.load(ready[s], index) for x, s in sources.items()}
-            for x in body:
-                operands = [values[operand] for operand in x.operands]
-                values[x] = elements.apply(function.builder, x, operands, precision)
-            for name, x in in_pass.items():
-                function.store(self._buffer(name, x), index, values[x])
+        arrays = {x: ready[s] for x, s in sources.items() if x not in fixed}
+        # Branches of the traced code are seldom taken, so a second pass leaves them all out.
+        choices = [x for x in body if x.operation == "where" and x.operands[0] in fixed]
+        if choices:
+            flags = functools.reduce(function.builder.or_, (fixed[x.operands[0]] for x in choices))
+            usual = {x: x.operands[2] for x in choices}
+            with function.builder.if_else(function.builder.extract_element(flags, WORD(0))) as ways:
+                for way, chosen in zip(ways, ({}, usual), strict=True):
+                    with way:
+                        self._write_pass(in_pass, body, fixed, arrays, chosen)
+        elif in_pass:
+            self._write_pass(in_pass, body, fixed, arrays, {})
         for name, x in others.items():
             Block(function, ready, precision, 1).write([Target(x, self._buffer(name, x))])
         function.builder.ret_void()
+
+    def _write_pass(
+        self,
+        outputs: Outputs,
+        body: Sequence[Expression],
+        fixed: Mapping[Expression, ir.Value],
+        arrays: Mapping[Expression, Buffer],
+        chosen: Mapping[Expression, Expression],
+    ) -> None:
+        function, precision = self._function, self._precision
+        axis = loops.Axis(SIZE, (), lanes=4 * LANES // precision.itemsize)
+        for (index,) in loops.rounds(function, axis, []):
+            values = {x: function.load(buffer, index) for x, buffer in arrays.items()} | dict(fixed)
+            for x in body:
+                operands = [values[operand] for operand in x.operands]
+                if x in chosen:
+                    values[x] = values[chosen[x]]
+                else:
+                    values[x] = elements.apply(function.builder, x, operands, precision)
+            for name, x in outputs.items():
+                function.store(self._buffer(name, x), index, values[x])
 
     def reads(self, name: str) -> bool:
         """Whether it needs an array."""

@@ -161,12 +161,12 @@ class CompiledUpdate:
         for update in updates:
             own = {"parameter": update.parameter, "gradient": update.gradient}
             own |= {f"slot {slot}": array for slot, array in update.state.items()}
-            shared = {f"shared {slot}": array for slot, array in update.shared.items()}
-            if not all(map(_is_plain, (own | shared).values())):
+            own |= {f"shared {slot}": array for slot, array in update.shared.items()}
+            if not all(map(_is_plain, own.values())):
                 raise UncompilableError("its state is not contiguous arrays")
             rule, size = _rule_for(optimizer, update, memo), update.parameter.size
             flat = {name: array.reshape(-1) for name, array in own.items() if array.size == size}
-            fixed = numbers | rule.constants | shared | own
+            fixed = numbers | rule.constants | own
             self._bound.append(_Bound(rule, flat, fixed, rule.code.reads("gradient")))
         self.program = self.by_rows([])
 

@@ -40,6 +40,10 @@ class NumpyBackend(Backend):
             note_python_loops(sites, lambda _: "to compile it, pip install 'tapeloom[fast]'")
         return sites
 
+    def why_no_kernel(self, site: tl.Site) -> str:
+        is_plain = type(self).tune is NumpyBackend.tune
+        return f"the {self.name} backend has no kernels" if is_plain else ""
+
     def prepare_update(
         self, optimizer: tl.Optimizer, updates: Sequence[tl.Update]
     ) -> Callable[[float, int, float], object]:

@@ -1,7 +1,5 @@
 """Atomic operations on 64-bit words that threads share. A word is `base[index]`."""
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 
@@ -9,25 +7,27 @@ from tapeloom_plugins.backends.numba.blocks.emitting import BYTE, Emitter, instr
 
 
 @instructions(types.int64)
-def observe(emitter: Emitter, base: Any, index: Any) -> Any:
+def observe(emitter: Emitter, base: ir.Value, index: ir.Value) -> ir.Value:
     """Read a word. What its writer stored before calling `publish` is then visible too."""
     return emitter.builder.load_atomic(emitter.long(base, index), "acquire", 8)
 
 
 @instructions()
-def publish(emitter: Emitter, base: Any, index: Any, value: Any) -> None:
+def publish(emitter: Emitter, base: ir.Value, index: ir.Value, value: ir.Value) -> None:
     """Write a word, for another thread to `observe`."""
     emitter.builder.store_atomic(value, emitter.long(base, index), "release", 8)
 
 
 @instructions()
-def increase(emitter: Emitter, base: Any, index: Any, amount: Any) -> None:
+def increase(emitter: Emitter, base: ir.Value, index: ir.Value, amount: ir.Value) -> None:
     """Add to a word."""
     emitter.builder.atomic_rmw("add", emitter.long(base, index), amount, "acq_rel")
 
 
 @instructions(types.boolean)
-def exchange(emitter: Emitter, base: Any, index: Any, expected: Any, value: Any) -> Any:
+def exchange(
+    emitter: Emitter, base: ir.Value, index: ir.Value, expected: ir.Value, value: ir.Value
+) -> ir.Value:
     """Write a word if it holds `expected`, and return whether it did."""
     result = emitter.builder.cmpxchg(
         emitter.long(base, index), expected, value, "acq_rel", "acquire"
@@ -36,7 +36,7 @@ def exchange(emitter: Emitter, base: Any, index: Any, expected: Any, value: Any)
 
 
 @instructions()
-def call(emitter: Emitter, function: Any, record: Any) -> None:
+def call(emitter: Emitter, function: ir.Value, record: ir.Value) -> None:
     """Call a kernel on the job at an address."""
     builder, signature = emitter.builder, ir.FunctionType(ir.VoidType(), [BYTE.as_pointer()])
     argument = builder.bitcast(emitter.pointer(record), BYTE.as_pointer())

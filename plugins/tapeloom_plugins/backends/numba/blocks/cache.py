@@ -11,7 +11,6 @@ import os
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from numba.core import caching
 
@@ -42,17 +41,17 @@ def _write(path: str | Path, content: bytes) -> None:
 class _CheckedFiles(caching.IndexDataCacheFile):  # type: ignore[misc]
     """Files that end with a digest, which pickle ignores. A damaged one counts as missing."""
 
-    def save(self, key: Any, data: Any) -> None:
+    def save(self, key: object, data: object) -> None:
         super().save(key, (key, data))  # A new index may name a file that holds other code.
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: object) -> object:
         saved_key, data = super().load(key) or (None, None)
         return data if saved_key == key else None
 
-    def _load_index(self) -> Any:
+    def _load_index(self) -> object:
         return super()._load_index() if _read(self._index_path) else {}
 
-    def _load_data(self, name: str) -> Any:
+    def _load_data(self, name: str) -> object:
         return super()._load_data(name) if _read(self._data_path(name)) else None
 
     @contextlib.contextmanager

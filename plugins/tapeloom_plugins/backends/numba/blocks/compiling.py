@@ -13,12 +13,13 @@ from typing import Any
 import numba
 from llvmlite import binding
 from numba.core import ccallback, compiler_lock, event
+from numba.core.typing import Signature
 
 from tapeloom.extend import delaying_forks
 from tapeloom_plugins.backends.numba.blocks.cache import CheckedCache
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_compiled: list[Any] = []  # Machine code lasts only as long as the object that owns it.
+_compiled: list[ccallback.CFunc] = []  # Machine code lasts only as long as the object that owns it.
 
 
 @functools.cache
@@ -27,10 +28,10 @@ def _announce() -> None:
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
-    def on_start(self, happening: Any) -> None:
+    def on_start(self, happening: event.Event) -> None:
         _announce()
 
-    def on_end(self, happening: Any) -> None:
+    def on_end(self, happening: event.Event) -> None:
         pass
 
 
@@ -43,7 +44,7 @@ def _backend_checksum() -> int:
     return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 
-def compile_function(function: Callable[..., None], signature: Any) -> int:
+def compile_function(function: Callable[..., None], signature: Signature) -> int:
     """Return the address of a function's machine code."""
     # Numba's cache watches a function's own file, but not those that it is built from.
     function.__qualname__ = f"{function.__name__}_{_backend_checksum():08x}"
@@ -77,11 +78,11 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
-def _of_integers(count: int) -> Any:
+def _of_integers(count: int) -> Signature:
     return numba.void(*[numba.int64] * count)
 
 
-def external(name: str, location: int, arguments: int) -> Any:
+def external(name: str, location: int, arguments: int) -> numba.types.ExternalFunction:
     """Make a C function callable from compiled code. It is at `location`, and takes integers."""
     binding.add_symbol(f"tapeloom_{name}", location)
     return numba.types.ExternalFunction(f"tapeloom_{name}", _of_integers(arguments))

@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from tapeloom_plugins.backends.numba.blocks.target import LANES, SLOW_MASKS
@@ -41,26 +43,26 @@ class _KnownLanes(ir.Constant):  # type: ignore[misc]
 class Emitter:
     """An instruction builder with loads, stores and loops. Offsets may be Python integers."""
 
-    def __init__(self, builder: Any, lanes: int = LANES, element: ir.Type = FLOAT) -> None:
+    def __init__(self, builder: ir.IRBuilder, lanes: int = LANES, element: ir.Type = FLOAT) -> None:
         self.builder, self.lanes, self.element = builder, lanes, element
         self.vector = ir.VectorType(element, lanes)
 
-    def pointer(self, address: Any) -> Any:
+    def pointer(self, address: ir.Value) -> ir.Value:
         """Turn an address into a pointer."""
         return self.builder.inttoptr(self.builder.shl(address, INDEX(2)), FLOAT.as_pointer())
 
-    def long(self, address: Any, index: Any) -> Any:
+    def long(self, address: ir.Value, index: ir.Value) -> ir.Value:
         """Point to an element of the int64 array at an address."""
         return self.offset(self.builder.bitcast(self.pointer(address), INDEX.as_pointer()), index)
 
-    def offset(self, pointer: Any, *factors: Any) -> Any:
+    def offset(self, pointer: ir.Value, *factors: ir.Value | int) -> ir.Value:
         """Move a pointer on by the product of `factors`."""
         product, *others = (INDEX(f) if isinstance(f, int) else f for f in factors)
         for factor in others:
             product = self.builder.mul(product, factor)
         return self.builder.gep(pointer, [product])
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         """Call an LLVM intrinsic."""
         module = self.builder.module
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -68,36 +70,36 @@ class Emitter:
             module.globals.get(name) or ir.Function(module, signature, name), arguments
         )
 
-    def math(self, name: str, *vectors: Any) -> Any:
+    def math(self, name: str, *vectors: ir.Value) -> ir.Value:
         """Call an element-wise LLVM intrinsic, such as `sqrt` or `fmuladd`."""
         return self.call(
             f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}", self.vector, *vectors
         )
 
-    def constant(self, value: Any, element: Any = None) -> Any:
+    def constant(self, value: float, element: ir.Type | None = None) -> ir.Value:
         """Return a vector of one number."""
         return Splat(element or self.element, self.lanes, value)
 
-    def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    def shuffle(self, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
         """Pick lanes from two vectors laid end to end."""
         picks = ir.Constant(ir.VectorType(WORD, len(lanes)), list(lanes))
         return self.builder.shuffle_vector(first, second, picks)
 
-    def spread(self, scalar: Any) -> Any:
+    def spread(self, scalar: ir.Value) -> ir.Value:
         """Copy a scalar into every lane."""
         empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
         return self.shuffle(
             self.builder.insert_element(empty, scalar, WORD(0)), empty, [0] * self.lanes
         )
 
-    def first_lanes(self, count: Any) -> Any:
+    def first_lanes(self, count: ir.Value) -> ir.Value:
         """Return the mask of the first `count` lanes."""
         if SLOW_MASKS and isinstance(count, ir.Constant):
             return _KnownLanes(count.constant, self.lanes)
         numbers = ir.Constant(ir.VectorType(WORD, self.lanes), list(range(self.lanes)))
         return self.builder.icmp_signed("<", numbers, self.spread(self.builder.trunc(count, WORD)))
 
-    def load(self, pointer: Any, mask: Any = None) -> Any:
+    def load(self, pointer: ir.Value, mask: ir.Value | None = None) -> ir.Value:
         """Read a vector. Lanes outside `mask` are zero, and their memory is not touched."""
         if isinstance(mask, _KnownLanes):
             value, lanes = self.constant(0), range(self.lanes)
@@ -113,7 +115,7 @@ class Emitter:
         name = f"llvm.masked.load.v{self.lanes}f32.p0"
         return self.call(name, self.vector, pointer, WORD(4), mask, self.constant(0))
 
-    def gather(self, pointer: Any, indices: Any) -> Any:
+    def gather(self, pointer: ir.Value, indices: ir.Value) -> ir.Value:
         """Read the floats at int32 `indices` from `pointer`."""
         builder, longs = self.builder, ir.VectorType(INDEX, self.lanes)
         places = builder.gep(pointer, [builder.sext(indices, longs)], source_etype=FLOAT)
@@ -123,7 +125,7 @@ class Emitter:
             name, self.vector, places, WORD(4), self.constant(1, mask), self.constant(0)
         )
 
-    def store(self, value: Any, pointer: Any, mask: Any = None) -> None:
+    def store(self, value: ir.Value, pointer: ir.Value, mask: ir.Value | None = None) -> None:
         """Write a vector, or only the lanes in `mask`."""
         if isinstance(mask, _KnownLanes):
             for first, size in mask.pieces:
@@ -137,12 +139,12 @@ class Emitter:
             name = f"llvm.masked.store.v{self.lanes}f32.p0"
             self.call(name, ir.VoidType(), value, pointer, WORD(4), mask)
 
-    def prefetch(self, pointer: Any, level: int = 1) -> None:
+    def prefetch(self, pointer: ir.Value, level: int = 1) -> None:
         """Ask for a line that will soon be needed, in the cache of this level."""
         line = self.builder.bitcast(pointer, BYTE.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), line, WORD(0), WORD(4 - level), WORD(1))
 
-    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    def fold(self, vector: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
         """Combine a vector's lanes into a scalar, pairwise and so in a fixed order."""
         distance = self.lanes
         while distance := distance // 2:
@@ -150,7 +152,7 @@ class Emitter:
             vector = combine(vector, swapped)
         return self.builder.extract_element(vector, WORD(0))
 
-    def either(self, condition: Any) -> Iterator[bool]:
+    def either(self, condition: ir.Value) -> Iterator[bool]:
         """Yield True and then False, with the builder in the branch where `condition` is so."""
         with self.builder.if_else(condition) as branches:
             for holds, branch in zip((True, False), branches, strict=True):
@@ -158,7 +160,9 @@ class Emitter:
                     yield holds
 
     @contextlib.contextmanager
-    def loop(self, start: Any, stop: Any, step: int, carried: list[Any]) -> Iterator[Any]:
+    def loop(
+        self, start: ir.Value, stop: ir.Value, step: int, carried: list[ir.Value]
+    ) -> Iterator[ir.Value]:
         """Yield the index of a loop over the whole steps from `start` that fit before `stop`.
 
         The values in `carried`, which the body may replace, pass from one round to the next.
@@ -184,18 +188,20 @@ class Emitter:
 
 
 def instructions(
-    result: Any = types.void, floats: Sequence[int] = ()
-) -> Callable[[Callable[..., Any]], Any]:
+    result: types.Type = types.void, floats: Sequence[int] = ()
+) -> Callable[[Callable[..., object]], Callable[..., Any]]:
     """Decorate `emit(emitter, *values)`, which writes LLVM code, so that kernels can call it.
 
     `result` is the Numba type that it returns. Arguments are integers, except for `floats`.
     """
 
-    def wrap(emit: Callable[..., Any]) -> Any:
+    def wrap(emit: Callable[..., object]) -> Any:
         count = emit.__code__.co_argcount - 1
         wanted = [types.float32 if at in floats else types.int64 for at in range(count)]
 
-        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, packed: ir.Value
+        ) -> ir.Value:
             values = [
                 context.cast(builder, builder.extract_value(packed[0], at), given, wanted[at])
                 for at, given in enumerate(signature.args[0])
@@ -203,7 +209,7 @@ def instructions(
             value = emit(Emitter(builder), *values)
             return context.get_dummy_value() if value is None else value
 
-        def typing(context: Any, *arguments: Any) -> Any:
+        def typing(context: object, *arguments: types.Type) -> tuple[Signature, object]:
             return result(types.StarArgTuple.from_types(arguments)), generate
 
         typing.__name__ = emit.__name__

@@ -46,11 +46,18 @@ class Row:
     writes the current vector of block k.
     """
 
-    def __init__(self, emitter: Emitter, base: Any, count: Any, index: Any, mask: Any) -> None:
+    def __init__(
+        self,
+        emitter: Emitter,
+        base: ir.Value,
+        count: ir.Value,
+        index: ir.Value,
+        mask: ir.Value | None,
+    ) -> None:
         self._emitter, self._count, self._mask = emitter, count, mask
         self._base, self._index = emitter.pointer(base), index
 
-    def _pointer(self, block: int) -> Any:
+    def _pointer(self, block: int) -> ir.Value:
         return self._emitter.offset(
             self._emitter.offset(self._base, block, self._count), self._index
         )
@@ -58,7 +65,7 @@ class Row:
     def __getitem__(self, block: int) -> Any:
         return Vector(self._emitter, self._emitter.load(self._pointer(block), self._mask))
 
-    def __setitem__(self, block: int, value: Any) -> None:
+    def __setitem__(self, block: int, value: object) -> None:
         floats = Vector(self._emitter, None).like(value).floats
         self._emitter.store(floats, self._pointer(block), self._mask)
 
@@ -76,7 +83,7 @@ class Row:
 
 
 def compiled(
-    formula: Callable[..., Any], *settings: Any, reduce: str = "sum", unroll: int = 1
+    formula: Callable[..., Any], *settings: object, reduce: str = "sum", unroll: int = 1
 ) -> CodeAddress:
     """Return the address of the machine code of `formula` with these settings, for `apply`.
 
@@ -117,7 +124,7 @@ def _value_key(setting: Any) -> object:
     raise TypeError(f"a {kind.__name__} is not plain data")
 
 
-def new_function(signature: Any = _SIGNATURE) -> tuple[Any, Emitter]:
+def new_function(signature: ir.FunctionType = _SIGNATURE) -> tuple[ir.Function, Emitter]:
     """Return an empty function, by default one that `apply` can call, and its body's emitter."""
     module = ir.Module()
     module.triple = binding.get_process_triple()
@@ -125,7 +132,9 @@ def new_function(signature: Any = _SIGNATURE) -> tuple[Any, Emitter]:
     return function, Emitter(ir.IRBuilder(function.append_basic_block()))
 
 
-def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, unroll: int) -> str:
+def _trace(
+    formula: Callable[..., Any], settings: tuple[object, ...], reduce: str, unroll: int
+) -> str:
     """Return the LLVM assembly of a loop around `formula`."""
     function, emitter = new_function()
     builder, lanes, (count, *bases) = emitter.builder, emitter.lanes, function.args
@@ -133,10 +142,10 @@ def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, 
     combine, neutral = _REDUCTIONS[reduce]
     totals = [emitter.constant(neutral)] * unroll
 
-    def merged(first: Any, second: Any) -> Any:
+    def merged(first: ir.Value, second: ir.Value) -> ir.Value:
         return combine(Vector(emitter, first), Vector(emitter, second)).floats
 
-    def emit(index: Any, total: int, mask: Any = None) -> None:
+    def emit(index: ir.Value, total: int, mask: ir.Value | None = None) -> None:
         value: Any = formula(*settings, *(Row(emitter, base, count, index, mask) for base in bases))
         if value is not None:
             if mask is not None:
@@ -159,7 +168,16 @@ def _trace(formula: Callable[..., Any], settings: tuple[Any, ...], reduce: str, 
 
 
 @instructions(types.float32)
-def apply(emitter: Emitter, code: Any, count: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+def apply(
+    emitter: Emitter,
+    code: ir.Value,
+    count: ir.Value,
+    a: ir.Value,
+    b: ir.Value,
+    c: ir.Value,
+    d: ir.Value,
+    e: ir.Value,
+) -> ir.Value:
     """Run a compiled formula over `count` elements of the rows at these addresses."""
     function = emitter.builder.inttoptr(code, _SIGNATURE.as_pointer())
     return emitter.builder.call(function, [count, a, b, c, d, e])

@@ -8,7 +8,6 @@ scale, and so reaches the result. Two steps of the depth share one 32-bit word, 
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -25,30 +24,32 @@ _COARSE = 8  # Bits. What is so far below the largest of its row has about ten i
 _SHORT = ir.IntType(16)
 
 
-def _larger(emitter: Emitter, first: Any, second: Any) -> Any:
+def _larger(emitter: Emitter, first: ir.Value, second: ir.Value) -> ir.Value:
     return emitter.call(f"llvm.smax.v{emitter.lanes}i32", first.type, first, second)
 
 
-def _magnitudes(emitter: Emitter, floats: Any) -> Any:
+def _magnitudes(emitter: Emitter, floats: ir.Value) -> ir.Value:
     """Return the bits of |x|. As integers they are in the same order, with NaN above all."""
     mask = emitter.constant(2**31 - 1, WORD)
     return emitter.builder.and_(emitter.builder.bitcast(floats, mask.type), mask)
 
 
-def _scale_and_inverse(emitter: Emitter, magnitudes: Any) -> tuple[Any, Any]:
+def _scale_and_inverse(emitter: Emitter, magnitudes: ir.Value) -> tuple[ir.Value, ir.Value]:
     builder = emitter.builder
     largest = builder.bitcast(magnitudes, emitter.vector)
     scale = builder.fmul(largest, emitter.constant(1 / _LARGEST))
     return scale, builder.fdiv(emitter.constant(_LARGEST), largest)
 
 
-def _rounded(emitter: Emitter, floats: Any, inverse: Any) -> Any:
+def _rounded(emitter: Emitter, floats: ir.Value, inverse: ir.Value) -> ir.Value:
     """Return words whose lower halves are the integers."""
     shifted = emitter.math("fmuladd", floats, inverse, emitter.constant(_ROUNDER))
     return emitter.builder.bitcast(shifted, ir.VectorType(WORD, emitter.lanes))
 
 
-def _each_vector(wide: Emitter, source: Any, depth: Any, carried: list[Any]) -> Iterator[Any]:
+def _each_vector(
+    wide: Emitter, source: ir.Value, depth: ir.Value, carried: list[ir.Value]
+) -> Iterator[ir.Value]:
     """Yield the place and the floats of each vector of a row, with zeros past its end."""
     source, end = wide.pointer(source), wide.builder.add(depth, INDEX(wide.lanes - 1))
     with wide.loop(INDEX(0), depth, wide.lanes, carried) as index:
@@ -58,7 +59,7 @@ def _each_vector(wide: Emitter, source: Any, depth: Any, carried: list[Any]) -> 
         yield index, wide.load(wide.offset(source, index), mask)
 
 
-def _largest_in_row(wide: Emitter, source: Any, depth: Any) -> Any:
+def _largest_in_row(wide: Emitter, source: ir.Value, depth: ir.Value) -> ir.Value:
     largest = [wide.constant(_TINY, WORD)]
     for _, floats in _each_vector(wide, source, depth, largest):
         largest[0] = _larger(wide, largest[0], _magnitudes(wide, floats))
@@ -66,7 +67,7 @@ def _largest_in_row(wide: Emitter, source: Any, depth: Any) -> Any:
 
 
 @instructions(types.boolean)
-def is_lopsided(emitter: Emitter, depth: Any, source: Any) -> Any:
+def is_lopsided(emitter: Emitter, depth: ir.Value, source: ir.Value) -> ir.Value:
     """Whether rounding would all but lose over a quarter of a row's numbers, zeros aside."""
     builder, zeros = emitter.builder, emitter.constant(0, WORD)
     limit = builder.sub(_largest_in_row(emitter, source, depth), WORD(_COARSE << 23))
@@ -81,7 +82,9 @@ def is_lopsided(emitter: Emitter, depth: Any, source: Any) -> Any:
 
 
 @instructions()
-def round_row(emitter: Emitter, depth: Any, source: Any, pairs: Any, scale: Any) -> None:
+def round_row(
+    emitter: Emitter, depth: ir.Value, source: ir.Value, pairs: ir.Value, scale: ir.Value
+) -> None:
     """Round a row. Its pairs are followed by zeros, up to a whole vector."""
     builder, wide = emitter.builder, Emitter(emitter.builder, 2 * LANES)
     overall = emitter.spread(_largest_in_row(wide, source, depth))
@@ -96,7 +99,12 @@ def round_row(emitter: Emitter, depth: Any, source: Any, pairs: Any, scale: Any)
 
 @instructions()
 def round_columns(
-    emitter: Emitter, depth: Any, columns: Any, source: Any, step: Any, panel: Any
+    emitter: Emitter,
+    depth: ir.Value,
+    columns: ir.Value,
+    source: ir.Value,
+    step: ir.Value,
+    panel: ir.Value,
 ) -> None:
     """Round up to `PANEL` columns into a panel: a line of scales, then a line for each pair."""
     builder, wide = emitter.builder, Emitter(emitter.builder, PANEL)
@@ -126,7 +134,7 @@ def round_columns(
                 wide.store(builder.bitcast(words, wide.vector), target)
 
 
-def _multiply_pairs(emitter: Emitter, left: Any, right: Any, total: Any) -> Any:
+def _multiply_pairs(emitter: Emitter, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
     builder = emitter.builder
     if DOT_PAIRS:  # No sum saturates, but LLVM would split the plain instruction into two.
         words = (builder.bitcast(each, total.type) for each in (left, right))
@@ -137,9 +145,9 @@ def _multiply_pairs(emitter: Emitter, left: Any, right: Any, total: Any) -> Any:
 
 
 def _scaled_sums(
-    emitter: Emitter, lefts: list[Any], panel: Any, width: int, pairs: Any, a_step: Any,
-    row_scales: Any, _: Any,
-) -> list[Any]:  # fmt: skip
+    emitter: Emitter, lefts: list[ir.Value], panel: ir.Value, width: int, pairs: ir.Value,
+    a_step: ir.Value, row_scales: ir.Value, _: ir.Value,
+) -> list[ir.Value]:  # fmt: skip
     builder, place = emitter.builder, functools.partial(evenly, emitter, a_step)
     rights = vectors(emitter, emitter.offset(panel, PANEL), width)
     sums = accumulate(emitter, lefts, rights, place, pairs, _multiply_pairs)

@@ -1,6 +1,6 @@
 """Reading and writing memory by address. An address counts floats, not bytes."""
 
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
@@ -30,19 +30,19 @@ def stride(array: tl.Array | None, axis: int) -> int:
 
 
 @instructions(types.float32)
-def read(emitter: Emitter, source: Any) -> Any:
+def read(emitter: Emitter, source: ir.Value) -> ir.Value:
     """Return the float at an address."""
     return emitter.builder.load(emitter.pointer(source))
 
 
 @instructions(floats=[1])
-def write(emitter: Emitter, target: Any, value: Any) -> None:
+def write(emitter: Emitter, target: ir.Value, value: ir.Value) -> None:
     """Put a float at an address."""
     emitter.builder.store(value, emitter.pointer(target))
 
 
 @instructions(types.int64)
-def read_index(emitter: Emitter, source: Any) -> Any:
+def read_index(emitter: Emitter, source: ir.Value) -> ir.Value:
     """Return the int32 at an address."""
     builder = emitter.builder
     return builder.sext(
@@ -51,20 +51,20 @@ def read_index(emitter: Emitter, source: Any) -> Any:
 
 
 @instructions(types.int64)
-def read_long(emitter: Emitter, source: Any, index: Any) -> Any:
+def read_long(emitter: Emitter, source: ir.Value, index: ir.Value) -> ir.Value:
     """Return an element of the int64 array at an address."""
     return emitter.builder.load(emitter.long(source, index))
 
 
 @instructions()
-def clear(emitter: Emitter, target: Any, count: Any) -> None:
+def clear(emitter: Emitter, target: ir.Value, count: ir.Value) -> None:
     """Zero `count` floats."""
     cgutils.memset(
         emitter.builder, emitter.pointer(target), emitter.builder.shl(count, INDEX(2)), 0
     )
 
 
-def _control(emitter: Emitter, instruction: str, value: Any) -> Any:
+def _control(emitter: Emitter, instruction: str, value: ir.Value) -> ir.Value:
     """Move x86's floating-point control word through memory."""
     slot = cgutils.alloca_once_value(emitter.builder, emitter.builder.trunc(value, WORD))
     pointer = emitter.builder.bitcast(slot, BYTE.as_pointer())
@@ -73,7 +73,7 @@ def _control(emitter: Emitter, instruction: str, value: Any) -> Any:
 
 
 @instructions(types.int64)
-def flush_denormals(emitter: Emitter) -> Any:
+def flush_denormals(emitter: Emitter) -> ir.Value:
     """Treat denormal numbers as zero where they are slow, and return the mode to `restore`."""
     if not X86:
         return INDEX(0)
@@ -83,15 +83,15 @@ def flush_denormals(emitter: Emitter) -> Any:
 
 
 @instructions()
-def restore(emitter: Emitter, mode: Any) -> None:
+def restore(emitter: Emitter, mode: ir.Value) -> None:
     """Put the host program's floating-point mode back."""
     if X86:
         _control(emitter, "ldmxcsr", mode)
 
 
-def _run_copier(step: int) -> Any:
+def _run_copier(step: int) -> Callable[..., None]:
     @instructions()
-    def copy(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+    def copy(emitter: Emitter, source: ir.Value, target: ir.Value, count: ir.Value) -> None:
         builder = emitter.builder
         source, target = emitter.pointer(source), emitter.pointer(target)
 
@@ -99,7 +99,7 @@ def _run_copier(step: int) -> Any:
             """Use the widest vectors that fit. The last one overlaps the one before."""
             wide = Emitter(builder, lanes)
 
-            def move(index: Any) -> None:
+            def move(index: ir.Value) -> None:
                 start = wide.offset(source, index, step)
                 values = wide.load(start)
                 if step == 2:  # The second vector ends at the last float that is wanted.

@@ -1,6 +1,8 @@
 """Transposing between *planes*, which each hold one channel, and *pixels* of all channels."""
 
-from typing import Any
+from collections.abc import Callable
+
+from llvmlite import ir
 
 from tapeloom_plugins.backends.numba.blocks.compiling import inlined
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD, Emitter, instructions
@@ -10,9 +12,11 @@ from tapeloom_plugins.backends.numba.blocks.tiles import SQUARE, transposed
 _STRIP = 4 * SQUARE  # Pixels that are done together, so that whole cache lines are used at once.
 
 
-def _square_mover(*, to_pixels: bool) -> Any:
+def _square_mover(*, to_pixels: bool) -> Callable[..., None]:
     @instructions()
-    def move(emitter: Emitter, planes: Any, plane: Any, pixels: Any, places: Any) -> None:
+    def move(
+        emitter: Emitter, planes: ir.Value, plane: ir.Value, pixels: ir.Value, places: ir.Value
+    ) -> None:
         emitter, builder = Emitter(emitter.builder, SQUARE), emitter.builder
         table = builder.bitcast(emitter.pointer(places), WORD.as_pointer())
         offsets = (builder.load(emitter.offset(table, at)) for at in range(SQUARE))

@@ -5,7 +5,7 @@ tile reads straight through. One that is used many times can be packed once, bef
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -174,8 +174,9 @@ MULTIPLY = ir.FunctionType(ir.VoidType(), [INDEX] * 13)
 
 @instructions()
 def _call_multiply(
-    emitter: Emitter, code: Any, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any,
-    a_step: Any, b: Any, b_step: Any, b_column: Any, c: Any, c_row: Any, start: Any, start_row: Any,
+    emitter: Emitter, code: ir.Value, rows: ir.Value, columns: ir.Value, depth: ir.Value,
+    a: ir.Value, a_row: ir.Value, a_step: ir.Value, b: ir.Value, b_step: ir.Value,
+    b_column: ir.Value, c: ir.Value, c_row: ir.Value, start: ir.Value, start_row: ir.Value,
 ) -> None:  # fmt: skip
     operands = [a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row]
     function = emitter.builder.inttoptr(code, MULTIPLY.as_pointer())

@@ -6,7 +6,8 @@ A *tile* is a small rectangle of the result. The *depth* is the axis that the pr
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+
+from llvmlite import ir
 
 from tapeloom_plugins.backends.numba.blocks.emitting import (
     FLOAT,
@@ -23,13 +24,14 @@ _UNROLL = 4
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
 
 
-def tile_of(total: Callable[..., list[Any]]) -> Any:
+def tile_of(total: Callable[..., list[ir.Value]]) -> Callable[..., None]:
     """Return a tile whose sums are `total(emitter, lefts, b, width, depth, steps, *extras)`."""
 
     @instructions()
     def tile(
-        emitter: Emitter, rows: Any, columns: Any, depth: Any, a: Any, a_row: Any, steps: Any,
-        b: Any, c: Any, c_row: Any, start: Any, start_row: Any, extra: Any, other_extra: Any,
+        emitter: Emitter, rows: ir.Value, columns: ir.Value, depth: ir.Value, a: ir.Value,
+        a_row: ir.Value, steps: ir.Value, b: ir.Value, c: ir.Value, c_row: ir.Value,
+        start: ir.Value, start_row: ir.Value, extra: ir.Value, other_extra: ir.Value,
     ) -> None:  # fmt: skip
         builder = emitter.builder
         spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
@@ -57,12 +59,12 @@ def tile_of(total: Callable[..., list[Any]]) -> Any:
     return tile
 
 
-def evenly(emitter: Emitter, a_step: Any, index: Any) -> tuple[Any, Any]:
+def evenly(emitter: Emitter, a_step: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Return the offsets into a and into a panel, at one step of the depth."""
     return emitter.builder.mul(index, a_step), emitter.builder.mul(index, INDEX(PANEL))
 
 
-def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
+def _from_table(emitter: Emitter, table: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
     builder = emitter.builder
     pair = emitter.offset(builder.bitcast(emitter.pointer(table), WORD.as_pointer()), index, 2)
     first, second = (builder.sext(builder.load(emitter.offset(pair, at)), INDEX) for at in (0, 1))
@@ -70,10 +72,10 @@ def _from_table(emitter: Emitter, table: Any, index: Any) -> tuple[Any, Any]:
 
 
 def _even_sums(
-    emitter: Emitter, lefts: list[Any], b: Any, width: int, depth: Any, a_step: Any,
-    ahead: Any, ahead_step: Any,
-) -> list[Any]:  # fmt: skip
-    def place(index: Any) -> tuple[Any, Any]:
+    emitter: Emitter, lefts: list[ir.Value], b: ir.Value, width: int, depth: ir.Value,
+    a_step: ir.Value, ahead: ir.Value, ahead_step: ir.Value,
+) -> list[ir.Value]:  # fmt: skip
+    def place(index: ir.Value) -> tuple[ir.Value, ir.Value]:
         emitter.prefetch(emitter.offset(emitter.pointer(ahead), index, ahead_step), level=2)
         return evenly(emitter, a_step, index)
 
@@ -81,13 +83,19 @@ def _even_sums(
 
 
 def _listed_sums(
-    emitter: Emitter, lefts: list[Any], b: Any, width: int, depth: Any, table: Any, *_: Any
-) -> list[Any]:
+    emitter: Emitter,
+    lefts: list[ir.Value],
+    b: ir.Value,
+    width: int,
+    depth: ir.Value,
+    table: ir.Value,
+    *_: ir.Value,
+) -> list[ir.Value]:
     place = functools.partial(_from_table, emitter, table)
     return accumulate(emitter, lefts, vectors(emitter, b, width), place, depth)
 
 
-def vectors(emitter: Emitter, start: Any, count: int) -> list[Any]:
+def vectors(emitter: Emitter, start: ir.Value, count: int) -> list[ir.Value]:
     """Return pointers to the first vectors of a row."""
     return [emitter.offset(start, at * LANES) for at in range(count)]
 
@@ -103,12 +111,12 @@ listed_tile = tile_of(_listed_sums)
 
 def accumulate(
     emitter: Emitter,
-    lefts: list[Any],
-    rights: list[Any],
-    place: Callable[[Any], tuple[Any, Any]],
-    depth: Any,
-    multiply_pairs: Callable[[Emitter, Any, Any, Any], Any] | None = None,
-) -> list[Any]:
+    lefts: list[ir.Value],
+    rights: list[ir.Value],
+    place: Callable[[ir.Value], tuple[ir.Value, ir.Value]],
+    depth: ir.Value,
+    multiply_pairs: Callable[[Emitter, ir.Value, ir.Value, ir.Value], ir.Value] | None = None,
+) -> list[ir.Value]:
     """Return a tile's sums, row by row. A small tile keeps several sets, to hide latency.
 
     With `multiply_pairs`, which takes two operands and a sum, the sums are integers.
@@ -117,7 +125,7 @@ def accumulate(
     sets = min(_UNROLL, -(-_SUMS_IN_FLIGHT // size))
     sums = [emitter.constant(0, WORD if multiply_pairs else FLOAT)] * (size * sets)
 
-    def add_step(index: Any, first: int) -> None:
+    def add_step(index: ir.Value, first: int) -> None:
         into_a, into_b = place(index)
         line = [emitter.load(emitter.offset(right, into_b)) for right in rights]
         for row, left in enumerate(lefts):
@@ -139,7 +147,12 @@ def accumulate(
 
 
 def _finish(
-    emitter: Emitter, sums: list[Any], targets: list[Any], starts: list[Any], start: Any, tail: Any
+    emitter: Emitter,
+    sums: list[ir.Value],
+    targets: list[ir.Value],
+    starts: list[ir.Value],
+    start: ir.Value,
+    tail: ir.Value,
 ) -> None:
     """Store the sums, plus any starting values. A row's last vector has `tail` lanes in use."""
     builder, width = emitter.builder, len(sums) // len(targets)
@@ -155,7 +168,7 @@ def _finish(
                 emitter.store(value, emitter.offset(targets[row], column * LANES), mask)
 
 
-def transposed(emitter: Emitter, rows: list[Any]) -> list[Any]:
+def transposed(emitter: Emitter, rows: list[ir.Value]) -> list[ir.Value]:
     """Transpose 8 × 8 by interleaving single floats, then pairs, then halves."""
     rounds = (
         (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
@@ -176,7 +189,7 @@ def transposed(emitter: Emitter, rows: list[Any]) -> list[Any]:
 
 @instructions()
 def transpose_square(
-    emitter: Emitter, source: Any, source_row: Any, target: Any, target_row: Any
+    emitter: Emitter, source: ir.Value, source_row: ir.Value, target: ir.Value, target_row: ir.Value
 ) -> None:
     """Transpose a `SQUARE` × `SQUARE` block."""
     emitter = Emitter(emitter.builder, SQUARE)
@@ -188,9 +201,9 @@ def transpose_square(
         emitter.store(row, emitter.offset(emitter.pointer(target), at, target_row))
 
 
-def _padded_copy(lanes: int) -> Any:
+def _padded_copy(lanes: int) -> Callable[..., None]:
     @instructions()
-    def copy(emitter: Emitter, source: Any, target: Any, count: Any) -> None:
+    def copy(emitter: Emitter, source: ir.Value, target: ir.Value, count: ir.Value) -> None:
         emitter = Emitter(emitter.builder, lanes)
         values = emitter.load(emitter.pointer(source), emitter.first_lanes(count))
         emitter.store(values, emitter.pointer(target))
@@ -204,7 +217,14 @@ copy_panel_line, copy_square_line = _padded_copy(PANEL), _padded_copy(SQUARE)
 
 @instructions()
 def dots(
-    emitter: Emitter, count: Any, depth: Any, a: Any, b: Any, b_row: Any, c: Any, start: Any
+    emitter: Emitter,
+    count: ir.Value,
+    depth: ir.Value,
+    a: ir.Value,
+    b: ir.Value,
+    b_row: ir.Value,
+    c: ir.Value,
+    start: ir.Value,
 ) -> None:
     """Set c[i] = start[i] + a·b[i], for up to `SQUARE` rows of b."""
     builder, narrow = emitter.builder, Emitter(emitter.builder, SQUARE)
@@ -219,7 +239,7 @@ def dots(
     ]
     sums = [wide.constant(0)] * SQUARE
 
-    def add_step(index: Any, mask: Any) -> None:
+    def add_step(index: ir.Value, mask: ir.Value) -> None:
         left = wide.load(wide.offset(wide.pointer(a), index), mask)
         for at, row in enumerate(rows):
             sums[at] = wide.math(

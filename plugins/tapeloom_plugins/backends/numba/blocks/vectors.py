@@ -6,11 +6,12 @@ no instruction here raises `TypeError`, and the caller falls back to NumPy.
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from tapeloom_plugins.backends.numba.blocks.emitting import FLOAT, Emitter
 
@@ -21,11 +22,11 @@ OPERATIONS: dict[Any, Callable[..., Any]] = {}
 class Vector(NDArrayOperatorsMixin):
     """A register of floats or of truth values."""
 
-    def __init__(self, emitter: Emitter, value: Any) -> None:
+    def __init__(self, emitter: Emitter, value: ir.Value) -> None:
         self.emitter, self.value = emitter, value
         self.dtype = np.dtype(np.float32 if emitter.element == FLOAT else np.float64)
 
-    def like(self, value: Any) -> "Vector":
+    def like(self, value: object) -> "Vector":
         """Return a number, an instruction or a vector as a vector."""
         if isinstance(value, numbers.Real | np.bool_):
             value = self.emitter.constant(float(self.dtype.type(value)))
@@ -38,7 +39,7 @@ class Vector(NDArrayOperatorsMixin):
         return bool(self.value.type.element == self.emitter.element)
 
     @property
-    def floats(self) -> Any:
+    def floats(self) -> ir.Value:
         """The instruction, with truth values as 1 and 0."""
         if self._has_floats:
             return self.value
@@ -47,7 +48,7 @@ class Vector(NDArrayOperatorsMixin):
         )
 
     @property
-    def truths(self) -> Any:
+    def truths(self) -> ir.Value:
         """The instruction, with floats as whether they are non-zero."""
         return (self != 0).value if self._has_floats else self.value
 
@@ -62,13 +63,13 @@ class Vector(NDArrayOperatorsMixin):
         )
         return self.like(emitter.builder.bitcast(bits, emitter.vector))
 
-    def astype(self, dtype: Any) -> "Vector":
+    def astype(self, dtype: DTypeLike) -> "Vector":
         """Allow the usual way of turning truth values into floats."""
         if np.dtype(dtype) not in (np.float32, np.float64) and self._has_floats:
             raise TypeError(f"a conversion to {dtype} cannot be compiled")
         return self.like(self.floats)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
             return NotImplemented
         (target,) = options.pop("out", (None,))
@@ -78,7 +79,9 @@ class Vector(NDArrayOperatorsMixin):
             return target
         return result
 
-    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, inputs: Any, options: Any
+    ) -> Any:
         if function not in OPERATIONS or options:
             raise TypeError(f"numpy.{function.__name__} cannot be compiled")
         return OPERATIONS[function](*map(self.like, inputs))
@@ -86,7 +89,7 @@ class Vector(NDArrayOperatorsMixin):
     def __bool__(self) -> bool:
         raise TypeError("a branch on a value cannot be compiled: use xp.where")
 
-    def __array__(self, *arguments: Any, **options: Any) -> Any:
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise TypeError("a conversion to an array cannot be compiled")
 
 

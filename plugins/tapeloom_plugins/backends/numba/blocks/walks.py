@@ -56,7 +56,7 @@ def _walk(job: _Job) -> None:
 
 
 def _along_row(
-    function: Callable[..., Any], settings: tuple[Any, ...], advances: tuple[bool, ...],
+    function: Callable[..., Any], settings: tuple[object, ...], advances: tuple[bool, ...],
     adds: bool, target: Row, a: Row, b: Row, c: Row, d: Row,
 ) -> Any:  # fmt: skip
     sources = zip((a, b, c, d), advances[1:], strict=False)
@@ -88,7 +88,7 @@ def walk(
     target: tl.Array,
     function: Callable[..., Any],
     sources: Sequence[tl.Array],
-    *settings: Any,
+    *settings: object,
     threads: int,
 ) -> list[Program]:
     """Set target = function(*settings, *sources), summed over the axes that the target lacks."""

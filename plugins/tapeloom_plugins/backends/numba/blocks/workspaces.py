@@ -6,7 +6,6 @@ thread-specific storage, which needs no interpreter lock.
 
 import ctypes
 import threading
-from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
@@ -40,7 +39,7 @@ own = _Workspace()
 """The calling thread's workspace, which is made on first use and freed when the thread ends."""
 
 
-def _storage(emitter: Emitter, action: str, result: Any, *values: Any) -> Any:
+def _storage(emitter: Emitter, action: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     module = emitter.builder.module
     key = cgutils.get_or_insert_function(
         module, ir.FunctionType(ir.VoidType(), []), "tapeloom_workspace_key"
@@ -50,12 +49,12 @@ def _storage(emitter: Emitter, action: str, result: Any, *values: Any) -> Any:
 
 
 @instructions()
-def set_workspace(emitter: Emitter, start: Any) -> None:
+def set_workspace(emitter: Emitter, start: ir.Value) -> None:
     """Make `start` what `workspace` returns in this thread."""
     _storage(emitter, "set", WORD, start)
 
 
 @instructions(types.int64)
-def workspace(emitter: Emitter) -> Any:
+def workspace(emitter: Emitter) -> ir.Value:
     """Return the address of this thread's `WORKSPACE` floats."""
     return _storage(emitter, "get", INDEX)

@@ -54,7 +54,7 @@ def test_numba_compiles_into_our_cache_and_announces_only_that(tmp_path, monkeyp
     compiling.compile_function(nothing, numba.void())
     written = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert (len(written), bool(passes)) == (2, True)
-    assert all(cache._is_intact(str(path)) for path in written)
+    assert all(cache._read(str(path)) for path in written)
     passes.clear()
     compiling.compile_function(nothing, numba.void())
     assert not passes

@@ -14,6 +14,7 @@ import tapeloom as tl
 from support import chain, normal
 from tapeloom_plugins.backends.numba.blocks import formulas, linking
 from tapeloom_plugins.backends.numba.compiler import machine_code, planning
+from tapeloom_plugins.backends.numba.nests import passes
 
 START = """
 import os, signal, threading, numpy as np, tapeloom as tl
@@ -79,7 +80,8 @@ def test_machine_code_lives_exactly_as_long_as_what_can_call_it(layer, monkeypat
 
     def count_after_forgetting():
         formulas._addresses.clear()
-        for cache in (linking.machine_code, machine_code.compile_loops, planning.plan):
+        in_memory = machine_code.compile_loops, planning.plan, passes.compiled_passes
+        for cache in (linking.machine_code, *in_memory):
             cache.cache_clear()
         gc.collect()
         return len(engines)

@@ -27,6 +27,8 @@ from tapeloom_plugins.backends.numba.blocks import cache, compiling  # noqa: E40
         (caching.IndexDataCacheFile, "_load_data", "self name"),
         (caching.IndexDataCacheFile, "_data_path", "self name"),
         (caching.IndexDataCacheFile, "_open_for_write", "self filepath"),
+        (caching.FunctionCache, "load_overload", "self sig target_context"),
+        (caching.FunctionCache, "_load_overload", "self sig target_context"),
         (ccallback.CFunc, "__init__", "self pyfunc sig locals options"),
         (cgutils, "memset", "builder ptr size value"),
         (cgutils, "alloca_once_value", "builder value"),

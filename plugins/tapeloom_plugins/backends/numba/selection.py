@@ -101,6 +101,8 @@ def _in_mixed_precision(site: tl.Site) -> tl.Site:
 
 
 def _find_maker(cls: type[tl.Layer]) -> _Maker | None:
+    if issubclass(cls, Replacement):  # Looking for it would import every plugin.
+        return None
     try:
         entry = registry.identify("losses" if issubclass(cls, tl.Loss) else "layers", cls)
     except tl.PluginError:  # A layer need not be registered to run.

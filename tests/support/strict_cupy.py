@@ -323,12 +323,6 @@ def _scatter(function, major):
     return at
 
 
-def _matmul_of_13(left, right, out=None):
-    if out is not None and out.ndim == 1:
-        raise ValueError("CuPy 13 refuses a one-dimensional `out` for matmul.")
-    return np.matmul(left, right, out=out)
-
-
 def _floor_of_quotient(a, b, out=None):
     is_float = np.result_type(a, b).kind == "f"
     return np.floor(a / b, out=out) if is_float else np.floor_divide(a, b, out=out)
@@ -360,8 +354,6 @@ def module(major=14):
     cupy.__version__ = f"{major}.0.0"
     for name in ("add", "maximum", "minimum"):  # There is no `multiply.at`.
         getattr(cupy, name).at = _scatter(getattr(np, name), major)
-    if major < 14:
-        cupy.matmul = _on_device(_matmul_of_13, "out")
     cupy.asnumpy = lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array)
     as_strided = _on_device(np.lib.stride_tricks.as_strided, "shape strides")
     windows = _on_device(np.lib.stride_tricks.sliding_window_view, "axis")

@@ -164,7 +164,7 @@ def copying(source: tl.Array, target: tl.Array) -> Work:
 
 def wrong_index(index: int, size: int) -> tl.UsageError:
     """Return the error for an index that is out of range."""
-    return tl.UsageError(f"expects indices from 0 to {size - 1}, but got {index}.")
+    return tl.UsageError(f"expects indices from {-size} to {size - 1}, but got {index}.")
 
 
 def _gather(array: tl.Array, axis: int, indices: tuple[tl.Array, ...]) -> Any:

@@ -97,7 +97,7 @@ def test_a_loss_against_pytorch_with_masked_nans(torch, loss, backend):
 
 def test_an_index_out_of_range_is_refused(backend):
     trainer = tl.Trainer(chain(("batch", 2), tl.layers.Dense(3), backend=backend), Focal())
-    with pytest.raises(tl.UsageError, match=r"Focal.* from 0 to 2, but got 3"):
+    with pytest.raises(tl.UsageError, match=r"Focal.* from -3 to 2, but got 3"):
         trainer.step(normal(2, 2), np.array([0, 3]))
 
 

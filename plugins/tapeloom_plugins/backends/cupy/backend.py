@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 import tapeloom as tl
 from tapeloom.extend import Backend, delaying_forks, import_extra
 
-_OLDEST = 14  # Before it, `matmul` fails on a single row and there is no scatter on int64.
+_OLDEST = 14  # Before it, there is no scatter on int64.
 
 
 class CupyBackend(Backend):

@@ -16,7 +16,7 @@ def note_python_loops(sites: Iterable[tl.Site], reason: Callable[[tl.Site], str]
         layer = site.node.layer
         if not isinstance(layer, tl.Cell | Recurring) or not site.inputs[0].size:
             continue
-        if (key := (type(layer), why := reason(site))) not in _told:
+        if (key := (type(layer), site.node.name)) not in _told:
             _told.add(key)
             modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
             level = next((at for at, k in enumerate(modules) if not k.startswith("tapeloom")), 0)
@@ -25,5 +25,7 @@ def note_python_loops(sites: Iterable[tl.Site], reason: Callable[[tl.Site], str]
             where = (
                 "" if is_ours else f", whose step is at {code.co_filename}:{code.co_firstlineno},"
             )
-            message = f"{site.node}{where} runs on NumPy, which is many times slower: {why}."
+            message = (
+                f"{site.node}{where} runs on NumPy, which is many times slower: {reason(site)}."
+            )
             warnings.warn(message, tl.TapeloomWarning, stacklevel=level + 1)

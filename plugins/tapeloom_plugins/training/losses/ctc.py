@@ -129,7 +129,7 @@ class CTC(ChainLoss):
             return [top + (xp.log(shares) + emitted)]
 
         # A sum over thousands of frames leaves float32 too few digits for the gradient.
-        start = xp.broadcast_to(xp.where(states == 0, 0, -np.inf), classes.shape).astype("float64")
+        start = xp.zeros(classes.shape, "float64") + np.where(states == 0, 0, -np.inf)
         (reached,) = fold(step, [start], real, prediction)
         ends = (last[:, None] == states) | (last[:, None] == states + 1)
         return -log_sum_exp(xp, xp.where(ends, reached, -np.inf), 1)

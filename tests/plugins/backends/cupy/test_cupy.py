@@ -15,7 +15,6 @@ from support import chain, forward_only, normal, strict_cupy
 from support.front_ends import gradient, traced, wired
 from support.training import CELLS, SEQUENCE, assert_close, mlp, regression
 from tapeloom.extend import registry
-from tapeloom_plugins.backends.cupy import backend as cupy_backend
 from tapeloom_plugins.backends.cupy import replay
 from tapeloom_plugins.layers.shapes.indexing import Gather, ScatterND
 from tapeloom_plugins.tools.conformance.guessing import guess
@@ -416,13 +415,10 @@ def test_missing_headers_give_a_message(strict):
         mlp(backend="cupy")
 
 
-def test_cupy_13_is_refused_because_it_fails_on_a_single_row(monkeypatch):
+def test_cupy_13_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", strict_cupy.module(13))
     with pytest.raises(tl.PluginError, match=r"needs CuPy 14 or later, but found 13\.0"):
         mlp(backend="cupy")
-    monkeypatch.setattr(cupy_backend, "_OLDEST", 13)
-    with pytest.raises(ValueError, match="one-dimensional"):
-        chain(("batch", 3), tl.layers.Dense(2), backend="cupy").predict(normal(1, 3))
 
 
 def test_a_model_stays_on_its_device_whichever_is_current(strict, tmp_path):

@@ -116,12 +116,15 @@ def test_each_third_party_activation_is_compiled_with_its_own_settings(kind):
             np.testing.assert_allclose(model.predict(normal(2, 2, 3)), expected, atol=1e-5)
 
 
-def test_one_that_cannot_be_compiled_falls_back_and_says_so_once():
+def test_one_that_cannot_be_compiled_falls_back_and_says_so_once(monkeypatch):
+    monkeypatch.setattr("tapeloom_plugins.backends.numpy.notice._told", set())
     model = chain(("batch", "time", 3), tl.layers.RNN(4, Interpolated()), backend="numba")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         results = [model.predict(normal(2, time, 3)) for time in (5, 6)]
-    assert [str(warning.message) for warning in caught] == [
+    *causes, effect = (str(warning.message) for warning in caught)
+    assert effect.startswith("l0 (RNN) runs on NumPy")
+    assert causes == [
         "The activation Interpolated runs on NumPy, which is slower, "
         "because numpy.interp cannot be compiled."
     ]

@@ -198,7 +198,7 @@ def test_a_step_calls_layers_and_reads_tokens(backend, tmp_path):
     found = tl.load(tmp_path / "model.tape", backend=backend).predict(ids)
     np.testing.assert_allclose(found["p"][:, -1], scores / scores.sum(1, keepdims=True), atol=1e-5)
     np.testing.assert_array_equal(found["best"][:, -1], h.argmax(1))
-    with pytest.raises(tl.UsageError, match=r"from 0 to 4, but got [5-7]"):
+    with pytest.raises(tl.UsageError, match=r"to 4, but got [5-7]"):
         model.predict(ids + 3)
 
 

@@ -109,11 +109,14 @@ def _terms(x: Expression) -> list[Expression]:
 
 
 def _as_product(term: Expression) -> _Product | None:
-    is_turned = term.operation == "transpose" and term.ndim == 2
+    is_turned = term.operation == "transpose" and term.setting[-2:] == (
+        term.ndim - 1,
+        term.ndim - 2,
+    )
     source = term.operands[0] if is_turned or term.operation == "reshape" else term
-    if source.operation != "matmul" or source.ndim != 2 or sizes.free_axes(source.shape):
+    if source.operation != "matmul" or sizes.free_axes(source.shape) or {*source.shape[:-2]} - {1}:
         return None
-    if source.size < _SMALLEST_PRODUCT or sizes.lowest(source.operands[1].shape[0]) > source.size:
+    if source.size < _SMALLEST_PRODUCT or sizes.lowest(source.operands[1].shape[-2]) > source.size:
         return None
     left, right = swap_last(source.operands[0]), source.operands[1]
     return _Product(right, left) if is_turned else _Product(left, right)

@@ -11,7 +11,7 @@ from tapeloom_plugins.backends.numba.nests.lowering import lower
 from tapeloom_plugins.backends.numba.nests.passes import RowFormula
 from tapeloom_plugins.backends.numba.nests.rows import work_in
 from tapeloom_plugins.formulas import scans
-from tapeloom_plugins.formulas.expressions import DType
+from tapeloom_plugins.formulas.expressions import DType, dependents
 
 _FIRST_CACHE, _LAST_CACHE, _MOST_KEPT = 2**15, 2**23, 2**26  # In bytes.
 _FETCHING = 16  # Operations that take as long as writing a vector to memory and reading it back.
@@ -33,7 +33,9 @@ def _counts(row: RowFormula, width: int) -> _Counts:
     roots = list(lower(row.formula.outputs).values())
     loops = [node.setting for node in scans.results_in(roots)]
     states = sum(loop.length * x.size for loop in loops for x in loop.states)
-    weights = sum(x.size for name, x in row.formula.leaves.items() if name not in row.by_row)
+    moving = dependents(roots, lambda x: x.operation == "leaf" and x.setting in row.by_row)
+    fixed = (x for node in scans.results_in(roots) for x in scans.operands_of(node)[2])
+    weights = sum(x.size for x in fixed if x not in moving)
     steps = sum(loop.length for loop in loops)
     return _Counts(work_in(roots), work_in(roots, width), steps, states, weights)
 

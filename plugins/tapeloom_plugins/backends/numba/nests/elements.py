@@ -1,12 +1,12 @@
 """Element-wise primitives on vectors of floats, integers or truth values, of any width."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 
 from tapeloom_plugins.backends.numba.blocks.approximations import ONE_BY_ONE
-from tapeloom_plugins.backends.numba.blocks.emitting import DOUBLE, FLOAT, Emitter, Splat
+from tapeloom_plugins.backends.numba.blocks.emitting import DOUBLE, FLOAT, WORD, Emitter, Splat
 from tapeloom_plugins.backends.numba.blocks.vectors import Vector
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.formulas.array_calls import element_function
@@ -86,10 +86,28 @@ def _in_first_lane(
             return widened(builder, x, lanes)
         return getattr(x, "padded", None) or shuffle(x, x.type(None), [0, *[1] * (lanes - 1)])
 
-    result = apply(builder, node, list(map(padded, values)), precision)
+    vectors = list(map(padded, values))
+    if node.operation == "chain":
+        result = _product_or(builder, vectors, lambda: apply(builder, node, vectors, precision))
+    else:
+        result = apply(builder, node, vectors, precision)
     single = shuffle(result, result, [0])
     single.padded = result
     return single
+
+
+def _product_or(
+    builder: ir.IRBuilder, factors: Sequence[ir.Value], careful: Callable[[], ir.Value]
+) -> ir.Value:
+    """Return a plain product, or `careful()` if it is NaN. Nothing then waits for the test."""
+    product, before = builder.fmul(*factors), builder.block
+    first = builder.extract_element(product, WORD(0))
+    with builder.if_then(builder.fcmp_unordered("uno", first, first), likely=False):
+        other, inside = careful(), builder.block
+    result = builder.phi(product.type)
+    result.add_incoming(product, before)
+    result.add_incoming(other, inside)
+    return result
 
 
 def _cast(builder: ir.IRBuilder, value: ir.Value, old: DType, new: DType) -> ir.Value:

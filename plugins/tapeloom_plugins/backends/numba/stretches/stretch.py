@@ -80,7 +80,8 @@ class Stretch:
             value = np.array([free.get(n, n) for n in spec.value.ravel().tolist()], object)
             is_free = sizes.free_axes(value)
             return attrs.evolve(spec, value=value.reshape(spec.shape)) if is_free else spec
-        if name in self.shared or (spec.value is not None and spec.size <= _LARGEST_CONSTANT):
+        is_timed = spec.size > _LARGEST_CONSTANT and self.axes.get(TIME) in spec.shape[1:2]
+        if name in self.shared or (spec.value is not None and not is_timed):
             return spec
         shape: list[sizes.Length] = list(spec.shape)
         for at, axis in enumerate((BATCH, TIME)[: spec.ndim]):

@@ -1,9 +1,7 @@
 """Training steps and streaming beside PyTorch, JAX and ONNX Runtime, as ratios in one run."""
 
 import contextlib
-import json
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import click
@@ -99,14 +97,8 @@ def beside_a_gpu(names: tuple[str, ...], cores: int, rounds: int) -> None:
 @click.option("--rounds", default=8, help="Turns that each contender gets.")
 @click.option("--avx2", is_flag=True, help="Hold every contender to AVX2.")
 @click.option("--gpu", is_flag=True, help="Time the CuPy backend, with Numba on the most cores.")
-@click.option("--save", type=Path, help="Write the times as JSON, for chart.py.")
 def main(
-    names: tuple[str, ...],
-    cores: tuple[int, ...],
-    rounds: int,
-    avx2: bool,
-    gpu: bool,
-    save: Path | None,
+    names: tuple[str, ...], cores: tuple[int, ...], rounds: int, avx2: bool, gpu: bool
 ) -> None:
     """Time the named rows, or all of them."""
     packages = ("tapeloom", "numpy", "numba", "torch", "jax", "onnxruntime")
@@ -115,7 +107,6 @@ def main(
     if gpu:
         beside_a_gpu(names, max(cores), rounds)
         return
-    found: dict[int, dict[str, dict[str, float]]] = {}
     for count in cores:
         workers.confine(count, avx2=avx2)
         with contextlib.ExitStack() as stack:
@@ -125,12 +116,8 @@ def main(
             print(f"\n{count} core(s). Limit: {2e-9 * rate:.0f} GFLOP/s ({blas}). Times in µs.\n")
             print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
             for name in names or ROWS:
-                seconds = found.setdefault(count, {})[name] = measure(
-                    name, count, processes, rounds
-                )
+                seconds = measure(name, count, processes, rounds)
                 print(report(name, seconds, rate, count == 1 and not avx2), flush=True)
-    if save:
-        save.write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -77,7 +77,9 @@ def _has_kernel(threads: int, site: tl.Site) -> bool:
         return False
     from tapeloom_plugins.backends.numba.kernels.cells import suits_units_in_lanes
 
-    return for_every_length(suits_units_in_lanes, site) and _compiled(site, threads) is not site
+    if suits_units_in_lanes not in site.memo:  # Either answer is right, so one serves all sizes.
+        site.memo[suits_units_in_lanes] = suits_units_in_lanes(site)
+    return site.memo[suits_units_in_lanes] and _compiled(site, threads) is not site
 
 
 def _unless_fused(site: tl.Site, plain: tl.Site) -> tl.Site:

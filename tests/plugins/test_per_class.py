@@ -38,8 +38,8 @@ def test_a_full_key_picks_one_package(register):
 def test_built_ins_and_third_parties_never_share(register):
     register("first", layers={"Dense": layer()})
     assert found("first", "Dense") is None
-    register("extras", kernels={"Dropout": "extra", "tapeloom/Dropout": "extra"})
-    assert found("tapeloom", "Dropout") is None
+    register("extras", kernels={"Flatten": "extra", "tapeloom/Flatten": "extra"})
+    assert found("tapeloom", "Flatten") is None
 
 
 def test_two_offers_from_outside_are_an_error_that_names_both(register):

@@ -365,7 +365,7 @@ class TimeStep(Protocol):
         model: Model,
         inputs: Data,
         targets: Data | None,
-        loss: object,
+        loss: Any,
         optimizer: Optimizer | str,
         repeats: int,
     ) -> Profile: ...

@@ -32,6 +32,7 @@ from tapeloom._graph.tensors import mark_batch as mark_batch
 from tapeloom._model.descriptions import NodeTime as NodeTime
 from tapeloom._model.descriptions import Row as Row
 from tapeloom._model.sharing import shareable as shareable
+from tapeloom._plugins.component import copy_of as copy_of
 from tapeloom._plugins.component import saved_class as saved_class
 from tapeloom._plugins.migration import upgrade_component as upgrade_component
 from tapeloom._snapshots.sections import SNAPSHOT_VERSION as SNAPSHOT_VERSION

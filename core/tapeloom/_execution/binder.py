@@ -1,7 +1,7 @@
 """The binder, which prepares a graph for each set of input shapes that arrives."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -17,9 +17,8 @@ from tapeloom._graph.call import Context, Site, Spec
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.node import Node
 from tapeloom._graph.shapes import infer
+from tapeloom._plugins.component import copy_of
 from tapeloom._plugins.services import service
-
-_Component = TypeVar("_Component")
 
 _ALWAYS_KEPT = 64  # Bindings. More are kept while they fit in the budget.
 _BUDGET_BYTES = 2**26
@@ -78,16 +77,6 @@ def _footprint(layout: Layout) -> int:
     return _BYTES_PER_NODE * len(layout.placements) + 2 * arrays
 
 
-def _copy(original: _Component, **changes: object) -> _Component:
-    """Copy every slot and attribute. `copy.copy` would keep only the fields of an attrs class."""
-    copy = object.__new__(type(original))
-    state = object.__getstate__(original)
-    for part in (*(state if isinstance(state, tuple) else [state]), changes):
-        for name, value in (part or {}).items():
-            object.__setattr__(copy, name, value)
-    return copy
-
-
 def _with_own_activations(node: Node, backend: Backend) -> Node:
     """Give a model its own copies of activations, so that a new model traces them anew."""
     layer = node.layer
@@ -95,7 +84,7 @@ def _with_own_activations(node: Node, backend: Backend) -> Node:
     if not (found := {name: value for name, value in fields if isinstance(value, Activation)}):
         return node
     if (key := (Activation, id(layer))) not in backend.memo:
-        own = _copy(layer, **{name: _copy(activation) for name, activation in found.items()})
+        own = copy_of(layer, {name: copy_of(activation, {}) for name, activation in found.items()})
         backend.memo[key] = own, layer  # While the layer lives, its id is its own.
     return attrs.evolve(node, layer=backend.memo[key][0])
 

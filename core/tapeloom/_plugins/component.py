@@ -16,6 +16,7 @@ from tapeloom._plugins.discovery import Extension
 from tapeloom._plugins.migration import upgrade_component
 from tapeloom._plugins.registry import registry
 
+_Copied = typing.TypeVar("_Copied")
 _SAVED_KEYS = {"kind", "provider", "name", "version", "settings"}
 
 
@@ -83,6 +84,16 @@ def _evaluated(cls: type, field: Any) -> object:
         except NameError:  # Inherited from another module, or imported for type checkers only.
             continue
     return Any
+
+
+def copy_of(original: _Copied, changes: Mapping[str, object], cls: type | None = None) -> _Copied:
+    """Copy every slot and attribute. `copy.copy` would keep only the fields of an attrs class."""
+    copy: _Copied = object.__new__(cls or type(original))
+    state = object.__getstate__(original)
+    for part in (*(state if isinstance(state, tuple) else [state]), changes):
+        for name, value in (part or {}).items():
+            object.__setattr__(copy, name, value)
+    return copy
 
 
 def snake_case(name: str) -> str:

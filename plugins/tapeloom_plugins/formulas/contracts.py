@@ -85,10 +85,14 @@ def means_its_formula(layer: tl.Layer) -> bool:
     return layer.differentiable and _written_by_hand(layer) <= _shortcuts
 
 
+def is_built_in(cls: type) -> bool:
+    """Whether a class is Tapeloom's own. A plugin's module may have a name that starts alike."""
+    return cls.__module__.partition(".")[0] in ("tapeloom", "tapeloom_plugins")
+
+
 def can_be_traced(layer: tl.Layer) -> bool:
     """Whether a layer's forward code may stand for it in another's formula, gradient included."""
-    is_ours = type(layer).__module__.startswith("tapeloom_plugins.")
-    return is_ours or not _written_by_hand(layer)
+    return is_built_in(type(layer)) or not _written_by_hand(layer)
 
 
 def has_own_slope(activation: tl.Activation) -> bool:

@@ -119,10 +119,6 @@ class _Term(NamedTuple):
     factor: Expression = _ONE
 
 
-def _total(parts: Iterable[Expression]) -> Expression:
-    return functools.reduce(functools.partial(elementwise, "add"), parts)
-
-
 def slopes_of(node: Expression) -> Sequence[Expression]:
     """Return an element-wise operation's slope by each of its operands."""
     if node.operation == "activate":
@@ -191,7 +187,7 @@ def _overlapped(gradient: Tracer, window: Window, shape: tuple[int, ...]) -> Exp
         part = frames[..., at * step : (at + 1) * step]
         widths = [*untouched, (at, blocks - at), (0, step - part.shape[-1])]
         parts.append(xp.pad(part, widths).expression)
-    total = Tracer(_total(parts)).reshape(*lead, (count + blocks) * step)
+    total = Tracer(operations.total(parts)).reshape(*lead, (count + blocks) * step)
     total = xp.moveaxis(total[..., : shape[window.axis]], -1, window.axis)
     return reshape(total.expression, shape)
 
@@ -249,7 +245,7 @@ def _assembled(
             own = slice(edges[at] - run.start, edges[at + 1] - run.start)
             covering[at].append(cut(gradient, axis, own))
     parts = [
-        _total(found or [operations.zeros(resized(shape, axis, stop - start))])
+        operations.total(found or [operations.zeros(resized(shape, axis, stop - start))])
         for found, (start, stop) in zip(covering, itertools.pairwise(edges), strict=True)
     ]
     return operations.concatenate(parts, axis) if parts else operations.zeros(shape)
@@ -298,9 +294,9 @@ class _Backward:
         factors = collections.defaultdict[Expression, list[Expression]](list)
         for source, factor in self.terms.pop(node, []) + joined:
             factors[source].append(factor)
-        terms = [_Term(source, _total(each)) for source, each in factors.items()]
+        terms = [_Term(source, operations.total(each)) for source, each in factors.items()]
         if len(terms) > 1:
-            return _Term(_total(itertools.starmap(self._product, terms)))
+            return _Term(operations.total(itertools.starmap(self._product, terms)))
         return terms[0] if terms else None
 
     def pass_on(self, node: Expression, term: _Term) -> None:

@@ -6,6 +6,7 @@ for sizes that surely differ. `specialising` builds the expressions again at the
 
 import bisect
 import contextvars
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -148,6 +149,11 @@ def _simplified(name: str, operands: list[Expression]) -> Expression | None:
     if name == "where" and (first.number is not None or operands[1] is last):
         return operands[1] if first.number else last
     return None
+
+
+def total(terms: Iterable[Expression]) -> Expression:
+    """Add up one or more terms, from the first."""
+    return functools.reduce(functools.partial(elementwise, "add"), terms)
 
 
 def cast(x: Expression, dtype: DType) -> Expression:

@@ -8,6 +8,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Passes
+from tapeloom.internal import copy_of
 
 _Original = TypeVar("_Original")
 
@@ -56,9 +57,4 @@ def _subclass(cls: type, name: str, members: tuple[str, ...]) -> type:
 def overriding(original: _Original, **members: object) -> _Original:
     """Return a copy of `original` with these members. A function among them takes no `self`."""
     cls: type = type(original)
-    copy: _Original = object.__new__(_subclass(cls, cls.__name__, tuple(members)))
-    state = object.__getstate__(original)
-    for part in (*(state if isinstance(state, tuple) else [state]), members):
-        for name, value in (part or {}).items():
-            object.__setattr__(copy, name, value)
-    return copy
+    return copy_of(original, members, _subclass(cls, cls.__name__, tuple(members)))

@@ -4,7 +4,6 @@ Its states are the gradients of the states, and the running sums of the fixed op
 It reads the states and the costly values of each step, and works the rest out again.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -12,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.expressions import Expression, in_order, leaf, substitute
-from tapeloom_plugins.formulas.operations import elementwise, reshape, swap_last
+from tapeloom_plugins.formulas.operations import reshape, swap_last
 from tapeloom_plugins.formulas.scans import Several
 
 Differentiate: TypeAlias = Callable[
@@ -68,7 +67,11 @@ def backward_scan(
     sums = {x: terms for x, terms in rests.items() if terms}
     outputs = [found[x] for x in entries]
     outputs += [factor for _, term in products for factor in _as_product(term) or ()]
-    roots = [*(found[x] for x in states), *(_total(terms) for terms in sums.values()), *outputs]
+    roots = [
+        *(found[x] for x in states),
+        *(operations.total(terms) for terms in sums.values()),
+        *outputs,
+    ]
     forward = in_order([*loop.following, *stacked])
     kept = [*loop.states, *filter(_is_worth_keeping, forward)]
 
@@ -78,7 +81,7 @@ def backward_scan(
         given |= {x: outer[x] for x in loop.fixed}
         new = list(substitute(dict(enumerate(roots)), given).values())
         totals = zip(carried[len(states) :], new[len(states) :], strict=False)
-        return [*new[: len(states)], *map(_total, totals)], new[len(carried) :]
+        return [*new[: len(states)], *map(operations.total, totals)], new[len(carried) :]
 
     starts = [finals.get(x) or operations.zeros(x.shape, x.dtype) for x in (*states, *sums)]
     sequences = [*stacked.values(), *(outer[x] for x in loop.entries)]
@@ -90,10 +93,6 @@ def backward_scan(
         product = operations.matmul(swap_last(next(factors)), next(factors))
         parts.append((x, reshape(product, x.shape)))
     return [(outer[x], part) for x, part in parts]
-
-
-def _total(terms: Several) -> Expression:
-    return functools.reduce(functools.partial(elementwise, "add"), terms)
 
 
 def _terms(x: Expression) -> list[Expression]:

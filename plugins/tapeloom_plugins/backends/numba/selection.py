@@ -17,7 +17,7 @@ from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
 from tapeloom_plugins.backends.numpy.notice import note_python_loops
-from tapeloom_plugins.formulas.contracts import Recurring, is_forward_only
+from tapeloom_plugins.formulas.contracts import Recurring, is_built_in, is_forward_only
 from tapeloom_plugins.formulas.replacing import Replacement
 from tapeloom_plugins.formulas.sites import for_every_length, regions_of, with_regions
 from tapeloom_plugins.per_class import find_for_class
@@ -71,7 +71,7 @@ def _may_be_in_a_stretch(site: tl.Site) -> bool:
 def _has_kernel(threads: int, site: tl.Site) -> bool:
     """Whether a site is a plugin's with a kernel, or a cell that fills the lanes with its units."""
     layer = site.node.layer
-    if not type(layer).__module__.startswith("tapeloom_plugins.") and _find_maker(type(layer)):
+    if not is_built_in(type(layer)) and _find_maker(type(layer)):
         return True
     if not (isinstance(layer, tl.Cell) and layer.units > _NARROW and is_forward_only(layer)):
         return False

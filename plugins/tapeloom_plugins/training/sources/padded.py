@@ -9,6 +9,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import conditions, free_specs, sizes
 from tapeloom.internal import Binder, Objective, Runner, Shard
+from tapeloom_plugins.formulas.contracts import is_built_in
 from tapeloom_plugins.training.masking.padding import Extent, Feed, Padder, UnpaddableError
 
 _LEAST_REAL = 0.4  # The share of a padded part's steps. It bounds the waste of time and memory.
@@ -137,7 +138,7 @@ def _checked_scoring(objective: Objective, name: str, extent: Extent | None) -> 
     if (
         loss not in (getattr(tl.losses, each) for each in _BY_ITEM)
         or (takes_last_axis and extent.axis == extent.ndim - 1)
-        or not all(type(each).__module__.startswith("tapeloom_plugins.") for each in metrics)
+        or not all(is_built_in(type(each)) for each in metrics)
     ):
         raise UnpaddableError
     return extent

@@ -7,6 +7,7 @@ from typing import Any
 import tapeloom as tl
 from tapeloom.extend import Graph
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
+from tapeloom_plugins.formulas.contracts import runs_on_our_driver
 
 # For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
@@ -16,7 +17,7 @@ _ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
 
 def check_usual_driver(cell: tl.Cell) -> None:
     """Refuse a cell that is more than its step."""
-    if cell.driver != tl.Cell.driver or type(cell).prepare is not tl.Cell.prepare:
+    if not runs_on_our_driver(cell):
         raise tl.UsageError(
             "runs its own loop over time, which tracing its step does not show. A plugin can give "
             "an exporter through the hook tapeloom_onnx_exporters."

@@ -22,9 +22,9 @@ from tapeloom_plugins.formats.onnx.training.layers import (
     check_gradient_is_plain,
     differs_in_training,
     draws_noise,
-    is_built_in,
     trace_as_it_trains,
 )
+from tapeloom_plugins.formulas.contracts import is_built_in
 from tapeloom_plugins.formulas.expressions import Expression, constant, leaf, make, traced_as
 from tapeloom_plugins.formulas.operations import broadcast, elementwise, transpose
 from tapeloom_plugins.formulas.recording import TraceError

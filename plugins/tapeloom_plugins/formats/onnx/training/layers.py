@@ -10,17 +10,12 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.formats.onnx.exporting.cells import check_usual_driver
 from tapeloom_plugins.formulas.calls import Generator, run_forward
-from tapeloom_plugins.formulas.contracts import is_forward_only
+from tapeloom_plugins.formulas.contracts import is_built_in, is_forward_only
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.recording import Outputs, record
 from tapeloom_plugins.layers.control.tracing import trace_node
 
 _PASSES = {"forward", "backward", "prepare", "step", "step_backward", "measure", "differentiate"}
-
-
-def is_built_in(cls: type) -> bool:
-    """Whether a class is Tapeloom's own, whose backward pass is known to be the true gradient."""
-    return cls.__module__.partition(".")[0] in ("tapeloom", "tapeloom_plugins")
 
 
 def check_gradient_is_plain(layer: tl.Layer) -> None:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.contracts import Recurring
+from tapeloom_plugins.formulas.contracts import Recurring, is_built_in
 
 _told: set[tuple[type, str]] = set()
 
@@ -21,7 +21,7 @@ def note_python_loops(sites: Iterable[tl.Site], reason: Callable[[tl.Site], str]
             modules = (frame.frame.f_globals.get("__name__", "") for frame in inspect.stack(0))
             level = next((at for at, k in enumerate(modules) if not k.startswith("tapeloom")), 0)
             code = getattr(type(layer), "step", tl.Cell.step).__code__
-            is_ours = type(layer).__module__.startswith("tapeloom")
+            is_ours = is_built_in(type(layer))
             where = (
                 "" if is_ours else f", whose step is at {code.co_filename}:{code.co_firstlineno},"
             )

@@ -130,6 +130,7 @@ def test_a_recurrence_that_runs_on_numpy_says_so_once(monkeypatch, recwarn):
         def step_backward(self, step):
             step.gates_gradient[0] = step.next_gradient[0]
 
+    ByHand.__module__ = "tapeloom_by_hand"  # As plugins' modules are usually named.
     monkeypatch.setattr(notice, "_told", set())
     for backend in "numpy", "numba", "numba":
         chain(("batch", "time", 2), ByHand(2), backend=backend).predict(normal(1, 2, 2))

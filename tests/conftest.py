@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -15,6 +16,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded_references():
+    """Seed PyTorch and ONNX Runtime, which would draw other numbers in each process."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
+    if "onnxruntime" in sys.modules:
+        sys.modules["onnxruntime"].set_seed(0)
 
 
 @pytest.fixture(scope="session")

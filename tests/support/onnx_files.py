@@ -20,6 +20,7 @@ def write_model(path, text, opset=17, **initializers):
 
 def runtime_outputs(path, feed):
     runtime = pytest.importorskip("onnxruntime", reason="ONNX Runtime is not installed")
+    runtime.set_seed(0)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = runtime.InferenceSession(path, options)

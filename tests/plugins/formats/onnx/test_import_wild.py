@@ -155,8 +155,10 @@ def test_a_unity_policy_is_fine_tuned_and_written_back(shared_data, tmp_path):
     wanted, model = np.where(feed["obs_1"][:, 0] > 0, 2, 0), tl.load(original, backend="numpy")
     loss = {"Softmax_113": "cross_entropy"}
     result = tl.tasks.finetune(model, (feed, wanted), loss, max_epochs=4, out=out, into=original)
+    # The actions are drawn. With one draw for each row, their share would vary by 0.02.
+    feed = {name: np.repeat(rows, 16, axis=0) for name, rows in feed.items()}
     for outputs in (runtime_outputs(out, feed), result.model.predict(feed)):
-        assert (outputs["discrete_actions"][:, 0] == wanted).mean() > 0.8
+        assert (outputs["discrete_actions"][:, 0] == np.repeat(wanted, 16)).mean() > 0.8
         assert outputs["discrete_action_output_shape"].tolist() == [[3, 3, 3]]
 
 

@@ -7,7 +7,6 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, seconds_into_week
 from tapeloom_plugins.tasks.forecast.gathering import gathered
 from tapeloom_plugins.tasks.forecast.series import Series, in_utc, on_local_calendar
@@ -25,7 +24,7 @@ _GATHERED = {"last": "the last value within it, or else before it", "mean": "the
 
 
 @attrs.frozen(eq=False)
-class Track(Picklable):
+class Track:
     """A series in time order, with a slot for each step. Every array is (slots,).
 
     Attributes:
@@ -67,15 +66,10 @@ class Track(Picklable):
         times: tl.Array = self.times + self.utc_offsets[: len(self)]
         return times
 
-    def origins(self, window: int, horizon: int) -> tl.Array:
-        """Return the slots with `window` values before them and `horizon` from them on."""
-        gaps = np.concatenate([[0], np.cumsum(np.isnan(self.filled))])
-        return np.flatnonzero(gaps[window + horizon :] == gaps[: -window - horizon]) + window
-
     def split(self, settings: Settings) -> int:
-        """Return the first slot that is kept for validation."""
+        """Return the first slot that is kept for validation. Half or more are for training."""
         end = self.end()
-        return max(0, end - max(settings.horizon, round(settings.validation * end)))
+        return max((end + 1) // 2, end - max(settings.horizon, round(settings.validation * end)))
 
     def end(self) -> int:
         """Return the slot after the last observed value."""
@@ -83,7 +77,7 @@ class Track(Picklable):
 
 
 @attrs.define
-class Notes(Picklable):
+class Notes:
     """Repairs to the data: the rows of each kind, gathered over all series."""
 
     _rows: dict[tuple[str, str], list[tl.Array]] = attrs.Factory(dict)
@@ -230,7 +224,7 @@ def _track(series: Series, clock: Clock, settings: Settings, notes: Notes, of: s
         if series.times is None
         else clock.advance(times[end - 1, None], steps)
     )
-    offsets = np.zeros(len(times) + settings.horizon, "m8[us]")
+    offsets = np.zeros(len(times) + settings.horizon, np.diff(times).dtype)
     if clock.local_pattern and pattern_zone:
         extended = np.append(times, clock.advance(times[-1:], steps))
         offsets = to_local(extended, pattern_zone) - extended

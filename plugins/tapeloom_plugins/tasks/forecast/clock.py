@@ -234,11 +234,14 @@ class Clock(Picklable):
         return f"{count:g} {unit}{'' if count == 1 else 's'}{' while open' * bool(self.openings)}"
 
 
-def calendar(times: tl.Array, cycle: str) -> tl.Array:
-    """Return sines and cosines of the first harmonics of a cycle, (times, 6)."""
-    seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    angles = 2 * np.pi * (seconds / CYCLES[cycle] % 1)[:, None] * HARMONICS
-    return np.hstack([np.sin(angles), np.cos(angles)], dtype="float32")
+def calendar(times: tl.Array, cycles: Iterable[str]) -> tl.Array:
+    """Return sines and cosines of the first harmonics of each cycle, (times, 6 * cycles)."""
+    parts = [np.empty((len(times), 0), "float32")]
+    for cycle in cycles:
+        seconds = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        angles = 2 * np.pi * (seconds / CYCLES[cycle] % 1)[:, None] * HARMONICS
+        parts += [wave(angles).astype("float32") for wave in (np.sin, np.cos)]
+    return np.hstack(parts)
 
 
 def seconds_into_week(times: tl.Array) -> tl.Array:

@@ -7,8 +7,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.internal import Picklable
-from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track
-from tapeloom_plugins.tasks.forecast.joining import Joined, chunks
+from tapeloom_plugins.tasks.forecast.cleaning import Notes
+from tapeloom_plugins.tasks.forecast.joining import Forecasts, Joined
 from tapeloom_plugins.tasks.forecast.outliers import find_outliers, passing
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import Evaluation
@@ -56,89 +56,104 @@ class Ensemble(Picklable):
         """How many unbroken steps must come before an origin."""
         return 1
 
-    def windows(self, tracks: Sequence[Track], known: Sequence[int]) -> Windows:
-        """Return the tracks' windows. Each is scaled by itself, whatever else is `known`."""
-        return Windows(tracks, self.recipe, self.settings)
-
-    def forecast(self, windows: Joined, origins: tl.Array) -> dict[str, tl.Array]:
+    def forecast(self, joined: Joined, origins: tl.Array) -> Forecasts:
         """Return forecasts, (origins, horizon), by name, and the stacked `quantiles`."""
-        assert isinstance(windows, Windows)
-        forecasts = self._unbounded(windows, origins)
-        for level, bound in zip(self.settings.quantiles, forecasts["quantiles"], strict=True):
-            if self.brackets and level != 0.5:
-                (np.minimum if level < 0.5 else np.maximum)(bound, forecasts["model"], out=bound)
-        forecasts["quantiles"].sort(axis=0)
         names = set(self.negative)
-        signed = np.array([track.name in names for track in windows.tracks])
-        signed = signed[windows.owners(origins)] | windows.was_negative(origins)
-        floor = np.where(signed, -np.inf, 0)[:, None]
-        return {name: np.maximum(each, floor, out=each) for name, each in forecasts.items()}
+        was_signed = [track.name in names for track in joined.tracks]
+        signed_after = np.where(was_signed, 0, joined.first_negatives)
 
-    def _unbounded(self, windows: Windows, origins: tl.Array) -> dict[str, tl.Array]:
-        shape, levels = (len(origins), self.settings.horizon), self.settings.quantiles
-        forecasts = windows.baselines(origins)
-        forecasts |= {name: np.empty(shape) for name in ("model", "network", "ridge")}
-        forecasts["quantiles"] = np.empty((len(levels), *shape))
-        shifts = np.reshape(self.shifts or [0.0] * len(levels), (-1, 1, 1))
-        for rows in chunks(np.arange(len(origins))):
-            chunk = origins[rows]
-            scaled, short = windows.scaled(chunk), windows.history(chunk)[:, None] < self.shortest
-            outputs = self.network.predict(windows.network_inputs(chunk, scaled))
-            outputs = list(outputs.values()) if isinstance(outputs, dict) else [outputs]
-            heads = np.mean(outputs, axis=2, dtype="float64")
-            parts = {"network": heads[0], "ridge": windows.ridge_inputs(chunk, scaled) @ self.ridge}
-            parts["model"] = self._blend(parts, self.network_share)
-            for name, part in parts.items():
-                learned = scaled.level + scaled.spread * part
-                forecasts[name][rows] = np.where(short, forecasts["seasonal"][rows], learned)
-            offsets = scaled.spread * (heads[1:] - heads[0] + shifts)
-            forecasts["quantiles"][:, rows] = forecasts["model"][rows] + offsets
+        def batch(windows: Windows) -> Forecasts:
+            signed = windows.origins > signed_after[joined.owners(windows.origins)]
+            return self.bounded(windows, self._outputs(windows), signed)
+
+        forecasts = joined.over(origins, batch)
+        forecasts["quantiles"].sort(axis=0)
+        return forecasts
+
+    def _outputs(self, windows: Windows) -> list[tl.Array]:
+        outputs = self.network.predict(windows.network_inputs())
+        return list(outputs.values()) if isinstance(outputs, dict) else [outputs]
+
+    def bounded(self, windows: Windows, outputs: Sequence[tl.Array], signed: tl.Array) -> Forecasts:
+        """Return the forecasts, given the network's outputs. A whole-task file traces this.
+
+        Only those of the `signed` origins, (origins, 1), may be negative.
+        """
+        forecasts = self._unbounded(windows, outputs)
+        if self.brackets:
+            levels, model = np.reshape(self.settings.quantiles, (-1, 1, 1)), forecasts["model"]
+            low, high = (
+                np.where(levels > 0.5, model, -np.inf),
+                np.where(levels < 0.5, model, np.inf),
+            )
+            forecasts["quantiles"] = forecasts["quantiles"].clip(low, high)
+        floor = np.where(signed, -np.inf, 0)
+        return {name: np.maximum(each, floor) for name, each in forecasts.items()}
+
+    def _unbounded(self, windows: Windows, outputs: Sequence[tl.Array]) -> Forecasts:
+        heads = np.stack(outputs).mean(axis=2, dtype="float64")
+        parts = {"network": heads[0], "ridge": windows.ridge_inputs() @ self.ridge}
+        parts["model"] = _blend(parts, self.network_share)
+        forecasts, short = windows.baselines(), windows.history < self.shortest
+        for name, part in parts.items():
+            learned = windows.level + windows.spread * part
+            forecasts[name] = np.where(short, forecasts["seasonal"], learned)
+        offsets = heads[1:] - heads[0] + np.reshape(self.shifts or 0.0, (-1, 1, 1))
+        forecasts["quantiles"] = forecasts["model"] + windows.spread * offsets
         return {
-            name: each if name == "last_value" else windows.on_real_steps(origins, each)
+            name: each if name == "last_value" else windows.on_real_steps(each)
             for name, each in forecasts.items()
         }
 
-    @staticmethod
-    def _blend(parts: dict[str, tl.Array], share: float) -> tl.Array:
-        return share * parts["network"] + (1 - share) * parts["ridge"]
-
-    def notes(self, windows: Joined, origins: tl.Array) -> list[str]:
+    def notes(self, joined: Joined, origins: tl.Array) -> list[str]:
         """Name the series whose forecast from one of these origins is a fallback, and outliers."""
-        assert isinstance(windows, Windows)
-        short = windows.history(origins) < self.shortest
-        flat = (
-            np.concatenate([windows.scaled(chunk).spread[:, 0] for chunk in chunks(origins)]) == 0
-        )
+        flat, outliers = [], Notes()
+        for windows in joined.windows(origins):
+            flat.append(windows.spread[:, 0] == 0)
+            rows = joined.rows[windows.behind()]
+            far = find_outliers(windows.recorded) & self.recipe.drops_outliers
+            for chosen, remedy in (
+                (passing(far), "the forecast passes over it"),
+                (
+                    far & ~passing(far),
+                    "nothing follows it, so the forecast takes it for a new level",
+                ),
+            ):
+                outliers.add(
+                    "A value is far from all others in", rows[chosen & (rows >= 0)], remedy
+                )
+        short = joined.history(origins) < self.shortest
         fallbacks = {
             "Too few values in a row for the model, so the fallback repeats the last season, "
             "or else the last value": short,
-            "The latest values never change, so the fallback repeats them": flat & ~short,
+            "The latest values never change, so the fallback repeats them": np.hstack(flat)
+            & ~short,
         }
         notes = []
         for reason, chosen in fallbacks.items():
-            owners = np.unique(windows.owners(origins[chosen]))
-            if names := [windows.tracks[owner].name for owner in owners]:
+            owners = np.unique(joined.owners(origins[chosen]))
+            if names := [joined.tracks[owner].name for owner in owners]:
                 which = f": {len(names):,} series, {names!r:.200}" if any(names) else ""
                 notes.append(f"{reason}{which}.")
-        return notes + (_outlier_notes(windows, origins) if self.recipe.drops_outliers else [])
+        return notes + outliers.sentences()
 
-    def calibrated(self, windows: Windows, origins: tl.Array, weights: tl.Array) -> "Ensemble":
+    def calibrated(self, joined: Joined, origins: tl.Array, weights: tl.Array) -> "Ensemble":
         """Return a copy that is tuned on these validation origins, whose errors have `weights`.
 
         The blend of the network and the ridge is chosen by its error. Each quantile is then
         shifted until the intended share of the actual values lies below it.
         """
-        actual, plain = windows.actual(origins), attrs.evolve(self, shifts=[])
-        parts = plain._unbounded(windows, origins)
+        actual, plain = joined.observed[joined.ahead(origins)], attrs.evolve(self, shifts=[])
+        parts = joined.over(
+            origins, lambda w: plain._unbounded(w, plain._outputs(w)) | {"spread": w.spread}
+        )
         errors = [
-            np.nansum(np.abs(self._blend(parts, share) - actual) * weights[:, None])
-            for share in _SHARES
+            np.nansum(np.abs(_blend(parts, share) - actual) * weights[:, None]) for share in _SHARES
         ]
-        margin = _MARGIN / np.sqrt(len(windows.tracks))
+        margin, spread = _MARGIN / np.sqrt(len(joined.tracks)), parts["spread"]
         share = float(_SHARES[np.argmin(errors * (1 + 2 * margin * np.abs(_SHARES - 0.5)))])
-        spread = np.concatenate([windows.scaled(chunk).spread for chunk in chunks(origins)])
         usable = ~np.isnan(actual) & (spread > 0)
-        bounds = parts["quantiles"] - parts["model"] + self._blend(parts, share)
+        bounds = parts["quantiles"] - parts["model"] + _blend(parts, share)
         misses = ((actual - bounds) / np.where(spread, spread, 1))[:, usable]
         levels = zip(misses, self.settings.quantiles, strict=True)
         shifts = [float(np.quantile(miss, level)) for miss, level in levels if miss.size]
@@ -151,15 +166,7 @@ class Ensemble(Picklable):
         return saved | {"evaluation": saved["evaluation"] and saved["evaluation"] | {"notes": []}}
 
 
-def _outlier_notes(windows: Windows, origins: tl.Array) -> list[str]:
-    rows, notes = np.concatenate([track.rows for track in windows.tracks]), Notes()
-    for chunk in chunks(origins):
-        far = find_outliers(windows.values(chunk))
-        for chosen, remedy in (
-            (passing(far), "the forecast passes over it"),
-            (far & ~passing(far), "nothing follows it, so the forecast takes it for a new level"),
-        ):
-            which, places = np.nonzero(chosen)
-            slots = windows.aligned(chunk[which], (chunk[which] - far.shape[1] + places)[:, None])
-            notes.add("A value is far from all others in", rows[slots][rows[slots] >= 0], remedy)
-    return notes.sentences()
+def _blend(parts: Forecasts, share: float) -> tl.Array:
+    """A part that has no share is left out, and so are its weights from a whole-task file."""
+    alone = {0.0: parts["ridge"], 1.0: parts["network"]}
+    return alone.get(share, share * parts["network"] + (1 - share) * parts["ridge"])

@@ -17,7 +17,7 @@ from tapeloom.extend import Strategy, checked
 from tapeloom.internal import Picklable
 from tapeloom_plugins.formats.runs.outputs import check_output
 from tapeloom_plugins.tasks.forecast import rolling, training, versions
-from tapeloom_plugins.tasks.forecast.cleaning import clean
+from tapeloom_plugins.tasks.forecast.cleaning import Track, clean
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
 from tapeloom_plugins.tasks.forecast.network import MEMBERS, WIDTH_PER_UNIT
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
@@ -236,14 +236,14 @@ class Forecaster(Picklable):
     def predict(self, data: object, *, reading: ReadingOptions | None = None) -> Forecast:
         """Forecast the steps after each series' last value. Safe from any thread."""
         ensemble = self._ensemble
-        return rolling.predict(ensemble, *_read(data, ensemble, reading))
+        return rolling.predict(ensemble, *_tracks(data, ensemble, reading))
 
     def backtest(
         self, data: object, start: int, *, reading: ReadingOptions | None = None
     ) -> Backtest:
         """Forecast from row `start` and each later one, seeing only the rows before it."""
         ensemble, start = self._ensemble, checked("start", start, tl.NonNegative[int])
-        return rolling.backtest(ensemble, *_read(data, ensemble, reading), start)
+        return rolling.backtest(ensemble, *_tracks(data, ensemble, reading), start)
 
     def retrain(
         self,
@@ -367,3 +367,11 @@ def _read(
         return as_series(data), []
     table = read_table(data, reading, settings.dialect)
     return read_series(table, settings, ensemble.recipe), table.notes
+
+
+def _tracks(
+    data: object, ensemble: Trained, reading: ReadingOptions | None
+) -> tuple[list[Track], list[str]]:
+    many, notes = _read(data, ensemble, reading)
+    tracks, repairs = clean(many, ensemble.recipe.clock, ensemble.settings)
+    return tracks, notes + repairs

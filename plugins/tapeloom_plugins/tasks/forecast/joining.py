@@ -1,118 +1,119 @@
 """Many tracks as one array, so that a batch is gathered from all of them at once."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.clock import DAY, Clock
+from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, calendar
+from tapeloom_plugins.tasks.forecast.outliers import spikes
 from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.results import LABELS, Errors
+from tapeloom_plugins.tasks.forecast.settings import Settings
+from tapeloom_plugins.tasks.forecast.windows import Slots, Windows
 
 _CHUNK, _WORST = 512, 5
 # The year is 52 weeks, so that the days of the week agree.
 _LONGER_SEASONS = {"last_day": 1, "last_week": 7, "last_year": 364}
 
+Forecasts = dict[str, tl.Array]
+
 
 class Joined:
     """Tracks laid end to end. Slots and origins here are indices into the joined arrays.
 
+    A horizon of empty slots follows each track, so that no window or horizon reaches another.
+
     Attributes:
         starts: Each track's first slot.
         observed: The values as they were given, (slots,).
-        covariates: The encoded covariates, (slots, features).
-        calendar: The calendar features, (slots, features).
+        rows: The row that each slot came from, or -1.
+        unbroken: How many values in a row end at each slot.
+        first_negatives: Each track's first slot below 0, or else the one after its last.
     """
 
-    def __init__(self, tracks: Sequence[Track], recipe: Recipe, horizon: int) -> None:
-        self.tracks, self.recipe, self.horizon = tracks, recipe, horizon
-        self.starts = np.cumsum([0, *map(len, tracks)])[:-1]
-        self.observed = np.concatenate([track.observed for track in tracks])
-        self.covariates = np.concatenate([recipe.encode(track) for track in tracks])
-        self.calendar = np.concatenate([recipe.calendar(track) for track in tracks])
-        self._stops = np.append(self.starts[1:], len(self.observed))
-        self._filled = np.concatenate([track.filled for track in tracks])
-        slots = np.arange(len(self._filled))
-        breaks = np.where(np.isnan(self._filled), slots + 1, 0)
-        breaks[self.starts] = np.maximum(breaks[self.starts], self.starts)
-        self._unbroken = slots + 1 - np.maximum.accumulate(breaks)
-        offsets = np.concatenate([track.utc_offsets for track in tracks]) / np.timedelta64(1, "s")
-        self._offsets = (offsets // recipe.clock.size).astype("int64") if recipe.realigns else None
+    def __init__(self, tracks: Sequence[Track], recipe: Recipe, settings: Settings) -> None:
+        self.tracks, self.recipe, self.horizon = tracks, recipe, settings.horizon
+        lengths = np.array([len(track) for track in tracks])
+        self.starts = recipe.reach + np.cumsum([0, *lengths[:-1] + self.horizon])
+        runs = np.append(recipe.reach, [(length, self.horizon) for length in lengths])
+        self._own = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+        self.observed = self.laid([track.observed for track in tracks], np.nan)
+        self.rows = self.laid([track.rows for track in tracks], -1)
+        filled = self.laid([track.filled for track in tracks], np.nan)
+        every = np.arange(len(filled))
+        self.unbroken = every - np.maximum.accumulate(every * np.isnan(filled))
+        self.first_negatives = self.starts + [np.append(t.observed < 0, 1).argmax() for t in tracks]
+        shifts = None
+        if recipe.realigns:
+            offsets = np.concatenate([t.utc_offsets for t in tracks]) / np.timedelta64(1, "s")
+            shifts = np.pad(offsets // recipe.clock.size, (recipe.reach, 0)).astype("int64")
+        covariates = self.laid([recipe.encode(recipe.columns(track)) for track in tracks])
+        dates = self.laid([calendar(track.local_times, recipe.cycles) for track in tracks])
+        self.slots = Slots(recipe, settings, filled, covariates, dates, shifts)
 
-    def join(self, origins: Sequence[tl.Array]) -> tl.Array:
-        """Return indices into the joined array, given each track's origins as its own slots."""
-        return np.concatenate(
-            [own + start for own, start in zip(origins, self.starts, strict=True)]
-        )
+    def laid(self, arrays: Sequence[tl.Array], empty: float | None = None) -> tl.Array:
+        """Join an array for each track. The slots between hold `empty`, or the last element."""
+        laid: tl.Array = np.concatenate(arrays)[(self._own.cumsum() - 1).clip(0)]
+        return laid if empty is None else np.where(self._own, laid, empty)
 
     def owners(self, origins: tl.Array) -> tl.Array:
-        """Return the index of each origin's track. An origin may be one past its track's end."""
-        return np.searchsorted(self.starts, origins - 1, "right") - 1
+        """Return the index of each origin's track."""
+        return np.searchsorted(self.starts, origins, "right") - 1
+
+    def firsts(self, origins: tl.Array) -> tl.Array:
+        """Return each track's first among these sorted origins, or else its start."""
+        firsts: tl.Array = self.starts.copy()
+        owners, places = np.unique(self.owners(origins), return_index=True)
+        firsts[owners] = origins[places]
+        return firsts
+
+    def history(self, origins: tl.Array) -> tl.Array:
+        """Return how many slots of each origin's window hold a value."""
+        history: tl.Array = np.minimum(self.unbroken[origins - 1], self.recipe.window)
+        return history
 
     def ahead(self, origins: tl.Array) -> tl.Array:
-        """Return the slots that are forecast, (origins, horizon). A track's last one may repeat."""
-        last = self._stops[self.owners(origins), None] - 1
-        slots: tl.Array = np.minimum(origins[:, None] + np.arange(self.horizon), last)
-        return slots
+        """Return the slots that are forecast, (origins, horizon)."""
+        return origins[:, None] + np.arange(self.horizon)
 
-    def _moves(self, origins: tl.Array, slots: tl.Array) -> tl.Array | int:
-        """Return by how many steps the clocks moved forward from before the origin to `slots`."""
-        if self._offsets is None:
-            return 0
-        padding = self.horizon * self.owners(origins)[:, None]  # Each track's offsets run on.
-        moves: tl.Array = (
-            self._offsets[slots + padding] - self._offsets[origins[:, None] - 1 + padding]
-        )
-        return moves
+    def windows(self, origins: tl.Array, size: int = _CHUNK) -> Iterator[Windows]:
+        """Yield the windows before these origins, in batches that are small enough to gather."""
+        for start in range(0, len(origins), size):
+            batch = origins[start : start + size]
+            yield Windows(self.slots, batch, self.unbroken[batch - 1])
 
-    def aligned(self, origins: tl.Array, slots: tl.Array) -> tl.Array:
-        """Return what would be in `slots`, (origins, any), if the clocks had never changed.
+    def over(self, origins: tl.Array, forecast: Callable[[Windows], Forecasts]) -> Forecasts:
+        """Join the arrays, (..., origins, any), that `forecast` gives for each batch."""
+        pieces = list(map(forecast, self.windows(origins)))
+        names = list(pieces[0])
+        return {name: np.concatenate([p.pop(name) for p in pieces], axis=-2) for name in names}
 
-        The models read and forecast such even days. No slot crosses its origin or a gap.
-        """
-        if self._offsets is None:
-            return slots
-        moved, starts = slots - self._moves(origins, slots), origins[:, None]
-        first = np.minimum(starts - self._unbroken[starts - 1], slots)
-        last = np.minimum(starts + self.horizon, self._stops[self.owners(origins), None]) - 1
-        return np.where(slots < starts, moved.clip(first, starts - 1), moved.clip(starts, last))
+    def targets(self, windows: Windows, stops: tl.Array) -> tl.Array:
+        """Return what to learn, (origins, horizon), with NaN from each track's stop on."""
+        slots, stops = windows.ahead(), stops[self.owners(windows.origins)]
+        inside = np.maximum(slots, windows.origins + np.arange(self.horizon)) < stops
+        return np.where(inside, self._learnable[slots], np.nan)
 
-    def on_real_steps(self, origins: tl.Array, forecasts: tl.Array) -> tl.Array:
-        """Undo `aligned` for forecasts, (..., origins, horizon).
+    @functools.cached_property
+    def _learnable(self) -> tl.Array:
+        """The observed values without spikes, unless what is known in advance may explain them."""
+        if self.slots.settings.future or not self.recipe.drops_outliers:
+            return self.observed
+        wild = self.laid([spikes(track, self.recipe.window) for track in self.tracks])
+        return np.where(wild, np.nan, self.observed)
 
-        When the clocks go forward, the last steps lie beyond them, and follow the last season.
-        """
-        if self._offsets is None:
-            return forecasts
-        steps = np.arange(self.horizon)
-        steps = steps + self._moves(origins, origins[:, None] + steps)
-        within, season = steps.clip(0, self.horizon - 1), self.recipe.season
-        beyond = self._repeated(origins, steps, season) - self._repeated(origins, within, season)
-        moved: tl.Array = forecasts[..., np.arange(len(origins))[:, None], within] + beyond
-        return moved
+    def digest(self) -> str:
+        """Return a hash of everything that a batch is made from. A resumed run compares it."""
+        digest = hashlib.sha256(np.cumsum([0, *map(len, self.tracks)])[:-1].tobytes())
+        for array in (self.observed, self.slots.filled, self.slots.covariates, self.slots.calendar):
+            digest.update(array[self._own].tobytes())
+        return digest.hexdigest()[:16]
 
-    def _repeated(self, origins: tl.Array, steps: tl.Array, season: int) -> tl.Array:
-        """Return the last season's values for these steps, or the last value if it has a gap."""
-        slots = self.aligned(origins, (origins[:, None] - season + steps % season).clip(0))
-        complete = self._unbroken[origins - 1, None] >= season
-        return np.where(complete, self._filled[slots], self._filled[origins - 1, None])
-
-    def actual(self, origins: tl.Array) -> tl.Array:
-        """Return what was observed, (origins, horizon), with NaN beyond each track's end."""
-        room = self._stops[self.owners(origins)] - origins
-        inside = np.arange(self.horizon) < room[:, None]
-        return np.where(inside, self.observed[self.ahead(origins)], np.nan)
-
-    def baselines(self, origins: tl.Array) -> dict[str, tl.Array]:
-        """Return the forecasts that repeat the last value, and the last season if it has no gap."""
-        steps = np.arange(self.horizon)
-        return {
-            "last_value": self._repeated(origins, steps, 1),
-            "seasonal": self._repeated(origins, steps, self.recipe.season),
-        }
-
-    def _longer_seasons(self, origins: tl.Array, otherwise: tl.Array) -> dict[str, tl.Array]:
+    def _longer_seasons(self, origins: tl.Array, otherwise: tl.Array) -> Forecasts:
         """Return the forecasts that repeat the last day, week or year, where that is no season.
 
         They go by the time, so gaps and closed days move nothing. `otherwise` fills what they lack.
@@ -125,13 +126,13 @@ class Joined:
             if days * daily < 1.5 * self.recipe.season or (days > 7 and not clock.counts_days):
                 continue
             pairs = zip(self.starts, self.tracks, strict=True)
-            back = np.concatenate([_earlier(track, days, clock, start) for start, track in pairs])
+            back = self.laid([_earlier(track, days, clock, start) for start, track in pairs])
             slots = self.ahead(origins)
             while (unseen := slots >= origins[:, None]).any():
                 slots = np.where(unseen, back[slots], slots)
-            usable = (slots >= 0) & ~np.isnan(self._filled[slots])
+            usable = (slots >= 0) & ~np.isnan(self.slots.filled[slots])
             if 2 * usable.sum() > usable.size:
-                forecasts[name] = np.where(usable, self._filled[slots], otherwise)
+                forecasts[name] = np.where(usable, self.slots.filled[slots], otherwise)
         return forecasts
 
     def naive_errors(self, stops: tl.Array) -> tl.Array:
@@ -147,9 +148,9 @@ class Joined:
             errors[place] = np.nansum(changes) / max(1, np.isfinite(changes).sum())
         return errors
 
-    def errors(self, forecasts: dict[str, tl.Array], origins: tl.Array, stops: tl.Array) -> Errors:
+    def errors(self, forecasts: Forecasts, origins: tl.Array, stops: tl.Array) -> Errors:
         """Measure forecasts from these origins. MASE is scaled by the slots before `stops`."""
-        actual, owners = self.actual(origins), self.owners(origins)
+        actual, owners = self.observed[self.ahead(origins)], self.owners(origins)
         forecasts = forecasts | self._longer_seasons(origins, forecasts["seasonal"])
         counts = np.bincount(owners, (~np.isnan(actual)).sum(axis=1), len(self.tracks))
         totals, count = counts * self.naive_errors(stops), counts.sum() or np.nan
@@ -173,18 +174,3 @@ def _earlier(track: Track, days: int, clock: Clock, start: int) -> tl.Array:
     wanted = seconds - days * DAY
     found = np.searchsorted(np.maximum.accumulate(seconds), wanted - clock.seconds / 2)
     return np.where(np.abs(seconds[found] - wanted) <= clock.seconds / 2, start + found, -1)
-
-
-def chunks(origins: tl.Array) -> Iterator[tl.Array]:
-    """Yield origins in groups whose windows are small enough to gather."""
-    return (origins[start : start + _CHUNK] for start in range(0, len(origins), _CHUNK))
-
-
-def sample(origins: tl.Array, count: int) -> tl.Array:
-    """Return a random but repeatable choice of at most `count` origins.
-
-    Evenly spaced ones could all fall on the same hour of the day, and so bias a figure.
-    """
-    if len(origins) <= count:
-        return origins
-    return np.sort(np.random.default_rng(0).choice(origins, count, replace=False))

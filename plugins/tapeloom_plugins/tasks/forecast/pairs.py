@@ -1,16 +1,16 @@
 """Which pairs are trained and validated on, and how they are drawn and weighed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.internal import Picklable
-from tapeloom_plugins.tasks.forecast.joining import chunks, sample
+from tapeloom_plugins.tasks.forecast.joining import Forecasts, Joined
 from tapeloom_plugins.tasks.forecast.network import MEMBERS
-from tapeloom_plugins.tasks.forecast.windows import Scaled, Windows
+from tapeloom_plugins.tasks.forecast.results import LABELS, Errors
+from tapeloom_plugins.tasks.forecast.windows import Windows
 
 _BATCH_SIZE = 128
 _RECENT_HORIZONS, _RECENT_PAIRS = 10, 100_000
@@ -25,7 +25,7 @@ class Pairs(tl.Source):
     """Batches of windows and what followed them. Filled values are inputs but never targets.
 
     Attributes:
-        windows: What the origins index.
+        joined: What the origins index.
         origins: Those to draw from.
         stops: Each track's first slot that is no target. A horizon is masked from there on.
         divisors: Each track's divisor in MASE. The loss is weighted so that it is that figure.
@@ -33,7 +33,7 @@ class Pairs(tl.Source):
         chances: The running total of each origin's chance. Without it they are taken in order.
     """
 
-    windows: Windows
+    joined: Joined
     origins: tl.Array
     stops: tl.Array
     divisors: tl.Array
@@ -47,49 +47,46 @@ class Pairs(tl.Source):
         size = _BATCH_SIZE
         count = size * math.ceil(len(self.origins) / size)
         order = self.origins if self.chances is None else self._draw(random.random(count))
-        for first in range(start * size, len(order), size):
-            origins = order[first : first + size]
-            scaled, targets, weights = self._gather(origins)
+        for windows in self.joined.windows(order[start * size :], size):
+            targets, weights = self._targets(windows)
             targets = np.repeat(targets[:, None].astype("float32"), MEMBERS, axis=1)
             yield tl.Batch(
-                self.windows.network_inputs(origins, scaled),
+                windows.network_inputs(),
                 dict.fromkeys(self.outputs, np.nan_to_num(targets)),
                 weights[:, None].astype("float32") * ~np.isnan(targets),
             )
 
     def for_ridge(self) -> Iterator[tuple[tl.Array, tl.Array]]:
         """Yield weighted inputs and targets, of complete pairs unless those are rare."""
-        windows, origins = self.windows, self.origins
+        joined, origins = self.joined, self.origins
         if len(origins) > _RIDGE_PAIRS:
             origins = self._draw(np.random.default_rng(0).random(_RIDGE_PAIRS))
-        complete = origins + windows.horizon <= self.stops[windows.owners(origins)]
-        full = complete & (windows.history(origins) == windows.recipe.window)
+        complete = origins + joined.horizon <= self.stops[joined.owners(origins)]
+        full = complete & (joined.history(origins) == joined.recipe.window)
         chosen = full if full.mean() >= 0.5 else complete if complete.mean() >= 0.1 else slice(None)
-        for chunk in chunks(origins[chosen]):
-            scaled, targets, weights = self._gather(chunk)
+        for batch in joined.windows(origins[chosen]):
+            targets, weights = self._targets(batch)
             # A missing target is taken to be the one before it, or else the level.
-            steps = np.maximum.accumulate(np.arange(windows.horizon) * ~np.isnan(targets), axis=1)
+            steps = np.maximum.accumulate(np.arange(joined.horizon) * ~np.isnan(targets), axis=1)
             targets = np.nan_to_num(np.take_along_axis(targets, steps, axis=1))
-            yield weights * windows.ridge_inputs(chunk, scaled), weights * targets
+            yield weights * batch.ridge_inputs(), weights * targets
 
     def _draw(self, uniform: tl.Array) -> tl.Array:
         assert self.chances is not None
         drawn: tl.Array = self.origins[np.searchsorted(self.chances, uniform * self.chances[-1])]
         return drawn
 
-    def _gather(self, origins: tl.Array) -> tuple[Scaled, tl.Array, tl.Array]:
-        """Return the windows, their scaled targets with NaN for none, and their weights."""
-        scaled = self.windows.scaled(origins)
-        targets = scaled.departures(self.windows.targets(origins, self.stops))
-        divisors = self.divisors[self.windows.owners(origins), None]
-        weights = scaled.spread / np.maximum(divisors, scaled.spread / _HEAVIEST).clip(1e-300)
-        weights = np.where(divisors, weights, scaled.spread > 0)
-        return scaled, targets.clip(-_FURTHEST, _FURTHEST), weights
+    def _targets(self, windows: Windows) -> tuple[tl.Array, tl.Array]:
+        """Return the windows' scaled targets, with NaN for none, and their weights."""
+        targets = windows.departures(self.joined.targets(windows, self.stops))
+        divisors, spread = self.divisors[self.joined.owners(windows.origins)], windows.spread
+        weights = spread / np.maximum(divisors, spread / _HEAVIEST).clip(1e-300)
+        return targets.clip(-_FURTHEST, _FURTHEST), np.where(divisors, weights, spread > 0)
 
     def identity(self) -> dict[str, object]:
-        recipe = self.windows.recipe
+        recipe = self.joined.recipe
         return {
-            "contents": self.windows.digest(),
+            "contents": self.joined.digest(),
             "pairs": len(self.origins),
             "window": recipe.window,
             "season": recipe.season,
@@ -97,49 +94,54 @@ class Pairs(tl.Source):
 
 
 @attrs.frozen(eq=False)
-class Holdout(Picklable):
+class Holdout:
     """The tracks, each divided at its split. No value is a target on both sides.
 
     Attributes:
-        windows: The tracks.
+        joined: The tracks.
         cuts: Each track's split, as a joined slot.
         ends: The slot after each track's last value.
         validation: The origins from the split on, with a complete horizon where a track has room.
     """
 
-    windows: Windows
+    joined: Joined
     cuts: tl.Array
     ends: tl.Array
     validation: tl.Array
 
     @classmethod
-    def at(cls, windows: Windows, splits: Sequence[int]) -> "Holdout":
+    def at(cls, joined: Joined, splits: Sequence[int]) -> "Holdout":
         """Divide each track at one of its own slots."""
-        cuts = windows.starts + splits
-        ends = windows.starts + [track.end() for track in windows.tracks]
-        lasts = np.minimum(np.maximum(cuts, ends - windows.horizon), ends - 1)
+        cuts = joined.starts + splits
+        ends = joined.starts + [track.end() for track in joined.tracks]
+        lasts = np.minimum(np.maximum(cuts, ends - joined.horizon), ends - 1)
         origins = np.concatenate(
-            list(map(np.arange, np.maximum(cuts, windows.starts + 1), lasts + 1))
+            list(map(np.arange, np.maximum(cuts, joined.starts + 1), lasts + 1))
         )
-        return cls(windows, cuts, ends, origins[windows.history(origins) > 0])
+        return cls(joined, cuts, ends, origins[joined.history(origins) > 0])
 
     @property
     def last_origins(self) -> tl.Array:
         """The origin after the last value of each track that has any."""
-        origins: tl.Array = self.ends[self.ends > self.windows.starts]
+        origins: tl.Array = self.ends[self.ends > self.joined.starts]
         return origins
 
     @property
     def measured(self) -> tl.Array:
         """The validation origins on which errors are reported: a sample, if there are many."""
-        return sample(self.validation, _MEASURED_PAIRS)
+        return _sample(self.validation, _MEASURED_PAIRS)
+
+    def errors(self, forecast: Callable[[Joined, tl.Array], Forecasts]) -> Errors:
+        """Return the errors of an ensemble's `forecast` on the measured origins."""
+        if not (origins := self.measured).size:
+            unknown = dict.fromkeys(list(LABELS)[:5], np.nan)
+            return Errors(unknown, dict(unknown))
+        return self.joined.errors(forecast(self.joined, origins), origins, self.cuts)
 
     def validating(self, outputs: Sequence[str], count: int) -> Pairs:
         """Return at most `count` validation pairs. If there are none, one without a target."""
-        origins = sample(self.validation, count) if self.validation.size else self.last_origins[:1]
-        return Pairs(
-            self.windows, origins, self.ends, self.windows.naive_errors(self.cuts), outputs
-        )
+        origins = _sample(self.validation, count) if self.validation.size else self.last_origins[:1]
+        return Pairs(self.joined, origins, self.ends, self.joined.naive_errors(self.cuts), outputs)
 
     def training(self, outputs: Sequence[str], *, refit: bool = False) -> Pairs:
         """Return the pairs before the splits, or with `refit` those up to the very last value.
@@ -147,22 +149,28 @@ class Holdout(Picklable):
         Where there is plenty, only each track's recent origins are used. A long track is drawn
         from no more often than a fairly short one. A refit favours the rows that are new to it.
         """
-        windows, stops = self.windows, self.ends if refit else self.cuts
-        recent = max(_RECENT_HORIZONS * windows.horizon, _RECENT_PAIRS // len(stops))
-        earliest = windows.starts + max(1, windows.recipe.unit_slots)
+        joined, stops = self.joined, self.ends if refit else self.cuts
+        recent = max(_RECENT_HORIZONS * joined.horizon, _RECENT_PAIRS // len(stops))
+        earliest = joined.starts + max(1, joined.recipe.unit_slots)
         firsts = np.maximum(earliest, np.minimum(stops - recent, self.cuts))
         origins = np.concatenate(list(map(np.arange, firsts, stops)))
-        history = windows.history(origins)
-        origins = origins[
-            history >= max(min(2, windows.recipe.window), history.max(initial=0) // 4)
-        ]
+        history = joined.history(origins)
+        origins = origins[history >= max(min(2, joined.recipe.window), history.max(initial=0) // 4)]
         if not origins.size:  # A pair without a target lets a run with nothing to learn be saved.
             origins = self.last_origins[:1]
-        owners = windows.owners(origins)
+        owners = joined.owners(origins)
         counts = np.bincount(owners)
         chances = np.minimum(1, counts.max() / 4 / counts[owners])
         if 0 < (share := chances[newest := origins >= self.cuts[owners]].sum() / chances.sum()) < 1:
             chances[newest] *= max(1, _NEWEST_SHARE / (1 - _NEWEST_SHARE) * (1 - share) / share)
-        return Pairs(
-            windows, origins, stops, windows.naive_errors(stops), outputs, chances.cumsum()
-        )
+        return Pairs(joined, origins, stops, joined.naive_errors(stops), outputs, chances.cumsum())
+
+
+def _sample(origins: tl.Array, count: int) -> tl.Array:
+    """Return a random but repeatable choice of at most `count` origins.
+
+    Evenly spaced ones could all fall on the same hour of the day, and so bias a figure.
+    """
+    if len(origins) <= count:
+        return origins
+    return np.sort(np.random.default_rng(0).choice(origins, count, replace=False))

@@ -12,7 +12,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.forecast.cleaning import Track
-from tapeloom_plugins.tasks.forecast.clock import DAY, Clock, calendar
+from tapeloom_plugins.tasks.forecast.clock import DAY, Clock
 from tapeloom_plugins.tasks.forecast.outliers import recur, spikes
 from tapeloom_plugins.tasks.forecast.settings import Settings
 
@@ -24,7 +24,8 @@ _UNIT_SLOTS = 24
 # window that kept growing with the horizon would cost the horizon's square.
 _LONGEST = 384
 _CATEGORIES = 24
-OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
+UNKNOWN_TEXT = -1
+_OUTLIER = 6.0  # Standard deviations. Further out, a covariate would swamp the other inputs.
 
 
 @attrs.frozen(eq=False)
@@ -66,7 +67,7 @@ class Recipe(Picklable):
         """Return the recipe for these tracks, learned only from the slots before their splits."""
         if not any(track.end() for track in tracks):
             raise tl.UsageError("There is nothing to train on: the fullest series has 0 values.")
-        parts = [(track, split_of(track, settings)) for track in tracks]
+        parts = [(track, track.split(settings)) for track in tracks]
         season = settings.season or clock.season() or _commonest_season(parts)
         window = settings.window or _choose_window(parts, settings.horizon, season)
         if unknown := [name for name in settings.future if name not in tracks[0].covariates]:
@@ -122,30 +123,45 @@ class Recipe(Picklable):
         """Whether a window that holds a change of the clocks is lined up by local time."""
         return self.clock.local_pattern and max(self.window, self.season) * self.clock.size >= DAY
 
+    @property
+    def reach(self) -> int:
+        """How many slots a forecast looks back: a window or season, and a change of the clocks."""
+        return max(self.window, self.season) + self.realigns * int(2 * 3600 / self.clock.size)
+
+    def columns(self, track: Track) -> tl.Array:
+        """Return the numbers and then the texts, (slots, covariates), with NaN for no value.
+
+        A text is its place among the categories, or `UNKNOWN_TEXT`.
+        """
+        columns = np.empty((len(track), len(self.numbers) + len(self.categories)))
+        for place, name in enumerate([*self.numbers, *self.categories]):
+            is_text = (column := _covariate(track, name)).dtype.kind == "O"
+            if name in self.numbers and is_text:
+                raise tl.UsageError(f"Covariate {name!r} had numbers in training, but has text.")
+            if name in self.categories and not is_text and not np.isnan(column).all():
+                raise tl.UsageError(f"Covariate {name!r} had text in training, but has numbers.")
+            codes = self.codes(name) if is_text else None
+            columns[:, place] = [codes.get(t, UNKNOWN_TEXT) for t in column] if codes else column
+        return columns
+
+    def codes(self, name: str) -> dict[str, float]:
+        """Return each category's place. The empty text is no value."""
+        return {text: float(at) for at, text in enumerate(self.categories[name])} | {"": np.nan}
+
+    def encode(self, columns: tl.Array) -> tl.Array:
+        """Return `columns` as features, with 0 for the mean and for unknown texts. It is traced."""
+        means, deviations = np.reshape(list(self.numbers.values()), (-1, 2)).T
+        scaled = np.nan_to_num((columns[:, : len(means)] - means) / deviations)
+        parts = [scaled.clip(-_OUTLIER, _OUTLIER)]
+        for place, shares in enumerate(self.categories.values(), len(means)):
+            codes = columns[:, place, None]
+            matches = np.equal(codes, np.arange(len(shares)))
+            parts.append((matches - np.array(list(shares.values()))) * (codes >= 0))
+        return np.concatenate(parts, axis=1, dtype="float32")
+
     def encoded_names(self) -> list[str]:
         """Return the covariate that each feature of `encode` comes from."""
         return [*self.numbers, *(name for name, texts in self.categories.items() for _ in texts)]
-
-    def encode(self, track: Track) -> tl.Array:
-        """Return the covariates, (slots, features), with 0 for the mean and for unknown texts."""
-        columns = []
-        for name, (mean, deviation) in self.numbers.items():
-            if (column := _covariate(track, name)).dtype.kind == "O":
-                raise tl.UsageError(f"Covariate {name!r} had numbers in training, but has text.")
-            columns.append(np.nan_to_num((column - mean) / deviation).clip(-OUTLIER, OUTLIER))
-        for name, shares in self.categories.items():
-            column = _covariate(track, name)
-            if column.dtype.kind != "O" and not np.isnan(column).all():
-                raise tl.UsageError(f"Covariate {name!r} had text in training, but has numbers.")
-            matches = {text: column.astype(object) == text for text in shares}
-            known = np.any(list(matches.values()), axis=0)
-            columns += [(matches[text] - share) * known for text, share in shares.items()]
-        return np.array(columns, "float32").reshape(len(columns), len(track)).T
-
-    def calendar(self, track: Track) -> tl.Array:
-        """Return the calendar features, (slots, features)."""
-        nothing = np.empty((len(track), 0), "float32")
-        return np.hstack([nothing, *(calendar(track.local_times, cycle) for cycle in self.cycles)])
 
 
 def scaler(values: tl.Array) -> list[float]:
@@ -162,11 +178,6 @@ def _covariate(track: Track, name: str) -> tl.Array:
             f"The model needs the covariate {name!r}, but the data has {list(track.covariates)}."
         )
     return track.covariates[name]
-
-
-def split_of(track: Track, settings: Settings) -> int:
-    """Return the first slot that is kept for validation. A short track keeps half for training."""
-    return max(track.split(settings), (track.end() + 1) // 2)
 
 
 def _choose_window(parts: Sequence[tuple[Track, int]], horizon: int, season: int) -> int:

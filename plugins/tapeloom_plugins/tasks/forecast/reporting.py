@@ -5,34 +5,34 @@ from typing import Any
 import tapeloom as tl
 from tapeloom_plugins.tasks.forecast.clock import spell
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
+from tapeloom_plugins.tasks.forecast.joining import Joined
 from tapeloom_plugins.tasks.forecast.recipe import disguised
 from tapeloom_plugins.tasks.forecast.results import Evaluation
-from tapeloom_plugins.tasks.forecast.windows import Windows
 
 _PLOTTED_STEPS = 360
 
 
 def report_of(
-    evaluation: Evaluation, ensemble: Ensemble, windows: Windows, origins: tl.Array
+    evaluation: Evaluation, ensemble: Ensemble, joined: Joined, origins: tl.Array
 ) -> dict[str, object]:
     """Return the scores, and one series' latest forecasts from the validation `origins`."""
     scores = {"cells": evaluation.cells(), "verdict": evaluation.summary}
     report: dict[str, object] = {"scores": scores}
     if not origins.size:
         return report
-    settings, horizon, owners = ensemble.settings, windows.horizon, windows.owners(origins)
-    track, origins = windows.tracks[owners[0]], origins[owners == owners[0]]
+    settings, horizon, owners = ensemble.settings, joined.horizon, joined.owners(origins)
+    track, origins = joined.tracks[owners[0]], origins[owners == owners[0]]
     behind = origins[-1] - origins
     origins = origins[(behind % horizon == 0) & (behind <= max(0, _PLOTTED_STEPS - horizon))]
-    forecasts, slots = ensemble.forecast(windows, origins), windows.ahead(origins).ravel()
+    forecasts, slots = ensemble.forecast(joined, origins), joined.ahead(origins).ravel()
     levels = zip(settings.quantiles, forecasts["quantiles"], strict=True)
-    inside = slice(slots.argmax() + 1)
+    inside = slots < joined.starts[owners[0]] + len(track)
     plotted = {
         "target": settings.target or "value",
         "series": track.name,
         "horizon": horizon,
-        "times": spell(track.times[slots[inside] - windows.starts[owners[0]]]),
-        "actual": windows.observed[slots[inside]],
+        "times": spell(track.times[slots[inside] - joined.starts[owners[0]]]),
+        "actual": joined.observed[slots[inside]],
         "predicted": forecasts["model"].ravel()[inside],
         "quantiles": {f"{level:g}": bound.ravel()[inside] for level, bound in levels},
     }

@@ -1,30 +1,24 @@
 """Forecasting from the end of the data, and from each origin within it."""
 
-import itertools
 from collections.abc import Sequence
-from typing import TypeVar
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track, clean, list_rows
+from tapeloom_plugins.tasks.forecast.cleaning import Notes, Track, list_rows
 from tapeloom_plugins.tasks.forecast.clock import spell
-from tapeloom_plugins.tasks.forecast.joining import Joined
+from tapeloom_plugins.tasks.forecast.joining import Forecasts, Joined
+from tapeloom_plugins.tasks.forecast.pairs import Holdout
+from tapeloom_plugins.tasks.forecast.recipe import UNKNOWN_TEXT
 from tapeloom_plugins.tasks.forecast.results import Backtest, Errors, Forecast
-from tapeloom_plugins.tasks.forecast.series import Series
 from tapeloom_plugins.tasks.forecast.versions import Trained
 from tapeloom_plugins.tasks.forecast.zones import to_local, to_utc
 from tapeloom_plugins.tasks.shared.notes import tell
 
-_Result = TypeVar("_Result", bound=Forecast)
 
-
-def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Forecast:
+def predict(ensemble: Trained, tracks: Sequence[Track], notes: list[str]) -> Forecast:
     """Forecast the steps after each track's last observed value."""
-    recipe, horizon = ensemble.recipe, ensemble.settings.horizon
-    tracks, repairs = clean(many, recipe.clock, ensemble.settings)
-    notes = notes + repairs
     problems = {
         track.name: text for track in tracks if (text := _too_short(track, ensemble.needed))
     }
@@ -40,115 +34,94 @@ def predict(ensemble: Trained, many: Sequence[Series], notes: list[str]) -> Fore
         if end < len(track) and not ensemble.settings.future:
             row = track.rows[end - 1]
             notes.append(f"The last value of {_label(track)} is in data row {row}.")
-    times = [to_utc(track.following, track.zone) for track in tracks]
-    windows = ensemble.windows(tracks, ends)
+    joined = Joined(tracks, ensemble.recipe, ensemble.settings)
     for track in tracks if ensemble.settings.future else ():
         _check_future(track, ensemble)
-    origins = windows.starts + ends
-    forecasts = ensemble.forecast(windows, origins)
-    bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
-    result = Forecast(
-        np.repeat(_names(tracks), horizon),
-        np.tile(np.arange(1, horizon + 1), len(tracks)),
-        None if recipe.clock.unit == "row" else np.concatenate(times),
-        forecasts["model"].ravel(),
-        {level: bound.ravel() for level, bound in bounds},
-        notes,
-    )
-    return _completed(result, ensemble, windows, origins, np.arange(len(tracks)).repeat(horizon))
+    origins, times = joined.starts + ends, np.stack([track.following for track in tracks])
+    forecasts, every = ensemble.forecast(joined, origins), np.ones(times.shape, bool)
+    return _result(ensemble, joined, origins, forecasts, times, every, notes)
 
 
-def backtest(ensemble: Trained, many: Sequence[Series], notes: list[str], start: int) -> Backtest:
+def backtest(ensemble: Trained, tracks: Sequence[Track], notes: list[str], start: int) -> Backtest:
     """Forecast from each row at or after the time of row `start`, using earlier rows only."""
     recipe, horizon = ensemble.recipe, ensemble.settings.horizon
-    tracks, repairs = clean(many, recipe.clock, ensemble.settings)
-    notes = notes + repairs
-    chosen, skipped, seen = [], [], []
-    for track, first in zip(tracks, _first_slots(tracks, start), strict=True):
-        slots = np.arange(first, len(track) - horizon + 1)
-        slots = slots[track.rows[slots] >= 0]
-        usable = np.isin(slots, track.origins(ensemble.needed, 0))
-        chosen.append(slots[usable])
-        skipped.append(track.rows[slots[~usable]])
-        seen.append(track.rows[slots[usable & recipe.has_seen(track)[slots]]])
-    if not any(map(len, chosen)):
+    joined = Joined(tracks, recipe, ensemble.settings)
+    stops = joined.starts + [len(track) - horizon + 1 for track in tracks]
+    slots = np.concatenate(list(map(np.arange, joined.starts + _first_slots(tracks, start), stops)))
+    slots = slots[joined.rows[slots] >= 0]
+    usable = joined.unbroken[slots - 1] >= ensemble.needed
+    if not (origins := slots[usable]).size:
         raise tl.UsageError(
             f"No row from {start} on has {ensemble.needed} unbroken steps before it and {horizon} "
-            f"from it on. The last row is {max(track.rows.max() for track in tracks)}. "
+            f"from it on. The last row is {joined.rows.max()}. "
             "Choose another start, or give more rows."
         )
-    if (rows := np.concatenate(skipped)).size:
+    if not usable.all():
         reason = f"fewer than {ensemble.needed} unbroken steps come before"
-        notes = [*notes, f"No forecast starts at {list_rows(rows)}: {reason}."]
-    if (rows := np.concatenate(seen)).size:
-        notes = [
-            *notes,
-            f"The model was trained or validated on the times of {list_rows(rows)}, so these "
-            "errors are too hopeful. Train on earlier rows, or start later.",
-        ]
-    firsts = [own[0] if own.size else 0 for own in chosen]
-    windows = ensemble.windows(tracks, firsts)
-    origins = windows.join(chosen)
-    slots = windows.ahead(origins)
-    actual = windows.observed[slots]
+        notes.append(f"No forecast starts at {list_rows(joined.rows[slots[~usable]])}: {reason}.")
+    if (seen := origins[joined.laid(list(map(recipe.has_seen, tracks)))[origins]]).size:
+        notes.append(
+            f"The model was trained or validated on the times of {list_rows(joined.rows[seen])}, "
+            "so these errors are too hopeful. Train on earlier rows, or start later."
+        )
+    actual = joined.observed[joined.ahead(origins)]
     if not (known := ~np.isnan(actual)).any():
         raise tl.UsageError(f"There are no values from row {start} on to compare forecasts with.")
     if not known.all():
-        notes = [*notes, f"{(~known).sum():,} forecast steps have no actual value: left out."]
-    forecasts, (which, step) = ensemble.forecast(windows, origins), np.nonzero(known)
+        notes.append(f"{(~known).sum():,} forecast steps have no actual value: left out.")
+    forecasts = ensemble.forecast(joined, origins)
+    times = joined.laid([track.times for track in tracks])[joined.ahead(origins)]
+    result = _result(ensemble, joined, origins, forecasts, times, known, notes)
+    return Backtest(
+        **attrs.asdict(result, recurse=False),
+        origin=joined.rows[origins].repeat(known.sum(axis=1)),
+        actual=actual[known],
+        errors=joined.errors(forecasts, origins, joined.firsts(origins)),
+    )
+
+
+def _result(
+    ensemble: Trained,
+    joined: Joined,
+    origins: tl.Array,
+    forecasts: Forecasts,
+    times: tl.Array,
+    kept: tl.Array,
+    notes: list[str],
+) -> Forecast:
+    """Return the entries that are `kept`. That and the tracks' `times` are (origins, horizon)."""
+    recipe, tracks, (which, steps) = ensemble.recipe, joined.tracks, np.nonzero(kept)
+    owners, unfamiliar = joined.owners(origins)[which], Notes()
+    for track in tracks if recipe.categories else ():
+        new = (recipe.columns(track).T == UNKNOWN_TEXT)[len(recipe.numbers) :] & (track.rows >= 0)
+        for name, slots in zip(recipe.categories, new, strict=True):
+            problem = f"Column {name!r} has a rare or new text in"
+            unfamiliar.add(problem, track.rows[slots], "the training mean stands in")
+    tell(notes := notes + ensemble.notes(joined, origins) + unfamiliar.sentences())
+    parts = np.split(times[kept], np.searchsorted(owners, range(1, len(tracks))))
+    utc, local = list(map(to_utc, parts, [track.zone for track in tracks])), None
+    if times.dtype.kind == "M" and any(homes := [track.home for track in tracks]):
+        local = np.concatenate(list(map(to_local, utc, homes)))
     bounds = zip(ensemble.settings.quantiles, forecasts["quantiles"], strict=True)
-    times = np.concatenate([to_utc(track.times, track.zone) for track in tracks])
-    result = Backtest(
-        _names(tracks)[windows.owners(origins)][which],
-        step + 1,
-        None if recipe.clock.unit == "row" else times[slots[known]],
-        forecasts["model"][known],
-        {level: bound[known] for level, bound in bounds},
+    return Forecast(
+        np.array([track.name for track in tracks], object)[owners],
+        steps + 1,
+        None if recipe.clock.unit == "row" else np.concatenate(utc),
+        forecasts["model"][kept],
+        {level: bound[kept] for level, bound in bounds},
         notes,
-        np.concatenate([track.rows for track in tracks])[origins][which],
-        actual[known],
-        windows.errors(forecasts, origins, windows.starts + firsts),
+        local_time=local,
+        on_local_calendar=local is not None
+        and any([recipe.clock.local, *(t.zone for t in tracks)]),
     )
-    return _completed(result, ensemble, windows, origins, windows.owners(origins)[which])
-
-
-def _completed(
-    result: _Result, ensemble: Trained, windows: Joined, origins: tl.Array, owners: tl.Array
-) -> _Result:
-    """Add the model's notes and the local times. `owners` are the entries' tracks, in order."""
-    tracks, unfamiliar = windows.tracks, Notes()
-    for (name, shares), track in itertools.product(ensemble.recipe.categories.items(), tracks):
-        new = [
-            isinstance(text, str) and text not in shares and text != ""
-            for text in track.covariates[name]
-        ]
-        problem = f"Column {name!r} has a rare or new text in"
-        unfamiliar.add(problem, track.rows[(track.rows >= 0) & new], "the training mean stands in")
-    notes = result.notes + ensemble.notes(windows, origins) + unfamiliar.sentences()
-    tell(notes)
-    local = None
-    if result.time is not None and result.time.dtype.kind == "M" and any(t.home for t in tracks):
-        parts = zip(
-            tracks,
-            np.split(result.time, np.searchsorted(owners, range(1, len(tracks)))),
-            strict=True,
-        )
-        local = np.concatenate([to_local(times, track.home) for track, times in parts])
-    on_calendar = local is not None and any(
-        [ensemble.recipe.clock.local, *(t.zone for t in tracks)]
-    )
-    return attrs.evolve(result, notes=notes, local_time=local, on_local_calendar=on_calendar)
 
 
 def validate(ensemble: Trained, tracks: Sequence[Track]) -> Errors:
-    """Return the errors on the slots from each track's split on."""
-    splits = [track.split(ensemble.settings) for track in tracks]
-    windows = ensemble.windows(tracks, splits)
-    origins = windows.join([t.origins(ensemble.needed, windows.horizon) for t in tracks])
-    cuts = windows.starts + splits
-    if not (origins := origins[origins >= cuts[windows.owners(origins)]]).size:
-        return Errors({"model": np.nan}, {"model": np.nan})
-    return windows.errors(ensemble.forecast(windows, origins), origins, cuts)
+    """Return the errors from each track's split on, wherever the ensemble can forecast."""
+    joined = Joined(tracks, ensemble.recipe, ensemble.settings)
+    split = Holdout.at(joined, [track.split(ensemble.settings) for track in tracks])
+    usable = joined.history(split.validation) >= ensemble.needed
+    return attrs.evolve(split, validation=split.validation[usable]).errors(ensemble.forecast)
 
 
 def _check_future(track: Track, ensemble: Trained) -> None:
@@ -205,7 +178,3 @@ def _first_slots(tracks: Sequence[Track], start: int) -> list[int]:
         int(np.searchsorted(track.times, (time if time.size else shared)[0]))
         for track, time in zip(tracks, own, strict=True)
     ]
-
-
-def _names(tracks: Sequence[Track]) -> tl.Array:
-    return np.array([track.name for track in tracks], object)

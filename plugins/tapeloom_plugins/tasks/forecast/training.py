@@ -11,15 +11,15 @@ import tapeloom as tl
 from tapeloom.extend import Strategy
 from tapeloom_plugins.tasks.forecast.cleaning import Track
 from tapeloom_plugins.tasks.forecast.ensemble import Ensemble
+from tapeloom_plugins.tasks.forecast.joining import Joined
 from tapeloom_plugins.tasks.forecast.loss import Quantile
 from tapeloom_plugins.tasks.forecast.network import build_network
 from tapeloom_plugins.tasks.forecast.pairs import Holdout, Pairs
-from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.reporting import report_of
 from tapeloom_plugins.tasks.forecast.results import Errors, Evaluation
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.settings import Settings
-from tapeloom_plugins.tasks.forecast.windows import Windows
 from tapeloom_plugins.tasks.shared.notes import tell
 from tapeloom_plugins.tasks.shared.options import FitOptions, Placement
 from tapeloom_plugins.training.callbacks.cancellation import Cancellation
@@ -48,12 +48,11 @@ def fit(
     **options: Unpack[FitOptions],
 ) -> Ensemble:
     """Train a new forecaster."""
-    windows = Windows(tracks, recipe, settings)
-    split = Holdout.at(windows, [split_of(track, settings) for track in tracks])
-    origin = split.last_origins[:1]
-    example = windows.network_inputs(origin, windows.scaled(origin))
+    joined = Joined(tracks, recipe, settings)
+    split = Holdout.at(joined, [track.split(settings) for track in tracks])
+    example = next(joined.windows(split.last_origins[:1])).network_inputs()
     network = build_network(example, settings, placement)
-    untrained = Ensemble(network, settings, windows.recipe, np.empty(0), 0, [], brackets=True)
+    untrained = Ensemble(network, settings, recipe, np.empty(0), 0, [], brackets=True)
     return _train(untrained, split, notes, _RATE, strategy, options)
 
 
@@ -65,15 +64,15 @@ def retrain(
     The old model was refitted on all its rows, so only rows that are new to it can judge the two.
     At least half of those are trained on, or the copy would have nothing to gain.
     """
-    splits = [split_of(track, old.settings) for track in tracks]
+    splits = [track.split(old.settings) for track in tracks]
     seen = [old.recipe.has_seen(track)[: track.end()] for track in tracks]
     if all(own.all() for own in seen):
         notes = [*notes, "The old model was trained on all these rows: the errors are too hopeful."]
     else:
         halves = [(len(own) + int(own.sum())) // 2 for own in seen]
         splits = list(map(max, splits, halves))
-    windows = Windows(tracks, old.recipe.extended(tracks), old.settings)
-    split = Holdout.at(windows, splits)
+    joined = Joined(tracks, old.recipe.extended(tracks), old.settings)
+    split = Holdout.at(joined, splits)
     needed = min(old.shortest, old.recipe.window) + 1
     if old.ridge.any() and (max(splits) < needed or not split.validation.size):
         raise tl.UsageError(
@@ -81,9 +80,8 @@ def retrain(
             f"{old.settings.validation:.0%}, and a value after them. Give the old rows together "
             "with the new ones."
         )
-    errors = windows.errors(old.forecast(windows, split.measured), split.measured, split.cuts)
-    copy = attrs.evolve(old, network=old.network.clone(), recipe=windows.recipe)
-    return errors, _train(copy, split, notes, _CONTINUED_RATE, None, options)
+    copy = attrs.evolve(old, network=old.network.clone(), recipe=joined.recipe)
+    return split.errors(old.forecast), _train(copy, split, notes, _CONTINUED_RATE, None, options)
 
 
 def _train(
@@ -135,14 +133,14 @@ def _trainer(
 
 def _with_ridge(ensemble: Ensemble, pairs: Pairs) -> Ensemble:
     """Return a copy with a ridge that is fitted on the pairs, and with what else they show."""
-    windows = pairs.windows
+    joined = pairs.joined
     with ensemble.network.backend.running():  # For its limit on threads.
-        ridge = fit_ridge(pairs.for_ridge(), windows.recipe.window)
-    shortest = int(np.quantile(windows.history(pairs.origins), _SHORTEST_SHARE))
+        ridge = fit_ridge(pairs.for_ridge(), joined.recipe.window)
+    shortest = int(np.quantile(joined.history(pairs.origins), _SHORTEST_SHARE))
     if not ridge.any():  # No pair had anything to teach.
-        shortest = windows.recipe.window + 1
-    signed = windows.was_negative(np.maximum(pairs.stops, 1))
-    names = {track.name for track, was in zip(windows.tracks, signed, strict=True) if was}
+        shortest = joined.recipe.window + 1
+    signed = joined.first_negatives < pairs.stops
+    names = {track.name for track, was in zip(joined.tracks, signed, strict=True) if was}
     negative = sorted(names.union(ensemble.negative))
     return attrs.evolve(ensemble, ridge=ridge, shortest=shortest, negative=negative)
 
@@ -172,13 +170,11 @@ class _Conclusion(tl.Callback):
         trainer.kept.pop("final", None)
 
     def on_end(self, trainer: tl.Trainer) -> None:
-        split, windows = self.split, self.split.windows
+        split, joined = self.split, self.split.joined
         best = attrs.evolve(self.ensemble, network=trainer.best_model())
         with best.network.backend.running():
             best = self._calibrated(best)
-            errors = windows.errors(
-                best.forecast(windows, split.measured), split.measured, split.cuts
-            )
+            errors = split.errors(best.forecast)
         evaluation = Evaluation(
             **attrs.asdict(errors),
             window=best.recipe.window,
@@ -188,9 +184,9 @@ class _Conclusion(tl.Callback):
             validation_pairs=len(split.validation),
             notes=self.notes,
         )
-        report = report_of(evaluation, best, windows, split.validation)
+        report = report_of(evaluation, best, joined, split.validation)
         final = self._refitted(best, errors, trainer)
-        notes = self.notes + final.notes(windows, split.last_origins)
+        notes = self.notes + final.notes(joined, split.last_origins)
         if not trainer.strategy.rank:
             tell(notes)
         self.ensemble = final = attrs.evolve(
@@ -206,12 +202,12 @@ class _Conclusion(tl.Callback):
         }
 
     def _calibrated(self, best: Ensemble) -> Ensemble:
-        windows, origins = self.split.windows, self.split.measured
+        joined, origins = self.split.joined, self.split.measured
         if len(origins) < (1 if self.is_fresh else _ENOUGH_TO_CALIBRATE):
             return best
-        divisors = windows.naive_errors(self.split.cuts)
+        divisors = joined.naive_errors(self.split.cuts)
         weights = 1 / np.where(divisors, divisors, np.inf if divisors.any() else 1)
-        return best.calibrated(windows, origins, weights[windows.owners(origins)])
+        return best.calibrated(joined, origins, weights[joined.owners(origins)])
 
     def _refitted(self, best: Ensemble, errors: Errors, run: tl.Trainer) -> Ensemble:
         """Train `best` on all rows, in place, given its validation errors.
@@ -226,9 +222,8 @@ class _Conclusion(tl.Callback):
         final = _with_ridge(best, pairs)
         seconds = run.fitting.limits.seconds
         steps, rate = round(_REFIT_SHARE * _best_step(run)), _CONTINUED_RATE
-        windows, origins = self.split.windows, self.split.measured
         with final.network.backend.running():
-            refit = windows.errors(final.forecast(windows, origins), origins, self.split.cuts)
+            refit = self.split.errors(final.forecast)
         bar = _CHANGED * errors.deciding["model"]
         if refit.deciding["ridge"] < bar:
             steps, rate = max(steps, min(run.progress.steps, _FEWEST_STEPS)), _RATE

@@ -9,25 +9,28 @@ import tapeloom as tl
 from support.forecasting import HOURS, forecaster, wave
 from tapeloom_plugins.tasks.forecast.cleaning import clean
 from tapeloom_plugins.tasks.forecast.clock import Clock
+from tapeloom_plugins.tasks.forecast.joining import Joined
 from tapeloom_plugins.tasks.forecast.pairs import Holdout
-from tapeloom_plugins.tasks.forecast.recipe import Recipe, split_of
+from tapeloom_plugins.tasks.forecast.recipe import Recipe
 from tapeloom_plugins.tasks.forecast.ridge import fit_ridge
 from tapeloom_plugins.tasks.forecast.series import Series, as_series
-from tapeloom_plugins.tasks.forecast.windows import Windows
 
 
 def divided(data, horizon=3, **options):
     settings, many = forecaster(horizon, **options)._settings, as_series(data)
     clock = Clock.infer([series.times for series in many])
     tracks, _ = clean(many, clock, settings)
-    windows = Windows(tracks, Recipe.learn(tracks, clock, settings), settings)
-    return Holdout.at(windows, [split_of(track, settings) for track in tracks])
+    joined = Joined(tracks, Recipe.learn(tracks, clock, settings), settings)
+    return Holdout.at(joined, [track.split(settings) for track in tracks])
 
 
-def values_before(windows, origin):
-    scaled = windows.scaled(np.array([origin]))
-    values = (scaled.level + scaled.spread * scaled.past)[0]
-    return values[len(values) - windows.history(np.array([origin]))[0] :]
+def values_before(joined, origin):
+    (windows,) = joined.windows(np.array([origin]))
+    return (windows.level + windows.spread * windows.past)[0, -windows.history.item() :]
+
+
+def actual(joined, origins):
+    return joined.observed[joined.ahead(origins)]
 
 
 @given(
@@ -41,11 +44,13 @@ def test_a_pair_stays_in_its_series_and_on_its_side_of_the_split(lengths, holes,
     many = [1000.0 * place + np.arange(rows) for place, rows in enumerate([100, *lengths])]
     many[0][list(holes)] = np.nan
     split = divided(many, horizon, window=window, max_gap=0)
-    windows, pairs = split.windows, split.training(["prediction"])
-    learned = windows.targets(pairs.origins, pairs.stops)
-    assert not np.isin(learned, windows.actual(split.validation)).any()
+    joined, pairs = split.joined, split.training(["prediction"])
+    learned = np.vstack(
+        [joined.targets(each, pairs.stops) for each in joined.windows(pairs.origins)]
+    )
+    assert not np.isin(learned, actual(joined, split.validation)).any()
     for origin, ahead in list(zip(pairs.origins, learned, strict=True))[::5]:
-        past, known = values_before(windows, origin), ~np.isnan(ahead)
+        past, known = values_before(joined, origin), ~np.isnan(ahead)
         np.testing.assert_allclose(np.diff(past), 1, atol=1e-4)
         np.testing.assert_allclose(ahead[known], past[-1] + 1 + np.flatnonzero(known), atol=1e-4)
 
@@ -53,9 +58,10 @@ def test_a_pair_stays_in_its_series_and_on_its_side_of_the_split(lengths, holes,
 def test_a_filled_value_is_an_input_but_no_target():
     values = np.arange(40.0)
     values[20] = np.nan
-    windows = divided(values, 1, window=3).windows
-    np.testing.assert_allclose(values_before(windows, 21), [18, 19, 19])
-    np.testing.assert_array_equal(windows.actual(np.array([20, 21])), [[np.nan], [21]])
+    joined = divided(values, 1, window=3).joined
+    origins = joined.starts + np.array([20, 21])
+    np.testing.assert_allclose(values_before(joined, origins[1]), [18, 19, 19])
+    np.testing.assert_array_equal(actual(joined, origins), [[np.nan], [21]])
 
 
 @pytest.mark.parametrize("others", [[], [wave(90, 1)]])
@@ -63,11 +69,8 @@ def test_no_input_holds_anything_from_the_future_of_its_window(others):
     def inputs(values):
         split = divided([values, *others], season=12)
         origins = split.training(["prediction"]).origins
-        origins = origins[origins <= 100]
-        scaled = split.windows.scaled(origins)
-        return split.windows.network_inputs(origins, scaled), split.windows.ridge_inputs(
-            origins, scaled
-        )
+        (windows,) = split.joined.windows(origins[origins <= split.joined.starts[0] + 100])
+        return windows.network_inputs(), windows.ridge_inputs()
 
     changed = np.concatenate([wave()[:100], -50 * wave(140, 2)])
     np.testing.assert_equal(inputs(changed), inputs(wave()))
@@ -112,12 +115,12 @@ def test_the_work_of_an_epoch_grows_with_the_rows(tmp_path):
 
 
 def test_a_stub_of_a_series_does_not_shorten_the_window():
-    alone = divided(wave(), window=None).windows.recipe.window
-    assert divided([wave(), wave(4)], window=None).windows.recipe.window == alone > 24
+    alone = divided(wave(), window=None).joined.recipe.window
+    assert divided([wave(), wave(4)], window=None).joined.recipe.window == alone > 24
 
 
 def test_the_window_stops_growing_with_the_horizon():
-    assert divided(wave(6000), 500, window=None).windows.recipe.window == 384
+    assert divided(wave(6000), 500, window=None).joined.recipe.window == 384
 
 
 @pytest.mark.parametrize("window", [6, 384 * 3])

@@ -10,43 +10,37 @@ from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, concatenat
 from tapeloom_plugins.tasks.forecast.calendars import dates_of
 from tapeloom_plugins.tasks.forecast.cleaning import LONGEST_CLOSURE, REPEATING, UNLIKE
 from tapeloom_plugins.tasks.forecast.clock import DAY, WEEK, Clock
-from tapeloom_plugins.tasks.forecast.recipe import Recipe
+from tapeloom_plugins.tasks.forecast.recipe import UNKNOWN_TEXT, Recipe
 from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.zones import changes_of, zone_named
 from tapeloom_plugins.tasks.shared.onnx_dates import month_number
 from tapeloom_plugins.tasks.table_files import onnx_columns
 
-_UNKNOWN_TEXT = -1
 _FIRST_MONDAY = 4 * DAY
 
 
-class Slots(NamedTuple):
-    """A track's slots around its origin. The last `horizon` of them are those to forecast.
+class Track(NamedTuple):
+    """A track's slots around its origin: `recipe.reach` of them before it, and a horizon.
 
     Attributes:
         values: With short gaps filled, and NaN in the others and before the track's start.
-        covariates: Likewise. A text is its place among the categories, or -1.
+        columns: The covariates likewise, as `Recipe.columns` gives them.
         times: The time of the latest row at or before each slot, if the rows have times. It is
             local where the daily pattern is.
-        moves: By how many steps the clocks are further ahead than before the origin.
-        was_negative: Whether any value of the whole track is below 0.
+        shifts: By how many steps the local clocks are ahead, if the recipe realigns.
+        negatives: How many values of the whole track are below 0.
     """
 
     values: Value
-    covariates: dict[str, Value]
+    columns: list[Value]
     times: Value | None
-    moves: Value | None
-    was_negative: Value
+    shifts: Value | None
+    negatives: Value
 
 
-def slots_before(recipe: Recipe) -> int:
-    """Return how many slots precede the origin: a window or season, and a change of the clocks."""
-    return max(recipe.window, recipe.season) + recipe.realigns * int(2 * 3600 / recipe.clock.size)
-
-
-def read_slots(
+def read_track(
     file: TaskFile, recipe: Recipe, settings: Settings, dtype: str, name_input: Callable[[], Value]
-) -> Slots:
+) -> Track:
     """Add the inputs, and return the slots around the origin.
 
     `dtype` is the target's, and `name_input` gives the series' name.
@@ -57,9 +51,7 @@ def read_slots(
         name: onnx_columns.number_input(file, name, dialect, onnx_columns.float_for(*scaler))
         for name, scaler in recipe.numbers.items()
     }
-    columns |= {
-        name: _codes(file, name, list(s), settings) for name, s in recipe.categories.items()
-    }
+    columns |= {name: _codes(file, name, recipe, settings) for name in recipe.categories}
     if recipe.clock.unit != "row":
         name = settings.time[0] if settings.time and len(settings.time) == 1 else "time"
         times = file.input(name, "float64", _meaning_of_times(recipe.clock))
@@ -76,7 +68,7 @@ def read_slots(
     slots = slots.unless(present.count().equals(0), "There is no value in the series.")
     # From here on the origin is slot 0.
     slots = slots - slots[present].max() - 1
-    wanted = np.arange(-slots_before(recipe), settings.horizon)
+    wanted = np.arange(-recipe.reach, settings.horizon)
     rows = _rows_up_to(slots, wanted[0], len(wanted))
 
     def filled(column: Value) -> Value:
@@ -93,16 +85,15 @@ def read_slots(
             f"The forecast needs {name!r} for the {settings.horizon} steps after the last value. "
             f"Add those rows, with NaN in {target!r}.",
         )
-    history, moves, clock = filled(values), None, recipe.clock
+    history, shifts, clock = filled(values), None, recipe.clock
     if clock.absent_is_zero:
         history = where(concatenate([[np.inf], slots])[rows] < wanted, 0, history)
     if times is not None:
         latest, times = times[present].max(), concatenate([[np.nan], times])[rows]
         if clock.local_pattern:
             offsets = _utc_offsets(latest + (wanted + 1) * clock.size, clock, name_input)
-            times, steps = times + offsets, offsets // clock.size
-            moves = steps - steps[-1 - settings.horizon] if recipe.realigns else None
-    return Slots(history, covariates, times, moves, (values < 0).count() > 0)
+            times, shifts = times + offsets, offsets // clock.size if recipe.realigns else None
+    return Track(history, list(covariates.values()), times, shifts, (values < 0).count())
 
 
 def _utc_offsets(times: Value, clock: Clock, name_input: Callable[[], Value]) -> Value:
@@ -128,14 +119,14 @@ def _count_up_to(values: Value, bounds: tl.Array) -> Value:
     return count
 
 
-def _codes(file: TaskFile, name: str, categories: list[str], settings: Settings) -> Value:
-    """Add an input of texts, and return their places among `categories`, or NaN for none."""
-    codes = {text: float(place) for place, text in enumerate(categories)} | {"": np.nan}
+def _codes(file: TaskFile, name: str, recipe: Recipe, settings: Settings) -> Value:
+    """Add an input of texts, and return their places among the categories, or NaN for none."""
+    codes = recipe.codes(name)
     if settings.dialect is not None:
-        spellings, table = onnx_columns.spellings_table(name, categories, settings.dialect)
+        spellings, table = onnx_columns.spellings_table(name, codes, settings.dialect)
         read = zip(spellings, table.texts(name), strict=True)
         codes = {given: codes[text or ""] for given, text in read if (text or "") in codes}
-    return onnx_columns.text_input(file, name).look_up(codes, _UNKNOWN_TEXT)
+    return onnx_columns.text_input(file, name).look_up(codes, UNKNOWN_TEXT)
 
 
 def _meaning_of_times(clock: Clock) -> str:

@@ -8,6 +8,7 @@ from tapeloom._base.pickling import Picklable as Picklable
 from tapeloom._contracts.loss import check_weights as check_weights
 from tapeloom._contracts.steps import CompiledSteps as CompiledSteps
 from tapeloom._contracts.steps import StepParts as StepParts
+from tapeloom._execution.arena import live_peak as live_peak
 from tapeloom._execution.batches import Data as Data
 from tapeloom._execution.batches import as_batch as as_batch
 from tapeloom._execution.batches import count_rows as count_rows

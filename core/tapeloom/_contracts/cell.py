@@ -261,25 +261,20 @@ class Cell(Layer):
 
     def parameters(self, x: Spec, *others: Spec | None) -> dict[str, Parameter]:
         """Declare `step_parameters` for each direction, and the threshold if that adapts."""
-        declared = self.step_parameters(x.shape[2]) if self.driver == Cell.driver else {}
-        for role, shape in self.gate_shapes(x.shape[2]).items():
-            if role in declared and declared[role].shape != shape:
-                raise UsageError(
-                    f"computes its gates from a {role} of shape {shape}, but step_parameters "
-                    f"declares {declared[role].shape}. Give it that shape, or another name if "
-                    "only the step uses it."
-                )
-
-        def one_direction() -> dict[str, Parameter]:
-            threshold = Parameter((1,), self.vanishing_threshold, statistic=True)
-            adapting = {"vanishing_threshold": threshold} if self.adaptive_depth else {}
-            return self.step_parameters(x.shape[2]) | adapting
-
-        return {
-            role + suffix: parameter
-            for suffix in self.directions
-            for role, parameter in one_direction().items()
-        }
+        named, shapes = {}, self.gate_shapes(x.shape[2]) if self.driver == Cell.driver else {}
+        for suffix in self.directions:
+            for role, parameter in self.step_parameters(x.shape[2]).items():
+                if parameter.shape != shapes.get(role, parameter.shape):
+                    raise UsageError(
+                        f"computes its gates from a {role} of shape {shapes[role]}, but "
+                        f"step_parameters declares {parameter.shape}. Give it that shape, or "
+                        "another name if only the step uses it."
+                    )
+                named[role + suffix] = parameter
+            if self.adaptive_depth:
+                threshold = Parameter((1,), self.vanishing_threshold, statistic=True)
+                named["vanishing_threshold" + suffix] = threshold
+        return named
 
     def state(self, x: Spec, lengths: Spec | None = None, *others: Spec) -> dict[str, Shape]:
         """Carry every block, unless the graph supplies the start and not just what resets go to."""

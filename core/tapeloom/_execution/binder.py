@@ -108,6 +108,12 @@ class Binder:
         self._weightings = [
             (at, s.name) for at, s in enumerate(graph.inputs) if s.name in weightings
         ]
+        self._shared = frozenset(buffers.parameters)
+        self._has_lengths = any(
+            any(node.inputs[at : at + 1])
+            for node in graph.nodes
+            for at in node.layer.padding_inputs
+        )
         self._bindings: dict[tuple[object, ...], Binding] = {}
         self._layouts: dict[tuple[object, ...], Layout] = {}
         self._footprint = 0
@@ -181,30 +187,29 @@ class Binder:
         if must_fit:  # Tracing and scratch requests may take time or memory that grows with sizes.
             self._refuse_huge_values(sites)
         ends = [outputs[position] for position in mode.seeded]
-        sites, needed = trace_gradients(sites, specs, mode.sources, ends, mode.stopped)
-        statistics, shared = self.buffers.statistics, frozenset(self.buffers.parameters)
+        wanted, needed = trace_gradients(sites, mode.sources, ends, mode.stopped)
+        statistics = self.buffers.statistics.ranges.keys()
         sites = [
             attrs.evolve(
                 site,
-                updating=any(name in statistics for name in site.node.reads()),
-                shared=shared,
+                wanted=names,
+                updating=not statistics.isdisjoint(site.node.reads()),
+                shared=self._shared,
                 memo=self._memos.setdefault(site.node.name, {}),
                 model_memo=self.backend.memo,
             )
-            for site in sites
+            for site, names in zip(sites, wanted, strict=True)
         ]
         if mode.tuned:
             sites = self.backend.tune(sites, outputs)
         sites = service(DeriveSites)(sites, outputs, join=mode.tuned)
-        layout = Layout(specs, inputs, {str(source.name) for source in self.graph.parameters})
-        layout.plan(sites, outputs, [at for at in mode.seeded if outputs[at] in needed], inputs)
-        return layout
+        seeded = [at for at in mode.seeded if outputs[at] in needed]
+        return Layout(sites, specs, inputs, self._shared, outputs, seeded)
 
     def _leaving_out(self, inputs: Mapping[str, Spec | None], zeroing: Collection[str]) -> Graph:
         """Return the graph, with what it takes to keep padding and ignored items from the rest."""
         graph, mode, statistics = self.graph, self.mode, self.buffers.statistics
-        lengths = (node.inputs[at:][:1] for node in graph.nodes for at in node.layer.padding_inputs)
-        if not (mode.follows_masks and (zeroing or statistics or any(map(any, lengths)))):
+        if not (mode.follows_masks and (zeroing or statistics or self._has_lengths)):
             return graph
         scored = [(node, at, [k for k in names if k in zeroing]) for node, at, names in mode.scored]
         return service(LeaveOut)(

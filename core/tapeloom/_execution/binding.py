@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -65,7 +65,6 @@ class Binding:
         self._layout, self._arena, self._buffers = layout, arena, buffers
         self._context, self._backend = context, backend
         self._constants: dict[str, Array] = {}
-        self.size, self.live_peak = layout.size, layout.live_peak
 
         shapes = {
             placement.site.node.state_key(role): spec.shape
@@ -89,10 +88,11 @@ class Binding:
         self.seeds = {position: self._array(slot) for position, slot in layout.seeds.items()}
         self.input_gradients = {k: self._array(slot) for k, slot in layout.input_gradients.items()}
 
-        self.calls = [self._call(placement) for placement in layout.placements]
+        self.calls: list[Call] = []
         self.forward_steps: list[tuple[Call, Callable[[], object]]] = []
-        passes, updated = [], set[str]()
-        for call in self.calls:
+        backward, updated = dict[Placement, _Step](), set[str]()
+        for placement in layout.placements:
+            self.calls.append(call := self._call(placement))
             for role, update in call.updates.items():
                 if (name := call.site.node.parameters[role].name) in updated:
                     # A statistic that several nodes share goes on from where the last left it.
@@ -100,21 +100,24 @@ class Binding:
                     copy = functools.partial(backend.xp.copyto, latest, update)
                     self.forward_steps.append((call, copy))
                 updated.add(name)
-            passes.append(prepare(call))
-            self.forward_steps.append((call, passes[-1][0]))
-        self.backward_steps: list[_Step] = []
-        for name, gradient in buffers.gradients.items():
-            if name not in layout.totals:
-                self.backward_steps.append((None, functools.partial(gradient.fill, 0)))
-        self._add_merges(layout.seed_merges)
-        for index, placement in reversed(list(enumerate(layout.placements))):
-            if placement.site.wanted:
-                for slot in placement.unreached:
-                    self.backward_steps.append((None, functools.partial(self._array(slot).fill, 0)))
-                self.backward_steps.append((self.calls[index], passes[index][1]))
-                self._add_merges(placement.merges)
+            passes = prepare(call)
+            self.forward_steps.append((call, passes[0]))
+            backward[placement] = call, passes[1]
+        self.backward_steps: list[_Step] = [
+            (None, functools.partial(buffers.gradients[name].fill, 0))
+            for name in buffers.gradients
+            if name not in layout.totals
+        ]
+        for work in layout.backward:
+            if isinstance(work, Placement):
+                self.backward_steps.append(backward[work])
+            elif isinstance(work, Merge):
+                self.backward_steps += [(None, step) for step in self._merging(work)]
+            else:
+                self.backward_steps.append((None, functools.partial(self._array(work).fill, 0)))
         self._whole_forward = backend.join([step for _, step in self.forward_steps])
-        self._forward = self._joined(self.forward_steps)
+        whole = self._whole_forward
+        self._forward = self._joined(self.forward_steps) if whole is None else [(None, whole)]
         self._backward = [step for _, step in self._joined(self.backward_steps)]
 
     def _joined(self, steps: Sequence[_Step]) -> list[_Step]:
@@ -219,18 +222,12 @@ class Binding:
             context=self._context,
         )
 
-    def _add_merges(self, merges: Sequence[Merge]) -> None:
-        xp = self._backend.xp
-        for merge in merges:
-            part, total = self._array(merge.part), self._array(merge.total)
-            steps = []
-            if merge.use.gradient_scale != 1:
-                steps.append(
-                    functools.partial(xp.multiply, part, merge.use.gradient_scale, out=part)
-                )
-            source = part.T if merge.use.transposed else part
-            if merge.first:
-                steps.append(functools.partial(xp.copyto, total, source))
-            else:
-                steps.append(functools.partial(xp.add, total, source, out=total))
-            self.backward_steps += [(None, step) for step in steps]
+    def _merging(self, merge: Merge) -> Iterator[Callable[[], object]]:
+        xp, part, total = self._backend.xp, self._array(merge.part), self._array(merge.total)
+        if merge.use.gradient_scale != 1:
+            yield functools.partial(xp.multiply, part, merge.use.gradient_scale, out=part)
+        source = part.T if merge.use.transposed else part
+        if merge.first:
+            yield functools.partial(xp.copyto, total, source)
+        else:
+            yield functools.partial(xp.add, total, source, out=total)

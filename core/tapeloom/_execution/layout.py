@@ -10,15 +10,15 @@ from typing import TypeAlias
 import attrs
 
 from tapeloom._base.errors import UsageError
-from tapeloom._execution.arena import Block, lay_out, live_peak
-from tapeloom._graph.call import Site, Spec
+from tapeloom._execution.arena import Block, lay_out
+from tapeloom._graph.call import Scratch, Site, Spec
 from tapeloom._graph.node import Use
 
 Home: TypeAlias = Block | tuple[str, str]
 """A block of the arena, or (table, name) for a parameter, its gradient or a constant."""
 
 
-@attrs.frozen
+@attrs.define
 class Slot:
     """A piece of memory, with the shape and dtype under which one layer sees it."""
 
@@ -26,9 +26,9 @@ class Slot:
     spec: Spec
 
     def touch(self, tick: int) -> "Slot":
-        """Keep the memory alive at `tick`."""
+        """Keep the memory alive until `tick`. Planning goes forward in time."""
         if isinstance(self.home, Block):
-            self.home.touch(tick)
+            self.home.last = tick
         return self
 
 
@@ -46,97 +46,96 @@ class Merge:
     first: bool
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Placement:
-    """The buffers of one site. `unreached` are gradients of outputs that nothing uses: zeros."""
+    """The buffers of one site, besides its values."""
 
     site: Site
+    requests: dict[str, Scratch]
     scratch: dict[str, Slot] = attrs.Factory(dict)
-    unreached: list[Slot] = attrs.Factory(list)
     output_gradients: list[Slot] = attrs.Factory(list)
     input_gradients: dict[int, Slot] = attrs.Factory(dict)
     parameter_gradients: dict[str, Slot] = attrs.Factory(dict)
-    merges: list[Merge] = attrs.Factory(list)
 
 
 def trace_gradients(
     sites: Sequence[Site],
-    specs: Mapping[str, Spec],
     sources: Collection[str],
     outputs: Collection[str],
     stopped: Collection[str],
-) -> tuple[list[Site], set[str]]:
-    """Mark the gradients on a path from `sources` to `outputs`, and return their values' names."""
-
-    def passing(site: Site) -> set[str]:
+) -> tuple[list[frozenset[str]], set[str]]:
+    """Return the values on a path from `sources` to `outputs`: those each site reads, and all."""
+    varying, wanted = set(sources), []
+    for site in sites:
         name = site.node.name  # An inlined node is stopped with the one that it came from.
         is_stopped = name in stopped or name.partition(" > ")[0] in stopped
-        return set() if is_stopped else site.node.differentiable_reads()
-
-    varying = set(sources)
-    for site in sites:
-        if passing(site) & varying:
-            varying.update(name for name in site.node.outputs if specs[name].dtype.kind == "f")
-    needed, marked = varying.intersection(outputs), []
-    for site in reversed(sites):
-        if needed.intersection(site.node.outputs):
-            if not site.node.layer.differentiable:
-                raise UsageError(
-                    f"{site.node} has no gradient, but what comes before it is being trained. "
-                    "Freeze that, or stop the gradient at this node."
-                )
-            site = attrs.evolve(site, wanted=frozenset(passing(site) & varying))
-            needed |= site.wanted
-        marked.append(site)
-    return marked[::-1], needed
+        wanted.append(frozenset(() if is_stopped else site.node.differentiable_reads() & varying))
+        if wanted[-1]:
+            made = zip(site.node.outputs, site.outputs, strict=True)
+            varying.update([value for value, spec in made if spec.dtype.kind == "f"])
+    needed = varying.intersection(outputs)
+    for at, site in reversed(list(enumerate(sites))):
+        if needed.isdisjoint(site.node.outputs):
+            wanted[at] = frozenset()
+        elif not site.node.layer.differentiable:
+            raise UsageError(
+                f"{site.node} has no gradient, but what comes before it is being trained. "
+                "Freeze that, or stop the gradient at this node."
+            )
+        needed |= wanted[at]
+    return wanted, needed
 
 
 class Layout:
-    """The place of every value, gradient and scratch buffer of a pass."""
+    """The place of every value, gradient and scratch buffer of a pass.
+
+    Gradients flow from the `outputs` at the `seeded` positions. The other outputs outlast them.
+
+    Attributes:
+        backward: The backward pass in order: sites, merges, and gradients that are set to zero.
+    """
 
     def __init__(
-        self, specs: Mapping[str, Spec], inputs: Collection[str], parameters: Collection[str]
+        self,
+        sites: Sequence[Site],
+        specs: Mapping[str, Spec],
+        inputs: Collection[str],
+        parameters: Collection[str],
+        outputs: Sequence[str],
+        seeded: Sequence[int],
     ) -> None:
-        self._specs = specs
-        self._blocks: list[Block] = []
+        self._specs, self._parameters = specs, parameters
         self._owners: dict[str, str] = {}  # A view shares its owner's memory and gradient.
+        self.blocks: list[Block] = []
         self.totals: dict[str, Home] = {}
-        self._parameters = parameters
-        self.values = {name: Slot(("parameters", name), specs[name]) for name in parameters}
+        self.placements: list[Placement] = []
+        self.backward: list[Placement | Merge | Slot] = []
+        self.values: dict[str, Slot] = {}
         for name, spec in specs.items():
             if spec.value is not None:
                 self.values[name] = Slot(("constants", name), spec)
             elif name in inputs:
                 self.values[name] = self._new(spec, 0)
-        self.placements: list[Placement] = []
-        self.seeds: dict[int, Slot] = {}
-        self.seed_merges: list[Merge] = []
-        self.input_gradients: dict[str, Slot] = {}
-        self.size = self.live_peak = 0
-
-    def plan(
-        self,
-        sites: Sequence[Site],
-        outputs: Sequence[str],
-        seeded: Collection[int],
-        inputs: Collection[str],
-    ) -> None:
-        """Place every buffer. Gradients flow from the outputs at the `seeded` positions."""
+            elif name in parameters:
+                self.values[name] = Slot(("parameters", name), spec)
         for site in sites:
             self._place_forward(site)
-        middle, seeded = len(self.placements) + 1, set(seeded)
-        for position, name in enumerate(outputs):
+        middle = len(self.placements) + 1
+        for name in outputs:
             self.values[name].touch(middle)
-            if position in seeded:
-                self.seeds[position] = self._contribution(Use(name), middle, self.seed_merges)
+        self.seeds = {at: self._contribution(Use(outputs[at]), middle) for at in seeded}
         for tick, placement in enumerate(reversed(self.placements), middle + 1):
             if placement.site.wanted:
                 self._place_backward(placement, tick)
-        for name in inputs:
-            if name in self.totals:
-                total = Slot(self.totals[name], self._specs[name])
-                self.input_gradients[name] = total.touch(2 * middle)
-        self.size, self.live_peak = lay_out(self._blocks), live_peak(self._blocks)
+        self.input_gradients = {
+            name: Slot(self.totals[name], specs[name]).touch(2 * middle)
+            for name in inputs
+            if name in self.totals
+        }
+        for at, name in enumerate(outputs):
+            if at not in self.seeds:
+                self.values[name].touch(2 * middle)
+        self.size = lay_out(self.blocks)
 
     def describe_largest(self) -> str:
         """Say which value takes the most memory, for an error."""
@@ -145,8 +144,8 @@ class Layout:
         return f"A pass whose largest value is {name!r}, of shape {placed[name].spec.shape},"
 
     def _new(self, spec: Spec, tick: int) -> Slot:
-        self._blocks.append(Block(spec.size * spec.dtype.itemsize))
-        return Slot(self._blocks[-1], spec).touch(tick)
+        self.blocks.append(Block(spec.size * spec.dtype.itemsize, tick, tick))
+        return Slot(self.blocks[-1], spec)
 
     def _place_forward(self, site: Site) -> None:
         node, tick = site.node, len(self.placements) + 1
@@ -159,12 +158,12 @@ class Layout:
             self.values[name].touch(tick)
         for name, spec in zip(node.outputs, site.outputs, strict=True):
             self.values[name] = self._new(spec, tick)
-        self.placements.append(Placement(site))
+        self.placements.append(Placement(site, node.layer.scratch(site)))
         self._place_scratch(self.placements[-1], tick, "forward")
 
     def _place_scratch(self, placement: Placement, tick: int, phase: str) -> None:
         site = placement.site
-        for name, request in site.node.layer.scratch(site).items():
+        for name, request in placement.requests.items():
             if request.lifetime == "saved" and name in placement.scratch:
                 placement.scratch[name].touch(tick)
             elif request.lifetime in ("saved", phase):
@@ -181,26 +180,19 @@ class Layout:
             self.values[name].touch(tick)
         for name, spec in zip(node.outputs, site.outputs, strict=True):
             if name in self.totals:
-                placement.output_gradients.append(Slot(self.totals[name], spec).touch(tick))
-            else:
-                placement.unreached.append(self._new(spec, tick))
-                placement.output_gradients.append(placement.unreached[-1])
+                gradient = Slot(self.totals[name], spec).touch(tick)
+            else:  # Nothing uses this output.
+                self.backward.append(gradient := self._new(spec, tick))
+            placement.output_gradients.append(gradient)
+        self.backward.append(placement)
         for at, source in enumerate(node.inputs):
-            if (
-                source is not None
-                and source in site.wanted
-                and at not in node.layer.constant_inputs
-            ):
-                placement.input_gradients[at] = self._contribution(
-                    Use(source), tick, placement.merges
-                )
+            if source and source in site.wanted and at not in node.layer.constant_inputs:
+                placement.input_gradients[at] = self._contribution(Use(source), tick)
         for role, use in node.parameters.items():
             if use.name in site.wanted:
-                placement.parameter_gradients[role] = self._contribution(
-                    use, tick, placement.merges
-                )
+                placement.parameter_gradients[role] = self._contribution(use, tick)
 
-    def _contribution(self, use: Use, tick: int, merges: list[Merge]) -> Slot:
+    def _contribution(self, use: Use, tick: int) -> Slot:
         """Return where one use of a value writes its gradient."""
         spec, owner = self._specs[use.name], self._owners.get(use.name, use.name)
         first = owner not in self.totals
@@ -213,5 +205,5 @@ class Layout:
         if first and not use.transposed and use.gradient_scale == 1:
             return total
         part = self._new(spec.with_shape(*spec.shape[:: -1 if use.transposed else 1]), tick)
-        merges.append(Merge(part, total, use, first))
+        self.backward.append(Merge(part, total, use, first))
         return part

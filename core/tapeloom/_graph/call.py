@@ -50,7 +50,8 @@ class Spec(Picklable):
     @property
     def size(self) -> int:
         """The number of elements."""
-        # NumPy's integers would wrap round.
+        if Size not in map(type, self.shape):
+            return math.prod(map(int, self.shape))  # NumPy's integers would wrap round.
         return math.prod([int(n) if isinstance(n, np.integer) else n for n in self.shape])
 
     @property
@@ -73,7 +74,7 @@ class Spec(Picklable):
         """Return a spec of the same dtype and another shape."""
         return Spec(cast(Shape, shape), self.dtype)
 
-    def at(self, axes: Mapping[Size, int]) -> "Spec":
+    def at(self, axes: Mapping[Size, Length]) -> "Spec":
         """Return it at these sizes of the free axes. Any that are left out stay free."""
         given = {axis: axes.get(axis, axis) for axis in free_axes(self.sizes)}
         numbers, value = [evaluate(size, given) for size in self.sizes], self.value

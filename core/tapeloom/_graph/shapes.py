@@ -6,6 +6,7 @@ work at concrete sizes and, with a `Size` for each free axis, at all sizes at on
 
 import contextlib
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 
 import attrs
@@ -36,14 +37,17 @@ def place(
         for position, spec in enumerate(inputs):
             if position in layer.value_inputs and spec is not None and spec.value is None:
                 raise UsageError(f"needs input {position} to depend only on constants and shapes.")
-        is_free = any(spec.is_free for spec in inputs if spec)
-        outputs = (_free_outputs if is_free else _outputs)(node, inputs, dtype)
+        outputs = (_free_outputs if _any_free(*inputs) else _outputs)(node, inputs, dtype)
     except UsageError as error:
         raise UsageError(f"{node} {error}") from None
     except _MISFITS as error:
         shapes = [None if spec is None else spec.shape for spec in inputs]
         raise UsageError(f"{node} cannot take inputs of shapes {shapes}: {error}") from error
     return Site(node, tuple(inputs), outputs, training=training, dtype=dtype)
+
+
+def _any_free(*specs: Spec | None) -> bool:
+    return any(map(operator.attrgetter("is_free"), filter(None, specs)))
 
 
 def _outputs(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> tuple[Spec, ...]:
@@ -118,7 +122,7 @@ def fold(site: Site, limit: float = math.inf) -> tuple[Spec, ...] | None:
     if any(spec is not None and spec.value is None for spec in read):
         return None
     inputs = [None if spec is None else spec.value for spec in read]
-    if any(spec.is_free for spec in (*site.inputs, *site.outputs) if spec):
+    if _any_free(*site.inputs, *site.outputs):
         return _folded_sizes(site, inputs)
     if any(spec.size > limit for spec in site.outputs):
         return tuple(map(with_unknown_value, site.outputs))
@@ -210,8 +214,11 @@ def infer(
     sites, waiting = [], list(reversed(graph.nodes))
     while waiting:
         node = waiting.pop()
-        node = attrs.evolve(node, inputs=tuple(n if n in specs else None for n in node.inputs))
-        given = [specs[name] if name else None for name in node.inputs]
+        if (
+            read := tuple([name if name in specs else None for name in node.inputs])
+        ) != node.inputs:
+            node = attrs.evolve(node, inputs=read)
+        given = [specs[name] if name else None for name in read]
         if (parts := _inlined(node, given, dtype)) is not None:
             waiting += reversed(parts)
             continue
@@ -228,7 +235,9 @@ def infer(
             except UsageError as error:
                 raise UsageError(f"{node} {error}") from None
             carried = {role: Spec(shape, dtype) for role, shape in state.items()}
-            sites.append(attrs.evolve(site, parameters=parameters, state=carried))
+            sites.append(
+                Site(node, site.inputs, site.outputs, parameters, carried, training, dtype=dtype)
+            )
     return sites, specs
 
 
@@ -241,7 +250,7 @@ def free_specs(graph: Graph, dtype: DTypeLike) -> dict[str, Spec]:
 
 def _inlined(node: Node, inputs: Sequence[Spec | None], dtype: DTypeLike) -> list[Node] | None:
     """Return the nodes that take a node's place, if they are the same at all sizes."""
-    if not any(spec.is_free for spec in inputs if spec):
+    if not _any_free(*inputs):
         return node.layer.inlined_nodes(node, inputs, dtype)
     with contextlib.suppress(conditions.FreeSizeError), conditions.unconditionally():
         return node.layer.inlined_nodes(node, inputs, dtype)
@@ -252,10 +261,10 @@ def _parameter_specs(site: Site, specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """Return the specs of a node's parameters, which must be those that its layer declares."""
     uses, layer = site.node.parameters, site.node.layer
     given = {
-        role: specs[use.name].with_shape(*specs[use.name].shape[:: -1 if use.transposed else 1])
+        role: Spec(specs[use.name].shape[:: -1 if use.transposed else 1], specs[use.name].dtype)
         for role, use in uses.items()
     }
-    if not any(spec.is_free for spec in site.inputs if spec):
+    if not (is_free := _any_free(*site.inputs, *given.values())):
         declared = layer.parameters(*site.inputs)
     else:
         try:
@@ -266,7 +275,7 @@ def _parameter_specs(site: Site, specs: Mapping[str, Spec]) -> dict[str, Spec]:
     if declared.keys() != uses.keys():
         raise UsageError(f"needs the parameters {list(declared)}, but has {list(uses)}.")
     for role, spec in given.items():
-        if sizes.differ(spec.shape, declared[role].shape):
+        if (sizes.differ if is_free else operator.ne)(spec.shape, declared[role].shape):
             raise UsageError(
                 f"needs a {role} of shape {declared[role].shape} for an input of shape "
                 f"{site.inputs[0].shape}, but {uses[role].name!r} gives {spec.shape}."

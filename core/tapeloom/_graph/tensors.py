@@ -6,6 +6,7 @@ A plugin turns its operators and array methods into layer calls.
 
 import contextvars
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -201,6 +202,11 @@ class Input(Maths, Picklable):
 
 
 def _sizes(value: Sequence[int]) -> Shape:
+    if type(value) is tuple and set(map(type, value)) == {int} and min(value) >= 0:
+        return value  # Each binding declares every parameter again, so this is worth having quick.
+    for size in value if isinstance(value, tuple | list) else ():
+        if isinstance(size, Size):
+            operator.index(size)  # It raises the error for a size that is free.
     return checked("A parameter's shape", value, tuple[NonNegative[int], ...])  # type: ignore[no-any-return]
 
 

@@ -23,7 +23,7 @@ from tapeloom._graph.tensors import (
 Given: TypeAlias = Mapping[str, Operand | Shared]
 
 _LARGEST_FOLD = 4096  # Larger constants are computed when the model is bound, and only then.
-_LONG = (20_011, 40_000)
+_LONG = 2**20
 
 
 @contextlib.contextmanager
@@ -72,18 +72,16 @@ def _declared_parameters(site: Site) -> dict[str, Parameter]:
         return conditions.cases(lambda: layer.parameters(*site.inputs))[0].result
     # An axis such as that of `x[:, :2]` is fixed but for short inputs, which a binding refuses.
     axes = free_axes(size for spec in site.inputs if spec for size in spec.sizes)
-    short, long = (
-        layer.parameters(*(spec and spec.at(dict.fromkeys(axes, size)) for spec in site.inputs))
-        for size in _LONG
-    )
-    for role, parameter in long.items():
-        if parameter.shape != short[role].shape:
-            raise UsageError(
-                f"{site.node} cannot size its {role} from an input of shape "
-                f"{site.inputs[0].shape}. If that axis is the features, give it a fixed size in "
-                "the Input. If it is time, move the channels with swapaxes or axis=."
-            )
-    return long
+    long = [spec and spec.at({axis: axis + _LONG for axis in axes}) for spec in site.inputs]
+    try:
+        return conditions.cases(lambda: layer.parameters(*long))[0].result
+    except conditions.FreeSizeError as error:
+        raise UsageError(
+            f"{site.node} cannot size its parameters from an input of shape "
+            f"{site.inputs[0].shape}, as they need {' and '.join(sorted(error.axes))} as a plain "
+            "number. If that axis is the features, give it a fixed size in the Input. If it is "
+            "time, move the channels with swapaxes or axis=."
+        ) from None
 
 
 def _inherited(name: str | None) -> dict[str, Operand | Shared]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Summary, checked, free_specs, infer, suggest
-from tapeloom.internal import Binder, Row
+from tapeloom.internal import Binder, Row, live_peak
 
 
 def summarise(graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary:
@@ -33,7 +33,7 @@ def summarise(graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary
     with contextlib.suppress(tl.UsageError):  # Only a guessed size or a gradient can be at fault.
         specs = free_specs(graph, binder.dtype)
         layout = binder.plan(inputs_at)
-        arena, live = layout.size, layout.live_peak
+        arena, live = layout.size, live_peak(layout.blocks)
     rows = [Row(source.name, "Input", (), source.shape, 0) for source in graph.inputs]
     uncounted = {name: array.size for name, array in parameters.items()}
     for node in graph.nodes:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tapeloom as tl
 from support import assert_gradients_match_differences, chain, normal
 from support.training import CELLS, SEQUENCE, as_bytes, assert_close, mlp
+from tapeloom.internal import live_peak
 
 
 def two_way_model(**options):
@@ -74,7 +75,7 @@ def arena_overhead(model, inputs):
     tape = model.tape()
     tape.forward(inputs)
     binding, _ = tape._pending
-    return binding.size / binding.live_peak
+    return binding._layout.size / live_peak(binding._layout.blocks)
 
 
 @given(graphs())

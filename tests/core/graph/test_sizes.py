@@ -113,3 +113,16 @@ def test_the_last_steps_of_a_free_axis_can_size_a_weight():
     assert model.predict(np.ones((4, 9, 2))).shape == (4, 1)
     with pytest.raises(tl.UsageError, match="needs a weight of shape"):
         model.predict(np.ones((4, 2, 2)))
+
+
+def test_parameters_are_sized_from_a_formula_and_never_from_trial_sizes():
+    x = tl.Input("x", ("batch", "width"))
+    assert tl.layers.Dense(2)(x[:, :8:2]).parameters["weight"].shape == (2, 4)
+    assert tl.layers.Dense(2)(x[:, :50_000]).parameters["weight"].shape == (2, 50_000)
+
+    class Coarse(tl.Layer):
+        def parameters(self, x):
+            return {"table": tl.Parameter((1 + x.shape[1] // 100_000,))}
+
+    with pytest.raises(tl.UsageError, match="need 'width' as a plain number"):
+        Coarse()(x)

@@ -13,8 +13,9 @@ _CODE_PAGES = (
     *("cp874", "cp850", "cp866", "koi8-r", "mac-roman"),
     *("cp932", "euc_jp", "cp949", "gb18030", "big5hkscs"),
 )
-# A lone £ or ° fits many code pages about equally, and then the commonest should win.
-_HEAD_START = {"cp1252": 0.005}
+# A lone £ or ï fits other code pages a little better, but is far likelier to be Western. No list of
+# pages avoids that, and a larger head start misreads short tables of Czech or DOS names.
+_HEAD_START = {"cp1252": 0.007}
 _INSPECTED = 4096
 
 

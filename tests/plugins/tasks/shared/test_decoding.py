@@ -15,6 +15,11 @@ def test_one_or_two_accents_are_western_wherever_they_stand(word, form):
     assert decode(text.encode(), "a.csv") == (text, None, None)
 
 
+@pytest.mark.parametrize("text", ["label,n\r\nnaïve,3\r\n", "word\nnaïve\n", "x,y\nNoël,1\n"])
+def test_a_lone_diaeresis_is_not_baltic(text):
+    assert decode(text.encode("cp1252"), "a.csv").text == text
+
+
 @pytest.mark.parametrize(
     ("cell", "encoding"),
     [("Новосибирск", "cp1251"), ("東京都の天気", "cp932"), ("北京市是中国的首都", "gbk")],

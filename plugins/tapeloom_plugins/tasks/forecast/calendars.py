@@ -13,7 +13,6 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.internal import Picklable
 
 FIRST_DAY, LAST_DAY = np.datetime64("1600-01-01"), np.datetime64("2400-01-01")
 EVERY_DAY, WEEKDAYS = "1111111", "1111100"
@@ -23,7 +22,7 @@ _LATEST = 240  # Dates to learn from.
 
 
 @attrs.frozen
-class DateRule(Picklable):
+class DateRule:
     """One date in every few months or weeks: `np.busday_offset(anchor, offset, roll, weekmask)`.
 
     Attributes:

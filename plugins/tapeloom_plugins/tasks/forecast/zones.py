@@ -15,33 +15,20 @@ _available = functools.cache(zoneinfo.available_timezones)
 
 
 class RecordedZone(datetime.tzinfo):
-    """A zone of which only some offsets are known, as in a file. Each holds until the next."""
+    """A zone of which only some offsets are known, as in a file. Each holds until the next.
+
+    It never reaches a user, so only `to_local` reads it, and not `datetime`.
+    """
 
     def __init__(self, times: tl.Array, offsets: tl.Array) -> None:
         order = np.argsort(times)[: max(1, np.isfinite(times).sum())]
         changes = order[np.append(True, offsets[order][1:] != offsets[order][:-1])]
         self._times, self._offsets = times[changes], offsets[changes]
 
-    def __getinitargs__(self) -> tuple[tl.Array, tl.Array]:
-        return self._times, self._offsets
-
     def offsets(self, times: tl.Array) -> tl.Array:
         """Return the offset at each of these times, which are in UTC."""
         found: tl.Array = self._offsets[np.searchsorted(self._times[1:], times, "right")]
         return found
-
-    def utcoffset(self, time: datetime.datetime | None) -> datetime.timedelta | None:
-        if time is None:
-            return None
-        local = np.array([time.replace(tzinfo=None)], "datetime64[us]")
-        offset: datetime.timedelta = (local - to_utc(local, self))[0].item()
-        return offset
-
-    def dst(self, time: datetime.datetime | None) -> datetime.timedelta:
-        return datetime.timedelta()
-
-    def tzname(self, time: datetime.datetime | None) -> None:
-        return None
 
 
 def to_local(times: tl.Array, zone: datetime.tzinfo | None) -> tl.Array:

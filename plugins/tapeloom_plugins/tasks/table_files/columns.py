@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 import tapeloom as tl
 from tapeloom.extend import suggest
-from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files.cells import fold
 from tapeloom_plugins.tasks.table_files.options import ReadingOptions
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @attrs.frozen(eq=False)
-class Cells(Picklable):
+class Cells:
     """A column of text. Row `i` holds `distinct[codes[i]]`, so each spelling is parsed once.
 
     For a column of a data frame, `source` has the values that the texts were made from.
@@ -30,7 +29,7 @@ class Cells(Picklable):
 
 
 @attrs.define(eq=False, repr=False)
-class NamedColumns(Picklable):
+class NamedColumns:
     """Columns by name, with what a message needs to point at one of their cells.
 
     Attributes:

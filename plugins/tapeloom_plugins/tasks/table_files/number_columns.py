@@ -1,5 +1,7 @@
 """A table's columns as numbers: their decimal marks, units and sentinels."""
 
+import functools
+
 import attrs
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +18,6 @@ _SAMPLE = 1000
 @attrs.define(eq=False, repr=False)
 class NumberColumns(TextColumns):
     """Columns that can be read as numbers too."""
-
-    # It concerns every column, so it is worked out once, when it is first needed.
-    _evident_marks: set[str] | None = attrs.field(init=False, default=None)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """Return a column as finite numbers, with NaN where a value is missing."""
@@ -157,7 +156,7 @@ class NumberColumns(TextColumns):
             usual = own or (self.trained.get("decimal") if alike else None)
             if usual is None and "," not in cell and separator != ";":
                 usual = "."
-            mark = mark or own or self._shared_decimal()
+            mark = mark or own or self._shared_decimal
             readings = (f"{number_spellings.parse_number(cell, each):g}" for each in ".,")
             advice = "Name the decimal mark with --decimal . or --decimal ,"
             advice = f"could be {' or '.join(readings)}. {advice}"
@@ -166,10 +165,10 @@ class NumberColumns(TextColumns):
         self.dialect["decimal"] = self._decided(name)["decimal"] = mark
         return mark
 
+    @functools.cached_property
     def _shared_decimal(self) -> str | None:
         """Return the decimal mark that the table's cells show, unless they show both or none."""
-        if self._evident_marks is None:
-            columns = [column for column in self.columns.values() if isinstance(column, Cells)]
-            cells = {cell for column in columns for cell in column.distinct[:_SAMPLE]}
-            self._evident_marks = set(filter(None, map(number_spellings.evident_decimal, cells)))
-        return min(self._evident_marks) if len(self._evident_marks) == 1 else None
+        columns = [column for column in self.columns.values() if isinstance(column, Cells)]
+        cells = {cell for column in columns for cell in column.distinct[:_SAMPLE]}
+        marks = set(filter(None, map(number_spellings.evident_decimal, cells)))
+        return marks.pop() if len(marks) == 1 else None

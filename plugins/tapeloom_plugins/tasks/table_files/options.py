@@ -8,8 +8,8 @@ import attrs
 import click
 
 import tapeloom as tl
-from tapeloom.extend import checked
 from tapeloom.internal import Picklable
+from tapeloom_plugins.tasks.shared.settings import check_fields
 
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -31,8 +31,8 @@ class ReadingOptions(Picklable):
     decimal: str | None = attrs.field(default=None, converter=_character)
     encoding: str | None = None
     header: bool | None = None
-    skip_rows: int | None = None
-    skip_footer: int | None = None
+    skip_rows: tl.NonNegative[int] | None = None
+    skip_footer: tl.NonNegative[int] | None = None
     sheet: str | None = None
     day_first: bool | None = None
     missing: tuple[str, ...] = attrs.field(default=(), converter=as_strings)
@@ -41,6 +41,7 @@ class ReadingOptions(Picklable):
     wide: bool = False
 
     def __attrs_post_init__(self) -> None:
+        check_fields(self, ReadingOptions)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in "\"'\r\n"):
             raise tl.UsageError(
                 f"The separator should be one character, such as ';', or 'tab', "
@@ -48,13 +49,6 @@ class ReadingOptions(Picklable):
             )
         if self.decimal not in (None, ".", ","):
             raise tl.UsageError(f"The decimal mark should be '.' or ',', but is {self.decimal!r}.")
-        for name in ("skip_rows", "skip_footer"):
-            checked(name, getattr(self, name), tl.NonNegative[int] | None)
-        for name in ("header", "day_first"):
-            checked(name, getattr(self, name), bool | None)
-        for name in ("encoding", "sheet"):
-            checked(name, getattr(self, name), str | None)
-        checked("wide", self.wide, bool)
         if both := sorted({*self.missing} & {*self.not_missing}):
             raise tl.UsageError(f"{both[0]!r} is given to both --missing and --not-missing.")
 

@@ -80,18 +80,18 @@ def train(
     if options.stop.event.is_set() or options.strategy.rank:
         return
     steps, scores = training.trainer.progress.steps, training.scores(outcome)
-    if steps == announcement.first_step and not outcome.refit_steps:
+    if steps == announcement.first_step and not outcome.steps:
         options.say(ALREADY_ENDED)
     goal = training.schema.target
     if as_json:
         facts = {"run": run, "task": goal.task, "target": goal.name, "classes": goal.classes}
-        results = {"refitted": outcome.is_refitted, "steps": steps, "validation": scores}
+        results = {"refitted": outcome.is_done, "steps": steps, "validation": scores}
         print_json({**facts, **results, "notes": training.notes})
     else:
         click.echo(
             f"Trained for {goal.task} in {counted(steps, 'step')}. "
             + (f"Validation: {verdict(scores)}" if scores else "No rows were held out to validate.")
-            + (" The model then trained on those rows too." if outcome.is_refitted else "")
+            + (" The model then trained on those rows too." if outcome.is_done else "")
         )
 
 

@@ -85,10 +85,6 @@ class Features(Picklable):
         """The number of ramps that rise across an interval."""
         return int((self.ramps[-1] < _MOST_DEVIATIONS).sum())
 
-    def describe(self) -> dict[str, tl.Array]:
-        """Return the arrays from which `Features(**arrays)` is made again."""
-        return attrs.asdict(self, recurse=False)
-
     def encode(self, values: tl.Array) -> tl.Array:
         """Return float32 inputs of shape (rows, width)."""
         inputs = self._uncentred(values)
@@ -120,13 +116,6 @@ class Features(Picklable):
         return inputs
 
 
-class Scaler(NamedTuple):
-    """What standardises a number x, as (x - mean) / scale."""
-
-    mean: float
-    scale: float
-
-
 class _Ramp(NamedTuple):
     """One input made from a number x: (x - offset) / scale, clipped to [low, high]."""
 
@@ -136,15 +125,15 @@ class _Ramp(NamedTuple):
     high: float
 
 
-def mean_and_scale(values: tl.Array) -> Scaler:
+def mean_and_scale(values: tl.Array) -> tuple[float, float]:
     """Return the mean and standard deviation, or for a constant a scale that suits its size."""
     size = float(np.abs(values).max(initial=0))
     if not size:
-        return Scaler(0.0, 1.0)
+        return 0.0, 1.0
     relative = values / size  # Squares of very large or small numbers are out of range.
     deviation = float(relative.std())
     scale = deviation * size if deviation > 1e-14 else max(size, 1.0)
-    return Scaler(float(relative.mean()) * size, scale)
+    return float(relative.mean()) * size, scale
 
 
 def _ramps(column: tl.Array, bins: int) -> list[_Ramp]:

@@ -18,6 +18,7 @@ from tapeloom_plugins.tasks.tables import fitting, training
 from tapeloom_plugins.tasks.tables.columns import Column, choose_columns
 from tapeloom_plugins.tasks.tables.features import Features, mean_and_scale
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe, ensemble_trainer
+from tapeloom_plugins.tasks.tables.refit import Refit
 from tapeloom_plugins.tasks.tables.schema import VERSION, Schema, read_values
 from tapeloom_plugins.tasks.tables.scores import cards, score
 from tapeloom_plugins.tasks.tables.target import Target, Task, find_classes, infer_task
@@ -101,7 +102,7 @@ class TableRun:
         if not self.trainer.strategy.rank:
             tell(self.notes)
 
-    def fit(self, **options: Unpack[FitOptions]) -> fitting.TableFit:
+    def fit(self, **options: Unpack[FitOptions]) -> Refit:
         """Train. `options` are those of `Trainer.fit`."""
         model = self.trainer.model
 
@@ -111,10 +112,13 @@ class TableRun:
         options["checkpoints"] = self.folder
         return fitting.fit(self.trainer, self.data, self._new_trainer, on_best=report, **options)
 
-    def scores(self, outcome: fitting.TableFit) -> dict[str, float] | None:
+    def scores(self, outcome: Refit) -> dict[str, float] | None:
         """Return the validation scores, if any rows were held out."""
-        outputs = outcome.outputs
-        return None if outputs is None else score(self.schema.target, outputs, self._actual)
+        if self.data.validation is None:
+            return None
+        return score(
+            self.schema.target, outcome.validation.best_outputs(self.trainer), self._actual
+        )
 
     def _examples(self, values: tl.Array, actual: tl.Array) -> training.Examples:
         goal = self.schema.target

@@ -63,7 +63,7 @@ class Schema(Picklable):
         return {
             "version": self.version,
             "columns": [_plain(column) for column in self.columns],
-            "features": self.features.describe(),
+            "features": attrs.asdict(self.features),
             "target": _plain(self.target),
             "habits": self.dialect,
         }

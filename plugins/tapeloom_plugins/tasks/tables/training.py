@@ -9,7 +9,6 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import fingerprint
-from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.recipe import TableRecipe
 
@@ -19,7 +18,7 @@ _MOST_INPUTS_KEPT = 2**23  # 32 MB. Encoding a batch can take as long as trainin
 
 
 @attrs.frozen(eq=False)
-class Examples(Picklable):
+class Examples:
     """Rows to train or validate on.
 
     `values` are as `Features` takes them. `targets` are class ids or standardised numbers, of shape

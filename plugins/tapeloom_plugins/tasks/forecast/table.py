@@ -78,7 +78,7 @@ def read_series(table: Table, settings: Settings, recipe: Recipe | None) -> list
             return None
         if (offsets := table.offsets.get(time[0])) is None:
             return table.zones.get(time[0])
-        return RecordedZone(every.times[rows], offsets[rows])
+        return RecordedZone(every.times[rows], offsets[rows])  # type: ignore[abstract]
 
     if settings.series is None:
         return [attrs.evolve(every, zone=zone(slice(None)))]

@@ -47,7 +47,8 @@ from tapeloom._plugins.registry import register
 from tapeloom._snapshots.sections import Snapshot
 from tapeloom._training.plan import Plan
 from tapeloom._training.progress import History
-from tapeloom._training.trainer import Callback, LearningStream, Trainer
+from tapeloom._training.stream import LearningStream
+from tapeloom._training.trainer import Callback, Trainer
 
 __version__ = "0.2.0"
 

@@ -16,7 +16,7 @@ class StepParts:
     """The prepared calls and the buffers of a step with one loss.
 
     Attributes:
-        outputs: The loss's [sum, weight], and then whatever else the forward pass gives.
+        outputs: What is kept of each step. The first is the loss's [sum, weight].
         seed: The gradient of the first output.
         is_mean: Whether the loss is its sum over its weight.
         gradients: The flat buffer that `backward` fills.

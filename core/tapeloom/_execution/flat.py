@@ -76,4 +76,4 @@ class NamedArrays(Mapping[str, Array]):
     def copied(self) -> dict[str, Array]:
         """Return independent NumPy arrays by name."""
         download = self._backend.download
-        return {name: download(view).copy() for name, view in self._views.items()}
+        return {name: download(self._views[name]).copy() for name in self._views}

@@ -1,10 +1,11 @@
 """A model's graph extended by its losses, and how a batch feeds it."""
 
 import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import attrs
 import numpy as np
@@ -16,18 +17,44 @@ from tapeloom._contracts.loss import Loss
 from tapeloom._contracts.metric import Metric
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, count_rows, take_rows
-from tapeloom._graph.call import Array
+from tapeloom._graph.call import Array, Shape
 from tapeloom._graph.graph import Graph, as_array, by_name
 from tapeloom._graph.node import Node
 from tapeloom._graph.tensors import Input
 from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service
 from tapeloom._training.loss_nodes import LogitsOf, WiredLoss, loss_nodes, resolve_loss
-from tapeloom._training.totals import Total, Totals
 
 Metrics: TypeAlias = Sequence[Metric | str] | Mapping[str, Sequence[Metric | str]]
 
+Totals: TypeAlias = list[Any]
+"""Σ weight·value and then Σ weight, for each loss and then for each metric.
+
+They add up over samples, batches and ranks. A metric with `bins` has an array for its first sum.
+"""
 _FEEDS = ("target", "weights", "mask")
+
+
+def added(earlier: Totals, totals: Totals) -> Totals:
+    """Return the sum of two sets of totals. The `earlier` one may be empty."""
+    return list(map(operator.add, earlier, totals)) if earlier else totals
+
+
+@attrs.define
+class BatchResult:
+    """What a batch gave. Its gradients and new statistics are in the runner's buffers.
+
+    Attributes:
+        loss: The figure that is minimised.
+        totals: The losses and metrics, over all ranks.
+        carried: The recurrent state for the next batch, or None if this batch carries none.
+        square_norm: The gradient's, once it has been found finite.
+    """
+
+    loss: float
+    totals: Totals
+    carried: dict[str, Array] | None = None
+    square_norm: float = 0.0
 
 
 @attrs.define
@@ -69,6 +96,16 @@ class Term:
 
     loss: Loss | WiredLoss = attrs.field(on_setattr=attrs.setters.frozen)
     scale: float = attrs.field(converter=_scale)
+
+
+class _Measure(NamedTuple):
+    """A metric, with the positions of two outputs and an input of the graph that it reads."""
+
+    label: str
+    metric: Metric
+    prediction: int
+    steps: int
+    target: int
 
 
 class Objective:
@@ -115,13 +152,13 @@ class Objective:
         for name, item in self.losses.items():
             feeds = [Input(f"{feed} of {name}", None) for feed in _FEEDS]
             reads = (values[name], *(feed.name for feed in feeds))
-            added, declared = loss_nodes(item, f"loss of {name}", reads, graph)
-            added[0] = attrs.evolve(added[0], inputs=(read_by(item, reads[0]), *reads[1:]))
+            own, declared = loss_nodes(item, f"loss of {name}", reads, graph)
+            own[0] = attrs.evolve(own[0], inputs=(read_by(item, reads[0]), *reads[1:]))
             if isinstance(item, Loss):
-                maker = next((n for n in nodes.values() if added[0].inputs[0] in n.outputs), None)
-                *branch, added[0] = item.rewired(added[0], maker)
+                maker = next((n for n in nodes.values() if own[0].inputs[0] in n.outputs), None)
+                *branch, own[0] = item.rewired(own[0], maker)
                 nodes.update((node.name, node) for node in branch)
-            losses += added
+            losses += own
             for parameter in declared:  # A name that is known already means that parameter.
                 if parameters.setdefault(parameter.name, parameter).shape != parameter.shape:
                     raise UsageError(
@@ -129,7 +166,7 @@ class Objective:
                         f"Rename the one in the loss of {name}."
                     )
             inputs += feeds
-            self.scored.append((f"loss of {name}", str(added[0].inputs[0]), reads[2:]))
+            self.scored.append((f"loss of {name}", str(own[0].inputs[0]), reads[2:]))
             self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
         outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
         measured = {
@@ -140,6 +177,18 @@ class Objective:
         for name in self.metrics:  # Binding puts flags in its place if a cell's lengths limit them.
             steps = measured[f"steps of {name}"] = f"steps in the loss of {name}"
             losses.append(Node(steps, registry.find("layers", "Constant")(True), (), (steps,)))
+        places = {key: at for at, key in enumerate(outputs | measured)}
+        self._measures = [
+            _Measure(
+                label,
+                metric,
+                places[f"prediction for {label}"],
+                places[f"steps of {name}"],
+                self.target_position(name),
+            )
+            for name, metrics in self.metrics.items()
+            for label, metric in metrics.items()
+        ]
         self.loss_graph = attrs.evolve(
             graph,
             inputs=tuple(inputs),
@@ -218,54 +267,52 @@ class Objective:
     def loss(self, totals: Totals) -> float:
         """Return the figure that is minimised: the sum of the losses, each times its scale."""
         loss = 0.0
-        for position, total in enumerate(totals.losses):
-            mean = self.mean and total.weight
-            loss += self.ordered_terms[position].scale * (
-                total.sum / total.weight if mean else total.sum
-            )
+        for at, term in enumerate(self.ordered_terms):
+            total, weight = totals[2 * at : 2 * at + 2]
+            loss += term.scale * (total / weight if self.mean and weight else total)
         return loss
+
+    def weights(self, totals: Totals) -> list[float]:
+        """Return the weight of the items in each loss."""
+        return totals[1 : 2 * len(self.losses) : 2]
 
     def measure(
         self, xp: ModuleType, outputs: Sequence[Array], arrays: Sequence[Array | None]
-    ) -> list[Total]:
-        """Return each metric's total over a batch, from the graph's outputs and inputs."""
-        totals, predictions = [], iter(outputs[len(self.losses) :])
-        counted = dict(zip(self.metrics, outputs[-len(self.metrics) :], strict=True))
-        for name, metrics in self.metrics.items():
-            start = self.target_position(name)
-            target, *weightings = (
-                a if a is None else xp.asarray(a) for a in arrays[start : start + 3]
-            )
-            for metric in metrics.values():
-                prediction = next(predictions)
-                values = metric.measure(xp, prediction, xp.asarray(target))
-                weights = xp.ones(values.shape, "float64")
-                steps = counted[name] if 0 < counted[name].ndim <= values.ndim else None
-                for weighting in (*weightings, steps):
-                    if weighting is not None:
-                        padding = (1,) * (values.ndim - weighting.ndim)
-                        weights = weights * weighting.reshape(weighting.shape + padding)
-                if shape := metric.bins(prediction.shape):
-                    counts = xp.bincount(values.ravel(), weights.ravel(), math.prod(shape))
-                    summed = (counts if xp is np else counts.get()).reshape(shape)
-                else:
-                    summed = float(xp.where(weights > 0, values * weights, 0).sum())
-                totals.append(Total(summed, float(weights.sum())))
+    ) -> Totals:
+        """Return the metrics' totals over a batch, from the graph's outputs and inputs."""
+        totals: Totals = []
+        for _, metric, prediction, steps, at in self._measures:
+            values = metric.measure(xp, outputs[prediction], xp.asarray(arrays[at]))
+            counted = outputs[steps] if 0 < outputs[steps].ndim <= values.ndim else None
+            weightings = [a for a in (*arrays[at + 1 : at + 3], counted) if a is not None]
+            totals += _weighted(xp, values, weightings, metric.bins(outputs[prediction].shape))
         return totals
 
-    def figures(self, numbers: Sequence[float]) -> dict[str, float]:
-        """Return the loss, each of several unscaled, and the metrics, from `Totals.numbers`."""
-        totals = Totals.from_numbers(numbers, len(self.losses))
-        named = [pair for metrics in self.metrics.values() for pair in metrics.items()]
+    def figures(self, totals: Totals) -> dict[str, float]:
+        """Return the loss, each of several unscaled, and the metrics."""
+        pairs, count = list(zip(totals[::2], totals[1::2], strict=True)), len(self.losses)
         figures = {"loss": self.loss(totals)}
-        if len(self.losses) > 1:
-            names = Names({"validation_loss", *(name for name, _ in named)})
-            for name, total in zip(self.losses, totals.losses, strict=True):
-                mean = self.mean and total.weight
-                figures[names.fresh(f"{name}_loss")] = total.sum / (total.weight if mean else 1)
-        for (name, metric), total in zip(named, totals.metrics, strict=True):
-            figures[name] = metric.finish(total.sum / total.weight) if total.weight else math.nan
+        if count > 1:
+            names = Names({"validation_loss", *(each.label for each in self._measures)})
+            for name, (total, weight) in zip(self.losses, pairs, strict=False):
+                figures[names.fresh(f"{name}_loss")] = total / ((self.mean and weight) or 1)
+        for each, (total, weight) in zip(self._measures, pairs[count:], strict=True):
+            figures[each.label] = each.metric.finish(total / weight) if weight else math.nan
         return figures
+
+
+def _weighted(xp: ModuleType, values: Array, weightings: list[Array], bins: Shape | None) -> Totals:
+    """Return the totals of a metric's values, or of their histogram if it has `bins`."""
+    if not (weightings or bins):
+        return [float(values.sum(dtype="float64")), float(values.size)]
+    weights = xp.ones(values.shape, "float64")
+    for weighting in weightings:
+        padding = (1,) * (values.ndim - weighting.ndim)
+        weights = weights * xp.asarray(weighting).reshape(weighting.shape + padding)
+    if not bins:
+        return [float(xp.where(weights > 0, values * weights, 0).sum()), float(weights.sum())]
+    counts = xp.bincount(values.ravel(), weights.ravel(), math.prod(bins))
+    return [(counts if xp is np else counts.get()).reshape(bins), float(weights.sum())]
 
 
 class Unmask(Protocol):

@@ -10,65 +10,19 @@ import numpy as np
 
 from tapeloom._base.errors import UsageError
 from tapeloom._base.forks import cached
-from tapeloom._contracts.steps import CompiledSteps
 from tapeloom._contracts.strategy import Strategy
 from tapeloom._execution.batches import Batch, is_ragged
 from tapeloom._execution.binder import Binder, Mode
 from tapeloom._execution.binding import Binding, Buffers
-from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._model.model import Model
 from tapeloom._plugins.services import service, subclass
-from tapeloom._training.objective import Objective, Shard
+from tapeloom._training.carrying import CarriedState
+from tapeloom._training.objective import BatchResult, Objective, Shard, Totals
 from tapeloom._training.shortcut import Shortcut
-from tapeloom._training.totals import Total, Totals
 
 Seed: TypeAlias = tuple[int, ...]
-
-
-@attrs.define
-class BatchResult:
-    """What a batch gave. Its gradients and new statistics are in the runner's buffers.
-
-    Attributes:
-        totals: The losses and metrics, over all ranks.
-        carried: The recurrent state for the next batch, or None if this batch carries none.
-    """
-
-    totals: Totals
-    carried: dict[str, Array] | None = None
-
-
-class CarriedState:
-    """Moves recurrent state in and out of an objective's bindings. A plugin implements it.
-
-    Attributes:
-        graph: The objective's, with nodes added that carry state.
-        stateful: The nodes that are to be given state.
-        is_plain: Whether `prepare` leaves every batch as it is.
-    """
-
-    graph: Graph
-    stateful: frozenset[str]
-    is_plain: bool
-
-    def __init__(self, model: Model, objective: Objective, parameters: NamedArrays) -> None: ...
-
-    def prepare(self, batch: Batch, carried: Mapping[str, Array]) -> Batch:
-        """Return a batch as `graph` takes it. State that grows may need another `graph` for it."""
-        return batch
-
-    def load(
-        self, binding: Binding, batch: Batch, carried: Mapping[str, Array], shard: Shard
-    ) -> None:
-        """Copy in this rank's rows of the carried state, with zeros in the rows that are reset."""
-
-    def after(
-        self, binding: Binding, batch: Batch, shard: Shard, strategy: Strategy
-    ) -> dict[str, Array]:
-        """Return the state of every row, so that a run can resume on any number of ranks."""
-        raise NotImplementedError
 
 
 class Parts(Protocol):
@@ -84,7 +38,6 @@ class Runner:
 
     Attributes:
         shortcut: That of the latest batch, if it has one.
-        is_carrying: Whether that batch carried state.
     """
 
     def __init__(
@@ -94,20 +47,14 @@ class Runner:
         self.model, self.strategy, self._mode = model, strategy, mode
         self._stateless, self.for_parts = self._binder(), self._binder()
         self._carrying: tuple[Graph, Binder] | None = None
-        self._aligned = self.is_carrying = False
+        self._aligned = False
         self.shortcut: Shortcut | None = None
-        self._latest: Binding | None = None
         self._shortcuts = weakref.WeakKeyDictionary[Binding, Shortcut | None]()
 
     @cached
     def carrier(self) -> CarriedState:
         """What moves state from batch to batch. Only batches with `reset` need it."""
         return subclass(CarriedState)(self.model, self.objective, self.buffers.parameters)
-
-    def _stateful(self) -> Binder:
-        if self._carrying is None or self._carrying[0] is not self.carrier.graph:
-            self._carrying = self.carrier.graph, self._binder(stateful=True)
-        return self._carrying[1]
 
     def align(self) -> None:
         """Give every rank the weights of rank 0, which steps then keep identical."""
@@ -126,75 +73,37 @@ class Runner:
             return self._run(batch, carried, seed)
 
     def _run(self, batch: Batch, carried: Mapping[str, Array], seed: Seed) -> BatchResult:
-        self.shortcut = self._latest = None  # They would keep an arena that has been outgrown.
+        self.shortcut = None  # It would keep an arena that has been outgrown.
+        objective, binder, carrier = self.objective, self._stateless, None
         if self._in_parts(batch):
-            return BatchResult(service(Parts).run(self, batch, seed))
-        binder = self._stateless
+            totals = service(Parts).run(self, batch, seed)
+            return BatchResult(objective.loss(totals), totals)
         if batch.reset is not None:
-            batch = self.carrier.prepare(batch, carried)
-            binder = self._stateful()
-        shard = self.objective.shard(batch, self.strategy)
+            batch = (carrier := self.carrier).prepare(batch, carried)
+            if self._carrying is None or self._carrying[0] is not carrier.graph:
+                self._carrying = carrier.graph, self._binder(stateful=True)
+            binder = self._carrying[1]
+        shard = objective.shard(batch, self.strategy)
         binding = binder.bind(shard.arrays)
         binder.reseed(*seed, self.strategy.rank)
-        if batch.reset is not None:
-            self.carrier.load(binding, batch, carried, shard)
+        if carrier:
+            carrier.load(binding, batch, carried, shard)
         try:
             totals = self.forward(binding, shard.arrays)
         except UsageError as error:
             raise shard.renumbered(error) from error.__cause__
         if self.strategy.size > 1:
-            totals = self.over_ranks(totals.numbers())
+            totals = self.over_ranks(totals)
         if self._mode.sources:
-            self.backward(binding, totals)
+            self.backward(binding, totals[1::2])
             self.strategy.sum(self.buffers.gradients.flat)
-            self._note(binder, binding, batch, shard)
-        if batch.reset is None:
-            return BatchResult(totals)
-        return BatchResult(totals, self.carrier.after(binding, batch, shard, self.strategy))
-
-    def _note(self, binder: Binder, binding: Binding, batch: Batch, shard: Shard) -> None:
-        """Keep what a batch like this one needs."""
-        self._latest, self.is_carrying = binding, batch.reset is not None
-        if binding not in self._shortcuts:
-            is_plain = (
-                self.strategy.size == len(self.objective.terms) == 1
-                and not (binder.deciding or self.buffers.statistics)
-                and (not self.is_carrying or self.carrier.is_plain)
-                and Shortcut.suits(binding, shard.arrays)
-            )
-            parts = binding, shard, self.objective, self.buffers.gradients
-            self._shortcuts[binding] = Shortcut(*parts) if is_plain else None
-        self.shortcut = self._shortcuts[binding]
-
-    def repeat(
-        self, steps: CompiledSteps, batch: Batch, carried: Mapping[str, Array]
-    ) -> tuple[float, float, float, float, dict[str, Array] | None] | None:
-        """Run a batch on the shortcut's `steps`, or return None if `run` has to.
-
-        The result is the loss, its sum and weight, the gradient's squared norm and the next state.
-        """
-        shortcut, binding, is_carrying = self.shortcut, self._latest, self.is_carrying
-        if shortcut is None or binding is None or is_carrying == (batch.reset is None):
-            return None
-        if batch.advance is not None or not shortcut.load(batch):
-            return None
-        if is_carrying:
-            self.carrier.load(binding, batch, carried, shortcut.shard)
-        if (found := steps.passes(scale := self.objective.ordered_terms[0].scale)) is None:
-            return None
-        total, weight, square_norm = found
-        after = (
-            self.carrier.after(binding, batch, shortcut.shard, self.strategy)
-            if is_carrying
-            else None
-        )
-        return (
-            scale * (total / weight if self.objective.mean else total),
-            total,
-            weight,
-            square_norm,
-            after,
-        )
+            if binding not in self._shortcuts:
+                is_plain = self.strategy.size == 1 and not binder.deciding
+                parts = binding, shard, objective, self.buffers, carrier
+                self._shortcuts[binding] = Shortcut.of(*parts) if is_plain else None
+            self.shortcut = self._shortcuts[binding]
+        after = carrier.after(binding, batch, shard, self.strategy) if carrier else None
+        return BatchResult(objective.loss(totals), totals, after)
 
     def _in_parts(self, batch: Batch) -> bool:
         return self.objective.graph.one_at_a_time or is_ragged(batch)
@@ -254,29 +163,27 @@ class Runner:
         objective, outputs = self.objective, binding.outputs
         binding.load(arrays, padded=True)
         binding.forward()
-        totals = Totals([], [])
-        for position in range(len(objective.terms)):
-            summed, weight = outputs[position].tolist()
-            totals.losses.append(Total(summed, weight))
+        totals: Totals = []
+        for output in outputs[: len(objective.terms)]:
+            totals += output.tolist()
         if objective.metrics:
-            totals.metrics = objective.measure(self.model.backend.xp, outputs, arrays)
+            totals += objective.measure(self.model.backend.xp, outputs, arrays)
         return totals
 
-    def backward(self, binding: Binding, totals: Totals) -> None:
-        """Run the backward pass. A mean is divided by the weights in `totals`."""
+    def backward(self, binding: Binding, weights: Sequence[float]) -> None:
+        """Run the backward pass. Each loss that is a mean is divided by its entry in `weights`."""
         objective = self.objective
         for position, seed in binding.seeds.items():
-            weight = totals.losses[position].weight if objective.mean else 1.0
+            weight = weights[position] if objective.mean else 1.0
             seed.fill(objective.ordered_terms[position].scale / weight if weight else 0.0)
         binding.backward()
 
-    def over_ranks(self, numbers: Sequence[float]) -> Totals:
-        """Return the sums over all ranks of `Totals.numbers`."""
-        array = np.concatenate([np.ravel(each) for each in numbers])
+    def over_ranks(self, totals: Totals) -> Totals:
+        """Return the sums over all ranks."""
+        array = np.concatenate([np.ravel(each) for each in totals])
         self.strategy.sum(array)
-        parts = np.split(array, np.cumsum([np.size(each) for each in numbers[:-1]]))
-        sums = [
+        parts = np.split(array, np.cumsum([np.size(each) for each in totals[:-1]]))
+        return [
             part.reshape(np.shape(each)) if np.ndim(each) else part.item()
-            for part, each in zip(parts, numbers, strict=True)
+            for part, each in zip(parts, totals, strict=True)
         ]
-        return Totals.from_numbers(sums, len(self.objective.losses))

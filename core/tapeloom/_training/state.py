@@ -10,8 +10,8 @@ from tapeloom._execution.flat import NamedArrays
 from tapeloom._graph.call import Array
 from tapeloom._model.model import Model, Stream
 from tapeloom._snapshots.sections import Arrays, Snapshot
-from tapeloom._training.objective import Term
 from tapeloom._training.progress import Progress
+from tapeloom._training.runner import Runner
 from tapeloom._training.updater import Updater
 
 
@@ -38,9 +38,9 @@ class RunState:
 
     Attributes:
         model: The model that the run trains.
+        runner: What runs its passes. Its objective has the losses, with their scales as they stand.
         updater: The optimizer's groups and state.
         loss_parameters: The parameters of the losses.
-        terms: The losses, with their scales as they stand.
         accumulated: The combined gradient of the steps since the last update.
         progress: Counters and the history.
         kept: Sets of weights beside the live ones, by label.
@@ -56,9 +56,9 @@ class RunState:
     """
 
     model: Model
+    runner: Runner
     updater: Updater
     loss_parameters: NamedArrays
-    terms: Mapping[str, Term]
     accumulated: NamedArrays
     progress: Progress = attrs.Factory(Progress)
     kept: dict[str, Arrays] = attrs.Factory(dict)
@@ -137,7 +137,8 @@ class RunState:
         latest = self.latest_weights()
         if any(array is not self.model.parameters[name] for name, array in latest.items()):
             kept["latest"] = latest  # Stored, so that loading them needs no optimizer.
-        scales = {k: term.scale for k, term in self.terms.items() if term.scale != term.loss.scale}
+        terms = self.runner.objective.terms
+        scales = {k: term.scale for k, term in terms.items() if term.scale != term.loss.scale}
         optional: dict[str, object] = {
             "scales": scales,
             "loss_parameters": on_host(self.loss_parameters),
@@ -184,7 +185,7 @@ class RunState:
             self.accumulated[name] = array
         for name, array in saved.get("loss_parameters", {}).items():
             self.loss_parameters[name] = array
-        for name, term in self.terms.items():
+        for name, term in self.runner.objective.terms.items():
             term.scale = saved.get("scales", {}).get(name, term.loss.scale)
         self.updater.restore(sections["optimizer"], saved["optimizer_count"], saved["groups"])
         self.kept = {k: on_device(each) for k, each in sections["kept"].items() if k != "latest"}

@@ -1,35 +1,20 @@
-"""The trainer, with one step as a transaction, and the contract for its callbacks."""
+"""The trainer, and the contract for its callbacks. Each is handed to the other."""
 
 import copy
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import attrs
 import numpy as np
-from numpy.typing import ArrayLike
 
-from tapeloom._base.errors import NonFiniteError, UsageError
+from tapeloom._base.errors import UsageError
 from tapeloom._base.old_pickles import old_trainer_state
-from tapeloom._base.pickling import Picklable
-from tapeloom._base.settings import NonNegative, Positive, checked
+from tapeloom._base.settings import Positive, checked
 from tapeloom._contracts.loss import Loss
-from tapeloom._contracts.optimizer import Optimizer, Schedule
-from tapeloom._contracts.steps import CompiledSteps
-from tapeloom._contracts.strategy import Strategy
-from tapeloom._execution.batches import (
-    Batch,
-    Data,
-    Source,
-    as_batch,
-)
-from tapeloom._execution.binder import Mode
-from tapeloom._execution.binding import Buffers
-from tapeloom._execution.tape import Gradients
+from tapeloom._execution.batches import Batch, Data, Source, as_batch
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
-from tapeloom._graph.tensors import Tensor
 from tapeloom._model.model import Model
 from tapeloom._plugins.component import describe
 from tapeloom._plugins.discovery import Extension
@@ -38,21 +23,15 @@ from tapeloom._plugins.services import service, subclass
 from tapeloom._snapshots.sections import FOR_USE, Snapshot
 from tapeloom._snapshots.snapshot import model_snapshot
 from tapeloom._training.fit import Fit, Limits
-from tapeloom._training.gradients import BatchGradients, clipping_factor, take_in
-from tapeloom._training.groups import Group
-from tapeloom._training.objective import Metrics, Objective, Term
-from tapeloom._training.plan import Plan, Selection, select
-from tapeloom._training.progress import History, Progress
-from tapeloom._training.runner import CarriedState, Runner
+from tapeloom._training.objective import Objective, Totals, added
+from tapeloom._training.plan import Selection, select
+from tapeloom._training.progress import History
 from tapeloom._training.state import RunState
-from tapeloom._training.totals import Total, Totals
-from tapeloom._training.updater import Updater
-from tapeloom._training.weights import Weights
+from tapeloom._training.stepper import Stepper
+from tapeloom._training.stream import LearningStream
 
-_GivenLoss: TypeAlias = Loss | str | Callable[[Tensor, Tensor], Tensor]
 _Dataset: TypeAlias = Sequence[Data | None] | Batch | Source
 _COPIED_FLAGS = ("restored", "half_done", "pending", "interrupted")
-_Value = TypeVar("_Value")
 
 
 class Callback(Extension):
@@ -99,20 +78,7 @@ class Callback(Extension):
         """`fit` is over, with or without an error."""
 
 
-class _Delegated(Generic[_Value]):
-    """An attribute of a trainer that lives, under the same name, in its `RunState`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: "Trainer", owner: type | None = None) -> _Value:
-        return cast(_Value, self if trainer is None else getattr(trainer._state, self._name))
-
-    def __set__(self, trainer: "Trainer", value: _Value) -> None:
-        setattr(trainer._state, self._name, value)
-
-
-class Trainer(Picklable):
+class Trainer(Stepper):
     """A model with a loss and an optimizer. It trains `model` in place.
 
     Args:
@@ -133,257 +99,7 @@ class Trainer(Picklable):
         fitting: While `fit` runs, its limits and callbacks.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        loss: _GivenLoss | Mapping[str, _GivenLoss],
-        optimizer: Optimizer | str = "adam",
-        *,
-        plan: Plan | None = None,
-        schedule: Schedule | str | None = None,
-        metrics: Metrics = (),
-        clip_norm: float | None = None,
-        accumulate: int = 1,
-        strategy: Strategy | str | None = None,
-    ) -> None:
-        earlier = set(vars(self))  # A subclass may have attributes of its own.
-        self.model: Model = checked("A trainer's model", model, Model)
-        self.optimizer = Optimizer.resolve(optimizer)
-        self.plan: Plan = checked("plan", plan, Plan | None) or Plan()
-        self.schedule = None if schedule is None else Schedule.resolve(schedule)
-        self.clip_norm: float | None = checked("clip_norm", clip_norm, Positive[float] | None)
-        self.accumulate: int = checked("accumulate", accumulate, Positive[int])
-        if isinstance(strategy, str):
-            strategy = registry.find("strategies", strategy)()
-        self.strategy: Strategy = checked("strategy", strategy, Strategy | None) or Strategy()
-        self.strategy.place(model.backend)
-        self.fitting: Fit[Callback] | None = None
-
-        self._objective = objective = Objective(model.graph, loss, metrics)
-        selection = select(self.plan, objective.loss_graph)
-        if not selection.trained:
-            raise UsageError(
-                "There is nothing to train: no parameter that the plan allows reaches the loss."
-            )
-        self.losses: Mapping[str, Term] = objective.terms
-        self.parameters = weights = Weights(model, objective.graph.parameters)
-        self._buffers = buffers = Buffers.of(weights, selection.trained, selection.statistics)
-        self._square_norm = model.backend.prepare_norm(buffers.gradients.flat)
-        with model.backend.on_device():
-            updater = Updater(
-                self.optimizer,
-                self.plan.groups,
-                selection.groups,
-                weights,
-                buffers.gradients,
-                model.backend,
-            )
-        self.groups: Mapping[str, Group] = updater.groups
-        accumulated = weights.zeros_for(selection.trained if self.accumulate > 1 else ())
-        self._state = RunState(model, updater, weights.of_losses, self.losses, accumulated)
-        ends = range(len(objective.losses))
-        mode = Mode(
-            True, sources=frozenset(selection.trained), seeded=ends, stopped=selection.stopped
-        )
-        self._training = Runner(model, objective, self.strategy, mode, buffers)
-        scored = weights.zeros_for(weights) if updater.has_other_weights else weights
-        self._evaluation = Runner(model, objective, self.strategy, Mode(), Buffers.of(scored))
-        self._own_names = {*vars(self), "_own_names"} - earlier
-
-    progress = _Delegated[Progress]()
-    """Counters and the history."""
-    kept = _Delegated[dict[str, dict[str, Array]]]()
-    """Sets of weights beside the live ones, by label: `"best"` and `"average"`."""
-    carried = _Delegated[dict[str, Array]]()
-    """Recurrent state between batches."""
-
-    def step(
-        self,
-        inputs: Data | Batch,
-        targets: Data | None = None,
-        *,
-        weights: Data | None = None,
-        mask: Data | None = None,
-    ) -> float:
-        """Train on one batch, and return its loss. `inputs` may be a `Batch`.
-
-        It starts from zero state, unless it is a `Batch` with `reset`, which goes on from
-        `carried`. A batch in which no item has any weight updates nothing but that state.
-
-        Raises:
-            NonFiniteError: If the loss or gradient is NaN or infinite. Nothing has changed.
-        """
-        batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
-        if (loss := self._quick_step(batch)) is not None:
-            return loss
-        state, statistics = self._state, self._buffers.statistics
-        progress = state.progress
-        with self.model.backend.running():
-            result = self._training.run(batch, state.carried, (self.model.seed, progress.steps))
-            loss = self._objective.loss(result.totals)
-            for callback in self.fitting.callbacks if self.fitting else ():
-                callback.on_gradients(self, self._buffers.gradients)
-            square_norm = self._check_finite(batch, loss)
-            scored = result.totals.has_weight()
-            if scored and self.accumulate > 1:
-                square_norm = self._accumulate(batch, result.totals.losses[0].weight)
-            state.begin_change()  # From here on nothing fails.
-            if result.carried is not None:
-                state.carried = result.carried
-            for name in statistics.ranges if scored else ():
-                self.parameters[name][...] = statistics[name]
-            if scored and not progress.pending_steps:
-                self._update(square_norm)
-            state.note_weights()
-        progress.steps += 1
-        if self.fitting is not None and self.fitting.stepping:  # `fit` finishes its own steps.
-            progress.totals = result.totals.added_to(progress.totals)
-        else:
-            state.half_done = False
-        return loss
-
-    def _quick_step(self, batch: Batch) -> float | None:
-        """Do the same in two compiled calls, or return None if the batch is at all unusual."""
-        state, runner, schedule = self._state, self._training, self.schedule
-        if runner.objective.metrics or (steps := compiled_steps(self)) is None:
-            return None
-        if (found := runner.repeat(steps, batch, state.carried)) is None:
-            return None
-        (loss, total, weight, square_norm, carried), updater, progress = (
-            found,
-            state.updater,
-            state.progress,
-        )
-        rates = updater.rates(
-            schedule.factor(progress.updates, progress.schedule) if schedule else 1.0
-        )
-        state.begin_change()
-        if carried is not None:
-            state.carried = carried
-        updater.count += 1
-        steps.update(rates, updater.count, clipping_factor(self.clip_norm, square_norm))
-        state.note_weights()
-        progress.updates += 1
-        progress.steps += 1
-        if self.fitting is not None and self.fitting.stepping:
-            progress.totals = Totals([Total(total, weight)], []).added_to(progress.totals)
-        else:
-            state.half_done = False
-        return loss
-
-    def _update(self, square_norm: float) -> None:
-        """Run the optimizer, with the schedule's factor on the rates and the gradient clipped."""
-        progress, schedule = self._state.progress, self.schedule
-        self._state.updater.apply(
-            schedule.factor(progress.updates, progress.schedule) if schedule else 1.0,
-            clipping_factor(self.clip_norm, square_norm),
-        )
-        progress.updates += 1
-
-    def gradients(
-        self,
-        inputs: Data | Batch,
-        targets: Data | None = None,
-        *,
-        weights: Data | None = None,
-        mask: Data | None = None,
-    ) -> tuple[float, BatchGradients]:
-        """Return the loss and each trained parameter's gradient, and change nothing."""
-        batch = inputs if isinstance(inputs, Batch) else Batch(inputs, targets, weights, mask)
-        runner, backend, buffers = self._training, self.model.backend, self._buffers
-        steps = runner.shortcut and runner.shortcut.compiled(backend, [], False)
-        if found := steps and runner.repeat(steps, batch, self._state.carried):
-            gradients = BatchGradients(buffers.gradients.copied())
-            gradients.statistics, gradients.weight = {}, found[2]
-            return found[0], gradients
-        with backend.running():
-            result = runner.run(batch, self.carried, (self.model.seed, self.progress.steps))
-            loss = self._objective.loss(result.totals)
-            self._check_finite(batch, loss)
-            gradients = BatchGradients(buffers.gradients.copied())
-        gradients.statistics = buffers.statistics.copied()
-        gradients.weight = result.totals.losses[0].weight
-        return loss, gradients
-
-    def apply_gradients(
-        self,
-        gradients: Mapping[str, Array] | Gradients,
-        *,
-        statistics: Mapping[str, Array] | None = None,
-        weight: float | None = None,
-    ) -> None:
-        """Take a step with gradients of your own. If they are refused, nothing has changed.
-
-        Args:
-            gradients: One for each trained parameter, as from `gradients` or a tape.
-            statistics: Batch norm's new running statistics, or `{}` to leave them. By default,
-                those that came with `gradients`.
-            weight: How much this step counts among accumulated ones. By default, the weight
-                that came with `gradients`, or else 1.
-        """
-        buffers, progress = self._buffers, self.progress
-        weight = getattr(gradients, "weight", 1.0) if weight is None else weight
-        weight = checked("weight", weight, NonNegative[float])
-        statistics = getattr(gradients, "statistics", None) if statistics is None else statistics
-        if statistics is None and buffers.statistics:
-            raise UsageError(
-                "This model has running statistics. Pass statistics=, from the `statistics` of "
-                "what gradients or a tape returned, or {} to leave them as they are."
-            )
-        given = gradients.parameters if isinstance(gradients, Gradients) else gradients
-        with self.model.backend.running():
-            take_in("gradient", given, buffers.gradients, self.parameters)
-            buffers.statistics.flat.fill(0)  # A batch that failed may have left NaN here.
-            if statistics:
-                take_in("statistic", statistics, buffers.statistics, self.parameters)
-            square_norm = self._check_finite(None, 0.0)
-            scored = bool(weight or square_norm)
-            if scored and self.accumulate > 1:
-                square_norm = self._accumulate(None, weight)
-            self._state.begin_change()
-            for name in buffers.statistics if statistics and scored else ():
-                self.parameters[name] = buffers.statistics[name]
-            if scored and not progress.pending_steps:
-                self._update(square_norm)
-            self._state.note_weights()
-        progress.steps += 1
-        self._state.half_done = self.fitting is not None and self.fitting.stepping
-
-    def _check_finite(self, batch: Batch | None, loss: float) -> float:
-        """Return the gradient's squared norm, if it, the loss and new statistics are finite."""
-        square_norm, statistics = self._square_norm(), self._buffers.statistics
-        if math.isfinite(
-            loss + square_norm + (float(statistics.flat.sum()) if statistics.ranges else 0)
-        ):
-            return square_norm
-        seed = self.model.seed, self.progress.steps
-        place = (
-            "in its norm"
-            if batch is None
-            else self._training.first_non_finite(batch, self.carried, seed)
-        )
-        raise NonFiniteError(
-            f"Step {self.progress.steps + 1} gave a {'gradient' if math.isfinite(loss) else 'loss'}"
-            f" that is not finite, {place}. "
-            "Nothing was changed. Check the data for NaN, infinite or huge values, or lower the "
-            "learning rate."
-        )
-
-    def _accumulate(self, batch: Batch | None, weight: float) -> float:
-        """Combine the gradient with the earlier steps', and return the result's squared norm."""
-        progress, earlier = self._state.progress, self._state.accumulated.flat
-        gradients, total_weight = self._buffers.gradients.flat, progress.pending_weight + weight
-        if progress.pending_steps:
-            if self._objective.mean:  # A running mean, so that uneven batches count by weight.
-                gradients -= earlier
-                gradients *= weight / total_weight if total_weight else 0.0
-            gradients += earlier
-        square_norm = self._check_finite(batch, 0.0)
-        self._state.begin_change()
-        earlier[...] = gradients
-        progress.pending_steps = (progress.pending_steps + 1) % self.accumulate
-        progress.pending_weight = total_weight if progress.pending_steps else 0.0
-        return square_norm
+    fitting: Fit[Callback] | None
 
     def evaluate(self, data: _Dataset, *, batch_size: int = 256) -> dict[str, float]:
         """Return the loss and metrics of `latest_weights` on data such as `fit` takes."""
@@ -391,13 +107,13 @@ class Trainer(Picklable):
             for name, array in self._state.updater.weights_for_use().items():
                 self._evaluation.buffers.parameters[name] = array
         source = self._source(data, batch_size, shuffle=False)
-        totals: list[float] = []
+        totals: Totals = []
         carried: dict[str, Array] = {}
         for batch in source.batches(0, np.random.default_rng(self.model.seed)):
             with self.model.backend.running():
                 result = self._evaluation.run(as_batch(batch), carried, (self.model.seed,))
             carried = carried if result.carried is None else result.carried
-            totals = result.totals.added_to(totals)
+            totals = added(totals, result.totals)
         if not totals:
             raise UsageError("The data to evaluate gave no batches.")
         return self._objective.figures(totals)
@@ -461,14 +177,14 @@ class Trainer(Picklable):
             try:
                 self.fitting = fit
                 with self.strategy.together(), self.model.backend.on_device():
-                    service(RunLoop)(self, self._training)
+                    service(RunLoop)(self)
             finally:
                 self.fitting, self._state.stop_requested = None, False
         finally:  # An interrupt can land in the block above.
             self.fitting, self._state.stop_requested = None, False
         return History(self.progress.history)
 
-    def stream(self) -> "LearningStream":
+    def stream(self) -> LearningStream:
         """Return the trainer's stream, which predicts as a signal arrives and learns from it.
 
         Its state is the trainer's, and is saved with that. So every call gives the same stream.
@@ -567,31 +283,8 @@ class Trainer(Picklable):
         return data.for_rank(self.strategy)
 
 
-class LearningStream:
-    """Predicting and training on one signal as it arrives. `Trainer.stream` gives one."""
-
-    def __init__(self, trainer: Trainer, state: RunState, carrier: CarriedState) -> None: ...
-
-    def feed(self, inputs: Data) -> Any:
-        """Return the outputs for a chunk, as `Stream.feed` does, and keep it for `learn`."""
-        raise NotImplementedError
-
-    def learn(
-        self, targets: Data | None = None, *, weights: Data | None = None, mask: Data | None = None
-    ) -> float:
-        """Take one step on what was fed since the last call, and return its loss.
-
-        `targets` are for the outputs that `feed` gave. If it fails, nothing has changed.
-        """
-        raise NotImplementedError
-
-    def reset(self, rows: ArrayLike | slice | None = None) -> None:
-        """Start some rows afresh, as `Stream.reset` does. With none, drop what is not learned."""
-        raise NotImplementedError
-
-
 class RunLoop(Protocol):
-    def __call__(self, trainer: Trainer, runner: Runner) -> None: ...
+    def __call__(self, trainer: Trainer) -> None: ...
 
 
 class Restore(Protocol):
@@ -621,23 +314,6 @@ def training_graph(trainer: Trainer) -> tuple[Graph, Selection]:
     return graph, select(trainer.plan, graph)
 
 
-def compiled_steps(trainer: Trainer) -> CompiledSteps | None:
-    """Return whole steps on batches like the latest, if nothing has to come between their parts."""
-    shortcut, fit = trainer._training.shortcut, trainer.fitting
-    if shortcut is None or shortcut.is_refused or trainer.accumulate > 1:
-        return None
-    if (fit is not None and fit.watches_gradients) or not (
-        updates := trainer._state.updater.applies()
-    ):
-        return None
-    return shortcut.compiled(trainer.model.backend, updates, bool(trainer.clip_norm))
-
-
-def parts_of(trainer: Trainer) -> tuple[Runner, Updater]:
-    """Return what runs a trainer's passes, and what runs its optimizer."""
-    return trainer._training, trainer._state.updater
-
-
-def carrier_of(trainer: Trainer) -> CarriedState:
-    """Return what carries a trainer's recurrent state from one batch to the next."""
-    return trainer._training.carrier
+def state_of(trainer: Trainer) -> RunState:
+    """Return the state of a trainer's run, with what runs its passes and its optimizer."""
+    return trainer._state

@@ -10,7 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Profile
-from tapeloom.internal import Binder, Data, NodeTime, parts_of
+from tapeloom.internal import Binder, Data, NodeTime, state_of
 
 
 def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Profile:
@@ -59,7 +59,8 @@ def time_step(
     if loss is None:
         loss, targets = _usual_losses(model, inputs, targets)
     trainer = tl.Trainer(model.clone(), loss, optimizer)
-    (runner, updater), backend = parts_of(trainer), trainer.model.backend
+    state = state_of(trainer)
+    runner, updater, backend = state.runner, state.updater, state.model.backend
     arrays = runner.objective.shard(tl.Batch(inputs, targets), trainer.strategy).arrays
     found, gradients = time_nodes(runner.for_parts, arrays, repeats), runner.buffers.gradients.flat
     norm, seconds = backend.prepare_norm(gradients), []

@@ -18,8 +18,6 @@ from tapeloom.internal import (
     Mode,
     Objective,
     Runner,
-    Total,
-    Totals,
     Weights,
     take_rows,
 )
@@ -71,9 +69,9 @@ class Taped:
             binding.load(arrays, padded=True)
             binding.forward()
             return pack(items[..., COLUMNS.index(name)] for items in binding.outputs)
-        sums = self._runner.forward(binding, arrays).losses
-        totals = Totals([Total(each.sum, 1.0) for each in sums], [])  # A sum, and not a mean.
-        self._runner.backward(binding, totals)
+        totals = self._runner.forward(binding, arrays)
+        totals[1::2] = weights = [1.0] * len(self._objective.losses)  # A sum, and not a mean.
+        self._runner.backward(binding, weights)
         return pack([np.array(self._objective.loss(totals)), self._buffers.gradients.flat])
 
 

@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict, cast
 
 import tapeloom as tl
 from tapeloom.extend import Names, differences
-from tapeloom.internal import Limits, Runner, RunState, well_formed
+from tapeloom.internal import Limits, RunState, well_formed
 from tapeloom_plugins.training.fitting.comparing import RunChanges
 from tapeloom_plugins.training.fitting.cursor import Cursor, open_epoch, seeks
 from tapeloom_plugins.training.fitting.many_steps import intervals, listens, take_steps
@@ -45,16 +45,15 @@ def is_half_done(state: RunState) -> bool:
     return state.half_done or bool(state.pending and state.pending.get("in_callback"))
 
 
-def run_loop(trainer: tl.Trainer, runner: Runner) -> None:
+def run_loop(trainer: tl.Trainer) -> None:
     """Resume, train and finish, as `trainer.fitting` says."""
-    _Loop(trainer, runner).run()
+    _Loop(trainer).run()
 
 
 class _Loop:
-    def __init__(self, trainer: tl.Trainer, runner: Runner) -> None:
+    def __init__(self, trainer: tl.Trainer) -> None:
         assert trainer.fitting is not None
-        self._trainer, self._runner = trainer, runner
-        self._fit, self._state = trainer.fitting, trainer.fitting.state
+        self._trainer, self._fit, self._state = trainer, trainer.fitting, trainer.fitting.state
         names = Names()  # The keys of the callbacks' saved state are their class names.
         self._callbacks = {names.fresh(type(each).__name__): each for each in self._fit.callbacks}
         self._running = False  # Whether they have been restored and started.
@@ -115,7 +114,8 @@ class _Loop:
             callback.on_start(trainer)
         fit.watches_gradients = any(listens(each, "on_gradients") for each in fit.callbacks)
         self._intervals = [*intervals(fit.callbacks), *filter(None, [fit.validate_every])]
-        if getattr(trainer.step, "__func__", None) is not tl.Trainer.step:
+        is_overridden = getattr(trainer.step, "__func__", None) is not tl.Trainer.step
+        if is_overridden or state.runner.objective.metrics:  # A metric may refuse a step.
             self._intervals.append(1)
         fit.callback_states, self._running = self._callback_states, True
 
@@ -192,7 +192,7 @@ class _Loop:
                 f"From rank 0 to rank {trainer.strategy.rank}, {'; '.join(found[:4])}. "
                 "Give every rank the same seed and the whole data: each takes its own rows."
             )
-        self._runner.align()
+        self._state.runner.align()
 
     def _cursor(self) -> Cursor | None:
         """Return the cursor of an earlier `fit` on the very same source."""
@@ -208,13 +208,14 @@ class _Loop:
             cursor = open_epoch(fit.source, progress, trainer.model.seed, shared=shared)
         if fit.identity["training"] is not None:  # A trainer holds on to no data without need.
             self._state.cursor = None
+        takes_many = isinstance(cursor.batches, Epoch) and 1 not in self._intervals
         for batch in cursor:
             if self._should_stop():
                 cursor.drawn, cursor.place = batch, (progress.epochs, progress.position)
                 if not seeks(fit.source):
                     self._state.cursor = cursor
                 return False
-            if isinstance(cursor.batches, Epoch) and self._take_many(cursor.batches):
+            if takes_many and self._take_many(cast(Epoch, cursor.batches)):
                 continue
             fit.stepping = True
             loss = trainer.step(batch)
@@ -230,8 +231,6 @@ class _Loop:
 
     def _take_many(self, epoch: Epoch) -> bool:
         """Take the steps up to the next event in one call, if that can be done."""
-        if 1 in self._intervals:
-            return False
         state, progress, fit = self._state, self._state.progress, self._fit
         last = math.inf if fit.limits.steps is None else fit.limits.steps
         most = min([last - progress.steps, *(n - progress.steps % n for n in self._intervals)])
@@ -242,7 +241,7 @@ class _Loop:
             progress.position = epoch.position = position + taken
             state.pending = _pending(progress.epochs, progress.position, None, is_recorded)
 
-        if taken := take_steps(self._trainer, self._runner, epoch, most, note):
+        if taken := take_steps(self._trainer, epoch, most, note):
             self._settle(cast(_Pending, state.pending))
         return bool(taken)
 
@@ -272,7 +271,7 @@ class _Loop:
         """Add a record to the history, and show it to the callbacks and the schedule."""
         trainer, progress, validation = self._trainer, self._state.progress, self._fit.validation
         if "record" not in pending:
-            figures = self._runner.objective.figures(progress.totals)
+            figures = self._state.runner.objective.figures(progress.totals)
             scores = {} if validation is None else trainer.evaluate(validation)
             figures |= {f"validation_{name}": score for name, score in scores.items()}
             pending["record"] = {"step": progress.steps, "epoch": progress.epochs, **figures}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.internal import Runner, Total, Totals, compiled_steps
+from tapeloom.internal import compiled_steps, state_of
 from tapeloom_plugins.training.sources.arrays import Epoch
 
 _SECONDS = 0.02  # That one call should take, as neither Ctrl-C nor `stop` is seen during it.
@@ -33,88 +33,60 @@ def intervals(callbacks: Iterable[tl.Callback]) -> list[int]:
     return found
 
 
-def take_steps(
-    trainer: tl.Trainer, runner: Runner, epoch: Epoch, most: float, note: Callable[[int], None]
-) -> int:
+def take_steps(trainer: tl.Trainer, epoch: Epoch, most: float, note: Callable[[int], None]) -> int:
     """Take up to `most` steps from the run's position, and return how many.
 
     That is 0 where the next one has to be taken alone. `note` is told the number with the rest of
     the run's state, and so even if an interrupt comes. It may be told twice.
     """
-    steps, shortcut, fit = compiled_steps(trainer), runner.shortcut, trainer.fitting
-    if steps is None or shortcut is None or fit is None or not shortcut.takes_rows:
+    state, steps = state_of(trainer), compiled_steps(trainer)
+    shortcut, objective, progress = state.runner.shortcut, state.runner.objective, state.progress
+    if not (steps and shortcut and shortcut.takes_rows) or shortcut.carrier:
         return 0
-    state, progress, objective = fit.state, trainer.progress, runner.objective
     data, size = objective.arrange(epoch.source.data), epoch.source.batch_size
     for array, feed in zip(data, shortcut.feeds, strict=False):
         kind = ((size, *array.shape[1:]), array.dtype) if array is not None else (None, None)
         if kind != (feed.shape, feed.dtype) or hasattr(array, "mask"):
             return 0
-    if (
-        data[-1] is not None
-        or data[-2] is not None
-        or runner.is_carrying
-        or state.kept.get("average")
-    ):
+    if data[-1] is not None or data[-2] is not None or state.kept.get("average"):
         return 0
-    buffers = [*(feed.buffer for feed in shortcut.feeds), *shortcut.outputs]
-    room = _MOST_BYTES // sum(buffer.nbytes for buffer in buffers if buffer is not None)
+    read = [
+        (a, f.buffer) for a, f in zip(data, shortcut.feeds, strict=False) if f.buffer is not None
+    ]
+    room = _MOST_BYTES // max(sum(buffer.nbytes for _, buffer in read), 1)
     left = epoch.source.count // size - progress.position
     if (count := int(min(most, left, room, math.ceil(_SECONDS / shortcut.seconds)))) < 1:
         return 0
 
     started = time.perf_counter()
     rows = epoch.rows(progress.position, count)
-    batches = [None if array is None else _taken(array, rows) for array in data]
     with np.errstate(all="ignore"):
         stacks = [
-            np.ascontiguousarray(batch, feed.buffer.dtype).reshape(count, *feed.buffer.shape)
-            for batch, feed in zip(batches, shortcut.feeds, strict=False)
-            if feed.buffer is not None
+            np.ascontiguousarray(_taken(array, rows), buffer.dtype).reshape(count, *buffer.shape)
+            for array, buffer in read
         ]
-    results = [np.empty((count, *output.shape), output.dtype) for output in shortcut.outputs]
-    first, updates, done, totals = (
-        progress.steps,
-        progress.updates,
-        state.updater.count,
-        progress.totals,
-    )
+    losses = np.empty((count, 2), shortcut.binding.outputs[0].dtype)
+    first, updates, done = progress.steps, progress.updates, state.updater.count
+    totals, scale = progress.totals or [0.0, 0.0], objective.ordered_terms[0].scale
     factors = np.ones(count)
     if schedule := trainer.schedule:
         factors[:] = [schedule.factor(updates + at, progress.schedule) for at in range(count)]
     rates = np.outer(factors, state.updater.rates(1.0))
-
-    def add_up(taken: int) -> list[float]:
-        if not objective.metrics:  # A running sum, to round as single steps do.
-            sums = np.vstack([totals or np.zeros(2), results[0][:taken]]).cumsum(0)
-            return list(sums[-1].tolist())
-        found = totals
-        with np.errstate(all="ignore"):
-            for at in range(taken):
-                arrays = [a if a is None else a[at * size : (at + 1) * size] for a in batches]
-                metrics = objective.measure(np, [result[at, ...] for result in results], arrays)
-                found = Totals([Total(*results[0][at].tolist())], metrics).added_to(found)
-        return found
 
     def commit() -> int:
         if taken := int(steps.taken[0]):
             progress.steps, progress.updates = first + taken, updates + taken
             state.updater.count = done + taken
             note(taken)
-            progress.totals = add_up(taken)
+            # A running sum, to round as single steps do.
+            progress.totals = np.vstack([totals, losses[:taken]]).cumsum(0)[-1].tolist()
         state.half_done = False
         return taken
 
     steps.taken[0] = 0
     try:
         state.begin_change()
-        steps.take(
-            [*stacks, *results],
-            rates,
-            done + 1,
-            objective.ordered_terms[0].scale,
-            trainer.clip_norm,
-        )
+        steps.take([*stacks, losses], rates, done + 1, scale, trainer.clip_norm)
         taken = commit()
     except BaseException:  # Nearly every Ctrl-C lands here, just after whole steps.
         commit()

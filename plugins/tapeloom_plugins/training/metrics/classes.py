@@ -1,6 +1,6 @@
 """Metrics for classes that are not balanced. Each comes from counts over all of the data."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -65,6 +65,9 @@ def _with_classes(x: tl.Array) -> tl.Array:
 class _FromCounts(ClassMetric):
     """Hits over a mix of predictions and true items. A class that has neither is left out."""
 
+    _true_share: ClassVar[float]
+    """The share of true items in the mix."""
+
     def bins(self, prediction: tl.Shape) -> tl.Shape:
         return (prediction[-1] if len(prediction) > 1 else 1, 4)
 
@@ -77,35 +80,29 @@ class _FromCounts(ClassMetric):
 
     def finish(self, mean: Any) -> float:
         _, false_alarms, misses, hits = mean.T
-        share = self._share(hits, false_alarms, misses)
+        share = hits + (1 - self._true_share) * false_alarms + self._true_share * misses
         return self._mean(hits / np.where(share, share, 1), hits + false_alarms + misses > 0)
-
-    def _share(self, hits: tl.Array, false_alarms: tl.Array, misses: tl.Array) -> Any:
-        raise NotImplementedError
 
 
 @attrs.frozen
 class Precision(_FromCounts):
     """The share of a class's predictions that are right, or 0 if it has none."""
 
-    def _share(self, hits: tl.Array, false_alarms: tl.Array, misses: tl.Array) -> Any:
-        return hits + false_alarms
+    _true_share = 0.0
 
 
 @attrs.frozen
 class Recall(_FromCounts):
     """The share of a class's items that are found, or 0 if it has none."""
 
-    def _share(self, hits: tl.Array, false_alarms: tl.Array, misses: tl.Array) -> Any:
-        return hits + misses
+    _true_share = 1.0
 
 
 @attrs.frozen
 class F1(_FromCounts):
     """The harmonic mean of a class's precision and recall."""
 
-    def _share(self, hits: tl.Array, false_alarms: tl.Array, misses: tl.Array) -> Any:
-        return hits + (false_alarms + misses) / 2
+    _true_share = 0.5
 
 
 @attrs.frozen

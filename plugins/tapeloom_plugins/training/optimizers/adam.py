@@ -1,19 +1,12 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
 import math
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
-
-
-class Corrected(NamedTuple):
-    """The step size and the ε of one update, with Adam's bias correction folded into them."""
-
-    step_size: float
-    epsilon: float
 
 
 @attrs.frozen
@@ -37,16 +30,11 @@ class Adam(tl.Optimizer):
     def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
         return {"mean": xp.zeros_like(parameter), "square": xp.zeros_like(parameter)}
 
-    def corrected(self, lr: float, count: int) -> Corrected:
-        """Return the step size lr·√c₂/c₁, and ε′."""
-        root = math.sqrt(1 - self.betas[1] ** count)
-        epsilon = self.eps * root if self.form == "pytorch" else self.eps
-        return Corrected(lr * root / (1 - self.betas[0] ** count), epsilon)
-
     def update(self, update: tl.Update) -> None:
         xp, gradient = update.xp, update.gradient
         mean, square = update.state["mean"], update.state["square"]
-        (first, second), (size, epsilon) = self.betas, self.corrected(update.lr, update.count)
+        first, second = self.betas
+        root = math.sqrt(1 - second**update.count)
         if self.weight_decay and self.decoupled:
             update.parameter *= 1 - update.lr * self.weight_decay
         elif self.weight_decay:
@@ -60,9 +48,9 @@ class Adam(tl.Optimizer):
         square *= second
         square += gradient
         xp.sqrt(square, out=gradient)
-        gradient += epsilon
+        gradient += self.eps * root if self.form == "pytorch" else self.eps
         xp.divide(mean, gradient, out=gradient)
-        gradient *= size
+        gradient *= update.lr * root / (1 - first**update.count)
         update.parameter -= gradient
         flush_now_and_then(update)
 

@@ -1,19 +1,11 @@
 """Stochastic gradient descent."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
 import tapeloom as tl
 from tapeloom_plugins.training.optimizers.denormals import flush_now_and_then
-
-
-class Mix(NamedTuple):
-    """One update's factors: v ← `momentum`·v + g, and d = `gradient`·g + `velocity`·v."""
-
-    momentum: float
-    gradient: float
-    velocity: float
 
 
 @attrs.frozen
@@ -47,13 +39,6 @@ class SGD(tl.Optimizer):
             return self.momentum
         return min(self.momentum, 1 - self.soft_start / (updates + 2 * self.soft_start))
 
-    def mix(self, count: int) -> Mix:
-        """Return the factors of an update, counted from 1."""
-        momentum = self._momentum_after(count - 1)
-        if self.nesterov:  # It looks ahead, by the next update's momentum.
-            return Mix(momentum, 1.0, self._momentum_after(count))
-        return Mix(momentum, 1 - self.momentum_weight, self.momentum_weight)
-
     def start(self, xp: Any, parameter: tl.Array) -> dict[str, tl.Array]:
         # Kept even at momentum 0, because a group's momentum can be raised during a run.
         return {"velocity": xp.zeros_like(parameter)}
@@ -63,11 +48,13 @@ class SGD(tl.Optimizer):
         if self.weight_decay:
             gradient += self.weight_decay * update.parameter
         if self.momentum:
-            mix = self.mix(update.count)
-            velocity *= mix.momentum
+            velocity *= self._momentum_after(update.count - 1)
             velocity += gradient
-            gradient *= mix.gradient
-            gradient += mix.velocity * velocity
+            if self.nesterov:  # It looks ahead, by the next update's momentum.
+                gradient += self._momentum_after(update.count) * velocity
+            else:
+                gradient *= 1 - self.momentum_weight
+                gradient += self.momentum_weight * velocity
             flush_now_and_then(update)
         gradient *= update.lr
         update.parameter -= gradient

@@ -13,8 +13,8 @@ from tapeloom.internal import (
     Objective,
     Runner,
     Shard,
-    Total,
     Totals,
+    added,
     count_rows,
     is_ragged,
     take_rows,
@@ -73,13 +73,13 @@ def _in_turn(runner: Runner, binder: Binder, parts: list[Shard], seed: tuple[int
         binder.reseed(*seed, runner.strategy.rank, number)
         totals = runner.forward(binding, part.arrays)
         if gradients:
-            weights = np.ones(len(totals.losses))
+            weights = np.ones(len(objective.losses))
             if weighs_first:
-                weights[:] = [total.weight for total in totals.losses]
+                weights[:] = objective.weights(totals)
                 turns.sum(weights)
-            runner.backward(binding, Totals([Total(0, each) for each in weights.tolist()], []))
+            runner.backward(binding, weights.tolist())
             summed += gradients.flat
-        numbers = totals.added_to(numbers)
+        numbers = added(numbers, totals)
 
     if not singly:
         binder.context.sum_across_ranks = turns.sum
@@ -91,7 +91,7 @@ def _in_turn(runner: Runner, binder: Binder, parts: list[Shard], seed: tuple[int
         gradients.flat[...] = summed
         runner.strategy.sum(gradients.flat)
         if objective.mean and not weighs_first:
-            gradients.flat /= totals.losses[0].weight or 1.0
+            gradients.flat /= objective.weights(totals)[0] or 1.0
     return totals
 
 

@@ -48,12 +48,12 @@ CASES = {
     "tuned": (
         lambda: dense(
             clip_norm=0.2,
-            metrics=["accuracy"],
             schedule=tl.schedules.WarmUp(50),
             plan=tl.Plan(groups={"*.bias": {"lr": 0.1}}),
         ),
         (np.asfortranarray(X), CLASSES.astype("uint8")),
     ),
+    "measured": (lambda: dense(metrics=["accuracy", "perplexity", "f1"]), (X, CLASSES)),
     "rows": (lambda: embedded(tl.optimizers.SGD(0.5)), (IDS, CLASSES)),
     "table": (lambda: embedded(tl.optimizers.SGD(0.5, weight_decay=0.1)), (IDS, CLASSES)),
     "recurrent": (recurrent, (normal(203, 4, 2), normal(203, 4, 1, seed=1))),
@@ -97,9 +97,9 @@ def test_fit_gives_the_same_bits(monkeypatch, eager_threads, calls, case):
     with in_python(monkeypatch):
         (plain := new()).fit(data, **options)
     (fast := new()).fit(data, **options)
-    assert 0 < calls.count("take") < 60
+    assert calls.count("update") > 100 if case == "measured" else 0 < calls.count("take") < 60
     (watched := new()).fit(data, callbacks=[Watching()], **options)
-    assert ("update" in calls) != (case == "tuned")
+    assert "update" in calls
     assert_same(plain, fast)
     assert_same(plain, watched)
 
@@ -161,6 +161,24 @@ def test_a_bad_batch_changes_nothing(monkeypatch, case, part, value, error):
     fast, same = run()
     assert same == message
     assert_same(plain, fast)
+
+
+@pytest.mark.parametrize("error", [tl.UsageError, ZeroDivisionError])
+def test_a_metric_that_fails_stops_the_run_at_its_step(error):
+    class Picky(tl.Metric):
+        def measure(self, xp, prediction, target):
+            if (target == 2).any():
+                raise error("refuses class 2.")
+            return target
+
+    classes = CLASSES % 2
+    classes[150] = 2
+    options = {"batch_size": 4, "shuffle": False}
+    with pytest.raises(error, match="refuses class 2"):
+        (failed := dense(metrics=[Picky()])).fit((X, classes), max_epochs=1, **options)
+    (stopped := dense()).fit((X, classes), max_steps=37, **options)
+    assert failed.progress.steps == 37
+    np.testing.assert_array_equal(failed.model.parameters.flat, stopped.model.parameters.flat)
 
 
 def test_an_interrupt_after_many_steps_needs_no_checkpoint(monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Graph
-from tapeloom.internal import carrier_of
+from tapeloom.internal import state_of
 from tapeloom_plugins.formats.onnx.exporting.carrying import require_whole_hops
 from tapeloom_plugins.formats.onnx.exporting.translating import shape_vector
 from tapeloom_plugins.formats.onnx.training.forward import Forward
@@ -23,7 +23,7 @@ class Carrying:
     """
 
     def __init__(self, trainer: tl.Trainer) -> None:
-        carrier = carrier_of(trainer)
+        carrier = state_of(trainer).runner.carrier
         assert isinstance(carrier, CarriedState)
         self._nodes, self.plan, self.stateful = carrier.graph.nodes, carrier.plan, carrier.stateful
         self.starts: dict[str, tl.Array] = {}

@@ -93,28 +93,43 @@ _OPERATORS = {
     "lists:from_tensor": "SplitToSequence",
     "lists:to_tensor": "ConcatFromSequence",
 }
-# The names in each exporting module's `EXPORTERS`. Listing them here spares importing onnx.
+# Each exporting function, and the layers and activations that it writes. The others are traced.
 _EXPORTERS = {
-    "activations": (
-        "ClippedReLU ELU GELU HardSigmoid HardSwish Identity LeakyReLU ReLU RectifiedLog "
-        "RectifiedSqrt RectifiedTanh SiLU Sigmoid Softplus Tanh"
+    "layers:one_operator": (
+        "ELU GlobalAveragePool HardSigmoid HardSwish LeakyReLU LogSoftmax PReLU ReLU Reciprocal "
+        "Shape Sigmoid Softmax Softplus Tanh"
     ),
-    "arithmetic": (
-        "Abs Add And ArgMax Cast Ceil Clip Cos Divide Equal Erf Exp Floor Greater GreaterOrEqual "
-        "IsNaN Less LessOrEqual Log MatMul Maximum Minimum Multiply Negate Not Or PReLU Power "
-        "Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Remainder Sin Sqrt Subtract "
-        "SumOfSquares Where CumSum Expm1 Log1p ReduceProd ArgSort"
+    "layers:activation": "Activation",
+    "layers:batch_norm": "BatchNorm",
+    "layers:clip": "Clip ClippedReLU",
+    "layers:dense": "Dense",
+    "layers:embedding": "Embedding",
+    "layers:gelu": "GELU",
+    "layers:layer_norm": "LayerNorm",
+    "layers:noise": "Noise",
+    "arithmetic:named": (
+        "Abs And Ceil Cos Divide Equal Erf Exp Expm1 Floor Greater GreaterOrEqual Less LessOrEqual "
+        "Log Log1p Maximum Minimum Multiply Negate Not Or Power Remainder Sin Sqrt Subtract"
     ),
-    "cells": "GRU LSTM RNN",
-    "images": (
-        "AveragePool AveragePool1d AveragePool2d Conv Conv1d Conv2d ConvTranspose ConvTranspose1d "
-        "ConvTranspose2d GlobalAveragePool MaxPool MaxPool1d MaxPool2d"
+    "arithmetic:arg_max": "ArgMax",
+    "arithmetic:arg_sort": "ArgSort",
+    "arithmetic:product": "MatMul",
+    "arithmetic:reduction": "ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
+    "arithmetic:running_sum": "CumSum",
+    "arithmetic:total": "Add",
+    "arithmetic:where": "Where",
+    "cells:recurrent": "GRU LSTM RNN",
+    "images:convolution": "Conv Conv1d Conv2d",
+    "images:transposed_convolution": "ConvTranspose ConvTranspose1d ConvTranspose2d",
+    "images:pool": "AveragePool AveragePool1d AveragePool2d MaxPool MaxPool1d MaxPool2d",
+    "shapes:short": (
+        "Cast Concatenate Constant Expand Gather IsNaN Range Reshape ScatterND Transpose"
     ),
-    "layers": ("Activation BatchNorm Dense Dropout Embedding LayerNorm LogSoftmax Noise Softmax"),
-    "shapes": (
-        "Concatenate Constant Expand Flatten Gather Pad Range RepeatRows Reshape ScatterND Shape "
-        "Slice Split Squeeze Transpose Unsqueeze"
-    ),
+    "shapes:flatten": "Flatten",
+    "shapes:pad": "Pad",
+    "shapes:sliced": "Slice",
+    "shapes:split": "Split",
+    "shapes:with_axes": "Squeeze Unsqueeze",
 }
 
 
@@ -138,19 +153,17 @@ def tapeloom_serializers() -> dict[str, tl.Lazy]:
     return {"Onnx": tl.Lazy(f"{__name__}.serializer:Onnx")}
 
 
+def _by_name(package: str, table: Mapping[str, str]) -> dict[str, tl.Lazy]:
+    """Return a table's functions, which are imported on first use, as onnx then is."""
+    pairs = ((name, function) for function, names in table.items() for name in names.split())
+    return {name: tl.Lazy(f"{__name__}.{package}.{function}") for name, function in pairs}
+
+
 @tl.hookimpl
 def tapeloom_onnx_operators() -> dict[str, tl.Lazy]:
-    return {
-        name: tl.Lazy(f"{__name__}.importing.operators.{function}")
-        for function, names in _OPERATORS.items()
-        for name in names.split()
-    }
+    return _by_name("importing.operators", _OPERATORS)
 
 
 @tl.hookimpl
 def tapeloom_onnx_exporters() -> dict[str, tl.Lazy]:
-    return {
-        name: tl.Lazy(f"{__name__}.exporting.{module}:EXPORTERS.{name}")
-        for module, names in _EXPORTERS.items()
-        for name in names.split()
-    }
+    return _by_name("exporting", _EXPORTERS)

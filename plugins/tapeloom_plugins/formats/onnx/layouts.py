@@ -6,9 +6,8 @@ rearranged. Its metadata lists the operators that did the rearranging, and readi
 """
 
 import contextlib
-import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +16,10 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
+from tapeloom_plugins.formats.onnx.protos import names_in, read_note, replace
 
 KEY = "tapeloom.layouts"
+_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
 
 
 def _sliced(
@@ -115,21 +115,6 @@ class Layout(NamedTuple):
         return parts(flat)
 
 
-def record(proto: onnx.ModelProto, layouts: Sequence[Layout]) -> None:
-    """List the layouts in a file's metadata."""
-    text = json.dumps([layout._asdict() for layout in layouts], separators=(",", ":"))
-    proto.metadata_props.add(key=KEY, value=text)
-
-
-def names_in(graph: onnx.GraphProto) -> set[str]:
-    """Return the name of every value, in loops and branches too."""
-    names: set[str] = set()
-    for each in graphs_in(graph):
-        names.update(value.name for value in (*each.input, *each.initializer))
-        names.update(name for node in each.node for name in node.output)
-    return names
-
-
 class StoredLayouts:
     """The parameters behind a file's rearranged tensors.
 
@@ -146,18 +131,13 @@ class StoredLayouts:
         self._layouts: list[Layout] = []
         self.parameters: dict[str, onnx.TensorProto] = {}
         self._nodes: list[onnx.NodeProto] = []
-        for entry in proto.metadata_props:
-            if entry.key == KEY:
-                with contextlib.suppress(ValueError, TypeError, RecursionError):
-                    self._read(json.loads(entry.value))
+        self._read(read_note(proto, KEY, list))
 
-    def _read(self, listed: Any) -> None:
+    def _read(self, listed: list[Any]) -> None:
         taken = names_in(self._graph)
         free = self._tensors.keys() - {value.name for value in self._graph.input}
         for saved in listed:
-            with contextlib.suppress(
-                ValueError, TypeError, LookupError, ArithmeticError, AttributeError
-            ):
+            with contextlib.suppress(*_MISFITS):
                 layout = Layout(
                     saved["shapes"], [Rearrangement(*s) for s in saved["steps"]], saved["stored"]
                 )
@@ -192,13 +172,6 @@ class StoredLayouts:
             for name, array in layout.arrange(arrays).items():
                 if array.tobytes() != numpy_helper.to_array(self._tensors[name]).tobytes():
                     self._tensors[name].CopyFrom(numpy_helper.from_array(array, name))
-
-
-def replace(field: Any, items: Sequence[Any]) -> None:
-    """Give a repeated field new contents, which may include its present ones."""
-    count = len(field)
-    field.extend(items)
-    del field[:count]
 
 
 def _nodes(step: Rearrangement) -> Iterator[onnx.NodeProto]:

@@ -1,13 +1,10 @@
 """An export's note of which stored tensors train, which a reader would otherwise have to guess."""
 
-import contextlib
-import json
-
 import attrs
 import onnx
 
 from tapeloom.extend import Graph
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
+from tapeloom_plugins.formats.onnx.protos import add_note, graphs_in, read_note
 
 KEY = "tapeloom.trainable"
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
@@ -22,16 +19,12 @@ def record_trainable(proto: onnx.ModelProto, graph: Graph) -> None:
         if node.op_type == "Constant" and node.attribute[0].t.data_type in _FLOATS
     }
     noted |= {str(p.name): p.trainable and not p.statistic for p in graph.parameters}
-    proto.metadata_props.add(key=KEY, value=json.dumps(noted, separators=(",", ":")))
+    add_note(proto, KEY, noted)
 
 
 def read_trainable(proto: onnx.ModelProto) -> dict[str, bool]:
     """Return the note, or nothing if the file has none that can be read."""
-    for entry in proto.metadata_props:
-        if entry.key == KEY:
-            with contextlib.suppress(ValueError, AttributeError, RecursionError):
-                return {k: v for k, v in json.loads(entry.value).items() if isinstance(v, bool)}
-    return {}
+    return {k: v for k, v in read_note(proto, KEY, dict).items() if isinstance(v, bool)}
 
 
 def with_trainable(graph: Graph, noted: dict[str, bool]) -> Graph:

@@ -19,6 +19,8 @@ def built_in(kind):
 def test_every_built_in_has_an_exporter_and_a_case():
     traced = {"CRFScores", "GaussianSample", "GroupNorm", "MultiHeadAttention", "RMSNorm"}
     traced |= {"Elementwise", "CumProd", "CumMax", "Windows", "RecurCell", "RecurClockwork", "Scan"}
+    traced |= {"Dropout", "Identity", "RepeatRows", "SumOfSquares"}
+    traced |= {"RectifiedLog", "RectifiedSqrt", "RectifiedTanh", "SiLU"}
     # The tests of importing export these, and those of LogMel its parts.
     imported = {"If", "Loop", "LoopCounter", "Noise", "LogMel"}
     assert set(built_in("layers") + built_in("activations")) == {
@@ -327,6 +329,13 @@ def test_layers_of_one_name_each_get_their_own_exporter(register):
         register(provider, layers={"Dense": layer}, onnx_exporters={"Dense": exporter})
         y = layer()(y)
     assert_exports(x, y, normal(4, 2))
+
+
+def test_subclasses_of_layers_that_inline_nodes_or_have_a_formula():
+    x = tl.Input("x", ("batch", 2, "time"))
+    conv, dense = (type(f"My{cls.__name__}", (cls,), {}) for cls in (L.Conv, L.Dense))
+    y = dense(3, "softmax")(conv(4, 3, 2, "same")(x).mean(2))
+    assert_exports(x, y, normal(2, 2, 8), normal(1, 2, 13))
 
 
 def test_a_subclass_with_its_parents_name_and_module_is_traced(register):

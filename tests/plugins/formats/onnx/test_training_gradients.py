@@ -260,6 +260,13 @@ def test_an_exporter_serves_only_if_training_changes_nothing():
         File(trainer_of(x, L.Dense(2)(Opaque(3.0)(x))))
 
 
+def test_a_zero_gradient_meets_an_infinite_slope_in_one_batch_only():
+    x = tl.Input("x", ("batch", 4))
+    y = L.Activation("relu")(x * tl.Parameter((4,), 1.0, name="gain")) ** 0.25
+    batches = [tl.Batch(rows, normal(3, 4)) for rows in (abs(normal(3, 4)), normal(3, 4))]
+    assert_gradients_match(trainer_of(x, y), *batches)
+
+
 def test_every_built_in_activation():
     names = [entry.name for entry in tl.extend.registry.entries("activations", third_party=False)]
     check(SEQUENCE, lambda y: np.concatenate([L.Activation(name)(3 * y) for name in names], -1))
@@ -421,10 +428,10 @@ def test_all_that_cannot_be_written_is_listed_by_node():
         File(trainer_of(x, outputs, losses, schedule=tl.schedules.ReduceOnPlateau()))
     lines = [line.strip() for line in str(caught.value).splitlines()[1:]]
     starts = [
+        "short (GRU) cuts its backward pass short, which a file cannot. Leave out vanishing_thr",
+        "reversed (Reversal) has a backward pass that is written by hand",
         "loss of tags (CRF) works on whole sequences",
         "loss of labels (CTC) works on whole sequences",
-        "reversed (Reversal) has a backward pass that is written by hand",
-        "short (GRU) cuts its backward pass short, which a file cannot. Leave out vanishing_thr",
         "The schedule has a ReduceOnPlateau",
     ]
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts

@@ -212,3 +212,14 @@ def test_a_file_keeps_to_bounds():
     file = assert_steps_match(trainer_of(x, x @ weight, optimizer=SGD(0.5)), BATCHES)
     assert (file.state["weight"] <= high).all()
     assert -0.05 <= file.state["weight"].min().item() < -0.0499
+
+
+def test_a_deeper_network_adds_no_choices_to_an_ordinary_step():
+    def choices(depth):
+        h = x = tl.Input("x", ("batch", 4))
+        for _ in range(depth):
+            h = tl.layers.Dense(4, "relu")(h)
+        nodes = File(trainer_of(x, h)).proto.graph.node
+        return [node.op_type for node in nodes if node.op_type in ("If", "Where")]
+
+    assert choices(1) == choices(4)

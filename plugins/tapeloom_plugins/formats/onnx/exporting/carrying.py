@@ -7,9 +7,8 @@ import onnx
 
 import tapeloom as tl
 from tapeloom.extend import Node, sizes
-from tapeloom_plugins.formats.onnx.exporting.free_axes import Source
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export, Source
 from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
 from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.rewriting import CLOCK

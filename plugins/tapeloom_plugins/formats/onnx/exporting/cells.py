@@ -1,13 +1,11 @@
 """Exporters of the cells that ONNX has operators for. Any other is traced, and becomes a Scan."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import tapeloom as tl
-from tapeloom.extend import Graph
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters
-from tapeloom_plugins.formulas.contracts import runs_on_our_driver
+from tapeloom_plugins.formats.onnx.exporting.traced import traced
+from tapeloom_plugins.formats.onnx.exporting.writing import Export
 
 # For each of ONNX's gates, ours: it has i, o, f, g for i, f, g, o, and z, r, n for r, z, n.
 _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
@@ -15,40 +13,12 @@ _GATE_ORDERS = {"RNN": (0,), "GRU": (1, 0, 2), "LSTM": (0, 3, 1, 2)}
 _ACTIVATIONS = {"ReLU": "Relu", "Tanh": "Tanh", "Sigmoid": "Sigmoid"}
 
 
-def check_usual_driver(cell: tl.Cell) -> None:
-    """Refuse a cell that is more than its step."""
-    if not runs_on_our_driver(cell):
-        raise tl.UsageError(
-            "runs its own loop over time, which tracing its step does not show. A plugin can give "
-            "an exporter through the hook tapeloom_onnx_exporters."
-        )
-
-
-def adapted_thresholds(graph: Graph) -> set[str]:
-    """Return the names of the cells' thresholds, which only a backward pass reads."""
-    return {
-        node.parameters["vanishing_threshold" + suffix].name
-        for node in graph.nodes
-        if isinstance(node.layer, tl.Cell) and node.layer.adaptive_depth
-        for suffix in node.layer.directions
-    }
-
-
-def must_be_traced(node: Export) -> bool:
-    """Whether a node is a cell with resets or activations that ONNX's own operators lack."""
-    if not isinstance(cell := node.layer, tl.Cell):
-        return False
-    names = (name for name in _GATE_ORDERS if type(cell) is getattr(tl.layers, name))
-    return _given(node).resets is not None or not all(_activations(name, cell) for name in names)
-
-
-def _given(node: Export) -> Any:
-    """Return the names of a cell's inputs by role."""
-    return node.layer.by_role([name or None for name in node.inputs])
-
-
-def _cell(name: str, node: Export) -> list[str]:
-    cell, given = node.layer, _given(node)
+def recurrent(node: Export) -> list[str]:
+    """RNN, GRU and LSTM, unless they have resets or activations that ONNX's operators lack."""
+    cell, name = node.layer, type(node.layer).__name__
+    given = cell.by_role([value or None for value in node.inputs])
+    if given.resets is not None or not _activations(name, cell):
+        return traced(node)
     initial = list(node.state.values()) or list(given.initial_state)
     lengths = node.cast(1, "int32") if len(node.inputs) > 1 and node.inputs[1] else ""
     x = node.add("Transpose", node.input, perm=[1, 0, 2])
@@ -114,6 +84,3 @@ def _operator(
         empty = add("Unsqueeze", add("Equal", lengths, node.constant(0, "int32")), integers(1))
         final = [add("Where", empty, *pair) for pair in zip(initial, final, strict=True)]
     return sequence, final
-
-
-EXPORTERS = exporters({name: functools.partial(_cell, name) for name in _GATE_ORDERS})

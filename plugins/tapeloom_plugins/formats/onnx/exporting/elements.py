@@ -3,10 +3,10 @@
 Each function takes a node whose dtype is that of the operands, and the operands' names.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
+import tapeloom as tl
 from tapeloom_plugins.formats.onnx.exporting.writing import Export, tensor_type
 
 OPERATORS = {
@@ -23,7 +23,6 @@ OPERATORS = {
     "greater_equal": "GreaterOrEqual",
     **{name: name.title() for name in ("add", "sign", "exp", "log", "sqrt", "floor", "ceil")},
     **{name: name.title() for name in ("erf", "less", "greater", "equal")},
-    **{f"logical_{name}": name.title() for name in ("and", "or", "xor", "not")},
     **{name + h: name.title() + h for name in ("sin", "cos", "tan") for h in ("", "h")},
     **{f"arc{name}{h}": f"A{name}{h}" for name in ("sin", "cos", "tan") for h in ("", "h")},
 }
@@ -88,7 +87,7 @@ def _arctan2(node: Export, y: str, x: str) -> str:
 def _where(node: Export, condition: str, a: str, b: str) -> str:
     add = node.add
     if node.dtype.kind != "b":
-        return widening(node, lambda wide, *given: wide.add("Where", condition, *given), a, b)
+        return widened(node, lambda wide, *given: wide.add("Where", condition, *given), a, b)
     # ONNX Runtime has no Where for truth values.
     return add("Or", add("And", condition, a), add("And", add("Not", condition), b))
 
@@ -98,34 +97,7 @@ def _chain(node: Export, a: str, b: str) -> str:
     return add("Where", add("Or", add("Equal", a, 0), add("Equal", b, 0)), 0, add("Mul", a, b))
 
 
-def widening(node: Export, write: Callable[..., str], *operands: str, back: bool = True) -> str:
-    """Call `write(node, *operands)`, in int64 if runtimes have few operators for the dtype.
-
-    With `back`, the result is cast to the dtype again, which wraps round as NumPy does.
-    """
-    if node.dtype.kind == "f" or node.dtype in ("int32", "int64"):
-        return write(node, *operands)
-    wide = (node.add("Cast", operand, to=tensor_type("int64")) for operand in operands)
-    result = write(node.with_dtype("int64"), *wide)
-    return node.add("Cast", result, to=tensor_type(node.dtype)) if back else result
-
-
-def _operator(operator: str, node: Export, *operands: str) -> str:
-    if operator in ("And", "Or", "Xor", "Not"):
-        return node.add(operator, *operands)
-    is_number = not operator.startswith(("Less", "Greater", "Equal"))
-    return widening(
-        node, lambda wide, *given: wide.add(operator, *given), *operands, back=is_number
-    )
-
-
-def _spelled_out(name: str, node: Export, *operands: str) -> str:
-    write, is_plain = _SPELLED_OUT[name], name in ("where", "not_equal")
-    return write(node, *operands) if is_plain else widening(node, write, *operands)
-
-
 _SPELLED_OUT: dict[str, Callable[..., str]] = {
-    "not_equal": lambda node, a, b: node.add("Not", _operator("Equal", node, a, b)),
     "clip": lambda node, x, low, high: node.add("Min", node.add("Max", x, low), high),
     "stop": lambda node, x: x,
     "surrogate": lambda node, x, other: x,
@@ -140,9 +112,34 @@ _SPELLED_OUT: dict[str, Callable[..., str]] = {
     "expm1": _expm1,
     "logaddexp": _log_add_exp,
     "arctan2": _arctan2,
-    "where": _where,
 }
-ELEMENTS: dict[str, Callable[..., str]] = {
-    **{name: functools.partial(_operator, operator) for name, operator in OPERATORS.items()},
-    **{name: functools.partial(_spelled_out, name) for name in _SPELLED_OUT},
-}
+
+
+def element(node: Export, name: str, *operands: str) -> str:
+    """Write the element-wise operation of this name."""
+    if name == "where":
+        return _where(node, *operands)
+    if name == "not_equal":
+        return node.add("Not", widened(node, "Equal", *operands))
+    if name.startswith("logical"):
+        return node.add(name.removeprefix("logical_").title(), *operands)
+    if (operator := OPERATORS.get(name) or _SPELLED_OUT.get(name)) is None:
+        raise tl.UsageError(f"uses the operation {name!r}, which has no ONNX form.")
+    return widened(node, operator, *operands)
+
+
+def widened(
+    node: Export, operator: str | Callable[..., str], *operands: str, axes: str = "", **options: int
+) -> str:
+    """Add an operator, or call `operator(node, *operands)`, in a dtype that runtimes have it for.
+
+    Narrow integers become int64. A number that results is cast back, and wraps round as in NumPy.
+    """
+    if node.dtype.kind == "f" or node.dtype in ("int32", "int64"):
+        if callable(operator):
+            return operator(node, *operands)
+        return node.add(operator, *operands, axes, **options)
+    wide = (node.add("Cast", operand, to=tensor_type("int64")) for operand in operands)
+    result = widened(node.with_dtype("int64"), operator, *wide, axes=axes, **options)
+    is_number = callable(operator) or not operator.startswith(("Less", "Greater", "Equal", "Arg"))
+    return node.add("Cast", result, to=tensor_type(node.dtype)) if is_number else result

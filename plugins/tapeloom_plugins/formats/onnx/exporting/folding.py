@@ -1,7 +1,7 @@
 """Doing at export the rearranging and copying that a graph would otherwise do when it runs."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -9,9 +9,15 @@ from onnx import helper, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Names
-from tapeloom_plugins.formats.onnx import layouts
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
-from tapeloom_plugins.formats.onnx.layouts import REARRANGING, Layout, Rearrangement
+from tapeloom_plugins.formats.onnx.layouts import KEY, REARRANGING, Layout, Rearrangement
+from tapeloom_plugins.formats.onnx.protos import (
+    add_note,
+    graphs_in,
+    names_in,
+    prune,
+    rename,
+    replace,
+)
 
 
 def fold_layouts(proto: onnx.ModelProto) -> None:
@@ -20,49 +26,36 @@ def fold_layouts(proto: onnx.ModelProto) -> None:
     Nothing is stored twice, so a weight that is used in two layouts stays as it is.
     """
     graph = proto.graph
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    steps, places, sources = _follow(graph)
-    uses = _uses(graph, steps)
-    names, renamed = Names(layouts.names_in(graph)), dict[str, str]()
-    folded, dropped = list[Layout](), set[str]()
-    for group in _groups(sources):
+    tensors = {tensor.name: [tensor] for tensor in graph.initializer}
+    steps, places, groups = _follow(graph)
+    others = [n for each in graphs_in(graph) for n in each.node if n.output[0] not in steps]
+    uses, outputs = {name for n in others for name in n.input}, {out.name for out in graph.output}
+    names, renamed, folded = Names(names_in(graph)), dict[str, str](), list[Layout]()
+    for group in filter(outputs.isdisjoint, groups):
         parameters = [name for name in group if name in tensors]
         stored = _distinct({name: places[name] for name in group if name in uses})
-        if not _hold_once(
-            [places[k] for k in set(stored.values())], [places[k] for k in parameters]
-        ):
+        held, wanted = (
+            np.sort(np.concatenate([np.arange(0), *(places[name] for name in each)], None))
+            for each in (set(stored.values()), parameters)
+        )
+        if not np.array_equal(held, wanted):
             continue
-        if any(output.name in group for output in graph.output):
+        if all(np.array_equal(places[name], places[parameters[0]]) for name in stored):
+            renamed |= {name: parameters[0] for name in stored if name in steps}
             continue
-        dropped.update(name for name in group if name in steps)
-        if len(parameters) == 1 and all(
-            np.array_equal(places[name], places[parameters[0]]) for name in stored
-        ):
-            renamed |= dict.fromkeys(stored, parameters[0])
-            continue
-        own = {
-            name: names.fresh(f"{sources[name][0]}.arranged")
-            for name in dict.fromkeys(stored.values())
-        }
+        own = {k: names.fresh(f"{_origin(k, steps)}.arranged") for k in stored if stored[k] == k}
         renamed |= {name: own[first] for name, first in stored.items()}
         shapes = {name: list(places[name].shape) for name in parameters}
         folded.append(Layout(shapes, _leading_to(own, steps, group), list(own.values())))
-
-    first = {next(iter(layout.shapes)): layout for layout in folded}
-    gone, kept = {name for layout in folded for name in layout.shapes}, []
-    for name, tensor in tensors.items():
-        if layout := first.get(name):
-            arrays = layout.arrange({k: numpy_helper.to_array(tensors[k]) for k in layout.shapes})
-            kept += [numpy_helper.from_array(array, key) for key, array in arrays.items()]
-        elif name not in gone:
-            kept.append(tensor)
-    layouts.replace(graph.initializer, kept)
-    layouts.replace(graph.node, [node for node in graph.node if dropped.isdisjoint(node.output)])
+        arrays = folded[-1].arrange({k: numpy_helper.to_array(tensors[k][0]) for k in parameters})
+        tensors[parameters[0]] += map(numpy_helper.from_array, arrays.values(), arrays)
+    # The steps and the parameters are then left without readers.
+    replace(graph.initializer, [tensor for each in tensors.values() for tensor in each])
+    replace(graph.node, [node for node in graph.node if renamed.keys().isdisjoint(node.output)])
     rename(graph, renamed)
-    read = _uses(graph, {})
-    layouts.replace(graph.node, [n for n in graph.node if n.input or read.intersection(n.output)])
+    prune(graph)
     if folded:
-        layouts.record(proto, folded)
+        add_note(proto, KEY, [layout._asdict() for layout in folded])
 
 
 def fold_output_copies(graph: onnx.GraphProto) -> None:
@@ -80,35 +73,25 @@ def fold_output_copies(graph: onnx.GraphProto) -> None:
                 outputs[node.input[0]] = outputs[node.output[0]]
             else:
                 kept.append(node)
-        layouts.replace(each.node, kept[::-1])
+        replace(each.node, kept[::-1])
         rename(each, outputs)
-
-
-def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    """Give values other names, wherever they are declared or read."""
-    for each in graphs_in(graph):
-        for value in (*each.input, *each.output, *each.initializer):
-            value.name = names.get(value.name, value.name)
-        for node in each.node:
-            for field in (node.input, node.output):
-                field[:] = [names.get(name, name) for name in field]
 
 
 def _follow(
     graph: onnx.GraphProto,
-) -> tuple[dict[str, Rearrangement], dict[str, tl.Array], dict[str, list[str]]]:
+) -> tuple[dict[str, Rearrangement], dict[str, tl.Array], list[list[str]]]:
     """Find the values that are parameters, or that only rearrange some.
 
     Returns:
-        For each such value: the step that makes it, the number of each of its elements among all
-        the parameters', and the parameters that it comes from.
+        The step that makes each such value; the number of each of its elements among all the
+        parameters'; and the values, in order, in groups that have no parameter in common.
     """
     steps: dict[str, Rearrangement] = {}
-    places, sources, integers, start = {}, {}, {}, 0
+    places, groups, integers, start = {}, {}, {}, 0
     for tensor in graph.initializer:
         stop = start + int(np.prod(tensor.dims))
         places[tensor.name] = np.arange(start, stop, dtype="int32").reshape(tuple(tensor.dims))
-        sources[tensor.name], start = [tensor.name], stop
+        groups[tensor.name], start = {tensor.name}, stop
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].t.data_type == onnx.TensorProto.INT64:
             integers[node.output[0]] = node.attribute[0].t
@@ -124,39 +107,18 @@ def _follow(
                 {each.name: helper.get_attribute_value(each) for each in node.attribute},
             )
             places |= step.run(places)
-            origins = list(dict.fromkeys(origin for name in moved for origin in sources[name]))
             steps |= dict.fromkeys(step.outputs, step)
-            sources |= dict.fromkeys(step.outputs, origins)
-    return steps, places, sources
+            joined = set(step.outputs).union(*(groups[name] for name in moved))
+            groups |= dict.fromkeys(joined, joined)
+    ordered = collections.defaultdict(list)
+    for name in places:
+        ordered[id(groups[name])].append(name)
+    return steps, places, list(ordered.values())
 
 
-def _uses(graph: onnx.GraphProto, steps: Mapping[str, Rearrangement]) -> set[str]:
-    """Return the values that are read by anything but `steps`."""
-    uses: set[str] = set()
-    for each in graphs_in(graph):
-        uses.update(output.name for output in each.output)
-        uses.update(
-            name for node in each.node if node.output[0] not in steps for name in node.input
-        )
-    return uses
-
-
-def _groups(sources: Mapping[str, list[str]]) -> Iterator[list[str]]:
-    """Yield the values, in order, in groups that have no parameter in common."""
-    leaders = {name: name for name in sources}
-
-    def leader(name: str) -> str:
-        while leaders[name] != name:
-            name = leaders[name]
-        return name
-
-    for first, *others in sources.values():
-        for other in others:
-            leaders[leader(other)] = leader(first)
-    groups = collections.defaultdict(list)
-    for name, origins in sources.items():
-        groups[leader(origins[0])].append(name)
-    return iter(groups.values())
+def _origin(name: str, steps: Mapping[str, Rearrangement]) -> str:
+    """Return the first parameter that a value comes from."""
+    return _origin(steps[name].inputs[0], steps) if name in steps else name
 
 
 def _distinct(places: Mapping[str, tl.Array]) -> dict[str, str]:
@@ -165,11 +127,6 @@ def _distinct(places: Mapping[str, tl.Array]) -> dict[str, str]:
     return {
         name: firsts.setdefault((each.shape, each.tobytes()), name) for name, each in places.items()
     }
-
-
-def _hold_once(stored: list[tl.Array], parameters: list[tl.Array]) -> bool:
-    wanted = np.concatenate(parameters, None)
-    return bool(stored) and np.array_equal(np.sort(np.concatenate(stored, None)), wanted)
 
 
 def _leading_to(

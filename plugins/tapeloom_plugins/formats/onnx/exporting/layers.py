@@ -1,77 +1,104 @@
-"""Exporters of the dense, embedding and normalising layers."""
+"""Exporters of the activations, and of the dense, embedding and normalising layers."""
+
+import math
 
 import numpy as np
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, exporters, tensor_type
+import tapeloom as tl
+from tapeloom_plugins.formats.onnx.exporting.traced import traced
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, tensor_type
+
+# Our name for each, and ONNX's operator with the setting behind each of its attributes.
+_ALIKE: dict[str, tuple[str, dict[str, str]]] = {
+    "ReLU": ("Relu", {}),
+    "LeakyReLU": ("LeakyRelu", {"alpha": "negative_slope"}),
+    "PReLU": ("PRelu", {}),
+    "ELU": ("Elu", {"alpha": "alpha"}),
+    "HardSigmoid": ("HardSigmoid", {"alpha": "alpha", "beta": "beta"}),
+    "Softmax": ("Softmax", {"axis": "axis"}),
+    "LogSoftmax": ("LogSoftmax", {"axis": "axis"}),
+    "Shape": ("Shape", {"start": "start", "end": "stop"}),
+}
 
 
-def _dense(node: Export) -> str:
+def one_operator(node: Export) -> str:
+    """A layer or activation that an operator matches: by default the one of the same name."""
+    name = type(node.layer).__name__
+    operator, settings = _ALIKE.get(name, (name, {}))
+    attributes = {key: getattr(node.layer, setting) for key, setting in settings.items()}
+    return node.add(operator, *node.inputs, *node.parameters.values(), **attributes)
+
+
+def clip(node: Export) -> str:
+    """Clip and ClippedReLU."""
+    layer = node.layer
+    is_layer = isinstance(layer, tl.Layer)
+    limits = (node.layer.minimum, node.layer.maximum) if is_layer else (0, layer.ceiling)
+    return node.add("Clip", node.input, *("" if limit is None else limit for limit in limits))
+
+
+def gelu(node: Export) -> str:
+    """GELU, in the operators that runtimes know how to fuse."""
+    add, x = node.add, node.input
+    if node.layer.approximate:
+        cubic = add("Add", x, add("Mul", add("Pow", x, 3), 0.044715))
+        squashed = add("Tanh", add("Mul", cubic, math.sqrt(2 / math.pi)))
+    else:
+        squashed = add("Erf", add("Div", x, math.sqrt(2)))
+    return add("Mul", add("Mul", x, add("Add", squashed, 1)), 0.5)
+
+
+def activation(node: Export) -> str:
+    """Activation."""
+    return node.activate(node.layer.function, node.input)
+
+
+def embedding(node: Export) -> str:
+    """Embedding."""
+    return node.add("Gather", node.parameters["weight"], node.cast(0, "int64"))
+
+
+def dense(node: Export) -> str:
+    """Dense."""
     weight, bias = node.parameters["weight"], node.parameters.get("bias", "")
     if node.specs[0].ndim == 2:
         sums = node.add("Gemm", node.input, weight, bias, transB=1)
     else:
         sums = node.add("MatMul", node.input, node.add("Transpose", weight))
         sums = node.add("Add", sums, bias) if bias else sums
-    if node.layer.activation == "softmax":
-        return node.add("Softmax", sums, axis=-1)
     return node.activate(node.layer.activation, sums)
 
 
-def _batch_norm(node: Export) -> str:
+def batch_norm(node: Export) -> str | list[str]:
+    """BatchNorm."""
     layer, given, x = node.layer, node.parameters, node.specs[0]
-    ones = np.ones(x.shape[layer.axis])
-    affine = [given["weight"], given["bias"]] if layer.affine else [ones, 0 * ones]
-    names = [name if isinstance(name, str) else node.constant(name) for name in affine]
-    names += [given["running_mean"], given["running_var"]]
-    source, order = node.input, list(range(max(x.ndim, 2)))
-    axis = layer.axis % x.ndim if x.ndim > 1 else 1
-    order[1], order[axis] = axis, 1  # A swap undoes itself.
     if x.ndim == 1:
-        source = node.add("Unsqueeze", source, node.integers(0))
-    if axis != 1:
-        source = node.add("Transpose", source, perm=order)
-    result = node.add(
-        "BatchNormalization", source, *names, epsilon=layer.epsilon, momentum=1 - layer.momentum
+        return traced(node)
+    ones, axis, order = np.ones(x.shape[layer.axis]), layer.axis % x.ndim, list(range(x.ndim))
+    order[1], order[axis] = axis, 1
+
+    def swapped(value: str) -> str:
+        return value if axis == 1 else node.add("Transpose", value, perm=order)
+
+    affine = (
+        [given["weight"], given["bias"]] if layer.affine else map(node.constant, (ones, 0 * ones))
     )
-    if axis != 1:
-        result = node.add("Transpose", result, perm=order)
-    return node.add("Squeeze", result, node.integers(0)) if x.ndim == 1 else result
+    inputs = swapped(node.input), *affine, given["running_mean"], given["running_var"]
+    settings = {"epsilon": layer.epsilon, "momentum": 1 - layer.momentum}
+    return swapped(node.add("BatchNormalization", *inputs, **settings))
 
 
-def _layer_norm(node: Export) -> str:
-    add, layer, ndim = node.add, node.layer, node.specs[0].ndim
+def layer_norm(node: Export) -> str | list[str]:
+    """LayerNorm. The operator takes a weight, and the last axes."""
+    layer, ndim = node.layer, node.specs[0].ndim
     axes = sorted(int(axis) % ndim for axis in np.atleast_1d(layer.axes))
-    if layer.affine and axes == list(range(axes[0], ndim)):
-        affine = node.parameters["weight"], node.parameters.get("bias", "")
-        return add("LayerNormalization", node.input, *affine, axis=axes[0], epsilon=layer.epsilon)
-    centred = add("Sub", node.input, add("ReduceMean", node.input, node.integers(*axes)))
-    variance = add("ReduceMean", add("Mul", centred, centred), node.integers(*axes))
-    result = add("Div", centred, add("Sqrt", add("Add", variance, layer.epsilon)))
-    others = [axis for axis in range(ndim) if axis not in axes]
-    for role, operator in (("weight", "Mul"), ("bias", "Add")):
-        if role in node.parameters:
-            spread = add("Unsqueeze", node.parameters[role], node.integers(*others))
-            result = add(operator, result, spread)
-    return result
+    if not layer.affine or axes != list(range(axes[0], ndim)):
+        return traced(node)
+    affine = node.parameters["weight"], node.parameters.get("bias", "")
+    return node.add("LayerNormalization", node.input, *affine, axis=axes[0], epsilon=layer.epsilon)
 
 
-def _noise(node: Export) -> str:
+def noise(node: Export) -> str:
+    """Noise."""
     operator = f"Random{node.layer.distribution.title()}Like"
     return node.add(operator, node.input, dtype=tensor_type(node.dtype))
-
-
-EXPORTERS = exporters(
-    {
-        "Dense": _dense,
-        "Activation": lambda node: node.activate(node.layer.function, node.input),
-        "Embedding": lambda node: node.add(
-            "Gather", node.parameters["weight"], node.cast(0, "int64")
-        ),
-        "Dropout": lambda node: node.input,
-        "Noise": _noise,
-        "BatchNorm": _batch_norm,
-        "LayerNorm": _layer_norm,
-        "Softmax": lambda node: node.add("Softmax", node.input, axis=node.layer.axis),
-        "LogSoftmax": lambda node: node.add("LogSoftmax", node.input, axis=node.layer.axis),
-    }
-)

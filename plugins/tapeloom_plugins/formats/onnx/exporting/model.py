@@ -1,14 +1,14 @@
 """Exporting a model as a new ONNX graph."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import attrs
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Names, Node, checked
+from tapeloom.extend import Graph, Node, checked
 from tapeloom_plugins.formats.onnx.exporting.carrying import (
     CARRIERS,
     Ports,
@@ -16,26 +16,17 @@ from tapeloom_plugins.formats.onnx.exporting.carrying import (
     require_whole_hops,
     without_blanks,
 )
-from tapeloom_plugins.formats.onnx.exporting.cells import (
-    adapted_thresholds,
-    must_be_traced,
-)
 from tapeloom_plugins.formats.onnx.exporting.folding import fold_output_copies
-from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
-from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
-from tapeloom_plugins.formats.onnx.exporting.traced import (
-    traced_activation,
-    traced_layer,
-)
-from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Draft, Export, declare
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter
+from tapeloom_plugins.formats.onnx.exporting.traced import traced
+from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, Export, declare
+from tapeloom_plugins.formats.onnx.protos import prune
 from tapeloom_plugins.formats.onnx.trainable import record_trainable
-from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.planning import plan_streaming
 from tapeloom_plugins.streaming.timing import Steps
 
 _IR_VERSION = 9  # The oldest that has the opset, so that as many runtimes as possible read it.
-_EXPORTER_ADVICE = " Or a plugin can give an exporter through the hook tapeloom_onnx_exporters."
 
 
 def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
@@ -52,11 +43,9 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
         plan = plan_streaming(graph, model.dtype)
         graph = exported_graph(plan.graph)
     writer = _Writer(graph, model.dtype, plan)
-    weights, unread = model.parameters.on_host(), adapted_thresholds(graph)
+    weights = model.parameters.on_host()
     writer.draft.initializers += [
-        numpy_helper.from_array(weights[str(p.name)], p.name)
-        for p in graph.parameters
-        if p.name not in unread
+        numpy_helper.from_array(weights[str(p.name)], p.name) for p in graph.parameters
     ]
     proto = checked_model(writer.write(), {"": OPSET})
     note_hop(proto, plan.hop if plan else 1)
@@ -65,7 +54,8 @@ def export_model(model: tl.Model, *, state: bool = False) -> onnx.ModelProto:
 
 
 def checked_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    """Return the file for a graph. A domain that `opsets` lacks is at version 1."""
+    """Return the file for what a graph's outputs need. A domain not in `opsets` is at version 1."""
+    prune(graph)
     fold_output_copies(graph)
     domains = sorted({node.domain for node in graph.node} | {""})
     proto = helper.make_model(
@@ -95,35 +85,25 @@ def exported_graph(graph: Graph) -> Graph:
 
 
 class _Writer(NodeWriter):
-    def __init__(self, graph: Graph, dtype: Any, plan: StreamingPlan | None) -> None:
-        sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
-        draft = Draft(Names([*sources, *graph.outputs]), traced_activation)
-        super().__init__(draft, Specs.of(graph, dtype), dtype)
+    if_untraceable = " Or a plugin can give an exporter through the hook tapeloom_onnx_exporters."
+
+    def __init__(self, graph: Graph, dtype: DTypeLike, plan: StreamingPlan | None) -> None:
+        super().__init__(graph, dtype)
         self._graph, self._plan = graph, plan
-        for name in sources:
-            self.bind(name, name)
-        self._inputs = [self._declared(source.name, source.name) for source in graph.inputs]
+        self.draft.names.taken.update(graph.outputs)
         self._ports = Ports(self.draft)
         if plan:
             require_whole_hops(self, plan)
 
     def write(self) -> onnx.GraphProto:
-        problems = []
-        for node in self._graph.nodes:
-            try:
-                results = self.write_node(node)
-            except tl.UsageError as error:
-                advice = _EXPORTER_ADVICE if isinstance(error, TraceError) else ""
-                problems.append(f"{node} {reason_for(error)}{advice}")
-                results = list(node.outputs)
-            for value, name in zip(node.outputs, results, strict=True):
-                self.bind(value, name)
+        self.run(self._graph.nodes)
+        problems = [f"{place} {reason}" for place, reason in self.problems.items()]
         if self._plan and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
         outputs = [
-            (self._declared(name, value), self.names[value])
+            (declare(name, self.specs[value].dtype, self.specs[value].axes), self.names[value])
             for name, value in self._graph.outputs.items()
         ]
         for at, steps in enumerate(self._plan.outputs if self._plan else ()):
@@ -132,7 +112,7 @@ class _Writer(NodeWriter):
                 declared.type.tensor_type.shape.dim[steps.axis].Clear()
                 outputs[at] = declared, without_blanks(self, value, steps)
         for port in self._ports.by_key.values():
-            self._inputs.append(declare(port.name, self.dtype, port.axes))
+            self.inputs.append(declare(port.name, self.dtype, port.axes))
             following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)
             outputs.append((following, port.following))
         draft = self.draft
@@ -142,23 +122,17 @@ class _Writer(NodeWriter):
             if value != declared.name
         ]
         return helper.make_graph(
-            draft.nodes, "tapeloom", self._inputs, [d for d, _ in outputs], draft.initializers
+            draft.nodes, "tapeloom", self.inputs, [d for d, _ in outputs], draft.initializers
         )
 
-    def write_layer(self, node: Node, export: Export) -> list[str]:
+    def write_layer(self, node: Node, export: Export) -> Sequence[str]:
         if carrier := CARRIERS.get(type(node.layer)):
             return carrier(export, self._ports)
         is_stateful = bool(self._plan and node.name in self._plan.stateful)
-        carried = {
-            role: self._ports.open(node.state_key(role), tl.Spec(shape, self.dtype).axes)
-            for role, shape in (node.layer.state(*export.specs) if is_stateful else {}).items()
-        }
-        export.state.update({role: port.name for role, port in carried.items()})
-
-        if not must_be_traced(export) and (exporter := self.draft.exporter("layers", node.layer)):
-            results = exporter(export)
-        else:
-            results = traced_layer(export, self.specs.site(node, self.dtype, stateful=is_stateful))
+        site = self.specs.site(node, self.dtype, stateful=is_stateful)
+        carried = {k: self._ports.open(node.state_key(k), s.axes) for k, s in site.state.items()}
+        export = attrs.evolve(export, site=site, state={k: p.name for k, p in carried.items()})
+        results = (self.draft.exporter("layers", node.layer) or traced)(export)
         results = [results] if isinstance(results, str) else list(results or ())
         if len(results) != len(node.outputs) or export.next_state.keys() != carried.keys():
             raise tl.UsageError(
@@ -168,6 +142,3 @@ class _Writer(NodeWriter):
         for role, port in carried.items():
             port.following = export.next_state[role]
         return results
-
-    def _declared(self, name: str, value: str) -> onnx.ValueInfoProto:
-        return declare(name, self.specs[value].dtype, self.specs[value].axes)

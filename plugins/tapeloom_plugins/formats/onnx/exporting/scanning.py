@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import onnx
 from onnx import helper
 
-from tapeloom_plugins.formats.onnx.exporting.writing import Export, declare
-from tapeloom_plugins.formulas.expressions import INTEGER, Expression, held_as, leaf
+from tapeloom_plugins.formats.onnx.exporting.writing import Export
+from tapeloom_plugins.formulas.expressions import INTEGER, Expression, leaf
 from tapeloom_plugins.formulas.scans import Recurrence
 
 
@@ -17,7 +17,7 @@ class Scan:
         node: Where to write, with the dtype of the model's floats.
         loop: What to write.
         operands: Their ONNX names, and last, if it has no sequence, that of the steps' numbers.
-        write: Writes an expression to a body, given the names of those that are there already.
+        translate: Writes expressions.
     """
 
     def __init__(
@@ -25,16 +25,16 @@ class Scan:
         node: Export,
         loop: Recurrence,
         operands: Sequence[str],
-        write: Callable[[Export, Expression, dict[Expression, str]], str],
+        translate: Callable[..., list[str]],
     ) -> None:
-        (self._step, self._draft), self._write, self._loop = node.inside(), write, loop
+        self._step, self._translate, self._loop = node.inside(), translate, loop
         moving, count = [*loop.states, *loop.entries], len(loop.leaves)
         given, fixed = [*operands[: len(moving)], *operands[count:]], operands[len(moving) : count]
         moving += [leaf("number", (), INTEGER)] * (not loop.entries)
-        self._names = {x: self._draft.fresh(f"{node.name}/now") for x in moving}
-        inputs = [self._declared(name, x) for x, name in self._names.items()]
+        self._names = {x: node.draft.fresh(f"{node.name}/now") for x in moving}
+        inputs = [self._step.declared(name, x) for x, name in self._names.items()]
         self._names |= zip(loop.fixed, fixed, strict=True)
-        name, sequences = self._draft.fresh(f"{node.name}/Scan"), len(moving) - len(loop.states)
+        name, sequences = node.draft.fresh(f"{node.name}/Scan"), len(moving) - len(loop.states)
         self._node = helper.make_node(
             "Scan",
             given,
@@ -58,13 +58,10 @@ class Scan:
         return name
 
     def _output(self, x: Expression) -> str:
-        name = self._step.add("Identity", self._write(self._step, x, self._names))
+        name = self._step.add("Identity", *self._translate(self._step, [x], written=self._names))
         body = next(each.g for each in self._node.attribute if each.name == "body")
-        body.output.append(self._declared(name, x))
+        body.output.append(self._step.declared(name, x))
         body.ClearField("node")  # A Scan among the earlier ones may have grown too.
-        body.node.extend(self._draft.nodes)
-        self._node.output.append(self._draft.fresh(self._node.name))
+        body.node.extend(self._step.draft.nodes)
+        self._node.output.append(self._step.draft.fresh(self._node.name))
         return str(self._node.output[-1])
-
-    def _declared(self, name: str, x: Expression) -> onnx.ValueInfoProto:
-        return declare(name, held_as(x.dtype, self._step.dtype), [None] * x.ndim)

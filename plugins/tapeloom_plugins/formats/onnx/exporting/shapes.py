@@ -1,15 +1,10 @@
 """Exporters of constants, and of the layers that rearrange, cut, pad and index."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tapeloom.extend import sizes
-from tapeloom_plugins.formats.onnx.exporting.translating import translate
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, exporters
-from tapeloom_plugins.formulas.expressions import leaf
-from tapeloom_plugins.formulas.library import xp
-from tapeloom_plugins.formulas.tracer import Tracer
+from tapeloom_plugins.formats.onnx.exporting.traced import traced
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Export
 
 
 def argument(node: Export, position: int, setting: tuple[int, ...] | int | None) -> str:
@@ -26,41 +21,28 @@ def _count(node: Export, position: int, setting: tuple[int, ...] | int | None) -
     return None if setting is None else int(np.size(setting))
 
 
-def _traced(node: Export, function: Callable[[Tracer], Tracer]) -> str:
-    """Write a function of the first input that only moves its elements."""
-    result = function(Tracer(leaf("x", node.specs[0].shape)))
-    return translate(node, {"y": result.expression}, {"x": node.input})["y"]
-
-
-def _flatten(node: Export) -> str:
+def flatten(node: Export) -> str:
+    """Flatten."""
     axis = len(node.specs[0].shape[: node.layer.axis])
     if axis == 1:
         return node.add("Flatten", node.input)
     return node.add("Reshape", node.input, node.integers(*[0] * axis, -1))
 
 
-def _reshape(node: Export) -> str:
-    shape = argument(node, 1, node.layer.shape)
-    return node.add("Reshape", node.input, shape, allowzero=int(node.layer.allow_zero))
-
-
-def _with_axes(operator: str, node: Export) -> str:
+def with_axes(node: Export) -> str:
+    """Squeeze and Unsqueeze."""
     if _count(node, 1, node.layer.axes) == 0:  # Runtimes read an empty list as all axes.
         return node.input
-    return node.add(operator, node.input, argument(node, 1, node.layer.axes))
+    return node.add(type(node.layer).__name__, node.input, argument(node, 1, node.layer.axes))
 
 
-def _transpose(node: Export) -> str:
-    axes, ndim = node.layer.axes, node.specs[0].ndim
-    return node.add("Transpose", node.input, perm=[axis % ndim for axis in axes] if axes else None)
-
-
-def _slice(node: Export) -> str:
+def sliced(node: Export) -> str | list[str]:
+    """Slice."""
     layer = node.layer
     if all(spec is None or not spec.is_free for spec in node.specs[1:]):
         cuts = layer.cuts(*node.specs)[:-1]
         if any((cut.step or 1) < 0 and (cut.start or 0) < -1 for cut in cuts):
-            return _traced(node, lambda x: x[tuple(cuts)])  # ONNX clamps such a start otherwise.
+            return traced(node)  # ONNX clamps such a start otherwise.
     settings = list(enumerate((layer.starts, layer.stops, layer.axes, layer.steps), 1))
     starts, stops, axes, steps = (argument(node, *pair) for pair in settings)
     if not (starts and stops):
@@ -72,7 +54,8 @@ def _slice(node: Export) -> str:
     return node.add("Slice", node.input, starts, stops, axes, steps)
 
 
-def _split(node: Export) -> list[str]:
+def split(node: Export) -> list[str]:
+    """Split."""
     count, parts, axis = len(node.outputs), node.layer.parts, node.layer.axis
     if isinstance(parts, int):
         return node.add_many("Split", count, node.input, axis=axis, num_outputs=parts)
@@ -84,7 +67,8 @@ def _scalar(node: Export, position: int) -> str:
     return node.add("Reshape", name, node.integers()) if node.specs[position].ndim else name
 
 
-def _pad(node: Export) -> str:
+def pad(node: Export) -> str | list[str]:
+    """Pad."""
     layer = node.layer
     if layer.mode in ("reflect", "wrap") and not any(s and s.is_free for s in node.specs[1:3]):
         amounts = layer.amounts(*node.specs[:3])
@@ -93,7 +77,7 @@ def _pad(node: Export) -> str:
             for n, pair in zip(node.specs[0].shape, amounts, strict=True)
         )
         if min(map(min, amounts)) >= 0 and min(room) < 1:  # Runtimes pad only within the axis.
-            return _traced(node, lambda x: xp.pad(x, amounts, layer.mode))
+            return traced(node)
     given = len(node.inputs) > 3 and node.inputs[3]
     value = _scalar(node, 3) if given else layer.value
     if layer.axes is None or layer.pads is None or any(node.inputs[1:3]):
@@ -105,45 +89,30 @@ def _pad(node: Export) -> str:
     return node.add("Pad", node.input, pads, value, axes, mode=layer.mode)
 
 
-def _scatter(node: Export) -> str:
-    reduction = {"multiply": "mul"}.get(node.layer.reduction, node.layer.reduction)
-    x, _, updates = node.inputs
-    return node.add("ScatterND", x, node.cast(1, "int64"), updates, reduction=reduction)
-
-
-def _repeat_rows(node: Export) -> str:
-    axis, trailing = node.layer.like_axis, node.specs[0].ndim - node.layer.axis - 1
-    rows = node.add("Shape", node.inputs[1], start=axis, end=axis + 1)
-    if trailing:
-        rows = node.add("Concat", rows, node.integers(*[1] * trailing), axis=0)
-    return node.add("Expand", node.input, rows)
-
-
-EXPORTERS = exporters(
-    {
-        "Constant": lambda node: node.constant(node.layer.value),
-        "Shape": lambda node: node.add(
-            "Shape", node.input, start=node.layer.start or None, end=node.layer.stop
-        ),
-        "Range": lambda node: node.add("Range", *(_scalar(node, at) for at in range(3))),
-        "Flatten": _flatten,
-        "Reshape": _reshape,
-        "Squeeze": lambda node: _with_axes("Squeeze", node),
-        "Unsqueeze": lambda node: _with_axes("Unsqueeze", node),
-        "Transpose": _transpose,
-        "Expand": lambda node: node.add("Expand", node.input, argument(node, 1, node.layer.shape)),
-        "RepeatRows": _repeat_rows,
-        "Concatenate": lambda node: node.add(
-            "Concat",
-            *(node.cast(at, node.dtype) for at in range(len(node.inputs))),
-            axis=node.layer.axis,
-        ),
-        "Slice": _slice,
-        "Split": _split,
-        "Pad": _pad,
-        "Gather": lambda node: node.add(
-            "Gather", node.input, node.cast(1, "int64"), axis=node.layer.axis
-        ),
-        "ScatterND": _scatter,
-    }
-)
+def short(node: Export) -> str:
+    """A layer that is one operator, once its inputs have the dtypes that it takes, or a Cast."""
+    add, layer, positions = node.add, node.layer, range(len(node.inputs))
+    match type(layer).__name__:
+        case "Constant":
+            return node.constant(layer.value)
+        case "Range":
+            return add("Range", *(_scalar(node, at) for at in positions))
+        case "Expand":
+            return add("Expand", node.input, argument(node, 1, layer.shape))
+        case "Concatenate":
+            return add("Concat", *(node.cast(at, node.dtype) for at in positions), axis=layer.axis)
+        case "Gather":
+            return add("Gather", node.input, node.cast(1, "int64"), axis=layer.axis)
+        case "Reshape":
+            shape = argument(node, 1, layer.shape)
+            return add("Reshape", node.input, shape, allowzero=int(layer.allow_zero))
+        case "Transpose":
+            order = [axis % node.specs[0].ndim for axis in layer.axes or ()]
+            return add("Transpose", node.input, perm=order or None)
+        case "ScatterND":
+            reduction = {"multiply": "mul"}.get(layer.reduction, layer.reduction)
+            given = node.input, node.cast(1, "int64"), node.inputs[2]
+            return add("ScatterND", *given, reduction=reduction)
+        case "IsNaN":
+            return add("IsNaN", node.cast(0, "float32"))
+    return node.cast(0, node.dtype)

@@ -1,88 +1,67 @@
 """Writing traced expressions as ONNX nodes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formats.onnx.exporting.elements import ELEMENTS, widening
-from tapeloom_plugins.formats.onnx.exporting.free_axes import sources_in
+from tapeloom_plugins.formats.onnx.exporting.elements import element, widened
 from tapeloom_plugins.formats.onnx.exporting.scanning import Scan
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, tensor_type
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Export, sources_in, tensor_type
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import Expression, held_as, in_order, make
 from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.recording import record
 from tapeloom_plugins.formulas.tracer import Tracer, call, expression_of
 
-_Key = TypeVar("_Key")
 _DRAWS = {"random": "RandomUniformLike", "standard_normal": "RandomNormalLike"}
 
 
 def translate(
     node: Export,
-    outputs: Mapping[_Key, Expression],
-    leaves: Mapping[str, str],
-    loop: tuple[Export, Mapping[str, str]] | None = None,
+    outputs: Iterable[Expression],
+    leaves: Mapping[str, str] = {},
     *,
     written: dict[Expression, str] | None = None,
-) -> dict[_Key, str]:
+) -> list[str]:
     """Write expressions, and return their ONNX names.
 
     Args:
         node: Where to write. Its dtype is that of the model's floats.
         outputs: The expressions.
         leaves: ONNX names, by the leaves' names.
-        loop: A loop's body and its own leaves. Only what depends on those is written there.
         written: The names of expressions that the graph has already. New ones are added.
     """
-    writer = _Writer(node, leaves, *(loop or (node, {})), {} if written is None else written)
-    return {key: writer.name(root) for key, root in outputs.items()}
+    return list(map(_Writer(node, leaves, {} if written is None else written).name, outputs))
 
 
 def shape_vector(node: Export, shape: Sequence[sizes.Length]) -> str:
     """Write sizes, which may follow free axes, as a vector."""
-    return translate(node, {"": expression_of(list(shape))}, {})[""] if shape else node.integers()
+    return _Writer(node, {}, {}).vector(shape)
 
 
 class _Writer:
     def __init__(
-        self,
-        node: Export,
-        leaves: Mapping[str, str],
-        body: Export,
-        moving: Mapping[str, str],
-        names: dict[Expression, str],
+        self, node: Export, leaves: Mapping[str, str], names: dict[Expression, str]
     ) -> None:
-        self._node, self._leaves, self._body, self._moving_leaves = node, leaves, body, moving
-        self._names = names
-        self._moving: set[Expression] = set()
+        self._node, self._leaves, self._names = node, leaves, names
         own = {name: spec for name, spec in zip(node.inputs, node.specs, strict=False) if name}
-        self._sources = {**node.sources, **sources_in(own)}
+        self._sources = {**node.draft.sources, **sources_in(own)}
 
     def name(self, root: Expression) -> str:
         """Write an expression, and whatever it needs that is not written yet."""
         for x in in_order([root], self._names):
-            is_leaf = x.operation == "leaf"
-            if (is_leaf and x.setting in self._moving_leaves) or self._moving & set(x.operands):
-                self._moving.add(x)
-            if is_leaf:
-                self._names[x] = (self._moving_leaves if x in self._moving else self._leaves)[
-                    x.setting
-                ]
-            elif x not in self._names:
-                node, dtype = self._body if x in self._moving else self._node, self._dtype(x)
-                self._names[x] = self._write(node.with_dtype(dtype), x)
+            if x not in self._names:
+                self._names[x] = self._write(self._node.with_dtype(self._dtype(x)), x)
         return self._names[root]
 
     def _dtype(self, x: Expression) -> np.dtype[np.generic]:
         return held_as(x.dtype, self._node.dtype)
 
-    def _shape(self, shape: Sequence[sizes.Length]) -> str:
+    def vector(self, shape: Sequence[sizes.Length]) -> str:
         is_free = sizes.free_axes(shape)
         return self.name(expression_of(list(shape))) if is_free else self._node.integers(*shape)  # type: ignore[arg-type]
 
@@ -106,15 +85,16 @@ class _Writer:
         add, setting, operands = node.add, x.setting, [self._names[each] for each in x.operands]
         given = node.with_dtype(self._dtype(x.operands[-1])) if x.operands else node
         match x.operation:
+            case "leaf":
+                return self._leaves[setting]
             case "constant" | "unset":
                 with np.errstate(over="ignore"):
                     return node.constant(x.value if x.operation == "constant" else 0)
             case "size":
                 return self._size(node, setting)
             case "scan" | "nested":
-                node.draft.parts[name := node.draft.fresh(f"{node.name}/parts")] = self._parts(
-                    node, x, operands
-                )
+                name = node.draft.fresh(f"{node.name}/parts")
+                node.draft.parts[name] = self._parts(node, x, operands)
                 return name
             case "final" | "steps" | "result":
                 return node.draft.parts[operands[0]](x)
@@ -136,37 +116,28 @@ class _Writer:
                 return places
             case "cast":
                 return add("Cast", *operands, to=tensor_type(node.dtype))
+            case "sum" if x.kind == "f" and _is_square(x.operands[0]):
+                base = self._names[x.operands[0].operands[0]]
+                return add("ReduceSumSquare", base, node.integers(*setting))
             case "sum" | "prod" | "max":
-                operator, axes = f"Reduce{x.operation.title()}", node.integers(*setting)
-                return widening(
-                    node, lambda wide, value: wide.add(operator, value, axes), *operands
-                )
+                operator = f"Reduce{x.operation.title()}"
+                return widened(node, operator, *operands, axes=node.integers(*setting))
             case "argmax":
-                return widening(
-                    given,
-                    lambda wide, v: wide.add("ArgMax", v, axis=setting[0]),
-                    *operands,
-                    back=False,
-                )
+                return widened(given, "ArgMax", *operands, axis=setting[0])
             case "cumsum":
-                axis = node.constant(setting, "int64")
-                return widening(
-                    node, lambda wide, value: wide.add("CumSum", value, axis), *operands
-                )
+                return widened(node, "CumSum", *operands, axes=node.constant(setting, "int64"))
             case "cumprod":
                 return self.name(_by_logarithms(x))
             case "windows":
                 return self.name(_as_gather(x))
             case "latest":
-                zeros, count = add("Expand", 0, self._shape(x.shape)), x.operands[0].size
+                zeros, count = add("Expand", 0, self.vector(x.shape)), x.operands[0].size
                 order = operations.cast((Tracer(operations.arange(count)) + 1).expression, x.dtype)
                 return add("ScatterElements", zeros, *operands, self.name(order), reduction="max")
             case "matmul":
-                return widening(
-                    node, lambda wide, *factors: wide.add("MatMul", *factors), *operands
-                )
+                return widened(node, "MatMul", *operands)
             case "broadcast":
-                return add("Expand", *operands, self._shape(x.shape))
+                return add("Expand", *operands, self.vector(x.shape))
             case "reshape":
                 return self._reshape(node, x, operands[0])
             case "transpose":
@@ -182,15 +153,13 @@ class _Writer:
             case "scatter":
                 return self._scatter(node, x)
             case "random" if node.draft.training:
-                return _draw(node, setting.method, self._shape(x.shape))
+                return _draw(node, setting.method, self.vector(x.shape))
             case "random":
                 raise tl.UsageError(
                     "draws random numbers when it predicts, which a file cannot repeat. Draw them "
                     "only if call.training."
                 )
-            case name if name not in ELEMENTS:
-                raise tl.UsageError(f"uses the operation {name!r}, which has no ONNX form.")
-        return ELEMENTS[x.operation](given, *operands)
+        return element(given, x.operation, *operands)
 
     def _parts(
         self, node: Export, x: Expression, operands: list[str]
@@ -201,13 +170,13 @@ class _Writer:
             return lambda result: names[int(result.setting)]
         if not x.setting.entries:  # ONNX takes the number of steps from a sequence.
             operands = [*operands, self.name(operations.arange(x.setting.length))]
-        return Scan(node, x.setting, operands, _write_step).result
+        return Scan(node, x.setting, operands, translate).result
 
     def _reshape(self, node: Export, x: Expression, source: str) -> str:
         """Where only axes of size 1 come and go, no size need be named."""
         old, new = x.operands[0].shape, x.shape
         if [size for size in old if size != 1] != [size for size in new if size != 1]:
-            return node.add("Reshape", source, self._shape(new), allowzero=1)
+            return node.add("Reshape", source, self.vector(new), allowzero=1)
         for operator, shape in (("Squeeze", old), ("Unsqueeze", new)):
             if axes := [axis for axis, size in enumerate(shape) if size == 1]:
                 source = node.add(operator, source, node.integers(*axes))
@@ -227,7 +196,7 @@ class _Writer:
             return self.name(operations.cut(backward, cut.axis, mirrored))
         start = (0 if step > 0 else -1) if start is None else start
         stop = (END if step > 0 else -END) if stop is None else stop
-        return node.add("Slice", source, *(self._shape([n]) for n in (start, stop, cut.axis, step)))
+        return node.add("Slice", source, *(self.vector([n]) for n in (start, stop, cut.axis, step)))
 
     def _scatter(self, node: Export, x: Expression) -> str:
         """Work on (before, places, after). ONNX Runtime's ScatterND loses sums among threads."""
@@ -243,7 +212,7 @@ class _Writer:
         zeros = operations.zeros((before, math.prod(indexed), after), x.dtype)
         given = map(self.name, (zeros, operations.broadcast(column, parts.shape), parts))
         sums = node.add("ScatterElements", *given, axis=1, reduction="add")
-        return node.add("Reshape", sums, self._shape(x.shape), allowzero=1)
+        return node.add("Reshape", sums, self.vector(x.shape), allowzero=1)
 
     def _index_rows(self, node: Export, x: Expression) -> str:
         """Return the indices of a gather, broadcast and stacked on a new last axis."""
@@ -253,8 +222,8 @@ class _Writer:
         return self.name(operations.concatenate(stacked, len(shape)))
 
 
-def _write_step(step: Export, x: Expression, written: dict[Expression, str]) -> str:
-    return translate(step, {"": x}, {}, written=written)[""]
+def _is_square(x: Expression) -> bool:
+    return x.operation == "multiply" and x.operands[0] is x.operands[1]
 
 
 def _traced_slope(x: Expression, precision: DTypeLike) -> Expression:

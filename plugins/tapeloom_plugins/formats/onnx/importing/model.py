@@ -10,15 +10,12 @@ from tapeloom.extend import Graph, Node, take_snapshot
 from tapeloom_plugins.formats.onnx.importing.batching import with_batch_axis
 from tapeloom_plugins.formats.onnx.importing.fusing import fuse_gelu
 from tapeloom_plugins.formats.onnx.importing.operator import constant_layer
-from tapeloom_plugins.formats.onnx.importing.pipelines import (
-    number_labels,
-    with_fixed_preprocessing,
-)
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in, read_proto
-from tapeloom_plugins.formats.onnx.importing.scopes import names_read
+from tapeloom_plugins.formats.onnx.importing.pipelines import fixed_preprocessing, number_labels
+from tapeloom_plugins.formats.onnx.importing.reading import read_proto
 from tapeloom_plugins.formats.onnx.importing.translation import Translation
 from tapeloom_plugins.formats.onnx.importing.weights import can_be_parameter, declare_parameters
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
+from tapeloom_plugins.formats.onnx.protos import graphs_in, names_read
 from tapeloom_plugins.formats.onnx.quantized.weights import QuantizedWeights
 from tapeloom_plugins.formats.onnx.trainable import read_trainable, with_trainable
 from tapeloom_plugins.layers.control.body import Nesting
@@ -34,7 +31,7 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
     StoredLayouts(proto).restore()
     QuantizedWeights(proto).restore()
     number_labels(proto.graph)
-    translation, is_pipeline = Translation(proto), proto.producer_name == "skl2onnx"
+    translation = Translation(proto)
     initializers = {tensor.name for each in graphs_in(proto.graph) for tensor in each.initializer}
     # What an unsupported node reads is kept, so that a listing shows all of the weights.
     stranded = {
@@ -44,13 +41,13 @@ def import_snapshot(path: Path) -> tuple[tl.Snapshot, list[str]]:
         for name in names_read(node)
     }
     trainable = read_trainable(proto)
+    if proto.producer_name == "skl2onnx":
+        trainable |= fixed_preprocessing(translation.stored)
     del proto
     try:
         graph = with_trainable(_assemble(translation, initializers, stranded), trainable)
     except tl.UsageError as error:
         raise tl.FileError(f"{path} is not a valid ONNX graph: {error}") from error
-    if is_pipeline:
-        graph = with_fixed_preprocessing(graph)
     if not translation.problems:
         graph = with_batch_axis(graph, translation.dtype)
     model = tl.Model.from_graph(graph, translation.stored, dtype=translation.dtype, backend="numpy")

@@ -2,14 +2,13 @@
 
 import re
 import warnings
+from collections.abc import Collection
 
-import attrs
 import numpy as np
 import onnx
 
 import tapeloom as tl
-from tapeloom.extend import Graph
-from tapeloom_plugins.formats.onnx.importing.scopes import names_read
+from tapeloom_plugins.formats.onnx.protos import names_read
 
 _NETWORK = re.compile(r"(coefficient|intercepts)\d*$")
 
@@ -46,12 +45,7 @@ def _carriers(graph: onnx.GraphProto, tensor: onnx.TensorProto) -> set[str]:
     return found if is_given and list(tensor.dims) == [len(tensor.string_data)] else set()
 
 
-def with_fixed_preprocessing(graph: Graph) -> Graph:
-    """Fix what a pipeline fitted before its network, such as a PCA, which looks like a weight."""
-    if not any(_NETWORK.search(str(parameter.name)) for parameter in graph.parameters):
-        return graph
-    parameters = tuple(
-        p if _NETWORK.search(str(p.name)) else attrs.evolve(p, trainable=False)
-        for p in graph.parameters
-    )
-    return attrs.evolve(graph, parameters=parameters)
+def fixed_preprocessing(names: Collection[str]) -> dict[str, bool]:
+    """Return the note that fixes what was fitted before a pipeline's network, such as a PCA."""
+    others = [name for name in names if not _NETWORK.search(name)]
+    return dict.fromkeys(others, False) if len(others) < len(names) else {}

@@ -10,6 +10,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import tapeloom as tl
+from tapeloom_plugins.formats.onnx.protos import graphs_in
 
 _SUPPORTED = "FLOAT DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
 _WIDENED = ("FLOAT16", "BFLOAT16")  # float32 holds each of their values exactly.
@@ -38,15 +39,6 @@ def read_file(path: Path) -> onnx.ModelProto:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_external(tensor, path)
     return proto
-
-
-def graphs_in(owner: Any) -> Iterator[Any]:
-    """Yield a graph or a function, and then its branches and loop bodies at any depth."""
-    yield owner
-    for node in owner.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs_in(attribute.g)
 
 
 def _is_text(message: Any) -> bool:

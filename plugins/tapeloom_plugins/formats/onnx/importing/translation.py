@@ -12,9 +12,10 @@ import onnx
 import tapeloom as tl
 from tapeloom.extend import Names, Node, registry
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
-from tapeloom_plugins.formats.onnx.importing.reading import declared_type, graphs_in, to_array
-from tapeloom_plugins.formats.onnx.importing.scopes import make_names_distinct, names_read
+from tapeloom_plugins.formats.onnx.importing.reading import declared_type, to_array
+from tapeloom_plugins.formats.onnx.importing.scopes import make_names_distinct
 from tapeloom_plugins.formats.onnx.importing.values import Values
+from tapeloom_plugins.formats.onnx.protos import graphs_in, names_read
 from tapeloom_plugins.layers.control.body import Nesting
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, infer, sizes
-from tapeloom_plugins.formats.onnx.importing.reading import declared_type, graphs_in
+from tapeloom_plugins.formats.onnx.importing.reading import declared_type
+from tapeloom_plugins.formats.onnx.protos import graphs_in
 
 _LARGEST_FOLDED_WEIGHT = 64  # Small floats may go on to decide shapes, as in a Range.
 

@@ -4,16 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
+from onnx.numpy_helper import from_array, to_array
 
 import tapeloom as tl
 
 _UNQUANTIZED = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-
-
-def contents(tensor: TensorProto) -> tl.Array:
-    """Return a tensor of any type, 4-bit integers included."""
-    return numpy_helper.to_array(tensor)
 
 
 class Grid(NamedTuple):
@@ -27,7 +23,7 @@ class Grid(NamedTuple):
     def spread(self, shape: tl.Shape) -> Iterator[tl.Array]:
         """Yield the scale and the zero point, shaped to broadcast against `shape`."""
         for tensor in (self.scale, self.zero):
-            array = np.zeros(()) if tensor is None else contents(tensor).astype("float64")
+            array = np.zeros(()) if tensor is None else to_array(tensor).astype("float64")
             if array.size == 1:
                 yield array.reshape(())
             elif self.block:
@@ -46,7 +42,7 @@ class Grid(NamedTuple):
 
     def dequantized(self, tensor: TensorProto) -> tl.Array:
         """Return what a stored tensor stands for. A file may leave its rounding to run time."""
-        array = contents(tensor)
+        array = to_array(tensor)
         return self.numbers(self.integers(array) if tensor.data_type in _UNQUANTIZED else array)
 
     def integers(self, numbers: tl.Array) -> tl.Array:
@@ -57,13 +53,13 @@ class Grid(NamedTuple):
 
     def limits(self) -> tuple[int, int]:
         """Return the least and the greatest integer."""
-        limits = np.iinfo("uint8" if self.zero is None else contents(self.zero).dtype)
+        limits = np.iinfo("uint8" if self.zero is None else to_array(self.zero).dtype)
         return limits.min, limits.max
 
     def equals(self, other: "Grid") -> bool:
         """Whether the other holds the same numbers, even if in other tensors."""
         first, second = (
-            [None if t is None else (t.data_type, contents(t).tobytes()) for t in grid[:2]]
+            [None if t is None else (t.data_type, to_array(t).tobytes()) for t in grid[:2]]
             for grid in (self, other)
         )
         return first == second and (self.is_uniform or self[2:] == other[2:])
@@ -71,12 +67,12 @@ class Grid(NamedTuple):
     @property
     def is_uniform(self) -> bool:
         """Whether one scale serves every element."""
-        return contents(self.scale).size == 1
+        return to_array(self.scale).size == 1
 
 
 def is_symmetric(tensor: TensorProto, grid: Grid) -> bool:
     """Whether the integers are signed, and 0 stands for 0."""
-    return tensor.data_type == TensorProto.INT8 and not (grid.zero and contents(grid.zero).any())
+    return tensor.data_type == TensorProto.INT8 and not (grid.zero and to_array(grid.zero).any())
 
 
 def quantize(values: tl.Array, tensor: TensorProto, grid: Grid) -> None:
@@ -85,7 +81,7 @@ def quantize(values: tl.Array, tensor: TensorProto, grid: Grid) -> None:
     The closer of the two is taken. A new grid rounds every element afresh, which costs more than
     a little training has gained.
     """
-    before, (scale, _) = contents(tensor), grid.spread(values.shape)
+    before, (scale, _) = to_array(tensor), grid.spread(values.shape)
     low, high = (-127, 127) if is_symmetric(tensor, grid) else grid.limits()
     if low // 2 <= before.min() and before.max() <= -(-high // 2):
         low, high = low // 2, -(-high // 2)  # Files keep to 7 bits for CPUs whose sums overflow.
@@ -103,6 +99,6 @@ def quantize(values: tl.Array, tensor: TensorProto, grid: Grid) -> None:
         changes = [(tensor, kept)]
     for place, array in changes:
         if place is not None:
-            old = contents(place)
+            old = to_array(place)
             new = np.asarray(array).astype(old.dtype).reshape(old.shape)
-            place.CopyFrom(numpy_helper.from_array(new, place.name))
+            place.CopyFrom(from_array(new, place.name))

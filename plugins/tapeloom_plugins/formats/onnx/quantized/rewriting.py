@@ -8,9 +8,8 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from tapeloom.extend import Names
-from tapeloom_plugins.formats.onnx.importing.scopes import names_read
-from tapeloom_plugins.formats.onnx.layouts import replace
-from tapeloom_plugins.formats.onnx.quantized.grids import Grid, contents
+from tapeloom_plugins.formats.onnx.protos import replace
+from tapeloom_plugins.formats.onnx.quantized.grids import Grid
 
 # Those that move, choose or blend elements of their first input, which commutes with a scale.
 _MOVING = {"Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "Transpose"}
@@ -152,7 +151,9 @@ class Rewrite:
         inputs = [self._float(given[at], grid) for at, grid in zip(starts, grids, strict=True)]
         if bias := "".join(given[_BIASES.get(node.op_type, len(given)) :][:1]):
             scale = (
-                contents(grids[0].scale) * contents(grids[1].scale) * _attribute(node, "alpha", 1)
+                numpy_helper.to_array(grids[0].scale)
+                * numpy_helper.to_array(grids[1].scale)
+                * _attribute(node, "alpha", 1)
             )
             grid = Grid(numpy_helper.from_array(np.asarray(scale)), None, (-1,))
             inputs.append(self._float(bias, grid))
@@ -195,18 +196,3 @@ def _node(kind: str, inputs: Sequence[str], like: NodeProto | None = None, **own
 
 def _attribute(node: NodeProto, name: str, default: object = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
-
-
-def prune(graph: onnx.GraphProto) -> None:
-    """Remove the nodes and initializers that nothing reads."""
-    read, kept = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if read.intersection(node.output):
-            kept.append(node)
-            read |= names_read(node) - {""}
-    unread = {tensor.name for tensor in graph.initializer} - read
-    replace(graph.node, kept[::-1])
-    for field in (graph.initializer, graph.input):
-        for at in reversed(range(len(field))):
-            if field[at].name in unread:
-                del field[at]

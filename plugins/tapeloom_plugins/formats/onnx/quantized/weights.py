@@ -9,11 +9,10 @@ from onnx import GraphProto, TensorProto, numpy_helper
 
 import tapeloom as tl
 from tapeloom.extend import Names
-from tapeloom_plugins.formats.onnx.importing.reading import graphs_in
 from tapeloom_plugins.formats.onnx.importing.scopes import scopes
-from tapeloom_plugins.formats.onnx.layouts import names_in
-from tapeloom_plugins.formats.onnx.quantized.grids import Grid, contents, is_symmetric, quantize
-from tapeloom_plugins.formats.onnx.quantized.rewriting import Rewrite, prune
+from tapeloom_plugins.formats.onnx.protos import names_in, prune
+from tapeloom_plugins.formats.onnx.quantized.grids import Grid, is_symmetric, quantize
+from tapeloom_plugins.formats.onnx.quantized.rewriting import Rewrite
 
 _EXPORT = (
     "To keep trained weights, export a new graph (tapeloom.save(model, 'new.onnx'), `tapeloom "
@@ -68,8 +67,7 @@ class QuantizedWeights:
         for rewrite in self._rewrites:
             rewrite.apply()
         graph.initializer.extend(self.parameters.values())
-        for each in reversed(list(graphs_in(graph))):
-            prune(each)
+        prune(graph)
         warnings.warn(
             f"This file is quantized. Its {len(self.parameters)} quantized weights are read as "
             "float32, and values between its operators are not rounded, so results can differ "
@@ -82,7 +80,7 @@ class QuantizedWeights:
     def store(self) -> None:
         """Quantize those `parameters` that have changed into the file's own tensors."""
         for name, (tensor, grid) in self._sources.items():
-            values = contents(self.parameters[name])
+            values = numpy_helper.to_array(self.parameters[name])
             if np.array_equal(values, grid.dequantized(tensor)):
                 continue
             if reason := self._obstacle(name, values):

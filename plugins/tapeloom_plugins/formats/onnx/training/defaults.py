@@ -5,54 +5,69 @@ an input, and onnxruntime-web rejects it. An input of the optional type is liste
 demand every listed input, so an empty tensor asks for the default too.
 """
 
-import copy
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.exporting.folding import rename
-from tapeloom_plugins.formats.onnx.exporting.writing import declare
-from tapeloom_plugins.formats.onnx.layouts import names_in, replace
-
-_CHOICE = """choice () => () {
-    is_given = OptionalHasElement(input)
-    given = If(is_given) <
-        then_branch = fed () => (element) { element = OptionalGetElement(input) },
-        else_branch = omitted () => (if_omitted) { if_omitted = Identity(default) }>
-    size = Size(given)
-    is_filled = Cast <to = 9> (size)
-    chosen = If(is_filled) <
-        then_branch = filled () => (if_filled) { if_filled = Identity(given) },
-        else_branch = empty () => (if_empty) { if_empty = Identity(default) }>
-    value = Reshape(chosen, shape)
-}"""
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, declare, tensor_type
+from tapeloom_plugins.formats.onnx.protos import rename, replace
 
 
 def add_optional_inputs(
     graph: onnx.GraphProto,
+    node: Export,
     defaults: Mapping[str, tl.Array],
-    fresh: Callable[[str], str],
-    by_row: Collection[str] = (),
+    groups: Iterable[Sequence[str]],
+    by_row: Collection[str],
 ) -> None:
     """Add an input for each of `defaults`, which the graph's nodes already read by name.
 
-    Those that are `by_row` take any size on their first axis.
+    Args:
+        graph: It gains the inputs, and the operators that choose their values.
+        node: An empty place to write those.
+        defaults: Arrays by name.
+        groups: The names, in lists that are usually fed as a whole. One test serves each list.
+        by_row: Those that take any size on their first axis.
     """
-    template, nodes, values = onnx.parser.parse_graph(_CHOICE), list[onnx.NodeProto](), {}
-    parts = sorted({"default", "shape", *names_in(template)})
-    for name, array in defaults.items():
-        names = {part: fresh(f"{name}/{part}") for part in parts}
-        rename(choice := copy.deepcopy(template), names | {"input": name})
-        nodes += choice.node
-        values[name] = names["value"]
-        graph.initializer.append(numpy_helper.from_array(array, names["default"]))
-        shape = (-1, *array.shape[1:]) if name in by_row else array.shape
-        graph.initializer.append(numpy_helper.from_array(np.array(shape, "int64"), names["shape"]))
+    stored = {name: node.draft.fresh(f"{name}/default") for name in defaults}
+
+    def shape(name: str) -> tl.Shape:
+        return (-1, *defaults[name].shape[1:]) if name in by_row else defaults[name].shape
+
+    def chosen(outside: Export, names: Sequence[str]) -> list[str]:
+        def write(inside: Export, side: int) -> list[str]:
+            if side and len(names) > 1:
+                return [value for name in names for value in chosen(inside, [name])]
+            given = [stored[k] if side else inside.add("OptionalGetElement", k) for k in names]
+            shapes = (inside.integers(*shape(name)) for name in names)
+            return list(map(functools.partial(inside.add, "Reshape"), given, shapes))
+
+        specs = [tl.Spec(defaults[name].shape, defaults[name].dtype) for name in names]
+        return outside.branch(_are_fed(outside, names), write, specs)
+
+    values = {
+        k: v for names in groups if names for k, v in zip(names, chosen(node, names), strict=True)
+    }
     rename(graph, values)
-    replace(graph.node, [*nodes, *graph.node])
+    replace(graph.node, [*node.draft.nodes, *graph.node])
+    graph.initializer.extend(map(numpy_helper.from_array, defaults.values(), stored.values()))
     for name, array in defaults.items():
         optional = helper.make_optional_type_proto(declare(name, array.dtype, None).type)
         graph.input.append(helper.make_value_info(name, optional))
+
+
+def _are_fed(node: Export, names: Sequence[str]) -> str:
+    """Write whether all these optional inputs are given, and none is empty."""
+
+    def write(inside: Export, side: int) -> list[str]:
+        if side:
+            return [inside.constant(False, bool)]
+        counts = (inside.add("Size", inside.add("OptionalGetElement", name)) for name in names)
+        return [inside.add("Cast", inside.add("Min", *counts), to=tensor_type(bool))]
+
+    given = (node.add("OptionalHasElement", name) for name in names)
+    all_given = functools.reduce(functools.partial(node.add, "And"), given)
+    return node.branch(all_given, write, [tl.Spec((), bool)])[0]

@@ -7,8 +7,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, checked, infer, sizes
-from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
+from tapeloom.extend import Graph, Node, checked, infer
+from tapeloom_plugins.formats.onnx.exporting.specs import Specs
 from tapeloom_plugins.formulas.recording import TraceError
 from tapeloom_plugins.formulas.replacing import overriding
 from tapeloom_plugins.formulas.tracer import UntraceableError
@@ -115,7 +115,7 @@ def leaving_out(
     for label in graph.outputs:
         value, _, *weightings = nodes.get(f"{label}.prediction", nodes[label]).inputs
         scored.append((label, str(value), list(filter(None, weightings))))
-    specs = dict(Specs.of(graph, trainer.model.dtype))
+    specs = Specs.of(graph, trainer.model.dtype)
     shapes = {name: spec.axes for name, spec in specs.items()}
     return leave_out(
         graph, lambda: specs, scored, statistics, gradients=True, stateful=stateful, shapes=shapes
@@ -179,15 +179,12 @@ def _usual_target(loss: Any, node: Node, prediction: tl.Spec) -> Feed | None:
         return Feed(prediction.ndim - 1, (), "int64")
     if type(loss).items is tl.Loss.items:
         return next(_possible_targets(prediction))
-    # Sizes that all differ let no wrong shape broadcast by luck.
-    axes = sizes.free_axes(prediction.shape)
-    x = prediction.with_shape(*prediction.shape).at({k: 64 * at + 64 for at, k in enumerate(axes)})
+    x = prediction.with_shape(*prediction.shape)
     parameters = {k: x.with_shape(*p.shape) for k, p in loss.parameters(x, x, None, None).items()}
     for feed in _possible_targets(prediction):
         try:
-            trace_loss(
-                tl.Site(node, (x, feed.output(x), None, None), (x.with_shape(2),), parameters)
-            )
+            specs = x, feed.output(x), None, None
+            trace_loss(tl.Site(node, specs, (x.with_shape(2),), parameters), branching=True)
         except TraceError as error:
             if not isinstance(error.__cause__, UntraceableError):  # That one is no target's fault.
                 continue

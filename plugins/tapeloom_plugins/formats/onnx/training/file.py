@@ -9,15 +9,15 @@ import tapeloom as tl
 from tapeloom.internal import trainer_from_snapshot, training_graph
 from tapeloom_plugins.formats.onnx.exporting.carrying import note_hop
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, exported_graph
-from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
 from tapeloom_plugins.formats.onnx.exporting.writing import OPSET, declare
-from tapeloom_plugins.formats.onnx.layouts import replace
+from tapeloom_plugins.formats.onnx.protos import prune
 from tapeloom_plugins.formats.onnx.training.bodies import ForwardWithBodies
 from tapeloom_plugins.formats.onnx.training.carrying import Carrying
+from tapeloom_plugins.formats.onnx.training.choices import with_plain_products, write_choices
 from tapeloom_plugins.formats.onnx.training.defaults import add_optional_inputs
 from tapeloom_plugins.formats.onnx.training.feeds import leaving_out, with_feeds
 from tapeloom_plugins.formats.onnx.training.forward import Forward
-from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step
+from tapeloom_plugins.formats.onnx.training.updating import Outcome, State, Step, total_of
 from tapeloom_plugins.formulas.derivatives import gradients
 from tapeloom_plugins.formulas.expressions import Expression, held_as
 from tapeloom_plugins.formulas.library import xp
@@ -46,14 +46,7 @@ def export_training(
         with_feeds(carrying.graph(graph) if carrying else graph, trainer, example)
     )
     graph = leaving_out(graph, trainer, selection.statistics, stateful)
-    dtype = trainer.model.dtype
-    sources = [s.name for s in graph.inputs] + [str(p.name) for p in graph.parameters]
-    forward = ForwardWithBodies(
-        specs := Specs.of(graph, dtype), dtype, sources, selection.statistics
-    )
-    forward.inputs += [
-        declare(s.name, specs[s.name].dtype, specs[s.name].axes) for s in graph.inputs
-    ]
+    forward = ForwardWithBodies(graph, trainer.model.dtype, selection.statistics)
     if trainer.model.precision == "mixed":
         forward.problems["The model"] = (
             "has precision='mixed', which cannot be written. "
@@ -61,12 +54,14 @@ def export_training(
         )
     if carrying:
         carrying.open(forward, graph)
-    forward.run(graph.nodes, selection.stopped, graph.outputs.values(), selection.trained)
+    passing = [node for node in graph.nodes if node.name not in selection.stopped]
+    forward.mark(passing, graph.outputs.values(), selection.trained)
+    forward.run(graph.nodes)
     outcome = _differentiate(forward, trainer, selection.trained)
 
     weights = trainer.parameters.on_host()
     held = State(forward, {k: weights[k] for k in (*selection.trained, *forward.updates)})
-    outputs, names = {"loss": outcome.loss.expression}, {}
+    outputs = {"loss": outcome.loss.expression}
     grads = {f"{name}::grad": each.expression for name, each in outcome.gradients.items()}
     if kind == "train_step":
         Step(forward, held, trainer).take(outcome)
@@ -77,12 +72,13 @@ def export_training(
     outputs |= carrying.outputs(forward) if carrying and not forward.problems else {}
     if not forward.problems:
         with forward.noting("The gradient"):
-            forward.write("gradient", grads)
-            names = forward.write("step", outputs)
+            measured = [*grads.values(), outcome.square_norm.expression]
+            write_choices(forward.export("gradient"), measured, forward.written)
+            write_choices(forward.export("step"), list(outputs.values()), forward.written)
     if forward.problems:
         listed = "".join(f"\n  {place} {reason}" for place, reason in forward.problems.items())
         raise tl.UsageError(f"Cannot write graph={kind!r}:{listed}")
-    proto = _assemble(forward, outputs, names, held.defaults | starts, weights, starts)
+    proto = _assemble(forward, outputs, held.defaults | starts, weights, starts)
     note_hop(proto, carrying.plan.hop if carrying else 1)
     return proto
 
@@ -96,44 +92,39 @@ def _differentiate(forward: Forward, trainer: tl.Trainer, trained: Sequence[str]
             factor = xp.where(weight > 0, factor / weight, 0)
         seeds.append((total.expression, factor.expression))
         loss, weights = loss + total * factor, [*weights, weight]
-    found = gradients(seeds, list(map(forward.expression, trained)))
-    return Outcome(loss, weights, dict(zip(trained, map(Tracer, found), strict=True)))
+    exact = list(map(Tracer, gradients(seeds, list(map(forward.expression, trained)))))
+    exact.append(total_of(each * each for each in exact))
+    # A product that keeps a zero from an infinite slope takes five operators. Plain products give
+    # the same gradient or else a NaN, so the file falls back on the exact ones only then.
+    plain = list(map(Tracer, with_plain_products([x.expression for x in exact], forward.written)))
+    *found, norm = (xp.where(xp.isnan(plain[-1]), *pair) for pair in zip(exact, plain, strict=True))
+    return Outcome(loss, weights, dict(zip(trained, found, strict=True)), norm)
 
 
 def _assemble(
     forward: Forward,
     outputs: Mapping[str, Expression],
-    names: Mapping[str, str],
     defaults: Mapping[str, tl.Array],
     weights: Mapping[str, tl.Array],
     by_row: Collection[str],
 ) -> onnx.ModelProto:
-    """Return the file. `names` has the ONNX value behind each of `outputs`."""
+    """Return the file, once its `outputs` are written."""
     draft, declared = forward.draft, []
     for stem, x in outputs.items():
         axes = tl.Spec(x.shape, forward.dtype).axes
         declared.append(declare(name := draft.fresh(stem), held_as(x.dtype, forward.dtype), axes))
-        draft.nodes.append(helper.make_node("Identity", [names[stem]], [name], f"{name}/output"))
+        draft.nodes.append(
+            helper.make_node("Identity", [forward.written[x]], [name], f"{name}/output")
+        )
     graph = helper.make_graph(draft.nodes, "tapeloom", forward.inputs, declared)
-    read = _prune(graph) - defaults.keys()
+    read = prune(graph) - defaults.keys()
     arrays = {name: array for name, array in weights.items() if name in read}
-    if (
-        sum(array.nbytes for array in (*arrays.values(), *defaults.values()))
-        >= onnx.checker.MAXIMUM_PROTOBUF
-    ):
+    size = sum(array.nbytes for array in (*arrays.values(), *defaults.values()))
+    if size >= onnx.checker.MAXIMUM_PROTOBUF:
         raise tl.UsageError("An ONNX file holds less than 2 GB of weights and optimizer state.")
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
-    add_optional_inputs(graph, defaults, draft.fresh, by_row)
+    # What a step gives back is fed together, but a rate may be left out.
+    groups = [[name] for name in defaults if f"{name}.next" not in outputs]
+    groups.append([name for name in defaults if f"{name}.next" in outputs])
+    add_optional_inputs(graph, forward.export("state").inside(), defaults, groups, by_row)
     return checked_model(graph, {"": OPSET})
-
-
-def _prune(graph: onnx.GraphProto) -> set[str]:
-    """Drop the nodes that no output needs, at any depth. Return the names that the others read."""
-    wanted, kept = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if not wanted.isdisjoint(node.output):
-            bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-            wanted.update(filter(None, node.input), *map(_prune, bodies))
-            kept.append(node)
-    replace(graph.node, kept[::-1])
-    return wanted

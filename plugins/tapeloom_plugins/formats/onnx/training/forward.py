@@ -2,21 +2,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Self, TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import Self
 
 import attrs
-import onnx
 from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom.extend import Names, Node, Use, sizes
-from tapeloom_plugins.formats.onnx.exporting.cells import must_be_traced
-from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter, reason_for
-from tapeloom_plugins.formats.onnx.exporting.sizes import Specs
-from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
+from tapeloom.extend import Graph, Node, Use, sizes
+from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter
+from tapeloom_plugins.formats.onnx.exporting.specs import Inner
+from tapeloom_plugins.formats.onnx.exporting.traced import keeping_activations
 from tapeloom_plugins.formats.onnx.exporting.translating import translate
-from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, declare
+from tapeloom_plugins.formats.onnx.exporting.writing import Export, declare
 from tapeloom_plugins.formats.onnx.training.feeds import Feed
 from tapeloom_plugins.formats.onnx.training.layers import (
     check_gradient_is_plain,
@@ -28,62 +26,45 @@ from tapeloom_plugins.formulas.contracts import is_built_in
 from tapeloom_plugins.formulas.expressions import Expression, constant, leaf, make, traced_as
 from tapeloom_plugins.formulas.operations import broadcast, elementwise, transpose
 from tapeloom_plugins.formulas.recording import TraceError
-from tapeloom_plugins.formulas.tracer import has_exporter
 from tapeloom_plugins.layers.control.formulas import formula_for
 
-_Key = TypeVar("_Key")
 _DRAWS_OF_A_NODE = 2**20
 
 
 class Forward(NodeWriter):
-    """The writer of a graph in training mode. A node that fails does not hide later ones.
+    """The writer of a graph in training mode.
 
     A value that no gradient crosses is written as plain export would, and is a leaf to the others.
 
     Attributes:
-        inputs: The declarations of the inputs that must be fed.
         updates: The new values of statistics, by parameter.
         stateful: The nodes that carry state.
         state: Its blocks by key, on entry.
         next_state: Those that have been worked out, likewise.
-        problems: What cannot be written, by where it is.
+        written: The ONNX name of each expression so far.
     """
 
-    def __init__(
-        self, specs: Specs, dtype: DTypeLike, sources: Sequence[str], statistics: Collection[str]
-    ) -> None:
-        super().__init__(Draft(Names(sources), traced_activation, training=True), specs, dtype)
+    def __init__(self, graph: Graph, dtype: DTypeLike, statistics: Collection[str]) -> None:
+        super().__init__(graph, dtype)
+        self.draft.training = True
         self._statistics, self._crossed = set(statistics), set[str]()
         # Each node numbers its draws apart from the others', or equal ones would be made just once.
         self._first_draws = itertools.count(step=_DRAWS_OF_A_NODE)
         self._traced: dict[str, Expression] = {}
-        self._written: dict[Expression, str] = {}
-        self.inputs = list[onnx.ValueInfoProto]()
+        self.written: dict[Expression, str] = {}
         self.updates: dict[str, Expression] = {}
         self.stateful: Collection[str] = ()
         self.state: dict[str, Expression] = {}
         self.next_state: dict[str, Expression] = {}
-        self.problems: dict[str, str] = {}
-        for name in sources:
-            self.bind(name, name)
 
-    def inside(self, draft: Draft) -> Self:
-        writer = super().inside(draft)
-        writer._crossed, writer._traced, writer._written = set(), {}, {}
-        writer.problems = {}
+    def inside(self, export: Export, inner: Inner, names: Sequence[str]) -> Self:
+        writer = super().inside(export, inner, names)
+        writer._crossed, writer._traced, writer.written = set(), {}, {}
         return writer
-
-    @contextlib.contextmanager
-    def noting(self, place: object) -> Iterator[None]:
-        """Add a refusal to the problems, and carry on."""
-        try:
-            yield
-        except tl.UsageError as error:
-            self.problems.setdefault(str(place), reason_for(error))
 
     def given(self, name: str, spec: tl.Spec) -> Expression:
         """Return the leaf that stands for an ONNX value."""
-        self._written[found := leaf(name, spec.shape, traced_as(spec.dtype, self.dtype))] = name
+        self.written[found := leaf(name, spec.shape, traced_as(spec.dtype, self.dtype))] = name
         return found
 
     def expression(self, value: str) -> Expression:
@@ -94,47 +75,20 @@ class Forward(NodeWriter):
             return broadcast(number, spec.shape)
         return self._traced.get(value) or self.given(self.names[value], spec)
 
-    def export(self, name: str) -> Export:
-        """Return a place to write floats that belong to no node."""
-        return Export(self.draft, name, None, (), {}, (), (), (tl.Spec((), self.dtype),))
-
-    def write(self, name: str, outputs: Mapping[_Key, Expression]) -> dict[_Key, str]:
+    def write(self, name: str, outputs: Iterable[Expression]) -> list[str]:
         """Write what expressions need beyond the graph so far, and return their ONNX names."""
-        return translate(self.export(name), outputs, {}, written=self._written)
+        return translate(self.export(name), outputs, written=self.written)
 
-    def run(
-        self,
-        nodes: Sequence[Node],
-        stopped: Collection[str],
-        results: Iterable[str],
-        sources: Iterable[str],
-    ) -> None:
-        """Write nodes, so that the gradient of some `results` by some `sources` can be taken."""
-        self._crossed = self._between([n for n in nodes if n.name not in stopped], results, sources)
-        for node in nodes:
-            names = None
-            with self.noting(node):
-                names = self.write_node(node)
-            for at, value in enumerate(node.outputs):
-                self.bind(value, names[at] if names else self.draft.fresh(value))
-        for node in reversed(nodes):
-            if node.name in self._crossed:
-                with self.noting(node):
-                    check_gradient_is_plain(node.layer)
-
-    def _between(
-        self, nodes: list[Node], results: Iterable[str], sources: Iterable[str]
-    ) -> set[str]:
-        """Return the nodes whose backward pass a trainer runs."""
-        varying, wanted, crossed = set(sources), set(results), set()
+    def mark(self, nodes: Iterable[Node], results: Iterable[str], sources: Iterable[str]) -> None:
+        """Note, before they are written, the nodes between some `sources` and some `results`."""
+        nodes, varying, wanted = list(self.specs.inlined(nodes, self.dtype)), {*sources}, {*results}
         for node in nodes:
             if node.differentiable_reads() & varying:
                 varying.update(k for k in node.outputs if self.specs[k].dtype.kind == "f")
         for node in reversed(nodes):
             if any(name in wanted and name in varying for name in node.outputs):
                 wanted |= node.differentiable_reads()
-                crossed.add(node.name)
-        return crossed
+                self._crossed.add(node.name)
 
     def write_layer(self, node: Node, export: Export) -> list[str]:
         """Write a layer, a loss or one of a loss's inputs."""
@@ -154,7 +108,7 @@ class Forward(NodeWriter):
         }
         site = self.specs.site(node, self.dtype, stateful=node.name in self.stateful)
         site = attrs.evolve(site, training=True, updating=bool(updated))
-        is_alike = not (updated or site.state or draws_noise(layer) or must_be_traced(export))
+        is_alike = not (updated or site.state or draws_noise(layer))
         exporter = self.draft.exporter("layers", layer) if is_alike else None
 
         def exported() -> list[str]:
@@ -163,10 +117,9 @@ class Forward(NodeWriter):
 
         if exporter and is_built_in(type(layer)) and not is_crossed:
             return exported()
-        if is_crossed:  # As in a trainer, rewrites then see into activations. The caller resets it.
-            has_exporter.set(lambda activation: False)
-        try:
-            found = self._trace(node, site)
+        try:  # Where a gradient crosses, rewrites see into activations, as they do in a trainer.
+            with contextlib.nullcontext() if is_crossed else keeping_activations(self.draft):
+                found = self._trace(node, site)
         except TraceError:
             if is_crossed or not exporter or differs_in_training(site):
                 raise
@@ -177,30 +130,27 @@ class Forward(NodeWriter):
             names = exported()
             outputs = list(map(self._with_gradient_of, names, site.outputs, outputs))
         else:
-            names = list(self.write(node.name, dict(enumerate(outputs))).values())
+            names = self.write(node.name, outputs)
         if is_crossed:
             self._traced.update(zip(node.outputs, outputs, strict=True))
+            check_gradient_is_plain(layer)
         for role in site.state:  # Of two nodes that share a block, the later one fills it.
             self.next_state[node.state_key(role)] = found[f"next state {role}"]
         for role, name in updated.items():
             self.updates[name] = update = elementwise("stop", found[f"update of {role}"])
-            self.bind(name, self.write(node.name, {name: update})[name])
+            self.bind(name, *self.write(node.name, [update]))
         return names
 
     def _with_gradient_of(self, name: str, spec: tl.Spec, formula: Expression) -> Expression:
         """Return an ONNX value, with the gradient of a formula that is not itself written."""
         value = self.given(name, spec)
         both = make("surrogate", [value, broadcast(formula, value.shape)], value.shape, value.dtype)
-        self._written[both] = name
+        self.written[both] = name
         return both
 
     def _trace(self, node: Node, site: tl.Site) -> dict[str, Expression]:
         inputs = [self.expression(name) if name else None for name in node.inputs]
         parameters = {role: self._used(use) for role, use in node.parameters.items()}
-        if isinstance(node.layer, tl.layers.Dense) and node.layer.activation == "softmax":
-            sums, softmax = node.layer.inlined_nodes(node, site.inputs, self.dtype) or []
-            inputs = [*self._trace(sums, attrs.evolve(site, node=sums)).values()]
-            site = attrs.evolve(site, node=softmax, inputs=site.outputs)
         state = {role: self.state[node.state_key(role)] for role in site.state}
         first_draw = next(self._first_draws)
         return trace_as_it_trains(site, inputs, parameters, self.dtype, first_draw, state)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formats.onnx.exporting.cells import check_usual_driver
+from tapeloom_plugins.formats.onnx.exporting.traced import check_usual_driver
 from tapeloom_plugins.formulas.calls import Generator, run_forward
 from tapeloom_plugins.formulas.contracts import is_built_in, is_forward_only
 from tapeloom_plugins.formulas.expressions import Expression
@@ -54,9 +54,8 @@ def trace_as_it_trains(
     """Return each `output N`, `update of ROLE` and `next state ROLE` of a layer or loss."""
     layer = site.node.layer
     method = type(layer).measure if isinstance(layer, tl.Loss) else type(layer).forward
-    if isinstance(layer, tl.Cell):
-        check_usual_driver(layer)
-    elif isinstance(layer, tl.Loss):
+    check_usual_driver(layer)
+    if isinstance(layer, tl.Loss):
         _check_loss(layer, site)
 
     def run() -> Outputs:

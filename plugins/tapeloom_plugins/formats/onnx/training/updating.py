@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike, DTypeLike
 import tapeloom as tl
 from tapeloom.extend import take_snapshot
 from tapeloom.internal import clipping_factor
-from tapeloom_plugins.formats.onnx.exporting.translating import translate
-from tapeloom_plugins.formats.onnx.exporting.writing import tensor_type
 from tapeloom_plugins.formats.onnx.training.forward import Forward
 from tapeloom_plugins.formulas.expressions import (
     Expression,
     constant,
     dependents,
+    held_as,
     in_order,
     leaf,
     make,
@@ -53,11 +52,12 @@ class State:
 
 
 class Outcome(NamedTuple):
-    """What a batch gives: the loss, each loss's weight, and the gradients by parameter."""
+    """What a batch gives: the loss, each loss's weight, the gradients, and their squared norm."""
 
     loss: Tracer
     weights: list[Tracer]
     gradients: dict[str, Tracer]
+    square_norm: Tracer
 
 
 class Step:
@@ -66,18 +66,17 @@ class Step:
     def __init__(self, forward: Forward, state: State, trainer: tl.Trainer) -> None:
         self._forward, self._state, self._trainer = forward, state, trainer
         self._saved, self._dtype = take_snapshot(trainer), trainer.model.dtype
-        self._numbers: dict[Expression, str] = {}
 
     def take(self, outcome: Outcome) -> None:
         """As in `Trainer.step`, a batch that has no weight or is not finite changes nothing."""
         state, trainer, gradients = self._state, self._trainer, outcome.gradients
         statistics = {name: Tracer(each) for name, each in self._forward.updates.items()}
-        kept, is_due = dict(statistics), tracer(True)
+        kept, is_due, square_norm = dict(statistics), tracer(True), outcome.square_norm
         if trainer.accumulate > 1:
             gradients, is_due = self._accumulate(outcome, kept)
-        square_norm = _total(each * each for each in gradients.values())
-        is_finite = xp.isfinite(outcome.loss + square_norm + _total(statistics.values()))
-        counts = is_finite & (_total(outcome.weights) > 0)
+            square_norm = total_of(each * each for each in gradients.values())
+        is_finite = xp.isfinite(outcome.loss + square_norm + total_of(statistics.values()))
+        counts = is_finite & (total_of(outcome.weights) > 0)
         share = trace_number(
             clipping_factor, self._dtype, trainer.clip_norm, square_norm.expression
         )
@@ -167,42 +166,32 @@ class Step:
             "gradient": gradient.expression
         }
         known = {leaf(k, x.shape, x.dtype): x for k, x in arrays.items()}
-        after = substitute(traced, known | self._in_float64(traced, set(known), numbers))
+        moving = dependents(traced.values(), known.__contains__)
+        counted = dependents(traced.values(), numbers.__contains__) - moving
+        edge = {*traced.values(), *(x for node in moving for x in node.operands)} & counted
+        known |= {k: _in_float64(x) for k, x in substitute({x: x for x in edge}, numbers).items()}
+        after = substitute(traced, known)
         return {inputs[key]: Tracer(each) for key, each in after.items()}
 
-    def _in_float64(
-        self,
-        traced: Mapping[str, Expression],
-        arrays: set[Expression],
-        numbers: Mapping[Expression, Expression],
-    ) -> dict[Expression, Expression]:
-        """Write what follows from the rate and the count alone in float64, as Python has it.
 
-        In float32, 1 - βᵗ would lose half of its digits.
-        """
-        moving = dependents(traced.values(), arrays.__contains__)
-        counted = dependents(traced.values(), numbers.__contains__) - moving
-        edge = [x for node in in_order(traced.values()) if node in moving for x in node.operands]
-        own = {x: x for x in (*edge, *traced.values()) if x in counted}
-        forward, export = self._forward, self._forward.export("numbers").with_dtype("float64")
-        wide: dict[Expression, Expression] = {}
-        for x in in_order((own := substitute(own, numbers)).values()):
-            operands = [wide[operand] for operand in x.operands]
-            if x.operation in _SINGLE.split():
-                single = [cast(operand, np.dtype("float32")) for operand in operands]
-                wide[x] = cast(make(x.operation, single, x.shape, single[0].dtype), x.dtype)
-            else:
-                wide[x] = make(x.operation, operands, x.shape, x.dtype, x.setting)
-            if x.operation == "leaf" and x not in self._numbers:
-                self._numbers[x] = self._cast(x.setting, x, "float64")
-        names = translate(export, {k: wide[x] for k, x in own.items()}, {}, written=self._numbers)
-        specs = {x: tl.Spec(x.shape, self._dtype if x.kind == "f" else x.dtype) for x in names}
-        return {x: forward.given(self._cast(names[x], x, self._dtype), specs[x]) for x in names}
+def _in_float64(x: Expression) -> Expression:
+    """Return what follows from the rate and the count alone, worked out as Python would.
 
-    def _cast(self, name: str, x: Expression, dtype: DTypeLike) -> str:
-        export = self._forward.export("numbers")
-        return export.add("Cast", name, to=tensor_type(dtype)) if x.kind == "f" else name
+    In float32, 1 - βᵗ would lose half of its digits.
+    """
+    wide: dict[Expression, Expression] = {}
+    for node in in_order([x]):
+        operands, dtype = [wide[each] for each in node.operands], held_as(node.dtype, "float64")
+        if node.operation == "leaf":
+            wide[node] = cast(node, dtype)
+        elif node.operation in _SINGLE.split():
+            single = [cast(operand, np.dtype("float32")) for operand in operands]
+            wide[node] = cast(make(node.operation, single, node.shape, single[0].dtype), dtype)
+        else:
+            wide[node] = make(node.operation, operands, node.shape, dtype, node.setting)
+    return cast(wide[x], x.dtype)
 
 
-def _total(arrays: Iterable[Tracer]) -> Tracer:
+def total_of(arrays: Iterable[Tracer]) -> Tracer:
+    """Return the sum of all their elements."""
     return tracer(sum((array.sum() for array in arrays), 0.0))

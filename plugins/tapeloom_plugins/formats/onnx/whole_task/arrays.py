@@ -171,7 +171,7 @@ class Value:
         assert self.dtype.kind != "O"  # ONNX Runtime's Gather garbles whole rows of strings.
         position = faults.reshape(-1).count().astype("int64")
         checked = self[None].apply("Gather", position)
-        self.node.written[-1].name = f"{message} ({checked.name})"
+        self.node.draft.nodes[-1].name = f"{message} ({checked.name})"
         return checked
 
 

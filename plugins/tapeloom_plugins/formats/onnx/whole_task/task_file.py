@@ -15,11 +15,11 @@ from onnx import helper
 
 import tapeloom as tl
 from tapeloom.extend import Names, registry
-from tapeloom_plugins.formats.onnx.exporting.folding import fold_layouts, rename
+from tapeloom_plugins.formats.onnx.exporting.folding import fold_layouts
 from tapeloom_plugins.formats.onnx.exporting.model import checked_model, export_model
 from tapeloom_plugins.formats.onnx.exporting.traced import traced_activation
 from tapeloom_plugins.formats.onnx.exporting.writing import Draft, Export, tensor_type
-from tapeloom_plugins.formats.onnx.layouts import names_in
+from tapeloom_plugins.formats.onnx.protos import names_in, rename
 from tapeloom_plugins.formats.onnx.whole_task.arrays import ML_DOMAIN, Value
 
 _SERVICE = "whole_task_"
@@ -38,7 +38,7 @@ class TaskFile:
     def __init__(self, *, state: bool) -> None:
         self.state, self.metadata = state, dict[str, object]()
         self._draft = Draft(Names(), traced_activation)
-        self._node = Export(self._draft, "task", None, (), {}, (), (), ())
+        self._node = Export(self._draft, "task", np.dtype("float64"))
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._states: list[onnx.ValueInfoProto] = []
@@ -74,15 +74,10 @@ class TaskFile:
 
     def finished(self) -> onnx.ModelProto:
         """Return the file, without the nodes and weights that no output needs."""
-        outputs, nodes = [*self._outputs, *self._states], []
-        needed = {each.name for each in outputs}
-        for node in reversed(self._draft.nodes):
-            if needed.intersection(node.output):
-                nodes.append(node)
-                inner = (each for attribute in node.attribute for each in attribute.g.node)
-                needed.update(name for each in (node, *inner) for name in each.input)
-        weights = [each for each in self._draft.initializers if each.name in needed]
-        graph = helper.make_graph(nodes[::-1], "tapeloom", self._inputs, outputs, weights)
+        draft, outputs = self._draft, [*self._outputs, *self._states]
+        graph = helper.make_graph(
+            draft.nodes, "tapeloom", self._inputs, outputs, draft.initializers
+        )
         proto = checked_model(graph, _OPSETS)
         helper.set_model_props(proto, {k: json.dumps(each) for k, each in self.metadata.items()})
         return proto

@@ -63,8 +63,8 @@ class _Trace:
         return cast(tl.Array, Tracer(expression))
 
     def value(self, array: tl.Array) -> Value:
-        outputs = {"": expression_of(array.astype("float64"))}
-        name = translate(self._node, outputs, {}, written=self._written)[""]
+        outputs = [expression_of(array.astype("float64"))]
+        (name,) = translate(self._node, outputs, written=self._written)
         return Value(self._node, name, np.dtype("float64"))
 
 

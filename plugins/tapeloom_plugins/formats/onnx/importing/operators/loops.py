@@ -12,8 +12,8 @@ from tapeloom_plugins.formats.onnx.importing.operator import Results
 from tapeloom_plugins.formats.onnx.importing.operators.counting import counted
 from tapeloom_plugins.formats.onnx.importing.operators.lists import extended, moved, rank_of
 from tapeloom_plugins.formats.onnx.importing.operators.repeating import Repetition
-from tapeloom_plugins.formats.onnx.importing.scopes import names_read
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
+from tapeloom_plugins.formats.onnx.protos import names_read
 
 _BACKWARD = {"axes": 0, "steps": -1}
 

@@ -23,7 +23,7 @@ from tapeloom._graph.call import Passes
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.layer import origin_of
 from tapeloom._graph.node import Node, Use
-from tapeloom._graph.shapes import free_specs, infer, place, run_once, with_unknown_value
+from tapeloom._graph.shapes import free_specs, infer, place, with_unknown_value
 from tapeloom._graph.tensors import Shared, Symbolic, spec_of
 from tapeloom._model.descriptions import Profile, Summary
 from tapeloom._plugins.component import Component, describe, rebuild
@@ -69,7 +69,6 @@ __all__ = [
     "reader_for",
     "rebuild",
     "registry",
-    "run_once",
     "sizes",
     "spec_of",
     "suggest",

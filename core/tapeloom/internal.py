@@ -56,7 +56,7 @@ from tapeloom._training.runner import Runner as Runner
 from tapeloom._training.state import Live as Live
 from tapeloom._training.state import RunState as RunState
 from tapeloom._training.state import weights_digest as weights_digest
-from tapeloom._training.stepper import compiled_steps as compiled_steps
+from tapeloom._training.step import compiled_steps as compiled_steps
 from tapeloom._training.trainer import state_of as state_of
 from tapeloom._training.trainer import training_graph as training_graph
 from tapeloom._training.weights import Weights as Weights

@@ -129,7 +129,7 @@ def fold(site: Site, limit: float = math.inf) -> tuple[Spec, ...] | None:
     if layer.is_view(site):
         return (Spec(site.outputs[0].shape, site.outputs[0].dtype, _viewed(site, inputs)),)
     outputs = [_allocate(site, spec) for spec in site.outputs]
-    run_once(site, inputs, outputs)
+    _run_once(site, inputs, outputs)
     return tuple(Spec(value.shape, value.dtype, value) for value in outputs)
 
 
@@ -137,7 +137,7 @@ def _viewed(site: Site, inputs: Sequence[Array | None]) -> Array:
     return np.asarray(inputs[0]).reshape(site.outputs[0].shape)
 
 
-def run_once(site: Site, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
+def _run_once(site: Site, inputs: Sequence[Array | None], outputs: Sequence[Array]) -> None:
     """Fill `outputs` by the forward pass of a layer without parameters, on NumPy."""
     scratch = {
         name: _allocate(site, Spec(request.shape, request.dtype or outputs[0].dtype))
@@ -173,7 +173,7 @@ def _folded_sizes(site: Site, inputs: Sequence[Array | None]) -> tuple[Spec, ...
             if site.node.layer.is_view(site):
                 arrays[0][...] = _viewed(site, inputs)
             else:
-                run_once(site, inputs, arrays)
+                _run_once(site, inputs, arrays)
     except Exception:  # Few layers are written for arrays of objects, and they fail in any way.
         return outputs
     # A size stays a formula only through whole numbers, whose arithmetic is exact.

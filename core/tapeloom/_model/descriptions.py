@@ -1,13 +1,12 @@
 """What a model says of its nodes, their shapes and their times, for people to read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 import attrs
 
 from tapeloom._base.pickling import Picklable
 from tapeloom._execution.binder import Binder
-from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Axes
 from tapeloom._plugins.services import service
@@ -86,10 +85,6 @@ class Profile(Picklable):
 
 class Summarise(Protocol):
     def __call__(self, graph: Graph, binder: Binder, given: Mapping[str, int]) -> Summary: ...
-
-
-class TimeNodes(Protocol):
-    def __call__(self, binder: Binder, arrays: Sequence[Array], repeats: int) -> Profile: ...
 
 
 class Show(Protocol):

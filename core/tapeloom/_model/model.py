@@ -26,7 +26,7 @@ from tapeloom._graph.building import TensorNames, build_graph
 from tapeloom._graph.call import Array
 from tapeloom._graph.graph import Graph
 from tapeloom._graph.tensors import Input, Operand, Parameter, Tensor
-from tapeloom._model.descriptions import Profile, Summarise, Summary, TimeNodes
+from tapeloom._model.descriptions import Profile, Summarise, Summary
 from tapeloom._model.sharing import shareable
 from tapeloom._plugins.services import service, subclass
 
@@ -297,10 +297,8 @@ class Model:
         `targets` and otherwise the squared error, against zeros by default. No weight changes.
         """
         repeats = checked("repeats", repeats, Positive[int])
-        if training or loss is not None or targets is not None:
-            return service(TimeStep)(self, inputs, targets, loss, optimizer, repeats)
-        binder = Binder(self.graph, Buffers.of(self.parameters), self.backend, Mode())
-        return service(TimeNodes)(binder, self.graph.arrange(inputs), repeats)
+        training = training or loss is not None or targets is not None
+        return service(TimeNodes)(self, inputs, targets, training, loss, optimizer, repeats)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{source.name}{source.shape}" for source in self.graph.inputs)
@@ -359,12 +357,13 @@ class PredictRagged(Protocol):
     def __call__(self, model: Model, inputs: object, batch_size: int | None) -> Any: ...
 
 
-class TimeStep(Protocol):
+class TimeNodes(Protocol):
     def __call__(
         self,
         model: Model,
         inputs: Data,
         targets: Data | None,
+        training: bool,
         loss: Any,
         optimizer: Optimizer | str,
         repeats: int,

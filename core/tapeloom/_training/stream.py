@@ -7,13 +7,13 @@ from numpy.typing import ArrayLike
 from tapeloom._execution.batches import Data
 from tapeloom._training.carrying import CarriedState
 from tapeloom._training.state import RunState
-from tapeloom._training.stepper import Stepper
+from tapeloom._training.step import BaseTrainer
 
 
 class LearningStream:
     """Predicting and training on one signal as it arrives. `Trainer.stream` gives one."""
 
-    def __init__(self, trainer: Stepper, state: RunState, carrier: CarriedState) -> None: ...
+    def __init__(self, trainer: BaseTrainer, state: RunState, carrier: CarriedState) -> None: ...
 
     def feed(self, inputs: Data) -> Any:
         """Return the outputs for a chunk, as `Stream.feed` does, and keep it for `learn`."""

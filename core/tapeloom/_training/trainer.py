@@ -27,7 +27,7 @@ from tapeloom._training.objective import Objective, Totals, added
 from tapeloom._training.plan import Selection, select
 from tapeloom._training.progress import History
 from tapeloom._training.state import RunState
-from tapeloom._training.stepper import Stepper
+from tapeloom._training.step import BaseTrainer
 from tapeloom._training.stream import LearningStream
 
 _Dataset: TypeAlias = Sequence[Data | None] | Batch | Source
@@ -78,7 +78,7 @@ class Callback(Extension):
         """`fit` is over, with or without an error."""
 
 
-class Trainer(Stepper):
+class Trainer(BaseTrainer):
     """A model with a loss and an optimizer. It trains `model` in place.
 
     Args:

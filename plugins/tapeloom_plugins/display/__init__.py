@@ -9,5 +9,4 @@ def tapeloom_services() -> dict[str, tl.Lazy]:
         "Show": tl.Lazy(f"{__name__}.views:show"),
         "Summarise": tl.Lazy(f"{__name__}.summary:summarise"),
         "TimeNodes": tl.Lazy(f"{__name__}.profile:time_nodes"),
-        "TimeStep": tl.Lazy(f"{__name__}.profile:time_step"),
     }

@@ -10,10 +10,10 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Profile
-from tapeloom.internal import Binder, Data, NodeTime, state_of
+from tapeloom.internal import Binder, Buffers, Data, Mode, NodeTime, state_of
 
 
-def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Profile:
+def _time_passes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Profile:
     """Run a pass `repeats` times, after one to warm up, with a clock round each node."""
     backend, binding = binder.backend, binder.bind(arrays)
     marker = backend.zeros(1, "uint8")
@@ -47,22 +47,29 @@ def time_nodes(binder: Binder, arrays: Sequence[tl.Array], repeats: int) -> Prof
     return Profile(tuple(rows), shapes, backend.name)
 
 
-def time_step(
+def time_nodes(
     model: tl.Model,
     inputs: Data,
     targets: Data | None,
+    training: bool,
     loss: Any,
     optimizer: tl.Optimizer | str,
     repeats: int,
 ) -> Profile:
-    """Time the nodes, the loss and the optimizer of a trainer on a copy of the model."""
+    """Time a prediction's nodes or, on a copy of the model, those of a step and its optimizer."""
+    if not training:
+        binder = Binder(model.graph, Buffers.of(model.parameters), model.backend, Mode())
+        return _time_passes(binder, model.graph.arrange(inputs), repeats)
     if loss is None:
         loss, targets = _usual_losses(model, inputs, targets)
     trainer = tl.Trainer(model.clone(), loss, optimizer)
     state = state_of(trainer)
     runner, updater, backend = state.runner, state.updater, state.model.backend
     arrays = runner.objective.shard(tl.Batch(inputs, targets), trainer.strategy).arrays
-    found, gradients = time_nodes(runner.for_parts, arrays, repeats), runner.buffers.gradients.flat
+    found, gradients = (
+        _time_passes(runner.for_parts, arrays, repeats),
+        runner.buffers.gradients.flat,
+    )
     norm, seconds = backend.prepare_norm(gradients), []
     with backend.running():
         kept = gradients.copy()

@@ -40,14 +40,14 @@ class _Delegated(Generic[_Value]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, trainer: "Stepper", owner: type | None = None) -> _Value:
+    def __get__(self, trainer: "BaseTrainer", owner: type | None = None) -> _Value:
         return cast(_Value, self if trainer is None else getattr(trainer._state, self._name))
 
-    def __set__(self, trainer: "Stepper", value: _Value) -> None:
+    def __set__(self, trainer: "BaseTrainer", value: _Value) -> None:
         setattr(trainer._state, self._name, value)
 
 
-class Stepper(Picklable):
+class BaseTrainer(Picklable):
     """The part of `Trainer` that takes single steps. That class describes the arguments."""
 
     def __init__(
@@ -283,7 +283,7 @@ class Stepper(Picklable):
         return square_norm
 
 
-def compiled_steps(trainer: Stepper) -> CompiledSteps | None:
+def compiled_steps(trainer: BaseTrainer) -> CompiledSteps | None:
     """Return whole steps on batches like the latest, if nothing has to come between their parts."""
     shortcut, fit = trainer._training.shortcut, trainer.fitting
     if shortcut is None or shortcut.is_refused or trainer.accumulate > 1:

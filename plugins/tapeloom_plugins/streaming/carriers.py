@@ -7,9 +7,10 @@ named `started`, of shape (batch, 1), is 0 until a row has had its first chunk.
 from typing import Any, Literal
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Passes
+from tapeloom.extend import Passes, sizes
 
 
 @attrs.frozen
@@ -18,7 +19,8 @@ class History(tl.Layer):
 
     Attributes:
         owner: The node whose padding this stands for. The state is named after it.
-        length: How many steps go in front. A free size stands for all of them.
+        length: How many steps go in front. A free size stands for all of them: the next state
+            then has the chunk's too, as only a file's can.
         axis: Where time is.
         batch_axis: Where the rows are. The state has them first.
         overlap: How many of the input's last steps the next chunk's input has again.
@@ -42,55 +44,62 @@ class History(tl.Layer):
         return x.with_shape(*self._resized(x, x.shape[self.axis] + self.length))
 
     def state(self, x: tl.Spec, *others: tl.Spec | None) -> dict[str, tl.Shape]:
-        sizes = self._resized(x, self.length)
-        rows = sizes.pop(self.batch_axis)
+        shape = self._resized(x, self.length)
+        rows = shape.pop(self.batch_axis)
         started = {f"/{self.owner}.started": (rows, 1)} if self.fill != 0 else {}
-        return {f"/{self.owner}.history": (rows, *sizes), **started}
+        return {f"/{self.owner}.history": (rows, *shape), **started}
 
     def _resized(self, x: tl.Spec, steps: int) -> list[int]:
         return [steps if axis == self.axis else size for axis, size in enumerate(x.shape)]
 
-    def by_time(self, xp: Any, state: tl.Array) -> tl.Array:
-        """See a block of state with the input's axes, but time first."""
-        return xp.moveaxis(state, 0, self.batch_axis).swapaxes(0, self.axis)  # type: ignore[no-any-return]
+    def _steps(self, start: int | None, stop: int | None) -> tuple[slice, ...]:
+        return *[slice(None)] * self.axis, slice(start, stop)
 
     def prepare(self, call: tl.Call) -> Passes:
-        xp, length = call.xp, self.length
-        x, joined = (array.swapaxes(0, self.axis) for array in (call.input, call.output))
-        front, rest, kept = joined[:length], joined[length:], joined[len(x) - self.overlap :]
-        kept = kept[:length]
+        xp, x, joined, length = call.xp, call.input, call.output, self.length
         (history, *flag), (following, *next_flag) = call.state.values(), call.next_state.values()
-        history, following = self.by_time(xp, history), self.by_time(xp, following)
-        started = [self.by_time(xp, f.reshape(-1, *[1] * (x.ndim - 1))) for f in flag]
-        first = x[:1] if self.fill == "edge" else self.fill
+        if grows := isinstance(length, sizes.Size):  # Its rows are first, as attention has them.
+            following = call.next_state[f"/{self.owner}.history"] = xp.empty(joined.shape)
+        history, following = (xp.moveaxis(a, 0, self.batch_axis) for a in (history, following))
+        in_front, behind = self._steps(None, length), self._steps(length, None)
+        front, rest = joined[in_front], joined[behind]
+        kept = (
+            joined if grows else joined[self._steps(-length - self.overlap, -self.overlap or None)]
+        )
+        by_row = tuple(slice(None) if at == self.batch_axis else None for at in range(x.ndim))
+        started = [block[:, 0][by_row] for block in flag]
+        first = x[self._steps(0, 1)] if self.fill == "edge" else self.fill
         if self.fill == "given":
-            first = call.inputs[1].swapaxes(0, self.axis)
+            first = call.inputs[1]
         lengths = call.inputs[2] if len(call.inputs) > 2 else None
-        steps = xp.arange(length).reshape(-1, *[1] * (x.ndim - 1))
+        offsets = xp.arange(length - kept.shape[self.axis], length)
+        offsets = offsets[(..., *[None] * (x.ndim - 1 - self.axis))]
 
         def forward() -> None:
-            front[...] = xp.where(started[0], history, first) if started else history
-            rest[...] = x
+            earlier = xp.where(started[0], history, first) if started else history
+            if xp is np:  # This is quicker, but would give a file many more operators.
+                front[...], rest[...] = earlier, x
+            else:
+                joined[...] = xp.concatenate([earlier.astype(x.dtype), x], self.axis)
             if lengths is None:
                 following[...] = kept
             else:  # A cell will refuse any that is out of range.
-                ends = xp.clip(lengths, 0, len(x) - self.overlap).astype("int64")
-                ends = self.by_time(xp, ends.reshape(-1, *[1] * (x.ndim - 1)))
-                latest = xp.take_along_axis(joined, ends + steps, axis=0)
-                following[...] = xp.where(ends, latest, history)
+                ends = xp.clip(lengths, 0, x.shape[self.axis] - self.overlap).astype("int64")[
+                    by_row
+                ]
+                latest = xp.take_along_axis(joined, xp.maximum(ends + offsets, 0), self.axis)
+                following[...] = xp.where(ends, latest, history) if started else latest
             for before, after in zip(flag, next_flag, strict=True):
                 _mark_started(xp, before, after, lengths)
 
         def backward() -> None:
-            error = call.output_gradient.swapaxes(0, self.axis)
             if self.fill == "given" and (given := call.input_gradients[1]) is not None:
-                given.swapaxes(0, self.axis)[...] = xp.where(started[0], 0, error[:length])
-            if call.input_gradient is None:
-                return
-            gradient = call.input_gradient.swapaxes(0, self.axis)
-            gradient[...] = error[length:]
-            if self.fill == "edge":
-                gradient[0] += xp.where(started[0], 0, error[:length]).sum(axis=0)
+                given[...] = xp.where(started[0], 0, call.output_gradient[in_front])
+            if (gradient := call.input_gradient) is not None:
+                gradient[...] = call.output_gradient[behind]
+                if self.fill == "edge":
+                    error = xp.where(started[0], 0, call.output_gradient[in_front])
+                    gradient[self._steps(0, 1)] += error.sum(self.axis, keepdims=True)
 
         return forward, backward
 
@@ -175,7 +184,7 @@ class Begin(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         (started,), (following,) = call.state.values(), call.next_state.values()
         call.output[...] = call.input
-        call.xp.copyto(call.output[:, :1], True, where=started == 0)
+        call.output[:, :1] = (started == 0) | (call.input[:, :1] != 0)
         _mark_started(call.xp, started, following, *call.inputs[1:])
 
 

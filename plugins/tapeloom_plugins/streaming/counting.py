@@ -12,6 +12,8 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import sizes
 
+CLOCK = "/clock"
+"""The name of the value that tells how many steps each row has had."""
 _BASE = 2**24  # State is floats, so a whole number is held as two digits, which each are exact.
 
 

@@ -2,24 +2,26 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 
 import attrs
+import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node, sizes
 from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming import rewriting, windows
-from tapeloom_plugins.streaming.counting import Clock, Positions, Running
+from tapeloom_plugins.streaming.counting import CLOCK, ByRow, Clock, Positions, Running
 from tapeloom_plugins.streaming.declarations import mixed_axes
-from tapeloom_plugins.streaming.rewriting import CLOCK, Rewrite
-from tapeloom_plugins.streaming.specs import Specs, batch_axis_of
+from tapeloom_plugins.streaming.lengths import lengths_of
+from tapeloom_plugins.streaming.rewriting import Rewrite
+from tapeloom_plugins.streaming.specs import Specs, alone, batch_axis_of, origins
 from tapeloom_plugins.streaming.timing import LATEST, TIME, RefusalError, Steps, Timing
 from tapeloom_plugins.streaming.tracing import refuse_summing_up, require_stepwise
 
 _LENGTH = "depends on the sequence's length, which a chunk does not know. Feed it as an input"
-_RULES = {
+_RULES: dict[str, Callable[[Rewrite], Timing]] = {
     "Conv": windows.carry_window,
     "MaxPool": windows.carry_window,
     "AveragePool": windows.carry_window,
@@ -28,7 +30,9 @@ _RULES = {
     "Pad": windows.carry_padding,
     "Slice": windows.follow_slice,
     "Gather": windows.follow_gather,
-    **dict.fromkeys(rewriting.RUNNING, rewriting.carry_total),
+    "CumSum": functools.partial(rewriting.carry_total, np.add, 0.0),
+    "CumProd": functools.partial(rewriting.carry_total, np.multiply, 1.0),
+    "CumMax": functools.partial(rewriting.carry_total, np.maximum, -np.inf),
 }
 
 
@@ -42,7 +46,6 @@ class Follower:
         timings: How each value lies in time.
         nodes: The graph's nodes, rewritten to carry their state.
         stateful: The names of those that are to be given state, with the `rate` that each reads.
-        stepwise: The names of those that treat each step alike and by itself.
     """
 
     def __init__(self, specs: Specs, by_chunk: Collection[str]) -> None:
@@ -53,41 +56,36 @@ class Follower:
         }
         self.nodes: list[Node] = []
         self.stateful: dict[str, Fraction] = {}
-        self.stepwise: set[str] = set()
-        self._origins = {name: {name} for name in self.timings}
+        self._origins = origins(graph)
         chunkwise = set[str]()
         for node in graph.nodes:
-            reads = node.reads(without=node.layer.shape_inputs)
-            origins = {origin for name in reads for origin in self._origins.get(name, ())}
-            self._origins |= dict.fromkeys(node.outputs, origins)
-            rewrite = Rewrite(node, specs)
+            unread = (*node.layer.shape_inputs, *node.layer.padding_inputs)
             try:
-                unread = (*node.layer.shape_inputs, *node.layer.padding_inputs)
                 if chunkwise.intersection(node.reads(without=unread)):
                     raise RefusalError
-                self._follow(rewrite)
-                if node.name in by_chunk and self._needs_the_start(rewrite):
+                nodes = self._follow(node)
+                if node.name in by_chunk and self._needs_the_start(node, nodes):
                     raise RefusalError
-                self._finish_outputs(rewrite)
+                for name in (name for name in node.outputs if name in graph.outputs.values()):
+                    nodes = self._giving_output(name, nodes)
             except RefusalError as reason:
                 if node.name not in by_chunk:
                     raise RefusalError(f"{node} {reason}.") from None
                 chunkwise.update(node.outputs)
-                self.timings |= dict.fromkeys(node.outputs)
-                rewrite.nodes = [node]
-            self.nodes += rewrite.nodes
+                nodes = self._keep(node, None)
+            self.nodes += nodes
         if any(CLOCK in node.inputs for node in self.nodes):
             source, time = specs.leading
             clock = Clock(f"{source.name}.position", time or 0, batch_axis_of(source, time))
             self.nodes.insert(0, Node(CLOCK, clock, (source.name,), (CLOCK,)))
             self.stateful[CLOCK] = Fraction(1)
 
-    def _follow(self, rewrite: Rewrite) -> None:
-        """Note how a node's outputs lie in time, and add the nodes that take its place."""
-        node, layer, specs = rewrite.node, rewrite.node.layer, self.specs
+    def _follow(self, node: Node) -> list[Node]:
+        """Note how a node's outputs lie in time, and return the nodes that take its place."""
+        layer, specs = node.layer, self.specs
         grows = any(map(specs.axes_of_time, node.outputs))
         if specs[node.outputs[0]].value is not None and not grows:
-            return self._keep(rewrite, None)  # What matters is whether anything reads it as data.
+            return self._keep(node, None)  # What matters is whether anything reads it as data.
         unread = (*layer.shape_inputs, *layer.value_inputs, *layer.padding_inputs)
         data = {at: self._timing(k) for at, k in enumerate(node.inputs) if k and at not in unread}
         timed = {at: steps for at, steps in data.items() if isinstance(steps, Steps)}
@@ -98,70 +96,75 @@ class Follower:
             if timed or grows:
                 raise RefusalError("looks ahead: it gives earlier steps a value from the last one")
             self._refuse_length(node)
-            return self._keep(rewrite, LATEST)
+            return self._keep(node, LATEST)
         if timed and layer.is_view(specs.site(node)):
-            self.stepwise.add(node.name)
-            return self._keep(rewrite, self._reshaped(node, timed[0]))
+            return self._keep(node, self._reshaped(node, timed[0]))
         if timed and self._recurs(node, timed):
-            return self._follow_recurrence(rewrite, timed)
+            return self._follow_recurrence(node, timed)
         if isinstance(layer, tl.layers.Range) and specs.follows_length(node.inputs[1]):
-            return self._follow_range(rewrite)
+            return self._follow_range(node)
         shaped = [at for at in layer.shape_inputs if specs.axes_of_time(node.inputs[at])]
         inputs = specs.inputs_of(node)
         mixing = {at: mixed_axes(layer, inputs, at) for at in (*(timed or data), *shaped)}
         if any(steps.axis in (mixing[at] or ()) for at, steps in timed.items()):
-            return self._follow_mixing(rewrite, timed)
+            return self._follow_mixing(node, timed)
         if not isinstance(layer, tl.layers.Expand):
             self._refuse_length(node)
         if not (timed or grows or shaped):
-            return self._keep(rewrite, None)
+            return self._keep(node, None)
         if None in mixing.values():
             require_stepwise(node, specs)
         elif grows and not timed and any(mixing.values()):
             raise RefusalError(_LENGTH)
-        return self._follow_stepwise(rewrite, timed)
+        return self._follow_stepwise(node, timed)
 
-    def _follow_stepwise(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
-        node, specs = rewrite.node, self.specs
+    def _follow_stepwise(self, node: Node, timed: Mapping[int, Steps]) -> list[Node]:
+        specs, result, nodes = self.specs, node.outputs[0], []
         steps, inputs = self._joined(timed) if timed else None, list(node.inputs)
         counts = {at: each for at, each in timed.items() if each.kind == "positions"}
-        has_rows = specs.batch_axis(node.outputs[0]) is not None
-        if steps and counts and (steps.kind != "positions" or has_rows):
+        if steps and counts and (steps.kind == "data" or specs.batch_axis(result) is not None):
             self._refuse_chunk_lengths(node, timed)
-            steps = attrs.evolve(steps, kind="data")
+            steps, rank = attrs.evolve(steps, kind="data"), specs[result].ndim
             for at, each in counts.items():
-                inputs[at] = rewriting.by_row(rewrite, str(inputs[at]), each, node.outputs[0])
+                axis, name = each.axis + rank - specs[inputs[at]].ndim, f"{node.name}/rows {at}"
+                layer = ByRow(axis, specs.rows_axis(result, axis), rank)
+                nodes.append(Node(name, layer, (inputs[at], CLOCK), (name,)))
+                inputs[at] = name
         for name in node.outputs:
             if specs.axes_of_time(name):
                 self.timings[name] = self._placed(name, steps) if steps else self._constant(name)
             elif steps and mixed_axes(node.layer, specs.inputs_of(node), min(timed)) is not None:
                 raise RefusalError("joins time to an axis of a fixed size")
-        self.stepwise.add(node.name)
-        rewrite.finish(node.layer, *inputs)
+        return [*nodes, attrs.evolve(node, inputs=tuple(inputs))]
 
-    def _follow_mixing(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
+    def _follow_mixing(self, node: Node, timed: Mapping[int, Steps]) -> list[Node]:
         """Apply the rule for a layer that mixes the steps of its `timed` inputs, or refuse it."""
-        node, layer, steps = rewrite.node, rewrite.node.layer, timed[min(timed)]
+        layer, first = node.layer, min(timed)
         rules = (rule for k, rule in _RULES.items() if isinstance(layer, getattr(tl.layers, k)))
         rule = next(rules, None)
-        if list(timed) != [0] or (hasattr(layer, "window") and steps.axis < 2):
+        if list(timed) != [0] or (hasattr(layer, "window") and timed[0].axis < 2):
             rule = None
-        if isinstance(layer, tl.layers.Concatenate) and list(timed) == [len(node.inputs) - 1]:
+        if isinstance(layer, tl.layers.Concatenate) and first == len(node.inputs) - 1:
             rule = windows.carry_joined
         if isinstance(layer, tl.layers.MultiHeadAttention):
-            rule, steps = functools.partial(rewriting.carry_keys, timed=timed), self._joined(timed)
+            rule = functools.partial(rewriting.carry_keys, timed)
         if rule is None:
             raise RefusalError(
                 "mixes steps, so it looks ahead or needs more than can be carried. Only "
                 "recurrences, windows, running sums and causal attention may reach across time"
             )
+        rewrite = self._rewrite(node, timed)
         self._refuse_merged(node, timed)
-        timing = rule(rewrite, steps)
-        if isinstance(timing, Steps):
-            size = self.specs[node.outputs[0]].shape[timing.axis]
-            timing = attrs.evolve(timing, ready=sizes.minimum(timing.ready, size), kind="data")
-        self.timings[node.outputs[0]] = timing
-        self.stateful |= {new.name: steps.rate for new in rewrite.nodes}
+        self.timings[node.outputs[0]] = rule(rewrite)
+        return self._with_state(rewrite)
+
+    def _rewrite(self, node: Node, timed: Mapping[int, Steps]) -> Rewrite:
+        steps = attrs.evolve(self._joined(timed), kind="data")
+        return Rewrite(node, self.specs, str(node.inputs[min(timed)]), steps)
+
+    def _with_state(self, rewrite: Rewrite) -> list[Node]:
+        self.stateful |= {node.name: rewrite.steps.rate for node in rewrite.nodes}
+        return rewrite.nodes
 
     def _recurs(self, node: Node, timed: Mapping[int, Steps]) -> bool:
         """Whether a node has state of its own along time. A cell may run along another axis."""
@@ -169,43 +172,35 @@ class Follower:
             return 0 in timed and timed[0].axis == 1
         return bool(node.layer.state(*self.specs.inputs_of(node)))
 
-    def _follow_recurrence(self, rewrite: Rewrite, timed: Mapping[int, Steps]) -> None:
-        node, layer, specs = rewrite.node, rewrite.node.layer, self.specs
-        steps = self._joined(timed)
+    def _follow_recurrence(self, node: Node, timed: Mapping[int, Steps]) -> list[Node]:
+        layer, specs, rewrite = node.layer, self.specs, self._rewrite(node, timed)
         if any(each.kind == "positions" for each in timed.values()):
             raise RefusalError("runs over positions that have no batch axis. Give them one")
         if isinstance(layer, Recurring):
-            self._refuse_looking_ahead(layer, timed)
+            if not layer.is_causal:
+                raise RefusalError(rewriting.BACKWARD)
+            if any(layer.free_axes(at) < 2 or steps.axis != 1 for at, steps in timed.items()):
+                raise RefusalError("looks ahead: its step reads a whole sequence from outside")
         if hasattr(layer, "by_role"):
             self._refuse_merged(node, timed)
         else:
             refuse_summing_up(node, specs)
-        rewriting.refuse_padding(steps)
-        started = rewriting.restarted(rewrite, timed)
+        started = rewriting.restarted(timed, rewrite)
         if isinstance(layer, tl.Cell):
-            initial = layer.by_role(node.inputs).initial_state
-            learned = not any(self._origins.get(name) for name in initial)
+            learned = not any(self._origins[k] for k in layer.by_role(node.inputs).initial_state)
             rewrite.nodes += rewriting.carry_cell(started, specs, learned=learned)
         else:
             rewrite.nodes.append(started)
-        steps = attrs.evolve(steps, kind="data")
         for name in node.outputs:
-            self.timings[name] = self._placed(name, steps) if specs.axes_of_time(name) else LATEST
-        self.stateful |= {new.name: steps.rate for new in rewrite.nodes}
+            has_time = specs.axes_of_time(name)
+            self.timings[name] = self._placed(name, rewrite.steps) if has_time else LATEST
+        return self._with_state(rewrite)
 
-    def _refuse_looking_ahead(self, layer: Recurring, timed: Mapping[int, Steps]) -> None:
-        if not layer.is_causal:
-            raise RefusalError(
-                "runs backward in time, so it cannot carry state. Give it whole sequences"
-            )
-        if any(layer.free_axes(at) < 2 or steps.axis != 1 for at, steps in timed.items()):
-            raise RefusalError("looks ahead: its step reads a whole sequence from outside")
-
-    def _follow_range(self, rewrite: Rewrite) -> None:
-        (start, _, stride), (name,) = rewrite.node.inputs, rewrite.node.outputs
+    def _follow_range(self, node: Node) -> list[Node]:
+        (start, _, stride), (name,) = node.inputs, node.outputs
         if self.specs.follows_length(start) or self.specs.follows_length(stride):
             raise RefusalError(_LENGTH)
-        steps = attrs.evolve(self._constant(name), kind="positions")
+        steps = self.timings[name] = attrs.evolve(self._constant(name), kind="positions")
         # Its stop may be a formula in the input's length, which fails in a chunk if it lags.
         alike = (
             (other, each)
@@ -213,13 +208,14 @@ class Follower:
             if isinstance(each, Steps) and each.kind == "data" and each.grid == steps.grid
             if self.copies(other, each) == 1
         )
-        rewriting.count_from_start(rewrite, *next(alike, (None, steps)))
-        self.timings[name] = steps
+        rewrite = Rewrite(node, self.specs, *next(alike, (name, steps)))
+        rewriting.count_from_start(rewrite)
+        return rewrite.nodes
 
-    def _keep(self, rewrite: Rewrite, timing: Timing) -> None:
+    def _keep(self, node: Node, timing: Timing) -> list[Node]:
         """Give all of a node's outputs one timing, and keep the node as it is."""
-        self.timings |= dict.fromkeys(rewrite.node.outputs, timing)
-        rewrite.nodes.append(rewrite.node)
+        self.timings |= dict.fromkeys(node.outputs, timing)
+        return [node]
 
     def _timing(self, name: str) -> Timing:
         timing = self.timings.get(name)
@@ -234,7 +230,7 @@ class Follower:
         if any(steps.grid != moving[0].grid for steps in moving):
             raise RefusalError("joins values whose steps do not line up")
         ready = functools.reduce(sizes.minimum, (steps.ready for steps in moving))
-        return attrs.evolve(moving[0], spoiled=max(s.spoiled for s in moving), ready=ready)
+        return attrs.evolve(moving[0], ready=ready)
 
     def _constant(self, name: str) -> Steps:
         """Return the timing of a value that has a time axis only by its shape."""
@@ -242,7 +238,7 @@ class Follower:
         size = self.specs[name].shape[axis]
         rate = self.specs.rate(size)
         whole = self.specs.surplus(size, rate) or 0
-        steps = Steps(axis, rate, max(whole, 0), 0, max(-whole, 0), 1, size, "constant")
+        steps = Steps(axis, rate, max(whole, 0), max(-whole, 0), alone(size, TIME), 1, "constant")
         return self._placed(name, steps)
 
     def _time_axis(self, name: str) -> int:
@@ -290,29 +286,33 @@ class Follower:
             )
         return attrs.evolve(result, axis=axis)
 
-    def _needs_the_start(self, rewrite: Rewrite) -> bool:
+    def _needs_the_start(self, node: Node, nodes: list[Node]) -> bool:
         """Whether a node counts from the sequence's start, which a loss does from the window's."""
-        node = rewrite.node
-        if any(isinstance(new.layer, Running | Positions) for new in rewrite.nodes):
+        if any(isinstance(new.layer, Running | Positions) for new in nodes):
             return True
         steps = self.timings.get(node.outputs[0])
         grids = [s.grid for s in map(self.timings.get, node.reads()) if isinstance(s, Steps)]
         is_new = isinstance(steps, Steps) and steps.grid not in grids
         return is_new and bool(steps.lag or steps.rate.denominator > 1)  # type: ignore[union-attr]
 
-    def _finish_outputs(self, rewrite: Rewrite) -> None:
-        """Check the model's outputs among a node's, and give their blank places zeros."""
-        for name in rewrite.node.outputs:
-            steps = self._timing(name) if name in self.specs.graph.outputs.values() else None
-            if not isinstance(steps, Steps):
-                continue
-            if steps.extra:
-                raise RefusalError(
-                    f"gives {steps.extra} more steps than the input has. Cut them off"
-                )
-            if steps.kind == "positions":
-                raise RefusalError("gives positions that have no batch axis. Give them one")
-            rewrite.blank_output(name, steps)
+    def _giving_output(self, name: str, nodes: list[Node]) -> list[Node]:
+        """Check one of the model's outputs, and let its `nodes` give zeros in its blank places."""
+        if not isinstance(steps := self._timing(name), Steps):
+            return nodes
+        if steps.extra:
+            raise RefusalError(f"gives {steps.extra} more steps than the input has. Cut them off")
+        if steps.kind == "positions":
+            raise RefusalError("gives positions that have no batch axis. Give them one")
+        if not steps.lag:
+            return nodes
+        last = Node(raw := f"{name}/with blanks", tl.layers.Identity(), (raw,), (name,))
+        rewrite = Rewrite(last, self.specs, name, steps)
+        rewrite.finish(last.layer, rewrite.blanked(raw))
+        renamed = (
+            attrs.evolve(node, outputs=tuple(raw if k == name else k for k in node.outputs))
+            for node in nodes
+        )
+        return [*renamed, *rewrite.nodes]
 
     def _refuse_merged(self, node: Node, timed: Mapping[int, Steps]) -> None:
         for at, steps in timed.items():
@@ -330,15 +330,9 @@ class Follower:
 
     def _refuse_chunk_lengths(self, node: Node, timed: Collection[int]) -> None:
         """Refuse to compare positions, which count from the start, with a chunk's `lengths`."""
-        lengths = {
-            origin
-            for other in self.specs.graph.nodes
-            for at in other.layer.padding_inputs
-            for name in other.inputs[at : at + 1]
-            for origin in self._origins.get(str(name), {name})
-        }
-        others = (name for at, name in enumerate(node.inputs) if at not in timed)
-        if any(lengths & self._origins.get(str(name), set()) for name in others):
+        given = (self._origins[lengths_of(other)] for other in self.specs.graph.nodes)
+        others = (self._origins[name] for at, name in enumerate(node.inputs) if at not in timed)
+        if set[str]().union(*given).intersection(set[str]().union(*others)):
             raise RefusalError(
                 "joins positions, which count from the sequence's start, to lengths, which are a "
                 "chunk's. Leave the padding to the layers that take lengths"

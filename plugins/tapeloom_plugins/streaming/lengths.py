@@ -8,7 +8,7 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.streaming.counting import Clock
-from tapeloom_plugins.streaming.specs import Specs
+from tapeloom_plugins.streaming.specs import Specs, origins
 from tapeloom_plugins.streaming.timing import RefusalError
 
 
@@ -58,16 +58,12 @@ def with_lengths(specs: Specs, rates: Mapping[str, Fraction], *, lags: bool) -> 
             'Give that window padding="causal".'
         )
     timed = {s.name for s, at in zip(graph.inputs, specs.input_axes, strict=True) if at is not None}
-    origins = {name: {name} for name in timed}
-    for node in graph.nodes:
-        reads = node.reads(without=node.layer.padding_inputs)
-        found = {origin for name in reads for origin in origins.get(name, ())}
-        origins |= dict.fromkeys(node.outputs, found)
+    sequences = origins(graph, by_shape=True)
     changed = dict[str, list[Node]]()
     cells = [node for node in carriers if node.name in given]
     for node in (node for node in carriers if not lengths_of(node)):
-        mine = timed if isinstance(node.layer, Clock) else origins[node.outputs[0]]
-        near = [cell for cell in cells if mine & origins[cell.outputs[0]]]
+        mine = timed if isinstance(node.layer, Clock) else timed & sequences[node.outputs[0]]
+        near = [cell for cell in cells if mine & sequences[cell.outputs[0]]]
         alike = [cell for cell in near if rates[cell.name] == rates[node.name]] or near
         units = {given[cell.name]: rates[node.name] / rates[cell.name] for cell in alike}
         rows = specs[node.inputs[0]].shape[getattr(node.layer, "batch_axis", 0)]

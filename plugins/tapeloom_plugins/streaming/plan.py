@@ -57,9 +57,8 @@ class StreamingPlan:
     @functools.cached_property
     def repeats(self) -> bool:
         """Whether chunks of one shape all run alike."""
-        return self.is_plain and not self.graph.deciding_values() & {
-            s.name for s in self.graph.inputs
-        }
+        inputs = (source.name for source in self.graph.inputs)
+        return not self.growing and self.graph.deciding_values().isdisjoint(inputs)
 
     @functools.cached_property
     def row_shapes(self) -> Mapping[str, RowShape]:

@@ -127,7 +127,7 @@ class _Planner:
         padded = with_lengths(chunks, follower.stateful, lags=bool(lagging))
         plan = StreamingPlan(padded, padded, follower.stateful, chunks, outputs, hop, lagging)
         if padded is graph and plan.is_plain:
-            plan.step_graph = for_single_steps(graph, follower)
+            plan.step_graph = for_single_steps(chunks, follower.stateful)
         return plan
 
     def _cells_only(self) -> StreamingPlan:

@@ -1,15 +1,14 @@
 """Putting a graph in the terms that the rules for chunks know, without changing its values."""
 
-import collections
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Graph, Node, conditions, sizes
+from tapeloom.extend import Node, conditions, sizes
 from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.streaming.specs import Specs, fixed, settled
 from tapeloom_plugins.streaming.tracing import as_nodes, wired
@@ -17,22 +16,17 @@ from tapeloom_plugins.streaming.tracing import as_nodes, wired
 
 def rephrased(specs: Specs, by_chunk: Collection[str]) -> Specs:
     """Return the specs of a graph that gives the same values, in terms that can stream."""
-    for rule in (_opened, _looked_up, _spliced):
+    for rule in (_opened, _looked_up, _spliced, _padded_first):
         nodes, makers = list[Node](), {node.outputs[0]: node for node in specs.graph.nodes}
         for node in specs.graph.nodes:
-            nodes += (node.name not in by_chunk and rule(node, makers.get, specs)) or [node]
-        specs = _with_nodes(specs, nodes)
-    return _with_nodes(specs, _padded_first(specs))
+            nodes += (node.name not in by_chunk and rule(node, makers, specs)) or [node]
+        if tuple(nodes) != specs.graph.nodes:
+            needed = attrs.evolve(specs.graph, nodes=tuple(nodes)).pruned().nodes
+            specs = Specs(attrs.evolve(specs.graph, nodes=needed), specs.dtype, specs.input_axes)
+    return specs
 
 
-def _with_nodes(specs: Specs, nodes: list[Node]) -> Specs:
-    if tuple(nodes) == specs.graph.nodes:
-        return specs
-    pruned: Graph = attrs.evolve(specs.graph, nodes=tuple(nodes)).pruned()
-    return Specs(attrs.evolve(specs.graph, nodes=pruned.nodes), specs.dtype, specs.input_axes)
-
-
-def _opened(node: Node, maker: Callable[[str], Node | None], specs: Specs) -> list[Node] | None:
+def _opened(node: Node, makers: Mapping[str, Node], specs: Specs) -> list[Node] | None:
     """Open up a layer that declares nothing about a time axis that it has."""
     layer, inputs = node.layer, specs.inputs_of(node)
     timed = [at for at, name in enumerate(node.inputs) if name and specs.axes_of_time(name)]
@@ -51,13 +45,14 @@ def _head(node: Node | None, specs: Specs) -> tuple[int, sizes.Length] | None:
     """Return the axis and the stop of a slice that takes the first places of one axis."""
     if node is None or not isinstance(node.layer, tl.layers.Slice):
         return None
-    cuts = node.layer.cuts(*specs.inputs_of(node))[:-1]
-    stops = [(axis, cut.stop) for axis, cut in enumerate(cuts) if cut.stop is not None]
-    is_plain = all(cut.start in (None, 0) and cut.step in (None, 1) for cut in cuts)
-    return stops[0] if is_plain and len(stops) == 1 else None
+    inputs = specs.inputs_of(node)
+    if len(axes := mixed_axes(node.layer, inputs, 0) or ()) != 1:
+        return None
+    cut = node.layer.cuts(*inputs)[axis := min(axes)]
+    return (axis, cut.stop) if cut.start in (None, 0) and cut.step in (None, 1) else None
 
 
-def _looked_up(node: Node, maker: Callable[[str], Node | None], specs: Specs) -> list[Node] | None:
+def _looked_up(node: Node, makers: Mapping[str, Node], specs: Specs) -> list[Node] | None:
     """Write `table[:time]` as `table[arange(time)]`."""
     head = _head(node, specs)
     if not head or not specs.follows_time(head[1]) or specs.axes_of_time(node.inputs[0]):
@@ -73,11 +68,11 @@ def _looked_up(node: Node, maker: Callable[[str], Node | None], specs: Specs) ->
     ]
 
 
-def _spliced(node: Node, maker: Callable[[str], Node | None], specs: Specs) -> list[Node] | None:
+def _spliced(node: Node, makers: Mapping[str, Node], specs: Specs) -> list[Node] | None:
     """Write `concatenate([x[:k], rest])` as a choice by position, or as padding by the edge."""
     if not isinstance(node.layer, tl.layers.Concatenate) or len(node.inputs) != 2:
         return None
-    cut, rest = maker(str(node.inputs[0])), str(node.inputs[1])
+    cut, rest = makers.get(str(node.inputs[0])), str(node.inputs[1])
     if cut is None or not (head := _head(cut, specs)):
         return None
     (axis, count), x, rank = head, str(cut.inputs[0]), specs[rest].ndim
@@ -99,46 +94,28 @@ def _spliced(node: Node, maker: Callable[[str], Node | None], specs: Specs) -> l
     return wired(node, [x, rest], specs, code)
 
 
-def _padded_first(specs: Specs) -> list[Node]:
-    """Move each cut of time's end behind the padding that alone reads it.
-
-    A delay in that order starts from its padding, and so need not count its steps.
-    """
-    graph = specs.graph
-    reads = collections.Counter(name for node in graph.nodes for name in node.reads())
-    reads.update(graph.outputs.values())
-    cuts = {node.outputs[0]: node for node in graph.nodes if _cuts_only_the_end(node, specs)}
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        position = len(node.inputs) - 1 if isinstance(node.layer, tl.layers.Concatenate) else 0
-        cut = cuts.get(str(node.inputs[position])) if node.inputs else None
-        if cut and reads[cut.outputs[0]] == 1 and _pads_only_the_start(node, position, specs):
-            inputs = (*node.inputs[:position], cut.inputs[0], *node.inputs[position + 1 :])
-            nodes = [other for other in nodes if other is not cut]
-            nodes.append(attrs.evolve(node, inputs=inputs, outputs=cut.outputs))
-            nodes.append(
-                attrs.evolve(cut, inputs=(*cut.outputs, *cut.inputs[1:]), outputs=node.outputs)
-            )
-        else:
-            nodes.append(node)
-    return nodes
-
-
-def _cuts_only_the_end(node: Node, specs: Specs) -> bool:
-    if not isinstance(node.layer, tl.layers.Slice):
-        return False
-    time, inputs = specs.axes_of_time(node.inputs[0]), specs.inputs_of(node)
-    cut = node.layer.cuts(*inputs)[time[0]] if len(time) == 1 else slice(None)
-    is_end = isinstance(cut.stop, int) and cut.stop < 0 and cut.start in (None, 0)
-    return is_end and cut.step in (None, 1) and mixed_axes(node.layer, inputs, 0) == set(time)
-
-
-def _pads_only_the_start(node: Node, position: int, specs: Specs) -> bool:
-    layer, time = node.layer, specs.axes_of_time(node.inputs[position])[0]
-    if isinstance(layer, tl.layers.Concatenate):
-        return layer.axis % specs[node.outputs[0]].ndim == time
-    return (
-        isinstance(layer, tl.layers.Pad)
-        and layer.mode in ("constant", "edge")
-        and settled(lambda: layer.amounts(*specs.inputs_of(node)[:3]))[time].after == 0
+def _padded_first(node: Node, makers: Mapping[str, Node], specs: Specs) -> list[Node] | None:
+    """Write `pad(x[:-k])` as `pad(x)[:-k]`: a delay in that order need not count its steps."""
+    layer = node.layer
+    if not isinstance(layer, tl.layers.Concatenate | tl.layers.Pad):
+        return None
+    at = 0 if isinstance(layer, tl.layers.Pad) else len(node.inputs) - 1
+    cut = makers.get(name := str(node.inputs[at]))
+    if cut is None or not (head := _head(cut, specs)) or specs.axes_of_time(name) != [head[0]]:
+        return None
+    if isinstance(layer, tl.layers.Pad):
+        after = settled(lambda: layer.amounts(*specs.inputs_of(node)[:3]))[head[0]].after
+        is_at_start = after == 0 and layer.mode in ("constant", "edge")
+    else:
+        is_at_start = layer.axis % specs[name].ndim == head[0]
+    readers = sum(other.reads().count(name) for other in specs.graph.nodes)
+    if not (is_at_start and isinstance(head[1], int) and head[1] < 0 and readers == 1):
+        return None
+    inputs, padded = (
+        (*node.inputs[:at], cut.inputs[0], *node.inputs[at + 1 :]),
+        f"{node.name} > all",
     )
+    return [
+        attrs.evolve(node, inputs=inputs, outputs=(padded,)),
+        Node(f"{node.name} > cut", cut.layer, (padded, *cut.inputs[1:]), node.outputs),
+    ]

@@ -66,7 +66,7 @@ def in_whole_hops(
                 raise tl.UsageError(f"{name} needs the batch before time, to leave some steps out.")
             shape = (plan.rows_in(arrays), *plan.specs[value].shape[1:axis], len(places))
             scored = np.broadcast_to(np.expand_dims(scored, tuple(range(1, axis))), shape)
-            masks[name] = _both(scored, masks.get(name, np.array(True)))
+            masks[name] = product(scored, masks.get(name))
     return attrs.evolve(batch, inputs=inputs, targets=targets, weights=weights, mask=masks)
 
 
@@ -86,8 +86,10 @@ def _placed(array: tl.Array, axis: int, first: int, count: int) -> tl.Array:
     return result
 
 
-def _both(first: tl.Array, second: tl.Array) -> tl.Array:
-    """Join masks that are lined up by their leading axes."""
-    rank = max(first.ndim, second.ndim)
-    first, second = (a.reshape(a.shape + (1,) * (rank - a.ndim)) for a in (first, second))
-    return first * second
+def product(left: Any, right: Any) -> Any:
+    """Multiply weightings that are lined up by their leading axes. None stands for ones."""
+    if left is None or right is None:
+        return right if left is None else left
+    axes = max(left.ndim, right.ndim)
+    left, right = (a.reshape(a.shape + (1,) * (axes - a.ndim)) for a in (left, right))
+    return left * right

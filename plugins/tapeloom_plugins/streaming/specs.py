@@ -1,11 +1,13 @@
 """A graph's specs at all sizes, whose formulas show where time and the batch are in each value."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 import tapeloom as tl
@@ -17,6 +19,7 @@ TimeAxes: TypeAlias = tuple[int | None, ...]
 
 ROWS = sizes.Size.axis(None, "batch")
 _LONG = 2**32  # Beyond any bound of a slice, so that nothing is clamped.
+_MOVING = "Expand Reshape Squeeze Unsqueeze Transpose Slice Split Gather Identity Cast RepeatRows"
 _Result = TypeVar("_Result")
 
 
@@ -79,6 +82,24 @@ class Specs:
         found = (at for at, size in enumerate(self[name].shape) if ROWS in sizes.free_axes([size]))
         return next(found, None)
 
+    def rows_axis(self, name: str, time_axis: int) -> int:
+        """Return where a value that follows time has its rows, even if their number is fixed."""
+        if self[name].ndim < 2:
+            raise RefusalError("needs earlier steps of a value that has no batch axis. Give it one")
+        batch = self.batch_axis(name)
+        return int(time_axis == 0) if batch is None else batch
+
+    def is_zero(self, name: str | None) -> bool:
+        """Whether a value is known to be zeros, in a shape that may be free."""
+        layers, value = tl.layers, self[name].value
+        if value is None or value.dtype != object:
+            return value is not None and not np.any(value)
+        node = next((node for node in self.graph.nodes if name in node.outputs), None)
+        if node and isinstance(node.layer, layers.Concatenate):
+            return all(map(self.is_zero, node.inputs))
+        is_moved = node and any(type(node.layer) is getattr(layers, k) for k in _MOVING.split())
+        return bool(node and is_moved and self.is_zero(node.inputs[0]))
+
     @functools.cached_property
     def leading(self) -> tuple[tl.Input, int | None]:
         """The input that tells the batch size, and its time axis."""
@@ -96,7 +117,8 @@ class Specs:
     def _period(self) -> int:
         """A number of steps that every stride divides, read off the sizes' slopes."""
         every = {size for spec in self._specs.values() for size in spec.sizes}
-        slopes = (Fraction(_alone(size, _LONG**3), _LONG**3) for size in every if _has_time(size))
+        timed = (size for size in every if TIME in sizes.free_axes([size]))
+        slopes = (Fraction(alone(size, _LONG**3), _LONG**3) for size in timed)
         return math.lcm(*(s.limit_denominator(_LONG).denominator for s in slopes if abs(s) < _LONG))
 
     def long(self, size: sizes.Length) -> Any:
@@ -105,13 +127,29 @@ class Specs:
 
     def rate(self, size: sizes.Length) -> Fraction:
         """Return how much a size grows with each step, for one row."""
-        first, second = (_alone(self.long(size), count) for count in (0, 1))
+        first, second = (alone(self.long(size), count) for count in (0, 1))
         return Fraction(second - first, self._period)
 
     def surplus(self, size: sizes.Length, rate: Fraction) -> int | None:
         """Return by how much a size exceeds `rate` times the steps, if that is fixed."""
         scaled = self.long(size * rate.denominator - TIME * rate.numerator)
         return scaled // rate.denominator if isinstance(scaled, int) else None
+
+
+def origins(graph: Graph, *, by_shape: bool = False) -> dict[str | None, set[str]]:
+    """Return the inputs from whose contents each value comes, or `by_shape` also from whose sizes.
+
+    The latter leaves out lengths, so it tells which sequences a value runs along.
+    """
+    found = collections.defaultdict[str | None, set[str]](set)
+    found.update({source.name: {source.name} for source in graph.inputs})
+    for node in graph.nodes:
+        reads = node.reads(
+            without=node.layer.padding_inputs if by_shape else node.layer.shape_inputs
+        )
+        for output in node.outputs:
+            found[output] = {origin for name in reads for origin in found[name]}
+    return found
 
 
 def at_length(size: sizes.Length, steps: sizes.Length) -> Any:
@@ -139,10 +177,6 @@ def batch_axis_of(source: tl.Input, time_axis: int | None) -> int:
     return source.shape.index("batch") if "batch" in source.shape else int(time_axis == 0)
 
 
-def _has_time(size: sizes.Length) -> bool:
-    return TIME in sizes.free_axes([size])
-
-
-def _alone(size: sizes.Length, steps: int) -> int:
-    """Return a size with every other free axis at 1."""
-    return int(sizes.evaluate(size, dict.fromkeys(sizes.free_axes([size]), 1) | {TIME: steps}))
+def alone(size: sizes.Length, steps: sizes.Length) -> Any:
+    """Return a size for so many steps, with every other free axis at 1."""
+    return sizes.evaluate(size, dict.fromkeys(sizes.free_axes([size]), 1) | {TIME: steps})

@@ -6,8 +6,7 @@ its dilation, since the ring hands it just the steps that it reads.
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import attrs
 
@@ -18,14 +17,13 @@ from tapeloom_plugins.layers.convolution.window import per_axis
 from tapeloom_plugins.layers.pooling.layers import Pool
 from tapeloom_plugins.streaming.carriers import History
 from tapeloom_plugins.streaming.declarations import mixed_axes
-from tapeloom_plugins.streaming.following import Follower
-from tapeloom_plugins.streaming.specs import settled
-from tapeloom_plugins.streaming.timing import Steps
+from tapeloom_plugins.streaming.specs import Specs, settled
+from tapeloom_plugins.streaming.timing import TIME
 
 
 @attrs.frozen
 class Taps(tl.Layer):
-    """Every `dilation`th step of a `History` for one new step. It keeps the history itself."""
+    """Every `dilation`th step of a `History` for one new step. Its scratch holds a `Ring`."""
 
     history: History
     dilation: int
@@ -38,131 +36,101 @@ class Taps(tl.Layer):
         return x.with_shape(*shape)
 
     def prepare(self, call: tl.Call) -> Passes:
-        span, dilation = self.history.length + 1, self.dilation
-        x, taps = (array.swapaxes(0, self.history.axis) for array in (call.input, call.output))
-        ring = call.scratch["ring"] = _Ring(call.xp.zeros((2 * span, *x.shape[1:]), x.dtype))  # type: ignore[assignment]
-        steps = ring.steps
-
-        def forward() -> None:
-            steps[ring.newest :: span] = x
-            ring.newest = start = (ring.newest + 1) % span
-            taps[...] = steps[start : start + span : dilation]
-
-        return forward, lambda: None
+        ring = call.scratch["ring"] = Ring(call, self.history, self.dilation)  # type: ignore[assignment]
+        return ring.step, lambda: None
 
 
-@attrs.define
-class _Ring:
-    """Steps, time first, each stored twice, so that any span of them is one slice.
+class Ring:
+    """A history's steps, time first, each stored twice, so that any span of them is one slice."""
 
-    Attributes:
-        newest: Where the next step goes. The history follows that place.
-    """
+    def __init__(self, call: tl.Call, history: History, dilation: int) -> None:
+        self._xp, self._history, self._dilation = call.xp, history, dilation
+        self._x, self._taps = (a.swapaxes(0, history.axis) for a in (call.input, call.output))
+        blocks = history.state(call.site.inputs[0])
+        self.shapes = {call.site.node.state_key(role): shape for role, shape in blocks.items()}
+        self._span, self._next = history.length + 1, 0  # The history follows the next step's place.
+        self._steps = call.xp.zeros((2 * self._span, *self._x.shape[1:]), self._x.dtype)
 
-    steps: tl.Array
-    newest: int = 0
+    def step(self) -> None:
+        """Take in the call's input, and give its output."""
+        self._steps[self._next :: self._span] = self._x
+        self._next = start = (self._next + 1) % self._span
+        self._taps[...] = self._steps[start : start + self._span : self._dilation]
 
+    def rewind(self) -> None:
+        """Take back the latest step. It overwrote one that the history no longer had."""
+        self._next = (self._next - 1) % self._span
 
-def read_rings(calls: Sequence[tl.Call]) -> dict[str, tl.Array]:
-    """Return what the rings hold, as the state of the `History` layers that they stand for."""
-    state: dict[str, tl.Array] = {}
-    for call, layer, ring in _rings(calls):
-        shapes = layer.state(call.site.inputs[0])
-        arrays = [call.xp.ones(shape, ring.steps.dtype) for shape in shapes.values()]
-        layer.by_time(call.xp, arrays[0])[...] = ring.steps[ring.newest + 1 :][: layer.length]
-        state.update(zip(map(call.site.node.state_key, shapes), arrays, strict=True))
-    return state
+    def read(self) -> dict[str, tl.Array]:
+        """Return the state that the `History` would have."""
+        state = {k: self._xp.ones(shape, self._steps.dtype) for k, shape in self.shapes.items()}
+        steps = self._by_time(next(iter(state.values())))
+        steps[...] = self._steps[self._next + 1 : self._next + self._span]
+        return state
 
-
-def write_rings(calls: Sequence[tl.Call], state: Mapping[str, tl.Array]) -> None:
-    """Undo `read_rings`. What `state` lacks starts afresh."""
-    for call, layer, ring in _rings(calls):
-        xp, roles = call.xp, layer.state(call.site.inputs[0])
-        history, *flag = (
-            xp.asarray(state.get(call.site.node.state_key(role), xp.zeros(shape)))
-            for role, shape in roles.items()
-        )
+    def write(self, state: Mapping[str, tl.Array]) -> None:
+        """Undo `read`. What `state` lacks starts afresh."""
+        xp, self._next = self._xp, 0
+        steps, *flag = (xp.asarray(state.get(k, xp.zeros(n))) for k, n in self.shapes.items())
         for started in flag:
-            history = xp.where(started.reshape(-1, *[1] * (history.ndim - 1)), history, layer.fill)
-        ring.newest = 0
-        for half in ring.steps.reshape(2, -1, *ring.steps.shape[1:]):
-            half[1:] = layer.by_time(xp, history)
+            steps = xp.where(
+                started.reshape(-1, *[1] * (steps.ndim - 1)), steps, self._history.fill
+            )
+        for half in self._steps.reshape(2, -1, *self._steps.shape[1:]):
+            half[1:] = self._by_time(steps)
+
+    def _by_time(self, block: tl.Array) -> tl.Array:
+        """See a block of state with the input's axes, but time first."""
+        history = self._history
+        return self._xp.moveaxis(block, 0, history.batch_axis).swapaxes(0, history.axis)  # type: ignore[no-any-return]
 
 
-def rewind_rings(calls: Sequence[tl.Call]) -> None:
-    """Take back the latest step. It overwrote one that the history no longer had."""
-    for _, layer, ring in _rings(calls):
-        ring.newest = (ring.newest - 1) % (layer.length + 1)
-
-
-def _rings(calls: Sequence[tl.Call]) -> Iterator[tuple[tl.Call, History, Any]]:
-    for call in calls:
-        if isinstance(layer := call.site.node.layer, Taps):
-            yield call, layer.history, call.scratch["ring"]
-
-
-def for_single_steps(graph: Graph, follower: Follower) -> Graph:
-    """Return a rewritten graph with rings. If no window gains by one, return it as it is."""
-    nodes, timings = {node.name: node for node in graph.nodes}, follower.timings
-    makers = {node.outputs[0]: node for node in graph.nodes}
-    readers = collections.defaultdict[str, list[Node | None]](list)
+def for_single_steps(specs: Specs, stateful: Collection[str]) -> Graph:
+    """Return a plan's graph with rings. If no window gains by one, return it as it is."""
+    graph, readers = specs.graph, collections.defaultdict[str, list[Node]](list)
     for reader in graph.nodes:
         for name in reader.reads():
             readers[name].append(reader)
-    for name in graph.outputs.values():
-        readers[name].append(None)
 
-    def before(node: Node) -> Node | None:
-        name = str(node.inputs[0])
-        return makers.get(name) if len(readers[name]) == 1 else None
+    def next_along_time(node: Node) -> Node | None:
+        """Return the one node that a result goes to, past any that treat each step by itself."""
+        name = node.outputs[0]
+        if len(readers[name]) != 1 or name in graph.outputs.values():
+            return None
+        (node,) = readers[name]
+        is_stepwise = node.name not in stateful or type(node.layer) is tl.layers.Identity
+        is_single = len(node.inputs) == len(node.outputs) == 1
+        return next_along_time(node) if is_stepwise and is_single else node
 
-    def after(node: Node) -> Node | None:
-        return readers[node.outputs[0]][0] if len(readers[node.outputs[0]]) == 1 else None
+    def places(name: str | None) -> list[sizes.Length]:
+        return [specs[name].shape[axis] for axis in specs.axes_of_time(name)]
 
-    def beyond(node: Node, neighbour: Callable[[Node], Node | None]) -> Node | None:
-        """Pass over the nodes that do the same to any number of steps."""
-        found = neighbour(node)
-        while found and len(found.inputs) == len(found.outputs) == 1:
-            if found.name not in follower.stepwise and type(found.layer) is not tl.layers.Identity:
-                break
-            found = neighbour(found)
-        return found
-
-    for old in follower.specs.graph.nodes:
-        node, steps = nodes.get(old.name), timings.get(old.outputs[0])
-        if not (node and isinstance(node.layer, Conv | Pool) and isinstance(steps, Steps)):
+    changed: dict[str, Node] = {}
+    for source in graph.nodes:
+        if not isinstance(history := source.layer, History) or isinstance(history.fill, str):
             continue
-        source = beyond(node, before)
-        if steps.axis < 2 or not source or not isinstance(history := source.layer, History):
+        node = next_along_time(source)
+        if not node or not isinstance(layer := node.layer, Conv | Pool):
             continue
-        layer: Any = node.layer
-        x, at = follower.specs[old.inputs[0]], steps.axis - 2
-        window = list(settled(functools.partial(old.layer.window, x)))  # type: ignore[attr-defined]
-        time = window[at]
-        fits = history.length == time.span - 1 and not history.overlap and steps.rate == 1
-        fits = fits and not sizes.free_axes(n for a in window for n in (a.before, a.after))
-        if time.dilation == 1 or not fits or history.fill in ("edge", "given"):
+        x, at = node.inputs[0], specs.axes_of_time(node.inputs[0])[0] - 2
+        window = settled(functools.partial(layer.window, specs[x]))
+        time, padding = window[at], [(axis.before, axis.after) for axis in window]
+        is_one_span = places(source.inputs[0]) == [TIME] and places(x) == [TIME + time.span - 1]
+        is_one_span = is_one_span and history.length == time.span - 1
+        if at < 0 or time.dilation == 1 or not is_one_span or sizes.free_axes(sum(padding, ())):
             continue
         if time.after:  # Padding at both ends, with a cut after it, as PyTorch users write it.
-            cut = beyond(node, after)
-            if not cut or not _cuts_only_padding(cut, follower):
+            cut = next_along_time(node)
+            if not cut or not isinstance(cut.layer, tl.layers.Slice):
                 continue
-            nodes[cut.name] = Node(cut.name, tl.layers.Identity(), cut.inputs[:1], cut.outputs)
-        window[at] = attrs.evolve(time, before=0, after=0)
+            cut_axes = mixed_axes(cut.layer, specs.inputs_of(cut), 0) or ()
+            if len(cut_axes) != 1 or places(cut.outputs[0]) != [TIME]:
+                continue
+            changed[cut.name] = Node(cut.name, tl.layers.Identity(), cut.inputs[:1], cut.outputs)
         dilation = list(per_axis("dilation", layer.dilation, len(window)))
-        dilation[at] = 1
-        padding = tuple((axis.before, axis.after) for axis in window)
-        layer = attrs.evolve(layer, dilation=tuple(dilation), padding=padding)
-        nodes[node.name] = attrs.evolve(node, layer=layer)
-        nodes[source.name] = attrs.evolve(source, layer=Taps(history, time.dilation))
-    if tuple(nodes.values()) == graph.nodes:
-        return graph
-    return attrs.evolve(graph, nodes=tuple(nodes.values()))
-
-
-def _cuts_only_padding(node: Node, follower: Follower) -> bool:
-    if not isinstance(node.layer, tl.layers.Slice):
-        return False
-    steps, specs = follower.timings[node.outputs[0]], follower.specs.inputs_of(node)
-    is_exact = isinstance(steps, Steps) and not steps.extra
-    return is_exact and len(mixed_axes(node.layer, specs, 0) or ()) == 1
+        dilation[at], padding[at] = 1, (0, 0)
+        layer = attrs.evolve(layer, dilation=tuple(dilation), padding=tuple(padding))
+        changed[node.name] = attrs.evolve(node, layer=layer)
+        changed[source.name] = attrs.evolve(source, layer=Taps(history, time.dilation))
+    nodes = tuple(changed.get(node.name, node) for node in graph.nodes)
+    return attrs.evolve(graph, nodes=nodes) if changed else graph

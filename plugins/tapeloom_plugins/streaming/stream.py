@@ -1,50 +1,25 @@
 """Running a model a step or a chunk at a time, with its state kept between calls."""
 
 import contextlib
-import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Graph
-from tapeloom.internal import Binding, Data, as_array, cached
+from tapeloom.internal import Data, as_array, cached
 from tapeloom_plugins.streaming.lengths import lengths_of, without_lengths
 from tapeloom_plugins.streaming.plan import StreamingPlan
 from tapeloom_plugins.streaming.planning import plan_streaming
 from tapeloom_plugins.streaming.running import ChunkRunner, check_state
-from tapeloom_plugins.streaming.specs import at_length
+from tapeloom_plugins.streaming.specs import at_length, origins
 from tapeloom_plugins.streaming.timing import LATEST, TIME, Steps, Timing
 
 _PENDING = ".pending"  # After an input's name: its steps that are not yet a whole hop.
 _plans: weakref.WeakKeyDictionary[tl.Model, StreamingPlan] = weakref.WeakKeyDictionary()
-
-
-@attrs.frozen
-class _Shortcut:
-    """What the last call looked up, so that one with the same kind of input need not.
-
-    Attributes:
-        key: Whether it was a `step`, and the input's shape and dtype.
-        binding: The binding for it.
-        input: The buffer for the call's input.
-        output: The buffer with its output.
-        is_exact: Whether the input needs no converting.
-        watched: The runner's, flat, each with a view that is quicker to index.
-        states: Views of the state and of the next.
-    """
-
-    key: tuple[bool, tl.Shape, DTypeLike]
-    binding: Binding
-    input: tl.Array
-    output: tl.Array
-    is_exact: bool
-    watched: list[tuple[tl.Array, memoryview]]
-    states: tuple[memoryview, memoryview]
 
 
 class Stream(tl.Stream):
@@ -64,7 +39,8 @@ class Stream(tl.Stream):
         self._runner = ChunkRunner(model, plan)
         self._pending: dict[str, tl.Array] = {}
         self._latest: dict[str, tl.Array] = {}
-        self._shortcut: _Shortcut | None = None
+        self._again: Callable[[tl.Array], tl.Array] | None = None  # Repeats the last call.
+        self._call: object = None  # Whether that was a `step`, and its input's shape and dtype.
 
     @cached
     def _padded(self) -> StreamingPlan:
@@ -76,9 +52,13 @@ class Stream(tl.Stream):
         return self._padded if has_lengths else self._plan
 
     def step(self, inputs: Data) -> Any:
-        last = self._shortcut
-        if last and type(inputs) is np.ndarray and last.key == (True, inputs.shape, inputs.dtype):
-            return self._again(last, inputs)
+        again = self._again
+        if (
+            again
+            and type(inputs) is np.ndarray
+            and self._call == (True, inputs.shape, inputs.dtype)
+        ):
+            return again(inputs)
         plan = self._plan_for(inputs)
         arrays = plan.graph.arrange(inputs)
         for position, axis in enumerate(plan.input_axes):
@@ -88,9 +68,13 @@ class Stream(tl.Stream):
         return self._noted(plan, inputs, results, is_step=True)
 
     def feed(self, inputs: Data) -> Any:
-        last = self._shortcut
-        if last and type(inputs) is np.ndarray and last.key == (False, inputs.shape, inputs.dtype):
-            return self._again(last, inputs)
+        again = self._again
+        if (
+            again
+            and type(inputs) is np.ndarray
+            and self._call == (False, inputs.shape, inputs.dtype)
+        ):
+            return again(inputs)
         plan = self._plan_for(inputs)
         results = self._results(plan, plan.graph.arrange(inputs))
         return self._noted(plan, inputs, results, is_step=False)
@@ -101,42 +85,13 @@ class Stream(tl.Stream):
         """Return a call's results as the caller gets them, and keep what a call like it needs."""
         if len(results) > 1:
             return dict(zip(plan.graph.outputs, results, strict=True))
-        binding, is_repeatable = self._runner.binding, plan.repeats and self.model.backend.xp is np
-        if is_repeatable and type(inputs) is np.ndarray and inputs.size and binding:
-            for _, buffer in binding.inputs:
-                if not binding.integer_inputs or np.can_cast(inputs.dtype, buffer.dtype):
-                    key, source = (
-                        (is_step, inputs.shape, inputs.dtype),
-                        buffer.reshape(inputs.shape),
-                    )
-                    output = binding.outputs[0].reshape(results[0].shape)
-                    is_exact = source.dtype == inputs.dtype
-                    flat = (a.reshape(-1) for a in self._runner.watched if a.dtype.char in "fd")
-                    watched = [(array, array.data) for array in flat if array.size]
-                    states = binding.state.flat.data, binding.next_state.flat.data
-                    self._shortcut = _Shortcut(
-                        key, binding, source, output, is_exact, watched, states
-                    )
+        if plan.repeats and type(inputs) is np.ndarray and not self._pending:
+            self._again = self._runner.repeater(inputs, results[0], self._latest)
+            self._call = is_step, inputs.shape, inputs.dtype
         return results[0]
 
-    def _again(self, last: _Shortcut, inputs: tl.Array) -> tl.Array:
-        binding = last.binding
-        if last.is_exact:
-            last.input[...] = inputs
-        else:
-            binding.upload(last.input, inputs)
-        binding.run()
-        for array, view in last.watched:  # Either search stops at a NaN.
-            if not math.isfinite(view[array.argmax()] + view[array.argmin()]):
-                self._runner.refuse_poison(binding, [inputs.reshape(binding.inputs[0][1].shape)])
-        state, following = last.states
-        state[:] = following
-        if self._latest:
-            self._latest = dict.fromkeys(self._latest, last.output.copy())
-        return last.output.copy()
-
     def _results(self, plan: StreamingPlan, arrays: list[tl.Array]) -> list[Any]:
-        steps, self._shortcut = plan.steps_in(arrays), None
+        steps, self._again = plan.steps_in(arrays), None
         if not (steps and plan.is_plain) or self._pending:
             return self._by_hops(plan, arrays, steps)
         results = self._runner.run(plan, arrays, steps)
@@ -162,20 +117,15 @@ class Stream(tl.Stream):
             )
         spans = [self._new_places(each, position, total - steps, total) for each in plan.outputs]
         rest = plan.between(arrays, whole, total)
-        is_sound = total == whole or all(np.isfinite(array).all() for array in rest)
-        before = None if is_sound else runner.state
+        if total > whole and not all(np.isfinite(array).all() for array in rest):
+            runner.check(plan.between(arrays, 0, whole + plan.hop), whole + plan.hop)
         parts = [runner.run(plan, plan.between(arrays, 0, whole), whole)] if whole else []
         is_due = any(
             span.stop > max(span.start, each.places(whole)) if isinstance(each, Steps) else not each
             for span, each in zip(spans, plan.outputs, strict=True)
         )
-        if (is_due and total > whole) or not is_sound or not parts:
-            try:
-                hop = plan.between(rest, 0, plan.hop)
-                parts.append(runner.peek(hop, runs=is_due, checks=not is_sound))
-            except tl.NonFiniteError:
-                runner.state = before or {}
-                raise
+        if (is_due and total > whole) or not parts:
+            parts.append(runner.peek(plan.between(rest, 0, plan.hop), runs=is_due))
         if LATEST in plan.outputs:
             self._note_latest(parts[0] if whole else None, rest, position + total)
         timed = zip(names, rest, plan.input_axes, strict=True)
@@ -206,7 +156,7 @@ class Stream(tl.Stream):
         plan = self._plan
         if plan.steps_in(rest):
             with contextlib.suppress(tl.UsageError):  # Some window gets nothing new from so few.
-                outputs = self._runner.peek(rest, runs=True)
+                outputs = self._runner.peek(rest)
         if outputs and all(at_length(each.ready, position) > 0 for each in plan.lagging):
             self._latest = dict(zip(plan.graph.outputs, outputs, strict=True))
 
@@ -232,7 +182,7 @@ class Stream(tl.Stream):
         pending = {name: arrays.pop(name) for name in waiting if name in arrays}
         if arrays:
             check_state(arrays, self._shapes_like(arrays))
-        self._runner.state, self._pending, self._latest, self._shortcut = arrays, pending, {}, None
+        self._runner.state, self._pending, self._latest, self._again = arrays, pending, {}, None
 
     def reset(self, rows: ArrayLike | slice | None = None) -> None:
         if rows is not None and self._pending:
@@ -266,14 +216,13 @@ def _plan_unpadded(graph: Graph, dtype: DTypeLike) -> StreamingPlan:
     """Return the plan for a stream that is given no lengths, since its chunks have no padding."""
     whole = without_lengths(graph)
     plan = plan_streaming(whole, dtype)
-    counted = {source.name for source in whole.inputs}  # Lengths that come from these still hold.
-    for node in graph.nodes:
-        if counted.intersection(node.reads(without=node.layer.shape_inputs)):
-            counted.update(node.outputs)
-    # A cell along another axis, such as the encoder of a memory, still needs its lengths.
+    sources, kept = origins(graph), {source.name for source in whole.inputs}
+    # A cell along another axis, such as the encoder of a memory, still needs its lengths. Those
+    # that are counted from the data still hold.
     needing = {
         node.name
         for node in graph.nodes
-        if (lengths := lengths_of(node)) and (node.name not in plan.stateful or lengths in counted)
+        if (lengths := lengths_of(node))
+        and (node.name not in plan.stateful or kept & sources[lengths])
     }
     return plan_streaming(without_lengths(graph, but=needing), dtype) if needing else plan

@@ -5,7 +5,6 @@ chunk of n steps that starts at step t, a value has n·rate + extra places on it
 place j stands for place t·rate + j − lag of the whole sequence's value.
 """
 
-import math
 from fractions import Fraction
 from typing import Final, Literal, TypeAlias
 
@@ -30,10 +29,10 @@ class Steps:
         axis: Where time is.
         rate: How many places it has for each step of the input.
         extra: How many more places than that, as after padding.
-        spoiled: How many of the last places read padding, where the whole sequence has later steps.
         lag: How many of a sequence's first places are blank, as a window is not yet full.
+        ready: How many places of the whole sequence's value no later step can change. Any after
+            those read padding, where a longer sequence has steps.
         inner: The elements for each place, if a reshape has merged a free axis in after time.
-        ready: How many places of the whole sequence's value no later step can change.
         kind: `"constant"` if it is the same at every place. `"positions"` if it follows from
             positions alone: it then has no batch axis, so a chunk's rows lie end to end in time.
     """
@@ -41,10 +40,9 @@ class Steps:
     axis: int
     rate: Fraction = Fraction(1)
     extra: int = 0
-    spoiled: int = 0
     lag: int = 0
-    inner: sizes.Length = 1
     ready: sizes.Length = TIME
+    inner: sizes.Length = 1
     kind: Literal["data", "constant", "positions"] = "data"
 
     @property
@@ -61,41 +59,14 @@ class Steps:
         """Return the places that so many steps give, in whole hops and without the extra ones."""
         return steps * self.rate.numerator // self.rate.denominator
 
-    def windowed(self, whole: int, before: int, span: int = 1, stride: int = 1) -> "Steps":
-        """Return the result of adding `before` places at the start, and then sliding a window."""
-        complete = (self.whole - self.spoiled + before - span) // stride + 1
-        ready = (self.ready + before - span) // stride + 1
-        return self._becoming(Fraction(1, stride), whole, complete, ready)
-
-    def spread(self, whole: int, before: int, stride: int) -> "Steps":
-        """Return the result of spreading each place forward, and then cutting off `before`."""
-        complete = (self.whole - self.spoiled) * stride - before
-        return self._becoming(Fraction(stride), whole, complete, self.ready * stride - before)
-
     def regrouped(self, factor: Fraction) -> "Steps | None":
         """Return it with `factor` places for each that it has, or None if they cannot be cut so."""
         extra, lag = self.extra * factor, self.lag * factor
         if extra.denominator != 1 or lag.denominator != 1:
             return None
         ready = self.ready * factor.numerator // factor.denominator
-        spoiled = math.ceil(self.spoiled * factor)
         kind = "data" if self.kind == "constant" and factor != 1 else self.kind
-        return Steps(self.axis, self.rate * factor, int(extra), spoiled, int(lag), 1, ready, kind)
-
-    def _becoming(
-        self, factor: Fraction, whole: int, complete: int, ready: sizes.Length
-    ) -> "Steps":
-        """`complete` counts as `whole` does, but only the places that read no padding."""
-        complete, rate = min(complete, whole), self.rate * factor
-        lag = max(-complete, 0)
-        # A window may wait until it is full, but the end of a sequence would never come out.
-        if whole > complete and (ahead := lag - math.ceil(self.lag * factor)) > 0:
-            steps = "1 step" if ahead == 1 else f"{ahead:,} steps"
-            raise RefusalError(
-                f"needs {steps} that a chunk does not have yet. Pad time at its start only, "
-                'before any window or cut, as padding="causal" does'
-            )
-        return Steps(self.axis, rate, whole + lag, whole - complete, lag, 1, ready)
+        return Steps(self.axis, self.rate * factor, int(extra), int(lag), ready, 1, kind)
 
 
 LATEST: Final = "latest"

@@ -17,6 +17,7 @@ from tapeloom_plugins.formulas.expressions import Cut, Expression, dependents, i
 from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining
 from tapeloom_plugins.formulas.tracing import trace_layer
+from tapeloom_plugins.layers.control.body import Body
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired, Wiring
 from tapeloom_plugins.streaming.specs import Specs, fixed
 from tapeloom_plugins.streaming.timing import TIME, RefusalError
@@ -40,18 +41,11 @@ def wired(
 
     inputs = [stand_in(at, specs[name]) for at, name in enumerate(reads)]
     graph = build_graph(inputs, dict(zip(node.outputs, code(*inputs), strict=True)))[0]
-    given = {source.name: name for source, name in zip(inputs, reads, strict=True)}
-
-    def renamed(*names: str | None) -> tuple[str, ...]:
-        return tuple(name and given.get(name, f"{node.name} > {name}") for name in names)  # type: ignore[misc]
-
-    nodes = [
-        Node(*renamed(part.name), part.layer, renamed(*part.inputs), renamed(*part.outputs))  # type: ignore[call-arg, arg-type]
-        for part in graph.nodes
-    ]
-    for at, (output, value) in enumerate(graph.outputs.items()):
+    body = Body.of((source.name for source in inputs), graph.nodes, graph.outputs.values())
+    nodes, results = body.placed(f"{node.name} > ", reads)
+    for at, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
         name = f"{node.name} > output {at}" if at else node.name
-        nodes.append(Node(name, tl.layers.Identity(), renamed(value), (output,)))
+        nodes.append(Node(name, tl.layers.Identity(), (result,), (output,)))
     return nodes
 
 

@@ -129,6 +129,33 @@ def test_a_result_comes_with_the_step_that_completes_it(name, counts):
     assert [stream.step(wave()[:, t]).shape[1] for t in range(7)] == counts
 
 
+@pytest.mark.parametrize("name", ["causal stride", "frames", "no padding", "difference"])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_chunks_of_one_size_may_repeat_the_last_call(name, size):
+    model, x = model_with(name, "cell"), wave(18)
+    stream = model.stream()
+    found = [stream.feed(piece) for piece in pieces(x, range(0, 18, size))]
+    assert_close(np.concatenate(found, 1), model.predict(x))
+
+
+def test_single_steps_pass_a_dilated_window_that_undoes_an_upsampling():
+    assert_streams(model_with("transposed", "causal stride"), wave(12), range(12))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_file_keeps_earlier_ids(dtype, tmp_path):
+    runtime, x = pytest.importorskip("onnxruntime"), tl.Input("x", ("batch", "time"), "int64")
+    delayed = layers.Pad((2, 0), 1, value=7)(x)[:, :-2]
+    model = tl.Model(x, layers.Embedding(9, 2)(delayed), backend="numpy", dtype=dtype)
+    tl.save(model, tmp_path / "ids.onnx", state=True)
+    session, ids = runtime.InferenceSession(tmp_path / "ids.onnx"), np.arange(8).reshape(2, 4)
+    state = {port.name: np.zeros((2, port.shape[1]), dtype) for port in session.get_inputs()[1:]}
+    for step in range(4):
+        found, *following = session.run(None, {"x": ids[:, step : step + 1], **state})
+        state = dict(zip(state, following, strict=True))
+        assert_close(found[:, 0], model.predict(ids)[:, step])
+
+
 def test_frames_may_be_cut_by_reshaping():
     x = tl.Input("x", ("batch", "time"))
     frames = x[:, : np.size(x, 1) // 5 * 5].reshape("batch", -1, 5)

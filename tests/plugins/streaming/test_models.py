@@ -232,7 +232,7 @@ def test_a_step_of_a_dilated_stack_holds_only_its_taps():
     def largest_value(dilation):
         stream = model_of(lambda x: causal(causal(x, 2, dilation), 3, dilation)).stream()
         stream.step(wave()[:, 0])
-        return stream._runner.binding.size, stream._runner.binding.state.flat.size
+        return stream._runner.binding._layout.size, stream._runner.binding.state.flat.size
 
     assert largest_value(4096) == largest_value(2)
 

@@ -76,8 +76,7 @@ class Tracing:
         scored = [(a, b, [k for k in ks if k in zeroing]) for a, b, ks in self.objective.scored]
         with conditions.comparing_formulas():
             found = infer(graph, specs, "float64")[1]
-            axes = {name: spec.axes for name, spec in found.items()}
-            graph = leave_out(graph, lambda: found, scored, (), gradients=True, shapes=axes)
+            graph = leave_out(graph, lambda: found, scored, (), gradients=True)
         items = [Tracer(x) for x in self._items(graph, specs).values()]
         vectors: dict[str, Tracer] = {
             name: xp.concatenate([x[..., at].ravel() for x in items])

@@ -4,7 +4,7 @@ A mask only says what is scored. A step that is not, such as one of a warm-up, m
 one that is. So flags go back from the losses, and widen wherever a layer mixes an axis.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
 import tapeloom as tl
@@ -14,16 +14,15 @@ from tapeloom_plugins.streaming.carriers import History
 from tapeloom_plugins.training.masking.axes import links, reshaped
 from tapeloom_plugins.training.masking.flags import Flags, Helpers, Span
 
-Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 Found: TypeAlias = dict[str, Flags | None]
 
 
 class Follower:
-    """The flags of the values of one graph at these `specs`. `shapes` names any free axes."""
+    """The flags of the values of one graph at these `specs`."""
 
-    def __init__(self, graph: Graph, specs: Mapping[str, tl.Spec], shapes: Shapes) -> None:
+    def __init__(self, graph: Graph, specs: Mapping[str, tl.Spec]) -> None:
         self.helpers = Helpers()
-        self._graph, self._specs, self._shapes = graph, specs, shapes
+        self._graph, self._specs = graph, specs
 
     def read(self, scored: Found, stateful: Collection[str]) -> Found:
         """Return where each value can affect what is scored, or the state that is carried on."""
@@ -34,7 +33,7 @@ class Follower:
             for position, name, output in self._edges(node, found):
                 flags = None if is_carried else found[output]
                 flags = self._across(flags, node, position, output, exactly=True)
-                if None not in self._shapes.get(name, ()):  # Or its size comes after the inputs.
+                if None not in self._specs[name].axes:  # Or its size comes after the inputs.
                     flags = self.helpers.both(flags, self.unpadded(node, position))
                 self._add(found, name, flags)
             self._add_parameters(found, node)
@@ -94,7 +93,7 @@ class Follower:
 
     def _size(self, value: str, axis: int) -> str:
         """Return the name of a size, which is known before the value if that can be."""
-        size = self._shapes.get(value, self._specs[value].shape)[axis]
+        size = self._specs[value].axes[axis]
         if isinstance(size, int):
             return self.helpers.constant(size)
         for source in self._graph.inputs:

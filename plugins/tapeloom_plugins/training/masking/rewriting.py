@@ -13,7 +13,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.training.masking.flags import Flags, Helpers
-from tapeloom_plugins.training.masking.following import Follower, Found, Shapes, padding_of
+from tapeloom_plugins.training.masking.following import Follower, Found, padding_of
 
 
 def leave_out(
@@ -24,27 +24,24 @@ def leave_out(
     *,
     gradients: bool,
     stateful: Collection[str] = (),
-    shapes: Shapes | None = None,
 ) -> Graph:
     """Return the rewritten graph. Values that count stay as they were, but for batch statistics.
 
     Args:
         graph: A model's, or a trainer's.
-        find_specs: Gives each value's spec. The result holds at those sizes alone, unless
-            `shapes` names each value's free axes.
+        find_specs: Gives each value's spec. The result holds at those sizes, which may be free.
         scored: For each value that is wanted: the node of its loss if it has one, its name, and
             the weights and masks that say where.
         statistics: The running statistics that are updated.
         gradients: Whether a backward pass follows. If not, floats can do no harm.
         stateful: The nodes that carry state on to the next batch.
-        shapes: See `find_specs`.
     """
     limits = {name for *_, weightings in scored for name in weightings}
     limits |= {name for n in graph.nodes for at in (0, 1) for name in padding_of(n, at) if name}
     if not limits:
         return graph
     specs = find_specs()
-    follower, ends = Follower(graph, specs, shapes or {}), Found()
+    follower, ends = Follower(graph, specs), Found()
     helpers, batch_axis = follower.helpers, max(graph.output_batch_axes.values(), default=0)
     produced, by_name = follower.produced(), {node.name: node for node in graph.nodes}
     for label, value, weightings in scored:

@@ -10,6 +10,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Graph, infer
 from tapeloom.internal import Objective
+from tapeloom_plugins.streaming.scoring import product
 
 _item_axes: weakref.WeakKeyDictionary[Objective, dict[Hashable, int]] = weakref.WeakKeyDictionary()
 
@@ -52,12 +53,8 @@ def _item_shape(graph: Graph, label: str, arrays: Sequence[tl.Array | None]) -> 
 def _mask_of_items(masked: tl.Array, item_axes: int, given: tl.Array | None) -> tl.Array:
     """Return a loss's mask: the `given` one, and false wherever part of a target is `masked`."""
     present: tl.Array = np.asarray(~masked.any(axis=tuple(range(item_axes, masked.ndim))))
-    if given is None:
-        return present
-    axes = max(present.ndim, given.ndim)
-    if present.shape[: given.ndim] != given.shape[: present.ndim]:
+    if given is not None and present.shape[: given.ndim] != given.shape[: present.ndim]:
         raise tl.UsageError(
             f"A mask of shape {given.shape} does not fit masked targets of shape {masked.shape}."
         )
-    present, given = (a.reshape(a.shape + (1,) * (axes - a.ndim)) for a in (present, given))
-    return present * given
+    return np.asarray(product(present, given))

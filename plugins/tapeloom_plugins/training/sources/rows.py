@@ -10,7 +10,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Graph, fingerprint
-from tapeloom.internal import Picklable
+from tapeloom.internal import Picklable, as_array
 
 FIELDS = ("inputs", "targets", "weights", "mask")
 
@@ -72,23 +72,13 @@ def _padded(arrays: list[tl.Array], padding: int) -> tl.Array:
     return padded
 
 
-def _numbers(label: str, given: object) -> tl.Array:
-    try:
-        array = given if np.ma.isMaskedArray(given) else np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise tl.UsageError(f"{label} should be a rectangular array of numbers: {error}") from error
-    if array.dtype.kind not in "biuf":
-        raise tl.UsageError(f"{label} should hold real numbers, but has dtype {array.dtype}.")
-    return array
-
-
 def _column(label: str, given: Any, axis: int | None, padding: int | None = None) -> Column:
     holds_objects = getattr(given, "dtype", None) == np.dtype(object) and np.ndim(given) > 0
     if axis is None or not (holds_objects or isinstance(given, list | tuple)):
-        return Column(label, _numbers(f"The {label}", given), axis)
+        return Column(label, as_array(f"The {label}", given, keep_mask=True), axis)
     rows = np.empty(len(given), object)
     for index, row in enumerate(given):
-        rows[index] = _numbers(f"Row {index} of the {label}", row)
+        rows[index] = as_array(f"Row {index} of the {label}", row, keep_mask=True)
         if padding is not None and rows[index].ndim != 1:
             raise tl.UsageError(
                 f"Row {index} of the {label} should be a sequence of labels, but has shape "

@@ -16,6 +16,7 @@ import tapeloom as tl
 from tapeloom.extend import Strategy, checked, fingerprint
 from tapeloom.internal import most_mapped_bytes
 from tapeloom_plugins.streaming.carried_state import PaddedWindow
+from tapeloom_plugins.streaming.scoring import product
 
 _UNNAMED = ""
 
@@ -27,6 +28,10 @@ class _Part(NamedTuple):
     first: int
     end: int
     steps_read: int = 0
+
+    def after(self, steps: int) -> "_Part":
+        """Return what is left after so many steps."""
+        return _Part(self.sequence, self.first + steps, self.end, self.steps_read + steps)
 
 
 class _Column:
@@ -118,22 +123,13 @@ def _for_each_sequence(
     return found
 
 
-def _product(left: Any, right: Any) -> Any:
-    """Multiply weightings that are lined up by their leading axes. None stands for ones."""
-    if left is None or right is None:
-        return right if left is None else left
-    axes = max(left.ndim, right.ndim)
-    left, right = (a.reshape(a.shape + (1,) * (axes - a.ndim)) for a in (left, right))
-    return left * right
-
-
 def _weightings(weights: object, mask: object, scored: tl.Array | None) -> tuple[object, object]:
     """Return a batch's weights and mask, such that every loss counts only the `scored` steps."""
     if not isinstance(mask, dict):
-        return weights, _product(mask, scored)
+        return weights, product(mask, scored)
     if not isinstance(weights, dict):
-        return _product(weights, scored), mask
-    return {name: _product(weights.get(name), mask.get(name)) for name in weights | mask}, scored
+        return product(weights, scored), mask
+    return {name: product(weights.get(name), mask.get(name)) for name in weights | mask}, scored
 
 
 class Streams(tl.Source):
@@ -271,9 +267,7 @@ class Streams(tl.Source):
             if number >= start:
                 yield self._window(rows)
             rows = [
-                row._replace(
-                    first=row.first + self._interval, steps_read=row.steps_read + self._interval
-                )
+                row.after(self._interval)
                 if row and row.first + self._depth < row.end
                 else next(waiting, None)
                 for row in rows

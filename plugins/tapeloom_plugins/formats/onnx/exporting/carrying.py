@@ -6,12 +6,12 @@ import attrs
 import onnx
 
 import tapeloom as tl
-from tapeloom.extend import Node, sizes
+from tapeloom.extend import Node
 from tapeloom_plugins.formats.onnx.exporting.nodes import NodeWriter
-from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export, Source
-from tapeloom_plugins.streaming.carriers import Begin, History, Keep, Resume
+from tapeloom_plugins.formats.onnx.exporting.writing import END, Draft, Export, sources_in
+from tapeloom_plugins.streaming.carriers import Keep, Resume
+from tapeloom_plugins.streaming.counting import CLOCK
 from tapeloom_plugins.streaming.plan import StreamingPlan
-from tapeloom_plugins.streaming.rewriting import CLOCK
 from tapeloom_plugins.streaming.timing import Steps
 
 
@@ -39,14 +39,13 @@ class Ports:
     _draft: Draft
     by_key: dict[str, Port] = attrs.Factory(dict)
 
-    def open(self, key: str, axes: tuple[int | str | None, ...]) -> Port:
-        """Add a block."""
-        port = self.by_key[key] = Port(self._draft.fresh(key), axes)
-        return port
-
-    def note_size(self, size: sizes.Size, port: Port, axis: int) -> None:
-        """Let the file find a free size on an axis of a block."""
-        self._draft.sources.setdefault(size, Source(port.name, axis))
+    def open(self, key: str, shape: tl.Shape) -> Port:
+        """Add a block. One that grows tells the file its size."""
+        name, spec = self._draft.fresh(key), tl.Spec(shape, "float32")
+        for size, source in sources_in({name: spec}).items():
+            self._draft.sources.setdefault(size, source)
+        self.by_key[key] = Port(name, spec.axes)
+        return self.by_key[key]
 
 
 def note_hop(proto: onnx.ModelProto, hop: int) -> None:
@@ -80,57 +79,16 @@ def _about(writer: NodeWriter, value: str, purpose: str) -> Export:
     return writer.export_of(Node(f"{value} {purpose}", tl.layers.Identity(), (value,), (value,)))
 
 
-def _history(node: Export, ports: Ports) -> list[str]:
-    layer: History = node.layer
-    add, integers, rank = node.add, node.integers, node.specs[0].ndim
-    shape = list(node.specs[0].shape)
-    shape[layer.axis] = layer.length
-    order = [layer.batch_axis, *(axis for axis in range(rank) if axis != layer.batch_axis)]
-    axes = tl.Spec((), "float32").with_shape(*(shape[axis] for axis in order)).axes
-    port = ports.open(f"{layer.owner}.history", axes)
-    if grows := not isinstance(layer.length, int):
-        ports.note_size(layer.length, port, 1)
-
-    def steps(value: str, start: int, stop: int) -> str:
-        return add("Slice", value, integers(start), integers(stop), integers(layer.axis))
-
-    front = add("Transpose", port.name, perm=[order.index(axis) for axis in range(rank)])
-    front = add("CastLike", front, node.input)
-    by_row = [-1 if axis == layer.batch_axis else 1 for axis in range(rank)]
-    if layer.fill != 0:
-        started = add("Reshape", _started(node, ports, port.axes[0]), integers(*by_row))
-        first = steps(node.input, 0, 1) if layer.fill == "edge" else layer.fill
-        if layer.fill == "given":
-            first = add("CastLike", node.inputs[1], node.input)
-        front = add("Where", started, front, first)
-    joined = add("Concat", front, node.input, axis=layer.axis)
-    if len(node.inputs) > 2:  # Each row's history ends at its own length.
-        whole = node.with_dtype("int64")
-        along = [-1 if axis == layer.axis else 1 for axis in range(rank)]
-        held = add("Shape", joined if grows else front)
-        count = whole.add("Gather", held, layer.axis)
-        offsets = add("Reshape", whole.add("Range", 0, count, 1), integers(*along))
-        ends = add("Reshape", node.cast(2, "int64"), integers(*by_row))
-        if grows:  # It gains the whole chunk, so what a row has not had goes in front.
-            ends = whole.add("Sub", ends, whole.add("Gather", add("Shape", node.input), layer.axis))
-        places = whole.add("Expand", whole.add("Max", whole.add("Add", ends, offsets), 0), held)
-        kept = add("GatherElements", joined, places, axis=layer.axis)
-    elif grows:
-        kept = joined
-    else:
-        kept = steps(joined, -layer.length - layer.overlap, -layer.overlap or END)
-    port.following = add("CastLike", add("Transpose", kept, perm=order), port.name)
-    return [joined]
-
-
 def _resume(node: Export, ports: Ports) -> list[str]:
     """A learned state is stored as the difference from it, so that zeros stand for the start."""
     layer: Resume = node.layer
-    axes = (node.shapes[0][0], node.specs[0].shape[1])
-    blocks = [ports.open(f"{layer.owner}.{block}", axes) for block in layer.blocks]
+    *carried, (flag, shape) = layer.state(*node.specs).items()
+    blocks = [ports.open(role.removeprefix("/"), shape) for role, shape in carried]
     pairs = list(zip(blocks, node.inputs, strict=True))
     if not layer.learned:
-        started = _started(node, ports, axes[0])
+        flags, one = ports.open(flag.removeprefix("/"), shape), node.add("CastLike", 1, node.input)
+        flags.following = node.add("Expand", one, node.add("Shape", flags.name))
+        started = node.add("Equal", flags.name, one)
         return [node.add("Where", started, port.name, initial) for port, initial in pairs]
     for port, initial in pairs:
         port.offset = initial
@@ -145,30 +103,7 @@ def _keep(node: Export, ports: Ports) -> list[str]:
     return list(node.inputs[: layer.count])
 
 
-def _begin(node: Export, ports: Ports) -> list[str]:
-    add, integers, flags = node.add, node.integers, node.cast(0, "bool")
-    first, later = (
-        add("Slice", flags, integers(start), integers(stop), integers(1))
-        for start, stop in ((0, 1), (1, END))
-    )
-    first = add("Or", first, add("Not", _started(node, ports, node.shapes[0][0])))
-    return [add("CastLike", add("Concat", first, later, axis=1), node.input)]
-
-
-def _started(node: Export, ports: Ports, rows: int | str | None) -> str:
-    """Add the block that is 0 only before a row's first chunk, and return it as booleans."""
-    port = ports.open(f"{node.layer.owner}.started", (rows, 1))
-    one = node.add("CastLike", 1, port.name)
-    port.following = node.add("Expand", one, node.add("Shape", port.name))
-    for position in (at for at in node.layer.padding_inputs if at < len(node.inputs)):
-        lengths = node.add("Unsqueeze", node.cast(position, "bool"), node.integers(1))
-        port.following = node.add("Where", lengths, port.following, port.name)
-    return node.add("Equal", port.name, one)
-
-
 CARRIERS: dict[type, Callable[[Export, Ports], list[str]]] = {
-    Begin: _begin,
-    History: _history,
     Resume: _resume,
     Keep: _keep,
 }

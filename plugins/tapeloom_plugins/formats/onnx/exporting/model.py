@@ -130,7 +130,7 @@ class _Writer(NodeWriter):
             return carrier(export, self._ports)
         is_stateful = bool(self._plan and node.name in self._plan.stateful)
         site = self.specs.site(node, self.dtype, stateful=is_stateful)
-        carried = {k: self._ports.open(node.state_key(k), s.axes) for k, s in site.state.items()}
+        carried = {k: self._ports.open(node.state_key(k), s.shape) for k, s in site.state.items()}
         export = attrs.evolve(export, site=site, state={k: p.name for k, p in carried.items()})
         results = (self.draft.exporter("layers", node.layer) or traced)(export)
         results = [results] if isinstance(results, str) else list(results or ())

@@ -116,10 +116,7 @@ def leaving_out(
         value, _, *weightings = nodes.get(f"{label}.prediction", nodes[label]).inputs
         scored.append((label, str(value), list(filter(None, weightings))))
     specs = Specs.of(graph, trainer.model.dtype)
-    shapes = {name: spec.axes for name, spec in specs.items()}
-    return leave_out(
-        graph, lambda: specs, scored, statistics, gradients=True, stateful=stateful, shapes=shapes
-    )
+    return leave_out(graph, lambda: specs, scored, statistics, gradients=True, stateful=stateful)
 
 
 def _reader(graph: Graph, name: str) -> Node:

@@ -147,21 +147,31 @@ class Resume(_CellState):
 
 @attrs.frozen
 class Keep(_CellState):
-    """Called on a cell's output and final state: it carries that state, and passes on `count`."""
+    """Called on a cell's output, lengths and final state: it carries that state on.
+
+    It gives the first `count` of the cell's results. A row of length 0 stays as it was.
+    """
 
     count: int
 
-    def output(self, *results: tl.Spec) -> tuple[tl.Spec, ...]:
-        return results[: self.count]
+    padding_inputs = (1,)
+
+    def output(self, y: tl.Spec, lengths: tl.Spec | None, *finals: tl.Spec) -> tuple[tl.Spec, ...]:
+        return (y, *finals)[: self.count]
 
     def forward(self, call: tl.Call) -> None:
-        for output, result in zip(call.outputs, call.inputs, strict=False):
+        y, lengths, *finals = call.inputs
+        for output, result in zip(call.outputs, (y, *finals), strict=False):
             output[...] = result
-        for block, final in zip(call.next_state.values(), (*call.inputs[1:], 1), strict=True):
-            block[...] = final
+        for (role, block), final in zip(call.next_state.items(), (*finals, 1), strict=True):
+            if lengths is None:
+                block[...] = final
+            else:
+                block[...] = call.xp.where(lengths[:, None] > 0, final, call.state[role])
 
     def backward(self, call: tl.Call) -> None:
-        for position, gradient in enumerate(call.input_gradients):
+        of_y, _, *of_finals = call.input_gradients
+        for position, gradient in enumerate((of_y, *of_finals)):
             if gradient is not None:
                 gradient[...] = call.output_gradients[position] if position < self.count else 0
 

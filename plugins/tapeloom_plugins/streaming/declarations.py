@@ -21,7 +21,7 @@ def mixed_axes(layer: tl.Layer, specs: Sequence[tl.Spec | None], position: int) 
     found = [case.result for case in conditions.cases(lambda: layer.mixed_axes(position, *specs))]
     if None in found or (spec := specs[position]) is None:
         return None
-    return {axis % spec.ndim for axes in found for axis in axes or ()}
+    return {axis % spec.ndim for axes in found for axis in axes or () if spec.ndim}
 
 
 def _package(cls: type) -> str:

@@ -192,5 +192,5 @@ def carry_cell(node: Node, specs: Specs, *, learned: bool) -> list[Node]:
         inputs=(x, lengths, *starts),
         outputs=ends,
     )
-    keep = Keep(node.name, cell.states, len(node.outputs))
-    return [resume, middle, Node(f"{node.name}/keep", keep, ends, node.outputs)]
+    keep, kept = Keep(node.name, cell.states, len(node.outputs)), (ends[0], lengths, *ends[1:])
+    return [resume, middle, Node(f"{node.name}/keep", keep, kept, node.outputs)]

@@ -25,6 +25,9 @@ BODIES = {
     "edge": lambda x, n: L.RNN(3)(np.pad(x, ((0, 0), (1, 0), (0, 0)), "edge")[:, :-1], lengths=n),
     "sum": lambda x, n: L.GRU(3)(x.cumsum(1), lengths=n),
     "baseline": lambda x, n: L.GRU(3)(x - x[:, :1], lengths=n),
+    "started cell": lambda x, n: L.GRU(2)(x, lengths=n, initial_state=x[:, 0]),
+    "cell before": lambda x, n: L.GRU(3)(L.GRU(2)(x, initial_state=x[:, 0]), lengths=n),
+    "table": lambda x, n: L.GRU(3)(x + tl.Parameter((20, 2), "normal")[: np.size(x, 1)], lengths=n),
     "positions": lambda x, n: L.GRU(3)(
         x + np.sin(np.arange(np.size(x, 1), like=x))[:, None], lengths=n
     ),

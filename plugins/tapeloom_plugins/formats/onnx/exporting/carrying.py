@@ -82,13 +82,12 @@ def _about(writer: NodeWriter, value: str, purpose: str) -> Export:
 def _resume(node: Export, ports: Ports) -> list[str]:
     """A learned state is stored as the difference from it, so that zeros stand for the start."""
     layer: Resume = node.layer
-    *carried, (flag, shape) = layer.state(*node.specs).items()
-    blocks = [ports.open(role.removeprefix("/"), shape) for role, shape in carried]
+    shape = node.specs[0].shape
+    blocks = [ports.open(f"{layer.owner}.{block}", shape) for block in layer.blocks]
     pairs = list(zip(blocks, node.inputs, strict=True))
     if not layer.learned:
-        flags, one = ports.open(flag.removeprefix("/"), shape), node.add("CastLike", 1, node.input)
-        flags.following = node.add("Expand", one, node.add("Shape", flags.name))
-        started = node.add("Equal", flags.name, one)
+        flags = ports.open(f"{layer.owner}.started", (shape[0], 1))
+        started = node.add("Greater", flags.name, 0)
         return [node.add("Where", started, port.name, initial) for port, initial in pairs]
     for port, initial in pairs:
         port.offset = initial
@@ -97,10 +96,14 @@ def _resume(node: Export, ports: Ports) -> list[str]:
 
 def _keep(node: Export, ports: Ports) -> list[str]:
     layer: Keep = node.layer
-    for block, final in zip(layer.blocks, node.inputs[1:], strict=True):
+    y, lengths, *finals = node.inputs
+    for block, final in zip(layer.blocks, finals, strict=True):
         port = ports.by_key[f"{layer.owner}.{block}"]
         port.following = node.add("Sub", final, port.offset) if port.offset else final
-    return list(node.inputs[: layer.count])
+    if flags := ports.by_key.get(f"{layer.owner}.started"):
+        steps = node.add("Unsqueeze", node.cast(1, "bool"), node.integers(1)) if lengths else 1
+        flags.following = node.add("Max", flags.name, node.add("CastLike", steps, flags.name))
+    return [y, *finals][: layer.count]
 
 
 CARRIERS: dict[type, Callable[[Export, Ports], list[str]]] = {

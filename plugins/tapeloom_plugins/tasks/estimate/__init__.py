@@ -5,7 +5,7 @@
 | `vectors`, `parts`, `items` | the parameters as a vector, the data by shape, each item's loss |
 | `tracing`, `planning`, `compiling`, `routes` | the loss as one expression, and running it |
 | `problem`, `function` | losses and derivatives at many points, and at one for users |
-| `curvature`, `descent`, `solving` | judging an optimum, finding one, and trying again |
+| `descent`, `curvature`, `kinks`, `solving` | going downhill, judging, and the two in turn |
 | `checkpoints`, `result`, `task` | the task itself |
 """
 

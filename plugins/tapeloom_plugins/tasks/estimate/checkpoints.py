@@ -22,7 +22,10 @@ class Folder:
         problem, self._path = solver.problem, Path(path)
         bounds = [problem.low, problem.high]
         arrays = [
-            x for part in problem.parts for x in (part.numbers, *part.arrays) if x is not None
+            x
+            for part in problem.parts
+            for x in (part.numbers, *part.arrays.values())
+            if x is not None
         ]
         given = problem.objective.losses.items()
         losses = {name: x if isinstance(x, tl.Loss) else x.saved() for name, x in given}

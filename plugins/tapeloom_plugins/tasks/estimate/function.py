@@ -7,6 +7,7 @@ import tapeloom as tl
 from tapeloom.internal import as_array
 from tapeloom_plugins.tasks.estimate.items import need_items
 from tapeloom_plugins.tasks.estimate.problem import Problem
+from tapeloom_plugins.tasks.estimate.tracing import Quantity
 from tapeloom_plugins.tasks.estimate.vectors import labels, unpack
 
 
@@ -53,8 +54,10 @@ class LossFunction:
         The shape is (items, parameters). Rows of different lengths come grouped by length.
         """
         need_items(self._problem.objective, "A Jacobian")
-        name = "residuals" if self._problem.is_least_squares else "losses"
-        return self._problem.jacobian(name, self._checked(vector))  # type: ignore[arg-type]
+        name: Quantity = "residuals" if self._problem.is_least_squares else "losses"
+        point, ways = self._checked(vector)[None], np.eye(len(self.start))
+        blocks = self._problem.blocks(name, point, self._problem.fits, ways)
+        return np.concatenate([slopes.mT.reshape(-1, len(ways)) for _, slopes in blocks])
 
     def unpack(self, vector: ArrayLike) -> dict[str, tl.Array]:
         """Return the parameters by name, as `tl.load_weights` takes them."""

@@ -1,78 +1,57 @@
-"""Two ways to compute a quantity at many points: as one expression, or on the ordinary tape.
-
-A *unit* is what one point is run on: a row of a part, or all of the part if `units` is None.
-"""
+"""Two ways to compute a quantity at many points: as one expression, or on the ordinary tape."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Strategy, sizes
-from tapeloom.internal import (
-    Binder,
-    Buffers,
-    Mode,
-    Objective,
-    Runner,
-    Weights,
-    take_rows,
-)
+from tapeloom.extend import sizes
+from tapeloom.internal import Binder, Buffers, Mode, Objective, Weights
 from tapeloom_plugins.formulas.batching import over_rows
 from tapeloom_plugins.formulas.expressions import Expression, held_as, leaf
 from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.routines import ArrayRoutine, in_turn
 from tapeloom_plugins.formulas.specialising import specialise
 from tapeloom_plugins.tasks.estimate.items import COLUMNS, itemised, true_graph
-from tapeloom_plugins.tasks.estimate.parts import Part
+from tapeloom_plugins.tasks.estimate.planning import Axes
 from tapeloom_plugins.tasks.estimate.tracing import DIRECTION, POINT, RESULT, Quantity
-from tapeloom_plugins.tasks.estimate.vectors import pack, unpack
+from tapeloom_plugins.tasks.estimate.vectors import Shapes, pack, unpack
 
-Axes: TypeAlias = Mapping[sizes.Size, int]
 _MOST_BYTES = 2**27  # Of NumPy's working memory for one call.
+_MOST_BOUND = 4  # Numbers of rows for which compiled code keeps its arrays.
 
 
 class Taped:
     """A model's own passes, which run one point after another. They suit any model."""
 
     def __init__(
-        self, model: tl.Model, objective: Objective, weights: Weights, names: Sequence[str]
+        self, model: tl.Model, objective: Objective, weights: Weights, shapes: Shapes
     ) -> None:
-        self._model, self._objective, self._weights = model, objective, weights
-        self._shapes = {name: weights[name].shape for name in names}
-        graph, self._buffers = true_graph(objective), Buffers.of(weights, names)
-        plain = Mode(scored=objective.scored)
-        mode = attrs.evolve(plain, sources=frozenset(names), seeded=range(len(graph.outputs)))
-        self._runner = Runner(model, objective, Strategy(), mode, self._buffers)
-        self._gradients = Binder(graph, self._buffers, model.backend, mode)
+        self._model, self._weights, self._shapes = model, weights, shapes
+        self._scales = [loss.scale for loss in objective.losses.values()]
+        graph, plain = true_graph(objective), Mode(scored=objective.scored)
+        mode = attrs.evolve(plain, sources=frozenset(shapes), seeded=range(len(graph.outputs)))
+        self._total = Binder(graph, Buffers.of(weights, shapes), model.backend, mode)
         self._items = Binder(itemised(graph), Buffers.of(weights), model.backend, plain)
 
-    def run(self, name: Quantity, part: Part, points: tl.Array, units: tl.Array | None) -> tl.Array:
-        """Return the quantity at each point, as (points, elements)."""
-        found = []
-        for at, point in enumerate(points):
-            rows = slice(None) if units is None else slice(units[at], units[at] + 1)
-            for key, value in unpack(point, self._shapes).items():
-                self._weights[key][...] = value
-            with self._model.backend.running():
-                found.append(self._one(name, take_rows(part.arrays, self._objective.axes, rows)))
-        return np.stack(found)
-
-    def _one(self, name: Quantity, arrays: Sequence[tl.Array | None]) -> tl.Array:
-        binder = self._gradients if name == "total" else self._items
-        binding = binder.bind(arrays)
-        binder.reseed(self._model.seed)
-        if name != "total":
+    def run(self, name: Quantity, point: tl.Array, arrays: Sequence[tl.Array | None]) -> tl.Array:
+        """Return the quantity at one point, for these inputs of the objective."""
+        for key, value in unpack(point, self._shapes).items():
+            self._weights[key][...] = value
+        with self._model.backend.running():
+            binding = (binder := self._total if name == "total" else self._items).bind(arrays)
+            binder.reseed(self._model.seed)
             binding.load(arrays, padded=True)
             binding.forward()
-            return pack(items[..., COLUMNS.index(name)] for items in binding.outputs)
-        totals = self._runner.forward(binding, arrays)
-        totals[1::2] = weights = [1.0] * len(self._objective.losses)  # A sum, and not a mean.
-        self._runner.backward(binding, weights)
-        return pack([np.array(self._objective.loss(totals)), self._buffers.gradients.flat])
+            if name != "total":
+                return pack(items[..., COLUMNS.index(name)] for items in binding.outputs)
+            loss = np.dot(self._scales, [totals[0] for totals in binding.outputs])
+            for at, seed in binding.seeds.items():
+                seed.fill(self._scales[at])
+            binding.backward()
+        return pack([loss, binder.buffers.gradients.flat])
 
 
 class Traced:
@@ -97,67 +76,50 @@ class Traced:
         threads: int,
     ) -> None:
         self._vector, self._axes, self._threads = vector, axes, threads
-        self._leaves = leaves = _leaves_of(vector)
+        leaves = _leaves_of(vector)
+        self._moving = {k: leaves[k] for k in (*by_row, POINT, DIRECTION) if k in leaves}
         self._shared = {
-            name: np.asarray(data[name], held_as(x.dtype, float), "C")
-            for name, x in leaves.items()
-            if name in data and name not in by_row
+            name: np.asarray(data[name], held_as(leaves[name].dtype, float), "C")
+            for name in leaves.keys() - self._moving.keys()
         }
-        self._rows = {
-            name: np.expand_dims(np.moveaxis(data[name], axis, 0), axis + 1)
-            for name, axis in by_row.items()
-            if name in leaves
-        }
-        self._moving = (*self._rows, *(name for name in (POINT, DIRECTION) if name in leaves))
-        self._buffers: dict[str, tl.Array] = {}
-        self._calls: dict[int, Callable[[], object]] = {}
-        self._code = None
+        self._rows = {k: data[k][None].swapaxes(0, axis + 1) for k, axis in by_row.items()}
+        self._calls: dict[int, tuple[Callable[[], object], dict[str, tl.Array]]] = {}
+        self._code, self._most = None, 2**62
         if crowd:
             from tapeloom_plugins.tasks.estimate.compiling import machine_code
 
-            self._code = machine_code(vector, self._moving, crowd, axes)
+            self._code = machine_code(vector, tuple(self._moving), crowd, axes)
+        if not self._code:
+            needed = sum(_routine(vector, tuple(self._moving), 1, *axes.items()).sizes.values())
+            self._most = 1 << max(0, (_MOST_BYTES // (needed + 1)).bit_length() - 1)
 
-    def run(self, given: Mapping[str, tl.Array], units: tl.Array | None) -> tl.Array:
-        """Return the vector for each row of the `given` points and directions."""
-        count = len(given[POINT])
-        if not self._code and count > (most := self._most_rows):
-            runs = (slice(start, start + most) for start in range(0, count, most))
-            parts = (
-                ({k: a[s] for k, a in given.items()}, units if units is None else units[s])
-                for s in runs
-            )
-            return np.concatenate([self.run(*part) for part in parts])
-        rows = count if self._code else 1 << (count - 1).bit_length()  # Plans take a while.
-        call = self._calls.get(rows) or self._bind(rows)
-        for name in self._moving:
-            buffer = self._buffers[name]
-            buffer[:count] = given[name] if name in given else self._rows[name][units]
-            if rows > count:
-                buffer[count:rows] = buffer[0]
-        call()
-        return self._buffers[RESULT][:count].copy()
+    def run(self, given: Mapping[str, tl.Array], units: tl.Array) -> tl.Array:
+        """Return the vector for each unit, at the `given` points and directions."""
+        found = []
+        for start in range(0, len(units), self._most):
+            count = len(units[run := slice(start, start + self._most)])
+            rows = count if self._code else 1 << (count - 1).bit_length()  # Plans take a while.
+            call, arrays = self._calls.get(rows) or self._bind(rows)
+            for name in self._moving:
+                own = given[name][run] if name in given else self._rows[name][units[run]]
+                arrays[name][:count], arrays[name][count:] = own, own[0]
+            call()
+            found.append(arrays[RESULT][:count].copy())
+        return found[0] if len(found) == 1 else np.concatenate(found)
 
-    @functools.cached_property
-    def _most_rows(self) -> int:
-        needed = sum(_routine(self._vector, self._moving, 1, *self._axes.items()).sizes.values())
-        return 1 << max(0, (_MOST_BYTES // (needed + 1)).bit_length() - 1)
-
-    def _bind(self, rows: int) -> Callable[[], object]:
-        if rows > len(self._buffers.get(RESULT, ())):
-            likes = {name: self._leaves[name] for name in self._moving} | {RESULT: self._vector}
-            self._calls.clear()
-            for name, x in likes.items():
-                shape = [rows, *(sizes.evaluate(size, self._axes) for size in x.shape)]
-                self._buffers[name] = np.empty(shape, held_as(x.dtype, float))
-        arrays = self._shared | {name: buffer[:rows] for name, buffer in self._buffers.items()}
+    def _bind(self, rows: int) -> tuple[Callable[[], object], dict[str, tl.Array]]:
+        arrays = dict(self._shared)
+        for name, x in (self._moving | {RESULT: self._vector}).items():
+            shape = [rows, *(sizes.evaluate(size, self._axes) for size in x.shape)]
+            arrays[name] = np.empty(shape, held_as(x.dtype, float))
         if self._code:
-            self._calls = dict([*self._calls.items()][-3:])
+            self._calls = dict([*self._calls.items()][1 - _MOST_BOUND :])
             call = self._code.bind(arrays, rows, self._threads, self._axes)
         else:
-            routine = _routine(self._vector, self._moving, rows, *self._axes.items())
+            routine = _routine(self._vector, tuple(self._moving), rows, *self._axes.items())
             scratch = {k: np.empty(each.shape, np.uint8) for k, each in routine.scratch().items()}
             call = in_turn(routine.bind(np, scratch, arrays).forward)
-        return self._calls.setdefault(rows, call)
+        return self._calls.setdefault(rows, (call, arrays))
 
 
 @functools.lru_cache(32)

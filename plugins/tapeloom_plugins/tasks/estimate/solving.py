@@ -1,4 +1,9 @@
-"""From starting points to outcomes: descending, judging where that ended, and trying again."""
+"""From starting points to outcomes, in rounds: judge by the exact curvature, and descend from it.
+
+That is the Hessian, or 2·JᵀJ for least squares. A round is a few steps. If they gain next to
+nothing, the next round feels for kinks and saddles, and is long, since BFGS alone does better among
+kinks. If that gains nothing either, the fit has stalled.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -8,14 +13,9 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
-from tapeloom_plugins.tasks.estimate.curvature import (
-    Points,
-    Verdict,
-    examine,
-    pinned_at_kinks,
-    typical_sizes,
-)
-from tapeloom_plugins.tasks.estimate.descent import descend
+from tapeloom_plugins.tasks.estimate import kinks
+from tapeloom_plugins.tasks.estimate.curvature import Verdict, examine
+from tapeloom_plugins.tasks.estimate.descent import FIRST_DAMPING, Fits, descend, guessed_diagonal
 from tapeloom_plugins.tasks.estimate.problem import Problem
 from tapeloom_plugins.tasks.estimate.vectors import pack, unpack
 
@@ -24,7 +24,9 @@ NOTES = ("", "at lower bound", "at upper bound", "undetermined", "at a kink")
 """Files hold positions in these two, so they may only grow at their ends."""
 FEW, _SOME, _MANY = 100, 500, 2000
 """Counts of parameters beyond which a matrix is too costly: at first, to polish, and to judge."""
-_RETRIES, _POLISHING_TURNS = 3, 50
+_POLISHING = 50  # The patience of a fit that SciPy has brought near its optimum.
+_HANDFUL = 8  # Beyond so many, the first steps are not worth a Hessian.
+_SLOW, _STALLED = 1e-7, 1e-9  # Relative gains that are next to nothing, in a short or long round.
 
 
 @attrs.frozen
@@ -36,151 +38,155 @@ class Solver:
     sandwich: bool
     stop: Callable[[], bool]
 
+    @property
+    def _kept(self) -> int:
+        """The size of the covariance matrix in an outcome."""
+        size = len(self.problem.start)
+        return size if size <= (FEW if self.problem.each else _MANY) else 0
+
     def blank(self, count: int) -> tl.Array:
         """Return zeroed outcomes: records of float64, in which a status of 0 is work yet to do."""
-        size = len(self.problem.start)
-        kept = size if size <= (FEW if self.problem.each else _MANY) else 0
+        size, kept = len(self.problem.start), self._kept
         shapes = dict.fromkeys(("point", "errors", "notes"), (size,)) | {"covariance": (kept, kept)}
         numbers = dict.fromkeys(("loss", "status", "iterations", "freedom"), ())
         return np.zeros(count, [(name, float, shape) for name, shape in (shapes | numbers).items()])
 
     @np.errstate(all="ignore")
-    def solve(self, fits: tl.Array, starts: tl.Array) -> tl.Array:
+    def solve(self, numbers: tl.Array, starts: tl.Array) -> tl.Array:
         """Return the outcome of each fit from its start."""
-        problem, size, outcomes = self.problem, len(self.problem.start), self.blank(len(fits))
-        points = Points.at(problem, fits, starts.copy(), np.zeros(len(fits), int))
-        if size <= FEW:
-            descend(problem, points, self.limit, self.stop, renew=True)
-        else:
-            self._by_scipy(points)
-        outcomes["errors"] = outcomes["covariance"] = np.nan
-        rows, is_optimum = (
-            np.flatnonzero(points.is_finite & (size <= _MANY)),
-            np.zeros(len(fits), bool),
-        )
-        for retry in range(_RETRIES + 1):
-            rows = rows[points.turns[rows] < self.limit]
-            if not rows.size or self.stop():
+        problem, size, outcomes = self.problem, len(self.problem.start), self.blank(len(numbers))
+        outcomes[["point", "errors", "covariance", "loss"]] = np.nan
+        outcomes["status"] = STATUSES.index("failed")
+        fits = Fits.at(problem, numbers, starts)
+        fits = fits[places := np.flatnonzero(fits.is_finite)]
+        if size > FEW and places.size:
+            self._by_scipy(fits)
+            fits.idle += 2 * (size > _SOME)
+        elif size > _HANDFUL and not problem.is_least_squares:
+            guess = guessed_diagonal(fits.gradient, problem.sizes(fits.point))
+            fits.patience += 4 * size
+            descend(problem, fits, guess[:, None] * np.eye(size), self.limit, self.stop)
+            fits.patience[:], fits.damping[:] = 0, FIRST_DAMPING
+        while places.size:
+            outcomes["point"][places], outcomes["loss"][places] = fits.point, fits.loss
+            outcomes["iterations"][places], ending = fits.turns, "cancelled" * self.stop()
+            if not ending and (is_cut := fits.turns >= self.limit).any():
+                outcomes["status"][places[is_cut]] = STATUSES.index("iteration limit")
+                fits, places = fits[~is_cut], places[~is_cut]
+            elif ending or size > _MANY:
+                outcomes["status"][places] = STATUSES.index(ending or "unchecked")
                 break
-            verdict = self._judge(judged := points[rows])
-            self._note_errors(outcomes, rows, judged, verdict)
-            is_optimum[rows], again = verdict.is_optimum, ~verdict.is_optimum
-            if retry == _RETRIES or size > _SOME or not again.any():
-                break
-            new = self._retry(old := judged[again], verdict.downhill[again], renew=retry != 1)
-            is_lower, rows = new.loss <= old.loss + 1e-12 * abs(old.loss), rows[again]
-            points.turns[rows], rows = new.turns, rows[is_lower]
-            points[rows] = new[is_lower]
-        reasons = {
-            "converged": is_optimum,
-            "failed": ~points.is_finite,
-            "cancelled": np.full(len(fits), self.stop()),
-            "iteration limit": points.turns >= self.limit,
-            "unchecked": np.full(len(fits), size > _MANY),
-        }
-        codes = list(map(STATUSES.index, reasons))
-        outcomes["status"] = np.select([*reasons.values()], codes, STATUSES.index("stalled"))
-        outcomes["point"] = point = np.where(points.is_finite[:, None], points.point, np.nan)
-        outcomes["loss"] = np.where(points.is_finite, points.loss, np.nan)
-        outcomes["iterations"] = points.turns
-        is_cut = (points.turns >= self.limit) & ~is_optimum  # It has moved since it was judged.
-        outcomes["errors"][is_cut] = outcomes["covariance"][is_cut] = np.nan
-        outcomes["notes"][is_cut] = 0
-        outcomes["notes"][point >= problem.high] = NOTES.index("at upper bound")
-        outcomes["notes"][point <= problem.low] = NOTES.index("at lower bound")
+            else:
+                fits, places = self._round(fits, places, outcomes)
+        outcomes["notes"][outcomes["point"] >= problem.high] = NOTES.index("at upper bound")
+        outcomes["notes"][outcomes["point"] <= problem.low] = NOTES.index("at lower bound")
         return outcomes
 
-    def _judge(self, points: Points) -> Verdict:
-        """Return the verdict, after pinning what has stalled at a kink."""
+    def _round(self, fits: Fits, places: tl.Array, outcomes: tl.Array) -> tuple[Fits, tl.Array]:
+        """Conclude the fits that are over. Move the others, and return them with their places."""
+        problem, size = self.problem, len(self.problem.start)
+        verdict, steps, is_rough = self._judge(fits)
+        is_settled = (fits.patience > 0) | (verdict.gain <= 1e-17 * abs(fits.loss))
+        if (is_over := verdict.is_optimum & is_settled | (fits.idle > 1)).any():
+            ended = fits[is_over], verdict.of(is_over), is_rough[is_over]
+            for name, values in self._concluded(*ended).items():
+                outcomes[name][places[is_over]] = values
+            left = np.flatnonzero(~is_over)
+            fits, verdict, steps, places = fits[left], verdict.of(left), steps[left], places[left]
+        before, is_idle = fits.loss.copy(), fits.idle > 0
+        for row in np.flatnonzero(is_idle & ~verdict.is_optimum):
+            for step in filter(np.any, (steps[row], verdict.downhill[row])):
+                kinks.search(problem, fits[row : row + 1], step)
+        fits.damping[is_idle], fits.failures[:] = FIRST_DAMPING, 0
+        short = 1 + size // 8 if problem.is_least_squares else 2 * size
+        fits.patience[:] = np.where(is_idle, 40 * size + 80, short) if size <= FEW else _POLISHING
+        descend(problem, fits, verdict.positive, self.limit, self.stop)
+        is_slow = before - fits.loss <= np.where(is_idle, _STALLED, _SLOW) * abs(before)
+        fits.idle = np.where(is_slow | (size > FEW), fits.idle + 1, 0)
+        return fits, places
+
+    def _judge(self, fits: Fits) -> tuple[Verdict, tl.Array, tl.Array]:
+        """Return the verdict, and among kinks a step downhill and the parameters that have one."""
         problem = self.problem
         if problem.is_least_squares:
-            curvature = 2 * problem.outer_product("residuals", points.point, points.fits)
+            curvature = 2 * problem.outer_product("residuals", fits.point, fits.numbers)
         else:
-            curvature = problem.hessian(points.point, points.fits)
-        points.pinned[...] = False
-        verdict = examine(problem, points, curvature)
-        if (rows := np.flatnonzero(~verdict.is_optimum)).size:
-            points.pinned[rows] = pinned_at_kinks(problem, points[rows], curvature[rows])
-            verdict = examine(problem, points, curvature)
+            curvature = problem.hessian(fits.point, fits.numbers)
+        verdict, is_flat = examine(problem, fits, fits.gradient, curvature), ~curvature.any((1, 2))
+        slopes, steps = fits.gradient.copy(), np.zeros(fits.point.shape)
+        is_rough = np.zeros(steps.shape, bool)
+        fits.idle = np.maximum(fits.idle, is_flat)
+        is_stuck = (fits.idle > 0) & (is_flat | ~verdict.is_optimum) | fits.pinned.any(1)
+        if len(problem.start) <= FEW and is_stuck.any():
+            for row in np.flatnonzero(is_stuck):
+                felt = kinks.feel(problem, fits[row : row + 1], verdict.positive[row])
+                slopes[row], steps[row], is_rough[row] = felt
+            verdict = examine(problem, fits, slopes, curvature)
+        # A fit that has run on until its loss is level in every way has only met an underflow.
+        is_free = ~(is_rough | fits.fixed(problem, slopes)).any(1)
+        is_wrong = is_flat & is_free & (fits.turns > 2)
         # JᵀJ cannot tell a saddle. A descent ends on one only by a symmetry, or by never moving.
-        is_suspect = verdict.is_loose.any(1) | (points.turns <= 2)
-        if (
-            rows := np.flatnonzero(verdict.is_optimum & is_suspect & problem.is_least_squares)
-        ).size:
-            hessian = problem.hessian(points.point[rows], points.fits[rows])
-            downhill = examine(problem, points[rows], hessian).downhill
-            verdict.downhill[rows], verdict.is_optimum[rows] = downhill, ~downhill.any(1)
-            verdict.gain[rows[downhill.any(1)]] = np.inf
-        return verdict
+        is_suspect = verdict.is_optimum & (verdict.is_loose.any(1) | (fits.turns <= 2))
+        if problem.is_least_squares and is_suspect.any():
+            own = fits[is_suspect]
+            hessian = problem.hessian(own.point, own.numbers)
+            verdict.downhill[is_suspect] = examine(
+                problem, own, slopes[is_suspect], hessian
+            ).downhill
+        is_wrong |= verdict.downhill.any(1)
+        verdict.is_optimum[is_wrong], verdict.gain[is_wrong] = False, np.inf
+        return verdict, steps, is_rough
 
-    def _retry(self, old: Points, downhill: tl.Array, *, renew: bool) -> Points:
-        """Descend again, after a nudge off any saddle."""
-        problem = self.problem
-        reach = (abs(downhill) / typical_sizes(problem, old.point)).max(1, keepdims=True)
-        nudge = np.where((reach > 0) & ~old.pinned, 1e-3 * downhill / reach, 0)
-        ahead, behind = ((old.point + x).clip(problem.low, problem.high) for x in (nudge, -nudge))
-        is_free = (ahead == old.point + nudge).all(1, keepdims=True)
-        new = Points.at(problem, old.fits, np.where(is_free, ahead, behind), old.turns)
-        new.pinned, is_large = old.pinned, len(problem.start) > FEW  # Large fits come singly.
-        limit = min(self.limit, old.turns[0] + _POLISHING_TURNS) if is_large else self.limit
-        descend(problem, new, limit, self.stop, renew=renew)
-        return new
-
-    def _note_errors(
-        self, outcomes: tl.Array, rows: tl.Array, points: Points, verdict: Verdict
-    ) -> None:
-        """Fill in the errors at each optimum, and where kinks stop a fit within an error of one."""
-        problem, point, fits, inverse = self.problem, points.point, points.fits, verdict.inverse
-        freedom, dispersion = np.full(len(rows), np.inf), np.ones(len(rows))
+    def _concluded(self, fits: Fits, verdict: Verdict, is_rough: tl.Array) -> dict[str, tl.Array]:
+        """Return the outcomes. There are errors at an optimum, and within one error of it."""
+        problem, point, numbers, inverse = self.problem, fits.point, fits.numbers, verdict.inverse
+        freedom, dispersion = np.full(len(point), np.inf), np.ones(len(point))
         if problem.is_least_squares:
-            freedom = problem.count(point, fits) - verdict.rank
-            dispersion = 2 * points.loss / freedom
-        is_close = verdict.gain < np.minimum(dispersion / 2, abs(points.loss) / 100)
-        is_known, covariance = (
-            (verdict.is_optimum | is_close)[:, None],
-            inverse * dispersion[:, None, None],
-        )
+            freedom = problem.count(point, numbers) - verdict.rank
+            dispersion = 2 * fits.loss / freedom
+        covariance = inverse * dispersion[:, None, None]
         if self.sandwich:
-            covariance = inverse @ problem.outer_product("losses", point, fits) @ inverse
+            covariance = inverse @ problem.outer_product("losses", point, numbers) @ inverse
+        is_close = verdict.gain < np.minimum(dispersion / 2, abs(fits.loss) / 100)
+        is_known = (verdict.is_optimum | is_close)[:, None]
         is_loose = is_known & (verdict.is_loose | (freedom <= 0)[:, None])
-        has_none = (
-            ~is_known | is_loose | points.pinned | (point <= problem.low) | (point >= problem.high)
-        )
-        covariance = np.where(has_none[:, :, None] | has_none[:, None], np.nan, covariance)
-        kept, codes = (
-            outcomes["covariance"].shape[1],
-            map(NOTES.index, ("at a kink", "undetermined")),
-        )
-        outcomes["covariance"][rows] = covariance[:, :kept, :kept]
-        outcomes["errors"][rows] = np.sqrt(covariance.diagonal(0, 1, 2))
-        outcomes["notes"][rows] = np.select([points.pinned, is_loose], list(codes))
-        outcomes["freedom"][rows] = freedom
+        is_held = fits.pinned | (point <= problem.low) | (point >= problem.high)
+        has_one = is_known & ~is_loose & ~is_held
+        covariance = np.where(has_one[:, :, None] & has_one[:, None], covariance, np.nan)
+        at_kink, undetermined = map(NOTES.index, ("at a kink", "undetermined"))
+        return {
+            "point": point,
+            "errors": np.sqrt(covariance.diagonal(0, 1, 2)),
+            "covariance": covariance[:, : self._kept, : self._kept],
+            "notes": np.where(fits.pinned | is_loose & is_rough, at_kink, is_loose * undetermined),
+            "status": np.where(verdict.is_optimum, *map(STATUSES.index, ("converged", "stalled"))),
+            "freedom": freedom,
+        }
 
-    def _by_scipy(self, points: Points) -> None:
+    def _by_scipy(self, fit: Fits) -> None:
         """Move one fit by L-BFGS-B, whose work and memory follow the number of parameters."""
         optimize, problem = import_extra("scipy.optimize", "estimate", "Estimation"), self.problem
         # Powers of two, so that a point on a bound stays exactly on it. Weights keep their own.
-        runs = unpack(points.point[0], problem.shapes).values()
+        runs = unpack(fit.point[0], problem.shapes).values()
         sizes = pack(np.full(np.shape(run), abs(run).max(initial=0) or 1) for run in runs)
         units = 2.0 ** (8 * np.round(np.log2(sizes) / 8))
 
         def evaluate(scaled: tl.Array) -> tuple[float, tl.Array]:
-            trial = Points.at(problem, points.fits, (scaled * units)[None], points.turns + 1)
-            points.turns += 1
-            if trial.is_finite[0] and trial.loss[0] <= points.loss[0]:
-                points[np.zeros(1, int)] = trial
-            if self.stop() or points.turns[0] >= self.limit:
+            trial = Fits.at(problem, fit.numbers, (scaled * units)[None])
+            is_lower = trial.is_finite & (trial.loss <= fit.loss)
+            fit.move(is_lower, trial.point, trial.loss, trial.gradient)
+            fit.turns += 1
+            if self.stop() or fit.turns[0] >= self.limit:
                 raise StopIteration
-            ceiling = points.loss[0] + abs(points.loss[0]) + 1
+            ceiling = fit.loss[0] + abs(fit.loss[0]) + 1
             if trial.is_finite[0] and trial.loss[0] < 1e6 * abs(ceiling):
                 return trial.loss[0], trial.gradient[0] * units
             return ceiling, np.zeros_like(units)  # Its line search cannot shorten a step from ∞.
 
-        if points.is_finite[0]:
-            bounds = optimize.Bounds(problem.low / units, problem.high / units)
-            options = {"maxiter": self.limit, "maxfun": self.limit, "ftol": 1e-15, "gtol": 0}
-            with contextlib.suppress(StopIteration):
-                first = points.point[0] / units
-                optimize.minimize(
-                    evaluate, first, (), "L-BFGS-B", True, bounds=bounds, options=options
-                )
+        first, bounds = (
+            fit.point[0] / units,
+            optimize.Bounds(problem.low / units, problem.high / units),
+        )
+        options = {"maxiter": self.limit, "maxfun": self.limit, "ftol": 1e-15, "gtol": 0}
+        with contextlib.suppress(StopIteration):
+            optimize.minimize(evaluate, first, (), "L-BFGS-B", True, bounds=bounds, options=options)

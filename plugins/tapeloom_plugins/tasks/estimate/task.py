@@ -14,7 +14,6 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import Strategy, checked, import_extra, registry
 from tapeloom_plugins.tasks.estimate.checkpoints import Folder
-from tapeloom_plugins.tasks.estimate.curvature import typical_sizes
 from tapeloom_plugins.tasks.estimate.items import need_items
 from tapeloom_plugins.tasks.estimate.problem import Problem
 from tapeloom_plugins.tasks.estimate.result import Estimate
@@ -96,7 +95,7 @@ def _starts(problem: Problem, restarts: int) -> tl.Array:
     """Return the model's own start, and others: anywhere between two bounds, or else around it."""
     start, low, high = problem.start, problem.low, problem.high
     is_wide, bound = (low > 0) & (high > 100 * low), np.where(low > -np.inf, low, high)
-    sizes, found = typical_sizes(problem, start), [start]
+    sizes, found = problem.sizes(start), [start]
     gap = np.where(start == bound, np.where(low > -np.inf, sizes, -sizes), start - bound)
     for number in range(restarts):
         random = np.random.default_rng([problem.model.seed, number])

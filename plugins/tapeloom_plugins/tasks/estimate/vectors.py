@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 import tapeloom as tl
+
+Shapes: TypeAlias = Mapping[str, tl.Shape]
 
 
 def pack(arrays: Iterable[tl.Array]) -> tl.Array:
@@ -13,16 +16,21 @@ def pack(arrays: Iterable[tl.Array]) -> tl.Array:
     return np.concatenate([np.ravel(array) for array in arrays], dtype=np.float64)
 
 
-def unpack(vectors: tl.Array, shapes: Mapping[str, tl.Shape]) -> dict[str, tl.Array]:
+def runs(shapes: Shapes) -> dict[str, slice]:
+    """Return where each parameter lies in the vector."""
+    end = 0
+    return {name: slice(end, end := end + math.prod(shape)) for name, shape in shapes.items()}
+
+
+def unpack(vectors: tl.Array, shapes: Shapes) -> dict[str, tl.Array]:
     """Cut the last axis into the parameters. One that is a single number comes as a scalar."""
-    found, start = {}, 0
-    for name, shape in shapes.items():
-        run = vectors[..., start : (start := start + math.prod(shape))]
-        found[name] = run.reshape((*vectors.shape[:-1], *shape))[()]
-    return found
+    rows = vectors.shape[:-1]
+    return {
+        k: vectors[..., run].reshape((*rows, *shapes[k]))[()] for k, run in runs(shapes).items()
+    }
 
 
-def labels(shapes: Mapping[str, tl.Shape]) -> list[str]:
+def labels(shapes: Shapes) -> list[str]:
     """Return a name for each element, such as `w[3]`."""
     return [
         f"{name}{list(index)}" if index else name

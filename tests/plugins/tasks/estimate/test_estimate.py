@@ -153,6 +153,37 @@ def test_a_median_is_an_optimum_at_a_kink():
     assert (fit.converged, fit.notes["a"]) == (True, "at a kink")
 
 
+def test_among_kinks_a_fit_converges_only_at_the_optimum():
+    rows = Y + normal(4, 40, seed=2)
+    fit = estimate(curve(lambda x, w: 0 * x + X @ w, w=np.zeros(3)), "mae", (rows, rows), each=True)
+    costs, sides = np.r_[0, 0, 0, np.ones(80)], np.c_[X, np.eye(40), -np.eye(40)]
+    bounds = [(None, None)] * 3 + [(0, None)] * 80
+    lowest = [optimize.linprog(costs, A_eq=sides, b_eq=y, bounds=bounds).fun for y in rows]
+    close(fit.loss, lowest, 1e-7)
+    assert fit.converged.all()
+    assert (fit.notes["w"] == "at a kink").all()
+
+
+def test_what_a_penalty_holds_at_zero_has_no_error():
+    model = curve(lambda x, w: (w - x) ** 2 / 2 + abs(w), 3, w=np.ones(3))
+    fit = estimate(model, "value", (np.array([[0.5, 3, -0.2]]), None))
+    close(fit.parameters["w"], [0, 2, 0], atol=1e-6)
+    close(fit.standard_errors["w"], [np.nan, 1, np.nan])
+    assert (fit.converged, fit.notes["w"].tolist()) == (True, ["at a kink", "", "at a kink"])
+
+
+def test_a_jump_holds_one_parameter_but_proves_nothing_of_two():
+    def cliff(tilt):
+        def run(x, a, b):
+            return (a - x) ** 2 + (b - 2 * x) ** 2 + np.where(a + tilt * b > 0.5, 9, 0)
+
+        return estimate(curve(run, a=0.0, b=0.0), "value", (np.ones((1, 1)), None))
+
+    assert (cliff(0).converged, cliff(0).notes["a"]) == (True, "at a kink")
+    close([cliff(0).parameters["a"], cliff(0).parameters["b"]], [0.5, 2], 1e-5)
+    assert cliff(1).status == "stalled"  # The optimum is at (-0.25, 0.75), along the edge.
+
+
 def test_restarts_follow_from_the_seed_and_find_a_lower_optimum():
     x = np.linspace(0, 6, 50)[None]
     model, data = curve(lambda x, f: np.sin(f * x), f=(0.3, (0.1, 4))), (x, np.sin(3 * x))

@@ -43,14 +43,18 @@ def test_fsrs_gets_below_its_own_optimizer(example, shared_data):
     given = module.fsrs.build(dtype="float64"), "value", (module.in_groups(reviews), None)
     function = tl.tasks.LossFunction(*given)
     assert function(function.start)[0] / 5329 == pytest.approx(0.4586623533591177, abs=1e-9)
-    assert tl.tasks.estimate(*given, max_iterations=30).loss / 5329 < 0.438675
+    fit = tl.tasks.estimate(*given)
+    assert fit.loss / 5329 < 0.438675
+    assert fit.converged
+    assert (np.isnan(fit.standard_errors["w"]) == (fit.notes["w"] != "")).all()
 
 
 def test_hbv_is_as_efficient_as_ncars_model(example, shared_data):
-    _, efficiency = example("hbv").fit(
+    fit, efficiency = example("hbv").fit(
         shared_data / "recurrences/camels/01031500_05_model_output.txt"
     )
     assert efficiency >= 0.7424
+    assert (fit.notes["tt"], fit.standard_errors["fc"] > 0) == ("at a kink", True)
 
 
 def test_the_tanks_are_as_close_as_the_papers(example, shared_data):

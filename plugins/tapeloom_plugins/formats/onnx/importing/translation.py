@@ -212,7 +212,10 @@ class Translation:
         if built_in and proto.domain in _STANDARD:
             _check_version(proto, operator.opset)
         try:
-            results = converter(operator)
+            found = converter(operator)
+            results = [
+                *map(operator.name, [found] if isinstance(found, str | tl.Tensor) else found)
+            ]
         except UnknownValueError:
             if not self.missing:  # Otherwise it only follows from a problem that is listed.
                 raise
@@ -224,7 +227,6 @@ class Translation:
             raise tl.UsageError(f"is malformed ({type(error).__name__}: {error}).") from error
         for attribute in sorted(operator.unread):
             operator.refuse(f"the attribute {attribute!r}")
-        results = [results] if isinstance(results, str) else list(results)
         given = {at: value for at, value in enumerate(results) if value is not None}
         for position in sorted(operator.used - given.keys()):
             operator.refuse(f"its output number {position + 1}, {proto.output[position]!r}")

@@ -14,7 +14,6 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     floating,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
 def named(operator: Operator) -> Results:
@@ -28,10 +27,9 @@ def mean(operator: Operator) -> Results:
     return operator.add(tl.layers.Divide(), chained(operator), np.int64(len(operator.inputs)))
 
 
-@wired
-def formula(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def formula(operator: Operator) -> tl.Tensor:
     """An operator that is a short formula of its inputs."""
-    x, other, attribute = wiring.input(0, 0), wiring.optional(1, 0), operator.attribute
+    x, other, attribute = operator.tensor(0, 0), operator.optional(1, 0), operator.attribute
     activation = tl.layers.Activation
     match operator.type:
         case "Celu":
@@ -63,12 +61,11 @@ def formula(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return xp.equal(x, low) | xp.equal(x, high)
 
 
-@wired
-def quantization(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def quantization(operator: Operator) -> tl.Tensor:
     """QuantizeLinear and DequantizeLinear, where a model really takes or gives the integers."""
     operator.attribute("saturate")  # It only concerns 8-bit floats, which are refused.
-    x, axis = wiring.input(0), operator.attribute("axis", 1)
-    scale, zero = wiring.setting(1), wiring.setting(2) if operator.input(2) else None
+    x, axis = operator.tensor(0), operator.attribute("axis", 1)
+    scale, zero = operator.setting(1), operator.setting(2) if operator.input(2) else None
     offset = 0 if zero is None else floating(zero)
     if operator.known_shape(1) not in ((), (1,)):
         after = (..., *[None] * (x.ndim - axis_of(x, axis) - 1))

@@ -11,7 +11,6 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     positions,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
 _REDUCTIONS: dict[str, Literal["add", "multiply", "max", "min"] | None] = {
@@ -42,52 +41,45 @@ def along_axis(x: tl.Tensor, indices: tl.Tensor, axis: int) -> tl.Tensor:
     return x[_places(indices, axis)]
 
 
-@wired
-def gather_elements(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def gather_elements(operator: Operator) -> tl.Tensor:
     """GatherElements."""
-    x = wiring.input(0)
-    return along_axis(x, wiring.input(1), axis_of(x, operator.attribute("axis", 0)))
+    x = operator.tensor(0)
+    return along_axis(x, operator.tensor(1), axis_of(x, operator.attribute("axis", 0)))
 
 
-@wired
-def gather_nd(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def gather_nd(operator: Operator) -> tl.Tensor:
     """GatherND."""
     if (depth := (operator.known_shape(1) or (None,))[-1]) is None:
         raise UnknownValueError(f"needs the last axis of {operator.input(1)!r} to be fixed.")
-    x, indices = wiring.input(0), wiring.input(1, last=depth)
+    x, indices = operator.tensor(0), operator.tensor(1, last=depth)
     columns = [indices[..., at] for at in range(depth)]
     batch = [_grid(columns[0], at) for at in range(operator.attribute("batch_dims", 0))]
     return x[(*batch, *columns)]
 
 
-@wired
-def scatter(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def scatter(operator: Operator) -> tl.Tensor:
     """ScatterND, and ScatterElements with its old name Scatter."""
     if (reduction := operator.attribute("reduction", "none")) not in _REDUCTIONS:
         operator.refuse(f"reduction={reduction!r}")
-    if operator.type == "ScatterND":
-        rows = operator.input(1)
-    else:
-        indices = wiring.input(1)
+    rows: str | tl.Tensor | None = operator.input(1)
+    if operator.type != "ScatterND":
+        indices = operator.tensor(1)
         places = _places(indices, axis_of(indices, operator.attribute("axis", 0)))
         shape = tl.layers.Shape()(indices)
-        rows = wiring.name(xp.stack([tl.layers.Expand()(place, shape) for place in places], -1))
-    layer, x = tl.layers.ScatterND(_REDUCTIONS.get(reduction)), wiring.input(0, 0)
-    y = wiring.apply(layer, x, rows, operator.input(2))
+        rows = xp.stack([tl.layers.Expand()(place, shape) for place in places], -1)
+    layer, x = tl.layers.ScatterND(_REDUCTIONS.get(reduction)), operator.tensor(0, 0)
+    y = operator.apply(layer, x, rows, operator.input(2))
     if reduction != "mean":
         return y
-    counts = wiring.apply(
-        layer, xp.ones_like(x), rows, wiring.name(xp.ones_like(wiring.input(2, 0)))
-    )
+    counts = operator.apply(layer, xp.ones_like(x), rows, xp.ones_like(operator.tensor(2, 0)))
     return y / counts if x.dtype is None else y // xp.maximum(counts, 1)
 
 
-@wired
-def one_hot(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def one_hot(operator: Operator) -> tl.Tensor:
     """OneHot. An index that is out of range marks nothing."""
-    values = wiring.setting(2, 1)
-    indices = as_tensor(wiring.input(0), "int64")
-    depth = as_tensor(wiring.input(1, 0), "int64").reshape(())
+    values = operator.setting(2, 1)
+    indices = as_tensor(operator.tensor(0), "int64")
+    depth = as_tensor(operator.tensor(1, 0), "int64").reshape(())
     if operator.opset >= 11:
         indices = xp.where(indices < 0, indices + depth, indices)
     marks = xp.equal(indices[..., None], count_to(depth))
@@ -95,10 +87,9 @@ def one_hot(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return xp.where(marks, values[1], values[0])
 
 
-@wired
-def triangle(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def triangle(operator: Operator) -> tl.Tensor:
     """Trilu."""
-    x, offset = wiring.input(0), wiring.optional(1, 0)
+    x, offset = operator.tensor(0), operator.optional(1, 0)
     above = _grid(x, x.ndim - 1) - _grid(x, x.ndim - 2) - (0 if offset is None else offset)
     return xp.where(
         above >= 0 if operator.attribute("upper", 1) else above <= 0, x, as_tensor(0, x.dtype)
@@ -107,17 +98,15 @@ def triangle(operator: Operator, wiring: Wiring) -> tl.Tensor:
 
 def eye(operator: Operator) -> Results:
     """EyeLike."""
-    wiring, code = Wiring(operator), operator.attribute("dtype")
-    x = wiring.input(0, 2)
+    x, code = operator.tensor(0, 2), operator.attribute("dtype")
     marks = xp.equal(_grid(x, 1) - _grid(x, 0), operator.attribute("k", 0))
     dtype = operator.dtype(0) if code is None else element_type(code)
-    return operator.add(tl.layers.Cast(operator.type_name(dtype)), wiring.name(marks))
+    return operator.add(tl.layers.Cast(operator.type_name(dtype)), marks)
 
 
-@wired
-def reverse_sequence(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def reverse_sequence(operator: Operator) -> tl.Tensor:
     """ReverseSequence."""
-    x, lengths = wiring.input(0), wiring.input(1, 1)
+    x, lengths = operator.tensor(0), operator.tensor(1, 1)
     batch, time = operator.attribute("batch_axis", 1), operator.attribute("time_axis", 0)
     if {batch, time} != {0, 1}:
         raise tl.UsageError(f"needs the axes 0 and 1, but has {batch} and {time}.")

@@ -7,47 +7,42 @@ import numpy as np
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, floating, xp
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
-def _as_float32(operator: Operator, wiring: Wiring, y: tl.Tensor) -> str:
+def _as_float32(operator: Operator, y: tl.Tensor) -> str:
     """These operators give float32, whatever they are given."""
-    return operator.add(tl.layers.Cast(operator.type_name(np.dtype("float32"))), wiring.name(y))
+    return operator.add(tl.layers.Cast(operator.type_name(np.dtype("float32"))), y)
 
 
 def scaler(operator: Operator) -> Results:
     """Scaler. Its statistics are attributes, and so are not among the parameters."""
-    wiring = Wiring(operator)
     offset, scale = operator.attribute("offset", 0.0), operator.attribute("scale", 1.0)
-    y = (wiring.input(0, 0) - np.array(offset)) * np.array(scale)
-    return _as_float32(operator, wiring, y)
+    y = (operator.tensor(0, 0) - np.array(offset)) * np.array(scale)
+    return _as_float32(operator, y)
 
 
 def normalizer(operator: Operator) -> Results:
     """Normalizer. A row whose norm is 0 stays as it is."""
-    wiring = Wiring(operator)
-    x, norm = floating(wiring.input(0, 1)), operator.attribute("norm", "MAX")
+    x, norm = floating(operator.tensor(0, 1)), operator.attribute("norm", "MAX")
     if norm not in ("MAX", "L1", "L2"):
         operator.refuse(f"norm={norm!r}")
     if norm == "MAX":
-        size = wiring.apply(tl.layers.ReduceMax(-1, keepdims=True), x)
+        size = operator.apply(tl.layers.ReduceMax(-1, keepdims=True), x)
     else:
-        size = wiring.apply(tl.layers.ReduceSum(-1, True), abs(x) if norm == "L1" else x * x)
+        size = operator.apply(tl.layers.ReduceSum(-1, True), abs(x) if norm == "L1" else x * x)
     size = xp.where(xp.equal(size, 0), 1, size)
-    return _as_float32(operator, wiring, x / (xp.sqrt(size) if norm == "L2" else size))
+    return _as_float32(operator, x / (xp.sqrt(size) if norm == "L2" else size))
 
 
-@wired
-def binarizer(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def binarizer(operator: Operator) -> tl.Tensor:
     """Binarizer."""
-    x = wiring.input(0, 0)
+    x = operator.tensor(0, 0)
     return as_tensor(x > operator.attribute("threshold", 0.0), x.dtype)
 
 
-@wired
-def imputer(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def imputer(operator: Operator) -> tl.Tensor:
     """Imputer."""
-    x = wiring.input(0, 0)
+    x = operator.tensor(0, 0)
     forms = [
         (
             operator.attribute(f"replaced_value_{kind}", 0),
@@ -60,13 +55,12 @@ def imputer(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return xp.where(is_missing, as_tensor(values, x.dtype), x)
 
 
-@wired
-def feature_extractor(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def feature_extractor(operator: Operator) -> tl.Tensor:
     """ArrayFeatureExtractor. It takes from the last axis, and gives a vector one row."""
-    x = wiring.setting(0)
+    x = operator.setting(0)
     return xp.take(
         x[None] if x.ndim == 1 else x,
-        wiring.apply(tl.layers.Reshape((-1,)), wiring.input(1, 1)),
+        operator.apply(tl.layers.Reshape((-1,)), operator.tensor(1, 1)),
         -1,
     )
 
@@ -91,24 +85,22 @@ def _position(x: tl.Tensor, keys: tl.Array) -> tl.Tensor:
 
 def one_hot_encoder(operator: Operator) -> Results:
     """OneHotEncoder. Unless `zeros`, an unknown category is an index out of range."""
-    wiring, categories = Wiring(operator), _numbers(operator, "cats")
-    places = _position(as_tensor(wiring.input(0), "int64"), categories)
+    categories = _numbers(operator, "cats")
+    places = _position(as_tensor(operator.tensor(0), "int64"), categories)
     columns = np.arange(len(categories))
     if not operator.attribute("zeros", 1):
-        known = operator.add(tl.layers.Gather(), columns, wiring.name(places))
-        places = wiring.standing_for(known, places.ndim, "int64")
-    return _as_float32(operator, wiring, xp.equal(places[..., None], columns))
+        places = xp.take(as_tensor(columns, "int64"), places)
+    return _as_float32(operator, xp.equal(places[..., None], columns))
 
 
-@wired
-def label_encoder(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def label_encoder(operator: Operator) -> tl.Tensor:
     """LabelEncoder, from numbers to numbers."""
     keys, values = _numbers(operator, "keys"), _numbers(operator, "values")
     defaults = {"i": operator.attribute("default_int64", -1)}
     defaults["f"] = operator.attribute("default_float", 0.0)
     operator.attribute("default_string")
     table = np.append(values, operator.attribute("default_tensor", defaults[values.dtype.kind]))
-    return xp.take(as_tensor(table, values.dtype), _position(wiring.input(0), keys))
+    return xp.take(as_tensor(table, values.dtype), _position(operator.tensor(0), keys))
 
 
 def zip_map(operator: Operator) -> Results:

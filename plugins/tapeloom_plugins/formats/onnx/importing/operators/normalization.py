@@ -4,9 +4,8 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results, UnknownValueError
+from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import axes_of, length, xp
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.translation import ScopedOperator
 
 _MOST_AXES = 64  # NumPy's limit.
@@ -24,10 +23,11 @@ def batch_norm(operator: ScopedOperator) -> Results:
     )
     x, weight, bias, mean, variance = operator.inputs
     if is_training and _keeps_no_statistics(operator):
-        wiring = Wiring(operator)
-        axes, spread = (0, *range(2, wiring.rank(0))), (..., *[None] * (wiring.rank(0) - 2))
-        even = tl.layers.LayerNorm(axes=axes, epsilon=layer.epsilon, affine=False)(wiring.input(0))
-        return wiring.name(even * wiring.input(1)[spread] + wiring.input(2)[spread])
+        axes, spread = (0, *range(2, operator.rank(0))), (..., *[None] * (operator.rank(0) - 2))
+        even = tl.layers.LayerNorm(axes=axes, epsilon=layer.epsilon, affine=False)(
+            operator.tensor(0)
+        )
+        return even * operator.tensor(1)[spread] + operator.tensor(2)[spread]
     # Otherwise the trainer decides the mode, as for any batch norm.
     return operator.add(layer, x, weight=weight, bias=bias, running_mean=mean, running_var=variance)
 
@@ -44,11 +44,10 @@ def layer_norm(operator: Operator) -> Results:
     first, epsilon = operator.attribute("axis", -1), operator.attribute("epsilon", 1e-5)
     operator.attribute("stash_type")  # The moments always have the input's precision.
     shape = operator.known_shape(0)
-    if first >= 0 and shape is None:
-        raise UnknownValueError(f"needs the number of axes of {x!r} to be known.")
+    start = first if first < 0 else first - operator.rank(0)
     if abs(first) > (_MOST_AXES if shape is None else len(shape)):
         raise tl.UsageError(f"has axis={first}, which its input lacks.")
-    axes = tuple(range(first if first < 0 else first - len(shape or ()), 0))
+    axes = tuple(range(start, 0))
     affine = [operator.known_shape(at) for at in (1, 2) if operator.input(at)]
     layer: tl.layers.LayerNorm | tl.layers.RMSNorm = tl.layers.LayerNorm(
         axes=axes, epsilon=epsilon, bias=bias is not None
@@ -63,9 +62,8 @@ def layer_norm(operator: Operator) -> Results:
         y = operator.add(tl.layers.Add(), y, bias) if bias else y
     if operator.used <= {0}:
         return y
-    wiring = Wiring(operator)
-    mean, variance = (f(wiring.input(0), axes, keepdims=True) for f in (xp.mean, xp.var))
-    return y, wiring.name(mean), wiring.name(1 / xp.sqrt(variance + epsilon))
+    mean, variance = (f(operator.tensor(0), axes, keepdims=True) for f in (xp.mean, xp.var))
+    return y, mean, 1 / xp.sqrt(variance + epsilon)
 
 
 def group_norm(operator: Operator) -> Results:
@@ -76,49 +74,45 @@ def group_norm(operator: Operator) -> Results:
         operator.attribute("num_groups"), operator.attribute("epsilon", 1e-5)
     )
     if operator.opset < 21:
-        wiring = Wiring(operator)
-        members = length(wiring.input(0, 2), 1) // layer.groups
-        weight, bias = (wiring.name(xp.repeat(wiring.input(at), members)) for at in (1, 2))
+        members = length(operator.tensor(0, 2), 1) // layer.groups
+        scales, shifts = (xp.repeat(operator.tensor(at), members) for at in (1, 2))
+        return operator.add(layer, x, weight=scales, bias=shifts)
     return operator.add(layer, x, weight=weight, bias=bias)
 
 
-@wired
-def instance_norm(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def instance_norm(operator: Operator) -> tl.Tensor:
     """InstanceNormalization.
 
     PyTorch also writes group norms with it, and then its scale and bias are Constant nodes that
     were never learned. As plain operands and not a layer's weights, those stay fixed.
     """
-    x, epsilon = wiring.input(0), operator.attribute("epsilon", 1e-5)
+    x, epsilon = operator.tensor(0), operator.attribute("epsilon", 1e-5)
     layer = tl.layers.LayerNorm(axes=tuple(range(2, x.ndim)), epsilon=epsilon, affine=False)
-    weight, bias = (wiring.input(at)[(..., *[None] * (x.ndim - 2))] for at in (1, 2))
+    weight, bias = (operator.tensor(at)[(..., *[None] * (x.ndim - 2))] for at in (1, 2))
     return layer(x) * weight + bias
 
 
-@wired
-def standardised(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def standardised(operator: Operator) -> tl.Tensor:
     """MeanVarianceNormalization."""
-    x = wiring.input(0)
+    x = operator.tensor(0)
     axes = axes_of(x, operator.attribute("axes", (0, 2, 3)) or None)
     deviation: tl.Tensor = x.std(axes, keepdims=True) + operator.attribute("epsilon", 1e-9)
     return (x - x.mean(axes, keepdims=True)) / deviation
 
 
-@wired
-def unit_norm(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def unit_norm(operator: Operator) -> tl.Tensor:
     """LpNormalization. A vector of zeros stays so."""
-    x, degree = wiring.input(0, 0), operator.attribute("p", 2)
+    x, degree = operator.tensor(0, 0), operator.attribute("p", 2)
     if degree not in (1, 2):
         operator.refuse(f"p={degree}")
     layer = tl.layers.ReduceSum(operator.attribute("axis", -1), keepdims=True)
-    norm = wiring.apply(layer, abs(x)) if degree == 1 else xp.sqrt(wiring.apply(layer, x * x))
+    norm = operator.apply(layer, abs(x)) if degree == 1 else xp.sqrt(operator.apply(layer, x * x))
     return x / xp.where(xp.equal(norm, 0), 1, norm)
 
 
-@wired
-def local_response(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def local_response(operator: Operator) -> tl.Tensor:
     """LRN: a division by the mean square of the neighbouring channels."""
-    x, size, attribute = wiring.input(0), operator.attribute("size"), operator.attribute
+    x, size, attribute = operator.tensor(0), operator.attribute("size"), operator.attribute
     squares = tl.layers.Pad(((size - 1) // 2, size // 2), (1,))(x * x)
     total = sum(squares[:, at : at + 1 - size or None] for at in range(size))
     base = attribute("bias", 1.0) + attribute("alpha", 1e-4) / size * total

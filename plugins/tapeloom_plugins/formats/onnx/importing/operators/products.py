@@ -6,7 +6,6 @@ import tapeloom as tl
 from tapeloom.extend import Use
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor, xp
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 
 def _weight_shape(operator: Operator) -> tl.Shape | None:
@@ -59,8 +58,7 @@ def prelu(operator: Operator) -> Results:
     return operator.add(tl.layers.PReLU(operator.shape(1)), x, weight=slope)
 
 
-@wired
-def einsum(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def einsum(operator: Operator) -> tl.Tensor:
     """Einsum."""
-    operands = [wiring.input(position) for position in range(len(operator.inputs))]
+    operands = [operator.tensor(position) for position in range(len(operator.inputs))]
     return as_tensor(xp.einsum(operator.attribute("equation"), *operands), operands[0].dtype)

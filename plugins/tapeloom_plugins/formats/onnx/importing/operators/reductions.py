@@ -16,7 +16,6 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     positions,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Tensors, Wiring, wired
 
 
 def _settings(operator: Operator) -> tuple[Any, bool, str | None]:
@@ -37,13 +36,12 @@ def reduction(operator: Operator) -> Results:
     return operator.add(getattr(tl.layers, operator.type)(axes, keepdims), operator.input(0), given)
 
 
-@wired
-def summed(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def summed(operator: Operator) -> tl.Tensor:
     """A reduction that is a function of a sum."""
-    (axes, keepdims, given), x = _settings(operator), wiring.input(0, 0)
+    (axes, keepdims, given), x = _settings(operator), operator.tensor(0, 0)
 
     def total(terms: tl.Tensor) -> tl.Tensor:
-        return wiring.apply(tl.layers.ReduceSum(axes, keepdims), terms, given)
+        return operator.apply(tl.layers.ReduceSum(axes, keepdims), terms, given)
 
     match operator.type:
         case "ReduceL1":
@@ -54,7 +52,7 @@ def summed(operator: Operator, wiring: Wiring) -> tl.Tensor:
             return as_tensor(xp.sqrt(floating(total(x * x))), x.dtype)
         case "ReduceLogSum":
             return as_tensor(xp.log(total(x)), x.dtype)
-    largest = wiring.apply(tl.layers.ReduceMax(axes, keepdims=True), floating(x), given)
+    largest = operator.apply(tl.layers.ReduceMax(axes, keepdims=True), floating(x), given)
     # The sum is 1 or more unless every term is -inf, where the limit keeps the gradient finite.
     shifted = total(xp.exp(x - xp.where(xp.isfinite(largest), largest, 0))).clip(0.5)
     return as_tensor(total(largest) + xp.log(shifted), x.dtype)
@@ -83,10 +81,9 @@ def arg_extreme(operator: Operator) -> Results:
     return operator.add(tl.layers.Subtract(), operator.add(tl.layers.Subtract(), size, 1), from_end)
 
 
-@wired
-def hard_max(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def hard_max(operator: Operator) -> tl.Tensor:
     """Hardmax. Before opset 13, it runs over all the axes from `axis` on."""
-    x = wiring.input(0)
+    x = operator.tensor(0)
     axis = axis_of(x, operator.attribute("axis", -1 if operator.opset >= 13 else 1))
     rows = x if operator.opset >= 13 else x.reshape([*(length(x, at) for at in range(axis)), -1])
     places = positions(rows, axis)[(..., *[None] * (rows.ndim - axis - 1))]
@@ -94,13 +91,12 @@ def hard_max(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return tl.layers.Reshape()(marks, tl.layers.Shape()(x))
 
 
-@wired
-def top_k(operator: Operator, wiring: Wiring) -> Tensors:
+def top_k(operator: Operator) -> Results:
     """TopK. Of equal values, the earlier comes first."""
-    x = wiring.input(0)
+    x = operator.tensor(0)
     axis = axis_of(x, operator.attribute("axis", -1))
     operator.attribute("sorted")  # If not, any order is right.
     order = tl.layers.ArgSort(axis, descending=bool(operator.attribute("largest", 1)))(x)
-    count = operator.attribute("k") if operator.opset < 10 else wiring.input(1, 0).reshape(())
+    count = operator.attribute("k") if operator.opset < 10 else operator.tensor(1, 0).reshape(())
     indices = order[(*[slice(None)] * axis, slice(count))]
     return along_axis(x, indices, axis), indices

@@ -14,7 +14,6 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     length,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 _ROUNDINGS: dict[str, Callable[[tl.Tensor], tl.Tensor]] = {
     "round_prefer_floor": lambda place: xp.ceil(place - 0.5),
@@ -38,20 +37,19 @@ _CHOICES = {  # The first is the default.
 }
 
 
-@wired
-def resize(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def resize(operator: Operator) -> tl.Tensor:
     """Resize and Upsample, one axis at a time.
 
     Positions and weights follow from the shapes, so they are worked out once, at binding.
     """
     # ONNX Runtime finds them in float32, and its rounding decides sizes and nearest neighbours.
-    wiring.precision = "float32"
-    return _Resize(operator, wiring).result()
+    operator.precision = "float32"
+    return _Resize(operator).result()
 
 
 class _Resize:
-    def __init__(self, operator: Operator, wiring: Wiring) -> None:
-        self.operator, self.wiring = operator, wiring
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
         self.mode, self.rounding, self.policy, self.transformation = map(self._choice, _CHOICES)
         self.is_old = operator.opset < 11
         if self.is_old:
@@ -60,7 +58,7 @@ class _Resize:
         self.exclude_outside = operator.attribute("exclude_outside", 0)
         self.sharpness = operator.attribute("cubic_coeff_a", -0.75)
         self.outside = operator.attribute("extrapolation_value", 0.0)
-        self.x = wiring.input(0)
+        self.x = operator.tensor(0)
         self.axes = axes_of(self.x, operator.attribute("axes"))
         if self.mode != "nearest" and self.x.dtype is not None:
             operator.refuse(f"mode={self.mode!r} on integers")
@@ -78,7 +76,7 @@ class _Resize:
         if (known := operator.attribute("scales")) is not None:
             asked = tl.layers.Constant(known)()
         else:
-            asked = self.wiring.setting(position, 1)
+            asked = self.operator.setting(position, 1)
             known = operator.known_contents(position) or (None,) * count
         if len(known) != count:
             raise tl.UsageError(f"needs scales or sizes for each of its {count} axes.")
@@ -100,7 +98,7 @@ class _Resize:
             x = self._along(x, at, old[at], floating(new), scales[at])
         if by_size and stretches and self.axes == tuple(range(x.ndim)):
             # This refuses sizes that change an axis which was taken to be kept.
-            x = self.wiring.apply(tl.layers.Reshape(), x, operator.input(3))
+            x = self.operator.apply(tl.layers.Reshape(), x, operator.input(3))
         return x
 
     def _keeps(self, at: int, asked: float | None, *, by_size: bool) -> bool:
@@ -156,7 +154,7 @@ class _Resize:
             case "align_corners":
                 return index * (old - 1) / xp.maximum(new - 1, 1)
             case "tf_crop_and_resize":
-                region = self.wiring.setting(1, 1)
+                region = self.operator.setting(1, 1)
                 start, stop = region[at], region[at + len(self.axes)]
                 spread = index * (stop - start) * (old - 1) / xp.maximum(new - 1, 1)
                 return xp.where(new > 1, start * (old - 1) + spread, (start + stop) * (old - 1) / 2)
@@ -188,8 +186,7 @@ class _Resize:
         return taps, weights
 
 
-@wired
-def blocks(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def blocks(operator: Operator) -> tl.Tensor:
     """DepthToSpace and SpaceToDepth."""
     block, mode = operator.attribute("blocksize"), operator.attribute("mode", "DCR")
     if mode not in ("DCR", "CRD"):
@@ -197,7 +194,7 @@ def blocks(operator: Operator, wiring: Wiring) -> tl.Tensor:
     # Where channel, row, row in block, column and column in block lie in the deep form.
     order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     spreading = operator.type == "DepthToSpace"
-    x = wiring.input(0, 4)
+    x = operator.tensor(0, 4)
     channels, height, width = (length(x, axis) for axis in (1, 2, 3))
     if spreading:
         channels = channels // (block * block)

@@ -6,17 +6,15 @@ import onnx
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator
 from tapeloom_plugins.formats.onnx.importing.operators.tensors import as_tensor
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 from tapeloom_plugins.formats.onnx.importing.reading import element_type
 
 
-@wired
-def random(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def random(operator: Operator) -> tl.Tensor:
     """Bernoulli, Multinomial, and RandomNormal and RandomUniform with their Like forms."""
     kind, attribute = operator.type.removesuffix("Like"), operator.attribute
     attribute("seed")  # The model's own seed decides what is drawn.
     if operator.inputs:
-        x = wiring.input(0, 2 if kind == "Multinomial" else 0)
+        x = operator.tensor(0, 2 if kind == "Multinomial" else 0)
     else:
         x = tl.layers.Expand(attribute("shape"))(tl.layers.Constant(0.0)())
     code = attribute("dtype", onnx.TensorProto.INT32 if kind == "Multinomial" else None)

@@ -14,16 +14,15 @@ from tapeloom_plugins.formats.onnx.importing.operators.tensors import (
     positions,
     xp,
 )
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
 
 _LONGEST = 4096  # The basis grows with the square of the length.
 
 
-def _signal(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def _signal(operator: Operator) -> tl.Tensor:
     """Return the first input, whose example keeps the size of the last axis."""
     if (parts := (operator.known_shape(0) or (None,))[-1]) not in (1, 2):
         raise UnknownValueError("needs a last axis of size 1 for real or 2 for complex numbers.")
-    return wiring.input(0, last=parts)
+    return operator.tensor(0, last=parts)
 
 
 def _check_size(operator: Operator, size: float | None) -> None:
@@ -53,11 +52,10 @@ def _transform(
     return xp.stack([real, imaginary], -1)
 
 
-@wired
-def fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def fourier(operator: Operator) -> tl.Tensor:
     """DFT."""
     x, axis = (
-        _signal(operator, wiring),
+        _signal(operator),
         operator.attribute("axis", 1 if operator.opset < 20 else -2),
     )
     if (stored := operator.constant(2)) is not None:
@@ -71,7 +69,7 @@ def fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
         operator.refuse("a length that is not fixed")
     _check_size(operator, given[0])
     if operator.input(1):
-        size: Amount = as_tensor(wiring.input(1, 0), "int64").reshape(())
+        size: Amount = as_tensor(operator.tensor(1, 0), "int64").reshape(())
     else:
         size = xp.maximum(2 * length(x, axis) - 2, 1) if inverse and onesided else length(x, axis)
     x, half = xp.moveaxis(x, axis, -2), size // 2 + 1
@@ -85,16 +83,15 @@ def fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return xp.moveaxis(y, -2, axis)
 
 
-@wired
-def short_time_fourier(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def short_time_fourier(operator: Operator) -> tl.Tensor:
     """STFT."""
     # PyTorch leaves out the last axis of a real signal.
-    x = wiring.input(0)[..., None] if wiring.rank(0) == 2 else _signal(operator, wiring)
-    step = as_tensor(wiring.input(1, 0), "int64").reshape(())
-    window = wiring.setting(2, 1) if operator.input(2) else None
+    x = operator.tensor(0)[..., None] if operator.rank(0) == 2 else _signal(operator)
+    step = as_tensor(operator.tensor(1, 0), "int64").reshape(())
+    window = operator.setting(2, 1) if operator.input(2) else None
     usual = length(x, 1) if window is None else length(window, 0)
     _check_size(operator, (operator.known_contents(3) or operator.known_shape(2) or (None,))[0])
-    size = as_tensor(wiring.input(3, 0) if operator.input(3) else usual, "int64").reshape(())
+    size = as_tensor(operator.tensor(3, 0) if operator.input(3) else usual, "int64").reshape(())
     frames = xp.take(x, count_to(length(x, 1) - size + 1, step=step)[:, None] + count_to(size), 1)
     bins = size // 2 + 1 if operator.attribute("onesided", 1) else size
     return _transform(frames, size, bins, -1, 1 if window is None else window[:, None])

@@ -11,19 +11,6 @@ from tapeloom_plugins.formulas.library import arranging
 from tapeloom_plugins.layers.tensor_maths.dispatch import wire
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired
 
-__all__ = [
-    "Amount",
-    "Wired",
-    "as_tensor",
-    "axes_of",
-    "axis_of",
-    "count_to",
-    "floating",
-    "length",
-    "positions",
-    "xp",
-]
-
 
 class _OnTensors(Protocol):
     """NumPy, whose own annotations allow only arrays, though its functions take tensors."""

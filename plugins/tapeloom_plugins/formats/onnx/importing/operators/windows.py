@@ -5,8 +5,7 @@ from typing import Any
 
 import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.operator import Operator, Results
-from tapeloom_plugins.formats.onnx.importing.operators.tensors import Wired, xp
-from tapeloom_plugins.formats.onnx.importing.operators.wiring import Wiring, wired
+from tapeloom_plugins.formats.onnx.importing.operators.tensors import xp
 
 _AUTOMATIC = {"VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -76,20 +75,20 @@ def pool(operator: Operator) -> Results:
     return operator.add(tl.layers.AveragePool(**settings), *operator.inputs)
 
 
-@wired
-def norm_pool(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def norm_pool(operator: Operator) -> tl.Tensor:
     """LpPool."""
     kernel, degree = operator.attribute("kernel_shape"), operator.attribute("p", 2)
     if operator.attribute("ceil_mode", 0):
         operator.refuse("ceil_mode=1")
     layer = tl.layers.AveragePool(**_geometry(operator, kernel), count_include_pad=True)
-    return _root(wiring.apply(layer, abs(wiring.input(0, 0)) ** degree) * math.prod(kernel), degree)
+    return _root(
+        operator.apply(layer, abs(operator.tensor(0, 0)) ** degree) * math.prod(kernel), degree
+    )
 
 
-@wired
-def global_pool(operator: Operator, wiring: Wiring) -> tl.Tensor:
+def global_pool(operator: Operator) -> tl.Tensor:
     """GlobalMaxPool and GlobalLpPool."""
-    x = wiring.input(0)
+    x = operator.tensor(0)
     axes = tuple(range(2, x.ndim))
     if operator.type == "GlobalMaxPool":
         return x.max(axes, keepdims=True)
@@ -97,6 +96,6 @@ def global_pool(operator: Operator, wiring: Wiring) -> tl.Tensor:
     return _root((abs(x) ** degree).sum(axes, keepdims=True), degree)
 
 
-def _root(x: Wired, degree: float) -> tl.Tensor:
+def _root(x: tl.Tensor, degree: float) -> tl.Tensor:
     """Return a root whose slope at 0 is 0, as that of `sqrt` is."""
     return xp.sqrt(x) if degree == 2 else xp.where(x <= 0, 0, x ** (1 / degree))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 
 def bodies_in(node: NodeProto) -> list[GraphProto]:
@@ -38,6 +38,17 @@ def names_read(node: NodeProto) -> set[str]:
     inner = [each for body in bodies_in(node) for each in graphs_in(body)]
     found = {name for each in inner for part in each.node for name in part.input}
     return found.union(node.input, (value.name for each in inner for value in each.output))
+
+
+def stored_in(graph: GraphProto) -> dict[str, TensorProto | AttributeProto]:
+    """Return a graph's initializers, and the tensors and floats of its Constant nodes, by name."""
+    stored: dict[str, TensorProto | AttributeProto] = {t.name: t for t in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
+            for name, attribute in zip(node.output, node.attribute, strict=False):
+                if attribute.name in ("value", "value_float", "value_floats"):
+                    stored[name] = attribute.t if attribute.name == "value" else attribute
+    return stored
 
 
 def rename_own(graph: GraphProto, names: Mapping[str, str]) -> None:

@@ -102,28 +102,16 @@ class _Writer(NodeWriter):
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")
-        outputs = [
-            (declare(name, self.specs[value].dtype, self.specs[value].axes), self.names[value])
-            for name, value in self._graph.outputs.items()
-        ]
-        for at, steps in enumerate(self._plan.outputs if self._plan else ()):
-            if isinstance(steps, Steps) and steps.lag:
-                (declared, _), value = outputs[at], list(self._graph.outputs.values())[at]
-                declared.type.tensor_type.shape.dim[steps.axis].Clear()
-                outputs[at] = declared, without_blanks(self, value, steps)
+        for at, (name, value) in enumerate(self._graph.outputs.items()):
+            result, axes = self.names[value], list(self.specs[value].axes)
+            if self._plan and isinstance(steps := self._plan.outputs[at], Steps) and steps.lag:
+                result, axes[steps.axis] = without_blanks(self, value, steps), None
+            self.draft.give(declare(name, self.specs[value].dtype, axes), result)
         for port in self._ports.by_key.values():
             self.inputs.append(declare(port.name, self.dtype, port.axes))
-            following = declare(self.draft.fresh(f"{port.name}.next"), self.dtype, port.axes)
-            outputs.append((following, port.following))
-        draft = self.draft
-        draft.nodes += [
-            helper.make_node("Identity", [value], [declared.name], f"{declared.name}/output")
-            for declared, value in outputs
-            if value != declared.name
-        ]
-        return helper.make_graph(
-            draft.nodes, "tapeloom", self.inputs, [d for d, _ in outputs], draft.initializers
-        )
+            following = self.draft.fresh(f"{port.name}.next")
+            self.draft.give(declare(following, self.dtype, port.axes), port.following)
+        return self.draft.graph(self.inputs)
 
     def write_layer(self, node: Node, export: Export) -> Sequence[str]:
         if carrier := CARRIERS.get(type(node.layer)):

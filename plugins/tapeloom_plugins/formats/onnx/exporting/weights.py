@@ -12,6 +12,7 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.importing.reading import read_file
 from tapeloom_plugins.formats.onnx.importing.scopes import scopes
 from tapeloom_plugins.formats.onnx.layouts import StoredLayouts
+from tapeloom_plugins.formats.onnx.protos import stored_in
 from tapeloom_plugins.formats.onnx.quantized.weights import QuantizedWeights
 
 _MOST_LISTED = 4
@@ -28,7 +29,7 @@ def write_back(model: tl.Model, original_path: str | os.PathLike[str]) -> onnx.M
     original = read_file(Path(original_path))
     weights, stored = model.parameters.on_host(), dict[str, TensorProto | AttributeProto]()
     for graph, renamed in scopes(original.graph):
-        stored |= {renamed.get(name, name): place for name, place in _stored(graph).items()}
+        stored |= {renamed.get(name, name): place for name, place in stored_in(graph).items()}
         _leave_training_mode(graph, renamed, weights)
     stored |= (layouts := StoredLayouts(original)).parameters
     stored |= (quantized := QuantizedWeights(original)).parameters
@@ -67,7 +68,7 @@ def _leave_training_mode(
     graph: onnx.GraphProto, renamed: Mapping[str, str], weights: Container[str]
 ) -> None:
     """Make a graph that was exported in training mode compute what `predict` does."""
-    stored = _stored(graph)
+    stored = stored_in(graph)
     for node in graph.node:
         if node.op_type == "Dropout" and any(
             name not in stored or _read(stored[name]) for name in node.input[2:] if name
@@ -81,19 +82,6 @@ def _leave_training_mode(
             for attribute in node.attribute:
                 if attribute.name == "training_mode":
                     attribute.i = 0
-
-
-def _stored(graph: onnx.GraphProto) -> dict[str, TensorProto | AttributeProto]:
-    """Return the initializers, and the values of the Constant nodes, by name."""
-    stored: dict[str, TensorProto | AttributeProto] = {t.name: t for t in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
-            for attribute in node.attribute:
-                if attribute.name == "value":
-                    stored[node.output[0]] = attribute.t
-                elif attribute.name in ("value_float", "value_floats"):
-                    stored[node.output[0]] = attribute
-    return stored
 
 
 def _read(place: TensorProto | AttributeProto) -> tl.Array:

@@ -56,11 +56,22 @@ class Draft:
     parts: dict[str, Callable[[Expression], str]] = attrs.Factory(dict)
     nodes: list[NodeProto] = attrs.Factory(list)
     initializers: list[TensorProto] = attrs.Factory(list)
+    outputs: list[ValueInfoProto] = attrs.Factory(list)
     _found: dict[type, Exporter | None] = attrs.Factory(dict)
 
     def fresh(self, stem: str) -> str:
         """Reserve and return an unused name that starts with `stem`."""
         return self.names.fresh(stem)
+
+    def give(self, declared: ValueInfoProto, value: str) -> None:
+        """Make a value the next output."""
+        self.outputs.append(declared)
+        if value != declared.name:
+            self.nodes.append(helper.make_node("Identity", [value], [declared.name]))
+
+    def graph(self, inputs: Sequence[ValueInfoProto], name: str = "tapeloom") -> GraphProto:
+        """Return what has been written."""
+        return helper.make_graph(self.nodes, name, inputs, self.outputs, self.initializers)
 
     def exporter(self, kind: str, component: object) -> Exporter | None:
         """Return a layer's or activation's own exporter. A subclass never gets its parent's."""
@@ -170,7 +181,8 @@ class Export:
 
     def inside(self) -> "Export":
         """Return an export that adds to a new body."""
-        body = attrs.evolve(self.draft, sources=dict(self.draft.sources), nodes=[])
+        sources = dict(self.draft.sources)
+        body = attrs.evolve(self.draft, sources=sources, nodes=[], initializers=[], outputs=[])
         return attrs.evolve(self, draft=body)
 
     def declared(self, name: str, like: Like) -> ValueInfoProto:
@@ -182,9 +194,9 @@ class Export:
     ) -> GraphProto:
         """Return the graph that `write(inside, *input_names)` adds. It can read outer values."""
         inside, names = self.inside(), [self.draft.fresh(f"{self.name}/given") for _ in inputs]
-        ends = [inside.add("Identity", name) for name in write(inside, *names)]
-        ports = list(map(self.declared, names, inputs)), list(map(self.declared, ends, outputs))
-        return helper.make_graph(inside.draft.nodes, self.draft.fresh(f"{self.name}/body"), *ports)
+        for value, like in zip(write(inside, *names), outputs, strict=True):
+            inside.draft.give(self.declared(self.draft.fresh(f"{self.name}/result"), like), value)
+        return inside.draft.graph(list(map(self.declared, names, inputs)), f"{self.name}/body")
 
     def branch(
         self,

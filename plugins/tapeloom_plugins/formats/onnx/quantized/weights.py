@@ -10,7 +10,7 @@ from onnx import GraphProto, TensorProto, numpy_helper
 import tapeloom as tl
 from tapeloom.extend import Names
 from tapeloom_plugins.formats.onnx.importing.scopes import scopes
-from tapeloom_plugins.formats.onnx.protos import names_in, prune
+from tapeloom_plugins.formats.onnx.protos import bodies_in, names_in, prune, stored_in
 from tapeloom_plugins.formats.onnx.quantized.grids import Grid, is_symmetric, quantize
 from tapeloom_plugins.formats.onnx.quantized.rewriting import Rewrite
 
@@ -40,13 +40,9 @@ class QuantizedWeights:
 
     def _scopes(self, graph: GraphProto, outer: dict[str, TensorProto]) -> Iterator[Rewrite]:
         """Yield a rewrite of each graph, the innermost first."""
-        stored = outer | {tensor.name: tensor for tensor in graph.initializer}
-        for node in graph.node:
-            for attribute in node.attribute:
-                if node.op_type == "Constant" and attribute.name == "value" and node.output:
-                    stored[node.output[0]] = attribute.t
-                elif attribute.HasField("g"):
-                    yield from self._scopes(attribute.g, stored)
+        stored = outer | {k: t for k, t in stored_in(graph).items() if isinstance(t, TensorProto)}
+        for body in (body for node in graph.node for body in bodies_in(node)):
+            yield from self._scopes(body, stored)
         yield Rewrite(graph, stored, self._names, self._weight)
 
     def _weight(self, name: str, tensor: TensorProto, grid: Grid) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import tapeloom as tl
 from tapeloom.internal import trainer_from_snapshot, training_graph
@@ -109,14 +109,10 @@ def _assemble(
     by_row: Collection[str],
 ) -> onnx.ModelProto:
     """Return the file, once its `outputs` are written."""
-    draft, declared = forward.draft, []
     for stem, x in outputs.items():
-        axes = tl.Spec(x.shape, forward.dtype).axes
-        declared.append(declare(name := draft.fresh(stem), held_as(x.dtype, forward.dtype), axes))
-        draft.nodes.append(
-            helper.make_node("Identity", [forward.written[x]], [name], f"{name}/output")
-        )
-    graph = helper.make_graph(draft.nodes, "tapeloom", forward.inputs, declared)
+        dtype, axes = held_as(x.dtype, forward.dtype), tl.Spec(x.shape, forward.dtype).axes
+        forward.draft.give(declare(forward.draft.fresh(stem), dtype, axes), forward.written[x])
+    graph = forward.draft.graph(forward.inputs)
     read = prune(graph) - defaults.keys()
     arrays = {name: array for name, array in weights.items() if name in read}
     size = sum(array.nbytes for array in (*arrays.values(), *defaults.values()))

@@ -53,8 +53,7 @@ class Value:
     __and__, __or__ = _binary("And"), _binary("Or")
     __matmul__ = _binary("MatMul")
     equals, maximum, minimum = _binary("Equal", bool), _binary("Max"), _binary("Min")
-    sum, mean = _reduction("ReduceSum"), _reduction("ReduceMean")
-    max, min = _reduction("ReduceMax"), _reduction("ReduceMin")
+    sum, max, min = map(_reduction, ("ReduceSum", "ReduceMax", "ReduceMin"))
 
     def apply(
         self,

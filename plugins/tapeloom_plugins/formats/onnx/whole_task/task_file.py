@@ -40,7 +40,6 @@ class TaskFile:
         self._draft = Draft(Names(), traced_activation)
         self._node = Export(self._draft, "task", np.dtype("float64"))
         self._inputs: list[onnx.ValueInfoProto] = []
-        self._outputs: list[onnx.ValueInfoProto] = []
         self._states: list[onnx.ValueInfoProto] = []
 
     def input(self, name: str, dtype: DTypeLike, meaning: str, axis: str = "rows") -> Value:
@@ -50,8 +49,7 @@ class TaskFile:
 
     def output(self, name: str, value: Value, shape: Sequence[int | str], meaning: str) -> None:
         """Add an output."""
-        self._outputs.append(self._declared(name, value.dtype, shape, meaning))
-        self._draft.nodes.append(helper.make_node("Identity", [value.name], [name]))
+        self._draft.give(self._declared(name, value.dtype, shape, meaning), value.name)
 
     def network(self, model: tl.Model, inputs: Mapping[str, Value]) -> list[Value]:
         """Add the model's own graph, and return its outputs."""
@@ -74,11 +72,8 @@ class TaskFile:
 
     def finished(self) -> onnx.ModelProto:
         """Return the file, without the nodes and weights that no output needs."""
-        draft, outputs = self._draft, [*self._outputs, *self._states]
-        graph = helper.make_graph(
-            draft.nodes, "tapeloom", self._inputs, outputs, draft.initializers
-        )
-        proto = checked_model(graph, _OPSETS)
+        self._draft.outputs += self._states
+        proto = checked_model(self._draft.graph(self._inputs), _OPSETS)
         helper.set_model_props(proto, {k: json.dumps(each) for k, each in self.metadata.items()})
         return proto
 

@@ -17,6 +17,11 @@ def as_figures(rows: Sequence[Sequence[str]]) -> str:
     return as_text([[label, *map(str.rjust, figures, widths)] for label, *figures in rows])
 
 
+def as_shape(axes: Sequence[object] | None) -> str:
+    """Return a shape as text, with `?` for what is not known."""
+    return "?" if axes is None else f"({', '.join('?' if x is None else str(x) for x in axes)})"
+
+
 def as_html(rows: Sequence[Sequence[str]]) -> str:
     """Return a table in which every cell stays text. The first row is the heading."""
     tags = ["th", *["td"] * (len(rows) - 1)]

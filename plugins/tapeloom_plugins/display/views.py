@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 from tapeloom.extend import Profile, Summary
-from tapeloom_plugins.display.tables import as_html, as_text
+from tapeloom_plugins.display.tables import as_html, as_shape, as_text
 
 _MOST_RECORDS = 50  # A longer history would fill the screen, so it shows only its two ends.
 _RECORDS_AT_EACH_END = 10
@@ -36,8 +36,7 @@ def _summary(summary: Summary, *, html: bool) -> str:
     """Return a table with a row for each node, followed by the totals."""
     cells = [["node", "layer", "output", "parameters", "from"]]
     for row in summary.rows:
-        axes = ", ".join("?" if axis is None else str(axis) for axis in row.shape or ())
-        shape = "?" if row.shape is None else f"({axes})"
+        shape = as_shape(row.shape)
         cells.append([row.name, row.layer, shape, f"{row.parameters:,}", ", ".join(row.inputs)])
     totals = f"{summary.parameters:,} parameters."
     if summary.arena_bytes is not None:

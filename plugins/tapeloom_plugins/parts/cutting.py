@@ -7,6 +7,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, suggest
+from tapeloom_plugins.parts.copying import with_graph
 from tapeloom_plugins.parts.wiring import Wired, wire_nodes
 
 _NameOf: TypeAlias = Callable[[tl.Tensor], str | None]
@@ -29,15 +30,7 @@ def submodel(model: tl.Model, inputs: object, outputs: object, name_of: _NameOf)
         output_batch_axes={name: axes[value] for name, value in ends.items() if value in axes},
     )
     part = whole.pruned() if inputs is None else _starting_at(whole, starts)
-    return tl.Model.from_graph(
-        part,
-        model.parameters.on_host(),
-        seed=model.seed,
-        dtype=model.dtype,
-        backend=model.backend.name,
-        threads=model.backend.asked_threads,
-        precision=model.precision,
-    )
+    return with_graph(model, part, metadata=False)
 
 
 def _places(what: str, graph: Graph, given: object, name_of: _NameOf) -> dict[str, str]:

@@ -12,6 +12,7 @@ import tapeloom as tl
 from tapeloom.extend import Graph, checked, import_extra
 from tapeloom.internal import Data, Picklable, count_rows, is_ragged, take_rows
 from tapeloom_plugins.display.tables import as_figures, as_html
+from tapeloom_plugins.parts.copying import with_graph
 from tapeloom_plugins.tasks.estimate.solving import NOTES, STATUSES
 from tapeloom_plugins.tasks.estimate.vectors import labels, pack, unpack
 from tapeloom_plugins.training.sources.rows import Rows
@@ -154,11 +155,7 @@ class Estimate(Picklable):
 
     def _bare(self) -> tl.Model:
         """Return a copy of the model without the results, which grow with the rows."""
-        old, backend = self._model, self._model.backend
-        weights = old.parameters.on_host()
-        return tl.Model.from_graph(
-            old.graph, weights, dtype=old.dtype, backend=backend.name, threads=backend.threads
-        )
+        return with_graph(self._model, self._model.graph, metadata=False)
 
     def predict(self, inputs: Data, *, batch_size: int | None = None) -> Any:
         """Return the model's outputs. With `each=True`, every row runs with its own estimates."""

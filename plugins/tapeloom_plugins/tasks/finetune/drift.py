@@ -12,7 +12,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node
-from tapeloom_plugins.tasks.finetune.edits import value_named, with_graph
+from tapeloom_plugins.parts.copying import with_graph
+from tapeloom_plugins.tasks.finetune.edits import value_named
 from tapeloom_plugins.training.losses.logits import logits_of
 
 Rows: TypeAlias = tl.Array | Sequence[tl.Array]

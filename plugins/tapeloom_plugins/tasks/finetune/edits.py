@@ -1,6 +1,5 @@
 """Changes to a model's graph. Each returns a new model with a copy of the weights."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
@@ -9,25 +8,9 @@ import numpy.typing as npt
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Names, Node, Use, checked, free_specs, suggest
+from tapeloom_plugins.parts.copying import with_graph
 from tapeloom_plugins.tasks.finetune.layers import RepeatRows
 from tapeloom_plugins.tasks.shared.sizes import check_network_fits
-
-
-def with_graph(
-    model: tl.Model, graph: Graph, weights: Mapping[str, tl.Array] | None = None
-) -> tl.Model:
-    """Return a model like `model` on another graph, with its weights unless others are given."""
-    edited = tl.Model.from_graph(
-        graph,
-        model.parameters.on_host() if weights is None else weights,
-        seed=model.seed,
-        dtype=model.dtype,
-        backend=model.backend.name,
-        threads=model.backend.asked_threads,
-        precision=model.precision,
-    )
-    edited.metadata = copy.deepcopy(model.metadata)
-    return edited
 
 
 def producers(graph: Graph) -> dict[str, Node]:

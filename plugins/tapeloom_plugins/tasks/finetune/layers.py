@@ -16,7 +16,6 @@ class RepeatRows(tl.Layer):
     axis: tl.NonNegative[int] = 0
     like_axis: tl.NonNegative[int] = 0
 
-    backward_reads = ()
     shape_inputs = (1,)
 
     def output(self, x: tl.Spec, like: tl.Spec) -> tl.Spec:
@@ -30,9 +29,6 @@ class RepeatRows(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         call.output[...] = call.input
-
-    def backward(self, call: tl.Call) -> None:
-        call.output_gradient.sum(axis=self.axis, keepdims=True, out=call.input_gradient)
 
 
 @attrs.frozen

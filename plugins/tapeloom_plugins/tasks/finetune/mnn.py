@@ -7,13 +7,8 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node, suggest
-from tapeloom.internal import Picklable
-from tapeloom_plugins.tasks.finetune.edits import (
-    inputs_to_parameters,
-    producers,
-    set_input_shapes,
-    with_graph,
-)
+from tapeloom_plugins.parts.copying import with_graph
+from tapeloom_plugins.tasks.finetune.edits import inputs_to_parameters, producers, set_input_shapes
 from tapeloom_plugins.tasks.finetune.layers import SumOfSquares
 from tapeloom_plugins.tasks.finetune.mnn_config import Settings
 
@@ -119,7 +114,7 @@ def _warn(message: str) -> None:
 
 
 @attrs.define
-class _Names(Picklable):
+class _Names:
     """Matches names by MNN's rules, and collects those that match nothing."""
 
     graph: Graph

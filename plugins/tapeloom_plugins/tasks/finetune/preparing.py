@@ -8,8 +8,8 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import checked, suggest
+from tapeloom_plugins.parts.copying import with_graph
 from tapeloom_plugins.tasks.finetune import mnn
-from tapeloom_plugins.tasks.finetune.edits import with_graph
 from tapeloom_plugins.tasks.finetune.mnn_config import Config, read_config
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -107,10 +107,11 @@ def finetune(
         trainer = prepare_finetuning(model, loss, **options)
         if into is None and not isinstance(model, tl.Model) and is_onnx(model) and is_onnx(out):
             into = model
+    copying: dict[str, Any] = {} if into is None else {"into": into}
     if out is not None:
         reads = model, into, options.get("config")
         trainer.strategy.lead(lambda: check_output(out, fitting.get("checkpoints"), reads=reads))
-        trainer.strategy.lead(lambda: _rehearse(trainer, Path(out), into))
+        trainer.strategy.lead(lambda: _rehearse(trainer, Path(out), copying))
     elif into is not None:
         raise tl.UsageError("into names the file to copy. Give out too, for the copy.")
 
@@ -131,7 +132,7 @@ def finetune(
         if Path(out).suffix.lower() == ".tape":
             tl.save(trainer, out)
         else:
-            trainer.strategy.lead(lambda: _save(best, out, into))
+            trainer.strategy.lead(lambda: tl.save(best, out, **copying))
         if into is not None and is_onnx(out):  # It may hold fewer bits.
             written = trainer.strategy.lead(
                 lambda: tl.load(out, backend="numpy").parameters.copied()
@@ -139,15 +140,7 @@ def finetune(
             for name in best.parameters.keys() & written.keys():
                 best.parameters[name] = written[name]
     after = _figures_of(best, trainer, scored, batch_size)
-    return Finetuned(
-        best,
-        trainer,
-        before,
-        after,
-        cancelled,
-        scored is not data,
-        bool(anchoring),
-    )
+    return Finetuned(best, trainer, before, after, cancelled, scored is not data, bool(anchoring))
 
 
 def write_gradients(trainer: tl.Trainer, data: Data, path: PathLike) -> float:
@@ -181,17 +174,10 @@ def _as_batch(data: Data) -> tl.Batch | None:
     return batch if isinstance(batch, tl.Batch) else None
 
 
-def _save(model: tl.Model, out: PathLike, into: PathLike | None) -> None:
-    if into is None:
-        tl.save(model, out)
-    else:
-        tl.save(model, out, into=into)
-
-
-def _rehearse(trainer: tl.Trainer, out: Path, into: PathLike | None) -> None:
+def _rehearse(trainer: tl.Trainer, out: Path, copying: Mapping[str, Any]) -> None:
     """Save once now, so that a result that could not be written costs no training."""
     model = trainer.model
-    if into is not None:  # Some quantized files take their own weights back, but no others.
+    if copying:  # Some quantized files take their own weights back, but no others.
         model = model.clone()
         for group in trainer.groups.values():
             for name in model.parameters.keys() & set(group.parameters):
@@ -200,7 +186,7 @@ def _rehearse(trainer: tl.Trainer, out: Path, into: PathLike | None) -> None:
         with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder:
             trial = Path(folder, out.name)
             try:
-                _save(model, trial, into)
+                tl.save(model, trial, **copying)
             except tl.TapeloomError as error:
                 raise type(error)(str(error).replace(str(trial), str(out))) from error
     except OSError as error:

@@ -25,38 +25,30 @@ Selection = dict[str, Callable[[], None]]
 
 def select(example: Example, cls: type) -> Selection:
     """Return the checks, by name, for an example of `cls`."""
-    component, chosen = example.component, {}
-    if issubclass(cls, Component):
-        chosen["settings"] = file_checks.settings
-    if issubclass(cls, tl.Optimizer):
-        chosen["shapes and dtypes"] = training_checks.shapes_and_dtypes
-        chosen["descent"] = training_checks.descent
-        chosen["backends"] = training_checks.backends
-        chosen["separate runs"] = training_checks.separate_runs
-        chosen["loaded weights"] = training_checks.loaded_weights
-        if cls.elementwise:
-            chosen["merged ranges"] = training_checks.merged_ranges
-    if issubclass(cls, tl.Optimizer | tl.Schedule | tl.Callback):
-        chosen["repeatability"] = training_checks.repeatability
-        chosen["exact resume"] = training_checks.exact_resume
-    for base, name, function in (
-        (tl.Schedule, "factors", training_checks.factors),
-        (tl.Initializer, "sampling", data_checks.sampling),
-        (tl.Metric, "measuring", data_checks.measuring),
-        (tl.Source, "exact resume", data_checks.batching),
-    ):
-        if issubclass(cls, base):
-            chosen[name] = function
-    if issubclass(cls, tl.Serializer):
-        if can(cls, "write"):
-            chosen["untouched inputs"] = file_checks.untouched_snapshot
-        if can(cls, "read"):
-            chosen["damaged files"] = file_checks.damaged_files
-        if can(cls, "read") and can(cls, "write"):
-            chosen["save and load"] = file_checks.round_trip
-            chosen["metadata"] = file_checks.metadata
-            chosen["exact resume"] = file_checks.exact_resume
-    selection = _bound(chosen, example)
+    is_optimizer, component = issubclass(cls, tl.Optimizer), example.component
+    trains = issubclass(cls, tl.Optimizer | tl.Schedule | tl.Callback)
+    reads, writes = (issubclass(cls, tl.Serializer) and can(cls, k) for k in ("read", "write"))
+    table = (
+        ("settings", file_checks.settings, issubclass(cls, Component)),
+        ("shapes and dtypes", training_checks.shapes_and_dtypes, is_optimizer),
+        ("descent", training_checks.descent, is_optimizer),
+        ("backends", training_checks.backends, is_optimizer),
+        ("separate runs", training_checks.separate_runs, is_optimizer),
+        ("loaded weights", training_checks.loaded_weights, is_optimizer),
+        ("merged ranges", training_checks.merged_ranges, is_optimizer and component.elementwise),
+        ("repeatability", training_checks.repeatability, trains),
+        ("exact resume", training_checks.exact_resume, trains),
+        ("factors", training_checks.factors, issubclass(cls, tl.Schedule)),
+        ("sampling", data_checks.sampling, issubclass(cls, tl.Initializer)),
+        ("measuring", data_checks.measuring, issubclass(cls, tl.Metric)),
+        ("exact resume", data_checks.batching, issubclass(cls, tl.Source)),
+        ("untouched inputs", file_checks.untouched_snapshot, writes),
+        ("damaged files", file_checks.damaged_files, reads),
+        ("save and load", file_checks.round_trip, reads and writes),
+        ("metadata", file_checks.metadata, reads and writes),
+        ("exact resume", file_checks.exact_resume, reads and writes),
+    )
+    selection: Selection = {k: functools.partial(f, example) for k, f, suits in table if suits}
     if isinstance(component, tl.Layer):
         selection |= _for_layer(Rig(component, example.inputs))
     if isinstance(component, tl.Activation):
@@ -69,10 +61,6 @@ def select(example: Example, cls: type) -> Selection:
         in_cell = Rig(tl.layers.RNN(4, component), (SEQUENCES,))
         selection |= _on_rig({"backends, in a cell": layer_checks.backends}, in_cell)
     return selection
-
-
-def _bound(functions: dict[str, Any], argument: Any) -> Selection:
-    return {name: functools.partial(function, argument) for name, function in functions.items()}
 
 
 def _on_rig(functions: dict[str, Any], rig: Rig) -> Selection:

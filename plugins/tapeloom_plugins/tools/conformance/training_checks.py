@@ -1,7 +1,6 @@
 """Checks on optimizers, schedules, callbacks and backends."""
 
 import itertools
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -67,7 +66,8 @@ def exact_resume(example: Example) -> None:
         part = fresh(example, own)
         trainer = small_trainer(part)
         fit(trainer, _BREAK, part)
-        resumed = reloaded(trainer, folder / "run.tape")
+        tl.save(trainer, folder / "run.tape")
+        resumed = tl.load_trainer(folder / "run.tape", backend="numpy", threads=1)
         _whole_run(example)  # Overwrites any global state, which a new process would not have.
         got = fit(resumed, part=fresh(example, own))
     home = "update.state" if isinstance(part, tl.Optimizer) else "the state that is saved for it"
@@ -115,12 +115,6 @@ def loaded_weights(example: Example) -> None:
         all(abs(array - loaded[k]).max() < 10 for k, array in trainer.latest_weights().items()),
         "It undoes weights that are loaded in mid-run. Define follow_weights for its copy of them.",
     )
-
-
-def reloaded(trainer: tl.Trainer, path: Path, **options: Any) -> tl.Trainer:
-    """Save a trainer, and load it again."""
-    tl.save(trainer, path, **options)
-    return tl.load_trainer(path, backend="numpy", threads=1, **options)
 
 
 def backends(example: Example) -> None:

@@ -10,7 +10,7 @@ import tapeloom as tl
 from tapeloom.extend import reader_for, registry
 from tapeloom_plugins.command_line.paths import NamedPath
 from tapeloom_plugins.command_line.reporting import json_option, print_json
-from tapeloom_plugins.display.tables import as_text
+from tapeloom_plugins.display.tables import as_shape, as_text
 from tapeloom_plugins.tools.file_commands.facts import call_text, facts
 from tapeloom_plugins.tools.file_commands.options import version_option
 
@@ -47,7 +47,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         if best := checkpoint["best"]:
             heading.append(f"best is {best['version']} ({best['monitor']} {best['score']:.5g})")
     yield f"{report['path']}: {', '.join(filter(None, heading))}"
-    inputs = [[s["name"], _shape(s["shape"]), s["dtype"] or ""] for s in report["inputs"]]
+    inputs = [[s["name"], as_shape(s["shape"]), s["dtype"] or ""] for s in report["inputs"]]
     yield from _section("Inputs", inputs)
     nodes = [
         [node["name"], ", ".join(node["inputs"]), call_text(node["layer"], node["settings"])]
@@ -58,7 +58,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     parameters = [
         [
             entry["name"],
-            _shape(entry["shape"]),
+            as_shape(entry["shape"]),
             "trainable" if entry["trainable"] else "statistic" if entry["statistic"] else "fixed",
         ]
         for entry in report["parameters"]
@@ -77,10 +77,6 @@ def _section(title: str, rows: list[list[object]]) -> Iterator[str]:
         cells = [[_printable(str(cell)) for cell in row] for row in rows]
         yield from ["", title]
         yield from (f"  {line}" for line in as_text(cells, widest=48).split("\n"))
-
-
-def _shape(axes: Any) -> str:
-    return f"({', '.join('?' if axis is None else str(axis) for axis in axes or ())})"
 
 
 def _brief(value: object) -> str:

@@ -5,6 +5,7 @@ import math
 from markupsafe import Markup
 
 import tapeloom as tl
+from tapeloom_plugins.display.tables import as_shape
 from tapeloom_plugins.tools.report.markup import section, table, tag
 
 ROW_HEIGHT = 28
@@ -29,7 +30,7 @@ def graph(model: tl.Model) -> Markup:
     ]
     drawing = tag("svg", *edges, *dots, width=_NODE_X + 10, height=ROW_HEIGHT * (len(rows) + 1))
     cells = [
-        [row.name, row.layer, ", ".join(row.inputs), _shape(row.shape), f"{row.parameters:,}"]
+        [row.name, row.layer, ", ".join(row.inputs), as_shape(row.shape), f"{row.parameters:,}"]
         for row in rows
     ]
     nodes = table(["node", "layer", "from", "output", "parameters"], cells, "nodes")
@@ -45,9 +46,3 @@ def _edge(source: int, target: int) -> Markup:
     x = _NODE_X - min(80, 26 * math.sqrt(abs(target - source - 1)))
     top, bottom = _middle(source), _middle(target)
     return tag("path", d=f"M{_NODE_X} {top} C{x:.0f} {top} {x:.0f} {bottom} {_NODE_X} {bottom}")
-
-
-def _shape(axes: tuple[int | str | None, ...] | None) -> str:
-    if axes is None:
-        return "?"
-    return f"({', '.join('?' if axis is None else str(axis) for axis in axes)})"

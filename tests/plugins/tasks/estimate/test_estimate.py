@@ -227,7 +227,9 @@ def test_rows_that_meet_in_the_model_are_not_run_apart(backend):
 def test_each_row_is_what_it_would_be_alone_whatever_the_others_do(backend):
     inputs, targets = series([12, 20, 12, 7, 12, 20])
     inputs[2][3] = np.nan
-    fit = estimate(model := decay(backend), "mse", (inputs, targets), each=True)
+    (model := decay(backend)).seed = 5
+    fit = estimate(model, "mse", (inputs, targets), each=True)
+    assert fit[0].model.seed == 5
     assert fit.status.tolist() == ["converged"] * 2 + ["failed"] + ["converged"] * 3
     assert np.isnan([fit.loss[2], fit.parameters["rate"][2], fit.standard_errors["gain"][2]]).all()
     for row in (0, 3, 5):

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import attrs
 
+_ELEMENTWISE = "tapeloom_plugins.layers.elementwise"
 # The modules of release 0.1.0, and where their contents are now. Whatever lay inside an old
 # package lies inside the new one, unless it has a row of its own. Rows are only ever added.
 OLD_PATHS = {
@@ -43,6 +44,10 @@ OLD_PATHS = {
     "tapeloom._training.loss_nodes": "tapeloom_plugins.training.losses.functions",
     "tapeloom._training.progress": __name__,
     "tapeloom_plugins.cupy_backend": "tapeloom_plugins.backends.cupy",
+    **dict.fromkeys(
+        (f"{_ELEMENTWISE}.{module}" for module in ("arithmetic", "logic", "named", "unary")),
+        f"{_ELEMENTWISE}.functions",
+    ),
     "tapeloom_plugins.numba_backend": "tapeloom_plugins.backends.numba",
     "tapeloom_plugins.numpy_backend": "tapeloom_plugins.backends.numpy",
     "tapeloom_plugins.recurrent.streams": "tapeloom_plugins.training.sources.streams",

@@ -130,7 +130,7 @@ def run_forward(layer: tl.Layer, site: tl.Site, call: tl.Call) -> None:
         layer.prepare(call)[0]()
 
 
-def applied(site: tl.Site, inputs: Sequence[Expression | None]) -> Expression:
+def applied(site: tl.Site, inputs: Sequence[Expression | None] | None = None) -> Expression:
     """Return what a layer with one output and no parameters makes of some expressions."""
     run_forward(site.node.layer, site, call := traced_call(site, inputs))
     return tracer(call.output).expression

@@ -1,20 +1,25 @@
-"""Which layers mean their formula: those with only a forward pass, and those with a shortcut."""
-
-from collections.abc import Callable
-from typing import TypeVar
+"""Which layers mean their formula: primitives, and those with only a forward pass."""
 
 import attrs
 
 import tapeloom as tl
 
-_Method = TypeVar("_Method", bound=Callable[..., object])
 _BY_HAND: dict[type[tl.Layer], tuple[str, ...]] = {
     tl.Cell: ("step_backward",),
     tl.Loss: ("differentiate", "forward", "backward", "prepare"),
     tl.Layer: ("backward", "prepare"),
 }
 """For each contract, the methods that a class overrides only to run its own backward pass."""
-_shortcuts: set[Callable[..., object]] = set()
+
+
+class Primitive:
+    """A mark for a built-in layer that is one operation of the NumPy library.
+
+    Its own code is as quick as its formula, so it is traced only with its neighbours, or for a
+    gradient that it does not write. A plugin's subclass is no primitive.
+    """
+
+    __slots__ = ()
 
 
 @attrs.frozen
@@ -60,29 +65,22 @@ def runs_on_our_driver(cell: tl.Cell) -> bool:
     return cell.driver == tl.Cell.driver and type(cell).prepare is tl.Cell.prepare
 
 
-def shortcut(method: _Method) -> _Method:
-    """Mark a `backward` or `prepare` as just a quicker way to what tracing the layer would give.
-
-    It runs where the layer stands alone. Beside others, the layer is traced with them.
-    """
-    _shortcuts.add(method)
-    return method
-
-
-def _written_by_hand(layer: tl.Layer) -> set[Callable[..., object]]:
+def writes_its_gradient(layer: tl.Layer) -> bool:
+    """Whether a layer, loss or cell has a backward pass that is written by hand."""
     base = next(base for base in _BY_HAND if isinstance(layer, base))
-    own = {name: getattr(type(layer), name) for name in _BY_HAND[base]}
-    return {method for name, method in own.items() if method is not getattr(base, name)}
+    return any(getattr(type(layer), name) is not getattr(base, name) for name in _BY_HAND[base])
+
+
+def is_primitive(layer: object) -> bool:
+    """Whether a layer is a `Primitive`."""
+    return isinstance(layer, Primitive) and is_built_in(type(layer))
 
 
 def is_forward_only(layer: object) -> bool:
-    """Whether a layer, loss or cell leaves its backward pass to be derived."""
-    return isinstance(layer, tl.Layer) and layer.differentiable and not _written_by_hand(layer)
-
-
-def means_its_formula(layer: tl.Layer) -> bool:
-    """Whether a layer's gradient is that of its traced forward pass."""
-    return layer.differentiable and _written_by_hand(layer) <= _shortcuts
+    """Whether a layer, loss or cell is always traced, and its backward pass derived."""
+    if not isinstance(layer, tl.Layer) or is_primitive(layer):
+        return False
+    return layer.differentiable and not writes_its_gradient(layer)
 
 
 def is_built_in(cls: type) -> bool:
@@ -92,7 +90,7 @@ def is_built_in(cls: type) -> bool:
 
 def can_be_traced(layer: tl.Layer) -> bool:
     """Whether a layer's forward code may stand for it in another's formula, gradient included."""
-    return is_built_in(type(layer)) or not _written_by_hand(layer)
+    return is_built_in(type(layer)) or not writes_its_gradient(layer)
 
 
 def has_own_slope(activation: tl.Activation) -> bool:

@@ -2,10 +2,12 @@
 
 import functools
 
+import attrs
+
 import tapeloom as tl
 from tapeloom.extend import Passes
 from tapeloom_plugins.formulas.calls import arrays_of
-from tapeloom_plugins.formulas.contracts import Recurring, checked_lengths
+from tapeloom_plugins.formulas.contracts import Recurring, checked_lengths, is_primitive
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.replacing import Derived, named_after, overriding
 from tapeloom_plugins.formulas.routines import Routine, in_turn
@@ -15,10 +17,12 @@ def derived(layer: tl.Layer, formula: Formula, routine: Routine) -> tl.Layer:
     """Return the layer that runs `routine`, which is that of the layer's or loss's formula."""
     if isinstance(layer, tl.Loss):
         return _derived_loss(layer, formula, routine)
-    return running(layer, routine, layer.constant_inputs)
+    replacement = running(layer, routine, layer.constant_inputs)
+    reads_nothing = is_primitive(layer) and not layer.backward_reads
+    return attrs.evolve(replacement, backward_reads=()) if reads_nothing else replacement
 
 
-def running(layer: tl.Layer, routine: Routine, constant_inputs: tuple[int, ...] = ()) -> tl.Layer:
+def running(layer: tl.Layer, routine: Routine, constant_inputs: tuple[int, ...] = ()) -> Derived:
     """Return a layer, named after `layer`, that runs `routine` on the arrays of its call."""
 
     def prepare(call: tl.Call) -> Passes:

@@ -30,8 +30,7 @@ class Derived(Replacement[tl.Layer]):
     requests: Callable[[tl.Site], dict[str, tl.Scratch]]
     passes: Callable[[tl.Call], Passes]
     constant_inputs: tuple[int, ...] = ()  # type: ignore[misc]
-
-    backward_reads = ("inputs",)
+    backward_reads: tuple[str, ...] = ("inputs",)  # type: ignore[misc]
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         return self.requests(site)

@@ -12,8 +12,8 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import place, sizes
-from tapeloom_plugins.formulas.calls import precision_of
-from tapeloom_plugins.formulas.contracts import Recurring
+from tapeloom_plugins.formulas.calls import applied, precision_of
+from tapeloom_plugins.formulas.contracts import Recurring, is_primitive
 from tapeloom_plugins.formulas.derivatives import keeps_finite
 from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.recording import Outputs, TraceError, explaining
@@ -50,7 +50,10 @@ class _Traces:
 
 def formula_of(site: tl.Site) -> Formula:
     """Return the formula of a layer, a loss or a cell's step. Raise `TraceError` if it has none."""
-    layer, traces, outputs = site.node.layer, _traces_of(site), None
+    if is_primitive(layer := site.node.layer):  # Tracing it again costs less than specialising.
+        with explaining(type(layer).forward, precision_of(site)):
+            return _with_gradients({"output 0": applied(site)}, site)
+    traces, outputs = _traces_of(site), None
     while outputs is None and (general := _generalised(site, traces.fixed)).axes:
         try:
             outputs = specialise(_remembered(traces, general.site), general.axes)

@@ -11,7 +11,12 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import delaying_forks
-from tapeloom_plugins.formulas.contracts import Recurring, is_forward_only, means_its_formula
+from tapeloom_plugins.formulas.contracts import (
+    Recurring,
+    is_forward_only,
+    is_primitive,
+    writes_its_gradient,
+)
 
 if TYPE_CHECKING:
     from tapeloom_plugins.formulas.formula import Formula
@@ -30,7 +35,9 @@ def formula_for(site: tl.Site) -> "Formula | None":
     """
     layer, floats = site.node.layer, [spec.dtype.kind == "f" for spec in site.outputs]
     must = isinstance(layer, Recurring)
-    if not must and (not is_forward_only(layer) or not any(floats) or layer.is_view(site)):
+    is_needed = site.wanted and is_primitive(layer) and not writes_its_gradient(layer)
+    is_traced = (is_needed or is_forward_only(layer)) and any(floats)
+    if not must and (not is_traced or layer.is_view(site)):
         return None
     with delaying_forks():
         from tapeloom_plugins.formulas.recording import TraceError
@@ -70,7 +77,11 @@ def _can_join(site: tl.Site, needed: set[str]) -> bool:
         return False
     output = site.outputs[0].dtype.kind
     return (
-        (means_its_formula(layer) or (layer.is_view(site) and not layer.constant_inputs))
+        (
+            is_primitive(layer)
+            or is_forward_only(layer)
+            or (layer.is_view(site) and not layer.constant_inputs)
+        )
         and output in "fb"
         and all(spec.size for spec in (*site.inputs, *site.outputs) if spec)
         and (output == "b" or site.wanted == needed.intersection(node.reads()))  # None stops here.

@@ -8,11 +8,11 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Shared
 from tapeloom.internal import Operand
-from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.contracts import Primitive
 
 
 @attrs.frozen
-class Activation(tl.Layer):
+class Activation(tl.Layer, Primitive):
     """y = function(x), element by element. `"softmax"` wires a `Softmax` instead."""
 
     function: Literal["softmax"] | tl.Activation | str
@@ -37,7 +37,6 @@ class Activation(tl.Layer):
     def forward(self, call: tl.Call) -> None:
         tl.Activation.resolve(self.function).apply(call.xp, call.input, call.output)
 
-    @shortcut
     def backward(self, call: tl.Call) -> None:
         assert call.input_gradient is not None
         function = tl.Activation.resolve(self.function)

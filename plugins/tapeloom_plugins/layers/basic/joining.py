@@ -8,7 +8,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.contracts import Primitive
 
 
 def _common_dtype(specs: tuple[tl.Spec, ...]) -> np.dtype[Any]:
@@ -26,7 +26,7 @@ def _is_free(size: sizes.Length) -> bool:
 
 
 @attrs.frozen
-class Add(tl.Layer):
+class Add(tl.Layer, Primitive):
     """The sum of the inputs, which broadcast as in NumPy."""
 
     backward_reads = ()
@@ -42,20 +42,6 @@ class Add(tl.Layer):
         call.xp.add(call.inputs[0], call.inputs[1], out=call.output)
         for other in call.inputs[2:]:
             call.xp.add(call.output, other, out=call.output)
-
-    @shortcut
-    def backward(self, call: tl.Call) -> None:
-        error = call.output_gradient
-        for gradient in call.input_gradients:
-            if gradient is None:
-                continue
-            padded = (1,) * (error.ndim - gradient.ndim) + gradient.shape
-            if spread := tuple(
-                axis for axis, size in enumerate(padded) if size != error.shape[axis]
-            ):
-                error.sum(axis=spread, keepdims=True, out=gradient.reshape(padded))
-            else:
-                gradient[...] = error.reshape(gradient.shape)
 
 
 @attrs.frozen

@@ -139,6 +139,5 @@ _FORMULAS: dict[type[tl.Layer], Callable[[Any, tl.Call], Value]] = {
 def formula_for(layer: tl.Layer) -> Callable[[Any, tl.Call], Value] | None:
     """Return the function from a layer and its traced call to its output, if there is one."""
     own = type(layer).forward, type(layer).prepare
-    return next(
-        (each for cls, each in _FORMULAS.items() if (cls.forward, cls.prepare) == own), None
-    )
+    alike = (cls for cls in _FORMULAS if (cls.forward, cls.prepare) == own)
+    return next((_FORMULAS[cls] for cls in alike if isinstance(layer, cls)), None)

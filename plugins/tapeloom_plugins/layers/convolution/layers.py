@@ -1,7 +1,7 @@
 """Convolution layers, with PyTorch's weight layouts."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import attrs
 
@@ -17,6 +17,8 @@ from tapeloom_plugins.layers.convolution.window import (
     sliding_axes,
     spatial_shape,
 )
+
+_Side = TypeVar("_Side")
 
 
 @attrs.frozen
@@ -42,6 +44,7 @@ class Convolution(tl.Layer):
 
     backward_reads = ("inputs",)
     _rank: ClassVar[int | None] = None
+    _is_transposed: ClassVar[bool] = False
     _chunk_elements: ClassVar[int] = 1 << 18  # How much is unfolded at a time: what stays in cache.
 
     def window(self, x: tl.Spec) -> Window:
@@ -68,7 +71,16 @@ class Convolution(tl.Layer):
             )
         return shape
 
-    def _parameters(self, x: tl.Spec, rows: int, columns: int) -> dict[str, tl.Parameter]:
+    def _sides(self, of_input: _Side, of_output: _Side) -> tuple[_Side, _Side]:
+        """Return what belongs to the image, on which the kernel falls, and to the response."""
+        return (of_output, of_input) if self._is_transposed else (of_input, of_output)
+
+    def output(self, x: tl.Spec) -> tl.Spec:
+        sizes = (axis.size if self._is_transposed else axis.positions for axis in self.window(x))
+        return x.with_shape(x.shape[0], self.channels, *sizes)
+
+    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
+        columns, rows = self._sides(x.shape[1], self.channels)
         kernel = per_axis("kernel_size", self.kernel_size, x.ndim - 2)
         weight = tl.Parameter((rows, columns // self.groups, *kernel), self.initializer)
         if not self.bias:
@@ -77,22 +89,33 @@ class Convolution(tl.Layer):
         return {"weight": weight, "bias": tl.Parameter((self.channels,), start)}
 
     def _products(self, site: tl.Site) -> Products:
-        raise NotImplementedError
+        x = site.inputs[0]
+        channels = self._sides(x.shape[1], self.channels)
+        return Products(self.window(x), x.shape[0], *channels, self.groups, self._chunk_elements)
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
         products, weight = self._products(site), site.node.parameters.get("weight")
         learning = weight is None or weight.name in site.wanted
         return products.scratch("forward") | products.scratch("backward", weight_gradient=learning)
 
-    def _add_bias(self, call: tl.Call) -> None:
+    def forward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "forward")
+        onward, _ = self._sides(products.respond, products.spread)
+        onward(call.xp, scratch, call.input, call.parameters["weight"], call.output)
         if self.bias:
             rows = call.output.reshape(len(call.output), self.channels, -1)
             rows += call.parameters["bias"][:, None]
 
-    def _differentiate_bias(self, call: tl.Call) -> None:
-        if "bias" in call.parameter_gradients:
-            error = call.output_gradient
-            error.sum(axis=(0, *range(2, error.ndim)), out=call.parameter_gradients["bias"])
+    def backward(self, call: tl.Call) -> None:
+        products, scratch = self._products(call.site), buffers(call, "backward")
+        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
+        if "bias" in gradients:
+            error.sum(axis=(0, *range(2, error.ndim)), out=gradients["bias"])
+        if "weight" in gradients:
+            products.correlate(xp, scratch, *self._sides(call.input, error), gradients["weight"])
+        if call.input_gradient is not None:
+            _, back = self._sides(products.respond, products.spread)
+            back(xp, scratch, error, call.parameters["weight"], call.input_gradient)
 
 
 @attrs.frozen
@@ -107,33 +130,6 @@ class Conv(Convolution):
         shape = self._spatial_shape(x)
         return slide(shape, self.kernel_size, self.stride, self.dilation, self.padding)
 
-    def output(self, x: tl.Spec) -> tl.Spec:
-        positions = [axis.positions for axis in self.window(x)]
-        return x.with_shape(x.shape[0], self.channels, *positions)
-
-    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
-        return self._parameters(x, self.channels, x.shape[1])
-
-    def _products(self, site: tl.Site) -> Products:
-        x = site.inputs[0]
-        return Products(
-            self.window(x), x.shape[0], x.shape[1], self.channels, self.groups, self._chunk_elements
-        )
-
-    def forward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "forward")
-        products.respond(call.xp, scratch, call.input, call.parameters["weight"], call.output)
-        self._add_bias(call)
-
-    def backward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "backward")
-        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
-        self._differentiate_bias(call)
-        if "weight" in gradients:
-            products.correlate(xp, scratch, call.input, error, gradients["weight"])
-        if call.input_gradient is not None:
-            products.spread(xp, scratch, error, call.parameters["weight"], call.input_gradient)
-
 
 @attrs.frozen
 class ConvTranspose(Convolution):
@@ -147,37 +143,12 @@ class ConvTranspose(Convolution):
         default=0, kw_only=True
     )
 
+    _is_transposed = True
+
     def window(self, x: tl.Spec) -> Window:
         """Return where the kernel falls on the output."""
         settings = self.kernel_size, self.stride, self.dilation, self.padding, self.output_padding
         return slide_transposed(self._spatial_shape(x), *settings)
-
-    def output(self, x: tl.Spec) -> tl.Spec:
-        sizes = [axis.size for axis in self.window(x)]
-        return x.with_shape(x.shape[0], self.channels, *sizes)
-
-    def parameters(self, x: tl.Spec) -> dict[str, tl.Parameter]:
-        return self._parameters(x, x.shape[1], self.channels)
-
-    def _products(self, site: tl.Site) -> Products:
-        x = site.inputs[0]
-        return Products(
-            self.window(x), x.shape[0], self.channels, x.shape[1], self.groups, self._chunk_elements
-        )
-
-    def forward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "forward")
-        products.spread(call.xp, scratch, call.input, call.parameters["weight"], call.output)
-        self._add_bias(call)
-
-    def backward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "backward")
-        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
-        self._differentiate_bias(call)
-        if "weight" in gradients:
-            products.correlate(xp, scratch, error, call.input, gradients["weight"])
-        if call.input_gradient is not None:
-            products.respond(xp, scratch, error, call.parameters["weight"], call.input_gradient)
 
 
 @attrs.frozen

@@ -78,6 +78,7 @@ class Products:
         image: tl.Array,
         weight: tl.Array,
         response: tl.Array,
+        /,
     ) -> None:
         """Fill `response` with weight · unfold(image)."""
         matrices = self._grouped(weight, self.filters)
@@ -97,6 +98,7 @@ class Products:
         response: tl.Array,
         weight: tl.Array,
         image: tl.Array,
+        /,
     ) -> None:
         """Fill `image` with fold(weightᵀ · response), the adjoint of `respond`."""
         matrices = self._grouped(weight, self.filters).swapaxes(1, 2)

@@ -3,10 +3,9 @@
 import tapeloom as tl
 
 _LAYERS = {
-    "arithmetic": "Subtract Multiply Divide Power Remainder Maximum Minimum",
-    "unary": "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil",
-    "named": "Elementwise",
-    "logic": "Equal Greater GreaterOrEqual Less LessOrEqual And Or Not IsNaN Where",
+    "functions": "Subtract Multiply Divide Power Remainder Maximum Minimum Elementwise "
+    "Abs Negate Reciprocal Sqrt Exp Expm1 Log Log1p Sin Cos Erf Floor Ceil "
+    "Equal Greater GreaterOrEqual Less LessOrEqual And Or Not IsNaN Where",
     "limits": "Cast Clip PReLU",
     "matmul": "MatMul",
 }

@@ -8,12 +8,18 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formulas.activations import element_gradient, element_value
+from tapeloom_plugins.formulas.activations import element_value
 from tapeloom_plugins.formulas.array_calls import ufunc
-from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.contracts import Primitive
 from tapeloom_plugins.formulas.tracer import Tracer
 
 _BLOCK = 16384  # Elements at a time: temporaries stay small and in cache.
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_PREDICATES = {*_COMPARISONS, "isnan", "logical_and", "logical_or", "logical_xor", "logical_not"}
+_ON_INTEGERS = {
+    *("subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
+    *("maximum", "minimum", "clip", "absolute", "negative", "sign"),
+}
 
 
 def blocks(xp: Any, *arrays: tl.Array) -> Iterator[Sequence[tl.Array]]:
@@ -49,34 +55,31 @@ def sum_into(full: tl.Array, gradient: tl.Array) -> None:
     full.sum(axis=spread, keepdims=True, out=gradient.reshape(padded))
 
 
+def _on_integers(xp: Any, name: str, *inputs: tl.Array) -> Any:
+    """Return a function of integers, or refuse what it cannot give."""
+    a, b = inputs[0], inputs[-1]
+    if not isinstance(b, Tracer) or b.expression.number is not None:
+        if name in ("divide", "remainder", "fmod") and not b.all():
+            raise tl.UsageError("was asked to divide an integer by zero.")
+        if name == "power" and (b < 0).any():
+            raise tl.UsageError("cannot raise an integer to a negative power. Cast it to float.")
+    if name == "divide":
+        return a // b + xp.where((a < 0) != (b < 0), a % b, 0).astype(bool)
+    if name in ("maximum", "minimum") and "O" in (a.dtype.kind, b.dtype.kind):
+        return np.frompyfunc(getattr(sizes, name), 2, 1)(
+            a, b
+        )  # Sizes need not say which is larger.
+    return getattr(xp, name)(*inputs)
+
+
 @attrs.frozen
-class Broadcasting(tl.Layer):
-    """y = function(...), for the primitive of that name, with its slopes from the one table.
+class Broadcasting(tl.Layer, Primitive):
+    """y = function(...), for the NumPy library's function of that name.
 
     The inputs broadcast as in NumPy, and any of them may be a number or an array.
     """
 
     function: ClassVar[str]
-
-    def value(self, xp: Any, *inputs: Any) -> Any:
-        """Return y, as traced code would compute it."""
-        return getattr(xp, self.function)(*inputs)
-
-    def forward(self, call: tl.Call) -> None:
-        if isinstance(call.output, Tracer) or not hasattr(call.xp, self.function):
-            self._evaluate(call)
-        else:
-            ufunc(call.xp, self.function)(*call.inputs, out=call.output)
-
-    def _evaluate(self, call: tl.Call) -> None:
-        if isinstance(call.output, Tracer):
-            call.output[...] = self.value(call.xp, *call.inputs)
-        else:
-            for y, *inputs in blocks(call.xp, call.output, *call.inputs):
-                y[...] = element_value(self.value, call.xp, *inputs)
-
-    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
-        return ()
 
     def __call__(
         self, *inputs: Any, name: str | None = None, parameters: Mapping[str, Any] | None = None
@@ -85,25 +88,35 @@ class Broadcasting(tl.Layer):
         operands = [tl.layers.Constant(x)() if isinstance(x, literal) else x for x in inputs]
         return super().__call__(*operands, name=name, parameters=parameters)
 
-    def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
-        (output,) = site.outputs
-        wanted = [
-            spec
-            for name, spec in zip(site.node.inputs, site.inputs, strict=True)
-            if name in site.wanted
-        ]
-        if all(spec.size == output.size for spec in wanted):
-            return {}
-        return {"full": tl.Scratch(output.shape, "backward")}
+    def output(self, *inputs: tl.Spec) -> tl.Spec:
+        name = self.function
+        count = 3 if name == "clip" else getattr(getattr(np, name, None), "nin", 1)
+        if len(inputs) != count:
+            raise tl.UsageError(f"expects {count} inputs for {name}, but got {len(inputs)}.")
+        shape, dtype = broadcast(*(spec.shape for spec in inputs)), promoted(*inputs)
+        if name not in _PREDICATES and dtype.kind not in ("fiu" if name in _ON_INTEGERS else "f"):
+            raise tl.UsageError(f"cannot take {dtype}. Cast the input to float first.")
+        return tl.Spec(shape, bool if name in _PREDICATES else dtype)
 
-    @shortcut
-    def backward(self, call: tl.Call) -> None:
-        error = call.output_gradient
-        for position, gradient in enumerate(call.input_gradients):
-            if gradient is not None:
-                is_whole = gradient.size == error.size
-                full = gradient.reshape(error.shape) if is_whole else call.scratch["full"]
-                for out, *given in blocks(call.xp, full, error, call.output, *call.inputs):
-                    out[...] = element_gradient(self.value, position, call.xp, *given)
-                if not is_whole:
-                    sum_into(full, gradient)
+    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
+        return ()
+
+    def value(self, xp: Any, *inputs: Any) -> Any:
+        """Return y, as traced code would compute it."""
+        return getattr(xp, self.function)(*inputs)
+
+    def forward(self, call: tl.Call) -> None:
+        if call.site.outputs[0].dtype.kind in "iu" and self.function in _ON_INTEGERS:
+            call.output[...] = _on_integers(call.xp, self.function, *call.inputs)
+        elif isinstance(call.output, Tracer):
+            call.output[...] = self.value(call.xp, *call.inputs)
+        else:
+            self.compute(call)
+
+    def compute(self, call: tl.Call) -> None:
+        """Fill the output, which is an array."""
+        if hasattr(call.xp, self.function):
+            ufunc(call.xp, self.function)(*call.inputs, out=call.output)
+        else:
+            for y, *inputs in blocks(call.xp, call.output, *call.inputs):
+                y[...] = element_value(self.value, call.xp, *inputs)

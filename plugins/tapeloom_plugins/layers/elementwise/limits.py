@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.contracts import Primitive
 from tapeloom_plugins.layers.elementwise.broadcasting import (
     Broadcasting,
     blocks,
@@ -18,7 +18,7 @@ _Unsigned: TypeAlias = Literal["uint8", "uint16", "uint32", "uint64"]
 
 
 @attrs.frozen
-class Cast(tl.Layer):
+class Cast(tl.Layer, Primitive):
     """x as another `dtype`. `"float"` is the model's own. Integers are rounded toward zero."""
 
     dtype: Literal["float", "float16", "float32", "float64", "bool", _Signed, _Unsigned] = "float"
@@ -36,10 +36,6 @@ class Cast(tl.Layer):
 
     def forward(self, call: tl.Call) -> None:
         call.xp.copyto(call.output, call.input, casting="unsafe")
-
-    @shortcut
-    def backward(self, call: tl.Call) -> None:
-        call.xp.copyto(call.input_gradient, call.output_gradient)
 
 
 @attrs.frozen
@@ -62,11 +58,8 @@ class Clip(Broadcasting):
     def is_view(self, site: tl.Site) -> bool:
         return self.minimum is None and self.maximum is None
 
-    def forward(self, call: tl.Call) -> None:
+    def compute(self, call: tl.Call) -> None:
         call.xp.clip(call.input, self.minimum, self.maximum, out=call.output)
-
-    backward = Broadcasting.backward
-    mixed_axes = Broadcasting.mixed_axes
 
 
 @attrs.frozen

@@ -1,14 +1,14 @@
 """The reductions."""
 
 import math
-from typing import Any, ClassVar
+import operator
+from typing import ClassVar
 
 import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom.extend import Passes
-from tapeloom_plugins.formulas.contracts import shortcut
+from tapeloom_plugins.formulas.contracts import Primitive
 from tapeloom_plugins.layers.shapes.arguments import Integers, along, checked_axes, optional
 
 
@@ -28,98 +28,62 @@ class Reduction(tl.Layer):
     axes: Integers = None
     keepdims: bool = False
 
+    function: ClassVar[str]
     value_inputs = (1,)
-    backward_reads: ClassVar[tuple[str, ...]] = ()
 
     def _axes(self, x: tl.Spec, axes: tl.Spec | None = None) -> tuple[int, ...]:
         asked = optional("axes", self.axes, axes)
         return checked_axes(range(x.ndim) if asked is None else asked, x.ndim)
 
     def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
-        return x.with_shape(*_reduced(x.shape, self._axes(x, axes), keepdims=self.keepdims))
+        reduced = self._axes(x, axes)
+        if self.function in ("max", "min"):
+            _refuse_empty(x, reduced)
+        else:
+            _refuse_booleans(x)
+        return x.with_shape(*_reduced(x.shape, reduced, keepdims=self.keepdims))
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
         return self._axes(*inputs)
 
-    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        """Fill `y`, the output with its axes kept."""
-        raise NotImplementedError
-
-    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
-        """Fill the input's gradient from `error`, the gradient of `y`."""
-        raise NotImplementedError
-
-    @shortcut
-    def prepare(self, call: tl.Call) -> Passes:
-        axes = self._axes(*call.site.inputs)
-        y = call.output.reshape(_reduced(call.input.shape, axes, keepdims=True))
-        return (
-            lambda: self.reduce(call, axes, y),
-            lambda: self.spread(call, axes, y, call.output_gradient.reshape(y.shape)),
-        )
+    def forward(self, call: tl.Call) -> None:
+        x, axes = call.input, self._axes(*call.site.inputs)
+        if self.function == "mean":  # NumPy's own is slower, and warns of an empty input.
+            count = math.prod(x.shape[axis] for axis in axes)
+            call.xp.divide(
+                x.sum(axes, keepdims=self.keepdims), count, call.output, casting="unsafe"
+            )
+        else:
+            call.output[...] = getattr(x, self.function)(axes, keepdims=self.keepdims)
 
 
 @attrs.frozen
-class ReduceSum(Reduction):
+class ReduceSum(Reduction, Primitive):
     """The sum over `axes`."""
 
-    def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
-        if x.dtype.kind == "b":
-            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
-        return super().output(x, axes)
-
-    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        call.input.sum(axis=axes, dtype=y.dtype, keepdims=True, out=y)
-
-    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
-        call.xp.copyto(call.input_gradient, error)
+    function = "sum"
+    backward_reads = ()
 
 
 @attrs.frozen
 class ReduceMean(ReduceSum):
     """The mean over `axes`. That of integers is rounded toward zero."""
 
-    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        super().reduce(call, axes, y)
-        call.xp.divide(y, _count(call, axes), out=y, casting="unsafe")
-
-    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
-        call.xp.divide(error, _count(call, axes), out=call.input_gradient)
-
-
-def _count(call: tl.Call, axes: tuple[int, ...]) -> int:
-    return math.prod(call.input.shape[axis] for axis in axes)
+    function = "mean"
 
 
 @attrs.frozen
-class ReduceProd(ReduceSum):
+class ReduceProd(Reduction):
     """The product over `axes`."""
 
-    def forward(self, call: tl.Call) -> None:
-        axes = self._axes(*call.site.inputs)
-        call.output[...] = call.input.prod(axis=axes, keepdims=self.keepdims)
-
-    mixed_axes = Reduction.mixed_axes
+    function = "prod"
 
 
 @attrs.frozen
-class ReduceMax(Reduction):
+class ReduceMax(Reduction, Primitive):
     """The largest value over `axes`. Elements that tie share the gradient."""
 
-    function: ClassVar[str] = "max"
-    backward_reads = ("inputs", "outputs")
-
-    def output(self, x: tl.Spec, axes: tl.Spec | None = None) -> tl.Spec:
-        _refuse_empty(x, self._axes(x, axes))
-        return super().output(x, axes)
-
-    def reduce(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array) -> None:
-        y[...] = getattr(call.xp, self.function)(call.input, axis=axes, keepdims=True)
-
-    def spread(self, call: tl.Call, axes: tuple[int, ...], y: tl.Array, error: tl.Array) -> None:
-        gradient: Any = call.input_gradient
-        call.xp.equal(call.input, y, out=gradient)
-        gradient *= error / gradient.sum(axis=axes, keepdims=True)
+    function = "max"
 
 
 @attrs.frozen
@@ -157,8 +121,7 @@ class ArgSort(tl.Layer):
 
     def output(self, x: tl.Spec) -> tl.Spec:
         checked_axes([self.axis], x.ndim)
-        if x.dtype.kind == "b":
-            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
+        _refuse_booleans(x)
         return tl.Spec(x.shape, "int64")
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
@@ -192,8 +155,7 @@ class CumSum(tl.Layer):
 
     def output(self, x: tl.Spec, axis: tl.Spec | None = None) -> tl.Spec:
         self._axis(x, axis)
-        if x.dtype.kind == "b":
-            raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
+        _refuse_booleans(x)
         return x
 
     def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
@@ -210,10 +172,10 @@ class CumSum(tl.Layer):
 
 
 @attrs.frozen
-class CumProd(tl.Layer):
-    """The running product along `axis`."""
-
+class _Accumulation(tl.Layer):
     axis: int = -1
+
+    function: ClassVar[str]
 
     def output(self, x: tl.Spec) -> tl.Spec:
         return CumSum(self.axis).output(x)
@@ -222,23 +184,26 @@ class CumProd(tl.Layer):
         return (self.axis,)
 
     def forward(self, call: tl.Call) -> None:
-        call.output[...] = call.xp.cumprod(call.input, self.axis)
+        call.output[...] = operator.attrgetter(self.function)(call.xp)(call.input, self.axis)
 
 
 @attrs.frozen
-class CumMax(tl.Layer):
+class CumProd(_Accumulation):
+    """The running product along `axis`."""
+
+    function = "cumprod"
+
+
+@attrs.frozen
+class CumMax(_Accumulation):
     """The running maximum along `axis`."""
 
-    axis: int = -1
+    function = "maximum.accumulate"
 
-    def output(self, x: tl.Spec) -> tl.Spec:
-        return CumSum(self.axis).output(x)
 
-    def mixed_axes(self, position: int, *inputs: tl.Spec) -> tuple[int, ...]:
-        return (self.axis,)
-
-    def forward(self, call: tl.Call) -> None:
-        call.output[...] = call.xp.maximum.accumulate(call.input, self.axis)
+def _refuse_booleans(x: tl.Spec) -> None:
+    if x.dtype.kind == "b":
+        raise tl.UsageError("expects numbers, but got booleans. Cast them first.")
 
 
 def _refuse_empty(x: tl.Spec, axes: tuple[int, ...]) -> None:

@@ -8,7 +8,7 @@ import contextvars
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
@@ -27,6 +27,7 @@ Axes: TypeAlias = tuple[int | str | None, ...]
 
 _order = itertools.count()
 _Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
 
 
 class TensorMaths(Protocol):
@@ -37,11 +38,19 @@ def _wire(function: str, /, *arguments: object, **options: object) -> Any:
     return service(TensorMaths)(function, *arguments, **options)
 
 
-def _method(function: str) -> Callable[..., "Tensor"]:
-    def method(self: "Maths", *arguments: object, **options: object) -> Any:
-        return _wire(function, self, *arguments, **options)
+class _Method(Protocol):
+    """A method that gives a tensor for a tensor, a tracer for a tracer, and so on."""
 
-    method.__doc__ = f"Add nodes that compute NumPy's `{function}`."
+    def __get__(self, x: "Symbolic[_Result]", owner: type, /) -> Callable[..., _Result]: ...
+
+    def __call__(self, x: "Symbolic[_Result]", /, *rest: object, **options: object) -> _Result: ...
+
+
+def _method(function: str) -> _Method:
+    def method(self: "Symbolic[Any]", /, *arguments: object, **options: object) -> Any:
+        return self._apply(function, self, *arguments, **options)
+
+    method.__doc__ = f"Record NumPy's `{function}`."
     return method
 
 
@@ -49,10 +58,15 @@ def _reflected(function: str) -> Callable[..., "Tensor"]:
     return lambda self, other: _wire(function, other, self)
 
 
-class Symbolic:
+class Symbolic(Generic[_Result]):
     """The base of whatever stands for an array, and records what is done to it."""
 
     __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int | str | None, ...]: ...
 
     def _apply(self, name: str, /, *arguments: object, **options: object) -> Any:
         """Record NumPy's function of this name, such as `linalg.solve` or `add.reduce`."""
@@ -83,24 +97,54 @@ class Symbolic:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         return self._apply(name, *arguments, **options)
 
+    sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
+    max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    prod, cumsum, dot = _method("prod"), _method("cumsum"), _method("dot")
+    flatten, ravel = _method("flatten"), _method("ravel")
+    swapaxes, squeeze = _method("swapaxes"), _method("squeeze")
+    clip, astype, copy = _method("clip"), _method("astype"), _method("copy")
+    round, repeat, take = _method("round"), _method("repeat"), _method("take")
+    trace, diagonal, fill = _method("trace"), _method("diagonal"), _method("fill")
+    cumprod, conj, conjugate = _method("cumprod"), _method("conjugate"), _method("conjugate")
+    real, imag = property(_method("real")), property(_method("imag"))
+
+    def reshape(self, *shape: object, **options: object) -> _Result:
+        """Record NumPy's `reshape`."""
+        return _method("reshape")(self, *(shape if len(shape) <= 1 else [shape]), **options)
+
+    def transpose(self, *axes: object) -> _Result:
+        """Record NumPy's `transpose`."""
+        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    @property
+    def T(self) -> _Result:  # noqa: N802
+        """The same with its axes in reverse order."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> _Result:  # noqa: N802
+        """The same with its last two axes swapped."""
+        return self.swapaxes(-1, -2)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
 
 def stop_gradient(x: _Value) -> _Value:
     """Return `x` with a slope of 0. It may be a tensor, or an array in a forward pass."""
     return x._apply("stop", x) if isinstance(x, Symbolic) else x
 
 
-class Maths(Symbolic):
+class Maths(Symbolic["Tensor"]):
     """The base of inputs, parameters and tensors, on which NumPy's maths adds nodes.
 
     `==` tells whether two are the same object. To compare their values, use `np.equal`.
     """
 
     __slots__ = ()
-
-    if TYPE_CHECKING:
-
-        @property
-        def shape(self) -> tuple[int | str | None, ...]: ...
 
     __add__, __radd__ = _method("add"), _reflected("add")
     __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
@@ -119,40 +163,6 @@ class Maths(Symbolic):
     __abs__, __invert__ = _method("absolute"), _method("invert")
     __getitem__, __array__ = _method("getitem"), _method("asarray")
     __setitem__ = _method("setitem")
-
-    sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
-    max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
-    argmax, argmin = _method("argmax"), _method("argmin")
-    prod, cumsum, dot = _method("prod"), _method("cumsum"), _method("dot")
-    flatten, ravel = _method("ravel"), _method("ravel")
-    swapaxes, squeeze = _method("swapaxes"), _method("squeeze")
-    clip, astype, copy, round = map(_method, ("clip", "astype", "copy", "round"))
-    repeat, take, trace, diagonal = map(_method, ("repeat", "take", "trace", "diagonal"))
-    cumprod, conj, conjugate = map(_method, ("cumprod", "conjugate", "conjugate"))
-    real, imag = property(_method("real")), property(_method("imag"))
-
-    def reshape(self, *shape: object, **options: object) -> "Tensor":
-        """Add nodes that compute NumPy's `reshape`."""
-        return _method("reshape")(self, *(shape if len(shape) <= 1 else [shape]), **options)
-
-    def transpose(self, *axes: object) -> "Tensor":
-        """Add nodes that compute NumPy's `transpose`."""
-        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
-
-    @property
-    def T(self) -> "Tensor":  # noqa: N802
-        """The same with its axes in reverse order."""
-        return self.transpose()
-
-    @property
-    def mT(self) -> "Tensor":  # noqa: N802
-        """The same with its last two axes swapped."""
-        return self.swapaxes(-1, -2)
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
 
     def __bool__(self) -> bool:
         return bool(_wire("bool", self))

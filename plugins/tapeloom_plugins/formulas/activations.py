@@ -18,7 +18,7 @@ from tapeloom_plugins.formulas.expressions import (
     constant,
     in_order,
     leaf,
-    substitute,
+    replaced,
 )
 from tapeloom_plugins.formulas.library import xp as traced_xp
 from tapeloom_plugins.formulas.recording import TraceError, explaining
@@ -86,7 +86,7 @@ def activation_slope(
 
 def _gradient(value: Expression, seed: Expression, source: Expression) -> list[Expression]:
     (gradient,) = gradients([(value, seed)], [source])
-    return in_order(substitute({"": gradient}, {value: leaf("y", value.shape)}).values())
+    return in_order(replaced([gradient], {value: leaf("y", value.shape)}))
 
 
 _OPERANDS = ("x", "second", "third")

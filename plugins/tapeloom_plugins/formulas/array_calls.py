@@ -167,13 +167,16 @@ def wrong_index(index: int, size: int) -> tl.UsageError:
     return tl.UsageError(f"expects indices from {-size} to {size - 1}, but got {index}.")
 
 
+def check_range(index: tl.Array, size: int) -> None:
+    """Refuse an index that is out of range, which CuPy would wrap round."""
+    low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
+    if low < -size or high >= size:
+        raise wrong_index(low if low < -size else high, size)
+
+
 def _gather(array: tl.Array, axis: int, indices: tuple[tl.Array, ...]) -> Any:
-    for size, index in zip(
-        array.shape[axis:], indices, strict=False
-    ):  # CuPy would wrap them round.
-        low, high = (int(index.min()), int(index.max())) if index.size else (0, -1)
-        if low < -size or high >= size:
-            raise wrong_index(low if low < -size else high, size)
+    for size, index in zip(array.shape[axis:], indices, strict=False):
+        check_range(index, size)
     return array[(slice(None),) * axis + indices]
 
 

@@ -39,8 +39,7 @@ def over_rows(
         if node in new:
             continue
         if stacked.isdisjoint(node.operands):
-            operands = [new[x] for x in node.operands]
-            new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)
+            new[node] = node.on(new[x] for x in node.operands)
         elif node.operation == "scan":
             given = {own: new[x] for own, x in zip(node.setting.leaves, node.operands, strict=True)}
             pairs = zip(node.setting.leaves, node.operands, strict=True)
@@ -108,5 +107,4 @@ def _scan(
     starts = [broadcast(given[x], (rows, *x.shape)) for x in loop.states]
     sequences = [_moved(given[x], 0, 1) if x in stacked else given[x] for x in loop.entries]
     finals, outputs = scans.scan(step, starts, sequences, loop.length, reverse=loop.reverse)
-    stacks = (_moved(x, 0, 1) for x in outputs)
-    return {x: finals[x.setting] if x.operation == "final" else next(stacks) for x in results}
+    return scans.by_result(results, scans.Scanned(finals, [_moved(x, 0, 1) for x in outputs]))

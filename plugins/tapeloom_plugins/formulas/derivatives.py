@@ -12,7 +12,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -127,14 +127,14 @@ def slopes_of(node: Expression) -> Sequence[Expression]:
     return list(map(expression_of, slopes if isinstance(slopes, tuple) else [slopes]))
 
 
-def share_of_ties(node: Expression) -> list[Expression]:
+def _share_of_ties(node: Expression) -> list[Expression]:
     """Return the two factors of a maximum's slope."""
     chosen = elementwise("equal", node.operands[0], node)
     count = operations.reduce("sum", operations.cast(chosen, FLOAT), node.setting)
     return [elementwise("divide", _ONE, count), chosen]
 
 
-def product_of_others(node: Expression) -> Expression:
+def _product_of_others(node: Expression) -> Expression:
     """Return each factor's slope, which a division alone cannot give at a zero."""
     x, axes = Tracer(node.operands[0]), node.setting
     factors = xp.where(x == 0, 1.0, x)
@@ -274,6 +274,19 @@ def varying_leaves(loop: scans.Recurrence, given: Iterable[Expression]) -> set[E
         found |= more
 
 
+def _scan_gradients(
+    node: Expression, errors: Mapping[Expression, Expression], varying: set[Expression]
+) -> list[tuple[Expression, Expression]]:
+    loop = node.setting
+    pairs = zip(loop.leaves, node.operands, strict=True)
+    leaves = varying_leaves(loop, [own for own, given in pairs if given in varying])
+    roots, changing = scans.body_of(node, list(errors)), {*loop.states, *loop.entries}
+    is_safe = keeps_finite(roots) and not dependents(roots, lambda x: x.kind == "b")
+    suspects = set() if is_safe else dependents(roots, changing.__contains__)
+    differentiate = functools.partial(gradients, finite=is_safe, suspects=suspects)
+    return backward_scan(node, errors, leaves, differentiate)
+
+
 class _Backward:
     """The gradients that have reached each expression. `product` multiplies them by slopes."""
 
@@ -310,23 +323,12 @@ class _Backward:
             for operand, part in self._parts(node, term):
                 self.terms[operand].append(part)
 
-    def pass_through_time(self, node: Expression) -> None:
-        """Give a scan's varying operands their gradients, once all its results have theirs."""
-        loop, errors = node.setting, self._errors.pop(node, {})
-        pairs = zip(loop.leaves, node.operands, strict=True)
-        leaves = varying_leaves(loop, [own for own, given in pairs if given in self._varying])
-        roots, changing = scans.body_of(node, list(errors)), {*loop.states, *loop.entries}
-        is_safe = keeps_finite(roots) and not dependents(roots, lambda x: x.kind == "b")
-        suspects = set() if is_safe else dependents(roots, changing.__contains__)
-        differentiate = functools.partial(gradients, finite=is_safe, suspects=suspects)
-        for operand, part in backward_scan(node, errors, leaves, differentiate) if errors else ():
-            self.terms[operand].append(_Term(part))
-
-    def pass_through_nested(self, node: Expression) -> None:
-        """Do likewise for a nested graph."""
-        errors = self._errors.pop(node, {})
-        for operand, part in backward_nested(node, errors, self._varying) if errors else ():
-            self.terms[operand].append(_Term(part))
+    def pass_through(self, node: Expression) -> None:
+        """Give the operands of a scan or a nested graph their gradients, from all its results'."""
+        if errors := self._errors.pop(node, {}):
+            rule = _scan_gradients if node.operation == "scan" else backward_nested
+            for operand, part in rule(node, errors, self._varying):
+                self.terms[operand].append(_Term(part))
 
     def _parts(self, node: Expression, term: _Term) -> Iterator[tuple[Expression, _Term]]:
         def times(*slopes: Expression) -> _Term:
@@ -344,8 +346,8 @@ class _Backward:
                         part = _Term(operations.cast(self.value(part, operand), operand.dtype))
                     yield operand, part
         elif name in ("sum", "max", "prod"):
-            slopes = share_of_ties(node) if name == "max" else []
-            yield first, times(product_of_others(node)) if name == "prod" else times(*slopes)
+            slopes = _share_of_ties(node) if name == "max" else []
+            yield first, times(_product_of_others(node)) if name == "prod" else times(*slopes)
         else:
             gradient = self.value(term, node)
             for position, operand in enumerate(node.operands):
@@ -373,10 +375,8 @@ def gradients(
     for result, seed in seeds:
         backward.terms[result].append(_Term(seed))
     for node in reversed(in_order(results)):
-        if node.operation == "scan":
-            backward.pass_through_time(node)
-        elif node.operation == "nested":
-            backward.pass_through_nested(node)
+        if node.operation in ("scan", "nested"):
+            backward.pass_through(node)
         elif node in varying and (term := backward.merged(node)):
             if node.operands:
                 backward.pass_on(node, term)

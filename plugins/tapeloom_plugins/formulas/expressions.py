@@ -9,7 +9,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import attrs
@@ -93,6 +93,10 @@ class Expression:
     def edges(self) -> list[int]:
         """Where each part of a concatenation starts, and where the last one ends."""
         return [0, *itertools.accumulate(part.shape[self.setting] for part in self.operands)]
+
+    def on(self, operands: Iterable["Expression"]) -> "Expression":
+        """Return the same operation on other operands of the same shapes."""
+        return make(self.operation, operands, self.shape, self.dtype, self.setting)
 
     def __repr__(self) -> str:
         return f"<{self.operation} {self.shape}>"
@@ -231,12 +235,18 @@ def dependents(
     return found
 
 
+def replaced(
+    roots: Collection[Expression], replacements: Mapping[Expression, Expression]
+) -> list[Expression]:
+    """Return `roots` with some expressions replaced by others of the same shapes."""
+    new = dict(replacements)
+    for node in in_order(roots, replacements):
+        new[node] = node.on(new[operand] for operand in node.operands)
+    return [new[root] for root in roots]
+
+
 def substitute(
     roots: Mapping[_Key, Expression], replacements: Mapping[Expression, Expression]
 ) -> dict[_Key, Expression]:
-    """Return `roots` with some expressions replaced by others of the same shapes."""
-    new = dict(replacements)
-    for node in in_order(roots.values(), replacements):
-        operands = [new[operand] for operand in node.operands]
-        new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)
-    return {name: new[root] for name, root in roots.items()}
+    """Do likewise for named roots."""
+    return dict(zip(roots, replaced(roots.values(), replacements), strict=True))

@@ -1,6 +1,5 @@
 """Complex values, each a pair of real ones, so that no backend or file needs a complex type."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -9,15 +8,16 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tapeloom.extend import Symbolic
 
-_ON_EACH_PART = {"reshape", "transpose", "flatten", "T", "mT"}
 
-
-class Complex(Symbolic, NDArrayOperatorsMixin):
+class Complex(Symbolic["Complex"], NDArrayOperatorsMixin):
     """`real + 1j * imag`, where the two are tracers, or tensors, of one shape.
 
     Attributes:
         is_imaginary: Whether `real` is known to be zero, which a tensor cannot show.
     """
+
+    real: Any = None
+    imag: Any = None
 
     def __init__(self, real: Any, imag: Any, *, is_imaginary: bool = False) -> None:
         self.real, self.imag, self.is_imaginary = real, imag, is_imaginary
@@ -28,9 +28,9 @@ class Complex(Symbolic, NDArrayOperatorsMixin):
         return self.imag.shape
 
     @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
+    def size(self) -> Any:
+        """The number of elements."""
+        return self._apply("size", self)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -41,17 +41,6 @@ class Complex(Symbolic, NDArrayOperatorsMixin):
         if not isinstance(self.imag, NDArrayOperatorsMixin) and options.get("out") is self:
             del options["out"]  # Tensors never change, so `z += w` gives a new one.
         return self.imag._apply(name, *arguments, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"a complex value has no attribute `{name}`")
-        if name not in _ON_EACH_PART:
-            method = functools.partial(self._apply, {"conj": "conjugate"}.get(name, name), self)
-            return method() if name == "size" else method
-        parts = getattr(self.real, name), getattr(self.imag, name)
-        if name in ("T", "mT"):
-            return Complex(*parts)
-        return lambda *given, **options: Complex(*(part(*given, **options) for part in parts))
 
     def __getitem__(self, key: object) -> "Complex":
         return Complex(self.real[key], self.imag[key])

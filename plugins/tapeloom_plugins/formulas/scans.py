@@ -20,7 +20,7 @@ from tapeloom_plugins.formulas.expressions import (
     in_order,
     leaf,
     make,
-    substitute,
+    replaced,
 )
 
 Several: TypeAlias = Sequence[Expression]
@@ -81,7 +81,7 @@ def scan(
         for name, group in groups.items()
     }
     renamed = {k: v for name in groups for k, v in zip(groups[name], own[name], strict=True)}
-    body = list(substitute(dict(enumerate(roots)), renamed).values())
+    body = replaced(roots, renamed)
     following = tuple(body[: len(starts)])
     setting = Recurrence(length, reverse, own["state"], own["entry"], own["fixed"], following)
     node = make("scan", [*starts, *map(entries.__getitem__, read), *outside], (), FLOAT, setting)
@@ -152,16 +152,25 @@ def rewritten(
     return make("scan", operands, (), FLOAT, Recurrence(new[count].size, loop.reverse, *parts))
 
 
-def repeated(node: Expression, outputs: Several) -> Step:
-    """Return a scan's own step, with these expressions of it as its outputs."""
-    loop, fixed = node.setting, operands_of(node)[2]
+def as_step(read: Several, roots: Several, fixed: Mapping[Expression, Expression]) -> Step:
+    """Return the step that computes `roots`: the next states, and then the outputs.
+
+    They are in terms of `read`, which stands for the states and the entries, and of `fixed`.
+    """
 
     def step(states: Several, entries: Several) -> tuple[Several, Several]:
-        given = dict(zip(loop.leaves, (*states, *entries, *fixed), strict=True))
-        found = list(substitute(dict(enumerate([*loop.following, *outputs])), given).values())
+        found = replaced(roots, {**fixed, **dict(zip(read, (*states, *entries), strict=True))})
         return found[: len(states)], found[len(states) :]
 
     return step
+
+
+def by_result(results: Several, scanned: Scanned) -> dict[Expression, Expression]:
+    """Match a scan's `results` with those of another that has the same states and stacks."""
+    stacks = iter(scanned.outputs)
+    return {
+        x: scanned.finals[x.setting] if x.operation == "final" else next(stacks) for x in results
+    }
 
 
 def in_chunks(roots: Mapping[_Key, Expression]) -> dict[_Key, Expression]:
@@ -173,19 +182,16 @@ def in_chunks(roots: Mapping[_Key, Expression]) -> dict[_Key, Expression]:
     results, new = results_in(roots.values()), dict[Expression, Expression]()
     for node in with_results(roots.values(), results):
         if node not in new:
-            operands = [new[operand] for operand in node.operands]
-            new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)
+            new[node] = node.on(new[operand] for operand in node.operands)
         if node in results:
-            stacked = [x for x in results[node] if x.operation == "steps"]
-            finals, outputs = _chunked(new[node], [x.setting for x in stacked])
-            new |= {x: finals[x.setting] for x in results[node] if x.operation == "final"}
-            new |= zip(stacked, outputs, strict=True)
+            new |= by_result(results[node], _chunked(new[node], body_of(node, results[node])))
     return {key: new[root] for key, root in roots.items()}
 
 
-def _chunked(node: Expression, outputs: Several) -> Scanned:
-    (state, sequences, _), step = operands_of(node), repeated(node, outputs)
-    length, reverse = node.setting.length, node.setting.reverse
+def _chunked(node: Expression, body: Several) -> Scanned:
+    loop, (state, sequences, fixed) = node.setting, operands_of(node)
+    step = as_step([*loop.states, *loop.entries], body, dict(zip(loop.fixed, fixed, strict=True)))
+    length, reverse = loop.length, loop.reverse
     root = max(math.isqrt(length), 1)
     # A size that divides the length leaves no rest, which would need its own code.
     size = min(range(-(-root // 2), root + 1), key=lambda n: (length % n > 0, -n))

@@ -75,8 +75,10 @@ def _logarithm(x: Expression, depth: int = DEPTH) -> _Logarithm | None:
     elif name == "mean":
         count = operations.of_size(math.prod(operands[0].shape[axis] for axis in x.setting))
         combine = lambda u: _difference(log_sum_exp(u, x.setting), elementwise("log", count))  # noqa: E731
-    elif name in ("add", "multiply", "divide"):
-        combine = {"add": _log_add_exp, "divide": _difference}.get(name, _sum)
+    elif name in ("add", "divide"):
+        combine = _log_add_exp if name == "add" else _difference
+    elif name == "multiply":
+        combine = functools.partial(elementwise, "add")
     else:
         return None
     parts = [part for operand in operands if depth and (part := _logarithm(operand, depth - 1))]
@@ -95,10 +97,6 @@ def _moved_like(move: Expression, x: Expression) -> Expression:
     if move.operation == "broadcast":
         return broadcast(x, move.shape)
     return make(move.operation, [x, *move.operands[1:]], move.shape, x.dtype, move.setting)
-
-
-def _sum(*parts: Expression) -> Expression:
-    return functools.reduce(functools.partial(elementwise, "add"), parts)
 
 
 def _log_sigmoid(x: Expression) -> Expression:

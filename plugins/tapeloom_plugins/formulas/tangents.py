@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import tapeloom as tl
 from tapeloom_plugins.formulas import derivatives, operations, scans
-from tapeloom_plugins.formulas.expressions import Expression, leaf, make, substitute
+from tapeloom_plugins.formulas.expressions import Expression, leaf, replaced
 from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.operations import elementwise, zeros
 from tapeloom_plugins.formulas.recording import explaining
@@ -37,15 +37,13 @@ def tangents(
     for node in scans.with_results(roots, results):
         if node in values:
             continue
-        operands = [values[x] for x in node.operands]
-        values[node] = new = make(node.operation, operands, node.shape, node.dtype, node.setting)
+        values[node] = new = node.on(values[x] for x in node.operands)
         given = [found.get(x) for x in node.operands]
         if node not in varying or not any(given):
             continue
         if node.operation == "scan":
-            for result, (value, tangent) in _through_time(new, results[node], given).items():
-                values[result] = value
-                found |= {result: tangent} if tangent else {}
+            plain, slopes = _through_time(new, results[node], given)
+            values, found = values | plain, found | slopes
         else:
             found[node] = _tangent(new, given)
     return [values[x] for x in roots], [found.get(x) or zeros(x.shape, x.dtype) for x in roots]
@@ -54,8 +52,7 @@ def tangents(
 def _tangent(node: Expression, given: list[Expression | None]) -> Expression:
     name, pairs = node.operation, list(zip(node.operands, given, strict=True))
     if name in _LINEAR:  # The same operation on the tangents, with the same indices.
-        operands = [t or (zeros(x.shape, x.dtype) if x.kind == "f" else x) for x, t in pairs]
-        return make(name, operands, node.shape, node.dtype, node.setting)
+        return node.on(t or (zeros(x.shape, x.dtype) if x.kind == "f" else x) for x, t in pairs)
     if name in derivatives.SLOPES or name == "activate":
         terms = [_chain(s, t) for s, t in zip(derivatives.slopes_of(node), given, strict=True) if t]
     elif name == "slope":
@@ -63,17 +60,14 @@ def _tangent(node: Expression, given: list[Expression | None]) -> Expression:
     elif name == "matmul":
         (a, of_a), (b, of_b) = pairs
         terms = [operations.matmul(x, y) for x, y in ((of_a, b), (a, of_b)) if x and y]
-    elif name == "max" and given[0]:
-        shares = functools.reduce(_chain, derivatives.share_of_ties(node), given[0])
-        terms = [operations.reduce("sum", shares, node.setting)]
-    elif name == "prod" and given[0]:
-        shares = _chain(derivatives.product_of_others(node), given[0])
-        terms = [operations.reduce("sum", shares, node.setting)]
-    elif name == "cumprod" and given[0]:
-        terms = [_cumprod_tangent(node, Tracer(given[0]))]
+    elif name in ("max", "prod", "cumprod") and given[0]:
+        # A gradient is linear in its seed, so its own gradient by that seed is the tangent.
+        x, seed = (leaf(("of", at), y.shape, y.dtype) for at, y in enumerate((given[0], node)))
+        (back,) = derivatives.gradients([(node.on([x]), seed)], [x])
+        terms = replaced(derivatives.gradients([(back, given[0])], [seed]), {x: node.operands[0]})
     else:
         raise tl.UsageError(f"The operation {name!r} has no tangent.")
-    total = functools.reduce(functools.partial(elementwise, "add"), terms)
+    total = operations.total(terms)
     return operations.broadcast(operations.cast(total, node.dtype), node.shape)
 
 
@@ -84,22 +78,13 @@ def _slope_tangent(node: Expression, given: list[Expression | None]) -> Expressi
         slope = expression_of(method(node.setting.activation, xp, Tracer(x), Tracer(y)))
     real = [*node.operands, *(tangent or zeros(node.shape, node.dtype) for tangent in given)]
     found = tangents([slope], dict(zip((x, y), ways, strict=True)))[1][0]
-    return substitute({"": found}, dict(zip((x, y, *ways), real, strict=True)))[""]
-
-
-def _cumprod_tangent(node: Expression, tangent: Tracer) -> Expression:
-    """From the first zero on, only that factor's own tangent is left."""
-    x, axis = Tracer(node.operands[0]), node.setting
-    count = (x == 0).cumsum(axis)
-    before = Tracer(node) * (tangent / x).cumsum(axis)
-    beyond = xp.where((x == 0) & (count == 1), tangent, x).cumprod(axis)
-    return expression_of(xp.where(count == 0, before, beyond))
+    return replaced([found], dict(zip((x, y, *ways), real, strict=True)))[0]
 
 
 def _through_time(
     node: Expression, results: Several, given: list[Expression | None]
-) -> dict[Expression, tuple[Expression, Expression | None]]:
-    """Return each result of a scan with its tangent, given those of the operands."""
+) -> tuple[dict[Expression, Expression], dict[Expression, Expression]]:
+    """Return a scan's results anew, and the tangents of some, given those of the operands."""
     loop, (starts, sequences, fixed) = node.setting, scans.operands_of(node)
     outer = {own: tangent for own, tangent in zip(loop.leaves, given, strict=True) if tangent}
     varying = derivatives.varying_leaves(loop, outer)
@@ -113,25 +98,16 @@ def _through_time(
     values, slopes = tangents(scans.body_of(node, results), seeds)
     count, stacked = len(starts), [x for x in results if x.operation == "steps"]
     following = [*values[:count], *(slopes[loop.states.index(x)] for x in states)]
-    roots = dict(enumerate([*following, *values[count:], *slopes[count:]]))
+    roots = [*following, *values[count:], *slopes[count:]]
     read = [*loop.states, *map(seeds.__getitem__, states)]
     read += [*loop.entries, *map(seeds.__getitem__, entries)]
     known = dict(zip(loop.fixed, fixed, strict=True)) | {seeds[x]: outer[x] for x in others}
-
-    def step(carried: Several, now: Several) -> tuple[Several, Several]:
-        new = [*substitute(roots, known | dict(zip(read, (*carried, *now), strict=True))).values()]
-        return new[: len(carried)], new[len(carried) :]
-
+    step = scans.as_step(read, roots, known)
     starts = [*starts, *(outer.get(x) or zeros(x.shape, x.dtype) for x in states)]
     sequences = [*sequences, *map(outer.__getitem__, entries)]
-    finals, outputs = scans.scan(step, starts, sequences, loop.length, reverse=loop.reverse)
-    final_slopes = dict(zip(states, finals[count:], strict=True))
-    found: dict[Expression, tuple[Expression, Expression | None]] = {
-        x: (finals[x.setting], final_slopes.get(loop.states[x.setting]))
-        for x in results
-        if x.operation == "final"
-    }
-    for at, x in enumerate(stacked):
-        is_flat = slopes[count + at].number == 0
-        found[x] = outputs[at], None if is_flat else outputs[len(stacked) + at]
-    return found
+    both = scans.scan(step, starts, sequences, loop.length, reverse=loop.reverse)
+    ends = dict(zip(map(loop.states.index, states), both.finals[count:], strict=True))
+    found = {x: ends[x.setting] for x in results if x.operation == "final" and x.setting in ends}
+    stacks = zip(stacked, slopes[count:], both.outputs[len(stacked) :], strict=True)
+    found |= {x: stack for x, slope, stack in stacks if slope.number != 0}
+    return scans.by_result(results, both), found

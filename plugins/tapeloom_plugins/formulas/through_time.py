@@ -10,9 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations, scans
-from tapeloom_plugins.formulas.expressions import Expression, in_order, leaf, substitute
+from tapeloom_plugins.formulas.expressions import Expression, in_order, leaf
 from tapeloom_plugins.formulas.operations import reshape, swap_last
-from tapeloom_plugins.formulas.scans import Several
 
 Differentiate: TypeAlias = Callable[
     [Sequence[tuple[Expression, Expression]], Sequence[Expression]], list[Expression]
@@ -65,24 +64,15 @@ def backward_scan(
     products = [(x, term) for x in fixed for term in _terms(found[x]) if _as_product(term)]
     rests = {x: [term for term in _terms(found[x]) if (x, term) not in products] for x in fixed}
     sums = {x: terms for x, terms in rests.items() if terms}
-    outputs = [found[x] for x in entries]
-    outputs += [factor for _, term in products for factor in _as_product(term) or ()]
-    roots = [
-        *(found[x] for x in states),
-        *(operations.total(terms) for terms in sums.values()),
-        *outputs,
-    ]
-    forward = in_order([*loop.following, *stacked])
-    kept = [*loop.states, *filter(_is_worth_keeping, forward)]
-
-    def step(carried: Several, now: Several) -> tuple[Several, Several]:
-        read = [*(seed for _, seed in seeds), *loop.entries, *kept]
-        given = dict(zip(read, (*carried[: len(states)], *now), strict=True))
-        given |= {x: outer[x] for x in loop.fixed}
-        new = list(substitute(dict(enumerate(roots)), given).values())
-        totals = zip(carried[len(states) :], new[len(states) :], strict=False)
-        return [*new[: len(states)], *map(operations.total, totals)], new[len(carried) :]
-
+    running = {x: leaf(("total", at), x.shape, x.dtype) for at, x in enumerate(sums)}
+    roots = [found[x] for x in states]
+    roots += [operations.total([running[x], operations.total(sums[x])]) for x in sums]
+    roots += [found[x] for x in entries]
+    roots += [factor for _, term in products for factor in _as_product(term) or ()]
+    kept = [*loop.states, *filter(_is_worth_keeping, in_order([*loop.following, *stacked]))]
+    read = [*(seed for _, seed in seeds), *loop.entries, *kept]
+    read[len(states) : len(states)] = running.values()
+    step = scans.as_step(read, roots, {x: outer[x] for x in loop.fixed})
     starts = [finals.get(x) or operations.zeros(x.shape, x.dtype) for x in (*states, *sums)]
     sequences = [*stacked.values(), *(outer[x] for x in loop.entries)]
     sequences += [scans.steps(node, x) for x in kept]

@@ -152,10 +152,6 @@ def call(name: str, /, *arguments: Any, **options: Any) -> Any:
 _ufuncs = {name for name, function in vars(np).items() if isinstance(function, np.ufunc)}
 
 
-def _method(name: str) -> Callable[..., "Tracer"]:
-    return lambda x, *arguments, **options: call(name, x, *arguments, **options)
-
-
 def _knowing_sizes(method: _Function) -> _Function:
     """Let a method compare sizes by their formulas, which the author's code may not."""
 
@@ -176,13 +172,15 @@ class _Link:
     up: Callable[[Expression, Expression], Expression]
 
 
-class Tracer(Symbolic, NDArrayOperatorsMixin):
+class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
     """An array whose contents are an expression.
 
     Args:
         contents: Its first contents.
         read_only: If given, the name by which an attempt to change it is refused.
     """
+
+    shape: tl.Shape = ()
 
     def __init__(self, contents: Expression, *, read_only: str = "") -> None:
         self._contents, self._link = contents, None  # type: Expression, _Link | None
@@ -284,24 +282,9 @@ class Tracer(Symbolic, NDArrayOperatorsMixin):
         return held_as(self._contents.dtype, precision())
 
     @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
     def size(self) -> int:
         """The number of elements."""
         return self._contents.size
-
-    @property
-    def T(self) -> "Tracer":  # noqa: N802
-        """The array with its axes reversed."""
-        return self.transpose()
-
-    @property
-    def mT(self) -> "Tracer":  # noqa: N802
-        """The array with its last two axes swapped."""
-        return self.swapaxes(-1, -2)
 
     def reshaped(self, shape: tl.Shape) -> "Tracer":
         """Return the same elements in another shape: a view, if NumPy would give one."""
@@ -335,31 +318,6 @@ class Tracer(Symbolic, NDArrayOperatorsMixin):
             lambda x, new: operations.transpose(new, np.argsort(order).tolist()),
         )
         return self._view(link, tuple(self.strides[axis] for axis in order))
-
-    def reshape(self, *shape: Any, order: str = "C") -> "Tracer":
-        """Take the sizes one by one, or together."""
-        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape, order)
-
-    def transpose(self, *axes: Any) -> "Tracer":
-        """Take the axes one by one, or together."""
-        return _method("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def flatten(self, order: str = "C") -> "Tracer":
-        """Return a copy with one axis."""
-        return self.ravel(order).copy()
-
-    def fill(self, value: Value) -> None:
-        """Set every element."""
-        self.assign(value)
-
-    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
-    max, min, any, all = map(_method, ("max", "min", "any", "all"))
-    argmax, argmin, cumsum, cumprod = map(_method, ("argmax", "argmin", "cumsum", "cumprod"))
-    astype, copy, clip, round, dot = map(_method, ("astype", "copy", "clip", "round", "dot"))
-    ravel, squeeze, swapaxes = map(_method, ("ravel", "squeeze", "swapaxes"))
-    repeat, take, trace, diagonal = map(_method, ("repeat", "take", "trace", "diagonal"))
-    conj = conjugate = _method("conjugate")
-    real, imag = property(_method("real")), property(_method("imag"))
 
     def __getattr__(self, name: str) -> Any:
         if name in ("item", "tolist", "get"):

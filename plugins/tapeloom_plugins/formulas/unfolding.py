@@ -13,8 +13,7 @@ from tapeloom_plugins.formulas.expressions import (
     constant,
     in_order,
     leaf,
-    make,
-    substitute,
+    replaced,
 )
 from tapeloom_plugins.formulas.operations import elementwise, reshape
 
@@ -33,7 +32,7 @@ def unfolded(roots: Mapping[_Key, Expression]) -> dict[_Key, Expression]:
         elif node.operation == "gather" and operands[1].operation == "window_argmax":
             new[node] = reshape(_largest(operands[1]), node.shape)
         else:
-            new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)
+            new[node] = node.on(operands)
     return {key: new[root] for key, root in roots.items()}
 
 
@@ -64,8 +63,7 @@ def _spread(node: Expression, results: Expression, weight: Expression) -> Expres
     responses = _convolved(covered, filters, node.setting)
     seed = leaf("results", responses.shape, responses.dtype)
     (adjoint,) = gradients([(responses, seed)], [covered], finite=True)
-    given = {seed: reshape(results, seed.shape), filters: weight}
-    return substitute({node: adjoint}, given)[node]
+    return replaced([adjoint], {seed: reshape(results, seed.shape), filters: weight})[0]
 
 
 def _largest(places: Expression) -> Expression:

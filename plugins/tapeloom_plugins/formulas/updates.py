@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from numpy.typing import DTypeLike
 
 import tapeloom as tl
-from tapeloom_plugins.formulas.expressions import FLOAT, INTEGER, Expression, leaf, make
+from tapeloom_plugins.formulas.expressions import FLOAT, INTEGER, Expression, leaf
 from tapeloom_plugins.formulas.library import xp
 from tapeloom_plugins.formulas.operations import cast, elementwise, reshape
 from tapeloom_plugins.formulas.patching import taking_free_sizes
@@ -104,6 +104,6 @@ def _merger(condition: Expression) -> Callable[[Expression, Expression], Express
     def merge(a: Expression, b: Expression) -> Expression:
         if a is b or not a.operands or outline(a) != outline(b):
             return elementwise("where", condition, a, b)
-        return make(a.operation, map(merge, a.operands, b.operands), a.shape, a.dtype, a.setting)
+        return a.on(map(merge, a.operands, b.operands))
 
     return merge

@@ -355,6 +355,8 @@ FUNCTIONS.update(
     atleast_1d=lambda x: _at_least(1, x),
     atleast_2d=lambda x: _at_least(2, x),
     getitem=lambda x, key: tracer(x)[key],
+    flatten=lambda x, order="C": _ravel(x, order).copy(),
+    fill=lambda x, value: x.assign(value),
     shape=lambda x: x.shape,
     ndim=lambda x: x.ndim,
     size=lambda x, axis=None: math.prod(x.shape[at] for at in axes_of(x.ndim, axis)),

@@ -23,10 +23,10 @@ from tapeloom_plugins.formulas.tracer import (
 
 _LARGEST_MULTIPLIED_POWER = 100  # As in NumPy.
 _LINEAR = """
-    positive copy negative getitem reshape ravel squeeze expand_dims transpose matrix_transpose
-    swapaxes moveaxis broadcast_to atleast_1d atleast_2d take take_along_axis repeat tile roll flip
-    tril triu diag diagonal trace linalg.diagonal linalg.trace lib.stride_tricks.sliding_window_view
-    sum mean cumsum stop split array_split unstack
+    positive copy negative getitem reshape ravel flatten squeeze expand_dims transpose
+    matrix_transpose swapaxes moveaxis broadcast_to atleast_1d atleast_2d take take_along_axis
+    repeat tile roll flip tril triu diag diagonal trace linalg.diagonal linalg.trace
+    lib.stride_tricks.sliding_window_view sum mean cumsum stop split array_split unstack
 """
 """Functions that treat the two parts of their first argument alike, and each on its own."""
 

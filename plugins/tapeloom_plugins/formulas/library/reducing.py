@@ -29,20 +29,19 @@ from tapeloom_plugins.formulas.tracer import (
 )
 
 Axes: TypeAlias = int | Sequence[int] | None
-_Along: TypeAlias = Callable[[Tracer, tuple[int, ...]], Tracer | Expression]
+_Along: TypeAlias = Callable[[Expression, tuple[int, ...]], Expression]
 
 
-def _reduced(function: _Along, x: Value, axis: Axes, keepdims: bool) -> Tracer:
-    """Apply a function of (array, axes) that keeps the axes, and drop them unless `keepdims`."""
-    x = tracer(x)
-    axes = axes_of(x.ndim, axis)
-    result = expression_of(function(x, axes))
+def _reduced(function: _Along | str, x: Value, axis: Axes, keepdims: bool) -> Tracer:
+    """Apply a primitive, or a function that keeps the axes, and drop them unless `keepdims`."""
+    contents = expression_of(x)
+    axes = axes_of(contents.ndim, axis)
+    function = (
+        functools.partial(operations.reduce, function) if isinstance(function, str) else function
+    )
+    result = function(contents, axes)
     kept = tuple(size for at, size in enumerate(result.shape) if keepdims or at not in axes)
     return Tracer(operations.reshape(result, kept))
-
-
-def _primitive(name: str) -> Callable[[Tracer, tuple[int, ...]], Tracer]:
-    return lambda x, axes: Tracer(operations.reduce(name, expression_of(x), axes))
 
 
 def _widened(x: Value, dtype: DTypeLike | None) -> Tracer:
@@ -52,7 +51,7 @@ def _widened(x: Value, dtype: DTypeLike | None) -> Tracer:
     return astype(x, dtype or (x.dtype if x.dtype.kind == "f" else whole))
 
 
-def _count(x: Tracer, axes: tuple[int, ...]) -> int:
+def _count(x: Tracer | Expression, axes: tuple[int, ...]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
@@ -68,7 +67,7 @@ def _reversed(x: Tracer) -> Tracer:
 def _sum(
     x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tracer:
-    total = _reduced(_primitive("sum"), _widened(x, dtype), axis, keepdims)
+    total = _reduced("sum", _widened(x, dtype), axis, keepdims)
     return total if dtype is None else astype(total, dtype)
 
 
@@ -76,20 +75,16 @@ def _sum(
 def _prod(
     x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tracer:
-    return _reduced(_primitive("prod"), _widened(x, dtype), axis, keepdims)
+    return _reduced("prod", _widened(x, dtype), axis, keepdims)
 
 
 @implements("mean")
 def _mean(
     x: Value, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Tracer:
-    def mean(x: Tracer, axes: tuple[int, ...]) -> Expression:
+    def mean(x: Expression, axes: tuple[int, ...]) -> Expression:
         result = expression_of(floating(_sum(x, axes, keepdims=True)) / _count(x, axes))
-        return (
-            operations.fused("mean", result, x.expression, setting=axes)
-            if x.dtype.kind == "f"
-            else result
-        )
+        return operations.fused("mean", result, x, setting=axes) if x.kind == "f" else result
 
     result = _reduced(mean, floating(x) if dtype is None else astype(x, dtype), axis, keepdims)
     return result if dtype is None else astype(result, dtype)
@@ -118,18 +113,14 @@ def _average(
 def _max(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
     if (x := tracer(x)).dtype.kind == "b":
         return _any(x, axis, keepdims=keepdims)
-    return _reduced(_primitive("max"), x, axis, keepdims)
+    return _reduced("max", x, axis, keepdims)
 
 
 @implements("min", "amin")
 def _min(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
-    def least(x: Tracer, axes: tuple[int, ...]) -> Expression:
-        result = _reversed(_max(_reversed(x), axes, keepdims=True)).expression
-        return (
-            operations.fused("min", result, x.expression, setting=axes)
-            if x.dtype.kind != "b"
-            else result
-        )
+    def least(x: Expression, axes: tuple[int, ...]) -> Expression:
+        result = _reversed(_max(_reversed(Tracer(x)), axes, keepdims=True)).expression
+        return result if x.kind == "b" else operations.fused("min", result, x, setting=axes)
 
     return _reduced(least, x, axis, keepdims)
 
@@ -208,7 +199,7 @@ def _norm(
 def _argmax(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Tracer:
     x = astype(x, np.int64) if tracer(x).dtype.kind == "b" else tracer(x)
     if axis is not None:
-        return _reduced(_primitive("argmax"), x, axis_of(x.ndim, axis), keepdims)
+        return _reduced("argmax", x, axis_of(x.ndim, axis), keepdims)
     return _argmax(x.ravel(), 0).reshape((1,) * x.ndim * keepdims)
 
 
@@ -274,9 +265,7 @@ def _diff(
 
 
 def _log_sum_exp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Tracer:
-    return _reduced(
-        lambda x, axes: stable.log_sum_exp(x.expression, axes), floating(x), axis, keepdims
-    )
+    return _reduced(stable.log_sum_exp, floating(x), axis, keepdims)
 
 
 def _along_first_axis(function: Callable[..., Tracer]) -> Callable[..., Tracer]:

@@ -135,15 +135,15 @@ class Inlining:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._nodes: list[Node] = []
+        self.nodes: list[Node] = []
 
     def add_many(
         self, layer: tl.Layer, count: int, *inputs: str | None, **roles: Use
     ) -> tuple[str, ...]:
         """Add a layer that has `count` outputs."""
-        name = f"{self._node.name} > {type(layer).__name__.lower()} {len(self._nodes)}"
+        name = f"{self._node.name} > {type(layer).__name__.lower()} {len(self.nodes)}"
         outputs = tuple(f"{name}:{at}" for at in range(count))
-        self._nodes.append(Node(name, layer, inputs, outputs, roles))
+        self.nodes.append(Node(name, layer, inputs, outputs, roles))
         return outputs
 
     def add(self, layer: tl.Layer, *inputs: str | None) -> str:
@@ -158,15 +158,15 @@ class Inlining:
     def run(self, body: Body, inputs: Sequence[Any], label: str) -> list[str]:
         """Add a body's nodes, and return its results."""
         nodes, results = body.placed(f"{self._node.name} > {label} > ", inputs)
-        self._nodes += nodes
+        self.nodes += nodes
         return results
 
     def giving(self, results: Sequence[Any]) -> list[Node]:
         """Return all the nodes, and views that give `results` the names of the outputs."""
         for result, output in zip(results, self._node.outputs, strict=True):
             self.add(tl.layers.Identity(), result)
-            self._nodes[-1] = attrs.evolve(self._nodes[-1], outputs=(output,))
-        return self._nodes
+            self.nodes[-1] = attrs.evolve(self.nodes[-1], outputs=(output,))
+        return self.nodes
 
 
 @attrs.frozen

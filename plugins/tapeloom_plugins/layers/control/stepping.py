@@ -15,7 +15,7 @@ from tapeloom_plugins.formulas.expressions import (
     in_order,
     leaf,
     make,
-    substitute,
+    replaced,
 )
 from tapeloom_plugins.formulas.scans import Several
 from tapeloom_plugins.formulas.tracer import as_dtype, precision
@@ -43,7 +43,7 @@ class TracedStep:
     ) -> None:
         self._call, self._values = call, values
         self._moving = [leaf(at, s.shape, as_dtype(s.dtype)) for at, s in enumerate(moving)]
-        # Leaves stand in for the values too, so that none of theirs is taken for the body's own.
+        # The values become leaves too, so that none of theirs is taken for the body's own.
         self._fixed = [
             x if _spec(x).value is not None else leaf(-1 - at, x.shape, x.dtype)
             for at, x in enumerate(values)
@@ -68,7 +68,7 @@ class TracedStep:
         read = (*self._moving, *self.draws, *self._fixed)
         pairs = zip(read, (*states, *entries, *self._values), strict=True)
         given = {old: operations.reshape(new, old.shape) for old, new in pairs}
-        found = list(substitute(dict(enumerate(self._results)), given).values())
+        found = replaced(self._results, given)
         return found[: len(states)], found[len(states) :]
 
     def _value(self, name: str) -> Expression:

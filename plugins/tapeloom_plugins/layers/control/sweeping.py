@@ -49,22 +49,13 @@ def _scan_for(
     values = dict(zip(body.inputs[len(moving) :], (spec for spec, _ in fixed), strict=True))
     given = {f"given {name}": spec for name, spec in values.items() if spec.value is None}
     now = [f"given {name}" for name in body.inputs[: len(moving)]]
-    parts = Inlining(
-        Node(
-            "step",
-            tl.layers.Identity(),
-            (),
-            tuple(f"result {at}" for at in range(len(body.outputs))),
-        )
-    )
+    parts = Inlining(Node("step", tl.layers.Identity(), (), ()))
     read = [parts.add(tl.layers.Squeeze(0), name) for name in now]
     read += [
         f"given {k}" if x.value is None else parts.constant(x.value) for k, x in values.items()
     ]
-    nodes = parts.giving(
-        [parts.add(tl.layers.Unsqueeze(0), k) for k in parts.run(body, read, "body")]
-    )
-    step = Body.of([*now, *given], nodes, (each.outputs[0] for each in nodes[-len(body.outputs) :]))
+    results = [parts.add(tl.layers.Unsqueeze(0), k) for k in parts.run(body, read, "body")]
+    step = Body.of([*now, *given], parts.nodes, results)
     scan = Scan(step, body.inputs[:states], len(moving) - states, (False,) * (states + len(given)))
     head, *rest = (spec.with_shape(1, 2, *spec.shape) for spec in moving[states:])
     inputs = [head, None, None, *rest, *moving[:states], *given.values()]

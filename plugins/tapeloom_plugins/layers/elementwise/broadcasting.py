@@ -88,7 +88,7 @@ class Broadcasting(tl.Layer, Primitive):
         operands = [tl.layers.Constant(x)() if isinstance(x, literal) else x for x in inputs]
         return super().__call__(*operands, name=name, parameters=parameters)
 
-    def output(self, *inputs: tl.Spec) -> tl.Spec:
+    def output(self, *inputs: Any, **_: Any) -> tl.Spec:
         name = self.function
         count = 3 if name == "clip" else getattr(getattr(np, name, None), "nin", 1)
         if len(inputs) != count:

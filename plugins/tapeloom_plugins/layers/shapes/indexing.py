@@ -7,6 +7,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Symbolic
+from tapeloom_plugins.formulas.array_calls import check_range
 from tapeloom_plugins.layers.shapes.arguments import along, checked_axes
 
 _COMBINERS = {"add": "add", "multiply": "multiply", "max": "maximum", "min": "minimum"}
@@ -18,14 +19,8 @@ def _check_dtype(indices: tl.Spec) -> None:
 
 
 def _check_range(indices: tl.Array, size: int) -> None:
-    """Refuse an index that is out of range, which some array modules would wrap around."""
-    if not isinstance(indices, Symbolic) and indices.size:  # A formula checks its own.
-        low, high = int(indices.min()), int(indices.max())
-        if low < -size or high >= size:
-            raise tl.UsageError(
-                f"expects indices from {-size} to {size - 1}, "
-                f"but got {low if low < -size else high}."
-            )
+    if not isinstance(indices, Symbolic):  # A formula checks its own.
+        check_range(indices, size)
 
 
 def _widened(indices: tl.Array) -> tl.Array:

@@ -20,7 +20,15 @@ _conditions: weakref.WeakSet[tl.Tensor] = weakref.WeakSet()
 _REWRITTEN = {*stable.REWRITES, "log2", "log10", "reciprocal", "float_power"}
 _TAKING_FLAGS = {"equal", "not_equal", "full_like", "nan_to_num", "linalg.norm", "astype", "pad"}
 _TAKING_SHAPES = {"reshape", "broadcast_to", "tile", "repeat"}
-_TAKING_TEXT = {"einsum": 0, "astype": 1, "pad": 2, "linalg.norm": 1, "ravel": 1, "reshape": 2}
+_TAKING_TEXT = {
+    "flatten": 1,
+    "einsum": 0,
+    "astype": 1,
+    "pad": 2,
+    "linalg.norm": 1,
+    "ravel": 1,
+    "reshape": 2,
+}
 
 
 class NoValuesError(tl.UsageError, TypeError):
@@ -183,7 +191,7 @@ def _refuse_assignment(x: Wired, *_: object, **__: object) -> None:
 _ON_TENSORS: dict[str, Any] = {
     "bool": _truth,
     "asarray": _refuse_conversion,
-    **dict.fromkeys(("setitem", "copyto", "put_along_axis"), _refuse_assignment),
+    **dict.fromkeys(("setitem", "fill", "copyto", "put_along_axis"), _refuse_assignment),
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
 }

@@ -29,7 +29,9 @@ from tapeloom._graph.call import ArrayModule as ArrayModule
 from tapeloom._graph.graph import as_array as as_array
 from tapeloom._graph.tensors import Borrowed as Borrowed
 from tapeloom._graph.tensors import Operand as Operand
+from tapeloom._graph.tensors import is_newer as is_newer
 from tapeloom._graph.tensors import mark_batch as mark_batch
+from tapeloom._graph.tensors import overwrite as overwrite
 from tapeloom._model.descriptions import NodeTime as NodeTime
 from tapeloom._model.descriptions import Row as Row
 from tapeloom._model.sharing import shareable as shareable

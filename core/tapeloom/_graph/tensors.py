@@ -7,6 +7,7 @@ A plugin turns its operators and array methods into layer calls.
 import contextvars
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
@@ -56,6 +57,10 @@ def _method(function: str) -> _Method:
 
 def _reflected(function: str) -> Callable[..., "Tensor"]:
     return lambda self, other: _wire(function, other, self)
+
+
+def _augmented(function: str) -> Callable[..., "Tensor"]:
+    return lambda self, other: _wire("augmented", self, _wire(function, self, other))
 
 
 class Symbolic(Generic[_Result]):
@@ -162,7 +167,11 @@ class Maths(Symbolic["Tensor"]):
     __neg__, __pos__ = _method("negative"), _method("positive")
     __abs__, __invert__ = _method("absolute"), _method("invert")
     __getitem__, __array__ = _method("getitem"), _method("asarray")
-    __setitem__ = _method("setitem")
+    __setitem__, __len__ = _method("setitem"), _method("len")
+    __iadd__, __isub__, __imul__ = map(_augmented, ("add", "subtract", "multiply"))
+    __itruediv__, __ifloordiv__ = map(_augmented, ("divide", "floor_divide"))
+    __imod__, __ipow__, __imatmul__ = map(_augmented, ("remainder", "power", "matmul"))
+    __iand__, __ior__, __ixor__ = map(_augmented, ("bitwise_and", "bitwise_or", "bitwise_xor"))
 
     def __bool__(self) -> bool:
         return bool(_wire("bool", self))
@@ -285,6 +294,11 @@ class Scope:
     one_at_a_time: bool = False
     order: int = attrs.Factory(lambda: next(_order))
 
+    def __attrs_post_init__(self) -> None:
+        for x in (*self.inputs, *(getattr(use, "source", use) for use in self.parameters.values())):
+            if isinstance(x, Tensor):
+                x._readers.add(self)
+
 
 @attrs.frozen(eq=False, repr=False)
 class Tensor(Maths):
@@ -293,6 +307,7 @@ class Tensor(Maths):
     _origin: Scope
     _index: int
     _spec: Spec
+    _readers: weakref.WeakSet[Scope] = attrs.field(factory=weakref.WeakSet, init=False)
 
     @property
     def shape(self) -> Axes:
@@ -332,6 +347,24 @@ def mark_batch(tensor: Tensor, axis: int, *, one_at_a_time: bool = False) -> Non
     """Give a graph that uses `tensor` its `output_batch_axes` and `one_at_a_time`."""
     tensor._origin.batch_axes[tensor._index] = axis
     tensor._origin.one_at_a_time |= one_at_a_time
+
+
+def overwrite(tensor: Tensor, new: Tensor) -> None:
+    """Give a tensor another's value from now on. The calls that have read it keep the old one."""
+    old = Tensor(tensor._origin, tensor._index, tensor._spec)
+    for call in tensor._readers:
+        call.inputs = tuple(old if x is tensor else x for x in call.inputs)
+        for role, use in call.parameters.items():
+            if isinstance(use, Shared) and use.source is tensor:
+                call.parameters[role] = Shared(old, use.use)
+    tensor._readers.clear()
+    for name in ("_origin", "_index", "_spec"):
+        object.__setattr__(tensor, name, getattr(new, name))
+
+
+def is_newer(tensor: Tensor, other: Tensor) -> bool:
+    """Whether a tensor's value was wired after another's."""
+    return tensor._origin.order > other._origin.order
 
 
 def spec_of(operand: object, reader: object = "Maths") -> Spec:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -13,11 +13,20 @@ from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.array_calls import fold
 from tapeloom_plugins.formulas.expressions import Expression, constant, make
-from tapeloom_plugins.formulas.operations import elementwise, of_size, resized
+from tapeloom_plugins.formulas.operations import (
+    arange,
+    broadcast,
+    elementwise,
+    of_size,
+    reshape,
+    resized,
+    transpose,
+)
 
 _Part: TypeAlias = int | slice | Expression | None
 """A position, a slice or an array of positions for one axis, or None for a new axis."""
 _INT32 = np.dtype(np.int32)  # CuPy has no `maximum.at` for int64.
+_MOST_MASKS = 32
 
 
 @attrs.frozen
@@ -66,7 +75,7 @@ class Index:
     def _sliced(self, x: Expression) -> tuple[Expression, dict[int, Expression]]:
         """Return `x` with the new axes and the slices, and the positions left to pick by axis."""
         own = iter(x.shape)
-        x = operations.reshape(x, tuple(1 if part is None else next(own) for part in self.parts))
+        x = reshape(x, tuple(1 if part is None else next(own) for part in self.parts))
         picks = {}
         for axis, part in enumerate(self.parts):
             if isinstance(part, slice):
@@ -80,9 +89,9 @@ class Index:
         x, picks = self._sliced(x)
         arrays = [axis for axis, index in picks.items() if index.ndim]
         if len(arrays) > 1:
-            others = [axis for axis in range(x.ndim) if axis not in picks]
-            x = operations.gather(operations.transpose(x, [*picks, *others]), list(picks.values()))
-            first, count = 0, x.ndim - len(others)
+            others = x.ndim - len(picks)
+            x = operations.gather(transpose(x, _first(picks, x)), list(picks.values()))
+            first, count = 0, x.ndim - others
         else:
             for axis, index in reversed(picks.items()):
                 x = operations.gather(x, [index], axis)
@@ -93,57 +102,88 @@ class Index:
         order = [axis for axis in range(x.ndim) if not first <= axis < first + count]
         place = min(picks) if self.together else 0
         order[place:place] = range(first, first + count)
-        return operations.transpose(x, order)
+        return transpose(x, order)
 
     def write(self, x: Expression, value: Expression) -> Expression:
         """Return `x` after `x[index] = value`, where `value` has the shape that `read` gives."""
         parts = [part for part in self.parts if part is not None]
-        if not self.is_basic:
-            return self._write_at_arrays(x, parts, value)
-        cuts = [part if isinstance(part, slice) else _one(part) for part in parts]  # type: ignore[arg-type]
+        if self.is_basic:
+            cuts = [part if isinstance(part, slice) else _one(part) for part in parts]  # type: ignore[arg-type]
+        else:
+            cuts = [part if isinstance(part, slice) else slice(None) for part in parts]
+            inner, picks = self._sliced(x)
+            count, first = value.ndim - inner.ndim + len(picks), min(picks) * self.together
+            value = _put(inner, picks, transpose(value, _first(range(first, first + count), value)))
         box = (
-            sizes.sliced(n, p)[1] if isinstance(p, slice) else 1
-            for n, p in zip(x.shape, parts, strict=True)
+            1 if self.is_basic and _picks(part) else sizes.sliced(size, own)[1]
+            for size, part, own in zip(x.shape, parts, cuts, strict=True)
         )
-        return _splice(x, operations.reshape(value, tuple(box)), cuts, 0)
+        return _splice(x, reshape(value, tuple(box)), cuts, 0)
 
-    def _write_at_arrays(
-        self, x: Expression, parts: Sequence[_Part], value: Expression
-    ) -> Expression:
-        """Number the elements along the axes that the index picks from, and see which it picks."""
-        axes = [axis for axis, part in enumerate(parts) if part != slice(None)]
-        own = tuple(size if axis in axes else 1 for axis, size in enumerate(x.shape))
-        count = math.prod(own)
-        places = self.read(operations.reshape(operations.arange(count), own))
-        if not (number := operations.unbroadcast(value)).ndim:
-            ones = operations.broadcast(constant(1.0), places.shape)
-            hit = operations.reshape(operations.scatter(ones, [places], (count,)), own)
-            return elementwise("where", fold(hit) or hit, number, x)
-        # The value's axes that are no whole slice become one, in front, as do those of `x`.
-        others = [axis for axis in range(x.ndim) if axis not in axes]
-        marks = tuple(1 if axis in axes else sizes.Size.unknown(2) for axis in range(x.ndim))
-        whole = self._whole_axes(x, marks)  # type: ignore[arg-type]
-        order = [*(axis for axis in range(value.ndim) if axis not in whole), *whole]
-        rest = tuple(x.shape[axis] for axis in others)
-        new = operations.reshape(operations.transpose(value, order), (places.size, *rest))
-        old = operations.reshape(operations.transpose(x, axes + others), (count, *rest))
-        # Where an index repeats, the last value stays, as in NumPy.
-        latest = make("latest", [operations.reshape(places, (places.size,))], (count,), _INT32)
-        written = elementwise("add", latest, of_size(count - 1))
-        sources = elementwise("where", latest, written, operations.arange(count))
-        joined = operations.gather(
-            operations.concatenate([old, new], 0), [fold(sources) or sources]
-        )
-        moved = operations.reshape(joined, tuple(x.shape[axis] for axis in axes + others))
-        return operations.transpose(moved, np.argsort(axes + others).tolist())
 
-    def _whole_axes(self, x: Expression, marks: tl.Shape) -> list[int]:
-        """Return where `read` puts the axes of `x` that are marked by a size of their own."""
-        shape = tuple(
-            size if mark == 1 else mark for size, mark in zip(x.shape, marks, strict=True)
-        )
-        found = self.read(make("leaf", (), shape, x.dtype)).shape
-        return [found.index(mark) for mark in marks if mark != 1]
+def _first(axes: Iterable[int], x: Expression) -> list[int]:
+    """Return the order of the axes of `x` that puts some of them in front."""
+    return list(dict.fromkeys([*axes, *range(x.ndim)]))
+
+
+def _put(x: Expression, picks: dict[int, Expression], value: Expression) -> Expression:
+    """Write at an array of positions for each of some axes. `value` has the arrays' axes first.
+
+    Where a position repeats, the last value stays, as in NumPy.
+    """
+    order, picked = _first(picks, x), tuple(x.shape[axis] for axis in picks)
+    rest, count = tuple(x.shape[axis] for axis in order[len(picks) :]), math.prod(picked)
+    places = operations.gather(reshape(arange(count), picked), list(picks.values()))
+    latest = make("latest", [reshape(places, (places.size,))], (count,), _INT32)
+    written = elementwise("add", latest, of_size(count - 1))
+    sources = elementwise("where", latest, written, arange(count))
+    if not (known := fold(sources)) and (simpler := _put_by_masks(x, picks, value, places.shape)):
+        return simpler
+    both = reshape(transpose(x, order), (count, *rest)), reshape(value, (places.size, *rest))
+    joined = operations.gather(operations.concatenate(both, 0), [known or sources])
+    return transpose(reshape(joined, (*picked, *rest)), np.argsort(order).tolist())
+
+
+def _put_by_masks(
+    x: Expression, picks: dict[int, Expression], value: Expression, shape: tl.Shape
+) -> Expression | None:
+    """Do `_put` as one `where` for each write to a row, if those are few. Rows then stay apart.
+
+    An axis whose index is `arange` is one of rows. `shape` is that of the indices together.
+    """
+    rows: dict[int, int] = {}  # For such an axis of `x`, the indices' axis that runs along it.
+    for axis, index in picks.items():
+        size, own = x.shape[axis], (1,) * (len(shape) - index.ndim) + index.shape
+        is_line = size != 1 and size in own and index.size == size
+        if is_line and reshape(index, (size,)) is arange(size):
+            rows |= {} if own.index(size) in rows.values() else {axis: own.index(size)}
+    others = [at for at in range(len(shape)) if at not in rows.values()]
+    if sizes.free_axes([count := math.prod(shape[at] for at in others)]) or count > _MOST_MASKS:
+        return None
+
+    def writes(y: Expression) -> list[Expression]:
+        """Cut an index or the value into one part for each write, with the axes of `x`."""
+        after = iter(range(len(shape), y.ndim))
+        axes = [rows.get(at) if at in picks else next(after, None) for at in range(x.ndim)]
+        y = transpose(y, [*others, *(at for at in axes if at is not None)])
+        kept = iter(y.shape[len(others) :])
+        part = tuple(1 if at is None else next(kept) for at in axes)
+        y = reshape(y, (count, *part))
+        return [reshape(operations.cut(y, 0, slice(at, at + 1)), part) for at in range(count)]
+
+    hits = [constant(True)] * count
+    for axis in (axis for axis in picks if axis not in rows):
+        # Looking an index up checks its range, and counts a negative one from the end.
+        index = operations.gather(numbers := arange(x.shape[axis]), [picks[axis]])
+        numbers = reshape(numbers, resized((1,) * x.ndim, axis, numbers.size))
+        found = (elementwise("equal", numbers, y) for y in writes(broadcast(index, shape)))
+        hits = [
+            b if a.number else elementwise("logical_and", a, b)
+            for a, b in zip(hits, found, strict=True)
+        ]
+    for hit, new in zip(hits, writes(value), strict=True):
+        x = elementwise("where", hit, new, x)
+    return x
 
 
 def _picks(part: object) -> bool:
@@ -208,14 +248,14 @@ def _splice(x: Expression, value: Expression, cuts: list[slice], axis: int) -> E
         return inner
     parts = [operations.cut(x, axis, before), inner, operations.cut(x, axis, after)]
     joined = operations.concatenate(parts, axis)
-    return operations.reshape(joined, resized(joined.shape, axis, size))
+    return reshape(joined, resized(joined.shape, axis, size))
 
 
 def spread(x: Expression, values: Expression, axis: int, bounds: slice) -> Expression:
     """Return `x` with `values` at the positions that a slice with any step takes of one axis."""
     size, step = x.shape[axis], constant(bounds.step or 1)
     first, count = map(of_size, sizes.sliced(size, bounds))
-    own = operations.arange(size)
+    own = arange(size)
     distance = elementwise("subtract", own, first)
     number = elementwise("floor_divide", distance, step)
     tests = (

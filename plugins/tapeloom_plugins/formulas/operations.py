@@ -302,6 +302,9 @@ def gather(x: Expression, indices: Sequence[Expression], axis: int = 0) -> Expre
                 wrong = low if low < -size else high
                 raise IndexError(f"index {wrong} is out of range for an axis of size {size}")
     index, size = unbroadcast(indices[0]), x.shape[axis]
+    if len(indices) == 1 and not verbatim.get() and len(parts := _unravelled(index, size)) > 1:
+        x = reshape(x, (*x.shape[:axis], *(n for _, n in parts), *x.shape[axis + 1 :]))
+        return broadcast(gather(x, [each for each, _ in parts], axis), shape)
     is_known = len(indices) == 1 and index.operation == "constant" and not verbatim.get()
     if is_known and not sizes.free_axes([size, *own]) and index.size:
         positions = np.broadcast_to(index.value, own).reshape(-1) % size
@@ -314,6 +317,26 @@ def gather(x: Expression, indices: Sequence[Expression], axis: int = 0) -> Expre
             runs = ((positions[a], positions[b - 1] + 1) for a, b in itertools.pairwise(edges))
             return reshape(concatenate([cut(x, axis, slice(*run)) for run in runs], axis), shape)
     return make("gather", [x, *(cast(index, INTEGER) for index in indices)], shape, x.dtype, axis)
+
+
+def _unravelled(index: Expression, size: int) -> list[tuple[Expression, int]]:
+    """Return the index and the size of each axis that a flat index was made from, or else nothing.
+
+    A node indexes one axis, by `row * columns + column`. With the axes apart again, a compiler
+    can see that each row reads only itself.
+    """
+    if index.operation == "gather" and index.operands[0].shape == (size,):  # Its range is checked.
+        return [(index.operands[1], size)] if index.operands[0] is arange(size) else []
+    if index.operation == "constant":
+        is_within = (index.value >= 0) & (index.value < sizes.lowest(size))
+        return [(index, size)] if is_within.all() else []
+    if index.operation != "add" or index.operands[0].operation != "multiply":
+        return []
+    (row, columns), column = index.operands[0].operands, index.operands[1]
+    if (count := int(columns.number or 0)) < 1 or size // count * count != size:
+        return []
+    first, last = _unravelled(row, size // count), _unravelled(column, count)
+    return [*first, *last] if first and last else []
 
 
 def scatter(

@@ -48,6 +48,7 @@ class Complex(Symbolic["Complex"], NDArrayOperatorsMixin):
     def __setitem__(self, key: object, value: Any) -> None:
         # Copies, since `value` may be a view of the part that is changed first.
         self.real[key], self.imag[key] = +np.real(value), +np.imag(value)
+        self.is_imaginary = False
 
     def __iter__(self) -> Iterator["Complex"]:
         return map(Complex, self.real, self.imag)

@@ -7,15 +7,14 @@ traced, so other threads notice nothing.
 
 import builtins
 import contextlib
-import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sized
 
 import numpy as np
 
-from tapeloom.extend import delaying_forks
-from tapeloom_plugins.formulas.tracer import Tracer, call, is_traced
+from tapeloom.extend import Symbolic, delaying_forks
+from tapeloom_plugins.formulas.library.creating import unless_plain
 
 _FUNCTIONS = {
     np: "arange linspace tri eye identity zeros ones full",
@@ -25,17 +24,7 @@ _lock = threading.RLock()
 
 
 def _length(plain: Callable[[Sized], int]) -> Callable[..., object]:
-    return lambda x: x.shape[0] if isinstance(x, Tracer) and x.shape else plain(x)
-
-
-def _function(name: str, plain: Callable[..., object]) -> Callable[..., object]:
-    def function(*arguments: object, **options: object) -> object:
-        is_ours = is_traced([*arguments, *options.values()])
-        return (functools.partial(call, name.replace("pow", "power")) if is_ours else plain)(
-            *arguments, **options
-        )
-
-    return function
+    return lambda x: x._apply("size", x, 0) if isinstance(x, Symbolic) and x.shape else plain(x)
 
 
 @contextlib.contextmanager
@@ -44,7 +33,10 @@ def taking_free_sizes() -> Iterator[None]:
     with delaying_forks(), _lock, contextlib.ExitStack() as undoing:
         wrappers = {(builtins, "len"): _length(len)}
         for module, names in _FUNCTIONS.items():
-            wrappers |= {(module, k): _function(k, getattr(module, k)) for k in names.split()}
+            wrappers |= {
+                (module, k): unless_plain(k.replace("pow", "power"), getattr(module, k))
+                for k in names.split()
+            }
         for (module, name), wrapper in wrappers.items():
             undoing.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, wrapper)

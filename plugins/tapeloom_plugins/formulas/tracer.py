@@ -32,6 +32,7 @@ from tapeloom_plugins.formulas.expressions import (
     traced_as,
 )
 from tapeloom_plugins.formulas.indexing import Index
+from tapeloom_plugins.formulas.operations import unbroadcast
 from tapeloom_plugins.formulas.pairs import Complex, is_complex
 
 Value: TypeAlias = "Tracer | Expression | sizes.Size | ArrayLike | Sequence[Value]"
@@ -178,14 +179,29 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
     Args:
         contents: Its first contents.
         read_only: If given, the name by which an attempt to change it is refused.
+        like: If given, a view whose layout in memory it has.
     """
 
     shape: tl.Shape = ()
 
-    def __init__(self, contents: Expression, *, read_only: str = "") -> None:
+    def __init__(
+        self, contents: Expression, *, read_only: str = "", like: "Tracer | None" = None
+    ) -> None:
         self._contents, self._link = contents, None  # type: Expression, _Link | None
         self.shape, self._read_only = contents.shape, read_only
-        self._strides: tuple[int, ...] | None = None  # In elements, unless it is contiguous.
+        # In elements, unless it is contiguous.
+        self._strides: tuple[int, ...] | None = None if like is None else like._strides
+
+    @property
+    def base(self) -> "Tracer":
+        """The tracer that it is a view of, or else itself."""
+        return self if self._link is None else self._link.parent.base
+
+    def seen_through(self, function: Callable[[Expression], Expression]) -> "Tracer":
+        """Return a view that follows every change to this array, and cannot make one."""
+        view = self._view(_Link(self, function, lambda x, new: x), None)
+        view._read_only = "a diagonal, a broadcast or a sliding window"
+        return view
 
     def _current(self) -> Expression:
         link = self._link
@@ -268,13 +284,20 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
 
     @_knowing_sizes
     def __setitem__(self, key: object, value: Value) -> None:
-        if isinstance(key, Tracer) and key.dtype == BOOL and key.expression.operands:
+        is_mask = isinstance(key, Tracer) and key.dtype == BOOL
+        if (
+            isinstance(key, Tracer)
+            and is_mask
+            and unbroadcast(key.expression).operation != "constant"
+        ):
             if sizes.differ([expression_of(value).size], [1]):
                 refuse("a mask of values picks a number of elements that varies. Use xp.where")
             self.assign(value, key.reshape(key.shape + (1,) * (self.ndim - key.ndim)))
         else:
             index, current = self._index(key), self._current()
-            self._replace(index.write(current, self._fitted(value, index.read(current).shape)))
+            new = self._fitted(value, (old := index.read(current)).shape)
+            # `x[i] += y` has changed the view already, and then assigns it to itself.
+            self._replace(current if new is old else index.write(current, new))
 
     @property
     def dtype(self) -> DType:
@@ -411,7 +434,7 @@ def is_traced(value: object) -> bool:
 def expression_of(value: Value) -> Expression:
     """Return the expression for a tracer, a size, a number, an array, or a sequence of those."""
     if isinstance(value, Tracer):
-        if operations.unbroadcast(contents := value.expression).operation == "unset" and value.size:
+        if unbroadcast(contents := value.expression).operation == "unset" and value.size:
             refuse("it reads a buffer before it has filled it. Assign with `buffer[...] = value`")
         return contents
     if isinstance(value, Expression | sizes.Size):
@@ -428,6 +451,18 @@ def expression_of(value: Value) -> Expression:
 def tracer(value: Value) -> Tracer:
     """Return `value` itself if it is a tracer, and otherwise a new one."""
     return value if isinstance(value, Tracer) else Tracer(expression_of(value))
+
+
+def read_only_view(function: Callable[..., Value]) -> Callable[..., Tracer]:
+    """Return a function of the library whose result, as NumPy's, follows its first argument."""
+
+    @functools.wraps(function)
+    def view(x: Value, *rest: object, **options: object) -> Tracer:
+        return tracer(x).seen_through(
+            lambda x: expression_of(function(Tracer(x), *rest, **options))
+        )
+
+    return view
 
 
 def size_of(value: object) -> int:

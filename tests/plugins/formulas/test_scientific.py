@@ -126,9 +126,12 @@ def test_strided_windows_of_a_free_axis_are_the_only_ones_made(tmp_path):
 
 
 def test_a_complex_tensor_is_just_its_two_parts():
-    real, imag = (np.sin(tl.Input(name, ("batch", 3))) for name in "ab")
-    z = real + 1j * imag
-    assert (z.real, z.imag, z.shape) == (real, imag, ("batch", 3))
+    inputs = [tl.Input(name, ("batch", 3)) for name in "ab"]
+    z = np.sin(inputs[0]) + 1j * np.cos(inputs[1])
+    assert z.shape == ("batch", 3)
+    for part, layer in ((z.real, tl.layers.Sin()), (z.imag, tl.layers.Cos())):
+        used = {node.layer for node in tl.Model(inputs, part).graph.nodes}
+        assert used == {layer, tl.layers.Identity()}
 
 
 @front_ends

@@ -20,6 +20,7 @@ from tapeloom_plugins.formulas.tracer import (
     expression_of,
     implements,
     is_traced,
+    read_only_view,
     refuse,
     shape_of,
     size_of,
@@ -127,7 +128,6 @@ def _moveaxis(x: Tracer, source: _Axes, destination: _Axes) -> Tracer:
     return x.transposed(order)
 
 
-@implements("broadcast_to")
 def _broadcast_to(x: Value, shape: object) -> Expression:
     return operations.broadcast(expression_of(x), shape_of(shape))
 
@@ -233,6 +233,7 @@ def _put_along_axis(arr: Value, indices: Value, values: Value, axis: int) -> Non
 
 
 @implements("lib.stride_tricks.sliding_window_view")
+@read_only_view
 def _sliding_window_view(x: Value, window_shape: object, axis: _Axes = None) -> Expression:
     result, widths = expression_of(x), list(map(operator.index, shape_of(window_shape)))
     axes = [
@@ -356,6 +357,8 @@ FUNCTIONS.update(
     atleast_2d=lambda x: _at_least(2, x),
     getitem=lambda x, key: tracer(x)[key],
     flatten=lambda x, order="C": _ravel(x, order).copy(),
+    broadcast_to=read_only_view(_broadcast_to),
+    setitem=lambda x, key, value: x.__setitem__(key, value),
     fill=lambda x, value: x.assign(value),
     shape=lambda x: x.shape,
     ndim=lambda x: x.ndim,

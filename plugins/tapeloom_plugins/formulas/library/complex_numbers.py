@@ -31,10 +31,10 @@ _LINEAR = """
 """Functions that treat the two parts of their first argument alike, and each on its own."""
 
 
-def paired(real: Any, imag: Any) -> Complex:
-    """Return real + i·imag, with both parts as floats of one shape and dtype."""
+def paired(real: Any, imag: Any, *shapes: tuple[int, ...]) -> Complex:
+    """Return real + i·imag, as floats of one dtype, broadcast against each other and `shapes`."""
     parts = [floating(part).expression for part in (real, imag)]
-    shape = operations.broadcast_shapes(*(part.shape for part in parts))
+    shape = operations.broadcast_shapes(*shapes, *(part.shape for part in parts))
     dtype = operations.common_dtype(parts)
     return Complex(*(Tracer(operations.broadcast(operations.cast(x, dtype), shape)) for x in parts))
 
@@ -73,8 +73,7 @@ def _times(a: Tracer, b: Tracer) -> Tracer:
 
 def _sum(a: Any, b: Any, sign: int) -> Complex:
     a, b = as_complex(a), as_complex(b)
-    total = paired(_plus(a.real, b.real, sign), _plus(a.imag, b.imag, sign))
-    return call("broadcast_to", total, operations.broadcast_shapes(a.shape, b.shape))  # type: ignore[no-any-return]
+    return paired(_plus(a.real, b.real, sign), _plus(a.imag, b.imag, sign), a.shape, b.shape)
 
 
 def _product(function: Callable[..., Tracer], *operands: Any) -> Complex:
@@ -85,7 +84,7 @@ def _product(function: Callable[..., Tracer], *operands: Any) -> Complex:
         term = function(*(pair[at] for pair, at in zip(pairs, chosen, strict=True)))
         turns, part = divmod(sum(chosen), 2)  # The term has the factor i ** sum(chosen).
         totals[part] = _plus(totals[part], term, (-1) ** turns)
-    return call("broadcast_to", paired(*totals), term.shape)  # type: ignore[no-any-return]
+    return paired(totals[0], totals[1], term.shape)
 
 
 def _parts_of(pair: tuple[Tracer, Tracer]) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tapeloom.extend import sizes
+from tapeloom.extend import Symbolic, sizes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.expressions import make
 from tapeloom_plugins.formulas.library.arithmetic import astype, floating
@@ -116,6 +116,21 @@ FUNCTIONS.update({f"{name}_like": _like(name) for name in ("empty", "zeros", "on
 _WRITABLE = {name + like for name in ("empty", "zeros", "ones", "full") for like in ("", "_like")}
 
 
+def unless_plain(name: str, plain: Callable[..., object]) -> Callable[..., Any]:
+    """Return the library's function, which leaves a call with nothing traced in it to `plain`."""
+
+    def function(*arguments: object, **options: object) -> object:
+        given = [*arguments, *options.values()]
+        if is_traced(given):
+            return call(name, *arguments, **options)
+        for x in (x for each in given for x in (each if isinstance(each, tuple) else [each])):
+            if isinstance(x, Symbolic):  # A tensor.
+                return x._apply(name, *arguments, **options)
+        return plain(*arguments, **options)
+
+    return function
+
+
 class _ArrayModule:
     """NumPy, except that the arrays it makes can be assigned to, and can have free sizes.
 
@@ -128,14 +143,7 @@ class _ArrayModule:
             return functools.partial(call, name)
         if name not in FUNCTIONS or isinstance(own, np.ufunc):
             return getattr(np, name)
-
-        def function(*arguments: object, **options: object) -> Any:
-            is_own = is_traced([*arguments, *options.values()])
-            return (functools.partial(call, name) if is_own else getattr(np, name))(
-                *arguments, **options
-            )
-
-        return function
+        return unless_plain(name, getattr(np, name))
 
 
 xp = _ArrayModule()

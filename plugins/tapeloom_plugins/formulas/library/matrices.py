@@ -15,7 +15,15 @@ from tapeloom.extend import sizes
 from tapeloom_plugins.formulas import operations
 from tapeloom_plugins.formulas.library.arithmetic import apply, astype, floating, where
 from tapeloom_plugins.formulas.library.arranging import concatenate, positions
-from tapeloom_plugins.formulas.tracer import Tracer, Value, call, implements, refuse, tracer
+from tapeloom_plugins.formulas.tracer import (
+    Tracer,
+    Value,
+    call,
+    implements,
+    read_only_view,
+    refuse,
+    tracer,
+)
 
 _LARGEST = 32  # The formula grows with the size, and compiled code with its cube.
 
@@ -49,6 +57,7 @@ class _Step(NamedTuple):
 
 
 @implements("diagonal")
+@read_only_view
 def diagonal(x: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
     """Return the diagonal of two axes, as a new last one."""
     moved: Tracer = call("moveaxis", tracer(x), (axis1, axis2), (-2, -1))

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 
 import tapeloom as tl
-from tapeloom.extend import sizes
+from tapeloom.extend import sizes, spec_of
 from tapeloom_plugins.formulas.operations import batch_in_step
+from tapeloom_plugins.formulas.patching import taking_free_sizes
 from tapeloom_plugins.formulas.recording import place_of
+from tapeloom_plugins.layers.tensor_maths.dispatch import FreeLengthError
+from tapeloom_plugins.layers.tensor_maths.writing import last_argument
 
 _ON_TENSORS = (
     "A step is called as step(state, now), on tensors that have the batch first and no values yet. "
-    "Use NumPy's functions on them: np.exp for math.exp, np.take_along_axis to index each row, "
-    "np.where to write by an index, and tl.layers.Noise for random numbers."
+    "Use NumPy's functions on them: np.exp for math.exp, np.arange(len(x)) to number the rows, "
+    "np.take_along_axis to index each row, and tl.layers.Noise for random numbers."
 )
 
 
@@ -22,12 +25,18 @@ def mistake(step: object, message: str) -> tl.UsageError:
 
 
 def call_step(
-    step: Callable[..., object], state: object, now: object, batch: sizes.Length
+    step: Callable[..., object], state: object, now: object, last: tl.Tensor
 ) -> tuple[object, object]:
-    """Return the next state and the output."""
+    """Return the next state and the output. `last` is the newest tensor among the arguments."""
+    batch = spec_of(last).shape[0]
     token = batch_in_step.set(batch if isinstance(batch, sizes.Size) else None)
+    outer = last_argument.set(last)
     try:
-        result = step(state, now)
+        try:
+            result = step(state, now)
+        except FreeLengthError:
+            with taking_free_sizes():
+                result = step(state, now)
     except Exception as error:
         reason = f"It raises {type(error).__name__}: {str(error).rstrip('.')}."
         if isinstance(error, tl.UsageError):
@@ -38,6 +47,7 @@ def call_step(
         raise tl.UsageError(f"The step of a scan fails at {place}. {reason}") from error
     finally:
         batch_in_step.reset(token)
+        last_argument.reset(outer)
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise mistake(
             step,

@@ -72,7 +72,7 @@ def scan(
         states = [rows.placeholder(x, int(rows.has_batch(x))) for _, x in starts]
         entries = [rows.placeholder(x, 2) for x in inputs]
         given = _like(start, iter(states)), _like(sequences, iter(entries))
-        new_state, output = call_step(step, *given, rows.batch)
+        new_state, output = call_step(step, *given, entries[-1])
         if (wider := _widened(step, start, new_state, "state")) is start:
             break
         start = wider  # A start such as 0 has turned out to stand for a float.
@@ -84,7 +84,7 @@ def scan(
     names = getattr(getattr(step, "__code__", None), "co_names", ())
     if global_draws() != drawn or _DRAWING.intersection(names):  # Only then is a second call due.
         given = _like(start, iter(states)), _like(sequences, iter(entries))
-        both = (new_state, output), call_step(step, *given, rows.batch)
+        both = (new_state, output), call_step(step, *given, entries[-1])
         ends = ([x for _, x in _leaves(pair, "result")] for pair in both)
         _refuse_frozen_draws(step, *(enclose([*states, *entries], each).nodes for each in ends))
     nodes, moving, outside, results = enclose([*states, *entries], [*following, *outputs])

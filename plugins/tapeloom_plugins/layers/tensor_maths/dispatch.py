@@ -13,6 +13,7 @@ from tapeloom_plugins.formulas import library, operations, stable  # noqa: F401
 from tapeloom_plugins.formulas.pairs import Complex
 from tapeloom_plugins.formulas.tracer import FUNCTIONS, Session, Tracer, call, session
 from tapeloom_plugins.layers.tensor_maths.nodes import Wired, Wiring, ancestors
+from tapeloom_plugins.layers.tensor_maths.writing import Operands, augmented
 
 # Results that `if` would be asked about for their value. Of any other tensor, `if` asks whether
 # it was given, as in `if lengths:`.
@@ -35,6 +36,10 @@ class NoValuesError(tl.UsageError, TypeError):
     """A tensor was taken for an array. Code that probes for arrays expects a TypeError."""
 
 
+class FreeLengthError(NoValuesError):
+    """Python's `len`, which must give a plain number, was asked about a free axis."""
+
+
 def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
     """Add the nodes that compute NumPy's function `name`, and return its result."""
     if name in _ON_TENSORS:
@@ -44,14 +49,15 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
             f"NumPy's {name} does not work on tensors. {suggest(name, FUNCTIONS)} "
             "Write it with functions that do, or as a layer of your own."
         )
-    if options.pop("out", None) is not None:
+    if not isinstance(options.get("out"), Wired | None):
         raise tl.UsageError(
             f"{name} cannot write a tensor into an array. Write `a = a + x`, not `a += x` or out=."
         )
     if name not in _TAKING_FLAGS:
         _refuse_identity_test(*arguments[: 1 if name == "where" else None])
     tensors = list(_tensors_in([arguments, list(options.values())]))
-    wiring = Wiring(tensors, stable.DEPTH if name in _REWRITTEN else 0)
+    depth = stable.DEPTH if name in _REWRITTEN else int(name == "setitem")
+    operands = Operands(Wiring(tensors, depth), arguments[0] if name == "setitem" else None)
 
     def traced(value: object, *, is_shape: bool = name in _TAKING_SHAPES) -> object:
         if isinstance(value, tuple | list):
@@ -62,11 +68,11 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
         if isinstance(value, str) and (name in _TAKING_SHAPES or _is_axis(value, tensors)):
             return _size_named(value, tensors)
         if isinstance(value, Complex):
-            imag = Tracer(wiring.expression(value.imag))
+            imag = operands.tracer(value.imag)
             return Complex(
                 call("zeros_like", imag) if value.is_imaginary else traced(value.real), imag
             )
-        return Tracer(wiring.expression(value)) if isinstance(value, Wired) else value
+        return operands.tracer(value) if isinstance(value, Wired) else value
 
     with _wiring(name, tensors):
         given = [x if at == _TAKING_TEXT.get(name) else traced(x) for at, x in enumerate(arguments)]
@@ -74,7 +80,9 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
             k: x if k in ("mode", "order", "ord", "dtype") else traced(x)
             for k, x in options.items()
         }
-        return _wired(call(name, *given, **named), wiring, tensors)
+        result = call(name, *given, **named)
+        operands.write_back()
+        return options.get("out") or _wired(name, result, operands, tensors)
 
 
 @contextlib.contextmanager
@@ -99,19 +107,19 @@ def _wiring(name: str, tensors: list[Wired]) -> Iterator[None]:
         operations.verbatim.reset(kept)
 
 
-def _wired(result: object, wiring: Wiring, operands: list[Wired]) -> object:
+def _wired(name: str, result: object, operands: Operands, given: list[Wired]) -> object:
     if isinstance(result, tuple | list):
         named = getattr(result, "_make", type(result))
-        return named(_wired(part, wiring, operands) for part in result)
+        return named(_wired(name, part, operands, given) for part in result)
     if isinstance(result, Complex):
-        real, imag = (wiring.tensor(part.expression) for part in (result.real, result.imag))
+        real, imag = (operands.tensor(part, name) for part in (result.real, result.imag))
         return Complex(real, imag, is_imaginary=result.real.expression.number == 0)
     if isinstance(result, sizes.Size):
         result = Tracer(operations.of_size(result))
     if not isinstance(result, Tracer):
         return result
-    tensor = wiring.tensor(result.expression)
-    is_new = isinstance(tensor, tl.Tensor) and all(tensor is not x for x in operands)
+    tensor = operands.tensor(result, name)
+    is_new = isinstance(tensor, tl.Tensor) and all(tensor is not x for x in given)
     if is_new and (tensor.dtype == "bool" or not tensor.ndim):
         _conditions.add(tensor)  # type: ignore[arg-type]
     return tensor
@@ -180,18 +188,20 @@ def _refuse_conversion(x: Wired, dtype: object = None, copy: object = None) -> N
     )
 
 
-def _refuse_assignment(x: Wired, *_: object, **__: object) -> None:
-    raise NoValuesError(
-        f"{x!r} cannot be changed in place. Make a new tensor: to write values[row] at "
-        "buffer[row, index[row]], use np.where(np.equal(np.arange(size), index[:, None]), "
-        "values[:, None], buffer)."
+def _length(x: Wired) -> int:
+    if x.shape and isinstance(x.shape[0], int):
+        return x.shape[0]
+    raise (FreeLengthError if x.shape else NoValuesError)(
+        f"len() needs a fixed first axis outside a scan's step, but got {x!r}. np.size(x, 0) gives "
+        "a free size as a tensor, and np.arange(np.size(x, 0), like=x) numbers the rows."
     )
 
 
 _ON_TENSORS: dict[str, Any] = {
     "bool": _truth,
     "asarray": _refuse_conversion,
-    **dict.fromkeys(("setitem", "fill", "copyto", "put_along_axis"), _refuse_assignment),
+    "len": _length,
+    "augmented": augmented,
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
 }

@@ -33,7 +33,7 @@ _LAYERS = {
 _REDUCTIONS = {name: f"Reduce{name.title()}" for name in ("sum", "prod", "mean", "max", "min")}
 _SEEN_THROUGH = (
     "Constant Add Subtract Multiply Divide Negate Exp Activation Softmax ReduceSum ReduceMean "
-    "Reshape Squeeze Unsqueeze Transpose Slice Gather"
+    "Identity Reshape Squeeze Unsqueeze Transpose Slice Gather"
 )
 """The layers in which `stable` may find the exponentials behind a quotient or a logarithm."""
 
@@ -63,6 +63,9 @@ class Wiring:
         self._tensors: dict[Expression, Wired] = {}
         self._expressions: dict[Wired, Expression] = {}
 
+    def __contains__(self, x: Expression) -> bool:
+        return x in self._tensors
+
     def expression(self, x: Wired, depth: int | None = None) -> Expression:
         """Return the expression for a tensor."""
         if x not in self._expressions:
@@ -78,6 +81,9 @@ class Wiring:
         if spec.value is not None and not spec.ndim and spec.dtype == "int64":
             return operations.of_size(spec.value.item())  # It can serve as a size.
         layer, inputs = origin_of(x) if isinstance(x, tl.Tensor) else (None, ())
+        counts = type(layer) is tl.layers.Range and spec.is_free and spec.dtype == "int64"
+        if counts and [spec_of(each).value for each in inputs[::2]] == [0, 1]:
+            return operations.arange(*spec.shape)  # As an index, it shows that rows stay apart.
         # Windows are always seen through, so that a slice with a step can thin them out.
         seen = ["Windows", *(_SEEN_THROUGH.split() if depth > 0 else ())]
         if layer and any(type(layer) is getattr(tl.layers, name) for name in seen):
@@ -155,6 +161,11 @@ class Wiring:
                 return tl.layers.Windows(setting.width, setting.step, setting.axis)(*inputs)
             case "gather":
                 return tl.layers.Gather(setting)(*inputs)
+            case "latest":
+                order = Tracer(operations.arange(x.operands[0].size)) + 1
+                given = operations.zeros(x.shape, x.dtype), order.astype(x.dtype).expression
+                zeros, numbers = map(self.tensor, given)
+                return tl.layers.ScatterND("max")(zeros, tl.layers.Unsqueeze(1)(*inputs), numbers)
             case "pad":
                 return tl.layers.Pad(setting[0], mode=setting[1])(inputs[0], None, None, inputs[1])
         if name not in _LAYERS:

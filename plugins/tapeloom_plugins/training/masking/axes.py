@@ -72,7 +72,8 @@ def _is_causal(node: Node, position: int, axis: int, x: tl.Spec) -> bool:
     if isinstance(layer, tl.layers.Conv | tl.layers.MaxPool | tl.layers.AveragePool) and axis > 1:
         window = layer.window(x)[axis - 2]
         return window.stride == 1 and window.before == window.span - 1
-    return isinstance(layer, tl.layers.CumSum) and not layer.reverse
+    is_running = isinstance(layer, tl.layers.CumSum | tl.layers.CumProd | tl.layers.CumMax)
+    return is_running and not getattr(layer, "reverse", False)
 
 
 def _keeps_order(

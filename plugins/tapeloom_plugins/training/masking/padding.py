@@ -66,7 +66,7 @@ class Padder:
         for name, spec in specs.items():
             shape: Sequence[sizes.Length] = spec.shape
             free = {at: n for at, n in enumerate(shape) if isinstance(n, sizes.Size)}
-            rows = [at for at, size in free.items() if repr(size) == repr(batch)]
+            rows = [at for at, size in free.items() if size == batch]
             others = [at for at in free if at not in rows]
             if others and (len(rows), len(others), free[others[0]].axes) != (1, 1, (time,)):
                 raise UnpaddableError
@@ -83,7 +83,7 @@ class Padder:
         mixing = []
         for at, (name, spec) in enumerate(zip(node.inputs, inputs, strict=True)):
             mixed = mixed_axes(layer, inputs, at) if spec else None
-            if spec and any(repr(spec.shape[axis]) == repr(self._batch) for axis in mixed or ()):
+            if spec and any(spec.shape[axis] == self._batch for axis in mixed or ()):
                 raise UnpaddableError
             if extent := self.extents.get(name):
                 if mixed is None or at in (*layer.shape_inputs, *layer.value_inputs):
@@ -115,7 +115,7 @@ class Padder:
             pass
         elif isinstance(layer, layers.Conv | layers.MaxPool | layers.AveragePool):
             axis = layer.window(self._specs[str(x)])[self.extents[x].axis - 2]
-            overhangs = repr(axis.after) != "0" or getattr(layer, "ceil_mode", False)
+            overhangs = axis.after != 0 or getattr(layer, "ceil_mode", False)
             if isinstance(axis.before, sizes.Size):
                 raise UnpaddableError
             if not overhangs:
@@ -136,8 +136,8 @@ class Padder:
             return self._filled(node, np.inf if type(layer) is layers.ReduceMin else -np.inf)
         raise UnpaddableError
 
-    def _lengths(self, names: Sequence[str | None]) -> set[str]:
-        return {repr(self.extents[name].length) for name in names if name in self.extents}
+    def _lengths(self, names: Sequence[str | None]) -> set[sizes.Size]:
+        return {self.extents[name].length for name in names if name in self.extents}
 
     def _feed(self, value: str | None, kind: _Kind) -> str:
         extent = self.extents[value]

@@ -48,7 +48,7 @@ class Padded:
         batch: object = specs[batched[0].name].shape[0] if batched else None
         if not isinstance(batch, sizes.Size):
             raise UnpaddableError
-        self._time = next(axis for axis in axes if repr(axis) != repr(batch))
+        self._time = next(axis for axis in axes if axis != batch)
         padder, statistics = Padder(specs, batch, self._time), runner.buffers.statistics
         nodes = [
             new

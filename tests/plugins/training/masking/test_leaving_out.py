@@ -33,6 +33,7 @@ BODIES = {
     "steps": lambda x, n: norm(np.log(L.Dense(3, "softplus")(np.log(x)))),
     "forward cell": lambda x, n: norm(L.GRU(3)(norm(L.Dense(3)(x)))),
     "causal windows": lambda x, n: causal(causal(x)),
+    "running results": lambda x, n: np.maximum.accumulate(np.cumprod(L.Dense(3)(x), 1), axis=1),
     "merged axes": lambda x, n: merged(x),
     "lengths": lambda x, n: norm(L.LSTM(3, bidirectional=True)(norm(L.Dense(3)(x)), lengths=n)),
     "attention": lambda x, n: norm(x + L.MultiHeadAttention()(norm(x), lengths=n)),

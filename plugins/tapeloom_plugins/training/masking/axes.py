@@ -93,8 +93,13 @@ def _keeps_order(
     return is_whole and not isinstance(layer, tl.layers.Gather | tl.layers.MatMul | tl.layers.Dense)
 
 
-def reshaped(spans: tuple[Span, ...], old: tl.Shape, new: tl.Shape) -> dict[Span, int]:
-    """Return the axis on which each span lies after a reshape, for those that lie on one."""
+def reshaped(
+    spans: tuple[Span, ...], old: tl.Shape, new: tl.Shape, *, splits: bool
+) -> dict[Span, int]:
+    """Return the axis on which each span lies after a reshape, for those that lie on one.
+
+    If it `splits`, a span other than the batch that is cut into groups lies on the groups' axis.
+    """
     starts = [math.prod(new[:axis]) for axis in range(len(new))]
     found: dict[Span, int] = {}
     for at, span in enumerate(spans):
@@ -105,6 +110,7 @@ def reshaped(spans: tuple[Span, ...], old: tl.Shape, new: tl.Shape) -> dict[Span
         for axis in (*free, *list(found.values())[-1:]):
             taken = math.prod(other.size for other, place in found.items() if place == axis)
             fits = new[axis] % (taken * span.size) == 0 or new[axis] == old[span.axis]
+            fits |= splits and not span.is_batch and new[axis] != 1 and span.size % new[axis] == 0
             if starts[axis] * taken == start and fits:
                 found[span] = axis
                 break

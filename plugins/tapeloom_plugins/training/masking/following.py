@@ -138,7 +138,10 @@ class Follower:
         inputs = tuple(specs.get(str(name)) for name in node.inputs)
         site, widened = tl.Site(node, inputs, tuple(specs[name] for name in node.outputs)), set()
         if not position and layer.is_view(site) and not isinstance(layer, tl.layers.Transpose):
-            places = reshaped(flags.spans, *ends[:: -1 if forward else 1])
+            before, after = ends[:: -1 if forward else 1]
+            whole = reshaped(flags.spans, before, after, splits=False)
+            places = reshaped(flags.spans, before, after, splits=not exactly)
+            widened = places.keys() - whole.keys()
         else:
             places = {}
             for link in links(node, position, output, specs):

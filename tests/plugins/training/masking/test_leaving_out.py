@@ -78,6 +78,15 @@ def test_lengths_alone_keep_padding_out_of_the_layers_before_the_cell(body):
     assert_alike(trainer.gradients(padded(np.nan), Y[:, 0]), expected)
 
 
+def test_a_norm_before_repeated_steps_leaves_out_the_padding(tmp_path):
+    trainer = trainer_of(lambda x, n: np.repeat(norm(L.Dense(3)(x)), 2, axis=1))
+    targets, mask = np.repeat(Y, 2, axis=1), np.repeat(MASK, 2, axis=1)
+    alone = [np.repeat(row, 2, axis=0) for row in ragged(Y)]
+    expected = trainer.gradients({"x": ragged(X), "n": LENGTHS}, alone)
+    assert_alike(trainer.gradients(padded(50), targets, mask=mask), expected)
+    assert_file_trains_alike(trainer, tmp_path / "step.onnx", padded(50), targets, mask)
+
+
 def test_lengths_reach_a_norm_after_the_cell_also_on_a_tape():
     model = trainer_of(lambda x, n: norm(L.GRU(3)(x, lengths=n, name="gru"))).model
     hidden = model.submodel(outputs="gru").predict(padded(0))[MASK]

@@ -1,6 +1,9 @@
 # Shows the built-ins to type checkers. Written by tests/test_public_surface.py.
+from tapeloom_plugins.layers.activations.functions import ELU as ELU
 from tapeloom_plugins.layers.activations.functions import GELU as GELU
 from tapeloom_plugins.layers.activations.functions import ClippedReLU as ClippedReLU
+from tapeloom_plugins.layers.activations.functions import HardSigmoid as HardSigmoid
+from tapeloom_plugins.layers.activations.functions import HardSwish as HardSwish
 from tapeloom_plugins.layers.activations.functions import Identity as Identity
 from tapeloom_plugins.layers.activations.functions import LeakyReLU as LeakyReLU
 from tapeloom_plugins.layers.activations.functions import RectifiedLog as RectifiedLog
@@ -11,6 +14,3 @@ from tapeloom_plugins.layers.activations.functions import Sigmoid as Sigmoid
 from tapeloom_plugins.layers.activations.functions import SiLU as SiLU
 from tapeloom_plugins.layers.activations.functions import Softplus as Softplus
 from tapeloom_plugins.layers.activations.functions import Tanh as Tanh
-from tapeloom_plugins.layers.elementwise.activations import ELU as ELU
-from tapeloom_plugins.layers.elementwise.activations import HardSigmoid as HardSigmoid
-from tapeloom_plugins.layers.elementwise.activations import HardSwish as HardSwish

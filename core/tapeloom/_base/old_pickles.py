@@ -48,6 +48,7 @@ OLD_PATHS = {
         (f"{_ELEMENTWISE}.{module}" for module in ("arithmetic", "logic", "named", "unary")),
         f"{_ELEMENTWISE}.functions",
     ),
+    f"{_ELEMENTWISE}.activations": "tapeloom_plugins.layers.activations.functions",
     "tapeloom_plugins.numba_backend": "tapeloom_plugins.backends.numba",
     "tapeloom_plugins.numpy_backend": "tapeloom_plugins.backends.numpy",
     "tapeloom_plugins.recurrent.streams": "tapeloom_plugins.training.sources.streams",

@@ -153,17 +153,6 @@ def call(name: str, /, *arguments: Any, **options: Any) -> Any:
 _ufuncs = {name for name, function in vars(np).items() if isinstance(function, np.ufunc)}
 
 
-def _knowing_sizes(method: _Function) -> _Function:
-    """Let a method compare sizes by their formulas, which the author's code may not."""
-
-    @functools.wraps(method)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        with conditions.comparing_formulas():
-            return method(*arguments, **options)
-
-    return wrapper  # type: ignore[return-value]
-
-
 @attrs.frozen
 class _Link:
     """How a view follows from its parent, and how a change to it is put back."""
@@ -238,13 +227,13 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
         view._link, view._strides = link, strides
         return view
 
-    @_knowing_sizes
     def assign(self, value: Value, where: Value = True) -> None:
         """Do `self[...] = value`, or change only the elements `where` a condition holds."""
-        new = self._fitted(value, self.shape)
-        if where is not True:
-            new = operations.elementwise("where", expression_of(where), new, self._current())
-        self._replace(operations.broadcast(new, self.shape))
+        with conditions.comparing_formulas():
+            new = self._fitted(value, self.shape)
+            if where is not True:
+                new = operations.elementwise("where", expression_of(where), new, self._current())
+            self._replace(operations.broadcast(new, self.shape))
 
     def _fitted(self, value: Value, shape: tl.Shape) -> Expression:
         new = operations.cast(expression_of(value), self._contents.dtype)
@@ -271,33 +260,33 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
                 refuse(str(error))
             raise
 
-    @_knowing_sizes
     def __getitem__(self, key: object) -> "Tracer":
-        index = self._index(key)
-        # One whole number for each axis gives a number, which is no view.
-        is_number = key is not ... and not any(
-            p is None or isinstance(p, slice) for p in index.parts
-        )
-        if is_number or not index.is_basic:
-            return Tracer(index.read(self._current()))
-        return self._view(_Link(self, index.read, index.write), index.strides(self.strides))
+        with conditions.comparing_formulas():
+            index = self._index(key)
+            # One whole number for each axis gives a number, which is no view.
+            is_number = key is not ... and not any(
+                p is None or isinstance(p, slice) for p in index.parts
+            )
+            if is_number or not index.is_basic:
+                return Tracer(index.read(self._current()))
+            return self._view(_Link(self, index.read, index.write), index.strides(self.strides))
 
-    @_knowing_sizes
     def __setitem__(self, key: object, value: Value) -> None:
-        is_mask = isinstance(key, Tracer) and key.dtype == BOOL
-        if (
-            isinstance(key, Tracer)
-            and is_mask
-            and unbroadcast(key.expression).operation != "constant"
-        ):
-            if sizes.differ([expression_of(value).size], [1]):
-                refuse("a mask of values picks a number of elements that varies. Use xp.where")
-            self.assign(value, key.reshape(key.shape + (1,) * (self.ndim - key.ndim)))
-        else:
-            index, current = self._index(key), self._current()
-            new = self._fitted(value, (old := index.read(current)).shape)
-            # `x[i] += y` has changed the view already, and then assigns it to itself.
-            self._replace(current if new is old else index.write(current, new))
+        with conditions.comparing_formulas():
+            is_mask = isinstance(key, Tracer) and key.dtype == BOOL
+            if (
+                isinstance(key, Tracer)
+                and is_mask
+                and unbroadcast(key.expression).operation != "constant"
+            ):
+                if sizes.differ([expression_of(value).size], [1]):
+                    refuse("a mask of values picks a number of elements that varies. Use xp.where")
+                self.assign(value, key.reshape(key.shape + (1,) * (self.ndim - key.ndim)))
+            else:
+                index, current = self._index(key), self._current()
+                new = self._fitted(value, (old := index.read(current)).shape)
+                # `x[i] += y` has changed the view already, and then assigns it to itself.
+                self._replace(current if new is old else index.write(current, new))
 
     @property
     def dtype(self) -> DType:

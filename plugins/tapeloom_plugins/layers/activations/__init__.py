@@ -2,20 +2,12 @@
 
 import tapeloom as tl
 
+_NAMES = (
+    "Identity ReLU LeakyReLU Tanh Sigmoid GELU SiLU Softplus RectifiedSqrt RectifiedLog "
+    "RectifiedTanh ClippedReLU ELU HardSigmoid HardSwish"
+)
+
 
 @tl.hookimpl
 def tapeloom_activations() -> dict[str, tl.Lazy]:
-    return {
-        "Identity": tl.Lazy(f"{__name__}.functions:Identity"),
-        "ReLU": tl.Lazy(f"{__name__}.functions:ReLU"),
-        "LeakyReLU": tl.Lazy(f"{__name__}.functions:LeakyReLU"),
-        "Tanh": tl.Lazy(f"{__name__}.functions:Tanh"),
-        "Sigmoid": tl.Lazy(f"{__name__}.functions:Sigmoid"),
-        "GELU": tl.Lazy(f"{__name__}.functions:GELU"),
-        "SiLU": tl.Lazy(f"{__name__}.functions:SiLU"),
-        "Softplus": tl.Lazy(f"{__name__}.functions:Softplus"),
-        "RectifiedSqrt": tl.Lazy(f"{__name__}.functions:RectifiedSqrt"),
-        "RectifiedLog": tl.Lazy(f"{__name__}.functions:RectifiedLog"),
-        "RectifiedTanh": tl.Lazy(f"{__name__}.functions:RectifiedTanh"),
-        "ClippedReLU": tl.Lazy(f"{__name__}.functions:ClippedReLU"),
-    }
+    return {name: tl.Lazy(f"{__name__}.functions:{name}") for name in _NAMES.split()}

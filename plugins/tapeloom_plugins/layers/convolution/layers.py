@@ -6,7 +6,7 @@ from typing import ClassVar, TypeVar
 import attrs
 
 import tapeloom as tl
-from tapeloom_plugins.layers.convolution.products import Products, buffers
+from tapeloom_plugins.layers.convolution.products import Products
 from tapeloom_plugins.layers.convolution.window import (
     Padding,
     Sizes,
@@ -99,23 +99,23 @@ class Convolution(tl.Layer):
         return products.scratch("forward") | products.scratch("backward", weight_gradient=learning)
 
     def forward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "forward")
+        products = self._products(call.site).on(call, "forward")
         onward, _ = self._sides(products.respond, products.spread)
-        onward(call.xp, scratch, call.input, call.parameters["weight"], call.output)
+        onward(call.input, call.parameters["weight"], call.output)
         if self.bias:
             rows = call.output.reshape(len(call.output), self.channels, -1)
             rows += call.parameters["bias"][:, None]
 
     def backward(self, call: tl.Call) -> None:
-        products, scratch = self._products(call.site), buffers(call, "backward")
-        xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
+        products = self._products(call.site).on(call, "backward")
+        gradients, error = call.parameter_gradients, call.output_gradient
         if "bias" in gradients:
             error.sum(axis=(0, *range(2, error.ndim)), out=gradients["bias"])
         if "weight" in gradients:
-            products.correlate(xp, scratch, *self._sides(call.input, error), gradients["weight"])
+            products.correlate(*self._sides(call.input, error), gradients["weight"])
         if call.input_gradient is not None:
             _, back = self._sides(products.respond, products.spread)
-            back(xp, scratch, error, call.parameters["weight"], call.input_gradient)
+            back(error, call.parameters["weight"], call.input_gradient)
 
 
 @attrs.frozen

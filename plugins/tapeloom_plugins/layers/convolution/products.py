@@ -9,8 +9,7 @@ so the plain and the transposed layer use the same products in different passes.
 
 import math
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Literal, cast
+from typing import Any, Literal
 
 import attrs
 
@@ -23,7 +22,7 @@ _WIDE_ENOUGH = 768  # Columns, to give BLAS a wide matrix where images are small
 
 @attrs.frozen
 class Products:
-    """A convolution's sizes. Its methods take the array module and the buffers of `scratch`."""
+    """A convolution's sizes. To run, it also needs the array module and one pass's buffers."""
 
     window: Window
     batch: int
@@ -31,6 +30,8 @@ class Products:
     filters: int
     groups: int
     chunk_elements: int
+    xp: Any = None
+    buffers: dict[str, tl.Array] = attrs.Factory(dict)
 
     @property
     def _kernel(self) -> tl.Shape:
@@ -71,68 +72,51 @@ class Products:
             shapes["part"] = (self.groups, self.filters // self.groups, rows // self.groups)
         return {f"{phase}_{name}": tl.Scratch(shape, phase) for name, shape in shapes.items()}
 
-    def respond(
-        self,
-        xp: ArrayModule,
-        scratch: dict[str, tl.Array],
-        image: tl.Array,
-        weight: tl.Array,
-        response: tl.Array,
-        /,
-    ) -> None:
+    def on(self, call: tl.Call, phase: Literal["forward", "backward"]) -> "Products":
+        """Return it ready to run in one pass of a call, on the buffers that `scratch` asked for."""
+        prefix = f"{phase}_"
+        own = {k.removeprefix(prefix): v for k, v in call.scratch.items() if k.startswith(prefix)}
+        return attrs.evolve(self, xp=call.xp, buffers=own)
+
+    def respond(self, image: tl.Array, weight: tl.Array, response: tl.Array, /) -> None:
         """Fill `response` with weight · unfold(image)."""
         matrices = self._grouped(weight, self.filters)
-        for rows, columns in self._unfolded(xp, scratch, image):
+        for rows, columns in self._unfolded(image):
             target = response[rows]
             if len(target) == 1:
-                _multiply(xp, matrices, columns, self._grouped(target, self.filters))
+                _multiply(self.xp, matrices, columns, self._grouped(target, self.filters))
             else:
-                staged = _front(scratch["responses"], target.swapaxes(0, 1).shape)
-                _multiply(xp, matrices, columns, self._grouped(staged, self.filters))
-                xp.copyto(target, staged.swapaxes(0, 1))
+                staged = _front(self.buffers["responses"], target.swapaxes(0, 1).shape)
+                _multiply(self.xp, matrices, columns, self._grouped(staged, self.filters))
+                self.xp.copyto(target, staged.swapaxes(0, 1))
 
-    def spread(
-        self,
-        xp: ArrayModule,
-        scratch: dict[str, tl.Array],
-        response: tl.Array,
-        weight: tl.Array,
-        image: tl.Array,
-        /,
-    ) -> None:
+    def spread(self, response: tl.Array, weight: tl.Array, image: tl.Array, /) -> None:
         """Fill `image` with fold(weightᵀ · response), the adjoint of `respond`."""
         matrices = self._grouped(weight, self.filters).swapaxes(1, 2)
         taps = math.prod(self._kernel)
         for rows in self._chunks():
-            target, responses = image[rows], self._responses(xp, scratch, response[rows])
+            target, responses = image[rows], self._responses(response[rows])
             if self._pointwise and len(target) == 1:
-                _multiply(xp, matrices, responses, self._grouped(target, self.channels))
+                _multiply(self.xp, matrices, responses, self._grouped(target, self.channels))
                 continue
             shape = (self.channels, taps, len(target), *self._positions)
-            columns = _front(scratch["columns"], shape)
-            _multiply(xp, matrices, responses, self._grouped(columns, self.channels * taps))
+            columns = _front(self.buffers["columns"], shape)
+            _multiply(self.xp, matrices, responses, self._grouped(columns, self.channels * taps))
             target.fill(0)
             for tap, (positions, elements) in enumerate(overlaps(self.window, every_tap=True)):
                 covered = target.swapaxes(0, 1)[elements]
                 covered += columns[:, tap][positions]
 
-    def correlate(
-        self,
-        xp: ArrayModule,
-        scratch: dict[str, tl.Array],
-        image: tl.Array,
-        response: tl.Array,
-        weight: tl.Array,
-    ) -> None:
+    def correlate(self, image: tl.Array, response: tl.Array, weight: tl.Array) -> None:
         """Fill `weight` with response · unfold(image)ᵀ, summed over the batch."""
         total = self._grouped(weight, self.filters)
-        for rows, columns in self._unfolded(xp, scratch, image):
-            responses = self._responses(xp, scratch, response[rows])
+        for rows, columns in self._unfolded(image):
+            responses = self._responses(response[rows])
             if rows.start == 0:
-                _multiply(xp, responses, columns.swapaxes(1, 2), total)
+                _multiply(self.xp, responses, columns.swapaxes(1, 2), total)
             else:
-                _multiply(xp, responses, columns.swapaxes(1, 2), scratch["part"])
-                total += scratch["part"]
+                _multiply(self.xp, responses, columns.swapaxes(1, 2), self.buffers["part"])
+                total += self.buffers["part"]
 
     def _chunks(self) -> list[slice]:
         chunk = self._chunk
@@ -141,21 +125,17 @@ class Products:
     def _grouped(self, array: tl.Array, rows: int) -> tl.Array:
         return array.reshape(self.groups, rows // self.groups, -1)
 
-    def _responses(
-        self, xp: ArrayModule, scratch: dict[str, tl.Array], samples: tl.Array
-    ) -> tl.Array:
+    def _responses(self, samples: tl.Array) -> tl.Array:
         """Return samples as (groups, filters / groups, samples · positions)."""
         if len(samples) == 1:
             return self._grouped(samples, self.filters)
-        staged = _front(scratch["responses"], samples.swapaxes(0, 1).shape)
-        xp.copyto(staged, samples.swapaxes(0, 1))
+        staged = _front(self.buffers["responses"], samples.swapaxes(0, 1).shape)
+        self.xp.copyto(staged, samples.swapaxes(0, 1))
         return self._grouped(staged, self.filters)
 
-    def _unfolded(
-        self, xp: ArrayModule, scratch: dict[str, tl.Array], image: tl.Array
-    ) -> Iterator[tuple[slice, tl.Array]]:
+    def _unfolded(self, image: tl.Array) -> Iterator[tuple[slice, tl.Array]]:
         """Yield each chunk's windows as (groups, channels / groups · taps, samples · positions)."""
-        window, kernel, padded = self.window, self._kernel, scratch.get("padded")
+        window, kernel, padded = self.window, self._kernel, self.buffers.get("padded")
         if padded is not None:
             padded.fill(0)
         for rows in self._chunks():
@@ -176,20 +156,9 @@ class Products:
                 sample,
                 *(step * axis.stride for step, axis in zip(steps, window, strict=True)),
             )
-            columns = _front(scratch["columns"], shape)
-            xp.copyto(
-                columns, cast(ModuleType, xp).lib.stride_tricks.as_strided(source, shape, strides)
-            )
+            columns = _front(self.buffers["columns"], shape)
+            self.xp.copyto(columns, self.xp.lib.stride_tricks.as_strided(source, shape, strides))
             yield rows, self._grouped(columns, self.channels * math.prod(kernel))
-
-
-def buffers(call: tl.Call, phase: Literal["forward", "backward"]) -> dict[str, tl.Array]:
-    """Return the buffers that `Products.scratch` asked for in one pass."""
-    return {
-        name.removeprefix(f"{phase}_"): array
-        for name, array in call.scratch.items()
-        if name.startswith(phase)
-    }
 
 
 def _front(buffer: tl.Array, shape: tl.Shape) -> tl.Array:

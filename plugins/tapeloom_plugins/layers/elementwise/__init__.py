@@ -18,9 +18,3 @@ def tapeloom_layers() -> dict[str, tl.Lazy]:
         for module, names in _LAYERS.items()
         for name in names.split()
     }
-
-
-@tl.hookimpl
-def tapeloom_activations() -> dict[str, tl.Lazy]:
-    names = ("ELU", "HardSigmoid", "HardSwish")
-    return {name: tl.Lazy(f"{__name__}.activations:{name}") for name in names}

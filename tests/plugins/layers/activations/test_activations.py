@@ -32,6 +32,9 @@ FORMULAS = {
     A.RectifiedTanh(): lambda x: math.tanh(x + 1) if x > 0 else 0,
     A.ClippedReLU(): lambda x: min(max(x, 0), 20),
     A.ClippedReLU(0.5): lambda x: min(max(x, 0), 0.5),
+    A.ELU(0.5): lambda x: x if x > 0 else 0.5 * math.expm1(x),
+    A.HardSigmoid(): lambda x: min(max(x / 6 + 0.5, 0), 1),
+    A.HardSwish(): lambda x: x * min(max(x / 6 + 0.5, 0), 1),
 }
 each_activation = pytest.mark.parametrize("activation", FORMULAS, ids=repr)
 

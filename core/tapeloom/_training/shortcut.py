@@ -108,7 +108,7 @@ class Shortcut:
             parts = StepParts(
                 inputs=[feed.buffer for feed in self.feeds if feed.buffer is not None],
                 forward=[step for _, step in binding.forward_steps],
-                outputs=binding.outputs[:1],
+                outputs=binding.outputs,
                 seed=binding.seeds[0],
                 is_mean=self.objective.mean,
                 backward=[step for _, step in binding.backward_steps],

@@ -80,6 +80,7 @@ class Writer:
         self._best: Best | None = None
         self._validation: object = None
         self._damaged: set[int] = set()
+        self._written: set[int] = set()
         self._history_refused = False
         self._records: int | None = None
         self._next: int | None = None
@@ -176,6 +177,7 @@ class Writer:
         with _using(self._folder):
             snapshot = self._archive.shortened(snapshot) if use_archive else snapshot
         TapeFile().save(snapshot, version_path(self._folder, version))
+        self._written.add(version)
         self._next, self.relies_on_archive = version + 1, "earlier_history" in snapshot["run"]
         self._latest, self._best, self._validation = version, note, (data or {}).get("validation")
         try:
@@ -194,6 +196,8 @@ class Writer:
 
     def _is_checkpoint(self, version: int) -> bool:
         """A file that only has the name of one is neither counted nor removed."""
+        if version in self._written:
+            return True
         path = version_path(self._folder, version)
         try:
             with open(path, "rb") as file:

@@ -19,6 +19,7 @@ Place: TypeAlias = tuple[object, ...]
 _DTYPES = re.compile(
     r"\|[biu]1|<[iuf][248]|<c(8|16)|(<U|\|S)[1-9]\d{0,7}|<[Mm]8(\[\d{0,9}[a-zA-Z]{1,2}\])?"
 )
+_ARRAYS = np.ndarray | np.generic
 _SIMPLE = frozenset([type(None), bool, float, bytes])
 
 
@@ -61,7 +62,7 @@ def encode(value: object, store: Callable[[tl.Array, np.dtype], object], place: 
         return value if -(2**63) <= value < 2**64 else {"$integer": f"{value:x}"}
     if isinstance(value, bytes):
         return bytes(value)
-    if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
+    if isinstance(value, _ARRAYS) and not hasattr(value, "mask"):
         usual = value.dtype.kind in "biufcSUMm"
         name = value.dtype.newbyteorder("<").str if usual else str(value.dtype)
         dtype = stored_dtype(name, place)
@@ -71,7 +72,7 @@ def encode(value: object, store: Callable[[tl.Array, np.dtype], object], place: 
     if isinstance(value, float):
         return float(value)
     _check_depth(place)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [encode(item, store, (*place, at)) for at, item in enumerate(value)]
         return items if isinstance(value, list) else {"$tuple": items}
     if isinstance(value, Mapping):

@@ -114,8 +114,7 @@ class _Loop:
             callback.on_start(trainer)
         fit.watches_gradients = any(listens(each, "on_gradients") for each in fit.callbacks)
         self._intervals = [*intervals(fit.callbacks), *filter(None, [fit.validate_every])]
-        is_overridden = getattr(trainer.step, "__func__", None) is not tl.Trainer.step
-        if is_overridden or state.runner.objective.metrics:  # A metric may refuse a step.
+        if getattr(trainer.step, "__func__", None) is not tl.Trainer.step:
             self._intervals.append(1)
         fit.callback_states, self._running = self._callback_states, True
 

@@ -54,6 +54,7 @@ CASES = {
         (np.asfortranarray(X), CLASSES.astype("uint8")),
     ),
     "measured": (lambda: dense(metrics=["accuracy", "perplexity", "f1"]), (X, CLASSES)),
+    "float64": (lambda: dense("float64"), (X, CLASSES)),
     "rows": (lambda: embedded(tl.optimizers.SGD(0.5)), (IDS, CLASSES)),
     "table": (lambda: embedded(tl.optimizers.SGD(0.5, weight_decay=0.1)), (IDS, CLASSES)),
     "recurrent": (recurrent, (normal(203, 4, 2), normal(203, 4, 1, seed=1))),
@@ -97,7 +98,7 @@ def test_fit_gives_the_same_bits(monkeypatch, eager_threads, calls, case):
     with in_python(monkeypatch):
         (plain := new()).fit(data, **options)
     (fast := new()).fit(data, **options)
-    assert calls.count("update") > 100 if case == "measured" else 0 < calls.count("take") < 60
+    assert 0 < calls.count("take") < 60
     (watched := new()).fit(data, callbacks=[Watching()], **options)
     assert "update" in calls
     assert_same(plain, fast)
@@ -142,6 +143,7 @@ def test_only_the_rows_in_a_batch_are_touched():
         ("dense", 0, 1e300, tl.NonFiniteError),
         ("dense", 0, np.nan, tl.NonFiniteError),
         ("dense", 1, 3, tl.UsageError),
+        ("float64", 1, -1, tl.UsageError),
         ("rows", 0, 40, tl.UsageError),
     ],
 )

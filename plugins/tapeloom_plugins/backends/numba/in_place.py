@@ -15,7 +15,7 @@ import tapeloom as tl
 from tapeloom.extend import sizes
 from tapeloom_plugins.backends.numba.blocks.atomics import call, publish
 from tapeloom_plugins.backends.numba.blocks.emitting import WORD
-from tapeloom_plugins.backends.numba.blocks.linking import machine_code
+from tapeloom_plugins.backends.numba.blocks.linking import TO_REGISTERS, machine_code
 from tapeloom_plugins.backends.numba.blocks.memory import address, read_long
 from tapeloom_plugins.backends.numba.blocks.programs import Program, calling, kernel
 from tapeloom_plugins.backends.numba.blocks.target import LANES
@@ -71,7 +71,7 @@ class Code:
         self._slots, self._work_size = list(self._function.slots), self._function.work_size
         if WRONG_INDEX in self._slots:
             raise UncompilableError("an index could be out of range")
-        self._address = machine_code(str(self._function.function.module), optimise=True)
+        self._address = machine_code(str(self._function.function.module), TO_REGISTERS)
         del self._function
 
     def _buffer(self, name: str, x: Expression) -> Buffer:

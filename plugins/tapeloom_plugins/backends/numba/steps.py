@@ -30,7 +30,7 @@ from tapeloom_plugins.backends.numba.updates import CompiledUpdate, SquareNorm, 
 _SUM, _WEIGHT, _NORM, _SCALE, _CLIP, _COUNT, _STEPS, _RATES, _TAKEN, _IS_SOUND = range(10)
 """The float64 that Python and the kernel exchange. With 0 `_STEPS`, only the passes run."""
 _LARGEST_NORM = 1e30  # Any order of adding the squares stays finite below this.
-_run = external("run", ctypes.cast(threads.run, ctypes.c_void_p).value or 0, 5)
+_run = external("run", lambda: ctypes.cast(threads.run, ctypes.c_void_p).value or 0, 5)
 
 
 @instructions(numba.types.CPointer(numba.float64))

@@ -147,7 +147,7 @@ def test_only_compiling_gives_a_notice_and_a_damaged_cache_is_rebuilt(tmp_path):
     assert "Compiling" in run(PREDICT, NUMBA_CACHE_DIR=str(tmp_path)).stderr
     damages = {
         "threads.run*.nbc": zero_machine_code,
-        "threads._serve*.nbi": lambda data: data[:40],
+        "rows._each_row*.nbi": lambda data: data[:40],
         "rows._each_row*.nbc": lambda data: data[:-1],
         "formulas/*": zero_machine_code,
     }

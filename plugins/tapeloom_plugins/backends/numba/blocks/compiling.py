@@ -17,9 +17,11 @@ from numba.core.typing import Signature
 
 from tapeloom.extend import delaying_forks
 from tapeloom_plugins.backends.numba.blocks.cache import CheckedCache
+from tapeloom_plugins.backends.numba.blocks.linking import TIDY_LOOPS, code_by_key
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_compiled: list[ccallback.CFunc] = []  # Machine code lasts only as long as the object that owns it.
+_unlinked: dict[str, Callable[[], int]] = {}
+_compiled: list[object] = []  # Machine code lasts only as long as the object that owns it.
 
 
 @functools.cache
@@ -46,6 +48,7 @@ def _backend_checksum() -> int:
 
 def compile_function(function: Callable[..., None], signature: Signature) -> int:
     """Return the address of a function's machine code."""
+    _link_callees(function)
     # Numba's cache watches a function's own file, but not those that it is built from.
     function.__qualname__ = f"{function.__name__}_{_backend_checksum():08x}"
     types = signature.args, signature.return_type
@@ -82,10 +85,30 @@ def _of_integers(count: int) -> Signature:
     return numba.void(*[numba.int64] * count)
 
 
-def external(name: str, location: int, arguments: int) -> numba.types.ExternalFunction:
-    """Make a C function callable from compiled code. It is at `location`, and takes integers."""
-    binding.add_symbol(f"tapeloom_{name}", location)
+def external(name: str, locate: Callable[[], int], arguments: int) -> numba.types.ExternalFunction:
+    """Make a C function of integers callable from compiled code.
+
+    `locate` gives its address once a caller is compiled, so a model waits only for what it uses.
+    """
+    _unlinked[f"tapeloom_{name}"] = locate
     return numba.types.ExternalFunction(f"tapeloom_{name}", _of_integers(arguments))
+
+
+def linked(function: numba.types.ExternalFunction) -> int:
+    """Return the address of an external function, and make it known to callers."""
+    with delaying_forks():
+        if locate := _unlinked.get(function.symbol):
+            binding.add_symbol(function.symbol, locate())
+            _unlinked.pop(function.symbol, None)
+        return int(binding.address_of_symbol(function.symbol))
+
+
+def _link_callees(function: Callable[..., object]) -> None:
+    for callee in map(function.__globals__.get, function.__code__.co_names):
+        if isinstance(callee, numba.types.ExternalFunction):
+            linked(callee)
+        elif numba.extending.is_jitted(callee):
+            _link_callees(callee.py_func)  # type: ignore[union-attr]
 
 
 def routine_address(function: Callable[..., None]) -> int:
@@ -95,7 +118,18 @@ def routine_address(function: Callable[..., None]) -> int:
 
 def routine(function: Callable[..., None]) -> Any:
     """Decorate a large function of integers, so that it is compiled once and not per caller."""
-    return external(function.__name__, routine_address(function), function.__code__.co_argcount)
+    locate = functools.partial(routine_address, function)
+    return external(function.__name__, locate, function.__code__.co_argcount)
+
+
+def routine_from_assembly(name: str, write: Callable[[], str], arguments: int) -> Any:
+    """Make a function of integers, for which `write` gives the assembly, callable from kernels."""
+
+    def locate() -> int:
+        _compiled.append(code := code_by_key(f"{name} {_backend_checksum()}", write, TIDY_LOOPS))
+        return code
+
+    return external(name, locate, arguments)
 
 
 def entry_point(function: Callable[..., None]) -> Any:

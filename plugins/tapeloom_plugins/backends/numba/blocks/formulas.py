@@ -4,8 +4,6 @@ A formula takes its settings, then one `Row` for each array, and may return a va
 
     def scale(factor, source, target):
         target[0] = factor * source[0]
-
-Compiling one takes milliseconds, so it is done in each process and not cached on disk.
 """
 
 import functools

@@ -5,10 +5,9 @@ Integers have 12 bits here where bfloat16 has 8, and more processors multiply th
 """
 
 from tapeloom_plugins.backends.numba.blocks.compiling import (
-    external,
     inlined,
+    linked,
     routine,
-    routine_address,
 )
 from tapeloom_plugins.backends.numba.blocks.integer_tiles import (
     integer_tile,
@@ -57,6 +56,7 @@ def round_block(
         panel += panel_size
 
 
+@routine
 def multiply_mixed(
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
     b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
@@ -102,10 +102,7 @@ def multiply_mixed(
                 row += count
 
 
-_MULTIPLY_MIXED = routine_address(multiply_mixed)
-_multiply_mixed = external("multiply_mixed", _MULTIPLY_MIXED, 13)
-
-
+@routine
 def multiply_inputs(
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
     b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
@@ -118,7 +115,7 @@ def multiply_inputs(
             if is_lopsided(min(block_depth, depth - top), a + row * a_row + top):
                 multiply(*given)
                 return
-    _multiply_mixed(*given)
+    multiply_mixed(*given)
 
 
 @kernel
@@ -137,4 +134,4 @@ def _repays(rows: int, columns: int, depth: int) -> bool:
     return rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS and depth >= _LEAST_DEPTH
 
 
-MIXED = Mixed(_MULTIPLY_MIXED, routine_address(multiply_inputs), _packing, _repays)
+MIXED = Mixed(linked(multiply_mixed), linked(multiply_inputs), _packing, _repays)

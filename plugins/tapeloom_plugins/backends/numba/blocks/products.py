@@ -28,6 +28,7 @@ from tapeloom_plugins.backends.numba.blocks.tiles import (
     copy_panel_line,
     copy_square_line,
     dots,
+    double_tile,
     tile,
     transpose_square,
 )
@@ -92,7 +93,7 @@ def pack_block(depth: int, columns: int, b: int, b_step: int, b_column: int, pan
                 )
 
 
-@inlined
+@routine
 def pack(
     depth: int, columns: int, left: int, right: int, b: int, b_step: int, b_column: int, packed: int
 ) -> None:
@@ -113,25 +114,15 @@ def tile_rows(remaining: int) -> int:
     return 4 if TILE_ROWS < remaining <= 8 else min(TILE_ROWS, remaining)
 
 
-@routine
-def multiply(
+@inlined
+def _in_blocks(
+    one_tile: Callable[..., None], unit: int,
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
     b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
 ) -> None:  # fmt: skip
-    """Set c = start + a·b, for a of shape (rows, depth) and b of shape (depth, columns).
-
-    Each matrix is an address followed by its strides. `start` may be 0 for none, c itself to
-    accumulate, or a bias row if `start_row` is 0.
-    """
-    if rows <= 2 and a_step == 1 and b_step == 1:  # Packing would cost more than it saves.
-        for column in range(0, columns, SQUARE):
-            for row in range(rows):
-                first = start + row * start_row + column if start else 0
-                count, target = min(SQUARE, columns - column), c + row * c_row + column
-                dots(count, depth, a + row * a_row, b + column * b_column, b_column, target, first)
-        return
+    """Do what `multiply` does, on elements that each take the room of `unit` floats."""
     lines, packed = workspace(), b_step == PACKED and b_column == PACKED
-    scattered = a_row == 1 and a_step > 4 * SQUARE and not packed
+    scattered = a_row == unit and a_step > 4 * SQUARE and not packed
     # Shallower blocks are wider, so that scattered columns are gathered less often.
     block_depth = equal_depth(depth, DEPTH // 2 if scattered else DEPTH)
     padded = -(-columns // PANEL) * PANEL
@@ -153,12 +144,15 @@ def multiply(
                 source, source_step = a + row * a_row + top * a_step, a_step
                 ahead, ahead_step = source, 0
                 if scattered:
+                    line = unit * SQUARE
                     for step in range(height):
-                        copy_square_line(source + step * a_step, lines + step * SQUARE, count)
-                    ahead, ahead_step = source + 4 * TILE_ROWS, a_step
-                    source, source_step = lines, SQUARE
+                        for at in range(0, line, SQUARE):
+                            first = source + step * a_step + at
+                            copy_square_line(first, lines + step * line + at, unit * count - at)
+                    ahead, ahead_step = source + 4 * unit * TILE_ROWS, a_step
+                    source, source_step = lines, line
                 for column in range(left, left + width, PANEL):
-                    tile(
+                    one_tile(
                         count, min(PANEL, left + width - column), height,
                         source, a_row, source_step, panels + (column - left) * height,
                         c + row * c_row + column, c_row,
@@ -166,6 +160,37 @@ def multiply(
                         ahead, ahead_step,
                     )  # fmt: skip
                 row += count
+
+
+@routine
+def multiply(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Set c = start + a·b, for a of shape (rows, depth) and b of shape (depth, columns).
+
+    Each matrix is an address followed by its strides. `start` may be 0 for none, c itself to
+    accumulate, or a bias row if `start_row` is 0.
+    """
+    if rows <= 2 and a_step == 1 and b_step == 1:  # Packing would cost more than it saves.
+        for column in range(0, columns, SQUARE):
+            for row in range(rows):
+                first = start + row * start_row + column if start else 0
+                count, target = min(SQUARE, columns - column), c + row * c_row + column
+                dots(count, depth, a + row * a_row, b + column * b_column, b_column, target, first)
+        return
+    given = rows, columns, depth, a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row
+    _in_blocks(tile, 1, *given)
+
+
+@routine
+def multiply_doubles(
+    rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
+    b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
+) -> None:  # fmt: skip
+    """Do so in float64. `columns` and strides count floats, and the rows of b are contiguous."""
+    given = rows, columns, depth, a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row
+    _in_blocks(double_tile, 2, *given)
 
 
 MULTIPLY = ir.FunctionType(ir.VoidType(), [INDEX] * 13)

@@ -66,12 +66,12 @@ class Check:
 
     Attributes:
         when: What can make it raise: any values, which may be those of many steps stacked; a flag,
-            which is the array's second int64; or a loss that is NaN.
+            which is the array's second int64; or only what fails the step in any case.
     """
 
     function: Callable[[tl.Array], None]
     array: tl.Array
-    when: Literal["always", "flagged", "nan"] = "always"
+    when: Literal["always", "flagged", "failing"] = "always"
 
     def __call__(self) -> None:
         self.function(self.array)

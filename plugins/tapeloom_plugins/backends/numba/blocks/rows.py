@@ -89,8 +89,19 @@ def copy(source: tl.Array, target: tl.Array) -> Program:
     return each_row(compiled(_copy), source, target)
 
 
+def _add_four(first: Row, second: Row, third: Row, fourth: Row, total: Row) -> None:
+    total[0] += (first[0] + second[0]) + (third[0] + fourth[0])
+
+
 def column_sums(total: tl.Array, matrix: tl.Array, threads: int) -> list[Program]:
-    """Set `total` to the sum of the rows of `matrix`."""
-    parts = spans(len(total), threads, len(matrix) * ELEMENT_COST / 4)
-    sums = (each_row(compiled(add_to), matrix[:, part], total[part]) for part in parts)
-    return [zero(total), at_once(sums)]
+    """Set `total` to the sum of the rows of `matrix`.
+
+    Each addition waits for the one before it to be stored, so it takes four rows.
+    """
+    parts, whole = spans(len(total), threads, len(matrix) * ELEMENT_COST / 4), len(matrix) // 4 * 4
+    quarters, steps = [matrix[at:whole:4] for at in range(4)], [zero(total)]
+    for formula, arrays in (_add_four, quarters), (add_to, [matrix[whole:]]):
+        if len(arrays[0]):
+            sums = ([*(array[:, part] for array in arrays), total[part]] for part in parts)
+            steps.append(at_once(each_row(compiled(formula), *each) for each in sums))
+    return steps

@@ -9,10 +9,12 @@ its core while it waits, and sleeps soon after the last job.
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -52,7 +54,7 @@ if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
 else:
     _yield = ctypes.CDLL(None).sched_yield
-_give_way = external("give_way", ctypes.cast(_yield, ctypes.c_void_p).value or 0, 0)
+_give_way = external("give_way", lambda: ctypes.cast(_yield, ctypes.c_void_p).value or 0, 0)
 
 
 def split(count: int, cost: float, threads: int, multiple: int = 1) -> list[slice]:
@@ -107,7 +109,6 @@ def run(table: int, entries: int, threads: int, mailboxes: int, workspace: int) 
     restore(mode)
 
 
-@entry_point
 def _serve(mailbox: int, workspace: int) -> None:
     """Do what is posted, until nothing has come for a while."""
     set_workspace(workspace)
@@ -134,9 +135,14 @@ _asleep: set[int] = set()
 _hiring = threading.Lock()
 
 
-def _help(number: int, alarm: threading.Semaphore) -> None:
+@functools.cache
+def _compiled_serve() -> Callable[[int, int], None]:
+    return entry_point(_serve)  # type: ignore[no-any-return]
+
+
+def _help(number: int, alarm: threading.Semaphore, serve: Callable[[int, int], None]) -> None:
     while True:
-        _serve(MAILBOXES + number * _MAILBOX, own.address)
+        serve(MAILBOXES + number * _MAILBOX, own.address)
         _asleep.add(number)
         alarm.acquire()
 
@@ -144,11 +150,12 @@ def _help(number: int, alarm: threading.Semaphore) -> None:
 def wake(threads: int) -> None:
     """Have helpers ready for a program of this many threads."""
     if len(_alarms) < threads - 1:
+        serve = _compiled_serve()
         with _hiring, contextlib.suppress(RuntimeError):  # With no new thread, callers do the work.
             while len(_alarms) < threads - 1:
                 # Listed first, so that Ctrl-C during `start` cannot leave a mailbox two helpers.
                 _alarms.append(threading.Semaphore(0))
-                given = len(_alarms), _alarms[-1]
+                given = len(_alarms), _alarms[-1], serve
                 threading.Thread(target=_help, args=given, name="tapeloom", daemon=True).start()
     if _asleep:
         for number, alarm in enumerate(_alarms[: threads - 1], 1):

@@ -6,57 +6,62 @@ A *tile* is a small rectangle of the result. The *depth* is the axis that the pr
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
+from tapeloom_plugins.backends.numba.blocks.compiling import routine_from_assembly
 from tapeloom_plugins.backends.numba.blocks.emitting import (
-    FLOAT,
+    DOUBLE,
     INDEX,
     WORD,
     Emitter,
     instructions,
 )
+from tapeloom_plugins.backends.numba.blocks.formulas import new_function
 from tapeloom_plugins.backends.numba.blocks.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
 
 SQUARE = 8
 """The side of the blocks that are transposed, and the number of dot products done at once."""
+_TILE = ir.FunctionType(ir.VoidType(), [INDEX] * 13)
 _UNROLL = 4
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four.
 
 
-def tile_of(total: Callable[..., list[ir.Value]]) -> Callable[..., None]:
-    """Return a tile whose sums are `total(emitter, lefts, b, width, depth, steps, *extras)`."""
+def tile_of(total: Callable[..., list[ir.Value]]) -> Any:
+    """Return a tile whose sums are `total(emitter, lefts, b, width, depth, steps, *extras)`.
 
-    @instructions()
-    def tile(
-        emitter: Emitter, rows: ir.Value, columns: ir.Value, depth: ir.Value, a: ir.Value,
-        a_row: ir.Value, steps: ir.Value, b: ir.Value, c: ir.Value, c_row: ir.Value,
-        start: ir.Value, start_row: ir.Value, extra: ir.Value, other_extra: ir.Value,
-    ) -> None:  # fmt: skip
-        builder = emitter.builder
-        spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
-        tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
+    It is a function of its own, as Numba would take a second more to compile it inside its caller.
+    """
+    write = functools.partial(_tile_assembly, total)
+    return routine_from_assembly(total.__name__, write, len(_TILE.args))
 
-        done = builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
-        for height, width in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
-            case = builder.append_basic_block()
-            switch.add_case(INDEX(height * TILE_VECTORS + width - 1), case)
-            builder.position_at_end(case)
-            lefts, targets, starts = (
-                [emitter.offset(emitter.pointer(base), row, step) for row in range(height)]
-                for base, step in ((a, a_row), (c, c_row), (start, start_row))
-            )
-            for target in targets:
-                emitter.prefetch(emitter.offset(target, width * LANES - 1))
-            sums = total(
-                emitter, lefts, emitter.pointer(b), width, depth, steps, extra, other_extra
-            )
-            _finish(emitter, sums, targets, starts, start, tail)
-            builder.branch(done)
-        builder.position_at_end(done)
 
-    return tile
+def _tile_assembly(total: Callable[..., list[ir.Value]]) -> str:
+    function, emitter = new_function(_TILE)
+    rows, columns, depth, a, a_row, steps, b, c, c_row, start, start_row, *extras = function.args
+    builder = emitter.builder
+    spare = builder.sdiv(builder.sub(columns, INDEX(1)), INDEX(LANES))
+    tail = builder.sub(columns, builder.mul(spare, INDEX(LANES)))
+
+    done = builder.append_basic_block()
+    switch = builder.switch(builder.add(builder.mul(rows, INDEX(TILE_VECTORS)), spare), done)
+    for height, width in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1)):
+        case = builder.append_basic_block()
+        switch.add_case(INDEX(height * TILE_VECTORS + width - 1), case)
+        builder.position_at_end(case)
+        lefts, targets, starts = (
+            [emitter.offset(emitter.pointer(base), row, step) for row in range(height)]
+            for base, step in ((a, a_row), (c, c_row), (start, start_row))
+        )
+        for target in targets:
+            emitter.prefetch(emitter.offset(target, width * LANES - 1))
+        sums = total(emitter, lefts, emitter.pointer(b), width, depth, steps, *extras)
+        _finish(emitter, sums, targets, starts, start, tail)
+        builder.branch(done)
+    builder.position_at_end(done)
+    builder.ret_void()
+    return str(function.module)
 
 
 def evenly(emitter: Emitter, a_step: ir.Value, index: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -82,7 +87,11 @@ def _even_sums(
     return accumulate(emitter, lefts, vectors(emitter, b, width), place, depth)
 
 
-def _listed_sums(
+def _double_sums(emitter: Emitter, *given: Any) -> list[ir.Value]:
+    return _even_sums(Emitter(emitter.builder, LANES // 2, DOUBLE), *given)
+
+
+def listed_sums(
     emitter: Emitter,
     lefts: list[ir.Value],
     b: ir.Value,
@@ -91,6 +100,7 @@ def _listed_sums(
     table: ir.Value,
     *_: ir.Value,
 ) -> list[ir.Value]:
+    """Return the sums of a tile whose `steps` is a table of int32 offsets into a and into b."""
     place = functools.partial(_from_table, emitter, table)
     return accumulate(emitter, lefts, vectors(emitter, b, width), place, depth)
 
@@ -105,8 +115,8 @@ tile = tile_of(_even_sums)
 
 Meanwhile it fetches memory for later into the cache. The extras are its address and stride.
 """
-listed_tile = tile_of(_listed_sums)
-"""Set c = start + a·b, where `steps` is a table of int32 offsets into a and into b."""
+double_tile = tile_of(_double_sums)
+"""The same in float64. Each element then counts as two in `columns` and in the strides."""
 
 
 def accumulate(
@@ -123,13 +133,14 @@ def accumulate(
     """
     builder, size = emitter.builder, len(lefts) * len(rights)
     sets = min(_UNROLL, -(-_SUMS_IN_FLIGHT // size))
-    sums = [emitter.constant(0, WORD if multiply_pairs else FLOAT)] * (size * sets)
+    sums = [emitter.constant(0, WORD if multiply_pairs else None)] * (size * sets)
 
     def add_step(index: ir.Value, first: int) -> None:
         into_a, into_b = place(index)
         line = [emitter.load(emitter.offset(right, into_b)) for right in rights]
         for row, left in enumerate(lefts):
-            factor = emitter.spread(builder.load(emitter.offset(left, into_a)))
+            source = builder.bitcast(emitter.offset(left, into_a), emitter.element.as_pointer())
+            factor = emitter.spread(builder.load(source, align=4))
             for at, right in enumerate(line, first + row * len(line)):
                 if multiply_pairs:
                     sums[at] = multiply_pairs(emitter, factor, right, sums[at])
@@ -164,7 +175,8 @@ def _finish(
                 mask = emitter.first_lanes(tail) if partial and column == width - 1 else None
                 if adding:
                     earlier = emitter.load(emitter.offset(starts[row], column * LANES), mask)
-                    value = builder.fadd(value, earlier)
+                    value = builder.fadd(value, builder.bitcast(earlier, value.type))
+                value = builder.bitcast(value, emitter.vector)
                 emitter.store(value, emitter.offset(targets[row], column * LANES), mask)
 
 

@@ -22,7 +22,9 @@ from tapeloom_plugins.backends.numba.blocks.memory import (
 from tapeloom_plugins.backends.numba.blocks.products import PACKED, multiply, pack, tile_rows
 from tapeloom_plugins.backends.numba.blocks.programs import kernel
 from tapeloom_plugins.backends.numba.blocks.target import PANEL
-from tapeloom_plugins.backends.numba.blocks.tiles import listed_tile
+from tapeloom_plugins.backends.numba.blocks.tiles import listed_sums, tile_of
+
+_listed_tile = tile_of(listed_sums)
 
 
 class Side(NamedTuple):
@@ -107,7 +109,7 @@ def multiply_listed(
         row = 0
         while row < rows:
             count, target = tile_rows(rows - row), c + row * c_row + column
-            listed_tile(
+            _listed_tile(
                 count, min(PANEL, columns - column), depth, a + row * a_row, a_row, table,
                 b + column, target, c_row, 0, 0, 0, 0,
             )  # fmt: skip

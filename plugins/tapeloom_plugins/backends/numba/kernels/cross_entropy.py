@@ -139,7 +139,7 @@ class CrossEntropy(Kernel[classification.CrossEntropy]):
                 self.original.check_ids(ids if weights is None else ids[weights != 0], classes)
 
         first = [] if weights is None else [functools.partial(weigh, weights)]
-        forward = in_turn([*first, run, Check(explain, output, "nan")])
+        forward = in_turn([*first, run, Check(explain, output, "failing")])
         if (gradient := call.input_gradient) is None:
             return forward, forward
         jobs = (job(rows, gradient, call.output_gradient, compiled(_scaled)) for rows in parts)

@@ -5,7 +5,8 @@ number of the formula is a vector of rows, or they run one by one and each nest 
 
 | Modules, in reading order | Job |
 |---|---|
-| `lowering`, `fusing` | fewer primitives, and which values get memory |
+| `products`, `hoisting` | large products as calls, and work that leaves a scan's loop |
+| `lowering`, `fusing` | fewer primitives, which values get memory, and which share their loops |
 | `indices`, `elements`, `memory` | positions, arithmetic on vectors, and loads and stores |
 | `loops`, `sweeping`, `blocks` | the nest for one value, the loop over time, and a whole formula |
 | `transposing`, `rows` | rows into lanes, and the function that runs all the rows |

@@ -14,6 +14,7 @@ from tapeloom_plugins.formulas import scans
 from tapeloom_plugins.formulas.expressions import DType, dependents
 
 _FIRST_CACHE, _LAST_CACHE, _MOST_KEPT = 2**15, 2**23, 2**26  # In bytes.
+_WORTH_SHARING = 1024  # Weights, from which on it pays to load each once for several rows.
 _FETCHING = 16  # Operations that take as long as writing a vector to memory and reading it back.
 _FEW_OPERATIONS = 100  # A step of no more waits for its own results, so two vectors cost as one.
 
@@ -46,7 +47,7 @@ class Arrangement(NamedTuple):
     Attributes:
         lanes: How many run side by side.
         repeats: Whether the backward pass does the forward one again, and so nothing is kept.
-        together: Whether they are better run as one row, in which they share each weight's load.
+        together: Whether each thread's rows run as one, in which they share each weight's load.
     """
 
     lanes: int
@@ -63,12 +64,14 @@ def arrangement(
     state = row_takes.states / max(row_takes.steps, 1) * width * size
     waiting = 1 + math.log2(max(1, 2 * state / _FIRST_CACHE)) / 2
     side_by_side = -(-rows // width) * row_takes.operations * waiting
-    is_heavy = row_takes.weights * size > _FIRST_CACHE
     is_short = rows > width and row_takes.operations <= _FEW_OPERATIONS * row_takes.steps
     lanes = 2 * width if is_short else width
-    if rows == 1 or (1.2 if is_heavy else 1.5) * rows * row_takes.vectors < side_by_side:
+    is_heavy = row_takes.weights * size > _FIRST_CACHE
+    if rows == 1 or is_heavy or 1.5 * rows * row_takes.vectors < side_by_side:
         lanes = 1
+    if lanes == 1 < rows and row_takes.weights >= _WORTH_SHARING:
+        return Arrangement(1, repeats=False, together=True)
     # Once the states of all rows outgrow the cache, a cheap step is faster done again.
     is_cheap = row_takes.operations < _FETCHING * row_takes.states
     repeats = rows * row_takes.states * size > (_LAST_CACHE if is_cheap else _MOST_KEPT)
-    return Arrangement(lanes, repeats and rows > lanes, is_heavy and lanes == 1 < rows)
+    return Arrangement(lanes, repeats and rows > lanes, together=False)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,17 @@ from llvmlite import ir
 from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, WORD
 from tapeloom_plugins.backends.numba.blocks.target import LANES
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
-from tapeloom_plugins.backends.numba.nests import elements, indices, loops, sweeping
-from tapeloom_plugins.backends.numba.nests.fusing import REDUCTIONS, VIEWS, Schedule, cost_of
+from tapeloom_plugins.backends.numba.nests import elements, indices, loops, products, sweeping
+from tapeloom_plugins.backends.numba.nests.fusing import (
+    REDUCTIONS,
+    VIEWS,
+    Job,
+    Schedule,
+    cost_of,
+    squeezed,
+)
 from tapeloom_plugins.backends.numba.nests.indices import ZERO, Counter, Index, Position, flat
-from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
+from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function, fits_registers
 from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.expressions import DType, Expression, held_as, in_order, make
 
@@ -23,7 +30,7 @@ WRONG_INDEX = "wrong index"
 
 
 class Target(NamedTuple):
-    """Where a value goes. With `live` lanes, it is added up over those and added to the buffer."""
+    """Where a value goes. With `live`, those lanes are added to the buffer, or to its one."""
 
     value: Expression
     buffer: Buffer
@@ -46,6 +53,7 @@ class Block:
         self._function, self._builder = function, function.builder
         self._precision, self._rows = precision, rows
         self.buffers = dict(given)
+        self._at_hand: dict[Expression, ir.Value] = {}  # The nest's own values, at this position.
         self._lanes = {node: buffer.lanes for node, buffer in given.items()}
 
     def write(self, targets: Sequence[Target], kept: Sequence[Expression] = ()) -> None:
@@ -64,27 +72,46 @@ class Block:
                 homes[x] = target.buffer
             else:
                 copies.append(target)
-        roots = [*homes, *kept, *(target.value for target in copies)]
-        schedule = Schedule.of(roots, self.buffers, [*homes, *kept])
-        results = scans.results_in(roots, self.buffers)
-        ending = schedule.last_reads(roots)
-        for node in schedule.stored:
-            made = [] if node.operation in scans.RESULTS else results.get(node, [node])
-            if node in schedule.aliases:
+
+        def lanes_for(job: Job) -> int:
+            if isinstance(job.owner, Expression):
+                return self._lanes_of(job.owner)
+            return self._rows if copies[job.owner].live else copies[job.owner].buffer.lanes
+
+        def family(job: Job) -> Hashable:
+            shape, size = squeezed(job.value.shape), lanes_for(job) * self._precision.itemsize
+            # Alone, a small value stays in registers, and rows that end within a vector are merged.
+            is_ragged = (
+                len(shape) > 1 and lanes_for(job) == 1 and shape[-1] * size % (4 * LANES) != 0
+            )
+            is_alone = fits_registers(job.value.size * size) or is_ragged
+            return None if is_alone else (shape, lanes_for(job))
+
+        values = [target.value for target in copies]
+        schedule = Schedule([*homes, *kept], values, self.buffers, family)
+        results = scans.results_in([*homes, *kept, *values], self.buffers)
+        for nest in schedule.nests:
+            owners = [job.owner for job in nest.jobs if isinstance(job.owner, Expression)]
+            node = nest.jobs[0].value
+            if node in schedule.aliases and not nest.is_map:
                 first = indices.viewed(node, (ZERO,) * node.ndim) or ()
                 offset = flat(first, node.operands[0].shape)
                 self.buffers[node] = self._function.moved(self.buffers[node.operands[0]], offset)
-            elif node.operation == "constant":
+            elif node.operation == "constant" and not nest.is_map:
                 self.buffers[node] = self._function.table(node.value.astype(self._dtype(node)))
-            elif made:
-                buffers = {x: homes.get(x) or self._allocate(x, self._lanes_of(x)) for x in made}
-                self._compute(node, buffers)
-                self.buffers |= buffers
-            for x in ending.get(node, ()):
+            else:
+                for x in owners if nest.is_map else results.get(node, owners):
+                    if x not in homes and x not in nest.unwritten:
+                        homes[x] = self._allocate(x, self._lanes_of(x))
+                if nest.is_map:
+                    self._map(nest.jobs, homes, copies, lanes_for(nest.jobs[0]))
+                elif node.operation == "scan":
+                    self._sweep(node, {x: homes[x] for x in results[node]})
+                elif node.operation not in scans.RESULTS:
+                    self._compute(node, homes[node])
+                self.buffers |= {x: homes[x] for x in owners if x in homes}
+            for x in nest.ending:
                 self._function.release(self.buffers[x])
-        for target in copies:
-            lanes = self._rows if target.live else target.buffer.lanes
-            self._map(target.value, functools.partial(self._put, target), target.value.shape, lanes)
 
     def _lanes_of(self, node: Expression) -> int:
         for x in in_order([node], self._lanes):
@@ -110,57 +137,57 @@ class Block:
             if self._rows > 1:
                 value = elements.widened(self._builder, value, self._rows)
                 value = self._builder.select(target.live, value, value.type(None))
+            if self._rows > target.buffer.lanes:
                 value = loops.fold(self._builder, value, add)
             value = add(self._function.load(target.buffer, index), value)
         self._function.store(target.buffer, index, value)
 
-    def _compute(self, node: Expression, buffers: Mapping[Expression, Buffer]) -> None:
-        if node.operation == "scan":
-            leaves = zip(node.setting.leaves, node.operands, strict=True)
-            given = {own: self.buffers[operand] for own, operand in leaves}
-            sweeping.sweep(self._function, node.setting, given, buffers, self._rows, self._inner)
-            return
-        buffer, function = buffers[node], self._function
+    def _keep(self, node: Expression, buffer: Buffer, index: Index, value: ir.Value) -> None:
+        self._function.store(buffer, index, value)
+        if value.type.count == max(buffer.lanes, loops.lanes_at([index])):  # As a load would.
+            self._function.known[buffer, index, self, node] = value
 
-        def put(index: Index, value: ir.Value, first: int = 0) -> None:
-            function.store(buffer, index + first, value)
-            if value.type.count == max(buffer.lanes, loops.lanes_at([index])):  # As a load would.
-                function.known[buffer, index + first, self, node] = value
+    def _sweep(self, node: Expression, results: Mapping[Expression, Buffer]) -> None:
+        leaves = zip(node.setting.leaves, node.operands, strict=True)
+        given = {own: self.buffers[operand] for own, operand in leaves}
+        sweeping.sweep(self._function, node.setting, given, results, self._rows, self._inner)
 
-        if node.operation == "concatenate":
-            for part, edge in zip(node.operands, node.edges, strict=False):
-                first = edge * math.prod(node.shape[node.setting + 1 :])
-                self._map(part, functools.partial(put, first=first), node.shape, buffer.lanes)
-        elif node.operation in REDUCTIONS:
-            self._reduce(node, put)
+    def _compute(self, node: Expression, buffer: Buffer) -> None:
+        if node.operation in REDUCTIONS:
+            self._reduce(node, buffer)
         elif node.operation in ("scatter", "latest"):
             self._scatter(node, buffer)
         else:
-            self._map(node, put, node.shape, buffer.lanes)
+            products.write(self._function, node, [self.buffers[x] for x in node.operands], buffer)
 
-    def _axes(
-        self, node: Expression, target: Sequence[int], reduced: Sequence[int], rows: int
-    ) -> list[loops.Axis]:
-        """Plan the loops over a value, whose results go to an array of the shape `target`."""
-        counters = [Counter(None) for _ in node.shape]
-        pairs = zip(counters, node.shape, strict=True)
+    def _axes(self, jobs: Sequence[Job], reduced: Sequence[int], rows: int) -> list[loops.Axis]:
+        """Plan the loops of a nest."""
+        shape = jobs[0].value.shape
+        counters = [Counter(None) for _ in shape]
+        pairs = zip(counters, shape, strict=True)
         position = tuple(ZERO if size == 1 else Index.of(counter) for counter, size in pairs)
-        costs: list[int] = []
-        reads = [dict(index.terms) for index in self._reads(node, position, costs)]
-        strides = [0 if at in reduced else math.prod(target[at + 1 :]) for at in range(node.ndim)]
+        costs, reads, writes = list[int](), list[Index](), list[Index]()
+        for job in jobs:
+            own = indices.alike(position, shape, job.value.shape)
+            reads += self._reads(job.value, own, costs)
+            writes.append(flat(indices.broadcast(own, job.shape) if reduced else own, job.shape))
+            if job.owner is job.value:
+                self._at_hand[job.value] = None
+        self._at_hand.clear()
+        strides = [dict(index.terms) for index in (*reads, *writes)]
         axes = [
-            loops.Axis(
-                size, (*(read.get(counters[at], 0) for read in reads), strides[at]), at in reduced
-            )
-            for at, size in enumerate(node.shape)
+            loops.Axis(size, tuple(each.get(counters[at], 0) for each in strides), at in reduced)
+            for at, size in enumerate(shape)
         ]
         native = 4 * LANES // self._precision.itemsize
-        width = native if max(rows, self._lanes_of(node)) == 1 else 1
-        loops.arrange(axes, sum(costs) + 1, width, max(1, rows // native))
+        width = native if max(rows, self._lanes_of(jobs[0].value)) == 1 else 1
+        loops.arrange(axes, sum(costs) + len(jobs), width, max(1, rows // native))
         return axes
 
     def _reads(self, node: Expression, position: Position, costs: list[int]) -> Iterator[Index]:
         """Yield the offset of each load that `_value` would make, and note each step's cost."""
+        if node in self._at_hand:
+            return
         if node in self.buffers or node.operation == "arange":
             costs.append(1)
             yield flat(position, node.shape)
@@ -187,6 +214,8 @@ class Block:
         function, name = self._function, node.operation
         if node.number is not None or name == "unset":
             return elements.number(node.number or 0, self._dtype(node))
+        if node in self._at_hand:
+            return self._at_hand[node]
         if node in self.buffers:
             return self._load(node, flat(position, node.shape))
         if name in ("size", "arange"):
@@ -238,37 +267,46 @@ class Block:
 
     def _map(
         self,
-        node: Expression,
-        put: Callable[[Index, ir.Value], None],
-        target: Sequence[int],
+        jobs: Sequence[Job],
+        homes: Mapping[Expression, Buffer],
+        copies: Sequence[Target],
         rows: int,
     ) -> None:
-        """Hand `put` each element of a value, and its offset in an array of the shape `target`."""
-        if node.size != 0:
-            for tile in loops.tiles(self._function, self._axes(node, target, (), rows)):
-                for position in tile:
-                    put(flat(position, tuple(target)), self._value(node, position))
+        """Do some jobs, element by element."""
+        like = jobs[0].value
+        for tile in (
+            loops.tiles(self._function, self._axes(jobs, (), rows)) if like.size != 0 else ()
+        ):
+            for position in tile:
+                for job in jobs:
+                    own = indices.alike(position, like.shape, job.value.shape)
+                    value, index = self._value(job.value, own), flat(own, job.shape) + job.first
+                    if isinstance(job.owner, int):
+                        self._put(copies[job.owner], index, value)
+                    elif job.owner in homes:
+                        self._keep(job.owner, homes[job.owner], index, value)
+                    if job.owner is job.value:
+                        self._at_hand[job.value] = value
+                self._at_hand.clear()
 
-    def _reduce(self, node: Expression, put: Callable[[Index, ir.Value], None]) -> None:
+    def _reduce(self, node: Expression, buffer: Buffer) -> None:
         (terms,), dtype, rows = node.operands, self._dtype(node), self._lanes_of(node)
         lowest = np.iinfo(dtype).min if node.kind == "i" else -math.inf if node.kind == "f" else 0
         neutral = elements.number({"sum": 0, "prod": 1}.get(node.operation, lowest), dtype)
         reduction = loops.Reduction(
             functools.partial(self._apply, REDUCTIONS[node.operation], node), neutral
         )
-        axes, term = (
-            self._axes(terms, node.shape, node.setting, rows),
-            functools.partial(self._value, terms),
-        )
+        axes = self._axes([Job(terms, node)], node.setting, rows)
+        term = functools.partial(self._value, terms)
         for tile in loops.tiles(self._function, axes):
             totals = loops.reduce(self._function, axes, tile, term, reduction, rows)
             for position, total in zip(tile, totals, strict=True):
-                put(flat(position, node.shape), total)
+                self._keep(node, buffer, flat(position, node.shape), total)
 
     def _scatter(self, node: Expression, buffer: Buffer) -> None:
         function, is_sum = self._function, node.operation == "scatter"
         zeros = operations.zeros(node.shape, node.dtype)
-        self._map(zeros, functools.partial(function.store, buffer), node.shape, buffer.lanes)
+        self._map([Job(zeros, 0)], {}, [Target(zeros, buffer)], buffer.lanes)
         source, places, first = node.operands[0], node.operands[is_sum:], node.setting or 0
         last = source.ndim - (node.ndim - first - len(places))
         axes = [loops.Axis(size, ()) for size in source.shape]

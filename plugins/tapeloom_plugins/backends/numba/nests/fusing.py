@@ -1,42 +1,105 @@
-"""Which values get memory. Any other is computed inside the one nest that reads it."""
+"""Which values get a nest, and which nests are one. Any other value is computed where read."""
 
 import collections
-from collections.abc import Container, Iterable, Sequence
+import math
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.formulas import scans
+from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.expressions import Expression
 from tapeloom_plugins.formulas.through_time import COSTLY
 
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum"}
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice", "windows"})
-_OWN_NESTS = {*REDUCTIONS, "concatenate", "scatter", "latest", "scan", *scans.RESULTS}
+_ON_BUFFERS = {"scan", "product", "pack"}
+_OWN_NESTS = {*REDUCTIONS, *_ON_BUFFERS, *scans.RESULTS, "concatenate", "scatter", "latest"}
 _DEEPEST = 40  # Operations inside each other. Emitting them recurses.
 
 
-@attrs.frozen
-class Schedule:
-    """The values that have memory, in running order.
+class Job(NamedTuple):
+    """The writing of `value`, from the element `first` on, to its `owner`.
 
-    Attributes:
-        aliases: Those among them that are a run of their operand's memory.
-        sources: For any value, the stored ones whose memory computing it reads.
+    That is the value itself, the concatenation that it is a part of, or the number of a copy.
     """
 
-    stored: list[Expression]
-    aliases: set[Expression]
-    sources: dict[Expression, set[Expression]]
+    value: Expression
+    owner: Expression | int
+    first: int = 0
 
-    @classmethod
-    def of(
-        cls, roots: Sequence[Expression], given: Container[Expression], kept: Iterable[Expression]
-    ) -> "Schedule":
-        """Schedule `roots`, of which `kept` need memory, down to what is `given` in memory."""
+    @property
+    def shape(self) -> tl.Shape:
+        """The shape of the array that is written."""
+        return (self.value if isinstance(self.owner, int) else self.owner).shape
+
+
+@attrs.define
+class Nest:
+    """Jobs that share their loops. Each reads the earlier ones' values only at its own position.
+
+    Attributes:
+        is_map: Whether its values are computed element by element. If not, it has one job.
+        unwritten: Its values that nothing else reads, which therefore need no memory.
+        ending: The values whose memory is free afterwards.
+    """
+
+    is_map: bool
+    jobs: list[Job] = attrs.Factory(list)
+    unwritten: set[Expression] = attrs.Factory(set)
+    ending: list[Expression] = attrs.Factory(list)
+
+
+class Schedule:
+    """The nests, in running order, for some values.
+
+    Args:
+        kept: Those that need memory which lasts.
+        copies: Those that are to be written elsewhere.
+        given: What is in memory already.
+        family: Gives equal keys to jobs that may share their loops, and None to one that may not.
+
+    Attributes:
+        aliases: The stored values that are a run of their operand's memory.
+    """
+
+    def __init__(
+        self,
+        kept: Sequence[Expression],
+        copies: Sequence[Expression],
+        given: Container[Expression],
+        family: Callable[[Job], Hashable],
+    ) -> None:
+        roots = [*kept, *copies]
         nodes = scans.with_results(roots, scans.results_in(roots, given), given)
-        stored, aliases = set(kept), set[Expression]()
+        self._given, self._stored, self.aliases = given, set(kept), set[Expression]()
+        self._choose_stored(nodes, roots)
+        jobs = [job for node in nodes if node in self._stored for job in _jobs_of(node)]
+        self.nests: list[Nest] = []
+        made: dict[Expression | int, int] = {}  # The nest that completes each.
+        last_read, latest = dict[Expression, int](), dict[Hashable, int]()
+        for job in [*jobs, *(Job(x, at) for at, x in enumerate(copies))]:
+            sources = list(self._read_by(job))
+            is_map = job.owner is not job.value or self._is_mapped(job.value)
+            key = family(job) if is_map else None
+            at = latest.get(key, -1)
+            if at < max((made[x] + (not is_aligned) for x, is_aligned in sources), default=0):
+                at = len(self.nests)
+                self.nests.append(Nest(is_map))
+                latest |= {} if key is None else {key: at}
+            self.nests[at].jobs.append(job)
+            made[job.owner] = max(at, made.get(job.owner, 0))
+            last_read |= {x: max(at, last_read.get(x, 0)) for x, _ in sources}
+        lasting = {source for x in kept for source, _ in self._sources(x, True)}
+        for x, at in last_read.items():
+            if x not in lasting and x not in self.aliases and x.operation != "scan":
+                nest = self.nests[at]
+                (nest.unwritten.add if at == made[x] else nest.ending.append)(x)
+
+    def _choose_stored(self, nodes: Sequence[Expression], roots: Iterable[Expression]) -> None:
+        stored = self._stored
         reads, depths = collections.Counter(roots), collections.Counter[Expression]()
         for node in reversed(nodes):
             name, is_view = node.operation, node.operation in VIEWS
@@ -45,38 +108,49 @@ class Schedule:
             if name in _OWN_NESTS or is_table or (is_repeated and node.operands and not is_view):
                 stored.add(node)
             if node in stored and is_run(node):
-                aliases.add(node)
+                self.aliases.add(node)
             is_flat = name == "reshape" and groups(node.operands[0].shape, node.shape) is None
-            if node in aliases or is_flat or name == "scan":
+            if node in self.aliases or is_flat or name in _ON_BUFFERS:
                 stored.update(node.operands)
             for at, operand in enumerate(node.operands):
                 times = reads[node] if is_view and node not in stored else 1
                 reads[operand] += times * (1 + _repeats(node, at))
                 depths[operand] = max(depths[operand], 1 + depths[node] * (node not in stored))
-        sources: dict[Expression, set[Expression]] = {}
-        for node in nodes:
-            found = (
-                sources.get(x, ()) if x not in stored or x in aliases else () for x in node.operands
-            )
-            sources[node] = {x for x in node.operands if x in stored}.union(*found)
-        return cls([node for node in nodes if node in stored], aliases, sources)
 
-    def last_reads(self, roots: Iterable[Expression]) -> dict[Expression, list[Expression]]:
-        """Return, for each stored value, those whose own memory is free once it is computed."""
-        readers = {x: node for node in self.stored for x in self.sources[node]}
-        stored, lasting = set(self.stored), set(roots)
-        for root in lasting - (stored - self.aliases):
-            lasting |= self.sources.get(root, set())
-        found: dict[Expression, list[Expression]] = {}
-        for x in self.stored:
-            if (
-                x in readers
-                and x not in lasting
-                and x not in self.aliases
-                and x.operation != "scan"
-            ):
-                found.setdefault(readers[x], []).append(x)
-        return found
+    def _is_mapped(self, x: Expression) -> bool:
+        return x not in self.aliases and x.operation not in (*_OWN_NESTS, "constant")
+
+    def _read_by(self, job: Job) -> Iterator[tuple[Expression, bool]]:
+        if job.owner is job.value:
+            return self._beneath(job.value, self._is_mapped(job.value))
+        return self._sources(job.value, True)
+
+    def _sources(self, x: Expression, is_aligned: bool) -> Iterator[tuple[Expression, bool]]:
+        """Yield the stored values that reading `x` reads, and whether at its own position."""
+        if x in self._given:
+            return
+        if x in self._stored:
+            yield x, is_aligned and self._is_mapped(x)
+        if x in self.aliases or x not in self._stored:
+            yield from self._beneath(x, is_aligned and x not in self.aliases)
+
+    def _beneath(self, x: Expression, is_aligned: bool) -> Iterator[tuple[Expression, bool]]:
+        is_aligned &= x.operation in operations.ELEMENTWISE or x.operation == "reshape"
+        for operand in x.operands:
+            is_alike = squeezed(operand.shape) == squeezed(x.shape)
+            yield from self._sources(operand, is_aligned and is_alike)
+
+
+def _jobs_of(node: Expression) -> list[Job]:
+    if node.operation != "concatenate":
+        return [Job(node, node)]
+    after = math.prod(node.shape[node.setting + 1 :])
+    return [Job(x, node, edge * after) for x, edge in zip(node.operands, node.edges, strict=False)]
+
+
+def squeezed(shape: tl.Shape) -> tl.Shape:
+    """Return a shape without its axes of size 1."""
+    return tuple(size for size in shape if size != 1)
 
 
 def _repeats(node: Expression, position: int) -> bool:

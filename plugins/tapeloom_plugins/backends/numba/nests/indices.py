@@ -68,6 +68,12 @@ def broadcast(position: Position, shape: tl.Shape) -> Position:
     return tuple(ZERO if size == 1 else index for index, size in pairs)
 
 
+def alike(position: Position, old: tl.Shape, new: tl.Shape) -> Position:
+    """Return the same position in a shape that differs only by axes of size 1."""
+    moving = (index for index, size in zip(position, old, strict=True) if size != 1)
+    return tuple(ZERO if size == 1 else next(moving) for size in new)
+
+
 def viewed(node: Expression, position: Position) -> Position | None:
     """Return where in its operand a view's element lies, or None if a reshape merges axes."""
     old, setting, moved = node.operands[0].shape, node.setting, list(position)

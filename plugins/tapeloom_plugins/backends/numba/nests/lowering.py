@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from tapeloom_plugins.backends.numba.nests import products
 from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.expressions import Expression, constant, in_order, make
 from tapeloom_plugins.formulas.operations import elementwise, reshape, transpose
@@ -27,6 +28,8 @@ def _lowered(node: Expression, operands: list[Expression]) -> Expression:
             right = reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
             terms = elementwise("multiply", reshape(left, (*left.shape, 1)), right)
             return reshape(operations.reduce("sum", terms, [terms.ndim - 2]), node.shape)
+        case "product" | "pack":
+            return products.without_copies(node, operands)
         case "transpose":
             moved = [axis for axis in node.setting if operands[0].shape[axis] != 1]
             if moved == sorted(moved):

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from llvmlite import ir
 
+from tapeloom.extend import sizes
 from tapeloom_plugins.backends.numba.blocks.emitting import BYTE, INDEX, WORD, Emitter, Splat
 from tapeloom_plugins.backends.numba.blocks.formulas import new_function
 from tapeloom_plugins.backends.numba.nests.elements import element_type, widened
@@ -65,8 +66,7 @@ class Function:
     def allocate(self, count: int, dtype: DType, lanes: int) -> Buffer:
         """Return new memory for `count` elements."""
         size = count * lanes * dtype.itemsize
-        is_small = isinstance(size, int) and size <= _LARGEST_LOCAL and self._locals < _ALL_LOCALS
-        if count == 1 or is_small:
+        if count == 1 or (fits_registers(size) and self._locals < _ALL_LOCALS):
             self._locals += size * (count != 1)
             pointer = self._entry.alloca(ir.ArrayType(_stored(dtype), count * lanes))
             pointer.type, pointer.align = POINTER, min(_LINE, lanes * dtype.itemsize)
@@ -196,6 +196,11 @@ class Function:
         places = self.builder.gep(buffer.pointer, [offsets], source_etype=_stored(buffer.dtype))
         places.type = ir.VectorType(POINTER, offsets.type.count)  # llvmlite assumes one pointer.
         return places, Splat(ir.IntType(1), offsets.type.count, 1)
+
+
+def fits_registers(size: sizes.Length) -> bool:
+    """Whether an array of so many bytes goes on the stack, from where LLVM can move it."""
+    return isinstance(size, int) and size <= _LARGEST_LOCAL
 
 
 def _order(term: tuple[Counter | Lanes, int]) -> str:

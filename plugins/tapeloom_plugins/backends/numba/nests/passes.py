@@ -12,12 +12,14 @@ from tapeloom_plugins.formulas import scans
 from tapeloom_plugins.formulas.expressions import (
     DType,
     Expression,
+    constant,
     dependents,
     in_order,
     leaf,
     substitute,
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
+from tapeloom_plugins.formulas.operations import broadcast
 from tapeloom_plugins.formulas.routines import backward_of
 from tapeloom_plugins.formulas.specialising import specialise
 
@@ -30,16 +32,20 @@ class RowFormula:
         draws: The random numbers, for all rows, that some of its leaves stand for.
         by_row: The leaves that differ from row to row.
         summed: The outputs, such as a loss, to which each row adds its share.
+        batch: The free number of rows, if it is the formula of several at once.
     """
 
     formula: Formula
     draws: Mapping[str, Expression]
     by_row: frozenset[str]
     summed: frozenset[str] = frozenset()
+    batch: sizes.Size | None = None
 
 
 @functools.lru_cache(256)
-def one_row(formula: Formula, batch: sizes.Size | None) -> RowFormula | None:
+def one_row(
+    formula: Formula, batch: sizes.Size | None, *, together: bool = False
+) -> RowFormula | None:
     """Return the formula of one row, or None if rows meet. With no `batch`, all is one row."""
     found = [x for x in in_order(formula.outputs.values()) if x.operation == "random"]
     draws = {f"draw {at}": x for at, x in enumerate(sorted(found, key=lambda x: x.setting.order))}
@@ -54,6 +60,8 @@ def one_row(formula: Formula, batch: sizes.Size | None) -> RowFormula | None:
         return None
     if not keeps_rows_apart(apart, batch):
         return None
+    if together:
+        return RowFormula(formula, draws, frozenset(by_row), frozenset(summed), batch)
     free = sizes.free_axes(size for x in in_order(outputs.values()) for size in x.shape)
     outputs = specialise(outputs, {**{axis: axis for axis in free}, batch: 1})
     formula = attrs.evolve(formula, outputs=outputs)
@@ -63,27 +71,39 @@ def one_row(formula: Formula, batch: sizes.Size | None) -> RowFormula | None:
 class CompiledPasses:
     """A row's two passes. The first keeps what is costly, unless the second `repeats` it all.
 
+    If a formula `is_loss`, the gradient that it is given is one number. The first pass then finds
+    the gradients too, while its rows are in cache, and they only remain to be scaled.
+
     Attributes:
-        saved: What is kept, by the name of its array.
+        saved: What is kept for each row, by the name of its array.
+        unscaled: The leaves whose gradients the first pass finds.
         unused: The gradients that are wanted of leaves which nothing reads.
     """
 
-    def __init__(self, row: RowFormula, precision: DType, lanes: int, *, repeats: bool) -> None:
+    def __init__(
+        self, row: RowFormula, precision: DType, lanes: int, *, repeats: bool, is_loss: bool
+    ) -> None:
         formula, self.row, self.precision, self.lanes = row.formula, row, precision, lanes
         used = tuple(name for name in formula.wanted if name in formula.leaves)
         self.unused = [gradient_name(name) for name in formula.wanted if name not in used]
         gradients = backward_of(attrs.evolve(formula, wanted=used))
-        self.saved = {} if repeats else _worth_keeping(row, list(gradients.values()))
+        summed = [gradient_name(name) for name in used if name not in row.by_row]
+        self.saved = {} if repeats or is_loss else _worth_keeping(row, list(gradients.values()))
+        self.unscaled, self.backward = used if is_loss else (), None
         function = functools.partial(
-            RowFunction, precision=precision, lanes=lanes, packed=self.saved
+            RowFunction, precision=precision, lanes=lanes, packed=self.saved, batch=row.batch
         )
+        if is_loss:
+            seed = leaf(gradient_name(*formula.differentiated), (2,))
+            gradients = substitute(gradients, {seed: broadcast(constant(1.0), (2,))})
+            outputs, summed = {**formula.outputs, **gradients}, [*row.summed, *summed]
+            self.forward = function(outputs, row.by_row, summed=summed)
+            return
         self.forward = function({**formula.outputs, **self.saved}, row.by_row, summed=row.summed)
         kept = {x: leaf(name, x.shape, x.dtype) for name, x in self.saved.items()}
         by_row = [*row.by_row, *(gradient_name(k) for k in formula.outputs if k not in row.summed)]
-        summed = [gradient_name(name) for name in used if name not in row.by_row]
-        self.backward = (
-            function(substitute(gradients, kept), by_row, summed=summed) if used else None
-        )
+        if used:
+            self.backward = function(substitute(gradients, kept), by_row, summed=summed)
 
 
 def _worth_keeping(row: RowFormula, gradients: scans.Several) -> dict[str, Expression]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping
+from typing import cast
 
 import attrs
 import numpy as np
@@ -12,13 +13,16 @@ from tapeloom_plugins.backends.numba.blocks.programs import Work, in_turn
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.nests.arranging import arrangement
 from tapeloom_plugins.backends.numba.nests.passes import CompiledPasses, compiled_passes, one_row
+from tapeloom_plugins.backends.numba.nests.rows import RowFunction
 from tapeloom_plugins.formulas import array_calls, scans
 from tapeloom_plugins.formulas.expressions import (
     DType,
     Expression,
     held_as,
+    leaf,
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
+from tapeloom_plugins.formulas.operations import elementwise
 from tapeloom_plugins.formulas.reusing import BATCH, TIME, needs_chunks
 from tapeloom_plugins.formulas.specialising import assumed_equal, specialise
 
@@ -55,6 +59,7 @@ class NestRoutine:
         threads: int,
         *,
         by_rows: bool,
+        is_loss: bool = False,
     ) -> "NestRoutine":
         """Compile a formula, either for each row of `BATCH` or as a whole."""
         if any(sizes.evaluate(a - b, axes) for a, b in _assumptions(formula)):
@@ -65,24 +70,33 @@ class NestRoutine:
         if (row := one_row(formula, BATCH if rows > 1 else None)) is None:
             raise UncompilableError("its rows meet")
         lanes, repeats, together = arrangement(row, rows, precision, axes)
-        if together:
-            return cls.of(formula, precision, axes, threads, by_rows=False)
-        if needs_chunks(formula, {**axes, BATCH: lanes} if repeats else axes):
-            row = one_row(
-                _at(formula, axes.get(TIME, 1), in_chunks=True), BATCH if rows > 1 else None
-            )
-            assert row is not None
-            repeats = False
-        return cls(compiled_passes(row, precision, lanes, repeats=repeats), rows, axes, threads)
+        at_once = lanes if (repeats or is_loss) and not together else rows
+        if needs_chunks(formula, {**axes, BATCH: at_once} if by_rows else axes):
+            formula, repeats = _at(formula, axes.get(TIME, 1), in_chunks=True), False
+        row = one_row(formula, BATCH if rows > 1 else None, together=together)
+        assert row is not None
+        code = compiled_passes(row, precision, lanes, repeats=repeats or is_loss, is_loss=is_loss)
+        return cls(code, rows, axes, threads)
 
     def _request(self, x: Expression, rows: int = 1) -> tl.Scratch:
-        shape = [sizes.evaluate(size, self.axes) for size in x.shape]
+        """Ask for so many rows of a value, which may itself be that of several."""
+        axes = {**self.axes, BATCH: 1} if self.code.row.batch else self.axes
+        shape = [sizes.evaluate(size, axes) for size in x.shape]
         return tl.Scratch((rows, *shape), dtype=held_as(x.dtype, self.code.precision))
 
     def scratch(self) -> dict[str, tl.Scratch]:
         code, padded = self.code, -(-self.rows // self.code.lanes) * self.code.lanes
         requests = {name: self._request(x, padded) for name, x in code.saved.items()}
-        requests |= {name: self._request(x) for name, x in code.row.draws.items()}
+        requests |= {
+            name: tl.Scratch(
+                tuple(sizes.evaluate(size, self.axes) for size in x.shape),
+                dtype=held_as(x.dtype, code.precision),
+            )
+            for name, x in code.row.draws.items()
+        }
+        for name in code.unscaled:
+            rows = self.rows if name in code.row.by_row else 1
+            requests[f"unscaled {name}"] = self._request(code.row.formula.leaves[name], rows)
         for phase, function in (("forward", code.forward), ("backward", code.backward)):
             if function:
                 shape = function.work_shape(self.rows, self.threads, self.axes)
@@ -96,20 +110,32 @@ class NestRoutine:
             list[Work](functools.partial(arrays[k].fill, 0) for k in code.unused),
         )
         for name, x in code.row.draws.items():
-            drawn = attrs.evolve(x, shape=arrays[name].shape[1:])
-            before += array_calls.calls(drawn, np, [], arrays[name][0], call)
+            drawn = attrs.evolve(x, shape=arrays[name].shape)
+            before += array_calls.calls(drawn, np, [], arrays[name], call)
         for name in _scattered(arrays, code.row.formula):
             given, arrays[name] = arrays[name], np.empty(arrays[name].shape, arrays[name].dtype)
             if name in code.row.formula.leaves:
                 before.append(array_calls.copying(given, arrays[name]))
             else:
                 after.append(array_calls.copying(arrays[name], given))
+        scaling = []
+        for name in code.unscaled:
+            own = {"x": arrays[f"unscaled {name}"], "y": arrays[gradient_name(name)]}
+            own["factor"] = arrays[gradient_name(*code.row.formula.differentiated)]
+            scaling.append(_scaling(code.precision).bind(own, 1, axes={BATCH: own["x"].size}))
+            arrays[gradient_name(name)] = own["x"]
         forward, *backward = (
             function.bind(arrays, self.rows, self.threads, self.axes, arrays[f"{phase} work"])
             for phase, function in (("forward", code.forward), ("backward", code.backward))
             if function
         )
-        return in_turn([*before, forward]), in_turn([*backward, *after])
+        return in_turn([*before, forward]), in_turn([*backward, *scaling, *after])
+
+
+@functools.cache
+def _scaling(precision: DType) -> RowFunction:
+    y = elementwise("chain", leaf("x", (cast(int, BATCH),)), leaf("factor", ()))
+    return RowFunction({"y": y}, (), precision, 1)
 
 
 def _scattered(arrays: Mapping[str, tl.Array], formula: Formula) -> Collection[str]:

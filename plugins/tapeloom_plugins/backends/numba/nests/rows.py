@@ -10,19 +10,21 @@ from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import sizes
-from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, Emitter
-from tapeloom_plugins.backends.numba.blocks.linking import machine_code
+from tapeloom_plugins.backends.numba.blocks.emitting import INDEX, Emitter, Splat
+from tapeloom_plugins.backends.numba.blocks.linking import TO_REGISTERS, machine_code
 from tapeloom_plugins.backends.numba.blocks.programs import Check, Work, at_once, calling, in_turn
 from tapeloom_plugins.backends.numba.blocks.threads import split
+from tapeloom_plugins.backends.numba.nests import products
 from tapeloom_plugins.backends.numba.nests.blocks import WRONG_INDEX, Block, Target
 from tapeloom_plugins.backends.numba.nests.fusing import cost_of
+from tapeloom_plugins.backends.numba.nests.hoisting import hoist
 from tapeloom_plugins.backends.numba.nests.keeping import kept
 from tapeloom_plugins.backends.numba.nests.lowering import lower
 from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
 from tapeloom_plugins.backends.numba.nests.transposing import SIGNATURE, transposer
 from tapeloom_plugins.formulas import operations, scans
 from tapeloom_plugins.formulas.array_calls import wrong_index
-from tapeloom_plugins.formulas.expressions import Expression, dependents, held_as, in_order
+from tapeloom_plugins.formulas.expressions import Expression, dependents, held_as, in_order, leaf
 
 _OPERATION_COST = 8  # In multiply-adds of a matrix product.
 _LINE = 64
@@ -49,6 +51,7 @@ class RowFunction:
         summed: The outputs that are added up over the rows.
         packed: The leaves and outputs that only such functions read, and that stay in the lanes.
             Their arrays have room for a whole number of vectors.
+        batch: A free size of `outputs` that counts rows. Each thread then does all its own at once.
 
     Raises:
         UncompilableError: For a dtype or an operation that has no code.
@@ -63,19 +66,20 @@ class RowFunction:
         *,
         summed: Collection[str] = (),
         packed: Collection[str] = (),
+        batch: sizes.Size | None = None,
     ) -> None:
         self.lanes, self._precision, self._summed = lanes, np.dtype(precision), summed
-        self._outputs, self._packed = lower(outputs), packed
+        self._outputs, self._packed, self._batch = outputs, packed, batch
         nodes = in_order(self._outputs.values())
         self._leaves = {node.setting: node for node in nodes if node.operation == "leaf"}
         self._by_row = {
             name: x for name, x in self._leaves.items() if name in by_row or name in packed
         }
-        self._cost = work_in(list(self._outputs.values()))
+        self._cost = work_in(list(lower(outputs).values()))
         names = (tuple(each) for each in (self._by_row, sorted(packed)))
         given = tuple(self._outputs.items()), tuple(summed), *names, self._precision, lanes
         assembly, self._slots, self._work_size = kept(given, self._written)
-        self._code = machine_code(assembly, optimise=True)
+        self._code = machine_code(assembly, TO_REGISTERS)
 
     def _written(self) -> tuple[str, list[Hashable], int]:
         """Return the assembly, what each word of its table holds, and the bytes it works in."""
@@ -86,19 +90,27 @@ class RowFunction:
         return Buffer(function.address(_Array(name)), held_as(x.dtype, self._precision), lanes)
 
     def _write(self, function: Function) -> None:
-        builder, lanes, roots = function.builder, self.lanes, list(self._outputs.values())
+        builder, lanes = function.builder, self.lanes
+        outputs = lower(hoist(self._outputs, self._precision) if lanes == 1 else self._outputs)
+        roots = list(outputs.values())
         shared = {
             x: self._buffer(function, k, x)
             for k, x in self._leaves.items()
             if k not in self._by_row
         }
-        sums = {k: self._buffer(function, k, self._outputs[k]) for k in self._summed}
+        totals = {k: self._buffer(function, k, self._outputs[k]) for k in self._summed}
+        # Each lane has its own sums until the end, since adding lanes up is slow.
+        sums = {
+            k: function.allocate(outputs[k].size, total.dtype, lanes) if lanes > 1 else total
+            for k, total in totals.items()
+        }
         before = Block(function, shared, self._precision, 1)
         moving = dependents(roots, set(self._by_row.values()).__contains__)
         invariants = [x for x in scans.invariants(roots, moving) if x not in shared]
         zeros = [
-            Target(operations.zeros(self._outputs[k].shape, self._outputs[k].dtype), b)
-            for k, b in sums.items()
+            Target(operations.zeros(outputs[k].shape, outputs[k].dtype), buffer)
+            for k in self._summed
+            for buffer in dict.fromkeys([totals[k], sums[k]])
         ]
         before.write(zeros, invariants)
         given = shared | {x: before.buffers[x] for x in invariants}
@@ -126,21 +138,29 @@ class RowFunction:
                 Target(x, sums[name], live)
                 if name in sums
                 else Target(x, in_lanes(name, x, packs=False))
-                for name, x in self._outputs.items()
+                for name, x in outputs.items()
             ]
             in_turn(moves[True])()
             Block(function, given, self._precision, lanes).write(targets)
             in_turn(moves[False])()
+        own = {k: leaf(k, outputs[k].shape, outputs[k].dtype) for k in self._summed if lanes > 1}
+        last = Block(function, {x: sums[k] for k, x in own.items()}, self._precision, lanes)
+        last.write([Target(x, totals[k], Splat(ir.IntType(1), lanes, 1)) for k, x in own.items()])
         builder.ret_void()
 
     def parts(self, rows: int, threads: int, axes: Mapping[sizes.Size, int]) -> list[slice]:
         """Share the rows among threads."""
-        cost = rows * sizes.evaluate(self._cost, axes) * _OPERATION_COST
+        cost = rows * sizes.evaluate(self._cost, self._for(1, axes)) * _OPERATION_COST
         return split(rows, cost, threads, self.lanes)
 
     def work_shape(self, rows: int, threads: int, axes: Mapping[sizes.Size, int]) -> tl.Shape:
         """Return the shape of the bytes that it works in."""
-        return len(self.parts(rows, threads, axes)), sizes.evaluate(self._work_size, axes) + _LINE
+        counts = [part.stop - part.start for part in self.parts(rows, threads, axes)]
+        return len(counts), sizes.evaluate(self._work_size, self._for(max(counts), axes)) + _LINE
+
+    def _for(self, rows: int, axes: Mapping[sizes.Size, int]) -> Mapping[sizes.Size, int]:
+        """Return the sizes at which a thread does so many rows."""
+        return axes if self._batch is None else {**axes, self._batch: rows}
 
     def bind(
         self,
@@ -161,7 +181,7 @@ class RowFunction:
 
         def start(name: str, part: int) -> int:
             array, x = arrays[name], self._leaves.get(name) or self._outputs[name]
-            size = int(sizes.evaluate(x.size, axes)) * array.itemsize
+            size = int(sizes.evaluate(x.size, self._for(1, axes))) * array.itemsize
             has_rows = name in self._by_row or (name in self._outputs and name not in self._summed)
             assert array.flags.c_contiguous, name
             assert array.dtype == held_as(x.dtype, self._precision), name
@@ -177,8 +197,11 @@ class RowFunction:
                     return start(name, part)
                 case _Transposer(itemsize, packs):
                     return transposer(itemsize, self.lanes, packs=packs)
+                case products.Routine():
+                    return slot.address
                 case sizes.Size():
-                    return int(sizes.evaluate(slot, axes))
+                    return int(sizes.evaluate(slot, self._for(count, axes)))
+            count = count if self._batch is None else 1
             return {
                 "work": -(-int(work[part].ctypes.data) // _LINE) * _LINE,
                 "rows": count,

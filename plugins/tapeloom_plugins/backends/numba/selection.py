@@ -16,6 +16,7 @@ from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.fusion import fuse
 from tapeloom_plugins.backends.numba.kernels.base import Kernel, is_single
 from tapeloom_plugins.backends.numba.moves import compose_moves
+from tapeloom_plugins.backends.numba.stretches import narrow_network
 from tapeloom_plugins.backends.numpy.notice import note_python_loops
 from tapeloom_plugins.formulas.contracts import Recurring, is_built_in, is_forward_only
 from tapeloom_plugins.formulas.replacing import Replacement
@@ -36,7 +37,7 @@ def tune(
     sites: list[tl.Site], outputs: Collection[str], threads: int, *, mixed: bool
 ) -> list[tl.Site]:
     """Swap in a kernel wherever one fits, and fuse the sites that run faster as one."""
-    if any(map(_may_be_in_a_stretch, sites)):
+    if any(map(_may_be_in_a_stretch, sites)) or narrow_network(sites):
         from tapeloom_plugins.backends.numba.stretches.finding import with_stretches
 
         sites = with_stretches(sites, outputs, threads, functools.partial(_has_kernel, threads))

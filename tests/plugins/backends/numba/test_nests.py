@@ -138,3 +138,25 @@ def test_a_recurrence_that_runs_on_numpy_says_so_once(monkeypatch, recwarn):
     assert warning.filename == __file__
     assert f"{__file__}:{ByHand.step.__code__.co_firstlineno}" in str(warning.message)
     assert "Leave that out" in str(warning.message)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", tl.losses.Huber(reduction="sum", scale=0.3)])
+def test_a_narrow_network_and_its_loss_are_one_pass(loss):
+    x = normal(300, 3)
+    y = x.argmax(1) if loss == "cross_entropy" else normal(300, 3, seed=1)
+    layers = tl.layers.Dense(8, "relu"), tl.layers.Dense(3)
+    models = [chain(("batch", 3), *layers, backend=backend) for backend in ("numpy", "numba")]
+    (figure, expected), found = (tl.Trainer(model, loss).gradients(x, y) for model in models)
+    assert found[0] == pytest.approx(figure, 1e-5)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[1][name], gradient, 0, 1e-5 * abs(gradient).max())
+    with pytest.raises(tl.UsageError, match="class ids from 0 to 2, but got 3"):
+        tl.Trainer(models[1], "cross_entropy").step(x, np.arange(300) % 4)
+
+
+def test_a_tape_can_seed_a_loss_and_the_prediction_beside_it(agree):
+    x, target = tl.Input("x", ("batch", "time", 2)), tl.Input("target", ("batch", "time", 2))
+    y = tl.layers.GRU(2)(x)
+    loss, inputs = tl.losses.MSE()(y, target), {"x": normal(5, 4, 2), "target": normal(5, 4, 2)}
+    for outputs in {"y": y, "loss": loss}, loss:
+        agree(tl.Model([x, target], outputs, backend="numba"), inputs)

@@ -9,6 +9,7 @@ import tapeloom as tl
 from tapeloom.extend import conditions
 from tapeloom_plugins.backends.numba.backend import NO_KERNEL
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
+from tapeloom_plugins.backends.numba.stretches import narrow_network
 from tapeloom_plugins.backends.numba.stretches.stretch import Stretch, is_recurrent
 from tapeloom_plugins.formulas.contracts import (
     Recurring,
@@ -20,6 +21,7 @@ from tapeloom_plugins.formulas.reusing import BATCH, TIME
 from tapeloom_plugins.layers.control.body import Nesting
 
 _OWN_KERNELS = (tl.layers.Embedding, tl.layers.MultiHeadAttention, tl.layers.BatchNorm, Nesting)
+_NARROW = 16
 _SMALL_LOSS = 2**14
 _MOST_SITES = 5000  # More come from a loop that is written out, and would take long to compile.
 
@@ -34,6 +36,10 @@ def _can_join(site: tl.Site) -> bool:
     if isinstance(layer, tl.Cell):  # Its noise is drawn with the batch on another axis.
         is_plain = not (layer.vanishing_threshold or (layer.noise and site.training))
         return is_plain and is_forward_only(layer) and runs_on_our_driver(layer)
+    if type(layer) is tl.losses.CrossEntropy:
+        # Its kernel fills the lanes with classes, and knows that a masked id may be anything.
+        is_narrow = site.dtype == np.float64 or site.inputs[0].shape[-1] <= _NARROW
+        return is_narrow and site.inputs[1].dtype.kind == "i" and not any(site.inputs[2:])
     if isinstance(layer, tl.Loss):
         return is_forward_only(layer) and type(layer).weigh is tl.Loss.weigh
     is_ours = not isinstance(layer, _OWN_KERNELS) and not (layer.padding_inputs and site.state)
@@ -44,7 +50,9 @@ def _can_join(site: tl.Site) -> bool:
 
 def _is_small_loss(site: tl.Site) -> bool:
     """Whether a site is a loss in training whose calls of NumPy would cost more than its work."""
-    is_loss = isinstance(site.node.layer, tl.Loss) and bool(site.wanted)
+    layer = site.node.layer
+    has_kernel = type(layer) is tl.losses.CrossEntropy and site.dtype == np.float32
+    is_loss = isinstance(layer, tl.Loss) and bool(site.wanted) and not has_kernel
     return is_loss and site.inputs[0].size <= _SMALL_LOSS
 
 
@@ -55,16 +63,16 @@ def with_stretches(
     taken: Callable[[tl.Site], bool],
 ) -> list[tl.Site]:
     """Return the sites with each stretch as one. Those that are `taken` keep their kernels."""
-    recurrent = [
-        site for site in sites if is_recurrent(site) and _can_join(site) and not taken(site)
-    ]
+    # What a stretch is compiled for, and with the rows in the lanes.
+    anchors = [site for site in sites if is_recurrent(site)] or narrow_network(sites)
+    anchors = [site for site in anchors if _can_join(site) and not taken(site)]
     first = next(
-        (s for s in (*recurrent, *sites) if s.inputs and s.node.inputs[0] not in s.shared), None
+        (s for s in (*anchors, *sites) if s.inputs and s.node.inputs[0] not in s.shared), None
     )
     lone = [s for s in sites if _is_small_loss(s) and _can_join(s) and not taken(s)]
     if first is None or len(sites) > _MOST_SITES:
         return list(sites)
-    if not (is_joining := bool(recurrent) or first.dtype == np.float64) and not lone:
+    if not (is_joining := bool(anchors) or first.dtype == np.float64) and not lone:
         return list(sites)
     shared, needed = set(first.shared), {name for site in sites for name in site.wanted}
     for site in sites:
@@ -98,11 +106,11 @@ def with_stretches(
         return [site]
 
     def closed(stretch: Stretch) -> list[tl.Site]:
-        loops = [site for site in stretch.sites if site in recurrent]
-        is_worth = loops or (stretch.precision == np.float64 and stretch.inputs)
-        found = compiled(stretch, by_rows=bool(loops)) if is_worth else []
+        own = [site for site in stretch.sites if site in anchors]
+        is_worth = own or (stretch.precision == np.float64 and stretch.inputs)
+        found = compiled(stretch, by_rows=bool(own)) if is_worth else []
         return found or [
-            new for s in stretch.sites for new in (alone(s) if s in (*loops, *lone) else [s])
+            new for s in stretch.sites for new in (alone(s) if s in (*own, *lone) else [s])
         ]
 
     done, stretch = list[tl.Site](), new(first)
@@ -118,5 +126,5 @@ def with_stretches(
                 done, stretch = done + closed(stretch), new(first)
                 if is_free and stretch.add(site):
                     continue
-            done += alone(site) if site in recurrent else [site]
+            done += alone(site) if site in anchors else [site]
         return done + closed(stretch)

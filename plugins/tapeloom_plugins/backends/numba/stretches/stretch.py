@@ -64,7 +64,7 @@ class Stretch:
     specs: dict[str, tl.Spec] = attrs.Factory(dict)
     general: dict[str, tl.Spec] = attrs.Factory(dict)
     next_state: Outputs = attrs.Factory(dict)
-    checks: list[tuple[str, Callable[[tl.Array], None]]] = attrs.Factory(list)
+    checks: list[tuple[str, Callable[[tl.Array], Check]]] = attrs.Factory(list)
     draws: int = 0
 
     def reads_from(self, site: tl.Site) -> bool:
@@ -191,13 +191,17 @@ class Stretch:
             tuple(name for name, x in outputs.items() if x.kind == "f"),
             tuple(x.setting for name, x in self.inputs.items() if name in wanted),
         )
-        routine = NestRoutine.of(formula, self.precision, self.axes, threads, by_rows=by_rows)
+        losses = [s.node.outputs[0] for s in self.sites if isinstance(s.node.layer, tl.Loss)]
+        is_loss = bool(wanted) and len(names) == 1 and names[0] in losses
+        routine = NestRoutine.of(
+            formula, self.precision, self.axes, threads, by_rows=by_rows, is_loss=is_loss
+        )
         places = {name: at for at, name in enumerate(self.inputs)}
         checks = [(places[name], check) for name, check in self.checks]
 
         def prepare(call: tl.Call) -> Passes:
             forward, backward = routine.prepare(call, arrays_of(call))
-            first: list[Work] = [Check(check, call.inputs[at]) for at, check in checks]
+            first: list[Work] = [check(call.inputs[at]) for at, check in checks]
             return in_turn([*first, forward]), backward
 
         chief = max(self.sites, key=lambda s: (bool(s.state), is_recurrent(s), bool(s.parameters)))
@@ -225,12 +229,20 @@ def is_recurrent(site: tl.Site) -> bool:
     return isinstance(site.node.layer, tl.Cell | Recurring)
 
 
-def _checks(site: tl.Site) -> dict[str, Callable[[tl.Array], None]]:
+def _checks(site: tl.Site) -> dict[str, Callable[[tl.Array], Check]]:
     layer, pairs = site.node.layer, list(zip(site.node.inputs, site.inputs, strict=True))
+    if isinstance(layer, tl.losses.CrossEntropy):
+        check = functools.partial(layer.check_ids, classes=site.inputs[0].shape[-1])
+        return {str(pairs[1][0]): functools.partial(Check, check, when="failing")}
     if isinstance(layer, tl.Loss):
-        return {k: check_weights for k, spec in pairs[2:] if k and spec.dtype != bool}
+        weightings = (k for k, spec in pairs[2:] if k and spec.dtype != bool)
+        return dict.fromkeys(weightings, functools.partial(Check, check_weights))
     lengths = (pairs[at][0] for at in layer.padding_inputs if at < len(pairs))
-    return {k: functools.partial(check_lengths, time=site.inputs[0].shape[1]) for k in lengths if k}
+    return {
+        k: functools.partial(Check, functools.partial(check_lengths, time=site.inputs[0].shape[1]))
+        for k in lengths
+        if k
+    }
 
 
 def _is_light(site: tl.Site, traced: Outputs) -> bool:

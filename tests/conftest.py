@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,14 @@ def seeded_references():
         sys.modules["torch"].default_generator.manual_seed(0)
     if "onnxruntime" in sys.modules:
         sys.modules["onnxruntime"].set_seed(0)
+
+
+@pytest.fixture
+def no_collection():
+    """Keep garbage until the test ends. An interrupt that lands in a finalizer would be lost."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

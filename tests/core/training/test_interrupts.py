@@ -66,6 +66,7 @@ def run_until_line(count, action):
     return next(lines), None
 
 
+@pytest.mark.usefixtures("no_collection")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("saving", [False, True])
 def test_an_interrupt_at_any_line(tmp_path, saving):

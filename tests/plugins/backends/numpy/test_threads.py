@@ -149,6 +149,7 @@ def is_interrupted(context, place):
     return False
 
 
+@pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize("per_thread", [False, True])
 @pytest.mark.parametrize("cls", [Backend, NumpyBackend])
 def test_ctrl_c_at_any_point_of_a_pass_puts_blas_and_warnings_back(monkeypatch, cls, per_thread):

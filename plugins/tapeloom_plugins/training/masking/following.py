@@ -11,7 +11,7 @@ import tapeloom as tl
 from tapeloom.extend import Graph, Node
 from tapeloom_plugins.formulas.contracts import Recurring
 from tapeloom_plugins.streaming.carriers import History
-from tapeloom_plugins.training.masking.axes import links, reshaped
+from tapeloom_plugins.training.masking.axes import Sliding, links, picks, reshaped
 from tapeloom_plugins.training.masking.flags import Flags, Helpers, Span
 
 Found: TypeAlias = dict[str, Flags | None]
@@ -21,7 +21,7 @@ class Follower:
     """The flags of the values of one graph at these `specs`."""
 
     def __init__(self, graph: Graph, specs: Mapping[str, tl.Spec]) -> None:
-        self.helpers = Helpers()
+        self.helpers = Helpers(graph, specs)
         self._graph, self._specs = graph, specs
 
     def read(self, scored: Found, stateful: Collection[str]) -> Found:
@@ -33,7 +33,7 @@ class Follower:
             for position, name, output in self._edges(node, found):
                 flags = None if is_carried else found[output]
                 flags = self._across(flags, node, position, output, exactly=True)
-                if None not in self._specs[name].axes:  # Or its size comes after the inputs.
+                if self.helpers.is_known(*self._specs[name].shape):
                     flags = self.helpers.both(flags, self.unpadded(node, position))
                 self._add(found, name, flags)
             self._add_parameters(found, node)
@@ -85,21 +85,11 @@ class Follower:
         if not lengths:
             return flags
         batch, time = (layer.batch_axis, layer.axis) if isinstance(layer, History) else (0, 1)
-        steps, shape = helpers.count_to(self._size(name, time)), self._specs[name].shape
+        steps, shape = helpers.places(name, time).name, self._specs[name].shape
         ends = helpers.add(tl.layers.Unsqueeze((1,)), helpers.add(tl.layers.Cast("int64"), lengths))
         within = helpers.add(tl.layers.Cast("float"), helpers.add(tl.layers.Less(), steps, ends))
         spans = Span(batch, shape[batch], True), Span(time, shape[time], False)
         return helpers.both(flags, Flags(within, spans))
-
-    def _size(self, value: str, axis: int) -> str:
-        """Return the name of a size, which is known before the value if that can be."""
-        size = self._specs[value].axes[axis]
-        if isinstance(size, int):
-            return self.helpers.constant(size)
-        for source in self._graph.inputs:
-            if size is not None and size in (source.shape or ()):
-                return self.helpers.size(source.name, source.shape.index(size))
-        return self.helpers.size(value, axis)
 
     def _edges(self, node: Node, outputs: Collection[str]) -> Iterator[tuple[int, str, str]]:
         """Yield the position and name of each input with data, for each of these outputs."""
@@ -109,7 +99,7 @@ class Follower:
                 yield from ((position, name, each) for each in node.outputs if each in outputs)
 
     def _add(self, found: Found, name: str, flags: Flags | None) -> None:
-        found[name] = self.helpers.either(found.get(name, flags), flags)
+        found[name] = self.helpers.either(found.get(name, flags), flags, name)
 
     def _add_parameters(self, found: Found, node: Node) -> None:
         if any(name in found for name in node.outputs):
@@ -129,39 +119,64 @@ class Follower:
         """Carry an output's flags back to an input, or else `forward` the other way.
 
         Along a mixed axis, they are on up to the last one that was, unless they go `as_is`.
-        With `exactly`, an axis along which the layer may look ahead is dropped.
+        With `exactly`, an axis along which the layer may look ahead by any distance is dropped.
         """
         if flags is None:
             return None
-        layer, specs = node.layer, self._specs
-        ends = specs[output].shape, specs[str(node.inputs[position])].shape
+        layer, specs, helpers = node.layer, self._specs, self.helpers
+        source = str(node.inputs[position])
+        ends, slid = (specs[output].shape, specs[source].shape), dict[Span, Sliding]()
         inputs = tuple(specs.get(str(name)) for name in node.inputs)
         site, widened = tl.Site(node, inputs, tuple(specs[name] for name in node.outputs)), set()
         if not position and layer.is_view(site) and not isinstance(layer, tl.layers.Transpose):
             before, after = ends[:: -1 if forward else 1]
-            whole = reshaped(flags.spans, before, after, splits=False)
-            places = reshaped(flags.spans, before, after, splits=not exactly)
-            widened = places.keys() - whole.keys()
+            places = reshaped(flags.spans, before, after, splits=True)
+            widened = places.keys() - reshaped(flags.spans, before, after, splits=False).keys()
         else:
-            places = {}
-            for link in links(node, position, output, specs):
+            places, found = {}, links(node, position, output, specs)
+            if any(link.sliding for link in found):
+                flags = helpers.fitted(flags, source if forward else output)
+            for link in found:
                 old, new = (link.output_axis, link.input_axis)[:: -1 if forward else 1]
                 for span in (span for span in flags.spans if span.axis == old):
                     # A layer that declares nothing is taken to keep the rows apart.
                     if link.reach == "own" or (link.reach == "unknown" and span.is_batch):
                         places[span] = new
-                    elif not span.is_batch and (link.reach == "earlier" or not exactly):
-                        places[span] = new
-                        widened.add(span)
+                    elif not span.is_batch:
+                        is_exact = span.size == ends[forward][old] and helpers.is_known(*ends[1])
+                        if link.sliding and is_exact and not (exactly and _mirrors(layer)):
+                            slid[span] = link.sliding
+                        if link.reach == "earlier" or span in slid or not exactly:
+                            places[span] = new
+                            widened.add(span)
         if as_is and len(places) < len(flags.spans):
             return None
-        if (kept := self.helpers.only(flags, places.__contains__)) is None:
+        if (kept := helpers.only(flags, places.__contains__)) is None:
             return None
-        name = kept.name
+        flags = Flags(kept.name, tuple(span._replace(axis=places[span]) for span in kept.spans))
         for at, span in enumerate(kept.spans):
             if span in widened and not as_is:
-                name = self.helpers.add(tl.layers.CumSum(at, reverse=True), name)
-        return Flags(name, tuple(span._replace(axis=places[span]) for span in kept.spans))
+                summed = helpers.add(tl.layers.CumSum(at, reverse=True), flags.name)
+                flags = flags._replace(name=summed)
+            if (sliding := slid.get(span)) and forward:
+                last = sliding.stride - sliding.offset - 1  # That a row must have, to give place 0.
+                flags = helpers.moved(flags, at, output, last, times=sliding.stride)
+            elif sliding:
+                # Places after the last window count only if nothing at all is left out.
+                end = "edge" if sliding.stop and as_is else "off" if sliding.stop else "all"
+                first = sliding.first_reader(exactly=exactly)
+                flags = helpers.moved(flags, at, source, first, by=sliding.stride, end=end)
+        if exactly and widened:  # A group of steps is read whole, or not at all.
+            flags = helpers.fitted(flags, source)
+        for axis, count in picks(node, specs).items() if not (position or as_is) else ():
+            if all(span.axis != axis for span in flags.spans) and helpers.is_known(*ends[1]):
+                flags = helpers.picking(flags, source, axis, count)
+        return flags
+
+
+def _mirrors(layer: tl.Layer) -> bool:
+    """Whether a layer pads with copies of its input, and so reads some places twice."""
+    return isinstance(layer, tl.layers.Pad) and layer.mode != "constant"
 
 
 def padding_of(node: Node, position: int) -> tuple[str | None, str | None]:

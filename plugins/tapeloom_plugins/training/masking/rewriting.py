@@ -51,12 +51,25 @@ def leave_out(
         if label and (steps := produced.get(value)):
             masked = _masked_by(steps, helpers, by_name, label, value, specs)
             by_name, flags = by_name | masked, helpers.both(flags, steps if masked else None)
-        ends[value] = helpers.either(ends.get(value, flags), flags)
+        ends[value] = helpers.either(ends.get(value, flags), flags, value)
+    if len(ends) > 1 and any(
+        ends.values()
+    ):  # So that steps can be picked for the other losses too.
+        unmasked = (k for k, flags in ends.items() if not flags and specs[k].ndim > batch_axis)
+        ends |= {value: helpers.every_row(value, batch_axis) for value in unmasked}
 
     # What the flags are computed from comes first, and stays as it is.
     early = attrs.evolve(graph, outputs={name: name for name in limits}).pruned().nodes
     early_names = {node.name for node in early}
     later = [node for node in by_name.values() if node.name not in early_names]
+    counted, real = (follower.counted(ends), follower.real()) if statistics else ({}, {})
+    limits_of = {  # The inputs of batch norms, whose statistics read whatever these leave in.
+        x: (helpers.firm(counted.get(x)), real.get(x))
+        for x in (str(node.inputs[0]) for node in later if _takes_statistics(node, statistics))
+    }
+    for x, pair in limits_of.items():
+        flags = helpers.both(*pair)
+        ends[x] = helpers.either(ends.get(x, flags), flags, x)
     read, safe = follower.read(ends, stateful), dict[str | None, str]()
     exposed = {  # A layer that is told of the padding keeps it out by itself.
         name for n in later for at, name in enumerate(n.inputs) if not any(padding_of(n, at))
@@ -65,17 +78,17 @@ def leave_out(
         exposed.update(name for node in later for name in node.inputs)
     exposed -= graph.deciding_values()
     for name in (source.name for source in graph.inputs if source.name in exposed):
-        if (flags := read.get(name)) and specs[name].dtype.kind in ("iuf" if gradients else "iu"):
+        flags = helpers.firm(read.get(name))
+        if flags and specs[name].dtype.kind in ("iuf" if gradients else "iu"):
             safe[name] = _made_safe(helpers, name, specs[name], flags)
 
-    counted, real = (follower.counted(ends), follower.real()) if statistics else ({}, {})
     nodes = list(early)
     for node in later:
         unread = (*node.layer.shape_inputs, *node.layer.padding_inputs)
         inputs = [k if at in unread else safe.get(k, k) for at, k in enumerate(node.inputs)]
         if _takes_statistics(node, statistics):
             x = str(node.inputs[0])
-            limiting = filter(None, (counted.get(x), real.get(x)))
+            limiting = filter(None, limits_of[x])
             masks = [*inputs[1:], *(helpers.over(each, x, specs[x].shape) for each in limiting)]
             if given := list(filter(None, masks)):
                 inputs[1:] = [functools.reduce(functools.partial(_both, helpers), given)]
@@ -131,14 +144,14 @@ def _made_safe(helpers: Helpers, name: str, spec: tl.Spec, flags: Flags) -> str:
     Zeros would not do: the model may take a logarithm, and NaN times a gradient of 0 is NaN.
     """
     add, layers = helpers.add, tl.layers
-    if spec.dtype.kind != "f" and spec.dtype != np.int64:  # ONNX has few operators for the others.
-        wide = add(layers.Cast("int64"), name)
-        safe = _made_safe(helpers, wide, tl.Spec(spec.shape, "int64"), flags)
-        return add(layers.Cast(spec.dtype.name), safe)  # type: ignore[arg-type]
-    lowest = -np.inf if spec.dtype.kind == "f" else np.iinfo(np.int64).min
-    floor, one = (helpers.constant(np.array(number, spec.dtype)) for number in (lowest, 1))
     is_read, axes = helpers.over(flags, name, spec.shape), {span.axis for span in flags.spans}
+    dtype = spec.dtype if spec.dtype.kind == "f" else np.dtype(np.int64)
+    if dtype != spec.dtype:  # ONNX has few operators for the other integers.
+        name = add(layers.Cast("int64"), name)
+    lowest = -np.inf if spec.dtype.kind == "f" else np.iinfo(np.int64).min
+    floor, one = (helpers.constant(np.array(number, dtype)) for number in (lowest, 1))
     known = add(layers.Where(), is_read, name, floor)
     largest = add(layers.ReduceMax(tuple(sorted(axes)), keepdims=True), known)
     filling = add(layers.Where(), add(layers.Equal(), largest, floor), one, largest)
-    return add(layers.Where(), is_read, name, filling)
+    safe = add(layers.Where(), is_read, name, filling)
+    return safe if dtype == spec.dtype else add(layers.Cast(spec.dtype.name), safe)  # type: ignore[arg-type]

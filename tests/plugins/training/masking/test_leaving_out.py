@@ -225,3 +225,66 @@ def test_masked_ids_of_any_type_are_left_out(dtype, tmp_path):
     model = chain(("batch", "time"), L.Embedding(1, 1), input_dtype=dtype, backend="numpy")
     trainer, inputs = tl.Trainer(model, "mse", "sgd"), {"x": np.where(MASK, 0, 99).astype(dtype)}
     assert_file_trains_alike(trainer, tmp_path / "step.onnx", inputs, Y, MASK)
+
+
+def along_time(layer):
+    return lambda h: layer(h.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+AFTER_A_NORM = {  # With the lengths of rows that each leave no doubt where they end.
+    "first step": (lambda h: h + L.Dense(3)(h[:, 0])[:, None], LENGTHS),
+    "first steps": (lambda h: h * L.Dense(3)(h)[:, :2].mean(1, keepdims=True), LENGTHS),
+    "unpadded": (along_time(L.Conv1d(2, 3)), [3, 5, 7, 4]),
+    "cut": (lambda h: h[:, 1:] - h[:, :-1], LENGTHS),
+    "pooled": (along_time(L.MaxPool1d(2)), [2, 6, 4, 2]),
+    "strided": (along_time(L.Conv1d(2, 3, stride=2, padding="causal")), [1, 5, 3, 7]),
+    "stacked": (along_time(lambda h: L.Conv1d(2, 2)(L.AveragePool1d(3, 2)(h))), [5, 7, 5, 5]),
+    "start token": (lambda h: np.concatenate([1 + 0 * h[:, :1], h[:, :-1]], 1), LENGTHS),
+    "down and up": (lambda h: np.repeat(along_time(L.MaxPool1d(2))(h), 2, 1), [2, 6, 4, 2]),
+    "frames": (lambda h: L.Windows(3, 2, axis=1)(h).sum(3), [3, 5, 3, 7]),
+}
+
+
+def cut_to(trainer, lengths):
+    """Return the padded inputs, the same rows alone, and the lengths of their outputs."""
+    lengths = np.array(lengths)
+    inputs = np.where((np.arange(7) < lengths[:, None])[..., None], X, np.nan).astype("float32")
+    alone = {"x": [row[:n] for row, n in zip(X, lengths, strict=True)], "n": lengths}
+    return (
+        {"x": inputs, "n": lengths},
+        alone,
+        np.array(list(map(len, trainer.model.predict(alone)))),
+    )
+
+
+@pytest.mark.parametrize("after", AFTER_A_NORM)
+def test_a_norm_finds_the_rows_ends_behind_windows_and_fixed_steps(after, tmp_path):
+    body, lengths = AFTER_A_NORM[after]
+    trainer = trainer_of(lambda x, n: body(norm(L.Dense(3)(x))))
+    inputs, alone, scored = cut_to(trainer, lengths)
+    targets = Y[:, : trainer.model.predict(inputs | {"x": X}).shape[1]]
+    mask = np.arange(targets.shape[1]) < scored[:, None]
+    expected = trainer.gradients(alone, [row[:n] for row, n in zip(targets, scored, strict=True)])
+    assert_alike(trainer.gradients(inputs, targets, mask=mask), expected)
+    assert_file_trains_alike(trainer, tmp_path / "step.onnx", inputs, targets, mask)
+
+
+def test_a_cell_s_lengths_pass_windows_on_both_sides(tmp_path):
+    window = along_time(L.Conv1d(2, 2))
+    trainer = trainer_of(lambda x, n: norm(window(L.GRU(3)(window(norm(x)), lengths=n - 1))))
+    inputs, alone, scored = cut_to(trainer, [3, 7, 4, 5])
+    expected = trainer.gradients(alone, [row[:n] for row, n in zip(Y, scored, strict=True)])
+    assert_alike(trainer.gradients(inputs, Y[:, :5]), expected)
+    assert_file_trains_alike(trainer, tmp_path / "step.onnx", inputs, Y[:, :5], None)
+
+
+def test_a_loss_on_the_first_step_neither_adds_padding_to_a_norm_nor_takes_steps_from_it():
+    x = tl.Input("x", ("batch", "time", 2))
+    h = norm(L.Dense(3)(x))
+    steps, row = L.Dense(1)(h, name="steps"), L.Dense(1)(h[:, 0], name="row")
+    trainer = tl.Trainer(tl.Model(x, [steps, row], backend="numpy"), "mse")
+    expected = trainer.gradients(ragged(X), {"steps": ragged(Y), "row": Y[:, 0]})
+    targets = {"steps": Y, "row": Y[:, 0]}
+    assert_alike(trainer.gradients(padded(np.nan)["x"], targets, mask={"steps": MASK}), expected)
+    trainer, kept = tl.Trainer(tl.Model(x, row, backend="numpy"), "mse"), LENGTHS > 2
+    assert_alike(trainer.gradients(X, Y[:, 0], mask=kept), trainer.gradients(X[kept], Y[kept, 0]))

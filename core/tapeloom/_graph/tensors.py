@@ -26,6 +26,7 @@ from tapeloom._plugins.services import service
 
 Axes: TypeAlias = tuple[int | str | None, ...]
 
+_DEFAULTS = (("order", "C"), ("device", None))
 _order = itertools.count()
 _Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
@@ -100,7 +101,9 @@ class Symbolic(Generic[_Result]):
         options: Mapping[str, object],
     ) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        return self._apply(name, *arguments, **options)
+        # NumPy passes these defaults on from calls such as `np.ones(shape, like=x)`.
+        given = dict(pair for pair in options.items() if pair not in _DEFAULTS)
+        return self._apply(name, *arguments, **given)
 
     sum, mean, var, std = _method("sum"), _method("mean"), _method("var"), _method("std")
     max, min, any, all = _method("max"), _method("min"), _method("any"), _method("all")
@@ -168,6 +171,7 @@ class Maths(Symbolic["Tensor"]):
     __abs__, __invert__ = _method("absolute"), _method("invert")
     __getitem__, __array__ = _method("getitem"), _method("asarray")
     __setitem__, __len__ = _method("setitem"), _method("len")
+    size = property(_method("size"))
     __iadd__, __isub__, __imul__ = map(_augmented, ("add", "subtract", "multiply"))
     __itruediv__, __ifloordiv__ = map(_augmented, ("divide", "floor_divide"))
     __imod__, __ipow__, __imatmul__ = map(_augmented, ("remainder", "power", "matmul"))

@@ -273,20 +273,26 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
 
     def __setitem__(self, key: object, value: Value) -> None:
         with conditions.comparing_formulas():
-            is_mask = isinstance(key, Tracer) and key.dtype == BOOL
-            if (
-                isinstance(key, Tracer)
-                and is_mask
-                and unbroadcast(key.expression).operation != "constant"
-            ):
-                if sizes.differ([expression_of(value).size], [1]):
-                    refuse("a mask of values picks a number of elements that varies. Use xp.where")
-                self.assign(value, key.reshape(key.shape + (1,) * (self.ndim - key.ndim)))
+            parts = key if isinstance(key, tuple) else (key,)
+            if masks := [at for at, part in enumerate(parts) if _is_mask_of_values(part)]:
+                self._assign_by_mask(parts[: masks[0]], *parts[masks[0] :], value=value)
             else:
                 index, current = self._index(key), self._current()
                 new = self._fitted(value, (old := index.read(current)).shape)
                 # `x[i] += y` has changed the view already, and then assigns it to itself.
                 self._replace(current if new is old else index.write(current, new))
+
+    def _assign_by_mask(
+        self, before: tuple[object, ...], mask: "Tracer", *after: object, value: Value
+    ) -> None:
+        """Do `self[*before, mask, *after] = value`, on the view that keeps the mask's axes."""
+        key = (*before, *([slice(None)] * mask.ndim if mask.ndim else (None,)), *after)
+        if sizes.differ([expression_of(value).size], [1]) or not self._index(key).is_basic:
+            refuse("a mask of values picks a number of elements that varies. Use xp.where")
+        view, is_last = self[key], any(part is ... for part in before)
+        kept = sum(p is None or isinstance(p, slice) for p in (after if is_last else before))
+        later = kept if is_last else view.ndim - kept - max(mask.ndim, 1)
+        view.assign(value, mask.reshape(mask.shape + (1,) * later))
 
     @property
     def dtype(self) -> DType:
@@ -391,6 +397,11 @@ class Tracer(Symbolic["Tracer"], NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"Tracer({self.shape}, {self.dtype})"
+
+
+def _is_mask_of_values(part: object) -> bool:
+    is_mask = isinstance(part, Tracer) and part.dtype == BOOL
+    return is_mask and unbroadcast(expression_of(part)).operation != "constant"  # type: ignore[arg-type]
 
 
 def _contiguous(shape: tl.Shape) -> tuple[int, ...]:

@@ -303,7 +303,12 @@ def _flip(x: Tracer, axis: _Axes = None) -> Tracer:
 def _pad(
     x: Tracer, pad_width: ArrayLike, mode: str = "constant", *, constant_values: Value = 0
 ) -> Expression:
-    pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))
+    def plain(width: object) -> object:
+        if isinstance(width, tuple | list):
+            return list(map(plain, width))
+        return size_of(width) if is_traced(width) else width
+
+    pairs = np.broadcast_to(np.array(plain(pad_width), object), (x.ndim, 2))
     widths = [shape_of(list(pair)) for pair in pairs]
     if any(sizes.lowest(-width) > 0 for pair in widths for width in pair):
         raise ValueError(f"pad expects widths of 0 or more, but got {pad_width!r}")

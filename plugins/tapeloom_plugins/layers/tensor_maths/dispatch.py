@@ -1,6 +1,7 @@
 """NumPy's functions on tensors: the library gives an expression, and that becomes nodes."""
 
 import contextlib
+import re
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -55,6 +56,11 @@ def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
         )
     if name not in _TAKING_FLAGS:
         _refuse_identity_test(*arguments[: 1 if name == "where" else None])
+    if isinstance(getattr(np, name, None), np.ufunc) and any(x is None for x in arguments):
+        raise tl.UsageError(
+            f"{name} got None, which `shape` shows for a size that follows from free axes. "
+            "np.size(x, axis) gives that size."
+        )
     tensors = list(_tensors_in([arguments, list(options.values())]))
     depth = stable.DEPTH if name in _REWRITTEN else int(name == "setitem")
     operands = Operands(Wiring(tensors, depth), arguments[0] if name == "setitem" else None)
@@ -100,7 +106,7 @@ def _wiring(name: str, tensors: list[Wired]) -> Iterator[None]:
     except (TypeError, ValueError, IndexError, OverflowError) as error:
         if isinstance(error, tl.UsageError):
             raise
-        reason, shapes = str(error).replace("xp.", "np.").rstrip("."), [x.shape for x in tensors]
+        reason, shapes = re.sub(r"\bxp\b", "np", str(error)).rstrip("."), [x.shape for x in tensors]
         raise NoValuesError(f"{name} cannot take inputs of shapes {shapes}: {reason}.") from None
     finally:
         session.reset(traced)

@@ -32,7 +32,7 @@ last_argument = contextvars.ContextVar[tl.Tensor | None]("last_argument", defaul
 """While a scan's step is wired, the last that it was given. It may change only newer tensors."""
 _views = weakref.WeakKeyDictionary[Wired, _View]()
 _viewers = weakref.WeakKeyDictionary[Wired, weakref.WeakSet[tl.Tensor]]()
-_buffers = weakref.WeakSet[Wired]()  # Copies, and what has been assigned to.
+_buffers = weakref.WeakSet[Wired]()  # Copies, new arrays, and what has been assigned to.
 
 
 class Operands:
@@ -57,7 +57,7 @@ class Operands:
         base = next((x for x, given, _ in self._given if given is result.base), None)
         if is_old and tensor is not base:  # NumPy makes an array, which can change by itself.
             tensor = tl.layers.Identity()(tensor)
-        if function == "copy":
+        if function == "copy" or function.endswith("_like"):
             _buffers.add(tensor)
         elif base is not None and tensor is not base and isinstance(tensor, tl.Tensor):
             _views[tensor] = _View(base, result.base, result)

@@ -51,6 +51,19 @@ def by_a_mask(b, x, at):
     np.multiply(b, x, out=b)
 
 
+def by_a_mask_on_some_axes(b, x, at):
+    b[at > 0, 1] = 2
+    b[1:, x[0] > 0] = x[0, 0]
+    b[..., at < 0, 3:] = 3
+
+
+def through_new_arrays(b, x, at):
+    total = same = np.zeros_like(x)
+    total += x / x.size
+    b[...] = same * np.ones((np.size(x, 0), 1), like=x)
+    b[...] += np.pad(x, ((0, np.size(x, 0) % 2), (0, 0)), "edge").sum(0)
+
+
 def through_views(b, x, at):
     before, turned, windows = b[:, 1] * 1, b.T, np.lib.stride_tricks.sliding_window_view(b, 2, 1)
     first, fixed = b[:, 1], b[:, 1].astype(b.dtype)
@@ -69,6 +82,8 @@ WRITES = [
     as_many_as_there_are_rows,
     by_a_traced_number,
     by_a_mask,
+    by_a_mask_on_some_axes,
+    through_new_arrays,
     through_views,
 ]
 

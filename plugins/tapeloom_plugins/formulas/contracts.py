@@ -88,6 +88,11 @@ def is_built_in(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("tapeloom", "tapeloom_plugins")
 
 
+def has_own_forward(layer: tl.Layer) -> bool:
+    """Whether a layer's forward pass is a plugin's, whatever built-in it inherits from."""
+    return not is_built_in(next(cls for cls in type(layer).__mro__ if "forward" in vars(cls)))
+
+
 def can_be_traced(layer: tl.Layer) -> bool:
     """Whether a layer's forward code may stand for it in another's formula, gradient included."""
     return is_built_in(type(layer)) or not writes_its_gradient(layer)

@@ -1,7 +1,7 @@
 """The primitives of `convolutions` as windows, products and sums, which any backend can run."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 from tapeloom_plugins.formulas import operations
@@ -20,10 +20,12 @@ from tapeloom_plugins.formulas.operations import elementwise, reshape
 _Key = TypeVar("_Key")
 
 
-def unfolded(roots: Mapping[_Key, Expression]) -> dict[_Key, Expression]:
-    """Return `roots` without `convolve`, `spread` or `window_argmax`."""
-    new: dict[Expression, Expression] = {}
-    for node in in_order(roots.values()):
+def unfolded(
+    roots: Mapping[_Key, Expression], given: Collection[Expression] = ()
+) -> dict[_Key, Expression]:
+    """Return `roots` without `convolve`, `spread` or `window_argmax`, but in what is `given`."""
+    new = {node: node for node in given}
+    for node in in_order(roots.values(), given):
         operands = [new[operand] for operand in node.operands]
         if node.operation == "convolve":
             new[node] = reshape(_convolved(operands[0], operands[1], node.setting), node.shape)

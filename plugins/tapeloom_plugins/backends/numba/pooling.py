@@ -19,7 +19,7 @@ from tapeloom_plugins.formulas.formula import Formula
 from tapeloom_plugins.formulas.operations import elementwise
 from tapeloom_plugins.formulas.reusing import BATCH
 from tapeloom_plugins.formulas.unfolding import taps_of
-from tapeloom_plugins.layers.control.formulas import covered
+from tapeloom_plugins.layers.convolution.formulas import covered
 from tapeloom_plugins.layers.convolution.window import Window
 from tapeloom_plugins.layers.pooling.layers import AveragePool, MaxPool
 

@@ -8,7 +8,7 @@ import attrs
 import tapeloom as tl
 from tapeloom.extend import Shared
 from tapeloom.internal import Operand
-from tapeloom_plugins.formulas.contracts import Primitive
+from tapeloom_plugins.formulas.contracts import Primitive, has_own_forward
 
 
 @attrs.frozen
@@ -23,7 +23,8 @@ class Activation(tl.Layer, Primitive):
         name: str | None = None,
         parameters: Mapping[str, Operand | Shared] | None = None,
     ) -> tl.Tensor:
-        layer = tl.layers.Softmax() if self.function == "softmax" else self
+        is_softmax = self.function == "softmax" and not has_own_forward(self)
+        layer = tl.layers.Softmax() if is_softmax else self
         return tl.Layer.__call__(layer, *inputs, name=name, parameters=parameters)
 
     def output(self, x: tl.Spec) -> tl.Spec:
@@ -35,7 +36,10 @@ class Activation(tl.Layer, Primitive):
         return ()
 
     def forward(self, call: tl.Call) -> None:
-        tl.Activation.resolve(self.function).apply(call.xp, call.input, call.output)
+        if self.function == "softmax":
+            tl.layers.Softmax().forward(call)
+        else:
+            tl.Activation.resolve(self.function).apply(call.xp, call.input, call.output)
 
     def backward(self, call: tl.Call) -> None:
         assert call.input_gradient is not None

@@ -41,6 +41,9 @@ class Dropout(tl.Layer):
         return tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
 
     def forward(self, call: tl.Call) -> None:
+        if not call.training:  # Only a subclass's forward pass gets here.
+            call.output[...] = call.input
+            return
         factors = call.scratch["factors"]
         call.random.random(factors.shape, dtype=factors.dtype, out=factors)
         call.xp.greater_equal(factors, self.rate, out=factors)

@@ -1,11 +1,12 @@
 """Convolution layers, with PyTorch's weight layouts."""
 
 import math
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import attrs
 
 import tapeloom as tl
+from tapeloom.extend import Symbolic, conditions
 from tapeloom_plugins.layers.convolution.products import Products
 from tapeloom_plugins.layers.convolution.window import (
     Padding,
@@ -17,6 +18,9 @@ from tapeloom_plugins.layers.convolution.window import (
     sliding_axes,
     spatial_shape,
 )
+
+if TYPE_CHECKING:
+    from tapeloom_plugins.formulas.expressions import Expression
 
 _Side = TypeVar("_Side")
 
@@ -94,11 +98,24 @@ class Convolution(tl.Layer):
         return Products(self.window(x), x.shape[0], *channels, self.groups, self._chunk_elements)
 
     def scratch(self, site: tl.Site) -> dict[str, tl.Scratch]:
+        if site.inputs[0].is_free or site.outputs[0].is_free:  # It is only being traced.
+            return {}
         products, weight = self._products(site), site.node.parameters.get("weight")
         learning = weight is None or weight.name in site.wanted
         return products.scratch("forward") | products.scratch("backward", weight_gradient=learning)
 
+    def formula(self, call: tl.Call, *, unfold: bool = False) -> "Expression":
+        """Return the output of a traced call."""
+        from tapeloom_plugins.layers.convolution.formulas import convolved
+
+        with conditions.comparing_formulas():
+            window, transposed = self.window(call.site.inputs[0]), self._is_transposed
+            return convolved(call, window, self.groups, transposed=transposed, unfold=unfold)
+
     def forward(self, call: tl.Call) -> None:
+        if isinstance(call.output, Symbolic):  # A subclass's forward pass calls this one.
+            call.output[...] = self.formula(call, unfold=True)
+            return
         products = self._products(call.site).on(call, "forward")
         onward, _ = self._sides(products.respond, products.spread)
         onward(call.input, call.parameters["weight"], call.output)

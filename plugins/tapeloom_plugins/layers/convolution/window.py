@@ -55,7 +55,7 @@ class Axis:
 
     def useful_taps(self) -> Sequence[int]:
         """Return the taps. Of a kernel longer than the image, only those that ever read it."""
-        if self.kernel <= self.size or self.kernel <= self.positions:
+        if isinstance(self.size, sizes.Size) or self.kernel <= max(self.size, self.positions):
             return range(self.kernel)
         taps: set[int] = set()
         for position in range(self.positions):
@@ -67,8 +67,9 @@ class Axis:
     def overlap(self, tap: int) -> tuple[slice, slice]:
         """Return the positions where a tap reads the image, not padding, and what it reads."""
         offset = tap * self.dilation - self.before
-        first = max(0, -(offset // self.stride))
-        end = max(first, min(self.positions, (self.size - 1 - offset) // self.stride + 1))
+        first = sizes.maximum(0, -(offset // self.stride))
+        inside = (self.size - 1 - offset) // self.stride + 1
+        end = sizes.maximum(first, sizes.minimum(self.positions, inside))
         start = first * self.stride + offset
         return slice(first, end), slice(start, start + (end - first) * self.stride, self.stride)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import Node
+from tapeloom_plugins.formulas.contracts import has_own_forward
 
 
 @attrs.frozen
@@ -42,7 +43,7 @@ class Dense(tl.Layer):
     def inlined_nodes(
         self, node: Node, inputs: Sequence[tl.Spec], dtype: object
     ) -> list[Node] | None:
-        if self.activation != "softmax":
+        if self.activation != "softmax" or has_own_forward(self):
             return None
         sums, plain = f"{node.name} > sums", attrs.evolve(self, activation=None)
         return [
@@ -65,6 +66,8 @@ class Dense(tl.Layer):
             rows += call.parameters["bias"]
         if isinstance(self.activation, tl.Activation):
             self.activation.apply(xp, sums, call.output)
+        elif self.activation == "softmax":  # Only for a subclass. Otherwise it is a node.
+            tl.layers.Softmax().forward(attrs.evolve(call, inputs=(sums,)))
 
     def backward(self, call: tl.Call) -> None:
         xp, gradients, error = call.xp, call.parameter_gradients, call.output_gradient
@@ -72,6 +75,8 @@ class Dense(tl.Layer):
             sums = call.scratch["sums"]
             self.activation.chain(xp, sums, call.output, error, sums)
             error = sums
+        elif self.activation == "softmax":
+            error = call.output * (error - (error * call.output).sum(-1, keepdims=True))
         if "weight" in gradients:
             xp.matmul(_rows(error).T, _rows(call.input), out=gradients["weight"])
         if "bias" in gradients:

@@ -140,7 +140,7 @@ def _counts(window: Window, include_padding: bool) -> tl.Array:
         edges = (-axis.before, axis.size + axis.after) if include_padding else (0, axis.size)
         # How many of a window's elements lie before each edge: ⌈(edge − start) / dilation⌉.
         low, high = (np.clip(-((starts - e) // axis.dilation), 0, axis.kernel) for e in edges)
-        counts = np.multiply.outer(counts, (high - low).astype(np.float32))
+        counts = counts[..., None] * (high - low).astype(np.float32)
     return np.maximum(counts, 1)
 
 

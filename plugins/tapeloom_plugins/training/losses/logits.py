@@ -10,6 +10,7 @@ import attrs
 
 import tapeloom as tl
 from tapeloom.extend import Graph, Node
+from tapeloom_plugins.formulas.contracts import has_own_forward
 
 Squashing: TypeAlias = Literal["sigmoid", "softmax"]
 
@@ -67,8 +68,9 @@ class _Branch(NamedTuple):
         return found.pop() if len(found) == 1 else None
 
     def can_undo(self, value: str) -> bool:
-        """Whether the probabilities were only moved since they were made."""
-        node = self.makers[value]
+        """Whether the probabilities were only moved since they were made, all by known code."""
+        if has_own_forward((node := self.makers[value]).layer):
+            return False
         return bool(_own_squashing(node.layer)) or (
             _moves(node.layer) and all(map(self.can_undo, _data(node)))
         )

@@ -4,6 +4,7 @@ They are a branch beside the prediction, in the trainer's graph alone. Wherever 
 starts before the sigmoid or softmax, so that a saturated unit keeps its gradient.
 """
 
+import math
 from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -15,13 +16,15 @@ from tapeloom_plugins.formulas.contracts import has_own_forward
 Squashing: TypeAlias = Literal["sigmoid", "softmax"]
 
 _SMALLEST = 1e-30
+_MOST_TERMS = 10_000  # An unrolled recurrence can have exponentially many.
 _MARGIN = 1e-7  # As near to 1 as float32 goes.
 # Probabilities pass through these layers. The first kind does the same to their logits.
 _MOVING = (
-    *("Cast", "Concatenate", "Flatten", "Gather", "Identity", "ReduceMax", "ReduceMin"),
-    *("Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+    *("Cast", "Concatenate", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "ReduceMax"),
+    *("ReduceMin", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 )
-_BLENDING = ("AveragePool", "Clip", "Dropout", "GlobalAveragePool", "ReduceMean")
+_CHOOSING = ("Maximum", "Minimum", "Where")
+_BLENDING = ("AveragePool", "Clip", "Dropout", "GlobalAveragePool", "ReduceMean", *_CHOOSING)
 
 
 def logits_of(graph: Graph, value: str, wanted: Squashing | Literal["either"]) -> list[Node]:
@@ -62,10 +65,47 @@ class _Branch(NamedTuple):
             return None
         if own := _own_squashing(node.layer):
             return own
-        if not (_moves(node.layer) or _is_among(node.layer, _BLENDING)):
-            return None
-        found = set(map(self.squashing, _data(node)))
+        if _moves(node.layer) or _is_among(node.layer, _BLENDING):
+            found = set(map(self.squashing, _data(node)))
+        elif _is_among(node.layer, ("Exp",)):
+            maker = self.makers.get(str(node.inputs[0]))
+            found = {"softmax" if maker and _is_among(maker.layer, ("LogSoftmax",)) else None}
+        elif _is_among(node.layer, ("Subtract",)) and self._number(node.inputs[0]) == 1:
+            found = {self.squashing(str(node.inputs[1])) and "sigmoid"}
+        else:
+            found = self._averaged(node)
         return found.pop() if len(found) == 1 else None
+
+    def _averaged(self, last: Node) -> set[Squashing | None]:
+        """Return what the terms hold, if a node ends a weighted mean, as of an ensemble."""
+        found, total, waiting = set[Squashing | None](), 0.0, self._terms(last)
+        for _ in range(_MOST_TERMS):
+            if not waiting or None in found:
+                return found if math.isclose(total, 1, rel_tol=1e-3) else set()
+            name, share = waiting.pop()
+            if terms := self._terms(self.makers.get(name)):
+                waiting += [(term, share * factor) for term, factor in terms]
+            elif self._number(name) != 0:
+                found.add(self.squashing(name) if share > 0 else None)
+                total += share
+        return set()
+
+    def _terms(self, node: Node | None) -> list[tuple[str, float]]:
+        """Return the values and their factors, if a node gives a weighted sum."""
+        if node and _is_among(node.layer, ("Add",)):
+            return [(str(name), 1) for name in node.inputs]
+        if node and _is_among(node.layer, ("Multiply", "Divide")):
+            power = -1 if _is_among(node.layer, ("Divide",)) else 1
+            for term, factor in (node.inputs, node.inputs[::-power]):
+                if number := self._number(factor):
+                    return [(str(term), number**power)]
+        return []
+
+    def _number(self, value: str | None) -> float | None:
+        node = self.makers.get(str(value))
+        if node and isinstance(node.layer, tl.layers.Constant) and node.layer.value.size == 1:
+            return float(node.layer.value.item())
+        return None
 
     def can_undo(self, value: str) -> bool:
         """Whether the probabilities were only moved since they were made, all by known code."""
@@ -119,5 +159,7 @@ def _is_among(layer: tl.Layer, names: tuple[str, ...]) -> bool:
 
 def _data(node: Node) -> list[str]:
     """Return the inputs whose elements a node passes on."""
+    if _is_among(node.layer, _CHOOSING):
+        return list(map(str, node.inputs[-2:]))
     count = len(node.inputs) if isinstance(node.layer, tl.layers.Concatenate) else 1
     return [str(name) for name in node.inputs[:count]]

@@ -145,3 +145,25 @@ def test_a_run_with_its_loss_on_a_branch_for_logits_is_migrated(tmp_path):
     found = new.fit((X, {"l1": LABELS}), max_epochs=2, checkpoints=tmp_path)
     expected = old.fit((X, {"l1.logits": LABELS}), max_epochs=2)
     assert found.column("loss") == expected.column("loss")
+
+
+@pytest.mark.parametrize(
+    ("combine", "is_chance"),
+    [
+        (lambda p, q: sum([p, q]) / 2, True),
+        (lambda p, q: 0.3 * p + q * 0.7, True),
+        (lambda p, q: 1 - p, True),
+        (lambda p, q: np.where(p > 0.5, p, np.maximum(p, q)), True),
+        (lambda p, q: L.MaxPool1d(2)(np.stack([p, q], 2))[:, 0], True),
+        (lambda p, q: np.exp(L.LogSoftmax()(np.concatenate([p, q], 1)))[:, :1], True),
+        (lambda p, q: p + q, False),
+        (lambda p, q: 2 * p - q, False),
+        (lambda p, q: 2 / p, False),
+    ],
+)
+def test_what_is_made_of_probabilities_may_be_one_too(combine, is_chance):
+    x = tl.Input("x", ("batch", 3))
+    model = tl.Model(x, combine(*(L.Dense(1, "sigmoid")(x) for _ in range(2))), backend="numpy")
+    chances = model.predict(X) if is_chance else 1 / (1 + np.exp(-model.predict(X)))
+    found = tl.Trainer(model, "binary_cross_entropy").step(X, LABELS)
+    assert found == pytest.approx(binary_loss(chances), rel=1e-4)

@@ -201,3 +201,15 @@ def test_neighbouring_layers_are_one_formula_up_to_a_value_that_others_read(monk
     )
     np.testing.assert_allclose(model.predict([[200, 0]])["a"], [[200, np.log(2)]], 1e-6)
     assert sorted(found) == [["Exp", "Log1p"], ["Negate", "Sin"]]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "numba"])
+def test_a_float32_model_trains_through_values_in_float64(backend):
+    pytest.importorskip(backend)
+    x, array = tl.Input("x", ("batch", "time", 4)), normal(2, 7, 4)
+    h = x * tl.Parameter((4,), 1.0, name="gain")
+    y = np.mean(h, 1, dtype=np.float64) + np.prod(h > -9, 1)
+    model = tl.Model(x, np.sin(y).mean() + 0 * h.sum((1, 2)), backend=backend)
+    _, found = tl.Trainer(model, "value").gradients(array, None)
+    expected = (np.cos(array.mean(1) + 1) * array.mean(1)).mean(0) / 4
+    np.testing.assert_allclose(found["gain"], expected, 1e-4, 1e-6)

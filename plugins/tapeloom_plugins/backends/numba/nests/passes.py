@@ -94,8 +94,9 @@ class CompiledPasses:
             RowFunction, precision=precision, lanes=lanes, packed=self.saved, batch=row.batch
         )
         if is_loss:
-            seed = leaf(gradient_name(*formula.differentiated), (2,))
-            gradients = substitute(gradients, {seed: broadcast(constant(1.0), (2,))})
+            (loss,) = formula.differentiated
+            seed = leaf(gradient_name(loss), (2,), formula.outputs[loss].dtype)
+            gradients = substitute(gradients, {seed: broadcast(constant(1.0, seed.dtype), (2,))})
             outputs, summed = {**formula.outputs, **gradients}, [*row.summed, *summed]
             self.forward = function(outputs, row.by_row, summed=summed)
             return

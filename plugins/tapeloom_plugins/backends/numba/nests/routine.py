@@ -14,12 +14,13 @@ from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.nests.arranging import arrangement
 from tapeloom_plugins.backends.numba.nests.passes import CompiledPasses, compiled_passes, one_row
 from tapeloom_plugins.backends.numba.nests.rows import RowFunction
-from tapeloom_plugins.formulas import array_calls, scans
+from tapeloom_plugins.formulas import array_calls, operations, scans
 from tapeloom_plugins.formulas.expressions import (
     DType,
     Expression,
     held_as,
     leaf,
+    traced_as,
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.operations import elementwise
@@ -122,7 +123,8 @@ class NestRoutine:
         for name in code.unscaled:
             own = {"x": arrays[f"unscaled {name}"], "y": arrays[gradient_name(name)]}
             own["factor"] = arrays[gradient_name(*code.row.formula.differentiated)]
-            scaling.append(_scaling(code.precision).bind(own, 1, axes={BATCH: own["x"].size}))
+            scale = _scaling(code.precision, own["x"].dtype, own["factor"].dtype)
+            scaling.append(scale.bind(own, 1, axes={BATCH: own["x"].size}))
             arrays[gradient_name(name)] = own["x"]
         forward, *backward = (
             function.bind(arrays, self.rows, self.threads, self.axes, arrays[f"{phase} work"])
@@ -133,8 +135,10 @@ class NestRoutine:
 
 
 @functools.cache
-def _scaling(precision: DType) -> RowFunction:
-    y = elementwise("chain", leaf("x", (cast(int, BATCH),)), leaf("factor", ()))
+def _scaling(precision: DType, of_x: DType, of_factor: DType) -> RowFunction:
+    x = leaf("x", (cast(int, BATCH),), traced_as(of_x, precision))
+    factor = leaf("factor", (), traced_as(of_factor, precision))
+    y = elementwise("chain", x, operations.cast(factor, x.dtype))
     return RowFunction({"y": y}, (), precision, 1)
 
 

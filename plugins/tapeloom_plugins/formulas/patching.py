@@ -9,7 +9,7 @@ import builtins
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tapeloom.extend import Symbolic, delaying_forks
 from tapeloom_plugins.formulas.library.creating import unless_plain
 
 _FUNCTIONS = {
-    np: "arange linspace tri eye identity zeros ones full",
+    np: "arange linspace tri eye identity zeros ones full broadcast_to",
     math: "sqrt log log1p exp expm1 sin cos tanh floor ceil pow",
 }
 _lock = threading.RLock()
@@ -27,9 +27,18 @@ def _length(plain: Callable[[Sized], int]) -> Callable[..., object]:
     return lambda x: x._apply("size", x, 0) if isinstance(x, Symbolic) and x.shape else plain(x)
 
 
+def _sized(function: Callable[..., object], named: Mapping[str, object]) -> Callable[..., object]:
+    def size(x: object) -> object:
+        if type(x) is tuple:
+            return tuple(map(size, x))
+        return named.get(x, x) if isinstance(x, str) else x
+
+    return lambda *arguments, **options: function(*map(size, arguments), **options)
+
+
 @contextlib.contextmanager
-def taking_free_sizes() -> Iterator[None]:
-    """Wrap the functions for the length of the block."""
+def taking_free_sizes(named: Mapping[str, object] = {}) -> Iterator[None]:
+    """Wrap the functions for the length of the block. `named` has the sizes of named axes."""
     with delaying_forks(), _lock, contextlib.ExitStack() as undoing:
         wrappers = {(builtins, "len"): _length(len)}
         for module, names in _FUNCTIONS.items():
@@ -39,5 +48,5 @@ def taking_free_sizes() -> Iterator[None]:
             }
         for (module, name), wrapper in wrappers.items():
             undoing.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, wrapper)
+            setattr(module, name, _sized(wrapper, named) if named and module is np else wrapper)
         yield

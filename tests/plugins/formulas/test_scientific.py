@@ -36,6 +36,12 @@ z.cumprod(1).imag + la.solve(z, x).real + la.inv(z).imag
 la.norm(z, axis=-1, keepdims=True) + z.std(0)
 abs(np.fft.rfft(x, axis=1) + 1) + np.fft.rfft(x, 5, 1, "ortho").imag
 np.fft.irfft(z, 4, 1) + np.fft.irfft(z)[..., :4] + np.fft.ifft(np.fft.fft(z, axis=1)).real
+np.matvec(s, x[:, 0]) + np.vecmat(z[:, 1], x).imag + np.vdot(z[0], np.tri(4)).imag
+np.cross(x[..., 1:], [0, 1, 2]) + np.cross(x[:, 1:], z[:, :3], axis=1).imag.mT
+np.kron(x[:, :2], [[1, 2j]]).imag + np.kron(np.eye(2), x[:, :1])
+la.matrix_power(x / 2, 5) + la.matrix_power(x, 0) + la.matrix_power(s + z / 9, -2).real
+np.polyval(x[0, 0], x) + np.select([x > 1, x > 0], [x, 2], -x) + np.deg2rad(x) * np.degrees(x)
+special.logit(np.sin(x) / 3 + 0.5) + special.xlogy(np.maximum(x, 0), x)
 """.strip().splitlines()
 
 

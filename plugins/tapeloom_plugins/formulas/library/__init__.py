@@ -4,7 +4,14 @@ Each takes NumPy's own arguments, and refuses an option that it does not honour.
 package registers them all in `tracer.FUNCTIONS`.
 """
 
-from tapeloom_plugins.formulas.library import curves, fourier, matrices, products, reducing
+from tapeloom_plugins.formulas.library import (
+    curves,
+    fourier,
+    matrices,
+    products,
+    reducing,
+    shorthands,
+)
 from tapeloom_plugins.formulas.library.creating import xp
 
-__all__ = ["curves", "fourier", "matrices", "products", "reducing", "xp"]
+__all__ = ["curves", "fourier", "matrices", "products", "reducing", "shorthands", "xp"]

@@ -37,10 +37,6 @@ class NoValuesError(tl.UsageError, TypeError):
     """A tensor was taken for an array. Code that probes for arrays expects a TypeError."""
 
 
-class FreeLengthError(NoValuesError):
-    """Python's `len`, which must give a plain number, was asked about a free axis."""
-
-
 def wire(name: str, /, *arguments: Any, **options: Any) -> Any:
     """Add the nodes that compute NumPy's function `name`, and return its result."""
     if name in _ON_TENSORS:
@@ -197,7 +193,7 @@ def _refuse_conversion(x: Wired, dtype: object = None, copy: object = None) -> N
 def _length(x: Wired) -> int:
     if x.shape and isinstance(x.shape[0], int):
         return x.shape[0]
-    raise (FreeLengthError if x.shape else NoValuesError)(
+    raise NoValuesError(
         f"len() needs a fixed first axis outside a scan's step, but got {x!r}. np.size(x, 0) gives "
         "a free size as a tensor, and np.arange(np.size(x, 0), like=x) numbers the rows."
     )

@@ -12,7 +12,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +74,11 @@ SLOPES: dict[str, Callable[..., Value]] = {
     "absolute": lambda y, x: xp.sign(x),
     "maximum": lambda y, a, b: (_larger_share(a, b), 1 - _larger_share(a, b)),
     "minimum": lambda y, a, b: (_larger_share(b, a), 1 - _larger_share(b, a)),
-    "clip": lambda y, x, low, high: (y == x, (x < low) & (low <= high), (x > high) | (low > high)),
+    "clip": lambda y, x, low, high: (
+        (low <= x) & (x <= high),
+        (x < low) & (low <= high),
+        (x > high) | (low > high),
+    ),
     "where": lambda y, condition, a, b: (0, condition, ~condition),
     "exp": lambda y, x: y,
     "expm1": lambda y, x: xp.exp(x),
@@ -106,10 +110,11 @@ _SMOOTH = frozenset({"add", "subtract", "multiply", "negative", "sigmoid", "tanh
 _ONE = constant(1.0)
 
 
-def keeps_finite(roots: Iterable[Expression]) -> bool:
+def keeps_finite(roots: Collection[Expression]) -> bool:
     """Whether no value or slope can be infinite or NaN, as long as no leaf is."""
     found = {node.operation for node in in_order(roots)}
-    return found & (operations.ELEMENTWISE | {"scan"}) <= _SMOOTH
+    steps = itertools.starmap(scans.body_of, scans.results_in(roots).items())
+    return found & operations.ELEMENTWISE <= _SMOOTH and all(map(keeps_finite, steps))
 
 
 class _Term(NamedTuple):
@@ -275,13 +280,18 @@ def varying_leaves(loop: scans.Recurrence, given: Iterable[Expression]) -> set[E
 
 
 def _scan_gradients(
-    node: Expression, errors: Mapping[Expression, Expression], varying: set[Expression]
+    node: Expression,
+    errors: Mapping[Expression, Expression],
+    varying: set[Expression],
+    suspects: set[Expression],
 ) -> list[tuple[Expression, Expression]]:
     loop = node.setting
-    pairs = zip(loop.leaves, node.operands, strict=True)
+    pairs = list(zip(loop.leaves, node.operands, strict=True))
     leaves = varying_leaves(loop, [own for own, given in pairs if given in varying])
-    roots, changing = scans.body_of(node, list(errors)), {*loop.states, *loop.entries}
-    is_safe = keeps_finite(roots) and not dependents(roots, lambda x: x.kind == "b")
+    roots = scans.body_of(node, list(errors))
+    skipped = {own for own, given in pairs if given in suspects}  # By the step that it lies in.
+    is_safe = not skipped and keeps_finite(roots) and not dependents(roots, lambda x: x.kind == "b")
+    changing = {*loop.states, *loop.entries, *skipped}
     suspects = set() if is_safe else dependents(roots, changing.__contains__)
     differentiate = functools.partial(gradients, finite=is_safe, suspects=suspects)
     return backward_scan(node, errors, leaves, differentiate)
@@ -326,7 +336,8 @@ class _Backward:
     def pass_through(self, node: Expression) -> None:
         """Give the operands of a scan or a nested graph their gradients, from all its results'."""
         if errors := self._errors.pop(node, {}):
-            rule = _scan_gradients if node.operation == "scan" else backward_nested
+            of_scan = functools.partial(_scan_gradients, suspects=self._suspects)
+            rule = of_scan if node.operation == "scan" else backward_nested
             for operand, part in rule(node, errors, self._varying):
                 self.terms[operand].append(_Term(part))
 

@@ -112,7 +112,8 @@ def _as_product(term: Expression) -> _Product | None:
 
 
 def _is_worth_keeping(x: Expression) -> bool:
+    """A maximum never is. Operands that are computed again may round otherwise, and miss it."""
     size = sizes.lowest(x.size)
-    if x.operation in ("matmul", "sum", "max"):
+    if x.operation in ("matmul", "sum"):
         return size < sum(sizes.lowest(operand.size) for operand in x.operands)
     return x.operation in COSTLY and size <= _LARGEST_KEPT

@@ -160,3 +160,32 @@ def test_a_tape_can_seed_a_loss_and_the_prediction_beside_it(agree):
     loss, inputs = tl.losses.MSE()(y, target), {"x": normal(5, 4, 2), "target": normal(5, 4, 2)}
     for outputs in {"y": y, "loss": loss}, loss:
         agree(tl.Model([x, target], outputs, backend="numba"), inputs)
+
+
+def assert_gradients_are_numpys(x, y, inputs):
+    models = (tl.Model(x, y, backend=backend) for backend in ("numpy", "numba"))
+    expected, found = (tl.Trainer(model, "value").gradients(inputs)[1] for model in models)
+    for name, gradient in expected.items():
+        np.testing.assert_allclose(found[name], gradient, 0, 1e-4 * abs(gradient).max())
+
+
+@pytest.mark.parametrize("in_scan", [True, False])
+def test_an_extreme_finds_its_element_however_that_is_rounded(in_scan):
+    x = tl.Input("x", ("batch", "time", 5))
+    w, v = (tl.Parameter((5,), normal(5, seed=at) / 2, name=k) for at, k in enumerate("wv"))
+
+    def least(a, c):  # The backward pass has other uses for a·w, and so fuses the other product.
+        return np.min(a * w + w * c, -1, keepdims=True) + c * (a * w)
+
+    if in_scan:
+        _, y = tl.scan(lambda h, now: (np.tanh(least(h, now) + now),) * 2, v, x)
+    else:
+        y = tl.layers.Dense(3)(least(x * v, x))
+    assert_gradients_are_numpys(x, y, normal(20, 7, 5))
+
+
+def test_a_scan_need_not_read_its_sequence():
+    x, w = tl.Input("x", ("batch", "time")), tl.Parameter((3,), normal(3), name="w")
+    start = tl.Input("start", ("batch", 3))
+    final, _ = tl.scan(lambda h, _: (np.cos(h * w), None), start, x)
+    assert_gradients_are_numpys([x, start], final, {"x": normal(4, 6), "start": normal(4, 3)})

@@ -255,3 +255,33 @@ def test_an_export_runs_at_any_size(recurrence, tmp_path):
 def test_a_mistake_is_placed_and_explained(step, start, message):
     with pytest.raises(tl.UsageError, match=message):
         tl.scan(step, start, X)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_skipped_nan_spoils_no_gradient_of_an_inner_scan(skips):
+    w = tl.Parameter((3, 3), normal(3, 3) / 3, name="w")
+
+    def step(h, now):
+        matrix = now[:, :, None] * w
+        new, _ = tl.scan(lambda g, u: (np.tanh(np.vecmat(g, matrix) + u[:, None]), None), h, now)
+        h = np.where(np.isnan(now), h, new) if skips else new
+        return h, None
+
+    final, _ = tl.scan(step, np.ones(3), X, lengths=LENGTHS)
+    trainer = tl.Trainer(tl.Model([X, LENGTHS], final, backend="numpy"), "value")
+    x = normal(2, 3, 3)
+    _, expected = trainer.gradients({"x": x, "n": [3, 3]})
+    gappy = np.insert(x, 1 if skips else 3, np.nan, axis=1)
+    _, found = trainer.gradients({"x": gappy, "n": [3 + skips] * 2})
+    np.testing.assert_allclose(found["w"], expected["w"], 1e-5, equal_nan=False)
+
+
+def test_a_step_makes_arrays_from_its_shapes():
+    def step(h, now):
+        rows, made = np.arange(h.shape[0]), np.zeros(h.shape)
+        made[rows, now.argmax(1)] = 1
+        return h + made * np.broadcast_to([1, 2, 3], h.shape) + np.ones((h.shape[0], 1)), None
+
+    x = normal(4, 5, 3)
+    found = tl.Model(X, tl.scan(step, np.zeros(3), X)[0], backend="numpy").predict(x)
+    np.testing.assert_array_equal(found, np.diag([1, 2, 3])[x.argmax(2)].sum(1) + 5)

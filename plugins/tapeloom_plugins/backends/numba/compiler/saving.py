@@ -35,6 +35,8 @@ def lines_to_save(
     """
     nodes, late = in_order(backward, at_hand), dependents(backward, is_gradient)
     computed, results = set(in_order(forward)), set(backward)
+    # A line that is computed again may round otherwise, and then no longer equal its maximum.
+    extremes = dependents(backward, lambda node: node.operation in ("max", "maximum"))
     # Each line is two vertices, and the edge between them is cut if the line is saved.
     entry = {node: 2 * number + 2 for number, node in enumerate(nodes) if node not in late}
     capacity = collections.defaultdict[int, dict[int, float]](dict)
@@ -47,6 +49,7 @@ def lines_to_save(
         if node in entry:
             connect(entry[node], entry[node] + 1, node.size)
             costly = node in computed and node.operation not in _CHEAP
+            costly |= node.kind == "b" and node in extremes
             if node.operation == "leaf" or (costly and node.operation != "constant"):
                 connect(_START, entry[node])
             if node in results:

@@ -20,6 +20,7 @@ from tapeloom_plugins.formulas.expressions import (
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.operations import broadcast
+from tapeloom_plugins.formulas.reusing import TIME
 from tapeloom_plugins.formulas.routines import backward_of
 from tapeloom_plugins.formulas.specialising import specialise
 
@@ -62,9 +63,7 @@ def one_row(
         return None
     if together:
         return RowFormula(formula, draws, frozenset(by_row), frozenset(summed), batch)
-    free = sizes.free_axes(size for x in in_order(outputs.values()) for size in x.shape)
-    outputs = specialise(outputs, {**{axis: axis for axis in free}, batch: 1})
-    formula = attrs.evolve(formula, outputs=outputs)
+    formula = attrs.evolve(formula, outputs=specialise(outputs, {batch: 1, TIME: TIME}))
     return RowFormula(formula, draws, frozenset(by_row), frozenset(summed))
 
 
@@ -112,7 +111,8 @@ def _worth_keeping(row: RowFormula, gradients: scans.Several) -> dict[str, Expre
     forward = set(in_order(row.formula.outputs.values()))
     moving = dependents(gradients, lambda x: x.operation == "leaf" and x.setting in row.by_row)
     costly = {x for x in moving if x.operation in scans.RESULTS and x.operands[0] in forward}
-    costly |= {x for x in moving & forward if x.operation in ("matmul", "sum", "max")}
+    # No maximum: operands that are computed again may round otherwise, and miss it.
+    costly |= {x for x in moving & forward if x.operation in ("matmul", "sum")}
     read = [*gradients, *(x for node in in_order(gradients, costly) for x in node.operands)]
     return {
         f"saved {at}": x for at, x in enumerate(filter(costly.__contains__, dict.fromkeys(read)))

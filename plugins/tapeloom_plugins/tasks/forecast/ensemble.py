@@ -20,6 +20,9 @@ _SHARES = np.array([0.5, 0.75, 0.25, 1.0, 0.0])
 # An even blend is the safer bet, so one part alone must have an error that is lower by this share.
 # It shrinks with the root of the number of series, as the noise in validation does.
 _MARGIN = 0.01
+# A few validation values flatter the weights and the blend that they chose, and say little of skew.
+# So quantiles lean to a wider, symmetric interval, which counts as much as this many values.
+_PRIOR_VALUES, _PRIOR_WIDTH = 25, 1.5
 
 
 @attrs.frozen(eq=False)
@@ -141,7 +144,8 @@ class Ensemble(Picklable):
         """Return a copy that is tuned on these validation origins, whose errors have `weights`.
 
         The blend of the network and the ridge is chosen by its error. Each quantile is then
-        shifted until the intended share of the actual values lies below it.
+        shifted until the intended share of the actual values lies below it, and widened if those
+        values are few.
         """
         actual, plain = joined.observed[joined.ahead(origins)], attrs.evolve(self, shifts=[])
         parts = joined.over(
@@ -153,10 +157,16 @@ class Ensemble(Picklable):
         margin, spread = _MARGIN / np.sqrt(len(joined.tracks)), parts["spread"]
         share = float(_SHARES[np.argmin(errors * (1 + 2 * margin * np.abs(_SHARES - 0.5)))])
         usable = ~np.isnan(actual) & (spread > 0)
-        bounds = parts["quantiles"] - parts["model"] + _blend(parts, share)
-        misses = ((actual - bounds) / np.where(spread, spread, 1))[:, usable]
-        levels = zip(misses, self.settings.quantiles, strict=True)
-        shifts = [float(np.quantile(miss, level)) for miss, level in levels if miss.size]
+        unit, shifts = np.where(spread, spread, 1), []
+        misses = ((actual - _blend(parts, share)) / unit)[usable]
+        offsets = ((parts["quantiles"] - parts["model"]) / unit)[:, usable]
+        doubt = _PRIOR_VALUES / (_PRIOR_VALUES + len(np.unique(joined.ahead(origins)[usable])))
+        for offset, level in zip(offsets, self.settings.quantiles, strict=True):
+            if misses.size:
+                wide = _PRIOR_WIDTH * np.quantile([misses, -misses], level) - offset.mean()
+                shifts.append(
+                    float(doubt * wide + (1 - doubt) * np.quantile(misses - offset, level))
+                )
         return attrs.evolve(self, network_share=share, shifts=shifts)
 
     def describe(self) -> dict[str, object]:

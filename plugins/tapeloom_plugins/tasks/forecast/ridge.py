@@ -16,7 +16,8 @@ def fit_ridge(batches: Iterable[tuple[tl.Array, tl.Array]], window: int) -> tl.A
 
     Each batch is (X, Y), and the first `window` columns of X are the values, oldest first.
     Older values are held back more, as in Litterman's prior. The penalty λ and the decay d are
-    those with the least generalised cross-validation error (Golub, Heath and Wahba, 1979).
+    those with the least corrected AIC (Hurvich, Simonoff and Tsai, 1998). Generalised
+    cross-validation would choose an exact fit wherever there are fewer pairs than features.
 
     In a very long window, neighbours among the older values share a weight. A group of k enters as
     its sum over √k, which keeps the penalty as it is and the system small.
@@ -41,7 +42,8 @@ def fit_ridge(batches: Iterable[tuple[tl.Array, tl.Array]], window: int) -> tl.A
         for penalty in _PENALTIES * count:
             inverse = 1 / (spectrum + penalty)
             explained = (inverse * (2 - spectrum * inverse)) @ np.square(rotated).sum(axis=1)
-            freedom = 1 - min(spectrum @ inverse / count, 0.999)
-            if (error := max(energy - explained, 0) / freedom**2) < least:
+            freedom = spectrum @ inverse
+            complexity = 2 * (freedom + 1) / max(count - freedom - 2, 1e-9)
+            if (error := np.log(max(energy - explained, 1e-300)) + complexity) < least:
                 least, weights = error, scale * (basis @ (inverse[:, None] * rotated))
     return np.repeat(weights / np.sqrt(sizes)[:, None], sizes, axis=0)

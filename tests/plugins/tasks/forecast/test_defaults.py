@@ -88,3 +88,22 @@ def test_the_prediction_lies_between_the_quantiles():
     result = trained(values, quantiles=(0.48, 0.52)).backtest(values, 100)
     assert (result.quantiles[0.48] <= result.prediction).all()
     assert (result.prediction <= result.quantiles[0.52]).all()
+
+
+def test_the_ridge_of_a_short_series_with_covariates_does_not_learn_the_noise():
+    covariates = np.random.default_rng(1).normal(size=(300, 3))
+    values = wave(300, noise=1)
+    early, whole = (tl.tasks.Series(values[:n], covariates=covariates[:n]) for n in (120, 300))
+    model = trained(early, 6, steps=0, window=None, season=12)
+    assert model.backtest(early, 80).errors.mae["ridge"] > 0.3
+    errors = model.backtest(whole, 120).errors.mae
+    assert errors["ridge"] < 1.1 * errors["seasonal"]
+
+
+def test_intervals_from_a_few_validation_rows_cover_their_share():
+    covered = []
+    for values in (wave(120, seed, noise=1) for seed in range(8)):
+        model = trained(values[:60], 6, steps=50, season=12, quantiles=(0.1, 0.9))
+        later = model.backtest(values, 60)
+        covered += [(later.quantiles[0.1] <= later.actual) & (later.actual <= later.quantiles[0.9])]
+    assert np.mean(covered) == pytest.approx(0.8, abs=0.1)

@@ -16,6 +16,8 @@ _CODE_PAGES = (
 # A lone £ or ï fits other code pages a little better, but is far likelier to be Western. No list of
 # pages avoids that, and a larger head start misreads short tables of Czech or DOS names.
 _HEAD_START = {"cp1252": 0.007}
+# chardet knows Japanese by its kana, so names in kanji alone score twice as high as Chinese.
+_WEIGHT = {"euc_jis_2004": 2.5}
 _INSPECTED = 4096
 
 
@@ -62,7 +64,11 @@ def decode(
         compat_names=False,
     )
     best = max(
-        guesses, key=lambda one: one["confidence"] + _HEAD_START.get(str(one["encoding"]), 0)
+        guesses,
+        key=lambda one: (
+            one["confidence"] * _WEIGHT.get(name := str(one["encoding"]), 1)
+            + _HEAD_START.get(name, 0)
+        ),
     )
     found, page = best["encoding"] or "cp1252", None
     if found in _WITH_A_MARK or (found in _UNICODE and not encoding):

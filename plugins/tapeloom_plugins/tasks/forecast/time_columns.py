@@ -14,7 +14,7 @@ from tapeloom_plugins.tasks.table_files.date_spellings import dates_from_counts,
 
 _PARTS = {"year": 9999, "month": 12, "day": 31, "hour": 24, "minute": 59, "second": 60}
 _COUNTERS = ("time", "timestamp", "date", "datetime", "year", "month")
-_YEAR = re.compile(r"year$|^(yr|fy|jahr|ann[eé]e|a[nñ]o)$", re.IGNORECASE)
+_YEAR = re.compile(r"(?i)year[ _]?(n[or]|num|number)?$|^(yr|fy|ja[ah]r|ann[eé]e|a(nn?|ñ)o)$")
 _QUARTER = re.compile(r"quart(er|al)$|^(qtr|q)$", re.IGNORECASE)
 _UNIX_NAME = re.compile(r"time|date|epoch|unix|(^|[\W_])(ts|dt)($|[\W_])", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(  # Perhaps the start of an interval.
@@ -43,12 +43,15 @@ def find_time(table: Table, target: str, series: str | None) -> tuple[str, ...]:
             break
         parts.append(column)
     years = (name for name in free if _YEAR.search(name) and _highest(table, name) > 999)
-    for pair in itertools.product(years, free) if len(parts) < 3 else ():
-        is_week = weeks.NAME.search(pair[1]) and 7 < _highest(table, pair[1]) <= 53
-        if is_week or (
-            len(parts) < 2 and _QUARTER.search(pair[1]) and _highest(table, pair[1]) == 4
-        ):
-            return pair
+    periods = (
+        name
+        for name in free
+        if (weeks.NAME.search(name) and 7 < _highest(table, name) <= 53)
+        or (len(parts) < 2 and _QUARTER.search(name) and _highest(table, name) == 4)
+    )
+    if len(parts) < 3 and (pairs := list(itertools.product(years, periods))):
+        # The time tells the rows apart, which a quarter beside weeks or `weekly_orders` does not.
+        return max(pairs, key=lambda pair: (_distinct(table, *pair, series), -len("".join(pair))))
     if len(parts) > 1:
         return tuple(parts)
     if stamp := next((name for name in free if _is_stamp(table, name)), None):
@@ -84,17 +87,17 @@ def _highest(table: Table, name: str) -> float:
     return -1 if (values < 0).any() else float(np.nanmax(values, initial=-1))
 
 
+def _distinct(table: Table, *names: str | None) -> int:
+    """Count the rows that differ in these columns."""
+    return len(set(zip(*(table.texts(n, keeping=["NA"]) for n in names if n), strict=True)))
+
+
 def _varying(table: Table, dated: list[str], series: str | None, hour: str | None) -> list[str]:
     """Return the date columns that tell rows apart, unlike an export's date or a query's range."""
-
-    def distinct(*names: str | None) -> int:
-        columns = [table.texts(name, keeping=["NA"]) for name in names if name]
-        return len(set(zip(*columns, strict=True)))
-
     if len(dated) < 2:
-        constant = dated and len(table) > 1 and not hour and distinct(dated[0]) == 1
+        constant = dated and len(table) > 1 and not hour and _distinct(table, dated[0]) == 1
         return [] if constant else dated
-    counts = [distinct(name, series, hour) for name in dated]
+    counts = [_distinct(table, name, series, hour) for name in dated]
     return [name for name, count in zip(dated, counts, strict=True) if 2 * count > max(counts)]
 
 

@@ -16,11 +16,12 @@ SYSTEMS = {
     "weeks from the Sunday up to 1 January": ("Sun", -6),
     "weeks from 1 January": ("Mon Tue Wed Thu Fri Sat Sun", 0),
 }
-NAME = re.compile(r"week|woche|semaine|semana|^(wk|kw|woy)$", re.IGNORECASE)
-_YEAR, _WEEK = r"(?P<year>[12]\d{3})", r"(?:(?:week|wk|[ck]?w) ?)?(?P<week>\d\d?)"
+NAME = re.compile(r"(?i)week|woche|semaine|semana|settimana|^(wk|[ck]w|woy)[ _]?(n[or]|num)?$")
+_YEAR, _WEEK = r"(?P<year>[12]\d{3})", r"(?:(?:week|wk|[ck]?w)[-_. ]?)?(?P<week>\d\d?)"
+_BETWEEN = r"(?:[-/_, ]{0,3}| of |\.(?=\d\d))"  # 2024.1 may be week 10 without its last 0.
 _SPELLINGS = [
     re.compile(spelling, re.IGNORECASE)
-    for spelling in (rf"{_YEAR}[-/_ ]?{_WEEK}(?:(?<=w\d\d)-1)?", rf"{_WEEK}[-/_,]? ?{_YEAR}")
+    for spelling in (rf"{_YEAR}{_BETWEEN}{_WEEK}(?:(?<=w\d\d)-1)?", _WEEK + _BETWEEN + _YEAR)
 ]
 
 
@@ -32,8 +33,9 @@ def years_and_weeks(table: Table, name: str) -> tl.Array | None:
     found = {None: (np.nan, np.nan)}
     for text in dict.fromkeys(texts := table.texts(name)):
         if text is not None:
-            match = next(filter(None, (each.fullmatch(text) for each in _SPELLINGS)), None)
-            if not match or int(match["week"]) > 53 or (text.isdigit() and len(text) != 6):
+            bare = text.removesuffix(".0")
+            match = next(filter(None, (each.fullmatch(bare) for each in _SPELLINGS)), None)
+            if not match or int(match["week"]) > 53 or (bare.isdigit() and len(bare) != 6):
                 return None
             found[text] = (int(match["year"]), int(match["week"]))
     return np.array([found[text] for text in texts]).T if len(found) > 1 else None

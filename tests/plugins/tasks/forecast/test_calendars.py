@@ -93,6 +93,12 @@ MONDAYS = pandas.date_range("2018-01-01", "2027-01-11", freq="W-MON")
         {"yw": "%G%V"},
         {"Year": "%G", "Week": "W%V"},
         {"week_no": "%W", "year": "%Y"},
+        {"period": "Week %V of %G"},
+        {"period": "%G - W%V"},
+        {"KW": "%V.%G"},
+        {"yw": "%G%V.0"},
+        {"year_num": "%G", "wk_no": "%V"},
+        {"year": "%G", "weekly_orders": "%d", "week": "%V"},
     ],
 )
 def test_week_numbers_are_found_and_go_on_past_week_53(formats):
@@ -102,6 +108,14 @@ def test_week_numbers_are_found_and_go_on_past_week_53(formats):
     np.testing.assert_array_equal(model.predict(table).time, MONDAYS[-4:])
     # By themselves, the weeks 202001 to 202010 would be months.
     np.testing.assert_array_equal(model.predict(table[106:114]).time, MONDAYS[114:118])
+
+
+def test_weeks_are_the_time_beside_quarters_too():
+    table = MONDAYS.isocalendar()[["week", "year"]].reset_index(drop=True).astype(int)
+    table.insert(0, "quarter", MONDAYS.quarter)
+    table["y"] = wave(len(table))
+    model = trained(table[:-4], 4, steps=0, target="y")
+    np.testing.assert_array_equal(model.predict(table[:-4]).time, MONDAYS[-4:])
 
 
 def test_years_of_52_weeks_and_quarters():

@@ -160,7 +160,8 @@ class Ensemble(Picklable):
         unit, shifts = np.where(spread, spread, 1), []
         misses = ((actual - _blend(parts, share)) / unit)[usable]
         offsets = ((parts["quantiles"] - parts["model"]) / unit)[:, usable]
-        doubt = _PRIOR_VALUES / (_PRIOR_VALUES + len(np.unique(joined.ahead(origins)[usable])))
+        count = len(np.unique(joined.ahead(origins)[usable]))
+        doubt = self.recipe.cautious * _PRIOR_VALUES / (_PRIOR_VALUES + count)
         for offset, level in zip(offsets, self.settings.quantiles, strict=True):
             if misses.size:
                 wide = _PRIOR_WIDTH * np.quantile([misses, -misses], level) - offset.mean()

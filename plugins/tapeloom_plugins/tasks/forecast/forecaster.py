@@ -213,7 +213,7 @@ class Forecaster(Picklable):
         with self._training:
             trained = training.fit(
                 tracks,
-                Recipe.learn(tracks, clock, settings, not begun or begun.recipe.drops_outliers),
+                Recipe.learn(tracks, clock, settings, begun.recipe if begun else None),
                 settings,
                 notes + repairs,
                 self._placement,
@@ -366,7 +366,7 @@ def _read(
     if not _is_table(data, settings := ensemble.settings):
         return as_series(data), []
     table = read_table(data, reading, settings.dialect)
-    return read_series(table, settings, ensemble.recipe), table.notes
+    return read_series(table, settings, ensemble.recipe, respell=True), table.notes
 
 
 def _tracks(

@@ -46,6 +46,8 @@ class Recipe(Picklable):
             model learn effects of a fixed size, which a window's own scale hides.
         unit_slots: How many values that took. No pair starts among them: it would see its future.
         drops_outliers: Whether wild readings are left out, as they are unless spikes recur.
+        cautious: Whether the ridge and the quantiles allow for few rows. A run that began without
+            that carries on as it would have.
     """
 
     clock: Clock
@@ -59,12 +61,16 @@ class Recipe(Picklable):
     unit: float = 0.0
     unit_slots: int = 0
     drops_outliers: bool = False
+    cautious: bool = False
 
     @classmethod
     def learn(
-        cls, tracks: Sequence[Track], clock: Clock, settings: Settings, drops_outliers: bool = True
+        cls, tracks: Sequence[Track], clock: Clock, settings: Settings, begun: Self | None = None
     ) -> "Recipe":
-        """Return the recipe for these tracks, learned only from the slots before their splits."""
+        """Return the recipe for these tracks, learned only from the slots before their splits.
+
+        A resumed run keeps to the rules of its recipe, `begun`.
+        """
         if not any(track.end() for track in tracks):
             raise tl.UsageError("There is nothing to train on: the fullest series has 0 values.")
         parts = [(track, track.split(settings)) for track in tracks]
@@ -86,10 +92,10 @@ class Recipe(Picklable):
                 numbers[name] = scaler(column)
         cycles = clock.cycles(max(end for _, end in parts))
         zoned = any(track.zone for track in tracks)
-        drops = drops_outliers and not any(recur(spikes(track, window), season) for track in tracks)
-        recipe = cls(
-            clock, window, season, cycles, numbers, categories, zoned=zoned, drops_outliers=drops
-        )
+        drops, cautious = (begun.drops_outliers, begun.cautious) if begun else (True, True)
+        drops = drops and not any(recur(spikes(track, window), season) for track in tracks)
+        recipe = cls(clock, window, season, cycles, numbers, categories, zoned=zoned)
+        recipe = attrs.evolve(recipe, drops_outliers=drops, cautious=cautious)
         first = tracks[0].observed[: max(window, _UNIT_SLOTS)]
         if drops:
             first = np.where(spikes(tracks[0], window)[: len(first)], np.nan, first)

@@ -11,13 +11,15 @@ _DECAYS = (0.0, 0.5, 1.0)
 _OWN_WEIGHTS = _SHARED_WEIGHTS = 384
 
 
-def fit_ridge(batches: Iterable[tuple[tl.Array, tl.Array]], window: int) -> tl.Array:
+def fit_ridge(
+    batches: Iterable[tuple[tl.Array, tl.Array]], window: int, cautious: bool = True
+) -> tl.Array:
     """Return W, (features, horizon), that minimises ‖Y - XW‖² + nλ·Σ lag^2d·‖W_lag‖².
 
     Each batch is (X, Y), and the first `window` columns of X are the values, oldest first.
     Older values are held back more, as in Litterman's prior. The penalty λ and the decay d are
-    those with the least corrected AIC (Hurvich, Simonoff and Tsai, 1998). Generalised
-    cross-validation would choose an exact fit wherever there are fewer pairs than features.
+    those with the least corrected AIC (Hurvich, Simonoff and Tsai, 1998). Unless `cautious`, it is
+    generalised cross-validation, which fits exactly wherever there are fewer pairs than features.
 
     In a very long window, neighbours among the older values share a weight. A group of k enters as
     its sum over √k, which keeps the penalty as it is and the system small.
@@ -44,6 +46,8 @@ def fit_ridge(batches: Iterable[tuple[tl.Array, tl.Array]], window: int) -> tl.A
             explained = (inverse * (2 - spectrum * inverse)) @ np.square(rotated).sum(axis=1)
             freedom = spectrum @ inverse
             complexity = 2 * (freedom + 1) / max(count - freedom - 2, 1e-9)
+            if not cautious:
+                complexity = -2 * np.log(max(1 - freedom / count, 0.001))
             if (error := np.log(max(energy - explained, 1e-300)) + complexity) < least:
                 least, weights = error, scale * (basis @ (inverse[:, None] * rotated))
     return np.repeat(weights / np.sqrt(sizes)[:, None], sizes, axis=0)

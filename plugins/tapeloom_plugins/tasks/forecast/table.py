@@ -14,6 +14,7 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.time_columns import find_numbering, find_time, read_time
 from tapeloom_plugins.tasks.forecast.zones import RecordedZone
 from tapeloom_plugins.tasks.table_files import Table, wide
+from tapeloom_plugins.tasks.table_files.categories import respelled
 
 _MOST_TEXTS = 100
 
@@ -57,18 +58,26 @@ def assign_columns(table: Table, settings: Settings) -> Settings:
     )
 
 
-def read_series(table: Table, settings: Settings, recipe: Recipe | None) -> list[Series]:
-    """Return the table's series, in the order of their first rows. `recipe` is a model's."""
+def read_series(
+    table: Table, settings: Settings, recipe: Recipe | None, *, respell: bool = False
+) -> list[Series]:
+    """Return the table's series, in the order of their first rows.
+
+    `recipe` is a model's. With `respell`, texts get the spellings of its categories.
+    """
     if settings.target is None or settings.time is None or settings.covariates is None:
         raise tl.UsageError("This model was trained on arrays, so it knows no columns to read.")
     time, categorical = [_require(table, name) for name in settings.time], set(settings.categorical)
     known = recipe.latest if recipe else ()
     counts = recipe.clock.unit == "number" if recipe else None
+    usual = recipe.categories if recipe and respell else {}
     every = Series(
         table.numbers(_require(table, settings.target)),
         read_time(table, time, settings.numbering, counts),
         {
-            name: (table.texts if name in categorical else table.numbers)(_require(table, name))
+            name: respelled(table, _require(table, name), list(usual.get(name, ())))
+            if name in categorical
+            else table.numbers(_require(table, name))
             for name in settings.covariates
         },
     )

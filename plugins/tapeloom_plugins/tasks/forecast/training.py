@@ -71,7 +71,7 @@ def retrain(
     else:
         halves = [(len(own) + int(own.sum())) // 2 for own in seen]
         splits = list(map(max, splits, halves))
-    joined = Joined(tracks, old.recipe.extended(tracks), old.settings)
+    joined = Joined(tracks, attrs.evolve(old.recipe.extended(tracks), cautious=True), old.settings)
     split = Holdout.at(joined, splits)
     needed = min(old.shortest, old.recipe.window) + 1
     if old.ridge.any() and (max(splits) < needed or not split.validation.size):
@@ -135,7 +135,7 @@ def _with_ridge(ensemble: Ensemble, pairs: Pairs) -> Ensemble:
     """Return a copy with a ridge that is fitted on the pairs, and with what else they show."""
     joined = pairs.joined
     with ensemble.network.backend.running():  # For its limit on threads.
-        ridge = fit_ridge(pairs.for_ridge(), joined.recipe.window)
+        ridge = fit_ridge(pairs.for_ridge(), joined.recipe.window, joined.recipe.cautious)
     shortest = int(np.quantile(joined.history(pairs.origins), _SHORTEST_SHARE))
     if not ridge.any():  # No pair had anything to teach.
         shortest = joined.recipe.window + 1

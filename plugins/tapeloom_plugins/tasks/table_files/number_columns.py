@@ -29,6 +29,9 @@ class NumberColumns(TextColumns):
             raise tl.UsageError(f"{self.origin}, column {name!r} holds dates, not numbers.")
         else:
             values = column.astype(np.float64)
+            if column.dtype == np.float32:  # Its -999.9 would be -999.900024.
+                for mark in filter(None, [*marks, *sentinels.USUAL]):
+                    values[column == mark] = mark
         values[np.isin(values, [mark for mark in marks if mark is not None])] = np.nan
         values[np.isin(values, self._sentinels(name, values))] = np.nan
         if not self.trained and np.isin(values[~np.isnan(values)], (0, 1)).all():
@@ -137,7 +140,7 @@ class NumberColumns(TextColumns):
 
         The first of these that tells decides: `--decimal`, the column's own cells, the other
         columns, and the training file. A file with another separator than that one comes from
-        another program, and is judged afresh.
+        another program, and is judged afresh. Text in a data frame or a workbook is not.
         """
         marked = {
             code: cell
@@ -151,7 +154,7 @@ class NumberColumns(TextColumns):
         ambiguous = [code for code, evident in evidence.items() if evident is None]
         if ambiguous and not self.options.decimal:
             cell, separator = marked[ambiguous[0]], self.dialect["separator"]
-            alike = self.trained.get("separator") == separator
+            alike = separator in (None, self.trained.get("separator"))
             own = self._decided(name).get("decimal") if alike else None
             usual = own or (self.trained.get("decimal") if alike else None)
             if usual is None and "," not in cell and separator != ";":

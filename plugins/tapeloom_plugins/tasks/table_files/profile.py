@@ -6,12 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tapeloom_plugins.tasks.table_files.cells import (
-    MISSING,
-    PLACEHOLDERS,
-    STATES,
-    Row,
-)
+from tapeloom_plugins.tasks.table_files.cells import MISSING, PLACEHOLDERS, STATES, TRUTHS, Row
 from tapeloom_plugins.tasks.table_files.date_spellings import date_parts
 from tapeloom_plugins.tasks.table_files.dialect import Dialect
 from tapeloom_plugins.tasks.table_files.number_spellings import is_number
@@ -49,8 +44,8 @@ class Profile:
     def __init__(
         self, rows: list[Row], missing: Iterable[str], labels: Iterable[str], like: Dialect
     ) -> None:
-        self._units = {each.get("unit", "") for each in like.get("columns", {}).values()} - {""}
-        self._labels = {label.casefold() for label in labels}
+        self._units = {each["unit"] for each in like.get("columns", {}).values() if "unit" in each}
+        self._labels = {label.casefold() for label in labels}.union(STATES, TRUTHS if like else ())
         self.absent = MISSING | PLACEHOLDERS | set(missing)
         self.is_value = functools.cache(lambda cell: is_number(cell) or bool(date_parts(cell)))
         lengths = collections.Counter(len(row.cells) for row in rows if any(row.cells[1:]))
@@ -89,11 +84,11 @@ class Profile:
             if cell in self.absent or self.is_value(cell):
                 continue
             unit = split_unit(cell).unit
-            if cell.lower() in STATES or (unit and any(factor(unit, each) for each in self._units)):
+            measured = unit and any(factor(unit, each) for each in self._units)
+            if measured or cell.casefold() in self._labels:
                 known = True
             elif at in self.typed:
                 return False
-            known |= cell.casefold() in self._labels
         return known and len(row.cells) >= self.width
 
     def recurring_and_new(self, row: Row) -> _TextCells:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tapeloom_plugins.tasks.table_files.dialect import ColumnDialect
 
-_USUAL = (
+USUAL = (
     *(-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -9999.99),
     *(-32_768, -99_999, -999_999, -9_999_999),
 )
@@ -36,20 +36,20 @@ def far_values(values: NDArray[np.float64]) -> list[float]:
 
 def is_conventional(value: float) -> bool:
     """Say whether a number is minus a run of nines. A high one may be a cap, as on incomes."""
-    return value in _USUAL or bool(re.fullmatch(r"-99+(\.9+)?|-9\.99+", f"{value:.15g}"))
+    return value in USUAL or bool(re.fullmatch(r"-99+(\.9+)?|-9\.99+", f"{value:.15g}"))
 
 
 def floor_of(values: NDArray[np.float64]) -> float:
     """Return the highest of the usual sentinels that these values could not come near."""
-    real = values[np.isfinite(values) & ~np.isin(values, _USUAL)]
+    real = values[np.isfinite(values) & ~np.isin(values, USUAL)]
     if not real.size:
         return -np.inf
     low, high = float(real.min()), float(real.max())
     limit = max(-high, -999) if low >= 0 else low - max(high - low, -low)
-    return max((mark for mark in _USUAL if mark <= limit), default=-np.inf)
+    return max((mark for mark in USUAL if mark <= limit), default=-np.inf)
 
 
 def marks(column: ColumnDialect) -> list[float]:
     """Return a column's sentinels: those that training found, and the usual ones from its floor."""
     floor = column.get("floor", -np.inf)
-    return sorted({*column.get("sentinels", ()), *(mark for mark in _USUAL if mark <= floor)})
+    return sorted({*column.get("sentinels", ()), *(mark for mark in USUAL if mark <= floor)})

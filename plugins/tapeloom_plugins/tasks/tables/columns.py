@@ -10,13 +10,16 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files import Table
+from tapeloom_plugins.tasks.table_files.categories import distinct, indices
 from tapeloom_plugins.tasks.table_files.cells import counted, listed, shown
-from tapeloom_plugins.tasks.tables.categories import distinct, indices
 
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 20  # Among more than this, one that occurs once is not worth an input.
 _DATE_PARTS = 4
-_ID = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[dD]|(?i:index|row ?(number)?|n[or]\.?|#|unnamed: 0)")
+_ID = re.compile(
+    r".*[a-z]I[dD]|(?i:(.*[\W_])?idx?|index|key|#|level_0|unnamed: 0(\.\d)?"
+    r"|(row|record|serial|s[lr]?\.?)?[ _]?(n[or]\.?|num|number)|row|record)"
+)
 
 
 @attrs.frozen

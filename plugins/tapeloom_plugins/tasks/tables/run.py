@@ -136,6 +136,9 @@ def _fit_schema(
 ) -> Schema:
     """Return a schema with scalers that are fitted on the training rows alone."""
     sizes = [size for column in columns for size in column.sizes]
+    # A time of day that never changes still differs in its last bits, which scaling would magnify.
+    dated = [column.kind == "date" for column in columns for _ in column.sizes]
+    values[:, dated] = values[:, dated].round(9)
     if not goal.classes:
         mean, scale = mean_and_scale(actual)
         goal = attrs.evolve(goal, mean=mean, scale=scale)

@@ -10,9 +10,9 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.internal import Picklable
 from tapeloom_plugins.tasks.table_files import Table
+from tapeloom_plugins.tasks.table_files.categories import distinct, indices, loosely
 from tapeloom_plugins.tasks.table_files.cells import counted, shown
 from tapeloom_plugins.tasks.table_files.text_columns import Label
-from tapeloom_plugins.tasks.tables.categories import distinct, indices, loosely
 
 Task = Literal["classification", "regression"]
 

@@ -6,7 +6,7 @@ import tapeloom as tl
 from tapeloom_plugins.formats.onnx.whole_task import TaskFile, Value, concatenate, stack, where
 from tapeloom_plugins.tasks.shared.onnx_dates import day_of_year
 from tapeloom_plugins.tasks.table_files import onnx_columns
-from tapeloom_plugins.tasks.tables.categories import indices
+from tapeloom_plugins.tasks.table_files.categories import indices
 from tapeloom_plugins.tasks.tables.columns import Column
 from tapeloom_plugins.tasks.tables.features import Features
 from tapeloom_plugins.tasks.tables.schema import Schema

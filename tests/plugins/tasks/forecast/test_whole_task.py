@@ -211,3 +211,16 @@ def test_a_series_that_needs_more_digits_is_float64(tmp_path, length):
     model.fit(values, max_steps=1)
     found = whole_file(model.model, tmp_path)({"history": values})["prediction"]
     np.testing.assert_allclose(found, model.predict(values).prediction, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("spelled", [["FALSE", "TRUE"], ["0", "1"], ["no", "yes"]])
+def test_another_spelling_of_a_category_gives_the_same_forecast(tmp_path, spelled):
+    pytest.importorskip("pandas")
+    holiday = np.random.default_rng(0).random(240) < 0.3
+    rows = {"y": wave() + 9 * holiday, "holiday": holiday}
+    model = trained(rows, target="y")
+    later = rows | {"holiday": np.array(spelled, object)[holiday.astype(int)]}
+    expected = model.predict(rows).prediction
+    np.testing.assert_array_equal(model.predict(later).prediction, expected)
+    found = whole_file(model.model, tmp_path)(later)["prediction"]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -63,6 +63,43 @@ def test_a_last_row_with_only_a_quantity_is_no_remark(file):
     assert values(model, file("power,x", "5 W,1", "2 kW,"))[:, 0].tolist() == [5, 2000]
 
 
+@pytest.mark.parametrize("header", [["rooms,price"], []])
+@pytest.mark.parametrize("row", ["3+,", "3+,17K", ",1.2M"])
+def test_a_first_row_of_a_level_or_a_magnitude_among_numbers_is_data(file, header, row):
+    prices = [f"{size}K" for size in range(120)]
+    model = train({"rooms": ["1", "2", "3+"] * 40, "price": prices, "y": NOISE})
+    among = values(model, file(*header, row, "1,5", "2,7"))
+    assert len(among) == 3
+    np.testing.assert_equal(among[:1], values(model, file(*header, row)))
+
+
+def test_texts_from_python_have_the_decimal_mark_of_the_training_file(file):
+    model = train(file("x;y", *(f"1.{row:03},5;{row}" for row in range(120))))
+    assert values(model, {"x": "1.500"}).tolist() == [[1500]]
+    assert values(model, {"x": ["1,500", "2,5"]}).tolist() == [[1.5], [2.5]]
+    assert values(model, {"x": [1.501, "-"]})[0] == 1.501
+
+
+def test_marks_are_found_in_float32():
+    given = np.float32([-999.9, 999.9, *NOISE[2:]])
+    model = train({"x": given, "y": NOISE}, reading=ReadingOptions(missing=["999.9"]))
+    np.testing.assert_equal(values(model, {"x": given[:3]})[:, 0], [np.nan, np.nan, given[2]])
+
+
+def test_a_time_of_day_that_never_changed_in_training_means_little():
+    times = np.datetime64("1985-01-01T07:00") + np.arange(120) * np.timedelta64(119, "D")
+    model = train({"day": times, "y": NOISE})
+    features, minute = Schema.of(model.model).features, np.timedelta64(1, "m")
+    inputs = features.encode(values(model, {"day": times[9] + np.arange(2) * minute}))
+    np.testing.assert_allclose(inputs[0], inputs[1], atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["row_num", "idx", "Sr. No.", "Unnamed: 0.1"])
+def test_a_row_number_does_not_tell_copies_apart(name):
+    model = train({name: np.arange(240), "x": np.tile(NOISE, 2), "y": np.tile(NOISE, 2)})
+    assert model.columns == ("x",)
+
+
 def test_a_later_footer_is_like_that_of_training_or_adds_up(file):
     rows = [f"{'ab'[row % 2]},{row},{row % 7}" for row in range(30)]
     reading = ReadingOptions(skip_footer=1)

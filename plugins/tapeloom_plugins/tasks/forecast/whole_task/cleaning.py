@@ -15,6 +15,7 @@ from tapeloom_plugins.tasks.forecast.settings import Settings
 from tapeloom_plugins.tasks.forecast.zones import changes_of, zone_named
 from tapeloom_plugins.tasks.shared.onnx_dates import month_number
 from tapeloom_plugins.tasks.table_files import onnx_columns
+from tapeloom_plugins.tasks.table_files.categories import respelled
 
 _FIRST_MONDAY = 4 * DAY
 
@@ -124,7 +125,7 @@ def _codes(file: TaskFile, name: str, recipe: Recipe, settings: Settings) -> Val
     codes = recipe.codes(name)
     if settings.dialect is not None:
         spellings, table = onnx_columns.spellings_table(name, codes, settings.dialect)
-        read = zip(spellings, table.texts(name), strict=True)
+        read = zip(spellings, respelled(table, name, list(recipe.categories[name])), strict=True)
         codes = {given: codes[text or ""] for given, text in read if (text or "") in codes}
     return onnx_columns.text_input(file, name).look_up(codes, UNKNOWN_TEXT)
 

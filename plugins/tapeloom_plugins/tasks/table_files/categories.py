@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.tasks.table_files import Table
 from tapeloom_plugins.tasks.table_files.cells import MISSING, TRUTHS, shown
 from tapeloom_plugins.tasks.table_files.number_spellings import parse_number
+from tapeloom_plugins.tasks.table_files.table import Table
 
 
 def loosely(text: str | None) -> str | float | None:
@@ -64,3 +64,11 @@ def indices(table: Table, name: str, categories: Sequence[str | None]) -> tl.Arr
         more = ", and more alike" * (len(respelled) > 3)
         table.note(f"{table.origin}, column {name!r}: read {', '.join(respelled[:3])}{more}.")
     return np.array([found[text] for text in texts], np.float64)
+
+
+def respelled(table: Table, name: str, categories: Sequence[str]) -> tl.Array:
+    """Return a column's texts, where each that `indices` matches is spelled as its category."""
+    texts, places = table.texts(name), indices(table, name, categories)
+    known = ~np.isnan(places)
+    texts[known] = np.array(categories, object)[places[known].astype(np.intp)]
+    return texts

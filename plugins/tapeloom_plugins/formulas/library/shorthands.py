@@ -50,7 +50,7 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-_ON_ANY = {
+_ON_ANY: dict[str, Callable[..., Any]] = {
     "matvec": _on_arrays(lambda a, v: (a @ v[..., None])[..., 0]),
     "vecmat": _on_arrays(lambda v, a: (v.conj()[..., None, :] @ a)[..., 0, :]),
     "vdot": _on_arrays(lambda a, b: a.conj().ravel() @ b.ravel()),
@@ -61,7 +61,7 @@ _ON_ANY = {
     "linalg.matrix_power": _matrix_power,
     "select": _select,
 }
-_ON_REALS = {
+_ON_REALS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
     "logit": lambda x: call("log", x) - call("log1p", -x),  # SciPy's, as the next is.

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 import tapeloom as tl
 from tapeloom.extend import sizes, spec_of
 from tapeloom_plugins.formulas.operations import batch_in_step
 from tapeloom_plugins.formulas.patching import taking_free_sizes
 from tapeloom_plugins.formulas.recording import place_of
+from tapeloom_plugins.layers.tensor_maths.dispatch import wire
 from tapeloom_plugins.layers.tensor_maths.writing import last_argument
 
 _ON_TENSORS = (
@@ -36,7 +35,7 @@ def call_step(
         try:
             result = step(state, now)
         except TypeError:  # Perhaps from len(x), or from x.shape[0], which is the batch's name.
-            with taking_free_sizes({str(last.shape[0]): np.size(last, 0)}):
+            with taking_free_sizes({str(last.shape[0]): wire("size", last, 0)}):
                 result = step(state, now)
     except Exception as error:
         reason = f"It raises {type(error).__name__}: {str(error).rstrip('.')}."

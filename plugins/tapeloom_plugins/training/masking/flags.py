@@ -18,7 +18,8 @@ class Span(NamedTuple):
         size: How many flags lie along it.
         is_batch: Whether those are the batch's rows.
         is_picked: Whether they only mark fixed steps that are read, as by `x[:, 0]`. That says
-            nothing of where a row ends, so it serves only to widen the flags of another reader.
+            nothing of where a row ends, so it serves only to widen the flags of another reader. Of
+            the batch, it means that no row is left out.
     """
 
     axis: int
@@ -124,7 +125,7 @@ class Helpers:
     def every_row(self, value: str, axis: int) -> Flags:
         """Return flags that are on for each row of a value."""
         name = self.add(tl.layers.Cast("float"), (self.places(value, axis) + 1).name)
-        return Flags(name, (Span(axis, self._specs[value].shape[axis], True),))
+        return Flags(name, (Span(axis, self._specs[value].shape[axis], True, True),))
 
     def only(self, flags: Flags, keeps: Callable[[Span], bool]) -> Flags | None:
         """Return flags without some axes, which are on wherever one along those was."""
@@ -137,8 +138,11 @@ class Helpers:
         return Flags(reduced, tuple(filter(keeps, flags.spans)))
 
     def firm(self, flags: Flags | None) -> Flags | None:
-        """Return flags without the axes that are only picked from."""
-        return flags and self.only(flags, lambda span: not span.is_picked)
+        """Return flags without the steps that are only picked, or None if they then say nothing."""
+        if flags is None or all(span.is_picked for span in flags.spans):
+            return None
+        kept = self.only(flags, lambda span: span.is_batch or not span.is_picked)
+        return kept and Flags(kept.name, tuple(s._replace(is_picked=False) for s in kept.spans))
 
     def picking(self, flags: Flags, value: str, axis: int, count: int) -> Flags:
         """Return flags with one more axis, on which the first `count` places are picked."""
@@ -151,13 +155,17 @@ class Helpers:
         """Return flags that are on wherever either of two of a value's is."""
         if first is None or second is None or first == second:
             return first and second
-        firm = {span.axis for span in first.spans + second.spans if not span.is_picked}
         if first.spans != second.spans:
-            first, second = self.fitted(first, value), self.fitted(second, value)
-        first, second = (
-            Flags(name, tuple(span._replace(is_picked=span.axis not in firm) for span in spans))
-            for name, spans in (first, second)
-        )
+            spans = first.spans + second.spans
+            picked = {(s.axis, False) for s in spans}
+            picked -= {(s.axis, s.is_batch) for s in spans if not s.is_picked}
+            picked |= {(s.axis, True) for s in spans if s.is_batch and s.is_picked}
+            first, second = (
+                Flags(
+                    name, tuple(s._replace(is_picked=(s.axis, s.is_batch) in picked) for s in own)
+                )
+                for name, own in (self.fitted(first, value), self.fitted(second, value))
+            )
         shared = (set(first.spans) & set(second.spans)).__contains__
         first, second = self.only(first, shared), self.only(second, shared)
         if first is None or second is None or first.spans != second.spans:

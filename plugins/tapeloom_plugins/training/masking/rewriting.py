@@ -52,11 +52,8 @@ def leave_out(
             masked = _masked_by(steps, helpers, by_name, label, value, specs)
             by_name, flags = by_name | masked, helpers.both(flags, steps if masked else None)
         ends[value] = helpers.either(ends.get(value, flags), flags, value)
-    if len(ends) > 1 and any(
-        ends.values()
-    ):  # So that steps can be picked for the other losses too.
-        unmasked = (k for k, flags in ends.items() if not flags and specs[k].ndim > batch_axis)
-        ends |= {value: helpers.every_row(value, batch_axis) for value in unmasked}
+    unmasked = (k for k, flags in ends.items() if not flags and specs[k].ndim > batch_axis)
+    ends |= {value: helpers.every_row(value, batch_axis) for value in unmasked}
 
     # What the flags are computed from comes first, and stays as it is.
     early = attrs.evolve(graph, outputs={name: name for name in limits}).pruned().nodes

@@ -288,3 +288,13 @@ def test_a_loss_on_the_first_step_neither_adds_padding_to_a_norm_nor_takes_steps
     assert_alike(trainer.gradients(padded(np.nan)["x"], targets, mask={"steps": MASK}), expected)
     trainer, kept = tl.Trainer(tl.Model(x, row, backend="numpy"), "mse"), LENGTHS > 2
     assert_alike(trainer.gradients(X, Y[:, 0], mask=kept), trainer.gradients(X[kept], Y[kept, 0]))
+
+
+def test_lengths_keep_padding_out_beside_a_branch_on_the_first_step():
+    def body(x, n):
+        h = L.Dense(3)(x)
+        return L.GRU(3, return_sequences=False)(h, lengths=n) + h[:, 0]
+
+    trainer = trainer_of(body)
+    expected = trainer.gradients({"x": ragged(X), "n": LENGTHS}, Y[:, 0])
+    assert_alike(trainer.gradients(padded(np.nan), Y[:, 0]), expected)

@@ -55,8 +55,10 @@ def _power_slopes(y: Tracer, a: Tracer, b: Tracer) -> tuple[Value, Value]:
 
 
 def _log_add_exp_slopes(y: Tracer, a: Tracer, b: Tracer) -> tuple[Value, Value]:
-    """The gap is 0, and not NaN, where both are the same infinity."""
-    gap = a - b if b.expression.number is not None else xp.where(a == b, 0.0, a - b)
+    """The gap is 0, not NaN, where both are the same infinity. Other ties keep its slope."""
+    gap = a - b
+    if b.expression.number is None:
+        gap = xp.where((a == b) & (gap != 0), 0.0, gap)
     return xp.sigmoid(gap), xp.sigmoid(-gap)
 
 

@@ -8,7 +8,7 @@ import tapeloom as tl
 from tapeloom_plugins.tasks.estimate.descent import Fits
 from tapeloom_plugins.tasks.estimate.problem import Problem
 
-_GAIN = 1e-8  # At an optimum, a Newton step would lower the loss by less than this part of it.
+GAIN = 1e-8  # At an optimum, a Newton step would lower the loss by less than this part of it.
 _STEP = 1e-3  # It would move no parameter by this part of its size, as it does along an asymptote.
 
 
@@ -17,11 +17,11 @@ class Verdict(NamedTuple):
 
     Attributes:
         is_optimum: Whether nothing within the bounds nearby is lower.
-        gain: How much lower a Newton step expects the loss to get. It is infinite at a saddle,
-            and along an asymptote.
+        gain: How much lower a Newton step expects the loss to get. It is infinite at a saddle.
         positive: The curvature with its negative eigenvalues turned over, to descend by.
         inverse: That of the curvature, over the directions that the data determine.
-        is_loose: For each parameter, whether it is part of a direction that they do not.
+        is_loose: For each parameter, whether it is part of a direction that they do not, or of an
+            asymptote.
         rank: The number of directions that they do.
         downhill: At a saddle, a direction in which the loss bends down. Otherwise zeros.
     """
@@ -58,15 +58,15 @@ def examine(problem: Problem, fits: Fits, slope: tl.Array, curvature: tl.Array) 
     is_firm, is_saddle = values > least, values[:, 0] < -10 * least[:, 0]
     inverse = (directions * np.where(is_firm, 1 / values, 0)[:, None]) @ directions.mT
     gain = (np.vecmat(slope, directions) ** 2 / np.maximum(values, least)).sum(1) / 2
-    is_level = gain <= _GAIN * fits.scale(np.where(is_fixed, 0, diagonal))
-    is_far = (abs(np.matvec(inverse, slope)) > _STEP * problem.sizes(fits.point)).any(1)
-    is_sound = is_finite & ~is_saddle & ~(is_level & is_far)
+    is_level = gain <= GAIN * fits.scale(np.where(is_fixed, 0, diagonal))
+    is_far = abs(np.matvec(inverse, slope)) > _STEP * problem.sizes(fits.point)
+    is_sound = is_finite & ~is_saddle
     return Verdict(
-        is_sound & is_level,
+        is_sound & is_level & ~is_far.any(1),
         np.where(is_sound, gain, np.inf),
         (stretched * abs(values)[:, None]) @ stretched.mT,
         inverse,
-        np.matvec(vectors**2, ~is_firm) > 1e-8,
+        (np.matvec(vectors**2, ~is_firm) > 1e-8) | is_far & is_level[:, None],
         is_firm.sum(1) - is_fixed.sum(1),
         directions[:, :, 0] * is_saddle[:, None],
     )

@@ -70,6 +70,10 @@ class Fits:
         np.copyto(self.point, point, where=where[:, None])
         np.copyto(self.gradient, gradient, where=where[:, None])
 
+    def held(self, problem: Problem) -> tl.Array:
+        """Return which parameters are pinned or on a bound."""
+        return self.pinned | (self.point <= problem.low) | (self.point >= problem.high)
+
     def fixed(self, problem: Problem, slope: tl.Array) -> tl.Array:
         """Return which parameters are pinned, or are pressed on a bound by this slope."""
         low, high = self.point <= problem.low, self.point >= problem.high

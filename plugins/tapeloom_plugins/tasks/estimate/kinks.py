@@ -9,11 +9,11 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import import_extra
 from tapeloom_plugins.tasks.estimate.descent import ROUNDING, Fits, guessed_diagonal
+from tapeloom_plugins.tasks.estimate.probing import tried
 from tapeloom_plugins.tasks.estimate.problem import Problem
 
 _PROBE = 1e-6  # The part of its size by which a parameter is moved, to feel for a kink.
-_MOST_PROBES = 40
-_LENGTHS = np.outer(4.0 ** np.arange(-13, 3), [1, -1]).ravel()
+_MOST_PROBES, _MOST_NARROWINGS = 40, 4
 
 
 def feel(problem: Problem, fit: Fits, positive: tl.Array) -> tuple[tl.Array, tl.Array, tl.Array]:
@@ -24,30 +24,42 @@ def feel(problem: Problem, fit: Fits, positive: tl.Array) -> tuple[tl.Array, tl.
         that mean and the curvature `positive`. Which parameters have a kink.
     """
     (point,), (gradient,), rounding = fit.point, fit.gradient, ROUNDING * abs(fit.loss)
-    reach = _PROBE * problem.sizes(point)
-    for bound in (problem.low, problem.high):  # The last, tiny steps may have left one.
-        gap = abs(point - bound)
-        np.copyto(point, bound, where=(gap < reach) & (gap * abs(gradient) < rounding))
-    around = _tried(problem, fit, np.concatenate([np.diag(reach), np.diag(-reach)]))
-    rises, ends = around.loss.reshape(2, -1) - fit.loss, around.gradient.reshape(2, len(point), -1)
+    sizes = problem.sizes(point)
+    for _ in range(_MOST_NARROWINGS):
+        reach = _PROBE * sizes
+        around = tried(problem, fit, np.concatenate([np.diag(reach), np.diag(-reach)])[None])
+        ends = around.gradient.reshape(2, len(point), -1)
+        # A first value may be orders too large. What changes the whole loss is large enough.
+        steepest = np.fmax(*abs(ends.diagonal(0, 1, 2)))
+        large = (abs(fit.loss) + abs(point) @ np.nan_to_num(steepest)) / steepest
+        if not (is_wide := (large > 0) & (10 * large < sizes)).any():
+            break
+        sizes = np.where(is_wide, large, sizes)
+    rises = around.loss.reshape(2, -1) - fit.loss
     jumps = ~(abs(rises) <= 10 * reach * (abs(gradient) + abs(ends.diagonal(0, 1, 2))) + rounding)
     # Whether moving one parameter changes another's slope by more than the curvature could.
     smooth = reach * np.sqrt(positive.diagonal())
     bends = reach * abs(ends[0] - ends[1]) > 10 * np.outer(smooth, smooth) + rounding
     is_rough, is_lowest = bends.diagonal(), ~(rises < 0).any(0)
-    fit.pinned[0] = is_lowest & (jumps.any(0) | is_rough & (bends.sum(1) == 1))
+    is_pressed = (jumps & ~jumps[::-1] & (rises[::-1] > rounding)).any(0)  # Unlike mere noise.
+    fit.pinned[0] = is_lowest & (is_pressed | is_rough & (bends.sum(1) == 1))
     slopes = np.concatenate([fit.gradient, around.gradient[around.is_finite & ~jumps.ravel()]])
-    mean, step = _shortest_mean(problem, fit, positive, slopes)
+    try:
+        mean, step = _shortest_mean(problem, fit, positive, slopes, reach / _PROBE)
+    except (ValueError, RuntimeError):  # The algebra overflowed, which must not end the other fits.
+        mean, step = gradient, np.zeros_like(gradient)
+    if not bends.any():  # In a smooth, narrow valley, a mean could hide the slope along it.
+        mean = gradient
     # Two parameters may be at the same jump, along which the loss may fall.
     return mean if (is_lowest & jumps.any(0)).sum() <= 1 else mean * np.nan, step, is_rough
 
 
 def _shortest_mean(
-    problem: Problem, fit: Fits, positive: tl.Array, slopes: tl.Array
+    problem: Problem, fit: Fits, positive: tl.Array, slopes: tl.Array, sizes: tl.Array
 ) -> tuple[tl.Array, tl.Array]:
     """Add to `slopes` the gradient along each step that turns out to meet another kink."""
     nnls = import_extra("scipy.optimize", "estimate", "Estimation").nnls
-    (point,), (pinned,), sizes = fit.point, fit.pinned, problem.sizes(fit.point[0])
+    (point,), (pinned,) = fit.point, fit.pinned
     floor = 1e-3 * guessed_diagonal(abs(slopes).max(0), sizes) + 1e-8 * positive.diagonal()
     # Lengths are measured by the inverse of the curvature, which is root·rootᵀ.
     root = np.linalg.inv(np.linalg.cholesky(positive + np.diag(np.where(floor, floor, 1)))).T
@@ -63,20 +75,8 @@ def _shortest_mean(
         shares = nnls(np.vstack([vectors.T, is_slope]), wanted, maxiter=100 * len(vectors))[0]
         shares /= shares[is_slope].sum()
         mean, step = shares[is_slope] @ slopes, -unit * ~pinned * (root @ (shares @ vectors))
-        ahead = _tried(problem, fit, _PROBE * step[None] / (abs(step / sizes).max() or 1))
+        ahead = tried(problem, fit, _PROBE * step[None, None] / (abs(step / sizes).max() or 1))
         if not (ahead.is_finite and ahead.gradient @ step > mean @ step / 2):
             break
         slopes = np.vstack([slopes, ahead.gradient])
     return mean, step
-
-
-def search(problem: Problem, fit: Fits, step: tl.Array) -> None:
-    """Move a fit to the lowest of some points along a step, at lengths of all orders."""
-    tried = _tried(problem, fit, np.outer(_LENGTHS, step))
-    best = tried[np.where(tried.is_finite, tried.loss, np.inf).argmin(0, keepdims=True)]
-    fit.move(best.is_finite & (best.loss < fit.loss), best.point, best.loss, best.gradient)
-
-
-def _tried(problem: Problem, fit: Fits, steps: tl.Array) -> Fits:
-    points = (fit.point + steps).clip(problem.low, problem.high)
-    return Fits.at(problem, fit.numbers.repeat(len(steps)), points)

@@ -213,11 +213,18 @@ class Estimate(Picklable):
             figures = [point, errors, *map(pack, zip(*self.intervals().values(), strict=True))]
             remarks = [NOTES[int(at)] for at in notes]
         lines = [
-            [name, *("-" if np.isnan(x) else f"{x:.6g}" for x in numbers), remark]
+            [name, *(_figure(x, error=numbers[1]) for x in numbers), remark]
             for name, remark, *numbers in zip(self.names, remarks, *figures, strict=True)
         ]
         rest = [[f"and {len(lines) - _MOST_LINES:,} more", *[""] * 5]] * (len(lines) > _MOST_LINES)
         return [head, *lines[:_MOST_LINES], *rest]
+
+
+def _figure(number: float, error: float) -> str:
+    """Return six digits, or as many as reach the error's second. An error of rounding adds none."""
+    is_precise = 1e-12 * abs(number) < error < 1e-4 * abs(number)
+    digits = 3 + int(np.log10(abs(number) / error)) if is_precise else 6
+    return "-" if np.isnan(number) else f"{number:.{digits}g}"
 
 
 def _quantile(values: tl.Array, share: float) -> tl.Array:

@@ -13,8 +13,8 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import import_extra
-from tapeloom_plugins.tasks.estimate import kinks
-from tapeloom_plugins.tasks.estimate.curvature import Verdict, examine
+from tapeloom_plugins.tasks.estimate import kinks, probing
+from tapeloom_plugins.tasks.estimate.curvature import GAIN, Verdict, examine
 from tapeloom_plugins.tasks.estimate.descent import FIRST_DAMPING, Fits, descend, guessed_diagonal
 from tapeloom_plugins.tasks.estimate.problem import Problem
 from tapeloom_plugins.tasks.estimate.vectors import pack, unpack
@@ -94,9 +94,8 @@ class Solver:
             left = np.flatnonzero(~is_over)
             fits, verdict, steps, places = fits[left], verdict.of(left), steps[left], places[left]
         before, is_idle = fits.loss.copy(), fits.idle > 0
-        for row in np.flatnonzero(is_idle & ~verdict.is_optimum):
-            for step in filter(np.any, (steps[row], verdict.downhill[row])):
-                kinks.search(problem, fits[row : row + 1], step)
+        for ways in (steps, verdict.downhill) if is_idle.any() else ():
+            probing.search(problem, fits, ways * (is_idle & ~verdict.is_optimum)[:, None])
         fits.damping[is_idle], fits.failures[:] = FIRST_DAMPING, 0
         short = 1 + size // 8 if problem.is_least_squares else 2 * size
         fits.patience[:] = np.where(is_idle, 40 * size + 80, short) if size <= FEW else _POLISHING
@@ -107,7 +106,7 @@ class Solver:
 
     def _judge(self, fits: Fits) -> tuple[Verdict, tl.Array, tl.Array]:
         """Return the verdict, and among kinks a step downhill and the parameters that have one."""
-        problem = self.problem
+        probing.settle_on_bounds(problem := self.problem, fits)
         if problem.is_least_squares:
             curvature = 2 * problem.outer_product("residuals", fits.point, fits.numbers)
         else:
@@ -122,9 +121,17 @@ class Solver:
                 felt = kinks.feel(problem, fits[row : row + 1], verdict.positive[row])
                 slopes[row], steps[row], is_rough[row] = felt
             verdict = examine(problem, fits, slopes, curvature)
-        # A fit that has run on until its loss is level in every way has only met an underflow.
-        is_free = ~(is_rough | fits.fixed(problem, slopes)).any(1)
-        is_wrong = is_flat & is_free & (fits.turns > 2)
+            # Where a search found no way down a saddle, kinks or bounds are in the way.
+            is_blocked = verdict.downhill.any(1) & (fits.idle > 1)
+            if (is_sharp := (is_rough | fits.held(problem)) & is_blocked[:, None]).any():
+                curvature = np.where(is_sharp[:, :, None] | is_sharp[:, None], 0, curvature)
+                verdict = examine(problem, fits, slopes, curvature)
+        is_fixed = fits.fixed(problem, slopes)
+        if ((is_held := fits.held(problem)) != is_fixed).any():  # The slope at a bound may be 0.
+            known = examine(problem, attrs.evolve(fits, pinned=is_held), slopes, curvature)
+            verdict = verdict._replace(inverse=known.inverse, rank=known.rank)
+        # A loss that is level in every way has met an underflow, or has no data.
+        verdict.is_optimum[is_flat & ~(is_rough | is_fixed).any(1)] = False
         # JᵀJ cannot tell a saddle. A descent ends on one only by a symmetry, or by never moving.
         is_suspect = verdict.is_optimum & (verdict.is_loose.any(1) | (fits.turns <= 2))
         if problem.is_least_squares and is_suspect.any():
@@ -133,8 +140,15 @@ class Solver:
             verdict.downhill[is_suspect] = examine(
                 problem, own, slopes[is_suspect], hessian
             ).downhill
-        is_wrong |= verdict.downhill.any(1)
+        is_wrong = verdict.downhill.any(1)
         verdict.is_optimum[is_wrong], verdict.gain[is_wrong] = False, np.inf
+        if (is_loose := verdict.is_loose & verdict.is_optimum[:, None]).any():
+            margin = GAIN * fits.scale(abs(curvature.diagonal(0, 1, 2)))
+            come = (fits.point - problem.start) * ~is_fixed
+            come = is_loose * (come - np.matvec(verdict.inverse, np.matvec(curvature, come)))
+            verdict.is_optimum[probing.has_run_off(problem, fits, come, margin)] = False
+            has_moved = probing.leave_plateau(problem, fits, is_loose & ~curvature.any(2), margin)
+            verdict.is_optimum[has_moved], fits.idle[has_moved] = False, 0
         return verdict, steps, is_rough
 
     def _concluded(self, fits: Fits, verdict: Verdict, is_rough: tl.Array) -> dict[str, tl.Array]:
@@ -145,13 +159,13 @@ class Solver:
             freedom = problem.count(point, numbers) - verdict.rank
             dispersion = 2 * fits.loss / freedom
         covariance = inverse * dispersion[:, None, None]
-        if self.sandwich:
+        if self.sandwich:  # The gradients add up to 0, so too few of them would give errors of 0.
+            freedom[problem.count(point, numbers) <= verdict.rank] = 0
             covariance = inverse @ problem.outer_product("losses", point, numbers) @ inverse
-        is_close = verdict.gain < np.minimum(dispersion / 2, abs(fits.loss) / 100)
+        is_close = verdict.gain <= np.fmin(dispersion / 2, abs(fits.loss) / 100)
         is_known = (verdict.is_optimum | is_close)[:, None]
         is_loose = is_known & (verdict.is_loose | (freedom <= 0)[:, None])
-        is_held = fits.pinned | (point <= problem.low) | (point >= problem.high)
-        has_one = is_known & ~is_loose & ~is_held
+        has_one = is_known & ~is_loose & ~fits.held(problem)
         covariance = np.where(has_one[:, :, None] & has_one[:, None], covariance, np.nan)
         at_kink, undetermined = map(NOTES.index, ("at a kink", "undetermined"))
         return {

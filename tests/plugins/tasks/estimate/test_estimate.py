@@ -147,6 +147,83 @@ def test_classes_that_a_line_separates_have_no_optimum():
     assert np.isnan(fit.standard_errors["w"]).all()
 
 
+@pytest.mark.parametrize("group", [0, 1])
+def test_a_group_without_events_has_no_optimum_but_the_rest_have_errors(group):
+    x, counts = np.c_[np.ones(40), X[:, 0], np.arange(40) % 2], np.arange(40) % 7.0
+    kept, poisson = x[:, 2] != group, lambda y, t: np.exp(y) - t * y
+    fit = estimate(linear(), poisson, (x, counts * kept))
+    rest = estimate(
+        curve(lambda x, w: x @ w, 2, w=np.zeros(2)), poisson, (x[kept, :2], counts[kept])
+    )
+    assert (fit.status, fit.notes["w"][2]) == ("stalled", "undetermined")
+    close(fit.standard_errors["w"][1], rest.standard_errors["w"][1], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, v, k: v * x / (k + x), lambda x, v, k: v * (1 - np.exp(-k * x))]
+)
+def test_a_curve_that_never_saturates_has_no_optimum(function):
+    x, model = np.linspace(0, 5, 20)[None], curve(function, v=(5.0, (0, None)), k=(1.0, (0, None)))
+    assert not estimate(model, "mse", (x, x + 0.01 * x * x + 0.1 * np.sin(9 * x))).converged
+
+
+def test_a_flat_ridge_that_meets_a_bound_is_no_asymptote():
+    model = curve(lambda x, a, b: (a + b) * x, a=1.0, b=(0.1, (0, None)))
+    assert estimate(
+        model, "mse", (X.T, X.T[::-1] / 9 + X.T * [[-9], [0], [9]]), each=True
+    ).converged.all()
+
+
+def test_a_start_where_the_model_underflows_is_no_optimum():
+    fit = estimate(curve(lambda x, a: np.exp(-((x - a) ** 2)), a=99.0), "mse", (X, np.exp(-X * X)))
+    assert (fit.status, fit.notes["a"]) == ("stalled", "undetermined")
+
+
+def test_a_root_leaves_zero():
+    fit = estimate(curve(lambda x, v: np.sqrt(v) * x, v=(0.0, (0, None))), "mse", (X, 2 * X))
+    close(fit.parameters["v"], 4)
+
+
+def test_a_bound_at_which_the_slope_is_zero_is_reached():
+    model = curve(lambda x, s: np.log(1 + s * s) + x * x / (1 + s * s), s=(0.3, (0, None)))
+    fit = estimate(model, "value", (normal(20, 30) / 2, None), each=True)
+    assert fit.converged.all()
+    assert (fit.notes["s"] == "at lower bound").all()
+
+
+def test_bounds_may_block_a_saddle():
+    model = curve(lambda x, a, b: a * b * x, a=(0.0, (0, 1)), b=(0.0, (0, 1)))
+    assert estimate(model, lambda y, t: (y - t) ** 2, (X, -X)).converged
+
+
+def test_equal_logits_have_their_curvature():
+    model, labels = curve(lambda x, a: 0 * x + a, a=0.0), np.arange(20.0)[None] % 2
+    fit = estimate(model, lambda y, t: np.logaddexp(0, y) - t * y, (labels, labels))
+    close(fit.standard_errors["a"], 5**-0.5)
+
+
+def test_a_sandwich_of_one_item_gives_no_error():
+    model = curve(lambda x, a: ((x - a) ** 2).sum(1), a=0.0)
+    fit = estimate(model, "value", (Y[None], None), sandwich=True)
+    assert (fit.converged, fit.notes["a"]) == (True, "undetermined")
+
+
+def test_a_row_of_huge_numbers_does_not_end_the_others():
+    x = np.linspace(0.5, 12, 10) * [[1], [1], [1e300], [-100]]
+    model = curve(lambda x, a, k: a * np.exp(-k * x), a=(5.0, (0, None)), k=(0.5, (0, None)))
+    y = 10 * np.exp(-0.2 * x[0]) * [[1], [1e199], [1], [1]] + normal(10)
+    fit = estimate(model, "mae", (x, y), each=True)
+    assert fit.converged[0]  # The pieces between its kinks are saddles.
+    assert fit.loss[0] == estimate(model, "mae", (x[:1], y[:1]), each=True).loss[0]
+
+
+def test_the_table_has_the_digits_that_the_error_needs():
+    fit = estimate(
+        curve(lambda x, a: 0 * x + a, a=0.0), "mse", (X, 2459000.125 + (X - X.mean()) / 9)
+    )
+    assert "2459000.125" in str(fit)
+
+
 def test_a_median_is_an_optimum_at_a_kink():
     fit = estimate(curve(lambda x, a: 0 * x + a, a=3.0), "mae", (Y[None, :39], Y[None, :39]))
     close(fit.parameters["a"], np.median(Y[:39]), 1e-8)
@@ -162,6 +239,11 @@ def test_among_kinks_a_fit_converges_only_at_the_optimum():
     close(fit.loss, lowest, 1e-7)
     assert fit.converged.all()
     assert (fit.notes["w"] == "at a kink").all()
+
+
+def test_kinks_may_lie_far_closer_together_than_the_first_values_suggest():
+    plain, tiny = (estimate(linear(), "mae", (X, Y * unit)) for unit in (1, 1e-8))
+    close(tiny.loss, plain.loss * 1e-8, 1e-3)
 
 
 def test_what_a_penalty_holds_at_zero_has_no_error():

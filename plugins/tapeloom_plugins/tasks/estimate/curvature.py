@@ -10,6 +10,7 @@ from tapeloom_plugins.tasks.estimate.problem import Problem
 
 GAIN = 1e-8  # At an optimum, a Newton step would lower the loss by less than this part of it.
 _STEP = 1e-3  # It would move no parameter by this part of its size, as it does along an asymptote.
+_SWEEPS, _PRODUCTS, _CONJUGATE_STEPS = 6, 4, 12
 
 
 class Verdict(NamedTuple):
@@ -70,3 +71,28 @@ def examine(problem: Problem, fits: Fits, slope: tl.Array, curvature: tl.Array) 
         is_firm.sum(1) - is_fixed.sum(1),
         directions[:, :, 0] * is_saddle[:, None],
     )
+
+
+def equilibrated(problem: Problem, fit: Fits, units: tl.Array) -> tl.Array:
+    """Return powers of two in which each row of one fit's Hessian has a length of about 1.
+
+    This is Ruiz's iteration, with lengths from products with a few random vectors. A loss that
+    bends down somewhere keeps its `units`: a network's curvature at the start says little of later.
+    """
+
+    def times(ways: tl.Array) -> tl.Array:
+        return problem.hessian(fit.point, fit.numbers, ways * found)[0] * found  # type: ignore[no-any-return]
+
+    random, found = np.random.default_rng(0), units
+    for _ in range(_SWEEPS):
+        products = times(random.standard_normal((_PRODUCTS, len(units))))
+        powers = np.log2(np.mean(products**2, 0)) / -4
+        found = found * 2 ** np.where(np.isfinite(powers), powers.round(), 0)
+    rest = way = products[0]
+    for _ in range(_CONJUGATE_STEPS):  # Conjugate gradients soon meet a negative curvature.
+        (pushed,), before = times(way[None]), rest @ rest
+        if way @ pushed < -1e-6 * (way @ way):
+            return units
+        rest = rest - before / (way @ pushed) * pushed
+        way = rest + rest @ rest / before * way
+    return found

@@ -62,7 +62,7 @@ def has_run_off(problem: Problem, fits: Fits, ways: tl.Array, margin: tl.Array) 
     room = abs(np.where(ways > 0, problem.low, problem.high) - fits.point)
     back = np.fmin.reduce(room / abs(ways), 1, keepdims=True, initial=1) * -ways
     rises = np.zeros((len(ways), 2))
-    if (rows := ways.any(1)).any():
+    if (rows := np.flatnonzero(ways.any(1))).size:
         found = tried(problem, fits[rows], np.stack([ways, back], 1)[rows])
         rises[rows] = found.loss.reshape(-1, 2) - fits.loss[rows, None]
-    return (rises[:, 0] <= margin) & ~(rises[:, 1] <= 1e3 * margin)  # type: ignore[no-any-return]
+    return (rises[:, 0] <= margin) & ~(rises[:, 1] <= 1e3 * margin)

@@ -91,6 +91,11 @@ class Problem:
         total = self._plan.vectors.get("total")
         return bool(total and along_direction(total, len(self.start)))
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it is known to loop over time, so that its second derivatives are costly."""
+        return any(map(has_recurrence, self._plan.vectors.values()))
+
     def loss(self, points: tl.Array, fits: tl.Array) -> tuple[tl.Array, tl.Array]:
         """Return the losses, (count,), and their gradients, (count, parameters)."""
         totals = _summed(len(fits), self.blocks("total", points, fits))

@@ -14,7 +14,7 @@ import numpy as np
 import tapeloom as tl
 from tapeloom.extend import import_extra
 from tapeloom_plugins.tasks.estimate import kinks, probing
-from tapeloom_plugins.tasks.estimate.curvature import GAIN, Verdict, examine
+from tapeloom_plugins.tasks.estimate.curvature import GAIN, Verdict, equilibrated, examine
 from tapeloom_plugins.tasks.estimate.descent import FIRST_DAMPING, Fits, descend, guessed_diagonal
 from tapeloom_plugins.tasks.estimate.problem import Problem
 from tapeloom_plugins.tasks.estimate.vectors import pack, unpack
@@ -184,6 +184,7 @@ class Solver:
         runs = unpack(fit.point[0], problem.shapes).values()
         sizes = pack(np.full(np.shape(run), abs(run).max(initial=0) or 1) for run in runs)
         units = 2.0 ** (8 * np.round(np.log2(sizes) / 8))
+        units = units if problem.is_recurrent else equilibrated(problem, fit, units)
 
         def evaluate(scaled: tl.Array) -> tuple[float, tl.Array]:
             trial = Fits.at(problem, fit.numbers, (scaled * units)[None])

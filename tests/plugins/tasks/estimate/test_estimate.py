@@ -284,6 +284,13 @@ def test_many_parameters_go_to_scipy_and_keep_their_errors():
     assert "and 80 more" in str(fit)
 
 
+def test_many_parameters_may_differ_in_scale():
+    x, scales = normal(400, 110, dtype="float64"), np.logspace(-3, 3, 110)
+    y = x.sum(1) + normal(400, seed=1)
+    fit = estimate(curve(lambda x, w: x @ w, 110, w=np.zeros(110)), "mse", (x * scales, y))
+    close(fit.parameters["w"] * scales, np.linalg.lstsq(x, y)[0], 1e-5)
+
+
 def test_ragged_rows_fit_together_as_in_scipy(backend):
     inputs, targets = series([12, 20, 12, 7])
 

@@ -98,14 +98,16 @@ def test_without_the_instructions_it_says_so_and_runs_in_float32(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("size", [30, 100, 1e4])
+@pytest.mark.parametrize(
+    ("large", "size"), [(280, 30), (280, 100), (280, 1e4), (slice(290), 1e4), (slice(299), 1e4)]
+)
 @pytest.mark.parametrize("layer", [tl.layers.Dense(64, "tanh"), tl.layers.LSTM(64)])
-def test_a_large_column_does_not_drown_the_others(mixed, layer, size):
+def test_large_columns_do_not_drown_the_others(mixed, layer, large, size):
     x, y, found = normal(32, 3, 300), normal(32, 3, 64, seed=1), []
-    x[5:, :, 280] *= size
+    x[5:, :, large] *= size
     for precision in ("float32", "mixed"):
         model = chain(("batch", "time", 300), layer, backend="numba", precision=precision)
-        next(iter(model.parameters.values()))[:, 280] /= size
+        next(iter(model.parameters.values()))[:, large] /= size
         found.append([model.predict(x), *tl.Trainer(model, "mse").gradients(x, y)[1].values()])
     for exact, rounded in zip(*found, strict=True):
         assert np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)

@@ -67,17 +67,23 @@ def _largest_in_row(wide: Emitter, source: ir.Value, depth: ir.Value) -> ir.Valu
 
 
 @instructions(types.boolean)
-def is_lopsided(emitter: Emitter, depth: ir.Value, source: ir.Value) -> ir.Value:
-    """Whether rounding would all but lose over a quarter of a row's numbers, zeros aside."""
+def is_lopsided(emitter: Emitter, depth: ir.Value, source: ir.Value, tally: ir.Value) -> ir.Value:
+    """Whether rounding would all but lose over a quarter of a row's numbers, zeros aside.
+
+    Each number has a vote, 3 if it is lost and -1 if not, which is also added to `tally`.
+    """
     builder, zeros = emitter.builder, emitter.constant(0, WORD)
     limit = builder.sub(_largest_in_row(emitter, source, depth), WORD(_COARSE << 23))
     limit, votes = emitter.spread(limit), [zeros]
-    for _, floats in _each_vector(emitter, source, depth, votes):
+    for index, floats in _each_vector(emitter, source, depth, votes):
         sizes = _magnitudes(emitter, floats)
         is_lost = builder.icmp_signed("<", sizes, limit)
         vote = builder.select(is_lost, emitter.constant(3, WORD), emitter.constant(-1, WORD))
         vote = builder.select(builder.icmp_signed(">", sizes, zeros), vote, zeros)
-        votes[0] = builder.add(votes[0], vote)
+        votes[0], place = builder.add(votes[0], vote), emitter.offset(emitter.pointer(tally), index)
+        emitter.store(
+            builder.fadd(emitter.load(place), builder.sitofp(vote, emitter.vector)), place
+        )
     return builder.icmp_signed(">", emitter.fold(votes[0], builder.add), WORD(0))
 
 

@@ -15,6 +15,7 @@ from tapeloom_plugins.backends.numba.blocks.integer_tiles import (
     round_columns,
     round_row,
 )
+from tapeloom_plugins.backends.numba.blocks.memory import clear, read
 from tapeloom_plugins.backends.numba.blocks.products import (
     DEPTH,
     PACKED,
@@ -33,6 +34,7 @@ _ROW = DEPTH // 2 + 16  # Between rows of pairs, so that they fall in different 
 # The workspace holds a panel of floats, then the left operand's scales and pairs, then a block.
 _LEFT = DEPTH * PANEL
 _RIGHT = _LEFT + (DEPTH // 2 + 1) * PANEL
+_BY_CHANCE = 6  # The votes of a feature that is seldom on, and was small twice.
 _FEWEST_ROWS, _FEWEST_COLUMNS, _LEAST_DEPTH = 32, 48, 32
 
 
@@ -102,20 +104,31 @@ def multiply_mixed(
                 row += count
 
 
+@inlined
+def _would_drown(rows: int, depth: int, a: int, a_row: int) -> bool:
+    block_depth, tally = equal_depth(depth, DEPTH), workspace()
+    for top in range(0, depth, block_depth):
+        clear(tally, DEPTH)
+        for row in range(rows):
+            if is_lopsided(min(block_depth, depth - top), a + row * a_row + top, tally):
+                return True
+        for feature in range(block_depth):
+            if read(tally + feature) > _BY_CHANCE:
+                return True
+    return False
+
+
 @routine
 def multiply_inputs(
     rows: int, columns: int, depth: int, a: int, a_row: int, a_step: int,
     b: int, b_step: int, b_column: int, c: int, c_row: int, start: int, start_row: int,
 ) -> None:  # fmt: skip
-    """Multiply a layer's input, in float32 if one feature would drown the others in some row."""
+    """Multiply a layer's input, in float32 if rounding would lose much of a row or a feature."""
     given = rows, columns, depth, a, a_row, a_step, b, b_step, b_column, c, c_row, start, start_row
-    block_depth = equal_depth(depth, DEPTH)
-    for row in range(rows):
-        for top in range(0, depth, block_depth):
-            if is_lopsided(min(block_depth, depth - top), a + row * a_row + top):
-                multiply(*given)
-                return
-    multiply_mixed(*given)
+    if _would_drown(rows, depth, a, a_row):
+        multiply(*given)
+    else:
+        multiply_mixed(*given)
 
 
 @kernel

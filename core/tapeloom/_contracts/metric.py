@@ -26,6 +26,10 @@ class Metric(Component):
         """Its key in a history: by default the class's name in snake case."""
         return snake_case(type(self).__name__)
 
+    def for_sigmoids(self) -> "Metric":
+        """Return the metric to use beside a loss that asks yes or no of each logit."""
+        return self
+
     def measure(self, xp: Any, prediction: Array, target: Array) -> Array:
         """Return a value for each item, with the batch as the first axis."""
         raise MissingMethodError(f"{type(self).__name__} must define measure.")

@@ -70,6 +70,11 @@ def loss_nodes(
     return [Node(label, loss, reads, (label,), uses)], list(named.values())
 
 
+def ends_in_free_axis(graph: Graph, value: str) -> bool:
+    """Whether the size of a value's last axis depends on the data."""
+    return any(isinstance(axis, str) for axis in _axes_of(graph, value)[-1:])
+
+
 def _axes_of(graph: Graph, value: str) -> Axes:
     """Return the shape of a value, with a name for each axis that depends on the data."""
     shape = free_specs(graph, "float32")[value].shape

@@ -23,7 +23,13 @@ from tapeloom._graph.node import Node
 from tapeloom._graph.tensors import Input
 from tapeloom._plugins.registry import registry
 from tapeloom._plugins.services import service
-from tapeloom._training.loss_nodes import LogitsOf, WiredLoss, loss_nodes, resolve_loss
+from tapeloom._training.loss_nodes import (
+    LogitsOf,
+    WiredLoss,
+    ends_in_free_axis,
+    loss_nodes,
+    resolve_loss,
+)
 
 Metrics: TypeAlias = Sequence[Metric | str] | Mapping[str, Sequence[Metric | str]]
 
@@ -169,12 +175,17 @@ class Objective:
             self.scored.append((f"loss of {name}", str(own[0].inputs[0]), reads[2:]))
             self.axes += [graph.output_batch_axes.get(name, 0)] * len(_FEEDS)
         outputs = {f"loss of {name}": f"loss of {name}" for name in self.losses}
-        measured = {
-            f"prediction for {label}": read_by(metric, values[name])
-            for name, metrics in self.metrics.items()
-            for label, metric in metrics.items()
-        }
-        for name in self.metrics:  # Binding puts flags in its place if a cell's lengths limit them.
+        measured = {}
+        for name, own_metrics in self.metrics.items():
+            for label, metric in own_metrics.items():
+                value = measured[key := f"prediction for {label}"] = read_by(metric, values[name])
+                is_binary = (metric.logits, self.losses[name].logits) == ("either", "sigmoid")
+                if is_binary and ends_in_free_axis(graph, values[name]):  # Steps are no classes.
+                    nodes[key] = Node(
+                        key, registry.find("layers", "Unsqueeze")(-1), (value,), (key,)
+                    )
+                    measured[key] = key
+            # Binding puts flags in its place if a cell's lengths limit them.
             steps = measured[f"steps of {name}"] = f"steps in the loss of {name}"
             losses.append(Node(steps, registry.find("layers", "Constant")(True), (), (steps,)))
         places = {key: at for at, key in enumerate(outputs | measured)}
@@ -210,6 +221,8 @@ class Objective:
                 )
             for item in [items] if isinstance(items, str | Metric) else items:
                 metric = Metric.resolve(item)
+                if self.losses[output].logits == "sigmoid":
+                    metric = metric.for_sigmoids()
                 prefix = f"{output}_" if len(self.losses) > 1 else ""
                 resolved.setdefault(output, {})[prefix + metric.label] = metric
         return resolved

@@ -9,7 +9,6 @@ import tapeloom as tl
 from tapeloom_plugins.training.metrics.figures import alike, class_ids
 
 _SCORE_BINS = 2**14
-_WIDEST = float(np.arcsinh(400))  # The bins are even in arcsinh(4·logit), up to logits of ±100.
 
 
 @attrs.frozen
@@ -18,7 +17,8 @@ class ClassMetric(tl.Metric):
 
     Attributes:
         of: Give the figure of this class alone.
-        multilabel: Each logit is a question of its own, with a target of 0 or 1.
+        multilabel: Each logit is a question of its own, with a target of 0 or 1. Binary
+            cross-entropy implies it.
     """
 
     of: tl.NonNegative[int] | None = None
@@ -30,6 +30,9 @@ class ClassMetric(tl.Metric):
     def label(self) -> str:
         name = type(self).__name__.lower()
         return name if self.of is None else f"class_{self.of}_{name}"
+
+    def for_sigmoids(self) -> tl.Metric:
+        return attrs.evolve(self, multilabel=True)
 
     def _is_exclusive(self, prediction: tl.Array) -> bool:
         """Whether the logits on the last axis compete for one answer."""
@@ -109,8 +112,8 @@ class F1(_FromCounts):
 class AUC(ClassMetric):
     """The area under the ROC curve: the chance that an item of a class outscores one that is not.
 
-    So that memory does not grow with the data, log-odds that differ by under 0.0002, or by under
-    0.08% if that is more, may count as ties. A class that all items have, or none, is left out.
+    So that memory does not grow with the data, close log-odds may count as ties: within 0.0002
+    around 0, 0.15% at 10 and 1% at 10,000. A class that all items have, or none, is left out.
     """
 
     def bins(self, prediction: tl.Shape) -> tl.Shape:
@@ -126,7 +129,8 @@ class AUC(ClassMetric):
             lesser = xp.where(is_top, 0, powers)
             others = lesser.sum(-1, keepdims=True) - lesser + ~is_top
             odds = odds - xp.log(xp.maximum(others, 1e-300))
-        places = xp.floor((xp.arcsinh(4 * odds) / _WIDEST + 1) * (_SCORE_BINS / 2))
+        spread = xp.arcsinh(4 * odds)  # Squashed twice, so that scores of any size get a bin.
+        places = xp.floor((spread / xp.hypot(spread, 5) + 1) * (_SCORE_BINS / 2))
         places = xp.clip(places, 0, _SCORE_BINS - 1).astype("int64")
         return (2 * xp.arange(truths.shape[-1]) + truths) * _SCORE_BINS + places
 

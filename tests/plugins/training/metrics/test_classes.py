@@ -49,10 +49,40 @@ def test_several_classes_and_one_of_them():
 def test_several_labels():
     truths = RANDOM.random((300, 3)) < 0.3
     data = (logits := RANDOM.normal(truths - 0.5)), truths * 1.0, WEIGHTS
-    figures = trainer_for(3, "binary_cross_entropy", multilabel=True).evaluate(data)
+    figures = trainer_for(3, "mse", multilabel=True).evaluate(data)
     assert_matches(figures, truths, logits > 0, logits, average="macro")
     with pytest.raises(tl.UsageError, match="multilabel=True"):
-        trainer_for(3, "binary_cross_entropy").evaluate(data)
+        trainer_for(3, "mse").evaluate(data)
+
+
+def test_binary_cross_entropy_asks_about_each_label_though_no_item_has_two():
+    random = np.random.default_rng(1)
+    truths = np.eye(6)[random.integers(6, size=300), :3]
+    logits = random.normal(truths - 0.5)
+    figures = trainer_for(3, "binary_cross_entropy").evaluate((logits, truths, WEIGHTS))
+    assert_matches(figures, truths, logits > 0, logits, average="macro")
+
+
+def test_steps_on_the_last_axis_are_items_and_not_classes():
+    random = np.random.default_rng(2)
+    truths = random.random((10, 30)) < 0.2
+    logits = random.normal(truths - 0.5).round(2)  # Each value then has a bin of its own.
+    trainer = trainer_for("time", "binary_cross_entropy")
+    data = logits, truths, WEIGHTS.reshape(10, 30)
+    figures = trainer.evaluate(data, batch_size=3)
+    assert_matches(figures, truths.ravel(), logits.ravel() > 0, logits.ravel(), average="binary")
+    rows = [[row[: 5 + at] for at, row in enumerate(array)] for array in (logits, truths)]
+    trainer = tl.Trainer(trainer.model, "binary_cross_entropy", metrics=["accuracy"])
+    hits = (np.concatenate(rows[0]) > 0) == np.concatenate(rows[1])
+    assert trainer.evaluate(tuple(rows))["accuracy"] == pytest.approx(hits.mean())
+
+
+def test_large_scores_keep_their_order():
+    random = np.random.default_rng(3)
+    truths = random.random(300) < 0.3
+    scores = 1000 + 200 * random.normal(truths)
+    area = trainer_for(1, "mae").evaluate((scores[:, None], truths * 1.0))["auc"]
+    assert area == pytest.approx(reference.roc_auc_score(truths, scores), abs=2e-3)
 
 
 def test_counts_outlast_a_checkpoint_inside_an_epoch(tmp_path):

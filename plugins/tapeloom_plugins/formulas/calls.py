@@ -164,5 +164,5 @@ def results_of(call: tl.Call) -> dict[str, tl.Array]:
 
 def precision_of(site: tl.Site) -> DType:
     """Return the dtype in which a site's floats are computed."""
-    specs = [*site.outputs, *site.parameters.values(), *site.inputs, *site.state.values()]
+    specs = [*site.state.values(), *site.outputs, *site.parameters.values(), *site.inputs]
     return next((s.dtype for s in specs if s and s.dtype.kind == "f"), np.dtype(np.float32))

@@ -1,16 +1,24 @@
 """The layers that are put into a graph to carry its state from one chunk to the next.
 
 All state starts as zeros. Where the whole sequence starts from something else, a block of state
-named `started`, of shape (batch, 1), is 0 until a row has had its first chunk.
+named `started`, of shape (batch, 1), is 0 until a row has had its first chunk. State is the model's
+floats, so a value that is too wide for one, such as a Unix time, is held as the sum of two.
 """
 
 from typing import Any, Literal
 
 import attrs
 import numpy as np
+from numpy.typing import DTypeLike
 
 import tapeloom as tl
 from tapeloom.extend import Passes, sizes
+
+
+def leftover(xp: Any, x: Any, dtype: DTypeLike) -> Any:
+    """Return what rounding to a float type takes from x."""
+    rounded = x.astype(dtype).astype(x.dtype)
+    return xp.where(xp.equal(x, rounded), 0, x - rounded)
 
 
 @attrs.frozen
@@ -25,6 +33,7 @@ class History(tl.Layer):
         batch_axis: Where the rows are. The state has them first.
         overlap: How many of the input's last steps the next chunk's input has again.
         fill: A number, `"edge"` for the first step, or `"given"` for the steps of a second input.
+        is_wide: Whether a second block holds the `leftover` of the first.
 
     A third input has the rows' lengths. Steps past those do not enter the state.
     """
@@ -35,6 +44,7 @@ class History(tl.Layer):
     batch_axis: int
     overlap: int
     fill: float | Literal["edge", "given"]
+    is_wide: bool
 
     backward_reads = ()
     padding_inputs = (2,)
@@ -47,7 +57,8 @@ class History(tl.Layer):
         shape = self._resized(x, self.length)
         rows = shape.pop(self.batch_axis)
         started = {f"/{self.owner}.started": (rows, 1)} if self.fill != 0 else {}
-        return {f"/{self.owner}.history": (rows, *shape), **started}
+        parts = (f"/{self.owner}{part}.history" for part in ("", ".low")[: 1 + self.is_wide])
+        return dict.fromkeys(parts, (rows, *shape)) | started
 
     def _resized(self, x: tl.Spec, steps: int) -> list[int]:
         return [steps if axis == self.axis else size for axis, size in enumerate(x.shape)]
@@ -60,7 +71,8 @@ class History(tl.Layer):
         (history, *flag), (following, *next_flag) = call.state.values(), call.next_state.values()
         if grows := isinstance(length, sizes.Size):  # Its rows are first, as attention has them.
             following = call.next_state[f"/{self.owner}.history"] = xp.empty(joined.shape)
-        history, following = (xp.moveaxis(a, 0, self.batch_axis) for a in (history, following))
+        blocks = history, following, *((flag.pop(0), next_flag.pop(0)) if self.is_wide else ())
+        history, following, *low = (xp.moveaxis(a, 0, self.batch_axis) for a in blocks)
         in_front, behind = self._steps(None, length), self._steps(length, None)
         front, rest = joined[in_front], joined[behind]
         kept = (
@@ -71,24 +83,28 @@ class History(tl.Layer):
         first = x[self._steps(0, 1)] if self.fill == "edge" else self.fill
         if self.fill == "given":
             first = call.inputs[1]
+        elif low and self.fill != "edge":  # Beside a float, large integers would be rounded.
+            first = xp.asarray(first).astype(x.dtype)
         lengths = call.inputs[2] if len(call.inputs) > 2 else None
         offsets = xp.arange(length - kept.shape[self.axis], length)
         offsets = offsets[(..., *[None] * (x.ndim - 1 - self.axis))]
 
         def forward() -> None:
-            earlier = xp.where(started[0], history, first) if started else history
+            held = history.astype(x.dtype) + low[0].astype(x.dtype) if low else history
+            earlier, latest = xp.where(started[0], held, first) if started else held, kept
             if xp is np:  # This is quicker, but would give a file many more operators.
                 front[...], rest[...] = earlier, x
             else:
                 joined[...] = xp.concatenate([earlier.astype(x.dtype), x], self.axis)
-            if lengths is None:
-                following[...] = kept
-            else:  # A cell will refuse any that is out of range.
-                ends = xp.clip(lengths, 0, x.shape[self.axis] - self.overlap).astype("int64")[
-                    by_row
-                ]
-                latest = xp.take_along_axis(joined, xp.maximum(ends + offsets, 0), self.axis)
-                following[...] = xp.where(ends, latest, history) if started else latest
+            if lengths is not None:  # A cell will refuse any that is out of range.
+                ends = xp.clip(lengths, 0, x.shape[self.axis] - self.overlap).astype("int64")
+                latest = xp.take_along_axis(
+                    joined, xp.maximum(ends[by_row] + offsets, 0), self.axis
+                )
+                latest = xp.where(ends[by_row], latest, held) if started else latest
+            following[...] = latest
+            if low:
+                low[1][...] = leftover(xp, latest, following.dtype)
             for before, after in zip(flag, next_flag, strict=True):
                 _mark_started(xp, before, after, lengths)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import tapeloom as tl
 from tapeloom.extend import sizes
+from tapeloom_plugins.streaming.carriers import leftover
 
 CLOCK = "/clock"
 """The name of the value that tells how many steps each row has had."""
@@ -25,10 +26,6 @@ def count_in(state: Mapping[str, tl.Array], block: str) -> tl.Array:
 
 def _whole(digits: tl.Array) -> Any:
     return digits[:, :1].astype("int64") * _BASE + digits[:, 1:].astype("int64")
-
-
-def _digits(xp: Any, whole: tl.Array) -> Any:
-    return xp.concatenate([whole // _BASE, whole % _BASE], 1)
 
 
 @attrs.frozen
@@ -54,7 +51,8 @@ class Clock(tl.Layer):
         count = _whole(call.state[f"/{self.block}"])
         steps = lengths[0][:, None].astype("int64") if lengths else x.shape[self.axis]
         call.output[...] = count[:, 0]
-        call.next_state[f"/{self.block}"][...] = _digits(call.xp, count + steps)
+        digits = (count + steps) // _BASE, (count + steps) % _BASE
+        call.next_state[f"/{self.block}"][...] = call.xp.concatenate(digits, 1)
 
 
 @attrs.frozen
@@ -134,13 +132,14 @@ class Running(tl.Layer):
     """Called on (a chunk's running results, lengths): those of the whole sequence.
 
     `function` names the NumPy function that joins two results, such as `"add"`. With `"first"`,
-    the earlier one stays.
+    the earlier one stays. If x `is_wide`, the total has its `leftover` beside it.
     """
 
     owner: str
     function: str
     axis: int
     batch_axis: int
+    is_wide: bool
 
     padding_inputs = (1,)
     stochastic = True
@@ -155,14 +154,14 @@ class Running(tl.Layer):
         rows = x.shape[self.batch_axis]
         rest = (n for axis, n in enumerate(x.shape) if axis not in (self.axis, self.batch_axis))
         started = {} if self.function == "add" else {f"/{self.owner}.started": (rows, 1)}
-        return {f"/{self.owner}.total": (rows, 1 + (x.dtype.kind != "f"), *rest), **started}
+        return {f"/{self.owner}.total": (rows, 1 + self.is_wide, *rest), **started}
 
     def forward(self, call: tl.Call) -> None:
         xp, axes, (x, *lengths) = call.xp, (self.batch_axis, self.axis), call.inputs
         (total, *flag), (following, *next_flag) = call.state.values(), call.next_state.values()
         x, by_row = xp.moveaxis(x, axes, (0, 1)), (slice(None), *[None] * (x.ndim - 1))
-        is_float = x.dtype.kind == "f"
-        total = (total if is_float else _whole(total)).astype(x.dtype)
+        total = total.astype(x.dtype)
+        total = total[:, :1] + total[:, 1:] if self.is_wide else total
         results = total if self.function == "first" else getattr(xp, self.function)(total, x)
         for started, next_started in zip(flag, next_flag, strict=True):
             results = xp.where(started[:, 0][by_row] != 0, results, x)
@@ -172,7 +171,9 @@ class Running(tl.Layer):
             ends = xp.clip(lengths[0].astype("int64"), 0, x.shape[1])[by_row]
             last = xp.take_along_axis(xp.concatenate([total, results], 1), ends, 1)
         call.output[...] = xp.moveaxis(results, (0, 1), axes)
-        following[...] = last if is_float else _digits(xp, last.astype("int64"))
+        if self.is_wide:
+            last = xp.concatenate([last, leftover(xp, last, following.dtype)], 1)
+        following[...] = last
 
 
 @attrs.frozen

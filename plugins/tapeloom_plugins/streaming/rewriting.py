@@ -42,6 +42,11 @@ class Rewrite:
         """Where `x` has its rows."""
         return self.specs.rows_axis(self.x, self.steps.axis)
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether the model's floats cannot hold the values of `x`."""
+        return not np.can_cast(self.specs[self.x].dtype, self.specs.dtype)
+
     def add(self, purpose: str, layer: tl.Layer, *inputs: str | None) -> str:
         """Add a node, unless there is one for this purpose, and return its output."""
         name = f"{self.node.name}/{purpose}"
@@ -81,8 +86,8 @@ class Rewrite:
         """Return the first of `inputs` with `length` earlier places in front."""
         if isinstance(length, int) and not length:
             return str(inputs[0])
-        owner, steps = self.node.name + part, self.steps
-        layer = History(owner, length, steps.axis, self.batch_axis, steps.extra, fill)
+        owner, steps, is_wide = self.node.name + part, self.steps, self.is_wide and not part
+        layer = History(owner, length, steps.axis, self.batch_axis, steps.extra, fill, is_wide)
         return self.add(f"history{part}", layer, *inputs)
 
     def refuse_padding(self) -> None:
@@ -115,7 +120,7 @@ def carry_total(function: np.ufunc, neutral: float, rewrite: Rewrite) -> Steps:
     is_exclusive = getattr(layer, "exclusive", False)
     inclusive = attrs.evolve(layer, exclusive=False) if is_exclusive else layer
     own = rewrite.add("in chunk", inclusive, rewrite.blanked(rewrite.x, neutral), *node.inputs[1:])
-    running = Running(node.name, function.__name__, steps.axis, rewrite.batch_axis)
+    running = Running(node.name, function.__name__, steps.axis, rewrite.batch_axis, rewrite.is_wide)
     totals = rewrite.add("total", running, own)
     if is_exclusive:
         rewrite.finish(tl.layers.Slice(0, -1, steps.axis), rewrite.history(1, totals))

@@ -110,7 +110,7 @@ def for_single_steps(specs: Specs, stateful: Collection[str]) -> Graph:
         if not isinstance(history := source.layer, History) or isinstance(history.fill, str):
             continue
         node = next_along_time(source)
-        if not node or not isinstance(layer := node.layer, Conv | Pool):
+        if not node or history.is_wide or not isinstance(layer := node.layer, Conv | Pool):
             continue
         x, at = node.inputs[0], specs.axes_of_time(node.inputs[0])[0] - 2
         window = settled(functools.partial(layer.window, specs[x]))

@@ -173,8 +173,8 @@ def _first(rewrite: Rewrite) -> Timing:
     if rewrite.steps.lag:
         raise RefusalError(_NO_FIRST_STEP)
     own = rewrite.add("in chunk", tl.layers.Slice(0, 1, axis), rewrite.x)
-    kept = rewrite.add("total", Running(node.name, "first", axis, rewrite.batch_axis), own)
-    rewrite.finish(node.layer, kept, *node.inputs[1:])
+    running = Running(node.name, "first", axis, rewrite.batch_axis, rewrite.is_wide)
+    rewrite.finish(node.layer, rewrite.add("total", running, own), *node.inputs[1:])
     return None
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tapeloom as tl
-from support.streaming import CHANNELS, exported, model_of, pieces, swap, wave
+from support.streaming import CHANNELS, exported, model_of, pieces, streamed, swap, wave
 from tapeloom import layers
 
 CUTS = [1, 2, 3, 7, 8, 19, 20, 33]
@@ -289,3 +289,22 @@ def test_a_model_that_fills_gaps_takes_them(filled):
     x, data = tl.Input("x", ("batch", "time", CHANNELS)), wave()
     data[:, 3::4] = np.nan
     assert_streams(tl.Model(x, layers.GRU(2)(filled(x))), data, [3, 4, 5, 8, 19])
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+@pytest.mark.parametrize(
+    "maths",
+    [
+        lambda x: np.diff(x, axis=1, prepend=x[:, :1]),
+        lambda x: x - np.pad(x, ((0, 0), (2, 0)), constant_values=7)[:, :-2],
+        lambda x: x - x[:, :1],
+        lambda x: x - np.maximum.accumulate(x, axis=1),
+        lambda x: x.cumsum(1) % 60,
+    ],
+)
+def test_state_keeps_the_digits_of_unix_times(maths, dtype, tmp_path):
+    x = tl.Input("x", ("batch", "time"), "int64")
+    model = tl.Model(x, maths(x.astype(dtype)), dtype="float32", backend="numpy")
+    times = 1_700_000_000 + np.random.default_rng(0).integers(400, size=(2, 9))
+    np.testing.assert_array_equal(streamed(model.stream(), times, [1, 4, 5]), maths(times))
+    np.testing.assert_array_equal(exported(model, times, [1, 4, 5], tmp_path), maths(times))

@@ -322,7 +322,7 @@ class Stream:
         raise NotImplementedError
 
     def feed(self, inputs: Data) -> Any:
-        """Return the outputs for a chunk, (batch, time, ...). Memory follows the chunk's size."""
+        """Return the output steps that a chunk of any length, (batch, time, ...), completes."""
         raise NotImplementedError
 
     @property

@@ -45,7 +45,7 @@ class LearningStream(tl.LearningStream):
         untimed = (
             k for k, at in zip(self._names, self._plan.input_axes, strict=True) if at is None
         )
-        is_alike = all(np.array_equal(earlier[name], chunk[name]) for name in untimed)
+        is_alike = all(np.array_equal(earlier[k], chunk[k], equal_nan=True) for k in untimed)
         if not is_learned and (self._has_lengths or not is_alike):
             raise tl.UsageError(
                 "The chunks between two calls of learn become one window, so they cannot have "

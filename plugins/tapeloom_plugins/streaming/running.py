@@ -133,8 +133,11 @@ class ChunkRunner:
     def _outlasts(self, binding: Binding, arrays: list[tl.Array]) -> bool:
         """Whether the model handles what is in its windows, by running on until that has left."""
         plan = self._plan
-        if plan.growing or len(arrays) != len(plan.input_axes):
+        if plan.growing:
             return False
+        if len(arrays) != len(plan.input_axes):  # They have lengths, which this plan does without.
+            given = zip(self._model.graph.inputs, arrays, strict=True)
+            arrays = [array for source, array in given if source in plan.graph.inputs]
         ahead = ChunkRunner(self._model, plan, is_trial=True)
         ahead.state = binding.next_state.copied() | self._in_rings()
         filled = [np.nan_to_num(array, posinf=0, neginf=0) for array in arrays]

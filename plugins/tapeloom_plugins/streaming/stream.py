@@ -19,6 +19,7 @@ from tapeloom_plugins.streaming.specs import at_length, origins
 from tapeloom_plugins.streaming.timing import LATEST, TIME, Steps, Timing
 
 _PENDING = ".pending"  # After an input's name: its steps that are not yet a whole hop.
+_HELD = ".latest"  # After an output's name: what it stays at until more steps complete another.
 _plans: weakref.WeakKeyDictionary[tl.Model, StreamingPlan] = weakref.WeakKeyDictionary()
 
 
@@ -39,6 +40,8 @@ class Stream(tl.Stream):
         self._runner = ChunkRunner(model, plan)
         self._pending: dict[str, tl.Array] = {}
         self._latest: dict[str, tl.Array] = {}
+        outputs = zip(plan.graph.outputs, plan.outputs, strict=True)
+        self._held = {k: k + _HELD for k, timing in outputs if timing == LATEST and plan.hop > 1}
         self._again: Callable[[tl.Array], tl.Array] | None = None  # Repeats the last call.
         self._call: object = None  # Whether that was a `step`, and its input's shape and dtype.
 
@@ -173,16 +176,18 @@ class Stream(tl.Stream):
 
     @property
     def state(self) -> dict[str, tl.Array]:
-        return self._runner.state | {name: array.copy() for name, array in self._pending.items()}
+        held = {k: self._latest[name] for name, k in self._held.items() if name in self._latest}
+        return self._runner.state | {k: array.copy() for k, array in (self._pending | held).items()}
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
         arrays = {name: as_array(repr(name), array).copy() for name, array in state.items()}
         waiting = [source.name + _PENDING for source in self.model.graph.inputs]
         pending = {name: arrays.pop(name) for name in waiting if name in arrays}
+        latest = {name: arrays.pop(k) for name, k in self._held.items() if k in arrays}
         if arrays:
             check_state(arrays, self._shapes_like(arrays))
-        self._runner.state, self._pending, self._latest, self._again = arrays, pending, {}, None
+        self._runner.state, self._pending, self._latest, self._again = arrays, pending, latest, None
 
     def reset(self, rows: ArrayLike | slice | None = None) -> None:
         if rows is not None and self._pending:
@@ -190,7 +195,9 @@ class Stream(tl.Stream):
                 f"Rows can start afresh only between hops of {self._plan.hop} steps. "
                 "Feed the rest of this hop first, or reset all rows with reset()."
             )
-        self.state = {} if rows is None else self._plan.with_fresh_rows(np, self.state, rows)
+        self.state = (
+            {} if rows is None else self._plan.with_fresh_rows(np, self._runner.state, rows)
+        )
 
     def _shapes_like(self, state: Mapping[str, tl.Array]) -> dict[str, tl.Shape]:
         """Return the shapes of a state with as many rows as this, and with its free sizes."""

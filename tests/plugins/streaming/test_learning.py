@@ -125,3 +125,53 @@ def test_a_training_file_runs_the_same_loop(name, tmp_path):
         )
         assert found["loss"] == pytest.approx(live.learn(target), rel=1e-4)
         state = {k.removesuffix(".next"): v for k, v in found.items() if k.endswith(".next")}
+
+
+@pytest.mark.parametrize("place", [0, 3])  # The last step reaches only the convolution's history.
+def test_a_training_file_passes_over_a_window_with_nan(place, tmp_path):
+    runtime, trainer = pytest.importorskip("onnxruntime"), trainer_for("stride")
+    tl.save(trainer, tmp_path / "step.onnx", graph="train_step", state=True)
+    session, live, state = runtime.InferenceSession(tmp_path / "step.onnx"), trainer.stream(), {}
+    names, target = [o.name for o in session.get_outputs()], np.ones((2, 2, CHANNELS), "float32")
+    for at, piece in enumerate(map(np.copy, pieces(wave(16), [4, 8, 12]))):
+        if at % 2:
+            live.feed(piece)
+        else:
+            piece[0, place] = np.nan
+        results = session.run(names, {"x": piece, "target": target, **state})
+        found = dict(zip(names, results, strict=True))
+        expected = live.learn(target) if at % 2 else np.nan
+        np.testing.assert_allclose(found["loss"], expected, rtol=1e-4)
+        state = {k.removesuffix(".next"): v for k, v in found.items() if k.endswith(".next")}
+
+
+def test_a_restart_keeps_the_last_step_until_there_is_another(tmp_path):
+    model = model_of(lambda x: layers.GRU(2, return_sequences=False)(convolved(x, 4, 0)))
+    trainer, x = tl.Trainer(model, "mse"), wave()
+    trainer.stream().feed(x[:, :8])
+    tl.save(trainer, tmp_path / "service.tape")
+    live = tl.load_trainer(tmp_path / "service.tape", backend="numpy").stream()
+    np.testing.assert_allclose(live.feed(x[:, 8:9]), model.predict(x[:, :9]), atol=1e-6)
+
+
+def test_a_model_that_only_resamples_takes_every_route(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model = model_of(lambda x: layers.Dense(1)(np.repeat(swap(layers.MaxPool1d(2)(swap(x))), 3, 1)))
+    trainer, x = tl.Trainer(model, "mse"), wave(12, 1)
+    whole = model.predict(x)
+    windows = tl.sources.Streams(x[0], whole[0] + 2, streams=2, interval=4)
+    assert trainer.evaluate(windows)["loss"] == pytest.approx(4)
+    tl.save(model, tmp_path / "model.onnx", state=True)
+    (found,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x[:, :4]})
+    np.testing.assert_allclose(found, whole[:, :6], atol=1e-5)
+    tl.save(trainer, tmp_path / "step.onnx", graph="train_step", state=True)
+    step = runtime.InferenceSession(tmp_path / "step.onnx")
+    assert step.run(["loss"], {"x": x, "target": whole + 2})[0] == pytest.approx(4)
+
+
+def test_chunks_join_though_an_input_with_no_time_has_a_gap():
+    x, site = tl.Input("x", ("batch", "time", CHANNELS)), tl.Input("site", ("batch", 1))
+    model = tl.Model([x, site], layers.GRU(1)(x + np.nan_to_num(site)[:, None]), backend="numpy")
+    live, chunk = tl.Trainer(model, "mse").stream(), {"x": wave(2), "site": [[np.nan], [1]]}
+    predictions = np.concatenate([live.feed(chunk), live.feed(chunk)], 1)
+    assert live.learn(predictions + 1) == pytest.approx(1)

@@ -132,3 +132,13 @@ def test_a_stream_follows_the_model_s_weights():
     model.parameters.flat[...] *= 2
     fresh.state = used.state
     np.testing.assert_array_equal(used.step(WHOLE[:, 1]), fresh.step(WHOLE[:, 1]))
+
+
+def test_nan_in_the_padding_is_no_reason_to_refuse_a_pool_that_is_not_yet_full():
+    x, n = tl.Input("x", ("batch", "time", 1)), tl.Input("n", ("batch",), "int64")
+    hidden = tl.layers.GRU(2)(x, lengths=n).swapaxes(1, 2)
+    model = tl.Model([x, n], tl.layers.MaxPool1d(6, 1, padding="causal")(hidden), backend="numpy")
+    stream, steps = model.stream(), np.float32([[[1], [2], [3]]])
+    stream.feed({"x": [[[1], [np.nan]]], "n": [1]})
+    whole = model.predict({"x": steps, "n": [3]})
+    np.testing.assert_allclose(stream.feed({"x": steps[:, 1:]}), whole[..., 1:], atol=1e-6)

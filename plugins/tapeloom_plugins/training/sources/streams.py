@@ -91,7 +91,7 @@ def _for_each_step(given: Any, lengths: list[int]) -> object:
 
 
 def _rate(inputs: list[int], targets: list[int], interval: int) -> Fraction | int:
-    """Return the targets for each step of the inputs: a whole number, or one for each hop."""
+    """Return the targets for each step of the inputs: a whole number for each step or hop."""
     if inputs == targets or len(inputs) != len(targets):
         return 1
     seen = Fraction(sum(targets), sum(inputs))
@@ -99,7 +99,8 @@ def _rate(inputs: list[int], targets: list[int], interval: int) -> Fraction | in
     for rate in sorted([*hops, Fraction(math.ceil(seen))], key=lambda rate: abs(rate - seen)):
         if all(abs(m - n * rate) < 1 for n, m in zip(inputs, targets, strict=True)):
             return rate
-    return 1
+    is_exact = all(m == n * seen for n, m in zip(inputs, targets, strict=True))
+    return seen if is_exact and not interval % seen.denominator else 1
 
 
 def _for_each_sequence(
@@ -141,9 +142,8 @@ class Streams(tl.Source):
 
     Args:
         inputs: A (time, ...) array or memory map, or a list of them; or a dict of those by name.
-        targets: Likewise: one for each step, or for each hop of a model that strides, or a whole
-            number for each step. Masked elements count for nothing. Leave them out if the loss
-            needs none.
+        targets: Likewise: one or more for each step, or for each hop of a model that strides.
+            Masked elements count for nothing. Leave them out if the loss needs none.
         constants: By name, inputs that have no time axis: one value for each sequence in a list,
             or the value itself for a single sequence.
         weights: How much each step counts: as `targets`, or one number for each sequence.

@@ -98,7 +98,7 @@ class _Writer(NodeWriter):
     def write(self) -> onnx.GraphProto:
         self.run(self._graph.nodes)
         problems = [f"{place} {reason}" for place, reason in self.problems.items()]
-        if self._plan and not self._ports.by_key and not problems:
+        if self._plan and self._plan.is_plain and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
         if problems:
             raise tl.UsageError(f"Cannot export to ONNX. {' '.join(problems)}")

@@ -9,7 +9,10 @@ from tapeloom.internal import state_of
 from tapeloom_plugins.formats.onnx.exporting.carrying import require_whole_hops
 from tapeloom_plugins.formats.onnx.exporting.translating import shape_vector
 from tapeloom_plugins.formats.onnx.training.forward import Forward
+from tapeloom_plugins.formats.onnx.training.updating import Outcome, total_of
 from tapeloom_plugins.formulas.expressions import Expression
+from tapeloom_plugins.formulas.library import xp
+from tapeloom_plugins.formulas.tracer import Tracer
 from tapeloom_plugins.streaming.carried_state import CarriedState
 
 
@@ -56,12 +59,22 @@ class Carrying:
                 export = forward.export(name)
                 rows = export.add("Expand", name, shape_vector(export, spec.shape))
                 forward.state[key] = forward.given(rows, spec)
-        if not self._names:
+        if not self._names and self.plan.is_plain:
             raise tl.UsageError("state=True needs a layer that carries state, but there is none.")
 
-    def outputs(self, forward: Forward) -> dict[str, Expression]:
-        """Return the predictions, from before the update, and the state for the next window."""
-        scored = {
-            name: forward.expression(value) for name, value in self.plan.graph.outputs.items()
-        }
-        return scored | {f"{self._names[key]}.next": x for key, x in forward.next_state.items()}
+    def guarded(self, forward: Forward, outcome: Outcome) -> Outcome:
+        """Return an outcome whose loss shows a NaN that has so far reached only the state."""
+        size = total_of(abs(Tracer(block)) for block in forward.next_state.values())
+        return outcome._replace(loss=xp.where(xp.isnan(size), size, outcome.loss))
+
+    def outputs(self, forward: Forward, outcome: Outcome) -> dict[str, Expression]:
+        """Return the predictions, from before the update, and the state for the next window.
+
+        As in a trainer, a window that is not finite leaves the state as it was.
+        """
+        outputs = {name: forward.expression(k) for name, k in self.plan.graph.outputs.items()}
+        is_finite = xp.isfinite(outcome.loss + outcome.square_norm)
+        for key, block in forward.next_state.items():
+            chosen = xp.where(is_finite, Tracer(block), Tracer(forward.state[key]))
+            outputs[f"{self._names[key]}.next"] = chosen.expression
+        return outputs

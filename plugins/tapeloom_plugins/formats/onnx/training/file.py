@@ -58,6 +58,7 @@ def export_training(
     forward.mark(passing, graph.outputs.values(), selection.trained)
     forward.run(graph.nodes)
     outcome = _differentiate(forward, trainer, selection.trained)
+    outcome = carrying.guarded(forward, outcome) if carrying else outcome
 
     weights = trainer.parameters.on_host()
     held = State(forward, {k: weights[k] for k in (*selection.trained, *forward.updates)})
@@ -69,7 +70,7 @@ def export_training(
         held.following, outputs = forward.updates, outputs | grads
     outputs |= {f"{k}.next": held.following[k] for k in held.defaults if k in held.following}
     starts = carrying.starts if carrying else {}
-    outputs |= carrying.outputs(forward) if carrying and not forward.problems else {}
+    outputs |= carrying.outputs(forward, outcome) if carrying and not forward.problems else {}
     if not forward.problems:
         with forward.noting("The gradient"):
             measured = [*grads.values(), outcome.square_norm.expression]

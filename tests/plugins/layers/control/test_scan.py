@@ -1,5 +1,7 @@
 """`tl.scan` gives what a Python loop over NumPy arrays gives, and the gradient of that."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -280,8 +282,11 @@ def test_a_step_makes_arrays_from_its_shapes():
     def step(h, now):
         rows, made = np.arange(h.shape[0]), np.zeros(h.shape)
         made[rows, now.argmax(1)] = 1
-        return h + made * np.broadcast_to([1, 2, 3], h.shape) + np.ones((h.shape[0], 1)), None
+        return h + made * np.broadcast_to([1, 2, 3], h.shape) + np.ones((h.shape[0], 1)), math.exp(
+            h
+        )
 
     x = normal(4, 5, 3)
-    found = tl.Model(X, tl.scan(step, np.zeros(3), X)[0], backend="numpy").predict(x)
-    np.testing.assert_array_equal(found, np.diag([1, 2, 3])[x.argmax(2)].sum(1) + 5)
+    final, outputs = tl.scan(step, np.zeros(3), X)
+    found = tl.Model(X, final * outputs[:, 0], backend="numpy").predict(x)
+    np.testing.assert_allclose(found, np.diag([1, 2, 3])[x.argmax(2)].sum(1) + 5, 1e-6)

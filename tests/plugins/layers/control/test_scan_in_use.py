@@ -158,8 +158,8 @@ def test_a_saved_file_needs_none_of_the_code(tmp_path):
     ("step", "message"),
     [
         (lambda s, x: (s if x.sum() > 0 else x, x), r"np\.where"),
-        (lambda s, x: (math.exp(s), x), r"np\.exp for math\.exp"),
-        (lambda s, x: (s[np.arange(s.shape[0]), 0], x), r"np\.arange\(len"),
+        (lambda s, x: (math.erf(s), x), r"np\.exp for math\.exp"),
+        (lambda s, x: (s[range(s.shape[0]), 0], x), r"np\.arange\(len"),
         (lambda s, x: (s + x[:, 0], x), r"write x\[:, None\]"),
         (lambda s, x: (s, np.stack([x, x])), "output with the batch first"),
         (lambda s, x: (s + np.random.randn(), x), "same at every step.*Noise"),

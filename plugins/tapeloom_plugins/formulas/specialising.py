@@ -20,7 +20,7 @@ def specialise(
 ) -> dict[_Key, Expression]:
     """Return `roots` at these sizes, and on these `leaves`, with all that then simplifies.
 
-    Without `axes`, sizes stay free.
+    An axis that is not in `axes` stays free.
 
     Raises:
         ValueError: If shapes that might have agreed turn out not to.
@@ -30,7 +30,7 @@ def specialise(
 
     def real(size: int) -> int:
         if axes and isinstance(size, sizes.Size) and size not in known:
-            known[size] = sizes.evaluate(size, axes)
+            known[size] = sizes.evaluate(size, {k: axes.get(k, k) for k in sizes.free_axes([size])})
         return known.get(size, size)
 
     new = dict(leaves or {})

@@ -20,7 +20,6 @@ from tapeloom_plugins.formulas.expressions import (
 )
 from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.operations import broadcast
-from tapeloom_plugins.formulas.reusing import TIME
 from tapeloom_plugins.formulas.routines import backward_of
 from tapeloom_plugins.formulas.specialising import specialise
 
@@ -63,7 +62,7 @@ def one_row(
         return None
     if together:
         return RowFormula(formula, draws, frozenset(by_row), frozenset(summed), batch)
-    formula = attrs.evolve(formula, outputs=specialise(outputs, {batch: 1, TIME: TIME}))
+    formula = attrs.evolve(formula, outputs=specialise(outputs, {batch: 1}))
     return RowFormula(formula, draws, frozenset(by_row), frozenset(summed))
 
 

@@ -28,7 +28,7 @@ def _coefficients(degree: int) -> list[float]:
 
 def normal_cdf(xp: Any, x: Any) -> Any:
     """Return Φ(x) = (1 + erf(x/√2)) / 2, within 3e-7 in float32 and 1e-14 in float64."""
-    z = xp.abs(x) * math.sqrt(0.5)
+    z = xp.where(x > 0, x, -x) * math.sqrt(0.5)  # The slope of `abs` would be 0 at 0.
     point = _warp(xp.minimum(z, _LARGEST))
     first, *others = _coefficients(_DEGREES.get(x.dtype.itemsize, 7))
     factor = first

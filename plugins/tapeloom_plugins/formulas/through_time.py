@@ -69,7 +69,8 @@ def backward_scan(
     roots += [operations.total([running[x], operations.total(sums[x])]) for x in sums]
     roots += [found[x] for x in entries]
     roots += [factor for _, term in products for factor in _as_product(term) or ()]
-    kept = [*loop.states, *filter(_is_worth_keeping, in_order([*loop.following, *stacked]))]
+    forward, backward = in_order([*loop.following, *stacked]), in_order(roots)
+    kept = [*loop.states, *(x for x in forward if _is_worth_keeping(x) and can_keep(x, backward))]
     read = [*(seed for _, seed in seeds), *loop.entries, *kept]
     read[len(states) : len(states)] = running.values()
     step = scans.as_step(read, roots, {x: outer[x] for x in loop.fixed})
@@ -111,9 +112,23 @@ def _as_product(term: Expression) -> _Product | None:
     return _Product(right, left) if is_turned else _Product(left, right)
 
 
+def can_keep(x: Expression, backward: Sequence[Expression]) -> bool:
+    """Whether a backward pass, whose expressions are given in order, may read a stored `x`.
+
+    Not if it compares a maximum with its operand: computed again, that may round otherwise.
+    """
+    after, beside = {x}, set(x.operands)
+    for node in backward if x.operation == "max" else ():
+        for found in after, beside:
+            if node is not x and not found.isdisjoint(node.operands):
+                found.add(node)
+        if node.kind == "b" and node in after and node in beside:
+            return False
+    return True
+
+
 def _is_worth_keeping(x: Expression) -> bool:
-    """A maximum never is. Operands that are computed again may round otherwise, and miss it."""
     size = sizes.lowest(x.size)
-    if x.operation in ("matmul", "sum"):
+    if x.operation in ("matmul", "sum", "max"):
         return size < sum(sizes.lowest(operand.size) for operand in x.operands)
     return x.operation in COSTLY and size <= _LARGEST_KEPT

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tapeloom as tl
 from support import normal
 from tapeloom_plugins.formulas import scans
 from tapeloom_plugins.formulas.batching import over_rows
@@ -84,3 +85,12 @@ def test_a_running_product_has_its_slope_at_a_zero():
     y = Tracer(leaf("x", (40,))).cumprod().expression
     (tangent,) = tangents([y], {leaf("x", (40,)): leaf("way", (40,))})[1]
     np.testing.assert_array_equal(run(tangent, x=x, way=np.ones(40)), [1, 4, *[3] * 28, *[0] * 10])
+
+
+def test_gelu_bends_at_zero():
+    with explaining(run, "float64"):
+        y = tl.activations.GELU().forward(xp, Tracer(X)).expression
+        (slope,) = gradients([(y, xp.ones(X.shape).expression)], [X])
+    _, (bend,) = tangents([slope], {X: DIRECTION})
+    found = run(bend, x=np.zeros(X.shape), direction=np.ones(X.shape))
+    np.testing.assert_allclose(found, np.sqrt(2 / np.pi))

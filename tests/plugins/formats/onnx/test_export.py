@@ -346,3 +346,10 @@ def test_a_subclass_with_its_parents_name_and_module_is_traced(register):
     register(layers={"Dense": (lookalike := type("Dense", (L.Dense,), members))})
     x = tl.Input("x", ("batch", 2))
     assert_exports(x, lookalike(3)(x), normal(4, 2))
+
+
+@pytest.mark.parametrize("name", ["x", "level"])
+def test_an_output_cannot_take_the_name_of_another_value(name):
+    x = tl.Input("x", ("batch", 2))
+    with pytest.raises(tl.UsageError, match=f"output '{name}' has the name of an input or a param"):
+        export_model(tl.Model(x, {name: x * tl.Parameter((2,), 1.0, name="level")}))

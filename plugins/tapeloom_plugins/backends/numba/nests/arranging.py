@@ -61,15 +61,15 @@ def arrangement(
     """Choose by the vector operations that each way takes, and by the cache that it needs."""
     width, size = 4 * LANES // precision.itemsize, precision.itemsize
     row_takes = _Counts(*(sizes.evaluate(count, axes) for count in _counts(row, width)))
-    state = row_takes.states / max(row_takes.steps, 1) * width * size
-    waiting = 1 + math.log2(max(1, 2 * state / _FIRST_CACHE)) / 2
+    state = row_takes.states / max(row_takes.steps, 1)
+    waiting = 1 + math.log2(max(1, 2 * state * width * size / _FIRST_CACHE)) / 2
     side_by_side = -(-rows // width) * row_takes.operations * waiting
     is_short = rows > width and row_takes.operations <= _FEW_OPERATIONS * row_takes.steps
     lanes = 2 * width if is_short else width
     is_heavy = row_takes.weights * size > _FIRST_CACHE
     if rows == 1 or is_heavy or 1.5 * rows * row_takes.vectors < side_by_side:
         lanes = 1
-    if lanes == 1 < rows and row_takes.weights >= _WORTH_SHARING:
+    if lanes == 1 < rows and row_takes.weights >= max(_WORTH_SHARING, 4 * state):
         return Arrangement(1, repeats=False, together=True)
     # Once the states of all rows outgrow the cache, a cheap step is faster done again.
     is_cheap = row_takes.operations < _FETCHING * row_takes.states

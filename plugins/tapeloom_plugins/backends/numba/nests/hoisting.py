@@ -30,7 +30,7 @@ _FULL_ROWS = 24  # A product of so many rows is as fast in the loop, where it st
 
 
 def hoist(
-    roots: Mapping[_Key, Expression], precision: DType, fixed: Collection[Expression] = ()
+    roots: Mapping[_Key, Expression], precision: DType, fixed: Collection[Expression] | None = None
 ) -> dict[_Key, Expression]:
     """Return `roots` with shorter loops, and with large products left to the routine.
 
@@ -41,9 +41,9 @@ def hoist(
         operands = [new.get(operand, operand) for operand in node.operands]
         if node in results:
             new |= _split(node, results[node], operands, precision)
-        elif products.is_large(node):
+        elif products.is_large(node, in_step=fixed is not None):
             new[node] = products.as_product(
-                node, operands, precision, packs=node.operands[1] in fixed
+                node, operands, precision, packs=node.operands[1] in (fixed or ())
             )
         elif node not in new:
             new[node] = make(node.operation, operands, node.shape, node.dtype, node.setting)

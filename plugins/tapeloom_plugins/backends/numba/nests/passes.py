@@ -22,6 +22,7 @@ from tapeloom_plugins.formulas.formula import Formula, gradient_name
 from tapeloom_plugins.formulas.operations import broadcast
 from tapeloom_plugins.formulas.routines import backward_of
 from tapeloom_plugins.formulas.specialising import specialise
+from tapeloom_plugins.formulas.through_time import can_keep
 
 
 @attrs.frozen(eq=False)
@@ -110,8 +111,8 @@ def _worth_keeping(row: RowFormula, gradients: scans.Several) -> dict[str, Expre
     forward = set(in_order(row.formula.outputs.values()))
     moving = dependents(gradients, lambda x: x.operation == "leaf" and x.setting in row.by_row)
     costly = {x for x in moving if x.operation in scans.RESULTS and x.operands[0] in forward}
-    # No maximum: operands that are computed again may round otherwise, and miss it.
-    costly |= {x for x in moving & forward if x.operation in ("matmul", "sum")}
+    reduced = (x for x in moving & forward if x.operation in ("matmul", "sum", "max"))
+    costly |= set(filter(functools.partial(can_keep, backward=in_order(gradients)), reduced))
     read = [*gradients, *(x for node in in_order(gradients, costly) for x in node.operands)]
     return {
         f"saved {at}": x for at, x in enumerate(filter(costly.__contains__, dict.fromkeys(read)))

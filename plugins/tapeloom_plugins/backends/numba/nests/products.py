@@ -20,7 +20,8 @@ from tapeloom_plugins.backends.numba.nests.memory import Buffer, Function
 from tapeloom_plugins.formulas.expressions import FLOAT, DType, Expression, make
 from tapeloom_plugins.formulas.operations import reshape
 
-_FEWEST_ROWS, _FEWEST_COLUMNS, _SMALLEST_MATRIX = 4, 32, 64 * 64
+_FEWEST_ROWS, _FEWEST_COLUMNS = 4, 32
+_SMALLEST_MATRIX = 64 * 64  # In a step, where a smaller one stays in the first cache as it is.
 
 
 class Routine(NamedTuple):
@@ -34,13 +35,13 @@ class Routine(NamedTuple):
         return linked(getattr(products, self.name))
 
 
-def is_large(node: Expression) -> bool:
+def is_large(node: Expression, *, in_step: bool) -> bool:
     """Whether a node is a product with one matrix, at which the routine beats a nest."""
     if node.operation != "matmul" or node.dtype is not FLOAT:
         return False
     *stack, depth, columns = node.operands[1].shape
     found = math.prod(node.shape[:-1]), columns, depth * columns
-    pairs = zip(found, (_FEWEST_ROWS, _FEWEST_COLUMNS, _SMALLEST_MATRIX), strict=True)
+    pairs = zip(found, (_FEWEST_ROWS, _FEWEST_COLUMNS, _SMALLEST_MATRIX * in_step), strict=True)
     return set(stack) <= {1} and all(isinstance(n, sizes.Size) or n >= low for n, low in pairs)
 
 

@@ -18,7 +18,7 @@ from tapeloom_plugins.streaming.declarations import mixed_axes
 from tapeloom_plugins.training.masking.following import padding_of
 
 layers = tl.layers
-_Kind = Literal["lengths", "booleans", "ones", "shares"]
+_Kind = Literal["lengths", "booleans", "ones", "shares", "last"]
 
 
 class UnpaddableError(Exception):
@@ -40,6 +40,7 @@ class Feed(NamedTuple):
     Attributes:
         kind: The rows' `lengths`, or else an array that broadcasts against the value and is 0 past
             them. Before, it holds `booleans`, `ones`, or the `shares` that keep a mean as it was.
+            `last` is true only at a row's last step.
     """
 
     extent: Extent
@@ -49,8 +50,9 @@ class Feed(NamedTuple):
         """Return it for a value of these lengths, (batch,), that is padded to `padded`."""
         if self.kind == "lengths":
             return lengths
-        flags: tl.Array = np.arange(padded) < lengths[:, None]
-        if self.kind != "booleans":
+        places, ends = np.arange(padded), lengths[:, None]
+        flags: tl.Array = places == ends - 1 if self.kind == "last" else places < ends
+        if self.kind in ("ones", "shares"):
             flags = flags * (padded / lengths[:, None] if self.kind == "shares" else 1.0)
         flags = flags.reshape(flags.shape + (1,) * (self.extent.ndim - 2))
         return np.moveaxis(flags, (0, 1), (self.extent.batch_axis, self.extent.axis))
@@ -134,6 +136,12 @@ class Padder:
             return self._weighted(node, "ones" if type(layer) is layers.ReduceSum else "shares")
         elif type(layer) in (layers.ReduceMax, layers.ReduceMin, layers.Softmax):
             return self._filled(node, np.inf if type(layer) is layers.ReduceMin else -np.inf)
+        elif type(layer) is layers.Gather:
+            if np.array_equal(index := self._specs[str(node.inputs[1])].value, 0):
+                return [node]
+            if np.array_equal(index, -1):
+                total = layers.ReduceSum((self.extents[x].axis,), keepdims=False)
+                return self._filled(attrs.evolve(node, layer=total, inputs=(x,)), 0.0, "last")
         raise UnpaddableError
 
     def _lengths(self, names: Sequence[str | None]) -> set[sizes.Size]:
@@ -153,10 +161,10 @@ class Padder:
     def _weighted(self, node: Node, kind: _Kind) -> list[Node]:
         return _after(node, layers.Multiply(), node.inputs[0], self._feed(node.inputs[0], kind))
 
-    def _filled(self, node: Node, value: float) -> list[Node]:
+    def _filled(self, node: Node, value: float, kept: _Kind = "booleans") -> list[Node]:
         x, name = node.inputs[0], f"{node.name}, filling"
         filling = Node(name, layers.Constant(value), (), (name,))
-        return [filling, *_after(node, layers.Where(), self._feed(x, "booleans"), x, name)]
+        return [filling, *_after(node, layers.Where(), self._feed(x, kept), x, name)]
 
 
 def _after(node: Node, layer: tl.Layer, *inputs: str | None) -> list[Node]:

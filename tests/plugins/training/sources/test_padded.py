@@ -56,7 +56,12 @@ UNPADDED = {
     "its length": lambda x: x / x.shape[1],
     "rows that meet": lambda x: x - x.mean(0, keepdims=True) / 2,
 }
-ENDS = {"steps": lambda h: h, "mean": lambda h: h.mean(1), "largest": lambda h: h.max(1)}
+ENDS = {
+    "steps": lambda h: h,
+    "mean": lambda h: h.mean(1),
+    "largest": lambda h: h.max(1),
+    "first and last": lambda h: h[:, 0] * h[:, -1],
+}
 
 
 def rows(lengths=LENGTHS):

@@ -80,3 +80,12 @@ def test_a_constant_index_out_of_range_is_refused():
     model = tl.Model(x, layers.Gather(1)(x, constant([0, 3]), name="pick"), backend="numba")
     with pytest.raises(tl.UsageError, match=r"pick \(Gather\) expects indices from -3 to 2"):
         model.predict(normal(2, 3))
+
+
+def test_a_scatter_beside_a_narrow_recurrence_stays_a_move(agree):
+    x, cache = tl.Input("x", (1, 3, 2)), tl.Input("cache", (5, 3, 4))
+    y = layers.ScatterND()(cache, constant([[1]]), layers.GRU(4)(x))
+    model = tl.Model([x, cache], y, backend="numba")
+    arrays = {"x": normal(1, 3, 2), "cache": normal(5, 3, 4)}
+    agree(model, arrays)
+    assert "ScatterND" in str(model.profile(arrays))

@@ -19,6 +19,7 @@ from tapeloom_plugins.formulas.contracts import (
 )
 from tapeloom_plugins.formulas.reusing import BATCH, TIME
 from tapeloom_plugins.layers.control.body import Nesting
+from tapeloom_plugins.layers.shapes.indexing import ScatterND
 
 _OWN_KERNELS = (tl.layers.Embedding, tl.layers.MultiHeadAttention, tl.layers.BatchNorm, Nesting)
 _NARROW = 16
@@ -42,6 +43,8 @@ def _can_join(site: tl.Site) -> bool:
         return is_narrow and site.inputs[1].dtype.kind == "i" and not any(site.inputs[2:])
     if isinstance(layer, tl.Loss):
         return is_forward_only(layer) and type(layer).weigh is tl.Loss.weigh
+    if type(layer) is ScatterND and site.dtype == np.float32 and site.inputs[1].value is not None:
+        return False  # As a move, it copies whole runs. A nest would look up each element's place.
     is_ours = not isinstance(layer, _OWN_KERNELS) and not (layer.padding_inputs and site.state)
     return isinstance(layer, Recurring) or (
         layer.differentiable and can_be_traced(layer) and is_ours

@@ -230,13 +230,14 @@ def _cells(texts: NDArray[np.object_]) -> Cells:
 
 def _unique_names(header: Sequence[str], origin: str, notes: list[str]) -> list[str]:
     names: dict[str, None] = {}
-    repeats = collections.Counter[str]()
+    repeats, noted = collections.Counter[str](), set[str]()
     for position, written in enumerate(header):
         name = base = " ".join(written.split()) or str(position)
         while name in names:
             repeats[base] += 1
             name = f"{base} ({repeats[base] + 1})"
-        if name != base:
+        if name != base and base not in noted:
+            noted.add(base)
             notes.append(f"{origin} repeats the name {base!r}, so column {position} is {name!r}.")
         names[name] = None
     return list(names)

@@ -104,6 +104,7 @@ def test_columns_go_by_loose_name_or_by_position(read):
     np.testing.assert_equal(contents(table), EXPECTED)
     assert table.names == ["0", "1", "2", "3"] and "no header" in table.notes[0]
     assert read("x,x\n1,2\n").names == ["x", "x (2)"]
+    assert len(read("x,x,x,x\n1,2,3,4\n").notes) == 1
 
 
 @pytest.mark.parametrize(

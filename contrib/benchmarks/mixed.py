@@ -21,8 +21,10 @@ TARGETS |= dict.fromkeys(("rnn-b1", "lstm-small", "mlp", "mlp-odd", "mlp-tiny", 
 def main(names: tuple[str, ...], rounds: int, autocast: bool) -> None:
     """Time the named rows on one core, or all of them."""
     workers.confine(1)
-    print("| row | mixed, µs | over float32 | target | over PyTorch | over autocast |")
-    print("|---" * 6 + "|")
+    print(
+        "| row | mixed, µs | over float32 | target | over PyTorch |" + " over autocast |" * autocast
+    )
+    print("|---" * (5 + autocast) + "|")
     with contextlib.ExitStack() as stack:
         running = {
             who: stack.enter_context(workers.new_process()) for who in CONTENDERS[: 3 + autocast]

@@ -137,7 +137,8 @@ class Padder:
         elif type(layer) in (layers.ReduceMax, layers.ReduceMin, layers.Softmax):
             return self._filled(node, np.inf if type(layer) is layers.ReduceMin else -np.inf)
         elif type(layer) is layers.Gather:
-            if np.array_equal(index := self._specs[str(node.inputs[1])].value, 0):
+            index = np.asarray(self._specs[str(node.inputs[1])].value)
+            if np.array_equal(index, 0):
                 return [node]
             if np.array_equal(index, -1):
                 total = layers.ReduceSum((self.extents[x].axis,), keepdims=False)

@@ -100,7 +100,7 @@ class _Writer(NodeWriter):
         problems = [f"{place} {reason}" for place, reason in self.problems.items()]
         if self._plan and self._plan.is_plain and not self._ports.by_key and not problems:
             problems.append("state=True needs a layer that carries state, but there is none.")
-        sources = {source.name for source in (*self._graph.inputs, *self._graph.parameters)}
+        sources = {x.name for x in self._graph.inputs} | {p.name for p in self._graph.parameters}
         problems += [
             f"The output {name!r} has the name of an input or a parameter. Rename one of them."
             for name, value in self._graph.outputs.items()

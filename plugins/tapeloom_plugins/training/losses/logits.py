@@ -65,6 +65,8 @@ class _Branch(NamedTuple):
             return None
         if own := _own_squashing(node.layer):
             return own
+        if isinstance(_activation(node.layer), tl.activations.HardSigmoid):
+            return "sigmoid"  # Probabilities too, but its input is not their logits.
         if _moves(node.layer) or _is_among(node.layer, _BLENDING):
             found = set(map(self.squashing, _data(node)))
         elif _is_among(node.layer, ("Exp",)):
@@ -138,12 +140,14 @@ class _Branch(NamedTuple):
         return [*nodes, Node(result, ending, (outputs[node.outputs.index(value)],), (result,))]
 
 
-def _own_squashing(layer: tl.Layer) -> Squashing | None:
-    function: object = None
+def _activation(layer: tl.Layer) -> object:
     if isinstance(layer, tl.layers.Dense):
-        function = layer.activation
-    elif isinstance(layer, tl.layers.Activation):
-        function = layer.function
+        return layer.activation
+    return layer.function if isinstance(layer, tl.layers.Activation) else None
+
+
+def _own_squashing(layer: tl.Layer) -> Squashing | None:
+    function = _activation(layer)
     if isinstance(layer, tl.layers.Softmax) or function == "softmax":
         return "softmax"
     return "sigmoid" if isinstance(function, tl.activations.Sigmoid) else None

@@ -23,6 +23,7 @@ def class_loss(chances):
     [
         ([L.Dense(1, "sigmoid")], "binary_cross_entropy", binary_loss),
         ([L.Dense(1), L.Activation("sigmoid")], "binary_cross_entropy", binary_loss),
+        ([L.Dense(1, tl.activations.HardSigmoid())], "binary_cross_entropy", binary_loss),
         ([L.Dense(4, "sigmoid"), L.ReduceMean(1)], "binary_cross_entropy", binary_loss),
         ([L.Dense(4), L.Softmax(), L.Activation("identity")], "cross_entropy", class_loss),
         ([L.Dense(4), L.Unsqueeze(2), L.Softmax(1), L.Flatten()], "cross_entropy", class_loss),

@@ -67,8 +67,12 @@ class Clock(Picklable):
                 map(_keeps_its_place_in_the_month, filter(len, known))
             ):
                 return cls("month")._sized(known)
-            if clock.size == DAY and len(every) > 10 and np.is_busday(_days(every)).all():
-                return cls("weekday")
+            if DAY <= clock.size < WEEK and len(every) > 10 and np.is_busday(_days(every)).all():
+                paced = cls("weekday") if clock.size == DAY else cls("weekday")._sized(known)
+                steps = np.concatenate([paced.steps_between(column) for column in known])
+                # Mondays, Wednesdays and Fridays keep no one pace: they are opening days.
+                if clock.size == DAY or (paced.size > 1 and (steps % 1 == 0).mean() > 0.9):
+                    return paced
         return clock
 
     def _sized(self, times: Sequence[tl.Array]) -> "Clock":
@@ -141,7 +145,8 @@ class Clock(Picklable):
             later = np.where(days == _last_day(months), last, np.minimum(same_day, last))
             later = later + (times - days)
         elif self.unit == "weekday":
-            later = np.busday_offset(_days(times), steps, "backward") + (times - _days(times))
+            later = np.busday_offset(_days(times), steps * int(self.size), "backward")
+            later = later + (times - _days(times))
         elif self.unit == "second":
             later = times + _duration(steps * self.size)
         else:

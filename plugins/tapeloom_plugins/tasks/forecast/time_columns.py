@@ -165,7 +165,7 @@ def read_time(
                 "every row, as in training."
             )
         table.note(f"Column {names[-1]!r} was read as {numbering}, each dated by its first day.")
-        return weeks.first_days(found[0], found[1], numbering)
+        return weeks.first_days(weeks.counted_years(found[0], found[1]), found[1], numbering)
     if numbering == "quarters":
         if len(names) == 2:
             year, quarter = _part(table, first, "year"), _part(table, names[1], "quarter")

@@ -41,6 +41,23 @@ def years_and_weeks(table: Table, name: str) -> tl.Array | None:
     return np.array([found[text] for text in texts]).T if len(found) > 1 else None
 
 
+def counted_years(years: tl.Array, weeks: tl.Array) -> tl.Array:
+    """Return the year that each week is counted in, where the rows may give their date's year.
+
+    Beside ISO weeks, 30 December 2019 is then week 1 of 2019, and 3 January 2021 is week 53 of
+    2021. Such a week is far from the rows around it, and would be next to them a year away.
+    """
+    is_new = np.diff(100 * years + weeks, prepend=np.nan) != 0
+    year, week = years[is_new], weeks[is_new]
+    if (np.abs(np.diff(week)) == 1).sum() <= len(week) / 2:  # Rows in no order tell nothing.
+        return years
+    place, shift = 52.0 * year + week, 1 * (week == 1) - (week >= 52)
+    padded = np.pad(place, 2, constant_values=np.nan)
+    around = np.stack([padded[at : at + len(place)] for at in (0, 1, 3, 4)])
+    fits, would_fit = ((np.abs(around - at) <= 3).any(0) for at in (place, place + 52 * shift))
+    return np.asarray((year + shift * (would_fit & ~fits))[is_new.cumsum() - 1])
+
+
 def first_days(years: tl.Array, weeks: tl.Array, system: str) -> tl.Array:
     """Return the day on which each week starts."""
     weekmask, day = SYSTEMS[system]
@@ -54,6 +71,7 @@ def find_system(years: tl.Array, weeks: tl.Array, name: str) -> str:
 
     The years that have a week 53 tell the systems apart. Where none does, the column's name may.
     """
+    years = counted_years(years, weeks)
     years, weeks = np.unique(np.stack([years, weeks])[:, ~np.isnan(years + weeks)], axis=1)
 
     def faults(system: str) -> tuple[int, bool]:

@@ -7,6 +7,7 @@ import pytest
 
 import tapeloom as tl
 from support.forecasting import forecaster, trained, wave
+from tapeloom_plugins.tasks.forecast import weeks
 
 pandas = pytest.importorskip("pandas")
 offsets = pandas.offsets
@@ -29,6 +30,8 @@ AUGUST = offsets.FY5253(weekday=4, startingMonth=8, variation="last")
 CALENDARS = {
     **{freq: dates(freq) for freq in ("BMS", "BME", "ME", "BQS", "BQE-NOV", "SMS", "SME")},
     **{freq: dates(freq) for freq in ("WOM-3FRI", "WOM-1TUE", "LWOM-THU")},
+    **{f"{n} business days": dates(f"{n}B", "2022-01-03") for n in (2, 3, 4)},
+    "Mondays, Wednesdays and Fridays": both(dates("W-MON"), dates("W-WED"), dates("W-FRI")),
     "business years": dates("BYE", "1990-01-01", "2040-12-31"),
     "the 30th": np.minimum(dates("MS") + 29, dates("ME")),
     "third business day": np.busday_offset(dates("BMS"), 2),
@@ -92,6 +95,8 @@ MONDAYS = pandas.date_range("2018-01-01", "2027-01-11", freq="W-MON")
         {"KW": "KW %V/%G"},
         {"yw": "%G%V"},
         {"Year": "%G", "Week": "W%V"},
+        {"year": "%Y", "week": "%V"},
+        {"period": "%Y-W%V"},
         {"week_no": "%W", "year": "%Y"},
         {"period": "Week %V of %G"},
         {"period": "%G - W%V"},
@@ -108,6 +113,22 @@ def test_week_numbers_are_found_and_go_on_past_week_53(formats):
     np.testing.assert_array_equal(model.predict(table).time, MONDAYS[-4:])
     # By themselves, the weeks 202001 to 202010 would be months.
     np.testing.assert_array_equal(model.predict(table[106:114]).time, MONDAYS[114:118])
+
+
+@pytest.mark.parametrize("weekday", [0, 6])
+@pytest.mark.parametrize("order", ["by series", "by week", "newest first"])
+def test_an_iso_week_beside_its_dates_own_year_keeps_its_place(weekday, order):
+    spans = {"a": MONDAYS[:105], "b": MONDAYS[30:158], "c": MONDAYS[104:]}
+    days = pandas.concat({k: pandas.Series(v) for k, v in spans.items()})
+    if order != "by series":
+        days = days.sort_values(ascending=order == "by week")
+    dated = (days + pandas.Timedelta(days=weekday)).dt
+    years, numbers = dated.year.to_numpy(float), dated.isocalendar().week.to_numpy(float)
+    assert weeks.find_system(years, numbers, "week") == "ISO weeks"
+    np.testing.assert_array_equal(weeks.counted_years(years, numbers), dated.isocalendar().year)
+    right = dated.isocalendar().year.to_numpy(float)
+    for rows in (slice(None), np.random.default_rng(0).permutation(len(days))):
+        np.testing.assert_array_equal(weeks.counted_years(right[rows], numbers[rows]), right[rows])
 
 
 def test_weeks_are_the_time_beside_quarters_too():

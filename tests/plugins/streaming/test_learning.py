@@ -150,7 +150,7 @@ def test_a_restart_keeps_the_last_step_until_there_is_another(tmp_path):
     trainer, x = tl.Trainer(model, "mse"), wave()
     trainer.stream().feed(x[:, :8])
     tl.save(trainer, tmp_path / "service.tape")
-    live = tl.load_trainer(tmp_path / "service.tape", backend="numpy").stream()
+    live = tl.load_trainer(tmp_path / "service.tape", backend="numpy", threads=1).stream()
     np.testing.assert_allclose(live.feed(x[:, 8:9]), model.predict(x[:, :9]), atol=1e-6)
 
 

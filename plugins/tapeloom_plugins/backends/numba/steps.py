@@ -20,6 +20,7 @@ from tapeloom_plugins.backends.numba.blocks.programs import (
     Check,
     Program,
     Work,
+    chained,
     each_step,
     kernel,
 )
@@ -154,7 +155,7 @@ class Steps:
         sparse = list(tables.values())
         norm = SquareNorm(parts.gradients, thread_count, sparse)
         backward = [tables[step].program if step in tables else step for step in parts.backward]
-        self._update = _joined(update.by_rows(sparse) for update in updates)
+        self._update = chained(update.by_rows(sparse) for update in updates)
         programs = _joined(parts.forward), _joined([*backward, norm.program]), self._update
         checks = [s for s in each_step([*parts.forward, *backward]) if isinstance(s, Check)]
         places = {address(array): at for at, array in enumerate(parts.inputs)}
@@ -229,5 +230,4 @@ class Steps:
 
 
 def _joined(steps: Iterable[Work]) -> Program:
-    programs = (step for step in each_step(steps) if isinstance(step, Program))
-    return Program(stage for program in programs for stage in program.stages)
+    return chained(step for step in each_step(steps) if isinstance(step, Program))

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 import tapeloom as tl
-from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once
+from tapeloom_plugins.backends.numba.blocks.programs import Program, at_once, chained
 from tapeloom_plugins.backends.numba.blocks.rows import ELEMENT_COST, spans
 from tapeloom_plugins.backends.numba.compiler.lines import UncompilableError
 from tapeloom_plugins.backends.numba.in_place import SIZE, Code, code_for
@@ -53,7 +53,7 @@ class Table:
         keep = copying.bind({"ids": sums.ids, "parameter": self.ids}, self.ids.size)
         zeroing = code_for((("parameter", operations.zeros((SIZE,), FLOAT)),), dtype)
         clear = zeroing.bind_rows({"parameter": self.gradient}, {}, self.ids, self.width)
-        self.program = Program([*keep.stages, *clear.stages, *sums.add.stages])
+        self.program = chained([keep, clear, sums.add])
 
 
 def _start_in(flat: tl.Array, part: tl.Array) -> int | None:
@@ -95,7 +95,7 @@ class SquareNorm:
             code = code_for((("sum", elementwise("add", leaf("sum", (1,)), total)),), flat.dtype)
             rows = {"flat": table.gradient}
             programs.append(code.bind_rows(rows, {"sum": self.parts}, table.ids, table.width))
-        self.program = Program(stage for program in programs for stage in program.stages)
+        self.program = chained(programs)
 
     def __call__(self) -> float:
         self.program()
@@ -202,7 +202,7 @@ class CompiledUpdate:
                     code = code_for((*rule.outputs.items(), used), gradient.dtype)
                     rows = {name: array[start:] for name, array in flat.items()}
                     programs.append(code.bind_rows(rows, fixed, table.ids, table.width))
-        return Program(stage for program in programs for stage in program.stages)
+        return chained(programs)
 
     def __call__(self, lr: float, count: int, factor: float) -> None:
         numbers = self._numbers

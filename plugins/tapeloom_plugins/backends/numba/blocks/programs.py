@@ -132,6 +132,11 @@ def at_once(parts: Iterable[Program]) -> Program:
     return Program(list(itertools.chain(*stage)) for stage in stages)
 
 
+def chained(parts: Iterable[Program]) -> Program:
+    """Return a program that runs these one after another."""
+    return Program(stage for part in parts for stage in part.stages)
+
+
 def in_turn(steps: Iterable[Work]) -> Work:
     """Return a call that runs `steps` one after another: a program, if they all are."""
     joined: list[Work] = []

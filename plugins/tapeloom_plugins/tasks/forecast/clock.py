@@ -68,10 +68,12 @@ class Clock(Picklable):
             ):
                 return cls("month")._sized(known)
             if DAY <= clock.size < WEEK and len(every) > 10 and np.is_busday(_days(every)).all():
-                paced = cls("weekday") if clock.size == DAY else cls("weekday")._sized(known)
+                if clock.size == DAY:
+                    return cls("weekday")
+                paced = cls("weekday")._sized(known)
                 steps = np.concatenate([paced.steps_between(column) for column in known])
                 # Mondays, Wednesdays and Fridays keep no one pace: they are opening days.
-                if clock.size == DAY or (paced.size > 1 and (steps % 1 == 0).mean() > 0.9):
+                if paced.size > 1 and (steps % 1 == 0).mean() > 0.9:
                     return paced
         return clock
 
